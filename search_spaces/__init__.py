@@ -1,11 +1,16 @@
 """What can be built: blocks, architecture strings and the named patterns."""
 
+from typing import TYPE_CHECKING
+
 from .architecture import Architecture
-from .blocks import BLOCKS, Block, Sublayer, register
-from .context import Context
 from .errors import InputError
+from .lazy import on_first_use
 from .patterns import interleaved, par, sandwich
-from .positions import Span
+from .span import Span
+
+if TYPE_CHECKING:
+    from .blocks import BLOCKS, Block, Sublayer, register
+    from .context import Context
 
 __all__ = [
     "BLOCKS",
@@ -20,3 +25,7 @@ __all__ = [
     "register",
     "sandwich",
 ]
+
+__getattr__ = on_first_use(
+    __name__, {".blocks": ["BLOCKS", "Block", "Sublayer", "register"], ".context": ["Context"]}
+)

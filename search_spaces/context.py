@@ -3,12 +3,15 @@
 Shapes: B batch, H heads, n tokens in this segment, m remembered tokens, k = m + n keys.
 """
 
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
 
 from .positions import Placement
+
+T = TypeVar("T")
 
 
 class Carried(NamedTuple):
@@ -20,32 +23,19 @@ class Carried(NamedTuple):
 
 @dataclass
 class Context:
-    """One segment's surroundings. The network fills in the fields below `placement` per slot."""
+    """One slot's surroundings, for one segment."""
 
     placement: Placement
     past: Tensor | None = None  # (B, m, d): this slot's earlier inputs, when there is no cache
     cache: dict[str, Any] | None = None  # the block's own store, kept between segments
     carried: Carried | None = None  # a block that writes scores replaces this
     scores_wanted: bool = False  # whether a later block reads what this one would hand on
+    shared: dict[Hashable, Any] | None = None  # in a soft slot: what its blocks have computed
 
-
-class Window:
-    """The latest rows of a growing sequence, appended in place."""
-
-    def __init__(self, keep: int) -> None:
-        self.keep = keep
-        self.buffer: Tensor | None = None
-        self.end = 0
-
-    def extend(self, new: Tensor) -> Tensor:
-        """Append (..., n, width), and return it behind at most `keep` earlier rows."""
-        kept, added = min(self.keep, self.end), new.shape[-2]
-        if self.buffer is None or self.end + added > self.buffer.shape[-2]:
-            # Twice the room, so that the kept rows move once in many segments.
-            larger = new.new_empty(*new.shape[:-2], 2 * self.keep + added, new.shape[-1])
-            if self.buffer is not None:
-                larger[..., :kept, :] = self.buffer[..., self.end - kept : self.end, :]
-            self.buffer, self.end = larger, kept
-        self.buffer[..., self.end : self.end + added, :] = new
-        self.end += added
-        return self.buffer[..., self.end - added - kept : self.end, :]
+    def once(self, key: Hashable, compute: Callable[[], T]) -> T:
+        """Compute once for all blocks of a slot. The key names the weights that are used."""
+        if self.shared is None:
+            return compute()
+        if key not in self.shared:
+            self.shared[key] = compute()
+        return self.shared[key]

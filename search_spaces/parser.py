@@ -9,8 +9,8 @@ from typing import NoReturn
 
 from pydantic import ValidationError
 
-from .blocks import BLOCKS
 from .errors import InputError, suggest
+from .kinds import KINDS
 from .spec import BlockSpec
 
 MAX_BLOCKS = 1024
@@ -91,14 +91,14 @@ class _Parser:
 
     def block(self) -> BlockSpec:
         letter = self.peek()
-        if letter not in BLOCKS:
-            known = ", ".join(f"{key} ({block.name})" for key, block in BLOCKS.items())
+        if letter not in KINDS:
+            known = ", ".join(f"{key} ({block.name})" for key, block in KINDS.items())
             self.fail(f"{self.text[self.at]!r} is not a block. The blocks are {known}.")
         self.at += 1
         return self.options(letter) if self.peek() == "[" else BlockSpec(letter)
 
     def options(self, letter: str) -> BlockSpec:
-        schema, opened = BLOCKS[letter].Options, self.at
+        schema, opened = KINDS[letter].Options, self.at
         values: dict[str, str] = {}
         places: dict[object, int] = {}
         while not values or self.peek() == ",":

@@ -1,10 +1,13 @@
 """A block as a string names it: a letter and its options."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from .blocks import BLOCKS, Block
+from .kinds import KINDS, Kind
 from .shape import Shape
+
+if TYPE_CHECKING:
+    from .blocks import Block
 
 
 @dataclass(frozen=True, order=True)
@@ -13,11 +16,13 @@ class BlockSpec:
     options: tuple[tuple[str, Any], ...] = ()  # sorted by name, without defaults
 
     @property
-    def kind(self) -> type[Block]:
-        return BLOCKS[self.letter]
+    def kind(self) -> type[Kind]:
+        return KINDS[self.letter]
 
-    def build(self, shape: Shape) -> Block:
-        return self.kind(shape, self.kind.Options(**dict(self.options)))
+    def build(self, shape: Shape) -> "Block":
+        from .blocks import BLOCKS  # This loads PyTorch.
+
+        return BLOCKS[self.letter](shape, self.kind.Options(**dict(self.options)))
 
     def __str__(self) -> str:
         options = ",".join(f"{name}={str(value).lower()}" for name, value in self.options)

@@ -1,9 +1,26 @@
 """Networks made of blocks: the fixed model and the supernet."""
 
-from .config import ModelConfig
-from .memory import Memory
-from .network import Model
-from .sampling import gumbel_softmax
-from .supernet import Supernet
+from typing import TYPE_CHECKING
 
-__all__ = ["Memory", "Model", "ModelConfig", "Supernet", "gumbel_softmax"]
+from ..search_spaces.lazy import on_first_use
+from .config import ModelConfig
+
+if TYPE_CHECKING:
+    from .inference import for_inference
+    from .memory import Memory
+    from .network import Model
+    from .sampling import gumbel_softmax
+    from .supernet import Supernet
+
+__all__ = ["Memory", "Model", "ModelConfig", "Supernet", "for_inference", "gumbel_softmax"]
+
+__getattr__ = on_first_use(
+    __name__,
+    {
+        ".inference": ["for_inference"],
+        ".memory": ["Memory"],
+        ".network": ["Model"],
+        ".sampling": ["gumbel_softmax"],
+        ".supernet": ["Supernet"],
+    },
+)

@@ -1,8 +1,13 @@
 """The settings of a network, whatever its architecture."""
 
+from typing import Literal, get_args
+
 from pydantic import Field, model_validator
 
 from ..search_spaces.shape import Shape
+
+Precision = Literal["float32", "bfloat16", "int8"]  # of inference
+PRECISIONS = get_args(Precision)
 
 
 class ModelConfig(Shape):

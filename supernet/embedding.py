@@ -13,6 +13,15 @@ def matrices(shapes: list[tuple[int, int]]) -> nn.ParameterList:
     return nn.ParameterList(nn.Parameter(torch.empty(shape)) for shape in shapes)
 
 
+def rows_between(tokens: Tensor, start: int, end: int) -> Tensor:
+    return ((tokens >= start) & (tokens < end)).nonzero()[:, 0]
+
+
+def beside(indices: Tensor, other: Tensor) -> Tensor:
+    """On the device of `other`. The host does not wait for a copy that leaves it."""
+    return indices.to(other.device, non_blocking=indices.is_cpu)
+
+
 class Embedding(nn.Module):
     """One table, or with `div_val` above 1 a narrower one for each cluster of rarer tokens."""
 
@@ -30,15 +39,16 @@ class Embedding(nn.Module):
         self.projections = matrices([(config.d_model, width) for _, width in shapes if projected])
 
     def forward(self, tokens: Tensor) -> Tensor:
-        """(B, n) to (B, n, d)."""
+        """(B, n) to (B, n, d). Tokens on the CPU are sorted into clusters without a wait."""
         if len(self.tables) == 1:
             return self._look_up(tokens, 0) * self.d_model**0.5
-        x = self.tables[0].new_zeros(*tokens.shape, self.d_model)
+        flat = tokens.flatten()
+        x = self.tables[0].new_zeros(flat.shape[0], self.d_model)
         for k, (start, end) in enumerate(pairwise(self.edges)):
-            inside = (tokens >= start) & (tokens < end)
-            x[inside] = self._look_up(tokens[inside] - start, k).to(x.dtype)
-        return x * self.d_model**0.5
+            inside = rows_between(flat, start, end)
+            x[beside(inside, x)] = self._look_up(flat[inside] - start, k).to(x.dtype)
+        return x.unflatten(0, tokens.shape) * self.d_model**0.5
 
     def _look_up(self, rows: Tensor, cluster: int) -> Tensor:
-        x = embedding(rows, self.tables[cluster])
+        x = embedding(beside(rows, self.tables[cluster]), self.tables[cluster])
         return linear(x, self.projections[cluster]) if self.projections else x

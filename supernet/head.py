@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy, linear
+from torch.nn.functional import linear
 
 from .config import ModelConfig
-from .embedding import Embedding, matrices
+from .embedding import Embedding, beside, matrices, rows_between
+from .softmax import Product, linear_cross_entropy, precise
 
 
 class _Cluster(NamedTuple):
@@ -16,8 +17,8 @@ class _Cluster(NamedTuple):
     bias: Tensor  # (tokens,)
     projection: Tensor | None  # (d, width)
 
-    def logits(self, x: Tensor) -> Tensor:
-        return linear(x if self.projection is None else x @ self.projection, self.weight, self.bias)
+    def project(self, x: Tensor) -> Tensor:
+        return x if self.projection is None else x @ self.projection
 
 
 class Head(nn.Module):
@@ -41,6 +42,7 @@ class Head(nn.Module):
         )
         self.bias = nn.Parameter(torch.zeros(self.edges[-1]))
         self.gates = nn.Linear(widths[0], tails) if tails else None
+        self.product: Product = linear
 
     def _clusters(self, embedding: Embedding) -> list[_Cluster]:
         tables = list(self.tables or embedding.tables)
@@ -56,33 +58,38 @@ class Head(nn.Module):
             clusters.append(_Cluster(table, bias, projection))
         return clusters
 
-    def _first_logits(self, x: Tensor, first: _Cluster) -> Tensor:
-        if first.projection is not None:
-            x = x @ first.projection
-        logits = linear(x, first.weight, first.bias)
-        return logits if self.gates is None else torch.cat([logits, self.gates(x)], -1)
+    def _logits(self, x: Tensor, cluster: _Cluster) -> Tensor:
+        return precise(self.product(cluster.project(x), cluster.weight, cluster.bias))
 
     def forward(self, x: Tensor, embedding: Embedding) -> Tensor:
         """(..., d) to log-probabilities (..., vocabulary)."""
         first, *tails = self._clusters(embedding)
-        top = self._first_logits(x, first).log_softmax(-1)
+        top = self._logits(x, first)
+        if self.gates is None:
+            return top.log_softmax(-1)
+        top = torch.cat([top, self.gates(first.project(x))], -1).log_softmax(-1)
         frequent, *gates = top.split([self.sizes[0]] + [1] * len(tails), -1)
-        rare = [g + tail.logits(x).log_softmax(-1) for g, tail in zip(gates, tails, strict=True)]
+        rare = [g + self._logits(x, t).log_softmax(-1) for g, t in zip(gates, tails, strict=True)]
         return torch.cat([frequent, *rare], -1)
 
     def loss(self, x: Tensor, targets: Tensor, embedding: Embedding) -> Tensor:
         """(B, n, d) and (B, n) to each token's loss in nats. A tail sees only its own tokens."""
         first, *tails = self._clusters(embedding)
         x, flat = x.flatten(0, 1), targets.flatten()
-        rows = [((flat >= a) & (flat < b)).nonzero()[:, 0] for a, b in pairwise(self.edges[1:])]
+        rows = [rows_between(flat, start, end) for start, end in pairwise(self.edges[1:])]
         top = flat
         for k, inside in enumerate(rows):
             top = top.index_fill(0, inside, self.sizes[0] + k)
-        loss = cross_entropy(self._first_logits(x, first), top, reduction="none")
+        tables = [(first.weight, first.bias)]
+        if self.gates is not None:
+            tables.append((self.gates.weight, self.gates.bias))
+        loss = linear_cross_entropy(first.project(x), tables, beside(top, x), self.product)
         for tail, inside, start in zip(tails, rows, self.edges[1:-1], strict=True):
-            within = cross_entropy(tail.logits(x[inside]), flat[inside] - start, reduction="none")
+            wanted, inside = beside(flat[inside] - start, x), beside(inside, x)
+            tables = [(tail.weight, tail.bias)]
+            within = linear_cross_entropy(tail.project(x[inside]), tables, wanted, self.product)
             loss = loss.index_add(0, inside, within)
-        return loss.view_as(targets)
+        return loss.view(targets.shape)
 
     def flops(self, embedding: Embedding) -> int:
         """For one token's full distribution."""

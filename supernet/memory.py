@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..search_spaces.positions import Span
+from ..search_spaces.span import Span
 
 
 @dataclass
@@ -23,6 +23,7 @@ class Memory:
     seen: int = 0  # tokens so far
     inputs: dict[int, Tensor] = field(default_factory=dict)  # by slot: (B, m, d)
     caches: dict[int, dict[str, Any]] = field(default_factory=dict)  # by slot
+    forgotten: Tensor | None = None  # for a recorded graph; see `Placement`
 
     def enter(self, slot: int, x: Tensor) -> tuple[Tensor | None, dict[str, Any] | None]:
         """Note that `x` (B, n, d) enters a slot. Returns its earlier inputs, or else its cache."""
@@ -34,6 +35,10 @@ class Memory:
         joined = x.detach() if past is None else torch.cat([past, x.detach()], 1)
         self.inputs[slot] = joined[:, -self.span.memory :]
         return past, None
+
+    def advance(self, tokens: int) -> None:
+        if self.span.memory:
+            self.seen += tokens
 
     def fork(self) -> "Memory":
         """An independent copy of a memory that is not `cached`."""

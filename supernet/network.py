@@ -1,6 +1,7 @@
 """The one network: embedding, slots of weighted blocks, and head."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from copy import copy
 from typing import NamedTuple
 
 import torch
@@ -22,6 +23,7 @@ class Slot(NamedTuple):
 
 
 Route = Sequence[Slot]
+SlotRunner = Callable[[Slot, Tensor, Context], tuple[Tensor, Carried | None]]
 
 
 class Network(nn.Module):
@@ -40,6 +42,8 @@ class Network(nn.Module):
         normed = config.norm == "pre" and config.final_norm
         self.final_norm = nn.LayerNorm(config.d_model) if normed else nn.Identity()
         self.blocks = nn.ModuleList(blocks)
+        # Training wraps this, to compile each slot or to compute it again for its gradient.
+        self.run_slot: SlotRunner = run_slot
         self._initialise()
 
     def _initialise(self) -> None:
@@ -82,22 +86,24 @@ class Network(nn.Module):
         self, tokens: Tensor, memory: Memory | None = None, route: Route | None = None
     ) -> Tensor:
         """Tokens (B, n) to the final hidden states (B, n, d)."""
+        return self.transform(self.embedding(tokens), memory, route)
+
+    def transform(
+        self, x: Tensor, memory: Memory | None = None, route: Route | None = None
+    ) -> Tensor:
+        """Embeddings (B, n, d) to the final hidden states."""
         memory = memory or Memory()
         route = self.default_route() if route is None else route
-        x = dropout(self.embedding(tokens), self.config.dropout, self.training)
-        context = Context(Placement(self.positions, memory.span, tokens.shape[1], memory.seen, x))
+        x, carried = dropout(x, self.config.dropout, self.training), None
+        queries = x.shape[1]
+        placement = Placement(
+            self.positions, memory.span, queries, memory.seen, x, memory.forgotten
+        )
         for index, (slot, wanted) in enumerate(zip(route, scores_wanted(route), strict=True)):
             remembers = self.routes_vary or any(block.attends for block in slot.blocks)
-            context.past, context.cache = memory.enter(index, x) if remembers else (None, None)
-            context.scores_wanted = wanted
-            if slot.weights is None:
-                x = slot.blocks[0](x, context)
-            else:
-                x = _mix(slot.blocks, slot.weights, x, context)
-            if not wanted:
-                context.carried = None
-        if memory.span.memory:
-            memory.seen += tokens.shape[1]
+            past, cache = memory.enter(index, x) if remembers else (None, None)
+            x, carried = self.run_slot(slot, x, Context(placement, past, cache, carried, wanted))
+        memory.advance(queries)
         return dropout(self.final_norm(x), self.config.dropout, self.training)
 
 
@@ -120,10 +126,22 @@ def scores_wanted(route: Route) -> list[bool]:
     return wanted[::-1]
 
 
+def run_slot(slot: Slot, x: Tensor, context: Context) -> tuple[Tensor, Carried | None]:
+    """The slot's output, and the scores that it hands on."""
+    # A copy, so that a second call, for the gradient, finds all as the first did.
+    context = copy(context)
+    if slot.weights is None:
+        x = slot.blocks[0](x, context)
+    else:
+        x = _mix(slot.blocks, slot.weights, x, context)
+    return x, context.carried if context.scores_wanted else None
+
+
 def _mix(blocks: Sequence[Block], weights: Tensor, x: Tensor, context: Context) -> Tensor:
     """The weighted sum of the blocks' outputs. The carried scores are mixed alike."""
     arriving, output = context.carried, torch.zeros_like(x)
     mixed: Carried | None = None
+    context.shared = {}
     for block, weight in zip(blocks, weights, strict=True):
         context.carried = arriving
         output = torch.addcmul(output, weight, block(x, context))

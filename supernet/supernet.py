@@ -18,6 +18,7 @@ Path = tuple[int, ...]  # for each slot, the index of a candidate
 class Supernet(Network):
     """Runs one path, or a weighted mixture in each slot; by default the argmax path.
 
+    Blocks of one family, such as `s` and `r`, have the same weights.
     With `sharing="slot"`, weights belong to a slot. With `"role"` they follow the job that a block
     does on a path, whatever its slot, and only single paths can run. Attention is then counted
     from the input and the other blocks from the output. The two ends are jobs of their own: the
@@ -40,11 +41,10 @@ class Supernet(Network):
         self.owners = [
             _weights_key(block, spec) for block, spec in zip(self.grid[0], candidates, strict=True)
         ]
-        if sharing == "role":
-            for row in self.grid:
-                for block, owner in zip(row, self.owners, strict=True):
-                    for name, part in row[self.owners.index(owner)].named_children():
-                        setattr(block, name, part)
+        for row in self.grid:
+            for block, owner in zip(row, self.owners, strict=True):
+                for name, part in row[self.owners.index(owner)].named_children():
+                    setattr(block, name, part)
         super().__init__([block for row in self.grid for block in row], config, vocabulary)
         self.logits = nn.Parameter(torch.zeros(slots, len(candidates)))
 

@@ -7,54 +7,45 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import dropout, linear, scaled_dot_product_attention
 
-from ..context import Carried, Context, Window
+from ..context import Carried, Context
+from ..kinds import AttentionKind, ResidualAttentionKind
 from ..shape import Shape
+from ..windows import Window
 from .base import Block, Sublayer
 from .registry import register
 
 
 @register
-class Attention(Sublayer):
-    letter = "s"
-    name = "self-attention"
-    attends = True
-    writes_scores = True
-    family = "attention"
-
+class Attention(AttentionKind, Sublayer):
     def __init__(self, shape: Shape, options: Block.Options) -> None:
         super().__init__(shape, options)
         self.width = shape.n_heads * shape.head_width
         self.scale = shape.head_width**-0.5
+        self.relative = shape.positions == "relative"
         self.qkv = nn.Linear(shape.d_model, 3 * self.width, bias=False)
         self.out = nn.Linear(self.width, shape.d_model, bias=False)
-        if shape.positions == "relative":
+        if self.relative:
             self.distance = nn.Linear(shape.d_model, self.width, bias=False)
 
     def transform(self, x: Tensor, context: Context) -> Tensor:
-        placement = context.placement
-        query, key, value = self._project(x, context)
-        bias = None
-        if self.shape.positions == "relative":
-            bias = self._distance_scores(query, context)
-            query = query + placement.positions.content_bias[:, None]
-        drop = self.shape.attention_dropout if self.training else 0.0
-
+        query, key, value = context.once(self.qkv, lambda: self._project(x, context))
         if context.scores_wanted or (self.reads_scores and context.carried is not None):
-            scores = (query * self.scale) @ key.mT
-            scores = self.exchange(scores if bias is None else scores + bias, context)
-            mixed = dropout((scores + placement.mask).softmax(-1), drop) @ value
-        elif bias is None and placement.plainly_causal:
-            mixed = scaled_dot_product_attention(query, key, value, dropout_p=drop, is_causal=True)
-        else:
-            # The kernel's own causal mask is aligned wrongly when keys outnumber queries.
-            mask = placement.mask if bias is None else bias + placement.mask
-            mixed = scaled_dot_product_attention(query, key, value, mask, dropout_p=drop)
-        return self.out(mixed.transpose(1, 2).flatten(2))
+            scores = context.once((self.qkv, "scores"), lambda: self._scores(query, key, context))
+            weights = (self.exchange(scores, context) + context.placement.mask).softmax(-1)
+            return self._merge(dropout(weights, self._dropout) @ value)
+        return context.once(self.out, lambda: self._merge(self._attend(query, key, value, context)))
 
     def exchange(self, scores: Tensor, context: Context) -> Tensor:
         """Hand scores (B, H, n, k) on to later blocks, and return those to attend with."""
         context.carried = Carried(scores, 1.0)
         return scores
+
+    @property
+    def _dropout(self) -> float:
+        return self.shape.attention_dropout if self.training else 0.0
+
+    def _merge(self, heads: Tensor) -> Tensor:
+        return self.out(heads.transpose(1, 2).flatten(2))
 
     def _project(self, x: Tensor, context: Context) -> tuple[Tensor, Tensor, Tensor]:
         """Queries (B, H, n, w), and keys and values (B, H, k, w) that include the memory."""
@@ -64,7 +55,7 @@ class Attention(Sublayer):
             past = linear(self.prepare(context.past), self.qkv.weight[self.width :])
             past_key, past_value = past.unflatten(-1, heads).unbind(2)
             key, value = torch.cat([past_key, key], 1), torch.cat([past_value, value], 1)
-        if self.shape.positions == "rotary":
+        if not self.relative:
             query, key = context.placement.rotate(query), context.placement.rotate(key)
         query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
         if (cache := context.cache) is not None:
@@ -73,10 +64,48 @@ class Attention(Sublayer):
             value = cache.setdefault("values", Window(memory)).extend(value)
         return query, key, value
 
-    def _distance_scores(self, query: Tensor, context: Context) -> Tensor:
-        """Transformer-XL's scaled position term (B, H, n, k)."""
+    def _scores(self, query: Tensor, key: Tensor, context: Context) -> Tensor:
+        """(B, H, n, k), scaled and unmasked."""
+        if not self.relative:
+            return (query * self.scale) @ key.mT
+        by_distance = self._distance_scores(query, context, context.placement.keys)
+        return (self._for_content(query, context) * self.scale) @ key.mT + by_distance
+
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor, context: Context) -> Tensor:
+        """(B, H, n, w), where no other block needs the scores."""
+        placement, drop = context.placement, self._dropout
+        if not self.relative and placement.plainly_causal:
+            return scaled_dot_product_attention(query, key, value, dropout_p=drop, is_causal=True)
+        # The kernel's own causal mask is aligned wrongly when keys outnumber queries.
+        mask = placement.mask
+        if self.relative:
+            if context.cache is not None and not drop and _plain_cpu_inference(query):
+                return self._attend_in_place(query, key, value, context)
+            mask = self._distance_scores(query, context, placement.keys) + mask
+            query = self._for_content(query, context)
+        return scaled_dot_product_attention(query, key, value, mask, dropout_p=drop)
+
+    def _attend_in_place(
+        self, query: Tensor, key: Tensor, value: Tensor, context: Context
+    ) -> Tensor:
+        """The position term fills a whole score matrix anyway, so all the rest is done in that."""
         placement = context.placement
-        queries, keys = placement.queries, placement.keys
+        scores, mask, clamp = placement.scratch, placement.mask, placement.span.clamp
+        # Keys beyond the clamp for every query share one position term, which is the next key's.
+        far = max(0, placement.keys - placement.queries - clamp) if clamp else 0
+        near = self._distance_scores(query, context, placement.keys - far)
+        torch.add(near, mask[:, far:], out=scores[..., far:])
+        torch.add(near[..., :1], mask[:, :far], out=scores[..., :far])
+        query = self._for_content(query, context).flatten(0, 1)
+        scores.flatten(0, 1).baddbmm_(query, key.flatten(0, 1).mT, alpha=self.scale)
+        return torch.softmax(scores, -1, out=scores) @ value  # type: ignore[call-overload]
+
+    def _for_content(self, query: Tensor, context: Context) -> Tensor:
+        return query + context.placement.positions.content_bias[:, None]
+
+    def _distance_scores(self, query: Tensor, context: Context, keys: int) -> Tensor:
+        """Transformer-XL's scaled position term (B, H, n, keys), for the last `keys` keys."""
+        placement = context.placement
         cache = {} if context.cache is None else context.cache
         if "distances" not in cache or cache["distances"].shape[-1] <= keys:
             projected = self.distance(placement.distances).unflatten(-1, (self.shape.n_heads, -1))
@@ -85,28 +114,33 @@ class Attention(Sublayer):
         by_distance = query @ cache["distances"][..., -keys - 1 :]
         # Column c holds the distance k - c, so row i is wanted from column n - i on.
         # Reading rows of k + 1 as rows of k shifts each by that much, without a copy.
+        queries = placement.queries
         return by_distance.flatten(2)[..., queries:].unflatten(2, (queries, keys))
 
     def flops(self, keys: int) -> int:
-        products = 3 if self.shape.positions == "relative" else 2
-        return 2 * self.width * (4 * self.shape.d_model + products * keys)
+        return 2 * self.width * (4 * self.shape.d_model + (2 + self.relative) * keys)
 
     def cache_size(self, keys: int) -> int:
         return 2 * self.width * keys
 
+    def activations(self, queries: int, keys: int) -> int:
+        d_model, rotated = self.shape.d_model, 0 if self.relative else queries + keys
+        kept = 2 * d_model * keys + self.width * (2 * queries + 2 * keys + rotated)
+        # The fused kernel keeps no scores, but it has no gradient for a position term.
+        matrices = max(self.relative, 2 * self.reads_scores, 3 * bool(self.shape.attention_dropout))
+        return kept + matrices * self.shape.n_heads * queries * keys
+
 
 @register
-class ResidualAttention(Attention):
-    letter = "r"
-    name = "residual attention"
-    reads_scores = True
-
-    class Options(Block.Options):
-        mean: bool = False  # attend with the running mean of the scores; their sum still travels
-
+class ResidualAttention(ResidualAttentionKind, Attention):
     def exchange(self, scores: Tensor, context: Context) -> Tensor:
         if context.carried is None:
             return super().exchange(scores, context)
         total = Carried(context.carried.scores + scores, context.carried.depth + 1)
         context.carried = total
         return total.scores / total.depth if self.options.mean else total.scores
+
+
+def _plain_cpu_inference(x: Tensor) -> bool:
+    eager = not (torch.compiler.is_compiling() or torch.is_grad_enabled())
+    return eager and x.is_cpu and x.dtype == torch.float32

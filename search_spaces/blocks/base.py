@@ -1,29 +1,17 @@
 """The interface of every block, and the usual residual wrapper."""
 
-from typing import Any, ClassVar
+from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.functional import dropout
 
 from ..context import Context
-from ..settings import Settings
+from ..kinds import Kind
 from ..shape import Shape
 
 
-class Block(nn.Module):
+class Block(Kind, nn.Module):
     """Maps hidden states (B, n, d) to hidden states. Subclass it, then `register` the class."""
-
-    letter: ClassVar[str]
-    name: ClassVar[str]
-    causal: ClassVar[bool] = True  # it can keep later tokens from changing earlier outputs
-    attends: ClassVar[bool] = False  # it mixes tokens, and so needs memory of earlier segments
-    skips: ClassVar[bool] = False  # it returns its input, and so is left out of strings
-    reads_scores: ClassVar[bool] = False
-    writes_scores: ClassVar[bool] = False
-    family: ClassVar[str | None] = None  # blocks of one family may share weights in a supernet
-
-    class Options(Settings):
-        """What may stand in brackets behind the letter."""
 
     def __init__(self, shape: Shape, options: Any) -> None:
         super().__init__()
@@ -40,6 +28,11 @@ class Block(nn.Module):
     def cache_size(self, keys: int) -> int:
         """The numbers kept for one sequence of `keys` tokens."""
         return 0
+
+    def activations(self, queries: int, keys: int) -> int:
+        """About how many numbers training keeps for the gradient of one row of a batch."""
+        inputs = sum(m.in_features for m in self.modules() if isinstance(m, nn.Linear))
+        return queries * (self.shape.d_model + inputs * (3 if self.shape.dropout else 1))
 
 
 class Sublayer(Block):
@@ -60,5 +53,6 @@ class Sublayer(Block):
         return dropout(x, self.shape.dropout) if self.training and self.shape.dropout else x
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        x = x + self.drop(self.transform(self.prepare(x), context))
-        return x if self.shape.norm == "pre" else self.norm(x)
+        prepared = context.once(self.norm, lambda: self.prepare(x))
+        y = x + self.drop(self.transform(prepared, context))
+        return y if self.shape.norm == "pre" else self.norm(y)

@@ -1,23 +1,17 @@
 """The position-wise feed-forward block."""
 
-from pydantic import Field
 from torch import Tensor, nn
 
 from ..context import Context
+from ..kinds import FeedForwardKind
 from ..shape import Shape
-from .base import Block, Sublayer
+from .base import Sublayer
 from .registry import register
 
 
 @register
-class FeedForward(Sublayer):
-    letter = "f"
-    name = "feed-forward"
-
-    class Options(Block.Options):
-        inner: int | None = Field(default=None, ge=1, le=2**20)  # default: the model's d_inner
-
-    def __init__(self, shape: Shape, options: Options) -> None:
+class FeedForward(FeedForwardKind, Sublayer):
+    def __init__(self, shape: Shape, options: FeedForwardKind.Options) -> None:
         super().__init__(shape, options)
         inner = options.inner or shape.inner_width
         self.expand = nn.Linear(shape.d_model, inner)
@@ -25,4 +19,6 @@ class FeedForward(Sublayer):
         self.contract = nn.Linear(inner, shape.d_model)
 
     def transform(self, x: Tensor, context: Context) -> Tensor:
-        return self.contract(self.drop(self.activation(self.expand(x))))
+        # As a matrix, the product is no view, and changing it in place costs backward no copies.
+        inner = self.activation(self.expand(x.flatten(0, 1)))
+        return self.contract(self.drop(inner)).view_as(x)

@@ -148,7 +148,7 @@ def test_a_block_from_outside_can_be_searched_and_trained(tmp_path):
         assert result["candidates"][1] == {"block": "g", "name": "shrink $1"}
         assert nas.train("sgg", "smoke", out=tmp_path / "train")["loss"] < 5
     finally:
-        del registry._blocks["g"]
+        del registry._blocks["g"], registry.KINDS["g"]
 
 
 def test_compare(searched, tmp_path):

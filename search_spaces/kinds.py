@@ -1,0 +1,65 @@
+"""What blocks declare. Strings, budgets and `export` need no more, and so start without PyTorch.
+
+A built-in block declares itself here and computes in `blocks/`. Any other does both in one class.
+"""
+
+from typing import ClassVar
+
+from pydantic import Field
+
+from .settings import Settings
+
+
+class Kind:
+    letter: ClassVar[str]
+    name: ClassVar[str]
+    causal: ClassVar[bool] = True  # it can keep later tokens from changing earlier outputs
+    attends: ClassVar[bool] = False  # it mixes tokens, and so needs memory of earlier segments
+    skips: ClassVar[bool] = False  # it returns its input, and so is left out of strings
+    reads_scores: ClassVar[bool] = False
+    writes_scores: ClassVar[bool] = False
+    family: ClassVar[str | None] = None  # blocks of one family may share weights in a supernet
+    # Its work depends on shapes alone, and what changes in its cache is in `Window`s. Only then
+    # can a step be recorded once and replayed.
+    replayable: ClassVar[bool] = False
+
+    class Options(Settings):
+        """What may stand in brackets behind the letter."""
+
+
+class AttentionKind(Kind):
+    letter = "s"
+    name = "self-attention"
+    attends = True
+    writes_scores = True
+    family = "attention"
+    replayable = True
+
+
+class ResidualAttentionKind(AttentionKind):
+    letter = "r"
+    name = "residual attention"
+    reads_scores = True
+
+    class Options(Kind.Options):
+        mean: bool = False  # attend with the running mean of the scores; their sum still travels
+
+
+class FeedForwardKind(Kind):
+    letter = "f"
+    name = "feed-forward"
+    replayable = True
+
+    class Options(Kind.Options):
+        inner: int | None = Field(default=None, ge=1, le=2**20)  # default: the model's d_inner
+
+
+class IdentityKind(Kind):
+    letter = "i"
+    name = "identity"
+    skips = True
+    replayable = True
+
+
+BUILT_IN = AttentionKind, ResidualAttentionKind, FeedForwardKind, IdentityKind
+KINDS: dict[str, type[Kind]] = {kind.letter: kind for kind in BUILT_IN}

@@ -1,0 +1,135 @@
+"""Copies of a network for inference alone: with packed, 16-bit or 8-bit weights."""
+
+import copy
+import warnings
+from functools import cache
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear
+
+from ..search_spaces.errors import InputError, suggest
+from .config import PRECISIONS, Precision
+from .network import Network
+
+N = TypeVar("N", bound=Network)
+
+# Below this many weights, a call of oneDNN costs more than its product saves.
+_LEAST_PACKED = 2**16
+
+
+def for_inference(network: N, precision: Precision = "float32") -> N:
+    """A faster copy that cannot be trained, moved or saved. Weights that stay are shared.
+
+    In float32 the outputs are the same up to rounding. "int8" applies to the blocks' matrices.
+    """
+    if precision not in PRECISIONS:
+        raise InputError(f"There is no precision '{precision}'. {suggest(precision, PRECISIONS)}")
+    on_cpu = network.device.type == "cpu"
+    if precision == "int8" and not (on_cpu and _has_int8()):
+        raise InputError(
+            "int8 needs an x86 CPU, and a PyTorch with FBGEMM's kernels. Use bfloat16 or float32."
+        )
+    dtype = torch.bfloat16 if precision == "bfloat16" else network.head.bias.dtype
+    packs = on_cpu and dtype == torch.float32 and _has_packing()
+    # deepcopy takes what it finds here in place of a copy.
+    stand_ins: dict[int, Any] = {
+        id(weight): nn.Parameter(weight.detach().to(dtype), requires_grad=False)
+        for weight in network.parameters()
+    }
+    stand_ins |= {id(b): b.to(dtype) for b in network.buffers() if b.is_floating_point()}
+    for layer in network.blocks.modules():
+        if type(layer) is nn.Linear and precision == "int8":
+            stand_ins[id(layer)] = Int8Linear(layer)
+        elif type(layer) is nn.Linear and packs and layer.weight.numel() >= _LEAST_PACKED:
+            stand_ins[id(layer)] = PackedLinear(layer)
+    fast = copy.deepcopy(network, stand_ins).eval()
+    if packs:  # The tables stay unpacked: the embedding reads them too.
+        fast.head.product = _few_rows_product
+    return fast
+
+
+class PackedLinear(nn.Module):
+    """Keeps its weights in oneDNN's layout, which a plain product builds again on every call."""
+
+    def __init__(self, layer: nn.Linear) -> None:
+        super().__init__()
+        self.packed = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), 64)
+        self.bias = None if layer.bias is None else layer.bias.detach()
+        self.weight_bytes = layer.weight.nbytes
+
+    @property
+    def weight(self) -> Tensor:
+        return self.packed.to_dense()
+
+    def forward(self, x: Tensor) -> Tensor:
+        return _onednn_product(x, self.packed, self.bias)
+
+
+class Int8Linear(nn.Module):
+    """Weights with a scale for each output, and inputs with one for each token.
+
+    One scale for a whole segment would let later tokens change earlier outputs.
+    """
+
+    def __init__(self, layer: nn.Linear) -> None:
+        super().__init__()
+        weight = layer.weight.detach().float()
+        # Seven bits, because without VNNI the kernel adds pairs of products in 16 bits.
+        scales = weight.abs().amax(1).double().clamp(min=1e-12) / 63
+        zeros = torch.zeros(len(weight), dtype=torch.long)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*deprecated")
+            rounded = torch.quantize_per_channel(weight, scales, zeros, 0, torch.qint8)
+        self.packed = torch.ops.quantized.linear_prepack(rounded, None)
+        self.product = torch.ops.quantized.linear_with_input_q_dq_qweight_dq_output_fp32
+        self.bias = None if layer.bias is None else layer.bias.detach()
+        self.weight_bytes = weight.numel() + 4 * len(weight)
+
+    @property
+    def weight(self) -> Tensor:
+        return torch.ops.quantized.linear_unpack(self.packed)[0].dequantize()
+
+    def forward(self, x: Tensor) -> Tensor:
+        scale = x.abs().amax(-1, keepdim=True).clamp_(min=1e-12)
+        y = self.product(x / scale, 1 / 127, 128, self.packed)
+        return y.mul_(scale) if self.bias is None else torch.addcmul(self.bias, y, scale)
+
+
+def weight_bytes(network: Network) -> int:
+    packed = [m for m in network.modules() if isinstance(m, PackedLinear | Int8Linear)]
+    biases = [layer.bias for layer in packed if layer.bias is not None]
+    return sum(m.weight_bytes for m in packed) + sum(
+        tensor.nbytes for tensor in (*network.parameters(), *biases)
+    )
+
+
+def _onednn_product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+
+
+def _few_rows_product(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """With few rows and a large table, oneDNN is about twice as fast as the default library."""
+    few = 0 < x.numel() <= 128 * x.shape[-1] and weight.numel() >= 16 * _LEAST_PACKED
+    return _onednn_product(x, weight, bias) if few else linear(x, weight, bias)
+
+
+@cache
+def _has_packing() -> bool:
+    return _works(PackedLinear, 1e-5)
+
+
+@cache
+def _has_int8() -> bool:
+    return _works(Int8Linear, 0.05)
+
+
+def _works(replacement: type[nn.Module], tolerance: float) -> bool:
+    """These kernels differ between builds of PyTorch, so they are tried before they are used."""
+    with torch.random.fork_rng([]), torch.no_grad():
+        layer, x = nn.Linear(32, 32), torch.randn(1, 2, 32)
+        try:
+            return torch.allclose(replacement(layer)(x), layer(x), atol=tolerance)
+        except (AttributeError, RuntimeError):
+            return False
