@@ -1,20 +1,11 @@
 """Training batches, as a function of the step alone."""
 
 from functools import lru_cache
-from typing import NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from ..search_spaces import InputError
 from .config import TrainConfig
-
-
-class Batch(NamedTuple):
-    tokens: Tensor  # (B, n)
-    targets: Tensor  # (B, n)
-    continues: bool  # whether each row goes on where that of the step before ended
 
 
 class Batches:
@@ -36,12 +27,12 @@ class Batches:
                 "Give more text, or lower train.batch_size or train.segment."
             )
 
-    def get(self, step: int, device: torch.device) -> Batch:
+    def get(self, step: int, rows: slice = slice(None)) -> np.ndarray:
+        """(rows, segment + 1): each row's tokens, and one more as the last target."""
         epoch, index = divmod(step, self.per_epoch)
-        starts = _starts(len(self.tokens), self.per_epoch, self.recipe, self.seed, epoch)[:, index]
-        places = (starts[:, None] + np.arange(self.recipe.segment + 1)) % len(self.tokens)
-        rows = torch.from_numpy(np.asarray(self.tokens[places], dtype=np.int64)).to(device)
-        return Batch(rows[:, :-1], rows[:, 1:], continues=index > 0)
+        starts = _starts(len(self.tokens), self.per_epoch, self.recipe, self.seed, epoch)
+        places = starts[rows, index, None] + np.arange(self.recipe.segment + 1)
+        return np.asarray(self.tokens[places % len(self.tokens)], dtype=np.int64)
 
 
 @lru_cache(maxsize=4)

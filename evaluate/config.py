@@ -2,10 +2,12 @@
 
 from typing import Literal
 
+import numpy as np
 from pydantic import Field
 
 from ..search_spaces import Span
 from ..search_spaces.settings import Settings
+from ..supernet.config import Precision
 
 
 class TrainConfig(Settings):
@@ -21,6 +23,14 @@ class TrainConfig(Settings):
     schedule: Literal["linear", "cosine"] = "linear"
     hold: float = Field(default=0.5, ge=0, le=1)  # the share of the steps before the decay begins
     clip: float = Field(default=1.0, ge=0)  # the largest gradient norm; 0 for no limit
+    precision: Literal["float32", "bfloat16", "float16"] = "float32"  # the last two by autocast
+    accumulation: int = Field(default=1, ge=1)  # pieces that each process cuts its rows into
+    activation_checkpointing: bool = False
+    compile: Literal["auto"] | bool = "auto"
+
+
+class CheckpointConfig(Settings):
+    every: int = Field(default=500, ge=0)  # steps; with 0, only at the end and on a signal
 
 
 class EvalConfig(Settings):
@@ -30,6 +40,11 @@ class EvalConfig(Settings):
     clamp_len: int = Field(default=0, ge=0)
     same_length: bool = False
     max_tokens: int | None = Field(default=None, ge=1)  # score only the start of the split
+    precision: Precision = "float32"
+    cuda_graphs: bool = True
+
+    def scored_part(self, tokens: np.ndarray) -> np.ndarray:
+        return tokens if self.max_tokens is None else tokens[: self.max_tokens + 1]
 
     def lengths(self, train: TrainConfig) -> "Lengths":
         return Lengths(
@@ -58,6 +73,11 @@ class Lengths(Settings):
     @property
     def span(self) -> Span:
         return Span(self.memory, self.clamp_len, self.same_length)
+
+    @property
+    def window(self) -> Span:
+        """For generation: it slides, so that no distance arises that the model has not met."""
+        return Span(self.memory if self.same_length else self.keys, self.clamp_len, True)
 
     @property
     def keys(self) -> int:

@@ -3,8 +3,8 @@
 import json
 import os
 import uuid
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -23,11 +23,29 @@ def atomic(path: Path) -> Iterator[Path]:
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
+    # The new name must be on the disk before the caller deletes what it replaces.
+    with suppress(OSError):  # Not every system can open a folder.
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+
+def remove_leftovers(folder: Path) -> None:
+    """Delete the temporary files of writes that were killed, safetensors' own included."""
+    for pattern in "." + "[0-9a-f]" * 8 + ".*", ".tmp??????":
+        for path in folder.glob(pattern):
+            path.unlink(missing_ok=True)
 
 
 def write_text(path: Path, text: str) -> None:
     with atomic(path) as temporary:
         temporary.write_text(text, encoding="utf-8", newline="\n")
+
+
+def write_lines(path: Path, entries: Iterable[Mapping[str, Any]]) -> None:
+    write_text(path, "".join(json.dumps(entry) + "\n" for entry in entries))
 
 
 def write_json(path: Path, content: Mapping[str, Any], version: int) -> None:

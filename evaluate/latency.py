@@ -7,14 +7,15 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from ..search_spaces import Architecture
-from ..supernet import Memory, Model, ModelConfig
+from ..search_spaces import Architecture, Span
+from ..supernet import Model, ModelConfig
 from ..supernet.network import Network, Route
 from .config import Lengths
 from .progress import Bar
+from .streams import Inference
 
 _NOISY_SPREAD = 0.15
-_WARM_UP = 3
+_WARM_UP = 4  # rounds; a CUDA graph is recorded in the last
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,14 @@ class Timing:
         low, high = np.percentile(self.samples_ms, [25, 75])
         return float(high - low) / self.median_ms
 
+    def summary(self, reference: "Timing") -> dict[str, float]:
+        return {
+            "median_ms": self.median_ms,
+            "p90_ms": self.p90_ms,
+            "spread": self.spread,
+            "relative": self.relative_to(reference),
+        }
+
     def relative_to(self, other: "Timing") -> float:
         """The median of the ratios round by round, in which a drift of the machine cancels."""
         return float(np.median(self.samples_ms / other.samples_ms))
@@ -44,25 +53,35 @@ class Segments:
     """A call scores one more segment behind a full memory: embedding, blocks, head and loss."""
 
     def __init__(
-        self, network: Network, lengths: Lengths, cached: bool = True, route: Route | None = None
+        self, prepared: Network, lengths: Lengths, inference: Inference, route: Route | None = None
     ) -> None:
-        self.network = network.eval()
-        self.route = network.default_route() if route is None else route
-        self.memory = Memory(lengths.span, cached)
+        self.stream = inference.stream(prepared, self.span(lengths), route)
         # Zipf's law, so that an adaptive softmax meets its clusters as often as in real text.
         ranks = np.random.default_rng(0).random((lengths.batch_size, lengths.segment + 1))
-        rows = torch.from_numpy((network.vocabulary + 1) ** ranks - 1).long().to(network.device)
+        rows = torch.from_numpy((prepared.vocabulary + 1) ** ranks - 1).long()
         self.tokens, self.targets = rows[:, :-1], rows[:, 1:]
-        while self.memory.seen < lengths.memory:
-            self()
+        while self.stream.memory.seen < self.stream.memory.span.memory:
+            self.stream.hidden(self.tokens)
 
-    @torch.inference_mode()
+    def span(self, lengths: Lengths) -> Span:
+        return lengths.span
+
     def __call__(self) -> None:
-        self.network.loss(self.tokens, self.targets, self.memory, self.route)
+        self.stream.loss(self.tokens, self.targets)
+
+
+class Decoding(Segments):
+    """A call takes one token for each row, and gives the next one's whole distribution."""
+
+    def span(self, lengths: Lengths) -> Span:
+        return lengths.window
+
+    def __call__(self) -> None:
+        self.stream.next_token(self.tokens[:, :1])
 
 
 def time_in_turn(
-    calls: Sequence[Callable[[], None]],
+    calls: Sequence[Callable[[], object]],
     repeats: int,
     device: torch.device,
     advance: Callable[[int], None] = lambda rounds: None,
@@ -81,20 +100,23 @@ def time_in_turn(
     return [Timing(column) for column in samples[_WARM_UP:].T]
 
 
-def time_architectures(
+def random_models(
     architectures: Sequence[Architecture],
     config: ModelConfig,
     vocabulary: int,
-    lengths: Lengths,
-    repeats: int,
     device: torch.device,
-    cached: bool = True,
+    inference: Inference,
+) -> list[Model]:
+    """Ready for timing. Random weights take as long as trained ones."""
+    return [inference.prepare(Model(each, config, vocabulary).to(device)) for each in architectures]
+
+
+def time_models(
+    prepared: Sequence[Model], lengths: Lengths, repeats: int, inference: Inference
 ) -> list[Timing]:
-    """With random weights, which take as long as trained ones."""
-    models = (Model(architecture, config, vocabulary).to(device) for architecture in architectures)
     with Bar("timing", repeats) as bar:
-        calls = [Segments(model, lengths, cached) for model in models]
-        return time_in_turn(calls, repeats, device, bar.advance)
+        calls = [Segments(model, lengths, inference) for model in prepared]
+        return time_in_turn(calls, repeats, prepared[0].device, bar.advance)
 
 
 def noise_warnings(spread: float) -> list[str]:

@@ -10,31 +10,37 @@ from typing import Any
 import torch
 
 from ..search_spaces import InputError
+from .team import launched_rank
 
 
 def pick_device(name: str) -> torch.device:
+    """Under torchrun, "auto" and "cuda" give each rank of a node a GPU of its own."""
+    launched = launched_rank() is not None
     if name == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    match = re.fullmatch(r"cpu|mps|cuda(?::(\d{1,2}))?", name)
-    if not match:
-        raise InputError(f"'{name}' is not a device. Choose auto, cpu, cuda, cuda:N or mps.")
-    if name == "mps":
+        on_mps = torch.backends.mps.is_available() and not launched  # Gloo has no MPS tensors.
+        name = "cuda" if torch.cuda.is_available() else "mps" if on_mps else "cpu"
+    if name == "cuda" and launched:
+        name = f"cuda:{os.getenv('LOCAL_RANK', '0')}"
+    kind, _, index = name.partition(":")
+    if kind == "mps":
         present = torch.backends.mps.is_available()
     else:
-        present = name == "cpu" or int(match[1] or 0) < torch.cuda.device_count()
+        present = kind == "cpu" or int(index or 0) < torch.cuda.device_count()
     if not present:
         raise InputError(f"PyTorch finds no device '{name}' on this machine. Use --device cpu.")
+    if index:
+        torch.cuda.set_device(int(index))  # Seeds, timers and NCCL all act on the current one.
     return torch.device(name)
 
 
-def hardware(device: torch.device) -> dict[str, Any]:
+def hardware(device: torch.device, precision: str = "float32") -> dict[str, Any]:
     """What a timing depends on, besides the shapes."""
     return {
         "device": device.type,
         "name": torch.cuda.get_device_name(device) if device.type == "cuda" else _processor(),
         "cores": os.cpu_count(),
         "threads": torch.get_num_threads(),
-        "dtype": str(torch.get_default_dtype()).removeprefix("torch."),
+        "dtype": precision,
         "torch": str(torch.__version__),
     }
 

@@ -37,6 +37,19 @@ def build_optimizer(parameters: list[nn.Parameter], recipe: TrainConfig) -> Opti
             return Lamb(groups, recipe.lr, nvidia=recipe.optimizer == "nvlamb")
 
 
+def optimizer_state(optimizer: Optimizer, network: nn.Module) -> dict[str, Any]:
+    """By the weights' names. The settings are not in it: they come from the config."""
+    named = network.named_parameters()
+    return {name: optimizer.state[weight] for name, weight in named if weight in optimizer.state}
+
+
+def restore_optimizer(optimizer: Optimizer, network: nn.Module, state: dict[str, Any]) -> None:
+    names = {weight: name for name, weight in network.named_parameters()}
+    order = [names[weight] for group in optimizer.param_groups for weight in group["params"]]
+    by_index = {index: state[name] for index, name in enumerate(order) if name in state}
+    optimizer.load_state_dict(optimizer.state_dict() | {"state": by_index})
+
+
 class Lamb(Optimizer):
     """Adam's direction, scaled for each tensor to the size of its weights (You et al.).
 

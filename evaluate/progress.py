@@ -9,18 +9,30 @@ from rich import progress as columns
 from rich.console import Console
 from rich.table import Column
 
+from .team import launched_rank
+
 _console: ContextVar[Console | None] = ContextVar("console", default=None)
+_shown: ContextVar[list[str]] = ContextVar("shown")
 _SECONDS_BETWEEN_LINES = 10
 
 
 @contextmanager
-def show_progress() -> Iterator[None]:
-    """Show the progress of the work done inside this block."""
-    token = _console.set(Console(stderr=True, markup=False, highlight=False, emoji=False))
+def show_progress() -> Iterator[list[str]]:
+    """Show the progress of the work inside this block. Yields the warnings that have been shown."""
+    console, shown = Console(stderr=True, markup=False, highlight=False, emoji=False), list[str]()
+    tokens = _console.set(None if launched_rank() else console), _shown.set(shown)
     try:
-        yield
+        yield shown
     finally:
-        _console.reset(token)
+        _console.reset(tokens[0])
+        _shown.reset(tokens[1])
+
+
+def show_warning(text: str) -> None:
+    """For a warning that should not wait for the result."""
+    if console := _console.get():
+        console.print(f"Warning: {text}", soft_wrap=True)
+        _shown.get().append(text)
 
 
 class Bar:
@@ -32,7 +44,7 @@ class Bar:
     def __init__(self, label: str, total: int | None) -> None:
         self.console = _console.get()
         self.label, self.total = label, total
-        self.done, self.status = 0, ""
+        self.done, self.skipped, self.status = 0, 0, ""
         self.started = self.printed = time.monotonic()
         self.live = columns.Progress(
             columns.TextColumn("{task.description}", markup=False),
@@ -60,15 +72,21 @@ class Bar:
         elif self.total or self.printed > self.started:
             self._print(f"took {time.monotonic() - self.started:.0f} s")
 
+    def skip(self, amount: int) -> None:
+        """Count work that an earlier sitting did, and that says nothing of the pace."""
+        self.done += amount
+        self.skipped += amount
+
     def advance(self, amount: int = 1) -> None:
         self.done += amount
         now = time.monotonic()
         if not self.live.disable and now - self.printed > 0.2:
             self.live.update(self.task, completed=self.done, status=self.status, refresh=True)
             self.printed = now
-        elif self.done and now - self.printed > _SECONDS_BETWEEN_LINES:
+        elif self.done > self.skipped and now - self.printed > _SECONDS_BETWEEN_LINES:
             spent = now - self.started
-            left = self.total and f"{spent * (self.total / self.done - 1):.0f} s left"
+            pace = spent / (self.done - self.skipped)
+            left = self.total and f"{pace * (self.total - self.done):.0f} s left"
             self._print(left or f"{spent:.0f} s so far")
             self.printed = now
 

@@ -9,11 +9,13 @@ import numpy as np
 import torch
 
 from ..search_spaces import InputError
-from ..supernet import Memory
+from ..supernet.embedding import beside
 from ..supernet.network import Network, Route
 from .batches import Batches
 from .config import Lengths
-from .trainer import Feed
+from .feed import Feed
+from .streams import DEFAULT, Inference
+from .team import ALONE, Team
 
 _MEMORIES_A_STREAM = 10
 
@@ -34,11 +36,12 @@ class Score:
         }
 
 
-@torch.inference_mode()
 def score(
     network: Network,
     tokens: np.ndarray,
     lengths: Lengths,
+    inference: Inference = DEFAULT,
+    team: Team = ALONE,
     advance: Callable[[int], None] = lambda tokens: None,
 ) -> Score:
     """Score every token but the first exactly once.
@@ -50,32 +53,37 @@ def score(
     count, segment = len(tokens) - 1, lengths.segment
     if count < 1:
         raise InputError(f"Cannot score a text of {len(tokens)} tokens: it takes two or more.")
-    if network.training:
-        network.eval()
     rows_used = min(lengths.batch_size, max(1, count // (_MEMORIES_A_STREAM * lengths.memory or 1)))
-    stream = math.ceil(count / (rows_used * segment)) * segment
-    starts = np.arange(0, count, stream)[:, None]
-    memory = Memory(lengths.span, cached=True)
-    total = 0.0
-    for offset in range(0, stream, segment):
-        places = starts + offset + np.arange(segment + 1)
+    length = math.ceil(count / (rows_used * segment)) * segment
+    starts = np.arange(0, count, length)[:, None]
+    own = starts[team.rank :: team.size]
+    stream = inference.stream(inference.prepare(network), lengths.span)
+    # MPS has no float64.
+    home = torch.device("cpu") if network.device.type == "mps" else network.device
+    total = torch.zeros((), dtype=torch.float64, device=home)
+    for offset in range(0, length if len(own) else 0, segment):
+        places = own + offset + np.arange(segment + 1)
         rows = torch.from_numpy(np.asarray(tokens[places.clip(max=count)], dtype=np.int64))
-        rows, real = rows.to(network.device), torch.from_numpy(places[:, 1:] <= count)
-        losses = network.loss(rows[:, :-1], rows[:, 1:], memory).cpu()
-        total += losses[real].sum(dtype=torch.float64).item()
-        advance(int(real.sum()))
-    return Score(total / count, count, lengths.model_copy(update={"batch_size": len(starts)}))
+        losses = stream.loss(rows[:, :-1], rows[:, 1:]).to(home)
+        real = beside(torch.from_numpy(places[:, 1:] <= count), losses)
+        total += losses.where(real, 0).sum(dtype=torch.float64)
+        advance(int((starts + offset + np.arange(segment) < count).sum()))
+    loss = team.sum(total.cpu()).item() / count
+    return Score(loss, count, lengths.model_copy(update={"batch_size": len(starts)}))
 
 
 @torch.inference_mode()
 def sample_loss(
-    network: Network, batches: Batches, count: int, route: Route | None = None
+    network: Network, batches: Batches, count: int, route: Route | None = None, team: Team = ALONE
 ) -> float:
     """The mean loss on the first `count` batches, or on one epoch if that is less."""
     if network.training:
         network.eval()
-    feed, losses = Feed(batches, network.device), []
-    for _ in range(min(count, batches.per_epoch)):
-        batch = feed.next()
-        losses.append(network.loss(batch.tokens, batch.targets, feed.memory, route).mean())
-    return torch.stack(losses).mean().item()
+    feed = Feed(batches, team)
+    losses = [
+        sum(
+            network.loss(p.tokens, p.targets, p.memory, route).mean() * p.share for p in feed.next()
+        )
+        for _ in range(min(count, batches.per_epoch))
+    ]
+    return team.sum(torch.stack(losses)).mean().item()

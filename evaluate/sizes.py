@@ -6,9 +6,8 @@ import torch
 
 from ..search_spaces import Architecture
 from ..supernet import Model, ModelConfig
+from ..supernet.config import Precision
 from .config import Lengths
-
-_BYTES = 4  # float32
 
 
 @dataclass(frozen=True)
@@ -20,12 +19,16 @@ class Size:
 
 
 def measure_size(
-    architecture: Architecture, config: ModelConfig, vocabulary: int, lengths: Lengths
+    architecture: Architecture,
+    config: ModelConfig,
+    vocabulary: int,
+    lengths: Lengths,
+    precision: Precision = "float32",
 ) -> Size:
     with torch.device("meta"):
         model = Model(architecture, config, vocabulary)
     blocks = [slot.blocks[0] for slot in model.default_route()]
-    row_bytes = _BYTES * lengths.batch_size
+    row_bytes = (2 if precision == "bfloat16" else 4) * lengths.batch_size
     return Size(
         parameters=sum(parameter.numel() for parameter in model.parameters()),
         flops=model.head.flops(model.embedding) + sum(b.flops(lengths.keys) for b in blocks),

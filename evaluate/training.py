@@ -1,47 +1,71 @@
-"""Trains one architecture from scratch."""
+"""Trains one model."""
 
 import time
-from dataclasses import dataclass
 
-import numpy as np
 import torch
 
-from ..search_spaces import Architecture
+from ..search_spaces import Architecture, InputError
 from ..supernet import Model, ModelConfig
 from .batches import Batches
-from .config import TrainConfig
+from .checkpoints import State
 from .progress import Bar
+from .team import ALONE, Team
 from .trainer import LossLog, Trainer
+from .workspace import Entry, Loop, Workspace
 
 
-@dataclass(frozen=True)
-class Trained:
-    model: Model
-    metrics: list[dict[str, float]]
-    seconds: float
+class Training(Loop):
+    def __init__(self, model: Model, batches: Batches, team: Team = ALONE) -> None:
+        self.model = model
+        self.trainer = Trainer(model, batches, team)
+        self.log = LossLog(model.device, team)
+        self.last_step = batches.recipe.steps
+        self.steps_done, self.metrics = 0, []
+        self.seconds = 0.0  # in steps, over all sittings
+
+    @property
+    def finished(self) -> bool:
+        return self.steps_done >= self.last_step
+
+    def step(self) -> None:
+        started = time.perf_counter()
+        self.log.add(self.trainer.step())
+        self.steps_done += 1
+        if self.log.due(self.steps_done, self.last_step):
+            rate = self.trainer.learning_rate
+            self.metrics.append({"step": self.steps_done, "loss": self.log.take(), "lr": rate})
+        self.seconds += time.perf_counter() - started
+
+    def state(self) -> State:
+        own = {"losses": self.log.state(), "metrics": self.metrics, "seconds": self.seconds}
+        return own | self.trainer.state()
+
+    def restore(self, state: State) -> None:
+        self.trainer.restore(state)
+        self.log.restore(state["losses"])
+        self.steps_done, self.metrics = state["step"], state["metrics"]
+        self.seconds = state["seconds"]
+
+    def describe(self, entry: Entry) -> str:
+        return f"loss {entry['loss']:.3f}  {self.model.architecture}"
+
+    def diverged(self, what: str) -> InputError:
+        return self.trainer.diverged(what, self.steps_done)
 
 
 def train_model(
     architecture: Architecture,
     config: ModelConfig,
-    recipe: TrainConfig,
-    tokens: np.ndarray,
     vocabulary: int,
-    seed: int,
+    batches: Batches,
     device: torch.device,
-    label: str = "train",
-) -> Trained:
-    started = time.perf_counter()
-    batches = Batches(tokens, recipe, seed)
-    torch.manual_seed(seed)
-    model = Model(architecture, config, vocabulary).to(device)
-    trainer, log, metrics = Trainer(model, recipe, batches), LossLog(), []
-    with Bar(label, recipe.steps) as bar:
-        for step in range(1, recipe.steps + 1):
-            log.add(trainer.step())
-            if log.due(step, recipe.steps):
-                loss = log.take()
-                metrics.append({"step": step, "loss": loss, "lr": trainer.learning_rate})
-                bar.status = f"loss {loss:.3f}  {architecture}"
-            bar.advance()
-    return Trained(model.eval(), metrics, time.perf_counter() - started)
+    workspace: Workspace,
+    bar: Bar,
+    name: str = "train",
+) -> Training:
+    """From scratch, with the seed and the recipe of `batches`."""
+    torch.manual_seed(batches.seed)
+    training = Training(Model(architecture, config, vocabulary).to(device), batches, workspace.team)
+    workspace.drive(name, training, bar)
+    training.model.eval()
+    return training

@@ -3,22 +3,24 @@
 Each returns the dict that its command prints with `--json`, and raises `InputError` on bad input.
 """
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from ..search_spaces.lazy import on_first_use
 
 if TYPE_CHECKING:
+    from ..evaluate.interrupts import Interrupted
     from ..evaluate.progress import show_progress
-    from .commands.comparing import compare
     from .commands.exporting import export, plot
     from .commands.inspection import blocks, measure_costs, prepare_data, profile, show
-    from .commands.models import evaluate, generate, import_checkpoint, train
-    from .commands.searching import search
+    from .commands.models import evaluate, generate, import_checkpoint
+    from .commands.training import compare, search, train
     from .config import Config
     from .loading import load_config
     from .runs import load_model
 
 __all__ = [
     "Config",
+    "Interrupted",
     "blocks",
     "compare",
     "evaluate",
@@ -37,22 +39,17 @@ __all__ = [
     "train",
 ]
 
-_MODULES = (
-    "..evaluate.progress",
-    ".loading",
-    ".runs",
-    ".commands.inspection",
-    ".commands.models",
-    ".commands.exporting",
-    ".commands.searching",
-    ".commands.comparing",
+__getattr__ = on_first_use(
+    __name__,
+    {
+        "..evaluate.interrupts": ["Interrupted"],
+        "..evaluate.progress": ["show_progress"],
+        ".commands.exporting": ["export", "plot"],
+        ".commands.inspection": ["blocks", "measure_costs", "prepare_data", "profile", "show"],
+        ".commands.models": ["evaluate", "generate", "import_checkpoint"],
+        ".commands.training": ["compare", "search", "train"],
+        ".config": ["Config"],
+        ".loading": ["load_config"],
+        ".runs": ["load_model"],
+    },
 )
-
-
-def __getattr__(name: str) -> Any:
-    """Import on first use, lightest module first, so that `--help` need not wait for PyTorch."""
-    if name in __all__:
-        for path in _MODULES:
-            if hasattr(module := import_module(path, __name__), name):
-                return getattr(module, name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import Field, PositiveFloat, field_validator, model_validator
 
-from ..evaluate.config import EvalConfig, Lengths, ProfileConfig, TrainConfig
+from ..evaluate.config import CheckpointConfig, EvalConfig, Lengths, ProfileConfig, TrainConfig
 from ..evaluate.data import DataConfig
 from ..search_spaces import Architecture
 from ..search_spaces.parser import MAX_BLOCKS, parse_blocks
@@ -14,6 +14,8 @@ from ..search_spaces.settings import Settings
 from ..search_spaces.spec import BlockSpec
 from ..supernet import ModelConfig
 from .costs import Budget, Metric
+
+WARM_UP, WEIGHTS, ARCHITECTURE = "warm-up", "weights", "architecture"  # the phases
 
 _MOST_CANDIDATES = 32
 
@@ -109,12 +111,20 @@ class SearchConfig(Settings):
 class Config(Settings):
     seed: int = Field(default=0, ge=0, lt=2**32)
     device: str = "auto"
+    workers: int | None = Field(default=None, ge=1, le=1024)  # trainings side by side
+    tensorboard: bool = False
     data: DataConfig = DataConfig()
     model: ModelConfig = ModelConfig()
     train: TrainConfig = TrainConfig()
     eval: EvalConfig = EvalConfig()
     profile: ProfileConfig = ProfileConfig()
     search: SearchConfig = SearchConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+
+    @property
+    def supernet_recipe(self) -> TrainConfig:
+        steps = self.search.steps or max(2, self.train.steps)
+        return self.train.model_copy(update=self.search.recipe | {"steps": steps})
 
     @property
     def eval_lengths(self) -> Lengths:
@@ -124,8 +134,21 @@ class Config(Settings):
     def profile_lengths(self) -> Lengths:
         return self.eval_lengths.model_copy(update={"batch_size": self.profile.batch_size})
 
+    @field_validator("device")
+    @classmethod
+    def _check_device(cls, name: str) -> str:
+        if not re.fullmatch(r"auto|cpu|mps|cuda(:[0-9]{1,2})?", name):
+            raise ValueError(f"'{name}' is not a device. Choose auto, cpu, cuda, cuda:N or mps")
+        return name
+
     @model_validator(mode="after")
     def _check_lengths(self) -> "Config":
+        for recipe in self.train, self.supernet_recipe:
+            if recipe.accumulation > recipe.batch_size:
+                raise ValueError(
+                    f"train.accumulation ({recipe.accumulation}) cuts a batch into pieces, so it "
+                    f"cannot exceed the batch size ({recipe.batch_size})"
+                )
         if self.eval.same_length and not self.eval_lengths.memory:
             raise ValueError("eval.same_length needs eval.memory above 0")
         if self.eval.clamp_len and self.model.positions != "relative":

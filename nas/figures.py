@@ -10,13 +10,12 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, StrMethodFormatter
 
 from ..evaluate.files import atomic
-from ..search_spaces import InputError
-from .phases import ARCHITECTURE
+from .config import ARCHITECTURE
+from .tables import describe_hardware
 
-FORMATS = ("png", "svg", "pdf")
 _SHADES = "Blues"  # its lightness falls steadily, so it reads the same in grey
 _BLUE, _ORANGE, _GREY = "#0b4f8a", "#c25400", "#666666"
 
@@ -138,10 +137,48 @@ def tradeoff(rows: Sequence[Record]) -> Figure:
     return figure
 
 
-def file_format(path: Path) -> str:
-    if (suffix := path.suffix.lower()[1:]) not in FORMATS:
-        raise InputError(f"Cannot draw into {path}: its name must end in .png, .svg or .pdf.")
-    return suffix
+def sweep(result: Record) -> Figure:
+    """Latency against context: a row for segments and one for decoding, a column for each batch."""
+    rows = result["sweep"]
+    sizes, contexts = (sorted({row[key] for row in rows}) for key in ("batch_size", "memory"))
+    names = list(dict.fromkeys(row["architecture"] for row in rows))
+    figure = _figure(max(7, 1 + 3 * len(sizes)), 6 + 0.25 * len(names))
+    panels = figure.subplots(2, len(sizes), sharex=True, sharey="row", squeeze=False)
+    for (decoding, column), axes in np.ndenumerate(panels):
+        styles = zip(names, cycle("osD^vP<>hX"), cycle([_BLUE, _ORANGE, _GREY]), strict=False)
+        for name, marker, colour in styles:
+            own = [r for r in rows if (r["architecture"], r["batch_size"]) == (name, sizes[column])]
+            own.sort(key=lambda row: row["memory"])
+            times = [row["decoding"] if decoding else row for row in own]
+            medians, tops = np.array([(time["median_ms"], time["p90_ms"]) for time in times]).T
+            axes.errorbar(
+                [row["memory"] for row in own],
+                medians,
+                [0 * medians, tops - medians],
+                marker=marker,
+                color=colour,
+                elinewidth=1,
+                label=_shorten(name, 60),
+            )
+        axes.set(xscale="log", yscale="log")
+        axes.set_xticks(contexts, [f"{context:,}" for context in contexts])
+        axes.set_xticks([], minor=True)
+        axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 3, 5, 7)))
+        axes.yaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
+        axes.yaxis.set_minor_formatter(NullFormatter())
+        axes.grid(axis="y", color="#e8e8e8")
+        panels[0, column].set_title(f"batch {sizes[column]}", loc="left", size="medium")
+        _open_frame(axes)
+    panels[0, 0].set_ylabel(f"ms for a segment of {result['settings']['segment']}")
+    panels[1, 0].set_ylabel("ms for one decoded token")
+    machine = describe_hardware(result["hardware"]).replace("$", r"\$")
+    figure.supxlabel(
+        f"context, in remembered tokens\nMedians, with bars up to p90. {machine}", size="medium"
+    )
+    figure.legend(
+        *panels[0, 0].get_legend_handles_labels(), loc="outside upper left", frameon=False
+    )
+    return figure
 
 
 def render(figure: Figure, kind: str = "png") -> bytes:

@@ -1,11 +1,15 @@
 """The search of the PAR paper and FBNet: a soft mixture of all candidates in every slot."""
 
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..evaluate.batches import Batch
-from ..evaluate.trainer import Feed
+from ..evaluate.checkpoints import State
+from ..evaluate.feed import Feed
+from ..evaluate.trainer import Trainer
 from ..supernet import Supernet, gumbel_softmax
 from ..supernet.network import Route
 from .config import ParConfig
@@ -26,18 +30,31 @@ class SoftMixture(Method):
     def route(self) -> Route:
         return self.supernet.mixture(self._weights().detach())
 
-    def judge(self, batch: Batch, feed: Feed) -> Tensor:
-        weights = self._weights()
-        route = self.supernet.mixture(weights)
-        objective = loss = self.supernet.loss(
-            batch.tokens, batch.targets, feed.memory, route
-        ).mean()
-        if self.settings.latency_loss:
-            table = self.space.table
-            microseconds = 1000 * table.tick * expected_ticks(table, self.supernet, weights)
-            objective = loss * self.settings.alpha * microseconds.log() ** self.settings.beta
-        objective.backward(inputs=[self.supernet.logits])
-        return loss.detach()
+    def judge(self, feed: Feed, trainer: Trainer) -> Tensor:
+        supernet, weights = self.supernet, self._weights()
+        if not supernet.training:
+            supernet.train()
+        # The pieces' gradients meet here, and go on to the logits together.
+        mix, losses = weights.detach().requires_grad_(), []
+        scale = trainer.scaler.scale(mix.new_ones(()))
+        with _frozen(trainer.weights):
+            for piece in feed.next():
+                trainer.seed_dropout(feed, piece)
+                losses.append(trainer.loss(piece, supernet.mixture(mix)))
+                (losses[-1] * self._penalty(mix) * scale).backward()
+        assert mix.grad is not None
+        gradient = trainer.team.sum(mix.grad) / scale
+        if trainer.scaler.is_enabled():  # An overflow of float16 costs this step's gradient.
+            gradient = gradient.where(gradient.isfinite().all(), 0)
+        weights.backward(gradient)
+        return torch.stack(losses).detach().sum()
+
+    def state(self) -> State:
+        return {"random": self.generator.get_state(), "argmax": self.argmax, "for": self.unchanged}
+
+    def restore(self, state: State) -> None:
+        self.generator.set_state(state["random"])
+        self.argmax, self.unchanged = state["argmax"], state["for"]
 
     def probabilities(self) -> np.ndarray:
         return torch.from_numpy(self.logits()).softmax(-1).numpy()
@@ -50,6 +67,25 @@ class SoftMixture(Method):
 
     def _weights(self) -> Tensor:
         return gumbel_softmax(self.supernet.logits, self.temperature, self.generator)
+
+    def _penalty(self, weights: Tensor) -> Tensor | float:
+        if not self.settings.latency_loss:
+            return 1.0
+        table = self.space.table
+        microseconds = 1000 * table.tick * expected_ticks(table, self.supernet, weights)
+        return self.settings.alpha * microseconds.log() ** self.settings.beta
+
+
+@contextmanager
+def _frozen(weights: Sequence[Tensor]) -> Iterator[None]:
+    """Then neither their gradients are computed, nor the activations kept that only those need."""
+    for weight in weights:
+        weight.requires_grad_(False)
+    try:
+        yield
+    finally:
+        for weight in weights:
+            weight.requires_grad_(True)
 
 
 def expected_ticks(table: CostTable, supernet: Supernet, weights: Tensor) -> Tensor:

@@ -2,21 +2,23 @@
 
 import math
 from abc import ABC, abstractmethod
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..evaluate.batches import Batch, Batches
-from ..evaluate.progress import Bar
-from ..evaluate.trainer import Feed, LossLog, Trainer
+from ..evaluate.batches import Batches
+from ..evaluate.checkpoints import NotFiniteError, State
+from ..evaluate.feed import Feed
+from ..evaluate.optimizers import optimizer_state, restore_optimizer
+from ..evaluate.team import ALONE, Team
+from ..evaluate.trainer import LossLog, Trainer
+from ..evaluate.workspace import Entry, Loop
+from ..search_spaces import InputError
 from ..supernet import Supernet
 from ..supernet.network import Route
-from .config import PhaseConfig
+from .config import ARCHITECTURE, WARM_UP, WEIGHTS, PhaseConfig
 from .space import Space
-
-WARM_UP, WEIGHTS, ARCHITECTURE = "warm-up", "weights", "architecture"
 
 
 class Method(ABC):
@@ -25,14 +27,25 @@ class Method(ABC):
     def __init__(self, supernet: Supernet, space: Space, settings: PhaseConfig) -> None:
         self.supernet, self.space, self.settings = supernet, space, settings
         self.temperature = settings.temperature[0]
+        self.host_logits: np.ndarray | None = None  # so that weight steps wait for no device
 
     @abstractmethod
     def route(self) -> Route:
         """A route for one step on the weights."""
 
     @abstractmethod
-    def judge(self, batch: Batch, feed: Feed) -> Tensor:
-        """Set the gradient of the logits, and of nothing else. Returns the batch's loss."""
+    def judge(self, feed: Feed, trainer: Trainer) -> Tensor:
+        """Set the gradient of the logits, and of nothing else, from the next batch of `feed`.
+
+        All ranks get the same gradient. Returns this rank's share of the batch's loss.
+        """
+
+    @abstractmethod
+    def state(self) -> State:
+        """The random state, and whatever else later steps depend on."""
+
+    @abstractmethod
+    def restore(self, state: State) -> None: ...
 
     @abstractmethod
     def probabilities(self) -> np.ndarray:
@@ -42,7 +55,9 @@ class Method(ABC):
         return False
 
     def logits(self) -> np.ndarray:
-        return self.supernet.logits.detach().cpu().numpy().astype(np.float64)
+        if self.host_logits is None:
+            self.host_logits = self.supernet.logits.detach().cpu().numpy().astype(np.float64)
+        return self.host_logits
 
 
 def plan(steps: int, settings: PhaseConfig) -> list[tuple[str, int]]:
@@ -57,48 +72,82 @@ def plan(steps: int, settings: PhaseConfig) -> list[tuple[str, int]]:
     return [(phase, length) for phase, length in phases if length]
 
 
-class Alternation:
-    """The two optimizers of a search, and the loop that lets them take turns."""
+class Alternation(Loop):
+    """The two optimizers of a search, which take turns."""
 
-    def __init__(self, method: Method, fitted: Batches, held_out: Batches) -> None:
-        recipe = fitted.recipe
+    def __init__(
+        self, method: Method, fitted: Batches, held_out: Batches, team: Team = ALONE
+    ) -> None:
         self.method, settings, supernet = method, method.settings, method.supernet
-        self.steps = recipe.steps
-        self.phases = plan(recipe.steps, settings)
-        weight_steps = sum(length for phase, length in self.phases if phase != ARCHITECTURE)
-        self.trainer = Trainer(supernet, recipe.model_copy(update={"steps": weight_steps}), fitted)
-        self.feed = Feed(held_out, supernet.device)
+        self.steps = fitted.recipe.steps
+        phases = plan(self.steps, settings)
+        self.turns = [(phase, length, k) for phase, length in phases for k in range(length)]
+        weight_steps = sum(length for phase, length in phases if phase != ARCHITECTURE)
+        recipe = fitted.recipe.model_copy(update={"steps": weight_steps})
+        self.trainer = Trainer(supernet, Batches(fitted.tokens, recipe, fitted.seed), team)
+        self.feed = Feed(held_out, team)
         self.optimizer = torch.optim.Adam(
             [supernet.logits], settings.lr, weight_decay=settings.weight_decay
         )
+        self.log = LossLog(supernet.device, team)
+        self.steps_done, self.metrics, self.converged = 0, [], False
 
-    def step(self, phase: str) -> Tensor:
+    @property
+    def finished(self) -> bool:
+        return self.converged or self.steps_done == self.steps
+
+    def step(self) -> None:
+        method, (phase, length, k) = self.method, self.turns[self.steps_done]
+        first, last = method.settings.temperature
+        method.temperature = first * (last / first) ** (self.steps_done / (self.steps - 1))
+        self.log.add(self.update(phase))
+        self.steps_done += 1
+        self.converged = phase == ARCHITECTURE and method.converged(length, k)
+        if self.converged or k == length - 1 or self.log.due(self.steps_done, self.steps):
+            self.metrics.append(self._entry(self.steps_done, phase, self.log.take()))
+
+    def update(self, phase: str) -> Tensor:
         if phase != ARCHITECTURE:
             return self.trainer.step(self.method.route())
-        loss = self.method.judge(self.feed.next(), self.feed)
+        loss = self.method.judge(self.feed, self.trainer)
         self.optimizer.step()
         self.optimizer.zero_grad()
+        self.method.host_logits = None
+        if not np.isfinite(self.method.logits()).all():
+            raise NotFiniteError("the loss on held-out text is not finite")
         return loss
 
-    def run(self) -> list[dict[str, Any]]:
-        """Returns the log. Its last step is short of the plan's if the method converged."""
-        method, log, metrics = self.method, LossLog(), []
-        first, last = method.settings.temperature
-        turns = ((phase, length, k) for phase, length in self.phases for k in range(length))
-        with Bar("supernet", self.steps) as bar:
-            for step, (phase, length, k) in enumerate(turns, 1):
-                method.temperature = first * (last / first) ** ((step - 1) / (self.steps - 1))
-                log.add(self.step(phase))
-                converged = phase == ARCHITECTURE and method.converged(length, k)
-                if converged or k == length - 1 or log.due(step, self.steps):
-                    metrics.append(self._entry(step, phase, log.take()))
-                    bar.status = "loss {loss:.3f}  {phase}  {architecture}".format(**metrics[-1])
-                bar.advance()
-                if converged:
-                    break
-        return metrics
+    def state(self) -> State:
+        return {
+            "step": self.steps_done,
+            "converged": self.converged,
+            "losses": self.log.state(),
+            "metrics": self.metrics,
+            "weights": self.trainer.state(),
+            "optimizer": optimizer_state(self.optimizer, self.method.supernet),
+            "feed": self.feed.state(),
+            "method": self.method.state(),
+            "temperature": self.method.temperature,
+        }
 
-    def _entry(self, step: int, phase: str, loss: float) -> dict[str, Any]:
+    def restore(self, state: State) -> None:
+        method = self.method
+        self.steps_done, self.converged = state["step"], state["converged"]
+        self.log.restore(state["losses"])
+        self.metrics = state["metrics"]
+        self.trainer.restore(state["weights"])
+        restore_optimizer(self.optimizer, method.supernet, state["optimizer"])
+        self.feed.restore(state["feed"], method.supernet.device)
+        method.restore(state["method"])
+        method.temperature, method.host_logits = state["temperature"], None
+
+    def describe(self, entry: Entry) -> str:
+        return "loss {loss:.3f}  {phase}  {architecture}".format(**entry)
+
+    def diverged(self, what: str) -> InputError:
+        return self.trainer.diverged(what, self.steps_done)
+
+    def _entry(self, step: int, phase: str, loss: float) -> Entry:
         method = self.method
         return {
             "step": step,

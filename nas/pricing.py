@@ -2,17 +2,19 @@
 
 import time
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from ..evaluate.config import Lengths
+from ..evaluate.footprint import inference_footprint
 from ..evaluate.latency import Segments, noise_warnings, time_in_turn
 from ..evaluate.machine import hardware
 from ..evaluate.progress import Bar
 from ..evaluate.sizes import measure_size
+from ..evaluate.streams import Inference
 from ..search_spaces import Architecture, InputError
 from ..search_spaces.spec import BlockSpec
 from ..supernet import Supernet
@@ -35,7 +37,13 @@ def make_table(
         return _measure(specs, config, vocabulary, device)
 
     def count(*blocks: BlockSpec) -> int:
-        size = measure_size(Architecture(blocks), config.model, vocabulary, config.profile_lengths)
+        size = measure_size(
+            Architecture(blocks),
+            config.model,
+            vocabulary,
+            config.profile_lengths,
+            config.eval.precision,
+        )
         return getattr(size, config.search.cost.replace("cache", "cache_bytes"))
 
     base = count()
@@ -106,10 +114,12 @@ def _measure(
     probes += [draw() for _ in units]
     drawn = (draw() for _ in range(20 * _UNSEEN))
     unseen = [a for a in dict.fromkeys(drawn) if a not in [*probes, baseline]][:_UNSEEN]
-    network = Supernet(specs, slots, config.model, vocabulary).to(device)
-    baseline_ms, ratios, spread = _time(
-        network, baseline, probes + unseen, config.profile_lengths, config.profile.repeats
-    )
+    # The weights of one block of each kind in every slot, and the caches of a group.
+    lengths, everything = config.profile_lengths, Architecture(specs * slots)
+    weights = inference_footprint([everything], config.model, vocabulary, lengths).weights
+    group = inference_footprint([baseline] * (_GROUP + 1), config.model, vocabulary, lengths)
+    replace(group, weights=weights).require(device, "Measuring the latency table")
+    baseline_ms, ratios, spread = _time(specs, probes + unseen, config, vocabulary, device)
 
     names, handing = [str(spec) for spec in specs], [str(writer) for writer, _ in pairs]
 
@@ -139,21 +149,26 @@ def _measure(
         "seconds": time.perf_counter() - started,
     }
     shapes = table_shapes(config, vocabulary)
-    return table(prices, shapes=shapes, hardware=hardware(device), check=check)
+    return table(
+        prices, shapes=shapes, hardware=hardware(device, config.eval.precision), check=check
+    )
 
 
 def _time(
-    network: Supernet,
-    baseline: Architecture,
+    specs: list[BlockSpec],
     architectures: list[Architecture],
-    lengths: Lengths,
-    repeats: int,
+    config: Config,
+    vocabulary: int,
+    device: torch.device,
 ) -> tuple[float, np.ndarray, float]:
     """The baseline's milliseconds, each architecture's ratio to it, and the typical spread."""
+    inference, repeats = Inference.of(config.eval), config.profile.repeats
+    baseline, slots = config.search.baseline, config.search.slots
+    network = inference.prepare(Supernet(specs, slots, config.model, vocabulary).to(device))
 
     def segments(architecture: Architecture) -> Segments:
         path = [network.candidates.index(spec) for spec in architecture]
-        return Segments(network, lengths, route=network.single(path))
+        return Segments(network, config.profile_lengths, inference, network.single(path))
 
     groups = [architectures[k : k + _GROUP] for k in range(0, len(architectures), _GROUP)]
     references, ratios = [], []

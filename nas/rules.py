@@ -11,6 +11,13 @@ RULES: dict[str, Callable[[int], Architecture]] = {
     "sandwich": lambda depth: sandwich(depth // 2, max(1, round(depth // 2 * 6 / 16))),
     "PAR rule": lambda depth: par(depth, min(5, depth)),
 }
+# What `compare` can add, by the names that it takes.
+RIVALS = {
+    "full": "full interleaved",
+    "shallower": "shallower interleaved",
+    "sandwich": "sandwich",
+    "par": "PAR rule",
+}
 
 
 def rule_made(slots: int, fits: Callable[[Architecture], bool]) -> dict[str, Architecture]:

@@ -4,65 +4,68 @@ import time
 from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
 import torch
 
-from ..evaluate.batches import Batches
+from ..evaluate.footprint import Footprint, training_footprint
+from ..evaluate.progress import Bar
 from ..evaluate.scoring import sample_loss
 from ..supernet import Supernet
-from ..supernet.network import Network, Route
-from ..supernet.supernet import Path
+from ..supernet.network import Route
+from ..supernet.storage import write_network
 from .config import Config
+from .crew import Crew
 from .mixture import SoftMixture
 from .phases import Alternation, Method
-from .race import Entrant, race
+from .race import Entrant, race, rounds
 from .rules import rule_made
 from .single_path import SinglePaths
-from .space import Space
+from .space import Path, Space
+from .tasks import Leg, Shop, split_text
 
 _SUPERNET = "supernet"
 
 
-def split_text(tokens: np.ndarray, config: Config, seed: int) -> tuple[Batches, Batches]:
-    """Batches of the two parts of the training text: for the weights, and for judging."""
+def build_supernet(config: Config, vocabulary: int) -> Supernet:
     settings = config.search
-    changes = settings.recipe | {"steps": settings.steps or max(2, config.train.steps)}
-    recipe = config.train.model_copy(update=changes)
-    cut = round(len(tokens) * (1 - settings.held_out))
-    return (
-        Batches(tokens[:cut], recipe, seed, "part of the training text that the weights get"),
-        Batches(tokens[cut:], recipe, seed, "held-out part of the training text"),
+    model = config.model.model_copy(update={"norm": settings.norm or config.model.norm})
+    soft = settings.method == "par"
+    return Supernet(
+        settings.candidates, settings.slots, model, vocabulary, "slot" if soft else "role"
     )
+
+
+def search_footprint(config: Config, vocabulary: int, ranks: int) -> Footprint:
+    with torch.device("meta"):
+        supernet = build_supernet(config, vocabulary)
+    if supernet.sharing == "slot":
+        route = supernet.mixture(supernet.logits)
+    else:  # Paths differ. This one takes the candidates in turn, which is the middle of them.
+        blocks = [k for k, spec in enumerate(supernet.candidates) if not spec.kind.skips]
+        route = supernet.single([blocks[slot % len(blocks)] for slot in range(len(supernet.grid))])
+    return training_footprint(supernet, route, config.supernet_recipe, ranks)
 
 
 class Searcher:
     """Sees the training text alone."""
 
-    def __init__(
-        self,
-        config: Config,
-        space: Space,
-        tokens: np.ndarray,
-        vocabulary: int,
-        seed: int,
-        device: torch.device,
-    ) -> None:
-        self.config, self.space, self.seed = config, space, seed
-        self.fitted, self.held_out = split_text(tokens, config, seed)
-        settings = config.search
-        model = config.model.model_copy(update={"norm": settings.norm or config.model.norm})
-        soft = settings.method == "par"
+    def __init__(self, shop: Shop, space: Space, seed: int) -> None:
+        self.shop, self.config, self.space, self.seed = shop, shop.config, space, seed
+        self.workspace, self.team = shop.workspace, shop.workspace.team
+        self.fitted, self.held_out = split_text(shop.texts["train"], self.config, seed)
+        settings = self.config.search
         torch.manual_seed(seed)
-        self.supernet = Supernet(
-            space.candidates, space.slots, model, vocabulary, "slot" if soft else "role"
-        ).to(device)
+        self.supernet = build_supernet(self.config, shop.vocabulary).to(shop.device)
         self.method: Method = (
             SoftMixture(self.supernet, space, settings.par, seed)
-            if soft
+            if settings.method == "par"
             else SinglePaths(self.supernet, space, settings.race, seed)
         )
-        self.alternation = Alternation(self.method, self.fitted, self.held_out)
-        self.metrics: list[dict[str, Any]] = []
+        self.alternation = Alternation(self.method, self.fitted, self.held_out, self.team)
+
+    @property
+    def metrics(self) -> list[dict[str, Any]]:
+        """The log. Its last step is short of the plan's if the method converged."""
+        return self.alternation.metrics
 
     def run(self) -> dict[str, Any]:
         started = time.perf_counter()
@@ -74,7 +77,13 @@ class Searcher:
 
     def train_supernet(self) -> list[Path]:
         """Returns the paths that the supernet proposes, its first choice first."""
-        self.metrics = self.alternation.run()
+        name = f"search-{self.seed}"
+        with Bar("supernet", self.alternation.steps) as bar:
+            self.workspace.drive(name, self.alternation, bar)
+        self.alternation.trainer.optimizer.state.clear()  # It is twice the size of the supernet.
+        return [tuple(path) for path in self.workspace.once(name, self._propose)]
+
+    def _propose(self) -> list[Path]:
         if not isinstance(self.method, SinglePaths):
             return self.space.best(self.method.logits())
         ranked = sorted(self.method.shortlist(), key=self.path_loss)
@@ -95,16 +104,49 @@ class Searcher:
             path = space.path(architecture)
             origins[path] = f"{origins[path]} and {name}" if path in origins else name
         first = max(1, round(settings.race.first_round * self.alternation.steps))
-        batches = Batches(self.fitted.tokens, self.config.train, self.seed + 1)
-        entrants = [Entrant(path, origin) for path, origin in origins.items()]
-        return race(entrants, self.supernet, batches, first, self._held_out_loss)
+        return self._race([Entrant(path, origin) for path, origin in origins.items()], first)
+
+    def _race(self, entrants: list[Entrant], first: int) -> list[Entrant]:
+        """All start from the supernet's weights, and train on the same batches."""
+        names = {entrant: f"race-{self.seed}-{k}" for k, entrant in enumerate(entrants, 1)}
+        paths = {name: entrant.path for entrant, name in names.items()}
+
+        def legs(running: list[Entrant], until: int) -> list[Leg]:
+            return [
+                Leg(
+                    name=f"{names[entrant]}-to-{until}",
+                    entrant=names[entrant],
+                    architecture=str(self.space.architecture(entrant.path)),
+                    seed=self.seed,
+                    steps=until - entrant.steps,
+                    first=first,
+                    until=until,
+                )
+                for entrant in running
+            ]
+
+        def write_start(leg: Any) -> None:
+            model, path = self.supernet.extract(paths[leg.entrant]), leg.start_file(self.workspace)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_network(model, path, architecture=leg.architecture)
+
+        def train(running: list[Entrant], until: int) -> list[float | None]:
+            return [result["loss"] for result in crew.run(legs(running, until), bar, write_start)]
+
+        def retire(entrant: Entrant) -> None:
+            self.team.lead(lambda: self.workspace.discard(names[entrant]))
+
+        total = sum(n * max(first, until // 2) for n, until in rounds(len(entrants), first))
+        with Crew(self.shop, legs(entrants, first)) as crew, Bar("race", total) as bar:
+            return race(entrants, first, train, retire)
 
     def path_loss(self, path: Path) -> float:
         """The held-out loss of `path` with the supernet's weights."""
-        return self._held_out_loss(self.supernet, self.supernet.single(path))
+        return self._held_out_loss(self.supernet.single(path))
 
-    def _held_out_loss(self, network: Network, route: Route | None = None) -> float:
-        return sample_loss(network, self.held_out, self.config.search.judging_batches, route)
+    def _held_out_loss(self, route: Route) -> float:
+        count = self.config.search.judging_batches
+        return sample_loss(self.supernet, self.held_out, count, route, self.team)
 
     def _describe(self, choice: Path, standings: list[Entrant]) -> dict[str, Any]:
         space, winner = self.space, standings[0]
@@ -118,7 +160,7 @@ class Searcher:
         losses = {"discrete": self.path_loss(winner.path)}
         if isinstance(self.method, SoftMixture):
             weights = torch.from_numpy(probabilities).to(self.supernet.logits)
-            losses["soft"] = self._held_out_loss(self.supernet, self.supernet.mixture(weights))
+            losses["soft"] = self._held_out_loss(self.supernet.mixture(weights))
         return priced(winner.path) | {
             "origin": winner.origin,
             "supernet_choice": str(space.architecture(choice)),

@@ -10,14 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..evaluate.batches import Batch
-from ..evaluate.trainer import Feed
+from ..evaluate.checkpoints import State
+from ..evaluate.feed import Feed
+from ..evaluate.trainer import Trainer
 from ..supernet import Supernet
 from ..supernet.network import Route
-from ..supernet.supernet import Path
 from .config import RaceConfig
 from .phases import Method
-from .space import Space
+from .space import Path, Space
 
 
 class SinglePaths(Method):
@@ -33,7 +33,7 @@ class SinglePaths(Method):
         return self.supernet.single((self.uniform if fair else self._sampler())(self.random))
 
     @torch.no_grad()
-    def judge(self, batch: Batch, feed: Feed) -> Tensor:
+    def judge(self, feed: Feed, trainer: Trainer) -> Tensor:
         """Move towards the paths that did better than the others on the same batch.
 
         This is the score-function gradient. The relaxation's own gradient tells what a small dose
@@ -41,20 +41,25 @@ class SinglePaths(Method):
         """
         draw, supernet = self._sampler(), self.supernet
         paths = [draw(self.random) for _ in range(self.settings.paths)]
-        memories = [feed.memory.fork() for _ in paths[1:]] + [feed.memory]
         if supernet.training:
             supernet.eval()
-        losses = torch.stack(
-            [
-                supernet.loss(batch.tokens, batch.targets, memory, supernet.single(path)).mean()
-                for path, memory in zip(paths, memories, strict=True)
-            ]
-        )
+        shares = supernet.logits.new_zeros(len(paths))
+        for piece in feed.next():
+            copies = [piece._replace(memory=piece.memory.fork()) for _ in paths[1:]]
+            turns = zip([*copies, piece], paths, strict=True)
+            shares += torch.stack([trainer.loss(p, supernet.single(path)) for p, path in turns])
+        losses = trainer.team.sum(shares)
         # Standardised, so that the good paths are still told apart once the bad ones are gone.
         excess = (losses - losses.mean()) / (losses.std() + 1e-5)
         chosen = torch.eye(len(supernet.candidates))[torch.tensor(paths)].to(excess)
         supernet.logits.grad = (excess[:, None, None] * chosen).mean(0) / self.temperature
-        return losses.mean()
+        return shares.mean()
+
+    def state(self) -> State:
+        return {"random": self.random.bit_generator.state}
+
+    def restore(self, state: State) -> None:
+        self.random.bit_generator.state = state["random"]
 
     def probabilities(self) -> np.ndarray:
         return self.space.marginals(self.logits())

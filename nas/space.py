@@ -15,8 +15,9 @@ import numpy as np
 
 from ..search_spaces import Architecture, InputError
 from ..search_spaces.spec import BlockSpec
-from ..supernet.supernet import Path
 from .costs import CostTable
+
+Path = tuple[int, ...]  # for each slot, the index of a candidate
 
 _MOST_NODES = 30_000  # in one layer
 _COARSE_TICKS = 8192

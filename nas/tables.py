@@ -76,21 +76,49 @@ def cost_table(table: Record) -> Table:
     return Table("Costs", ["part", unit or table["metric"]], rows, note)
 
 
-def profile_table(result: Record) -> Table:
-    rows = [
-        [
-            row["architecture"],
+def profile_tables(result: Record) -> list[Table]:
+    def cells(row: Record) -> list[str]:
+        shares = "  ".join(f"{name} {share:.0%}" for name, share in row["shares"].items())
+        return [
             f"{row['median_ms']:.2f}",
             f"{row['p90_ms']:.2f}",
             f"{row['spread']:.0%}",
             f"{row['relative']:.2f}",
-            f"{row['cache_bytes']:,}",
+            f"{row['tokens_per_second']:,.0f}",
+            f"{row['peak_bytes'] / 1e6:,.1f}",
+            shares.replace("embedding and head", "ends"),
         ]
-        for row in result["results"]
+
+    columns = ["median ms", "p90 ms", "spread", "relative", "tokens/s", "peak MB", "time in"]
+    rows = result["results"]
+    note = (
+        "The ends are embedding and head. "
+        f"{describe_lengths(result['settings'])} {describe_hardware(result['hardware'])}"
+    )
+    tables = [
+        Table(
+            "One segment",
+            ["architecture", "cache bytes", *columns],
+            [[row["architecture"], f"{row['cache_bytes']:,}", *cells(row)] for row in rows],
+        ),
+        Table(
+            "One decoded token",
+            ["architecture", *columns],
+            [[row["architecture"], *cells(row["decoding"])] for row in rows],
+            note,
+        ),
     ]
-    columns = ["architecture", "median ms", "p90 ms", "spread", "relative", "cache bytes"]
-    note = f"{describe_lengths(result['settings'])} {describe_hardware(result['hardware'])}"
-    return Table("Latency of one segment", columns, rows, note)
+    swept = [
+        [row["architecture"], str(row["batch_size"]), str(row["memory"])]
+        + [
+            f"{time[key]:.2f}"
+            for time in (row, row["decoding"])
+            for key in ("median_ms", "relative")
+        ]
+        for row in result.get("sweep", [])
+    ]
+    columns = ["architecture", "batch", "context", "segment ms", "relative", "token ms", "relative"]
+    return tables + [Table("The sweep", columns, swept)] * bool(swept)
 
 
 def agreement_table(result: Record) -> Table:

@@ -61,5 +61,5 @@ class IdentityKind(Kind):
     replayable = True
 
 
-BUILT_IN = AttentionKind, ResidualAttentionKind, FeedForwardKind, IdentityKind
+BUILT_IN = AttentionKind, FeedForwardKind, IdentityKind, ResidualAttentionKind
 KINDS: dict[str, type[Kind]] = {kind.letter: kind for kind in BUILT_IN}

@@ -11,6 +11,8 @@ from torch.nn.functional import dropout
 from .shape import Shape
 from .span import Span
 
+_TURNS_AHEAD = 256
+
 
 class Positions(nn.Module):
     """Owns Transformer-XL's u and v, which all layers share. Rotary positions need no weights."""
@@ -37,6 +39,7 @@ class Placement:
     keys: int = field(init=False)
     _mask: Tensor | None = field(default=None, init=False)
     _distances: Tensor | None = field(default=None, init=False)
+    _past_turns: Tensor | None = field(default=None, init=False)
     _scratch: Tensor | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
@@ -48,22 +51,23 @@ class Placement:
             and not (self.span.same_length and self.keys > self.span.memory)
         )
         if shape.positions == "rotary":
-            self._turns = self._make_turns()
-        elif self.positions.training:
-            # Its dropout must not be drawn inside a block that is computed twice.
+            self._turns = self._turns_of(self.keys - self.queries, self.queries)
+        # In training, blocks may be compiled or computed twice, so they must find these ready.
+        if self.positions.training and shape.positions == "relative":
             self._distances = self.distances
+        elif self.positions.training and self.keys > self.queries:
+            self._past_turns = self.past_turns
 
     @property
     def mask(self) -> Tensor:
         """(n, k), to be added to scores: 0 where a query may look, minus infinity elsewhere."""
         if self._mask is None:
-            keys = torch.arange(self.keys, device=self.like.device)
-            queries = torch.arange(self.queries, device=self.like.device)
-            distance = (queries + (self.keys - self.queries))[:, None] - keys
-            hidden = distance < 0
-            if self.span.same_length:
-                hidden = hidden | (distance >= self.span.memory)
-            self._mask = self.like.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
+            span, like = self.span, self.like
+            # A recorded graph must own its mask, and a large one is not worth keeping.
+            own = self.forgotten is not None or torch.compiler.is_compiling()
+            make = _causal_mask if own or self.queries * self.keys > 2**20 else _kept_mask
+            reach = span.memory if span.same_length else None
+            self._mask = make(self.queries, self.keys, reach, like.dtype, like.device)
         return self._mask
 
     @property
@@ -83,9 +87,13 @@ class Placement:
             self._scratch = self.like.new_empty(len(self.like), heads, self.queries, self.keys)
         return self._scratch
 
-    def rotate(self, x: Tensor) -> Tensor:
-        """Turn (B, t, H, head width), the last t tokens so far, by their positions."""
-        turns = self._turns[self.keys - x.shape[1] :]
+    def rotate(self, x: Tensor, remembered: bool = False) -> Tensor:
+        """Turn queries and keys by their positions, in one product that leaves the values.
+
+        `x` is (B, n, 3, H, w): this segment's queries, keys and values. If `remembered`, it is
+        (B, m, 2, H, w): the memory's keys and values.
+        """
+        turns = self.past_turns if remembered else self._turns
         pairs = x.to(torch.promote_types(x.dtype, torch.float32)).unflatten(-1, (-1, 2))
         if torch.compiler.is_compiling():  # Neither the compiler nor ONNX has complex numbers.
             (a, b), (cos, sin) = pairs.unbind(-1), turns.unbind(-1)
@@ -94,20 +102,41 @@ class Placement:
             turned = torch.view_as_real(torch.view_as_complex(pairs) * torch.view_as_complex(turns))
         return turned.flatten(-2).to(x.dtype)
 
-    def _make_turns(self) -> Tensor:
-        """(k, 1, head width / 2, 2): the cosine and sine of each key's angles."""
-        width, device = self.positions.shape.head_width, self.like.device
-        if self.forgotten is None:
-            first = self.seen + self.queries - self.keys
-            start = first - first % _TURNS_AHEAD  # so that many steps share one table
-            table = _turns(start, self.span.memory + self.queries + _TURNS_AHEAD, width, device)
-            return table[first - start : first - start + self.keys]
-        angles = _angles(torch.arange(self.keys, device=device) + self.forgotten, width)
-        angles = (angles - (angles / math.tau).floor() * math.tau).float()
-        return torch.stack([angles.cos(), angles.sin()], -1)[:, None]
+    @property
+    def past_turns(self) -> Tensor:
+        if self._past_turns is None:
+            self._past_turns = self._turns_of(0, self.keys - self.queries)[:, 1:]
+        return self._past_turns
+
+    def _turns_of(self, first_key: int, count: int) -> Tensor:
+        shape, device = self.positions.shape, self.like.device
+        if self.forgotten is not None:
+            places = torch.arange(count, device=device) + (self.forgotten + first_key)
+            angles = _angles(places, shape.head_width)
+            return _turns((angles - (angles / math.tau).floor() * math.tau).float(), shape.n_heads)
+        first = self.seen + self.queries - self.keys + first_key
+        start = first - first % _TURNS_AHEAD  # so that many steps share one table
+        table = _turn_table(start, count + _TURNS_AHEAD, shape.head_width, shape.n_heads, device)
+        return table[first - start : first - start + count]
 
 
-_TURNS_AHEAD = 256
+def _turns(angles: Tensor, heads: int) -> Tensor:
+    """(t, w / 2) to cosines and sines (t, 3, H, w / 2, 2), for queries, keys and values.
+
+    Values turn by 0. Written out like this, one product over contiguous memory does it all.
+    """
+    angles = torch.stack([angles, angles, torch.zeros_like(angles)], 1)[:, :, None]
+    pairs = torch.stack([angles.cos(), angles.sin()], -1).float()
+    return pairs.expand(-1, -1, heads, -1, -1).contiguous()
+
+
+def _causal_mask(
+    queries: int, keys: int, reach: int | None, dtype: torch.dtype, device: torch.device
+) -> Tensor:
+    places = torch.arange(queries, device=device) + (keys - queries)
+    distance = places[:, None] - torch.arange(keys, device=device)
+    hidden = distance < 0 if reach is None else (distance < 0) | (distance >= reach)
+    return torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
 
 
 def _angles(positions: Tensor, width: int) -> Tensor:
@@ -117,12 +146,14 @@ def _angles(positions: Tensor, width: int) -> Tensor:
 
 
 # The tables outlive the call, so they must stay usable when training follows inference.
-@lru_cache(maxsize=16)
+_kept_mask = lru_cache(maxsize=8)(torch.inference_mode(False)(_causal_mask))
+
+
+@lru_cache(maxsize=8)
 @torch.inference_mode(False)
-def _turns(start: int, count: int, width: int, device: torch.device) -> Tensor:
-    angles = _angles(torch.arange(start, start + count), width)[:, None]
-    table = torch.view_as_real(torch.polar(torch.ones_like(angles), angles))
-    return table.float().to(device, non_blocking=True)
+def _turn_table(start: int, count: int, width: int, heads: int, device: torch.device) -> Tensor:
+    angles = _angles(torch.arange(start, start + count), width)
+    return _turns(angles, heads).to(device, non_blocking=True)
 
 
 @lru_cache(maxsize=8)

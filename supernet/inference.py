@@ -19,20 +19,16 @@ N = TypeVar("N", bound=Network)
 _LEAST_PACKED = 2**16
 
 
-def for_inference(network: N, precision: Precision = "float32") -> N:
+def for_inference(network: N, precision: Precision = "float32", *, pack: bool = True) -> N:
     """A faster copy that cannot be trained, moved or saved. Weights that stay are shared.
 
     In float32 the outputs are the same up to rounding. "int8" applies to the blocks' matrices.
+    Packed weights suit a cached memory; an uncached one has to unpack them.
     """
-    if precision not in PRECISIONS:
-        raise InputError(f"There is no precision '{precision}'. {suggest(precision, PRECISIONS)}")
+    require_precision(precision, network.device)
     on_cpu = network.device.type == "cpu"
-    if precision == "int8" and not (on_cpu and _has_int8()):
-        raise InputError(
-            "int8 needs an x86 CPU, and a PyTorch with FBGEMM's kernels. Use bfloat16 or float32."
-        )
     dtype = torch.bfloat16 if precision == "bfloat16" else network.head.bias.dtype
-    packs = on_cpu and dtype == torch.float32 and _has_packing()
+    packs = pack and on_cpu and dtype == torch.float32 and _has_packing()
     # deepcopy takes what it finds here in place of a copy.
     stand_ins: dict[int, Any] = {
         id(weight): nn.Parameter(weight.detach().to(dtype), requires_grad=False)
@@ -48,6 +44,15 @@ def for_inference(network: N, precision: Precision = "float32") -> N:
     if packs:  # The tables stay unpacked: the embedding reads them too.
         fast.head.product = _few_rows_product
     return fast
+
+
+def require_precision(precision: str, device: torch.device) -> None:
+    if precision not in PRECISIONS:
+        raise InputError(f"There is no precision '{precision}'. {suggest(precision, PRECISIONS)}")
+    if precision == "int8" and not (device.type == "cpu" and _has_int8()):
+        raise InputError(
+            "int8 needs an x86 CPU, and a PyTorch with FBGEMM's kernels. Use bfloat16 or float32."
+        )
 
 
 class PackedLinear(nn.Module):

@@ -1,7 +1,6 @@
 """The one network: embedding, slots of weighted blocks, and head."""
 
 from collections.abc import Callable, Iterable, Sequence
-from copy import copy
 from typing import NamedTuple
 
 import torch
@@ -24,6 +23,7 @@ class Slot(NamedTuple):
 
 Route = Sequence[Slot]
 SlotRunner = Callable[[Slot, Tensor, Context], tuple[Tensor, Carried | None]]
+RouteRunner = Callable[[Route, Tensor, Placement, Memory, bool], Tensor]
 
 
 class Network(nn.Module):
@@ -42,8 +42,7 @@ class Network(nn.Module):
         normed = config.norm == "pre" and config.final_norm
         self.final_norm = nn.LayerNorm(config.d_model) if normed else nn.Identity()
         self.blocks = nn.ModuleList(blocks)
-        # Training wraps this, to compile each slot or to compute it again for its gradient.
-        self.run_slot: SlotRunner = run_slot
+        self.run_route: RouteRunner = run_route  # Training and profiling wrap it from outside.
         self._initialise()
 
     def _initialise(self) -> None:
@@ -94,15 +93,11 @@ class Network(nn.Module):
         """Embeddings (B, n, d) to the final hidden states."""
         memory = memory or Memory()
         route = self.default_route() if route is None else route
-        x, carried = dropout(x, self.config.dropout, self.training), None
-        queries = x.shape[1]
+        x, queries = dropout(x, self.config.dropout, self.training), x.shape[1]
         placement = Placement(
             self.positions, memory.span, queries, memory.seen, x, memory.forgotten
         )
-        for index, (slot, wanted) in enumerate(zip(route, scores_wanted(route), strict=True)):
-            remembers = self.routes_vary or any(block.attends for block in slot.blocks)
-            past, cache = memory.enter(index, x) if remembers else (None, None)
-            x, carried = self.run_slot(slot, x, Context(placement, past, cache, carried, wanted))
+        x = self.run_route(route, x, placement, memory, self.routes_vary)
         memory.advance(queries)
         return dropout(self.final_norm(x), self.config.dropout, self.training)
 
@@ -129,12 +124,30 @@ def scores_wanted(route: Route) -> list[bool]:
 def run_slot(slot: Slot, x: Tensor, context: Context) -> tuple[Tensor, Carried | None]:
     """The slot's output, and the scores that it hands on."""
     # A copy, so that a second call, for the gradient, finds all as the first did.
-    context = copy(context)
+    context = Context(
+        context.placement, context.past, context.cache, context.carried, context.scores_wanted
+    )
     if slot.weights is None:
         x = slot.blocks[0](x, context)
     else:
         x = _mix(slot.blocks, slot.weights, x, context)
     return x, context.carried if context.scores_wanted else None
+
+
+def run_route(
+    route: Route,
+    x: Tensor,
+    placement: Placement,
+    memory: Memory,
+    remember_all: bool,
+    run: SlotRunner = run_slot,
+) -> Tensor:
+    carried = None
+    for index, (slot, wanted) in enumerate(zip(route, scores_wanted(route), strict=True)):
+        remembers = remember_all or any(block.attends for block in slot.blocks)
+        past, cache = memory.enter(index, x) if remembers else (None, None)
+        x, carried = run(slot, x, Context(placement, past, cache, carried, wanted))
+    return x
 
 
 def _mix(blocks: Sequence[Block], weights: Tensor, x: Tensor, context: Context) -> Tensor:

@@ -1,5 +1,7 @@
 """A model as one safetensors file that says what it holds."""
 
+import os
+import re
 from pathlib import Path
 
 import torch
@@ -22,7 +24,17 @@ def write_network(network: Network, path: Path, **description: str) -> None:
         "vocabulary": str(network.vocabulary),
     }
     tensors = {name: p.detach().cpu().contiguous() for name, p in network.named_parameters()}
-    save_file(tensors, path, metadata | description)
+    write_tensors(tensors, path, metadata | description)
+
+
+def write_tensors(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str]) -> None:
+    try:
+        save_file(tensors, path, metadata)
+    except SafetensorError as error:
+        # A full disk must look as it does in every other write.
+        if number := re.search(r"os error (\d+)", str(error)):
+            raise OSError(int(number[1]), os.strerror(int(number[1])), str(path)) from None
+        raise
 
 
 def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:

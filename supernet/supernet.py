@@ -12,8 +12,6 @@ from ..search_spaces.spec import BlockSpec
 from .config import ModelConfig
 from .network import Model, Network, Route, Slot
 
-Path = tuple[int, ...]  # for each slot, the index of a candidate
-
 
 class Supernet(Network):
     """Runs one path, or a weighted mixture in each slot; by default the argmax path.

@@ -2,21 +2,32 @@
 
 import json
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 
+from ...evaluate.batches import Batches
 from ...evaluate.data import load_corpus
 from ...evaluate.files import write_text
+from ...evaluate.progress import Bar
 from ...evaluate.scoring import score
 from ...evaluate.training import train_model
+from ...evaluate.workspace import Workspace
 from ...nas.config import Config
 from ...search_spaces import Architecture
 
 CPU = torch.device("cpu")
+
+
+@contextmanager
+def scratch_workspace() -> Iterator[Workspace]:
+    with TemporaryDirectory() as folder:
+        yield Workspace(Path(folder))
 
 
 @dataclass(frozen=True)
@@ -37,15 +48,16 @@ class Ledger:
             torch.set_num_threads(1)
             config, corpus = self.config, load_corpus(self.config.data)
             started = time.process_time()
-            trained = train_model(
-                Architecture(architecture),
-                config.model,
-                config.train,
-                corpus.tokens("train"),
-                corpus.tokenizer.size,
-                seed,
-                CPU,
-            )
+            with scratch_workspace() as workspace:
+                trained = train_model(
+                    Architecture(architecture),
+                    config.model,
+                    corpus.tokenizer.size,
+                    Batches(corpus.tokens("train"), config.train, seed),
+                    CPU,
+                    workspace,
+                    Bar("train", config.train.steps),
+                )
             seconds = time.process_time() - started
             scores = {
                 split: score(trained.model, corpus.tokens(split), config.eval_lengths).as_dict()

@@ -21,14 +21,16 @@ import torch
 from ...evaluate.data import load_corpus
 from ...evaluate.files import write_text
 from ...evaluate.machine import hardware
+from ...evaluate.workspace import Workspace
 from ...nas.budgets import search_space
 from ...nas.costs import CostTable
 from ...nas.loading import load_config
 from ...nas.pricing import make_table
 from ...nas.rules import rule_made
 from ...nas.searcher import Searcher
+from ...nas.tasks import Shop
 from ...search_spaces import Architecture
-from .ledger import CPU, Ledger
+from .ledger import CPU, Ledger, scratch_workspace
 
 BUDGET = 0.65
 RANDOM_STRINGS = 30
@@ -50,14 +52,19 @@ class Benchmark:
         self.shallower = str(rule_made(space.slots, space.allows)["shallower interleaved"])
 
     def search(self, method: str, seed: int) -> dict[str, Any]:
-        return self.ledger.once(f"searches/{method}-{seed}", lambda: self._search(method, seed))
+        with scratch_workspace() as workspace:
+            name = f"searches/{method}-{seed}"
+            return self.ledger.once(name, lambda: self._search(method, seed, workspace))
 
-    def _search(self, method: str, seed: int) -> dict[str, Any]:
+    def _search(self, method: str, seed: int, workspace: Workspace) -> dict[str, Any]:
         torch.set_num_threads(1)
         config = load_config(self.ledger.config, {"search.method": method})
         corpus, space = load_corpus(config.data), search_space(self.table, config.search)
         started = time.process_time()
-        searcher = Searcher(config, space, corpus.tokens("train"), corpus.tokenizer.size, seed, CPU)
+        shop = Shop(
+            config, {"train": corpus.tokens("train")}, corpus.tokenizer.size, CPU, workspace
+        )
+        searcher = Searcher(shop, space, seed)
         proposals = searcher.train_supernet()
         trained = time.process_time()
         winner = searcher.race(proposals)[0]
@@ -74,6 +81,7 @@ class Benchmark:
             drawn = space.draw_distinct(
                 config.search.race.entrants, np.random.default_rng([7, seed])
             )
+            workspace.folder /= "random"  # Or this race would be taken for the first one.
             paths |= {
                 "supernet's choice": proposals[0],
                 "random race": searcher.race(drawn)[0].path,

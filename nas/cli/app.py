@@ -1,15 +1,14 @@
 """The commands. Each is a thin call of a function in `parsearch.nas`."""
 
-import json
-from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
 from ... import nas
 from . import printing
+from .answering import answer
 from .options import (
     Arch,
     Archs,
@@ -20,9 +19,12 @@ from .options import (
     Json,
     Out,
     Overwrite,
+    Precision,
+    Resume,
     RunFolder,
     Seed,
     Sets,
+    numbers,
     overrides,
 )
 
@@ -33,23 +35,6 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-
-
-def _run(call: Callable[[], dict[str, Any]], show: Callable[[Any], None], as_json: bool) -> None:
-    # Imported here because it loads PyTorch, which --help does not need.
-    from ...search_spaces import InputError
-
-    try:
-        with nas.show_progress():
-            result = call()
-    except (InputError, OSError) as error:
-        typer.echo(f"Error: {error}", err=True)
-        raise typer.Exit(2) from None
-    if as_json:
-        typer.echo(json.dumps(result, indent=2))
-    else:
-        show(result)
-    printing.remarks(result)
 
 
 @app.command()
@@ -66,12 +51,15 @@ def search(
     device: Device = None,
     out: Out = None,
     overwrite: Overwrite = False,
+    resume: Resume = False,
     as_json: Json = False,
 ) -> None:
     """Train a supernet and recommend an architecture."""
     given = overrides(sets, data=data, seed=seed, device=device, budget=budget)
-    _run(
-        lambda: nas.search(config, given, seeds=seeds, costs=costs, out=out, overwrite=overwrite),
+    answer(
+        lambda: nas.search(
+            config, given, seeds=seeds, costs=costs, out=out, overwrite=overwrite, resume=resume
+        ),
         printing.search,
         as_json,
     )
@@ -81,14 +69,16 @@ def search(
 def export(
     run: RunFolder,
     budget: Budget = None,
-    form: Annotated[str, Option("--format", help="string, json or yaml.")] = "string",
+    form: Annotated[
+        str, Option("--format", help="string, json, yaml, x-transformers or onnx.")
+    ] = "string",
     samples: Annotated[int, Option(help="Draw this many strings from the learned odds.")] = 0,
     seed: Seed = None,
     out: Annotated[Path | None, Option(metavar="FILE", help="Write to this file too.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Print a search's architecture, or solve for another budget."""
-    _run(
+    """Print a run's architecture, solve for another budget, or write a model as ONNX."""
+    answer(
         lambda: nas.export(
             run, budget=budget, format=form, samples=samples, seed=seed or 0, out=out
         ),
@@ -106,7 +96,7 @@ def plot(
     as_json: Json = False,
 ) -> None:
     """Draw a search's heatmap and curves again."""
-    _run(lambda: nas.plot(run, out=out), printing.files, as_json)
+    answer(lambda: nas.plot(run, out=out), printing.files, as_json)
 
 
 @app.command()
@@ -119,7 +109,7 @@ def show(
 ) -> None:
     """Print an architecture's canonical string, diagram and size."""
     given = overrides(sets, data=data)
-    _run(lambda: nas.show(arch, config, given), printing.show, as_json)
+    answer(lambda: nas.show(arch, config, given), printing.show, as_json)
 
 
 @app.command()
@@ -132,12 +122,13 @@ def train(
     device: Device = None,
     out: Out = None,
     overwrite: Overwrite = False,
+    resume: Resume = False,
     as_json: Json = False,
 ) -> None:
     """Train an architecture from scratch, and score it."""
     given = overrides(sets, data=data, seed=seed, device=device)
-    _run(
-        lambda: nas.train(arch, config, given, out=out, overwrite=overwrite),
+    answer(
+        lambda: nas.train(arch, config, given, out=out, overwrite=overwrite, resume=resume),
         printing.score,
         as_json,
     )
@@ -152,11 +143,12 @@ def evaluate(
     sets: Sets = None,
     data: Data = None,
     device: Device = None,
+    precision: Precision = None,
     as_json: Json = False,
 ) -> None:
     """Score a trained or imported model."""
-    given = overrides(sets, data=data, device=device)
-    _run(lambda: nas.evaluate(run, given, split=split), printing.score, as_json)
+    given = overrides(sets, data=data, device=device, precision=precision)
+    answer(lambda: nas.evaluate(run, given, split=split), printing.score, as_json)
 
 
 @app.command()
@@ -170,11 +162,12 @@ def generate(
     sets: Sets = None,
     seed: Seed = None,
     device: Device = None,
+    precision: Precision = None,
     as_json: Json = False,
 ) -> None:
     """Sample text from a trained model."""
-    given = overrides(sets, seed=seed, device=device)
-    _run(
+    given = overrides(sets, seed=seed, device=device, precision=precision)
+    answer(
         lambda: nas.generate(
             run, prompt, given, tokens=tokens, temperature=temperature, top_k=top_k, top_p=top_p
         ),
@@ -189,15 +182,32 @@ def profile(
     no_cache: Annotated[
         bool, Option("--no-cache", help="Project the memory again for each segment.")
     ] = False,
+    batch_sizes: Annotated[
+        str | None, Option(metavar="N,N...", help="Sweep over these batch sizes.")
+    ] = None,
+    contexts: Annotated[
+        str | None, Option(metavar="N,N...", help="Sweep over these lengths of the memory.")
+    ] = None,
+    out: Annotated[
+        Path | None, Option(metavar="FILE", help="Draw the sweep: .png, .svg or .pdf.")
+    ] = None,
     config: ConfigName = None,
     sets: Sets = None,
     data: Data = None,
     device: Device = None,
+    precision: Precision = None,
     as_json: Json = False,
 ) -> None:
-    """Time architectures in turn."""
-    given = overrides(sets, data=data, device=device)
-    _run(lambda: nas.profile(archs, config, given, cache=not no_cache), printing.profile, as_json)
+    """Time architectures in turn: whole segments, and decoding."""
+    given = overrides(sets, data=data, device=device, precision=precision)
+    sizes, lengths = numbers(batch_sizes, "--batch-sizes"), numbers(contexts, "--contexts")
+    answer(
+        lambda: nas.profile(
+            archs, config, given, cache=not no_cache, batch_sizes=sizes, contexts=lengths, out=out
+        ),
+        printing.profile,
+        as_json,
+    )
 
 
 @app.command()
@@ -216,12 +226,13 @@ def compare(
     device: Device = None,
     out: Out = None,
     overwrite: Overwrite = False,
+    resume: Resume = False,
     as_json: Json = False,
 ) -> None:
     """Train and time architectures, and judge each against the first."""
     given = overrides(sets, data=data, seed=seed, device=device, budget=budget)
     rivals = [name.strip() for names in add or [] for name in names.split(",")]
-    _run(
+    answer(
         lambda: nas.compare(
             archs,
             config,
@@ -231,6 +242,7 @@ def compare(
             random=random,
             out=out,
             overwrite=overwrite,
+            resume=resume,
         ),
         printing.compare,
         as_json,
@@ -249,7 +261,7 @@ def costs(
 ) -> None:
     """Measure this machine's cost table, for a search elsewhere."""
     given = overrides(sets, data=data, device=device)
-    _run(
+    answer(
         lambda: nas.measure_costs(out, config, given, overwrite=overwrite), printing.costs, as_json
     )
 
@@ -263,7 +275,7 @@ def data(
 ) -> None:
     """Prepare a corpus, and say how it was read."""
     given = overrides(sets)
-    _run(lambda: nas.prepare_data(source, config, given), printing.data, as_json)
+    answer(lambda: nas.prepare_data(source, config, given), printing.data, as_json)
 
 
 @app.command("import")
@@ -283,7 +295,7 @@ def import_checkpoint(
 ) -> None:
     """Turn Transformer-XL weights into a run folder."""
     given = overrides(sets, data=data)
-    _run(
+    answer(
         lambda: nas.import_checkpoint(
             checkpoint, config, given, vocabulary=vocabulary, out=out, overwrite=overwrite
         ),
@@ -295,4 +307,4 @@ def import_checkpoint(
 @app.command()
 def blocks(as_json: Json = False) -> None:
     """List the blocks."""
-    _run(lambda: nas.blocks(), printing.blocks, as_json)
+    answer(lambda: nas.blocks(), printing.blocks, as_json)

@@ -33,9 +33,20 @@ Out = Annotated[
     Path | None, Option(metavar="DIR", help="The run folder; default: a new one in runs/.")
 ]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace the run in that folder.")]
+Resume = Annotated[bool, Option("--resume", help="Go on with the run in --out, if there is one.")]
+Precision = Annotated[str | None, Option(help="float32, bfloat16 or int8.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object and nothing else.")]
 
-_KEYS = {"data": "data.source", "budget": "search.budget"}
+_KEYS = {"data": "data.source", "budget": "search.budget", "precision": "eval.precision"}
+
+
+def numbers(text: str | None, option: str) -> list[int]:
+    try:
+        return [int(part) for part in (text or "").replace(",", " ").split()]
+    except ValueError:
+        raise typer.BadParameter(
+            f"write whole numbers, as in 1,8, not '{text}'.", param_hint=option
+        ) from None
 
 
 def overrides(sets: list[str] | None, **flags: Any) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import shutil
 import textwrap
+from collections.abc import Collection
 
 from typer import echo
 
@@ -11,12 +12,13 @@ from ..tables import Record, Table
 _DIAGRAM_WIDTH = 64
 
 
-def remarks(result: Record) -> None:
+def remarks(result: Record, shown: Collection[str]) -> None:
     """On standard error, so that the answer alone can be piped."""
     for note in result.get("data", {}).get("notes", []):
         echo(f"Note: {note}", err=True)
     for warning in result.get("warnings", []):
-        echo(f"Warning: {warning}", err=True)
+        if warning not in shown:
+            echo(f"Warning: {warning}", err=True)
 
 
 def search(result: Record) -> None:
@@ -35,7 +37,10 @@ def compare(result: Record) -> None:
 
 
 def profile(result: Record) -> None:
-    _table(tables.profile_table(result))
+    for table in tables.profile_tables(result):
+        _table(table)
+    for file in result.get("files", []):
+        echo(f"Plot: {file}")
 
 
 def costs(result: Record) -> None:
@@ -73,6 +78,9 @@ def score(result: Record) -> None:
     _facts(
         architecture=result["architecture"],
         loss=f"{result['loss']:.4f} nats, or {result['bits_per_token']:.4f} bits, a token",
+        **{result["precision"]: f"{result['loss_change']:+.5f} nats against float32"}
+        if "loss_change" in result
+        else {},
         perplexity=f"{result['perplexity']:.2f}",
         scored=f"{result['tokens']:,} tokens ({result['split']}); {settings}",
         seconds=f"{result['seconds']:.1f}",

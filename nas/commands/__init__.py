@@ -1,0 +1,1 @@
+"""The public functions. None of these modules loads PyTorch; see `jobs`."""

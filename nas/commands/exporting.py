@@ -1,6 +1,7 @@
-"""Commands on a finished search: export and plot."""
+"""Commands on a finished run: export and plot."""
 
 import json
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -9,13 +10,13 @@ import yaml
 from ...evaluate.files import write_text
 from ...search_spaces import Architecture
 from ...search_spaces.errors import InputError, suggest
-from .. import figures
+from .. import x_transformers
 from ..budgets import budget_limit, search_space
 from ..costs import CostTable
 from ..loading import load_config
-from ..runs import Result, Run
+from ..runs import Result, Run, picture_format, run_config
 
-_FORMATS = ("string", "json", "yaml")
+_FORMATS = ("string", "json", "yaml", "x-transformers", "onnx")
 _MOST_SAMPLES = 100_000
 
 
@@ -28,15 +29,67 @@ def export(
     seed: int = 0,
     out: str | Path | None = None,
 ) -> Result:
-    """The recommended architecture, or the most probable one within another `budget`.
+    """A run's architecture, or a search's most probable one within another `budget`.
 
-    `samples` draws strings from the learned distribution. `text` holds the result in `format`.
+    `samples` draws strings from a search's distribution. `text` holds the result in `format`.
+    "onnx" writes a trained model to `out`, by default `model.onnx` in its folder.
     """
     if format not in _FORMATS:
         raise InputError(f"There is no format '{format}'. {suggest(format, _FORMATS)}")
     if not 0 <= samples <= _MOST_SAMPLES or seed < 0:
         raise InputError(f"Ask for 0 to {_MOST_SAMPLES:,} samples, with a seed of 0 or more.")
-    found = Run.open(run, "search")
+    if samples and format in ("x-transformers", "onnx"):
+        raise InputError(f"The format {format} holds one architecture, so it takes no --samples.")
+    asks_search = budget is not None or samples
+    found = Run.open(run, "search", *(() if asks_search else ("train", "import")))
+    config, searched = run_config(found.folder), found.result["kind"] == "search"
+    if format == "onnx":
+        if searched:
+            raise InputError(f"ONNX needs a trained model. First run 'parsearch train {run}'.")
+        return _export_onnx(found, Path(out or found.folder / "model.onnx"))
+    architecture = Architecture(found.result["architecture"])
+    result, warnings = _name(architecture), list[str]()
+    if searched:
+        result, warnings = _solve(found, budget, samples, seed)
+    if format == "x-transformers":
+        arguments = x_transformers.decoder_arguments(
+            Architecture(result["architecture"]), config.model
+        )
+        result |= {"arguments": arguments, "activation": config.model.activation}
+        text = x_transformers.as_python(arguments, config.model)
+        warnings += x_transformers.differences(config.model)
+    else:
+        text = {
+            "string": "\n".join(result.get("samples", [result["architecture"]])),
+            "json": json.dumps(result, indent=2),
+            "yaml": yaml.safe_dump(result, sort_keys=False).rstrip(),
+        }[format]
+    if out is not None:
+        write_text(Path(out), text + "\n")
+    return result | {"text": text, "warnings": warnings}
+
+
+def _name(architecture: Architecture) -> Result:
+    """Only a search has a cost table."""
+    blocks = [str(spec) for spec in architecture]
+    return {"architecture": str(architecture), "blocks": blocks, "cost": None}
+
+
+def _export_onnx(found: Run, path: Path) -> Result:
+    if path.suffix.lower() != ".onnx":
+        raise InputError(f"Cannot write ONNX to {path}: its name must end in .onnx.")
+    if not all(map(find_spec, ["onnx", "onnxscript", "onnxruntime"])):
+        raise InputError("The format onnx needs more libraries: pip install 'parsearch[onnx]'.")
+    from ..jobs.exporting import export_onnx
+
+    result = export_onnx(found, run_config(found.folder), path)
+    named = _name(Architecture(found.result["architecture"]))
+    return named | result | {"text": "\n".join(result["files"]), "warnings": []}
+
+
+def _solve(
+    found: Run, budget: str | float | None, samples: int, seed: int
+) -> tuple[Result, list[str]]:
     settings = searched = load_config(found.folder).search
     if budget is not None:
         settings = load_config(found.folder, {"search.budget": budget}).search
@@ -50,9 +103,7 @@ def export(
             f"Not yet verified: the search had another budget, so {architecture} has been neither "
             "trained nor timed. Check it with 'parsearch compare'."
         )
-    result: Result = {
-        "architecture": str(architecture),
-        "blocks": [str(spec) for spec in architecture],
+    result = _name(architecture) | {
         "cost": table.fraction(architecture, settings.baseline),
         "metric": table.metric,
         "budget": settings.budget,
@@ -61,21 +112,16 @@ def export(
     if samples:
         draw, random = space.sampler(logits), np.random.default_rng(seed)
         result["samples"] = [str(space.architecture(draw(random))) for _ in range(samples)]
-    text = {
-        "string": "\n".join(result.get("samples", [result["architecture"]])),
-        "json": json.dumps(result, indent=2),
-        "yaml": yaml.safe_dump(result, sort_keys=False).rstrip(),
-    }[format]
-    if out is not None:
-        write_text(Path(out), text + "\n")
-    return result | {"text": text, "warnings": warnings}
+    return result, warnings
 
 
 def plot(run: str | Path, *, out: str | Path | None = None) -> Result:
     """Draw the heatmap into `out`, and its evolution and the curves beside it."""
     found = Run.open(run, "search")
     first = found.folder / "heatmap.png" if out is None else Path(out)
-    kind, files = figures.file_format(first), []
+    kind, files = picture_format(first), []
+    from .. import figures  # matplotlib takes a second to load.
+
     for name, figure in figures.search_figures(found.result, found.metrics()).items():
         stem = name if out is None else f"{first.stem}-{name}"
         files.append(first if name == "heatmap" else first.with_stem(stem))

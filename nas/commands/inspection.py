@@ -5,14 +5,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ...evaluate.data import load_corpus
-from ...evaluate.latency import noise_warnings, time_architectures
-from ...evaluate.machine import hardware, pick_device
-from ...evaluate.sizes import measure_size
-from ...search_spaces import BLOCKS, InputError
+from ...search_spaces import InputError
+from ...search_spaces.kinds import KINDS
 from ..config import Config
 from ..loading import ConfigSource, Overrides, load_config
-from ..pricing import make_table, table_warnings
-from ..runs import Given, Result, resolve
+from ..runs import Given, Result, picture_format, resolve
+
+_MOST_POINTS = 64
 
 
 def blocks() -> Result:
@@ -25,7 +24,7 @@ def blocks() -> Result:
                 "causal": block.causal,
                 "options": block.Options().model_dump(mode="json"),
             }
-            for letter, block in BLOCKS.items()
+            for letter, block in KINDS.items()
         ]
     }
 
@@ -38,7 +37,10 @@ def show(
     """The canonical string and the size. No weights are allocated."""
     [found], settings, _ = resolve(architecture, config, overrides)
     vocabulary = _vocabulary(settings, overrides)
-    size = measure_size(found, settings.model, vocabulary, settings.profile_lengths)
+    from ...evaluate.sizes import measure_size
+
+    lengths = settings.profile_lengths
+    size = measure_size(found, settings.model, vocabulary, lengths, settings.eval.precision)
     return {
         "architecture": str(found),
         "blocks": [str(spec) for spec in found],
@@ -47,7 +49,7 @@ def show(
         "flops": size.flops,
         "cache_bytes": size.cache_bytes,
         "vocabulary": vocabulary,
-        "settings": settings.profile_lengths.model_dump(),
+        "settings": lengths.model_dump(),
     }
 
 
@@ -57,36 +59,35 @@ def profile(
     overrides: Overrides = None,
     *,
     cache: bool = True,
+    batch_sizes: Sequence[int] = (),
+    contexts: Sequence[int] = (),
+    out: str | Path | None = None,
 ) -> Result:
-    """Time one segment of each architecture, in turn.
+    """Time a whole segment and one decoded token of each architecture, in turn.
 
     Without `cache`, the memory is projected again for every segment, as Transformer-XL does.
+    `batch_sizes` and `contexts` (lengths of the memory) add a sweep, which `out` draws.
     """
     found, settings, _ = resolve(architectures, config, overrides)
-    device, lengths = pick_device(settings.device), settings.profile_lengths
+    lengths, plot = settings.profile_lengths, None if out is None else Path(out)
+    if not cache and settings.eval.precision == "int8":
+        raise InputError("--no-cache is the published way, which has no int8. Leave one out.")
+    if plot:
+        picture_format(plot)
+    usual = lengths.memory or lengths.segment
+    if plot and not (batch_sizes or contexts):
+        batch_sizes, contexts = [1, 4, 16], [max(1, usual // 4), usual, 4 * usual]
+    if batch_sizes or contexts:
+        batch_sizes = sorted(set(batch_sizes)) or [lengths.batch_size]
+        contexts = sorted(set(contexts)) or [usual]
+        if min(batch_sizes[0], contexts[0]) < 1 or len(batch_sizes) * len(contexts) > _MOST_POINTS:
+            raise InputError(
+                f"Batch sizes and contexts must be 1 or more, and make {_MOST_POINTS} pairs at most."
+            )
     vocabulary = _vocabulary(settings, overrides)
-    timings = time_architectures(
-        found, settings.model, vocabulary, lengths, settings.profile.repeats, device, cache
-    )
-    results = []
-    for architecture, timing in zip(found, timings, strict=True):
-        size = measure_size(architecture, settings.model, vocabulary, lengths)
-        results.append(
-            {
-                "architecture": str(architecture),
-                "median_ms": timing.median_ms,
-                "p90_ms": timing.p90_ms,
-                "spread": timing.spread,
-                "relative": timing.relative_to(timings[0]),
-                "cache_bytes": size.cache_bytes if cache else size.input_bytes,
-            }
-        )
-    return {
-        "results": results,
-        "settings": lengths.model_dump() | {"cache": cache, "repeats": settings.profile.repeats},
-        "hardware": hardware(device),
-        "warnings": noise_warnings(max(timing.spread for timing in timings)),
-    }
+    from ..jobs import profiling
+
+    return profiling.profile(found, settings, vocabulary, cache, batch_sizes, contexts, plot)
 
 
 def measure_costs(
@@ -100,10 +101,14 @@ def measure_costs(
     if Path(out).exists() and not overwrite:
         raise InputError(f"{out} exists already. Choose another --out, or add --overwrite.")
     settings = load_config(config, overrides)
+    vocabulary = _vocabulary(settings, overrides)
+    from ...evaluate.machine import hardware, pick_device
+    from ..pricing import make_table, table_warnings
+
     device = pick_device(settings.device)
-    table = make_table(settings, _vocabulary(settings, overrides), device)
+    table = make_table(settings, vocabulary, device)
     table.save(Path(out))
-    warnings = table_warnings(table, hardware(device))
+    warnings = table_warnings(table, hardware(device, settings.eval.precision))
     return table.model_dump(mode="json") | {"out": str(out), "warnings": warnings}
 
 

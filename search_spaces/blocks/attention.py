@@ -11,6 +11,7 @@ from ..context import Carried, Context
 from ..kinds import AttentionKind, ResidualAttentionKind
 from ..shape import Shape
 from ..windows import Window
+from . import triangle
 from .base import Block, Sublayer
 from .registry import register
 
@@ -50,16 +51,18 @@ class Attention(AttentionKind, Sublayer):
     def _project(self, x: Tensor, context: Context) -> tuple[Tensor, Tensor, Tensor]:
         """Queries (B, H, n, w), and keys and values (B, H, k, w) that include the memory."""
         heads = (-1, self.shape.n_heads, self.shape.head_width)
-        query, key, value = self.qkv(x).unflatten(-1, heads).unbind(2)
+        placement, projected = context.placement, self.qkv(x).unflatten(-1, heads)
+        query, key, value = (projected if self.relative else placement.rotate(projected)).unbind(2)
         if context.past is not None:
             past = linear(self.prepare(context.past), self.qkv.weight[self.width :])
-            past_key, past_value = past.unflatten(-1, heads).unbind(2)
+            past = past.unflatten(-1, heads)
+            if not self.relative:
+                past = placement.rotate(past, remembered=True)
+            past_key, past_value = past.unbind(2)
             key, value = torch.cat([past_key, key], 1), torch.cat([past_value, value], 1)
-        if not self.relative:
-            query, key = context.placement.rotate(query), context.placement.rotate(key)
         query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
         if (cache := context.cache) is not None:
-            memory = context.placement.span.memory
+            memory = placement.span.memory
             key = cache.setdefault("keys", Window(memory)).extend(key)
             value = cache.setdefault("values", Window(memory)).extend(value)
         return query, key, value
@@ -75,6 +78,8 @@ class Attention(AttentionKind, Sublayer):
         """(B, H, n, w), where no other block needs the scores."""
         placement, drop = context.placement, self._dropout
         if not self.relative and placement.plainly_causal:
+            if not drop and triangle.pays(query):
+                return triangle.TriangleAttention.apply(query, key, value, placement.mask)
             return scaled_dot_product_attention(query, key, value, dropout_p=drop, is_causal=True)
         # The kernel's own causal mask is aligned wrongly when keys outnumber queries.
         mask = placement.mask
@@ -124,8 +129,7 @@ class Attention(AttentionKind, Sublayer):
         return 2 * self.width * keys
 
     def activations(self, queries: int, keys: int) -> int:
-        d_model, rotated = self.shape.d_model, 0 if self.relative else queries + keys
-        kept = 2 * d_model * keys + self.width * (2 * queries + 2 * keys + rotated)
+        kept = 2 * self.shape.d_model * keys + self.width * (3 * queries + 2 * keys)
         # The fused kernel keeps no scores, but it has no gradient for a position term.
         matrices = max(self.relative, 2 * self.reads_scores, 3 * bool(self.shape.attention_dropout))
         return kept + matrices * self.shape.n_heads * queries * keys

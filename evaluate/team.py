@@ -1,0 +1,57 @@
+"""The processes that share one run: this one alone, or all that torchrun has started."""
+
+import os
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+T = TypeVar("T")
+
+
+class Team:
+    """One process. `distributed.Ranks` does the same for several, which must all make each call."""
+
+    rank = 0
+    size = 1
+    on_this_node = 1
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    def sum(self, tensor: "Tensor") -> "Tensor":
+        return tensor
+
+    def max(self, number: int) -> int:
+        return number
+
+    def join(self, rows: "Tensor") -> "Tensor":
+        """The rows of all ranks, in the order of the ranks."""
+        return rows
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's value, which JSON must be able to hold."""
+        return [value]
+
+    def lead(self, work: Callable[[], T]) -> T:
+        """Only the first rank does `work`. All get its result, or its failure."""
+        return work()
+
+
+ALONE = Team()
+
+
+def launched_rank() -> int | None:
+    """This process's rank, if it is one of several."""
+    launched = {"RANK", "MASTER_ADDR"} <= os.environ.keys()
+    return int(os.environ["RANK"]) if launched and int(os.getenv("WORLD_SIZE", 1)) > 1 else None
+
+
+def join_team() -> Team:
+    if launched_rank() is None:
+        return ALONE
+    from .distributed import connect  # This loads PyTorch.
+
+    return connect()

@@ -1,0 +1,135 @@
+"""Scaling over ranks, and the memory that training takes. For Linux, on a quiet machine.
+
+python -m parsearch.experiments.benchmarks.scale --out FILE
+"""
+
+import json
+import os
+import resource
+import subprocess
+import sys
+import time
+from argparse import Namespace
+from multiprocessing import get_context
+from tempfile import TemporaryDirectory
+
+import numpy as np
+import psutil
+import torch
+
+from ... import nas
+from ...evaluate.batches import Batches
+from ...evaluate.footprint import model_footprint
+from ...evaluate.trainer import Trainer
+from ...nas.budgets import search_space
+from ...nas.pricing import make_table
+from ...nas.searcher import Searcher
+from ...nas.tasks import Shop
+from ...search_spaces import Architecture
+from ...supernet import Model
+from .harness import SEEDS, Record, main
+from .ledger import CPU, scratch_workspace
+
+_VOCABULARY = 256
+_TEXT = np.random.default_rng(0).integers(_VOCABULARY, size=400_000)
+
+
+def ranks(arguments: Namespace) -> Record:
+    """Seconds in the steps of `train`, on one global batch, with one thread in each process."""
+
+    def seconds(processes: int, settings: list[str]) -> float:
+        launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={processes}"]
+        with TemporaryDirectory() as folder:
+            words = ["-m", "parsearch.nas", "train", "(sf)x6", "--json", "--out", folder]
+            words += [f"--set={pair}" for pair in [*settings, "eval.max_tokens=1000", "device=cpu"]]
+            printed = subprocess.run(
+                [sys.executable, *launcher * (processes > 1), *words],
+                env=os.environ | {"OMP_NUM_THREADS": "1"},
+                capture_output=True,
+                check=True,
+            )
+        return json.loads(printed.stdout)["seconds"]
+
+    wide = ["model.d_model=256", "model.n_heads=4", "train.batch_size=8", "train.segment=256"]
+    found = {}
+    for name, settings in {
+        "narrow": ["train.steps=150"],
+        "wide": ["train.steps=12", *wide],
+    }.items():
+        pairs = np.array([[seconds(n, [*settings, f"seed={s}"]) for n in (1, 2)] for s in SEEDS])
+        ratios = pairs[:, 0] / pairs[:, 1]
+        found[name] = {
+            "seconds": pairs.tolist(),
+            "speed_up": np.median(ratios),
+            "by_seed": ratios.tolist(),
+        }
+    return found
+
+
+def _train(preset: str, architecture: str, settings: Record) -> Record:
+    """In a new process: how far two steps raise its peak resident memory, and the second's time."""
+    config = nas.load_config(preset, settings)
+    shape, recipe = config.model, config.train
+    vocabulary = shape.vocabulary or _VOCABULARY
+    tiny = nas.load_config("smoke")  # It loads all that PyTorch loads on first use.
+    Trainer(Model("sf", tiny.model, _VOCABULARY), Batches(_TEXT, tiny.train, 0)).step()
+    before = psutil.Process().memory_info().rss
+    trainer = Trainer(Model(architecture, shape, vocabulary), Batches(_TEXT, recipe, 0))
+    trainer.step()
+    started = time.perf_counter()
+    trainer.step()
+    return {
+        "step_seconds": time.perf_counter() - started,
+        "peak_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before,
+        "estimate_bytes": model_footprint(
+            Architecture(architecture), shape, vocabulary, recipe, 1
+        ).total,
+    }
+
+
+def memory(_: Namespace) -> Record:
+    wide = {"model": {"d_model": 256, "n_heads": 4}, "train.segment": 256}
+    cases = {
+        "plain": ("tiny", "(sf)x16", wide),
+        "activation checkpointing": (
+            "tiny",
+            "(sf)x16",
+            wide | {"train.activation_checkpointing": True},
+        ),
+        "accumulation of 4": ("tiny", "(sf)x16", wide | {"train.accumulation": 4}),
+        "wt103-base at batch 4": ("wt103-base", "(sf)x16", {"train.batch_size": 4}),
+    }
+    os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"  # so that what is freed is no longer counted
+    with get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+        return {name: pool.apply(_train, case) for name, case in cases.items()}
+
+
+def flat(_: Namespace) -> Record:
+    """Resident bytes after each tenth of a long search's supernet, with its checkpoints."""
+
+    def measure(method: str) -> list[int]:
+        torch.set_num_threads(1)
+        search = {"method": method, "cost": "flops", "steps": 4000, "par": {"stable": None}}
+        config = nas.load_config("smoke", {"search": search, "train.memory": 16})
+        space = search_space(make_table(config, _VOCABULARY, CPU), config.search)
+        with scratch_workspace() as workspace:
+            workspace.every, sizes = 100, []
+            searcher = Searcher(
+                Shop(config, {"train": _TEXT}, _VOCABULARY, CPU, workspace), space, 0
+            )
+            loop, step = searcher.alternation, searcher.alternation.step
+
+            def step_and_measure() -> None:
+                step()
+                if loop.steps_done % (loop.steps // 10) == 0:
+                    sizes.append(psutil.Process().memory_info().rss)
+
+            loop.step = step_and_measure  # type: ignore[method-assign]
+            searcher.train_supernet()
+        return sizes
+
+    return {method: measure(method) for method in ("race", "par")}
+
+
+if __name__ == "__main__":
+    main({"ranks": ranks, "memory": memory, "flat": flat}, __doc__)

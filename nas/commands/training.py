@@ -1,0 +1,116 @@
+"""The commands that train: search, train and compare. All can be resumed, and run under torchrun.
+
+With `resume`, the run in `out` goes on, or begins if there is none.
+"""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from ...evaluate.data import Corpus, load_corpus
+from ...evaluate.team import Team, join_team
+from ...search_spaces.errors import InputError, suggest
+from ..config import Config
+from ..identity import config_to_resume
+from ..loading import ConfigSource, Overrides, load_config
+from ..new_runs import new_run
+from ..rules import RIVALS
+from ..runs import Given, Result, resolve
+
+
+def search(
+    config: ConfigSource = None,
+    overrides: Overrides = None,
+    *,
+    seeds: int = 1,
+    costs: str | Path | None = None,
+    out: str | Path | None = None,
+    overwrite: bool = False,
+    resume: bool = False,
+) -> Result:
+    """Search for an architecture, and write a run folder.
+
+    `costs` is a saved cost table, or a run that has one. With several `seeds`, the run is that of
+    the first seed to find the commonest result.
+    """
+    if seeds < 1:
+        raise InputError("Give at least one seed.")
+    settings = load_config(config_to_resume(config, out, resume), overrides)
+    if settings.search.method == "race" and settings.search.budget is None:
+        # It fills whatever it is given, and nobody searches for a dearer model unasked.
+        settings = load_config(settings, {"search.budget": 1})
+    with new_run("search", out, overwrite, resume, join_team()) as run:
+        settings, corpus, data = open_corpus(settings, ["train"], run.team)
+        if finished := run.identify(settings, data, seeds=seeds):
+            return finished
+        from ..jobs import searching
+
+        return searching.search(run, settings, corpus, data, seeds, costs)
+
+
+def train(
+    architecture: Given,
+    config: ConfigSource = None,
+    overrides: Overrides = None,
+    *,
+    out: str | Path | None = None,
+    overwrite: bool = False,
+    resume: bool = False,
+) -> Result:
+    """Train from scratch, score on the validation text, and write a run folder."""
+    [found], settings, _ = resolve(architecture, config_to_resume(config, out, resume), overrides)
+    with new_run("train", out, overwrite, resume, join_team()) as run:
+        settings, corpus, data = open_corpus(settings, ["train", "valid"], run.team)
+        if finished := run.identify(settings, data, architecture=str(found)):
+            return finished
+        from ..jobs import models
+
+        return models.train(run, found, settings, corpus, data)
+
+
+def compare(
+    architectures: Sequence[Given] | Given,
+    config: ConfigSource = None,
+    overrides: Overrides = None,
+    *,
+    seeds: int = 3,
+    add: Sequence[str] = (),
+    random: int = 0,
+    out: str | Path | None = None,
+    overwrite: bool = False,
+    resume: bool = False,
+) -> Result:
+    """Train and time architectures with one recipe, and judge each against the first.
+
+    `add` names rivals: "full", "shallower", "sandwich", "par" or "all". They and the `random`
+    strings keep within `search.budget`, or without one within the first architecture's cost.
+    """
+    if seeds < 1 or random < 0:
+        raise InputError("Give at least one seed, and no negative number of random strings.")
+    if unknown := set(add) - {*RIVALS, "all"}:
+        wrong = min(unknown)
+        raise InputError(f"There is no rival '{wrong}'. {suggest(wrong, [*RIVALS, 'all'])}")
+    rivals = [name for name in RIVALS if name in add or "all" in add]
+    given, settings, source = resolve(
+        architectures, config_to_resume(config, out, resume), overrides
+    )
+    search = source if source and source.result["kind"] == "search" else None
+    with new_run("compare", out, overwrite, resume, join_team()) as run:
+        settings, corpus, data = open_corpus(settings, ["train", "valid"], run.team)
+        asked = {"architectures": list(map(str, given)), "add": rivals, "random": random}
+        if finished := run.identify(settings, data, seeds=seeds, **asked):
+            return finished
+        from ..jobs import comparing
+
+        return comparing.compare(run, given, settings, corpus, data, seeds, rivals, random, search)
+
+
+def open_corpus(config: Config, splits: list[str], team: Team) -> tuple[Config, Corpus, Result]:
+    """The config as it is saved, which finds the data from any folder and knows the vocabulary."""
+    if team.size > 1:  # The first rank fills the cache for those that share it.
+        team.lead(lambda: load_corpus(config.data).describe(splits))
+    corpus = load_corpus(config.data)
+    data = corpus.describe(splits)
+    if any(marks != data["fingerprints"] for marks in team.gather(data["fingerprints"])):
+        raise InputError(f"The ranks find different texts in {corpus.source}. Give all one copy.")
+    found = {"data.source": corpus.source, "model.vocabulary": corpus.tokenizer.size}
+    return load_config(config, found), corpus, data

@@ -1,0 +1,98 @@
+"""Runs trainings side by side: on torchrun's ranks, or in processes on the cores or GPUs."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from ..evaluate.footprint import available_bytes, model_footprint
+from ..evaluate.progress import Bar
+from ..evaluate.sizes import measure_size
+from ..evaluate.team import ALONE
+from ..search_spaces import Architecture
+from ..search_spaces.kinds import BUILT_IN
+from .runs import Result
+from .tasks import Shop, Task
+from .workers import Workers
+
+# Starting processes takes seconds, so small jobs stay in this one. The work is guessed, not timed,
+# because the choice sets the threads, and so the last bits of every result.
+_WORTH_SECONDS = 30
+_SECONDS_A_BLOCK, _FLOPS_A_SECOND = 1e-3, 5e10
+_PROCESS_BYTES = 500_000_000
+
+
+class Crew(ExitStack):
+    """`first` are the tasks of the first call of `run`. Later calls may not have more."""
+
+    def __init__(self, shop: Shop, first: Sequence[Task]) -> None:
+        super().__init__()
+        self.workspace, self.team = shop.workspace, shop.workspace.team
+        self.shop = replace(shop, workspace=replace(shop.workspace, team=ALONE, live_metrics=False))
+        self.devices = _worker_devices(shop, first) if self.team.size == 1 else []
+        self.workers: Workers | None = None
+
+    def run(
+        self, tasks: Sequence[Task], bar: Bar, prepare: Callable[[Task], None] = lambda task: None
+    ) -> list[Result]:
+        """Each task's result. `prepare` is called just before one starts, unless it is done."""
+        workspace, team = self.workspace, self.team
+        results = team.lead(lambda: {task.name: workspace.recall(task.name) for task in tasks})
+        # The deepest first, so that no long one is left to run alone at the end.
+        pending = [task for task in tasks if results[task.name] is None]
+        pending.sort(key=lambda task: -len(Architecture(task.architecture)))
+        own, done = pending[team.rank :: team.size], {}
+        bar.skip(sum(task.steps for task in tasks if task not in own))
+
+        def keep(task: Task, result: Result) -> None:
+            workspace.remember(task.name, result)
+            workspace.discard(task.name)
+            done[task.name] = result
+
+        if len(self.devices) > 1 and own:
+            self.workers = self.workers or self.enter_context(Workers(self.shop, self.devices))
+            self.workers.run(own, bar, prepare, keep)
+        else:
+            for task in own:
+                prepare(task)
+                keep(task, task.perform(self.shop, bar))
+        for part in team.gather(done):
+            results |= part
+        return [results[task.name] for task in tasks]
+
+
+def _worker_devices(shop: Shop, tasks: Sequence[Task]) -> list[str]:
+    """One for each process to start."""
+    config, device = shop.config, shop.device
+    architectures = [Architecture(task.architecture) for task in tasks]
+    # Another process knows neither a block that was registered here, nor a text that is no file.
+    portable = all(spec.kind in BUILT_IN for each in architectures for spec in each) and all(
+        isinstance(text, np.memmap) for text in shop.texts.values()
+    )
+    if not portable or len(tasks) < 2 or config.workers == 1:
+        return []
+    names = [str(device)]
+    if names == ["cuda"]:
+        names = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    count = config.workers
+    if count is None:
+        deepest = max(architectures, key=len)
+        if _guess_seconds(shop, deepest) * sum(task.steps for task in tasks) < _WORTH_SECONDS:
+            return []
+        count = len(names)
+        if device.type == "cpu":
+            needed = model_footprint(deepest, config.model, shop.vocabulary, config.train, 1).total
+            count = min(
+                torch.get_num_threads(), available_bytes(device) // (needed + _PROCESS_BYTES)
+            )
+    return [names[k % len(names)] for k in range(min(count, len(tasks)))]
+
+
+def _guess_seconds(shop: Shop, architecture: Architecture) -> float:
+    """Of one step on one core."""
+    config = shop.config
+    flops = measure_size(architecture, config.model, shop.vocabulary, config.eval_lengths).flops
+    tokens = config.train.batch_size * config.train.segment
+    return len(architecture) * _SECONDS_A_BLOCK + 3 * flops * tokens / _FLOPS_A_SECOND

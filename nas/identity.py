@@ -1,0 +1,91 @@
+"""What makes a run this run, and so must not change when it is resumed."""
+
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from ..evaluate.files import read_json, write_json
+from ..search_spaces import InputError
+from ..search_spaces.settings import Settings
+from .config import Config
+from .loading import ConfigSource, flatten, load_config
+
+FORMAT_VERSION = 1
+
+# These change where or how fast the work is done, and not what it computes. The data's settings
+# are free too, because the tokens themselves are compared.
+_FREE = "device", "workers", "tensorboard", "checkpoint.", "data.", "eval.cuda_graphs"
+_FREE_IN_RECIPES = "accumulation", "activation_checkpointing", "compile"
+_UNUSED_IN_TRAINING = "search.", "profile."
+
+
+class Identity(Settings):
+    kind: str
+    config: dict[str, Any]
+    fingerprints: dict[str, str]  # of the tokens, by split
+    arguments: dict[str, Any]
+    finished: bool = False
+
+    @classmethod
+    def of(
+        cls, kind: str, config: Config, data: dict[str, Any], arguments: dict[str, Any]
+    ) -> "Identity":
+        return cls(
+            kind=kind,
+            config=config.model_dump(mode="json"),
+            fingerprints=data["fingerprints"],
+            arguments=arguments,
+        )
+
+    @staticmethod
+    def path(folder: Path) -> Path:
+        return folder / "checkpoint" / "run.json"
+
+    @classmethod
+    def read(cls, folder: Path) -> "Identity":
+        content = read_json(cls.path(folder), FORMAT_VERSION)
+        try:
+            return cls.model_validate({k: v for k, v in content.items() if k != "format_version"})
+        except ValidationError:
+            raise InputError(f"{cls.path(folder)} is damaged.") from None
+
+    def write(self, folder: Path) -> None:
+        write_json(self.path(folder), self.model_dump(), FORMAT_VERSION)
+
+    def require_same(self, now: "Identity", folder: Path) -> None:
+        if now.kind != self.kind:
+            raise InputError(f"{folder} holds a run of '{self.kind}', not of '{now.kind}'.")
+        # Loaded again, so that settings added since the run began have their defaults.
+        then = flatten(load_config(Config(), self.config).model_dump(mode="json")) | self.arguments
+        given = flatten(now.config) | now.arguments
+        changed = [
+            split
+            for split, mark in now.fingerprints.items()
+            if self.fingerprints.get(split) != mark
+        ]
+        differences = [f"the {split} text is not the same" for split in changed] + [
+            f"{key} was {then.get(key, 'not set')} and is now {given.get(key, 'not set')}"
+            for key in then | given
+            if then.get(key) != given.get(key)
+            and (self._binds(key) or (changed and key.startswith("data.")))
+        ]
+        if differences:
+            raise InputError(
+                f"Cannot resume {folder}: {'; '.join(differences)}. Put that back, choose another "
+                "--out, or start again with --overwrite in place of --resume."
+            )
+
+    def _binds(self, key: str) -> bool:
+        if self.kind == "train" and key.startswith(_UNUSED_IN_TRAINING):
+            return False
+        if self.kind == "train" and key.startswith("eval.") and not self.finished:
+            return False
+        return not (key.startswith(_FREE) or key.rpartition(".")[2] in _FREE_IN_RECIPES)
+
+
+def config_to_resume(config: ConfigSource, out: str | Path | None, resume: bool) -> ConfigSource:
+    """Without a config of its own, a resumed run has the one that it began with."""
+    if config is not None or not resume or out is None or not Identity.path(Path(out)).exists():
+        return config
+    return load_config(Config(), Identity.read(Path(out)).config)

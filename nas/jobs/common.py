@@ -1,0 +1,74 @@
+"""What the jobs that write a run folder share."""
+
+import torch
+
+from ...evaluate.data import Tokenizer
+from ...evaluate.data.extras import require
+from ...evaluate.files import atomic
+from ...evaluate.footprint import Footprint, inference_footprint
+from ...evaluate.latency import Timing, random_models, time_models
+from ...evaluate.machine import hardware, versions
+from ...evaluate.streams import Inference
+from ...evaluate.team import Team
+from ...evaluate.workspace import Workspace
+from ...search_spaces import Architecture
+from ...supernet import Model
+from ...supernet.inference import require_precision
+from ...supernet.storage import write_network
+from ..config import Config
+from ..new_runs import NewRun
+from ..runs import Result
+
+
+def open_workspace(run: NewRun, config: Config, device: torch.device) -> Workspace:
+    """Call it after the last check, because it is what changes the folder."""
+    require_precision(config.eval.precision, device)
+    if config.tensorboard:
+        require("tensorboard", "tensorboard", "The setting tensorboard")
+    run.begin(config)
+    live = run.kind != "compare" and not run.replaces
+    workspace = Workspace(run.folder, config.checkpoint.every, run.team, config.tensorboard, live)
+    recipe = config.train.model_dump(include={"accumulation", "compile"})
+    now = hardware(device) | {"ranks": run.team.size, "workers": config.workers} | recipe
+    first = workspace.once("setup-machine", lambda: now)
+    if changed := [f"{key} was {first.get(key)}" for key in now if first.get(key) != now[key]]:
+        workspace.warn(
+            f"The run began differently ({', '.join(changed)}), so its result may differ in "
+            "rounding from one that was never stopped."
+        )
+    return workspace
+
+
+def require_memory(footprint: Footprint, what: str, device: torch.device, team: Team) -> None:
+    # A node's ranks share its main memory, but each has a GPU.
+    footprint.require(device, what, team.on_this_node if device.type == "cpu" else 1)
+
+
+def require_timing_memory(
+    architectures: list[Architecture], config: Config, vocabulary: int, device: torch.device
+) -> None:
+    footprint = inference_footprint(architectures, config.model, vocabulary, config.profile_lengths)
+    footprint.require(device, f"Timing {len(architectures)} at once")
+
+
+def time_architectures(
+    architectures: list[Architecture], config: Config, vocabulary: int, device: torch.device
+) -> list[Timing]:
+    inference = Inference.of(config.eval)
+    models = random_models(architectures, config.model, vocabulary, device, inference)
+    return time_models(models, config.profile_lengths, config.profile.repeats, inference)
+
+
+def save_model(run: NewRun, model: Model, tokenizer: Tokenizer) -> None:
+    tokenizer.save(run.folder)
+    with atomic(run.folder / "model.safetensors") as temporary:
+        write_network(model, temporary, architecture=str(model.architecture))
+
+
+def provenance(run: NewRun, config: Config, device: torch.device) -> Result:
+    return {
+        "resumed": run.resumes,
+        "ranks": run.team.size,
+        "hardware": hardware(device, config.eval.precision),
+        "versions": versions(),
+    }

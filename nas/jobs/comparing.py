@@ -1,0 +1,206 @@
+"""Trains and times several architectures: the evidence that one is better than another."""
+
+import time
+from itertools import product
+
+import numpy as np
+import pandas as pd
+
+from ...evaluate.batches import Batches
+from ...evaluate.data import Corpus
+from ...evaluate.files import write_text
+from ...evaluate.footprint import model_footprint
+from ...evaluate.latency import noise_warnings
+from ...evaluate.machine import pick_device
+from ...evaluate.progress import Bar
+from ...evaluate.sizes import measure_size
+from ...search_spaces import Architecture, InputError
+from ..budgets import budget_limit, space_within
+from ..config import Config
+from ..crew import Crew
+from ..new_runs import NewRun
+from ..pricing import make_table, read_table
+from ..report import write_comparison
+from ..rules import RIVALS, rule_made
+from ..runs import Result, Run
+from ..statistics import judge, noise_margin, pareto_front
+from ..tasks import Retraining, Shop
+from .common import (
+    open_workspace,
+    provenance,
+    require_memory,
+    require_timing_memory,
+    time_architectures,
+)
+
+_FRESH = 1000  # added to the seed, so that no training repeats one of the search's
+
+
+def compare(
+    run: NewRun,
+    given: list[Architecture],
+    config: Config,
+    corpus: Corpus,
+    data: Result,
+    seeds: int,
+    rivals: list[str],
+    random: int,
+    search: Run | None,
+) -> Result:
+    started, device, team = time.perf_counter(), pick_device(config.device), run.team
+    texts = {split: corpus.tokens(split) for split in ("train", "valid")}
+    Batches(texts["train"], config.train, config.seed)  # Too small a corpus is refused at once.
+    vocabulary = corpus.tokenizer.size
+    for architecture in given + [config.search.baseline] * ("full" in rivals):
+        footprint = model_footprint(architecture, config.model, vocabulary, config.train, 1)
+        require_memory(footprint, f"Training {architecture}", device, team)
+    shop = Shop(config, texts, vocabulary, device, open_workspace(run, config, device))
+
+    def plan() -> Result:
+        roles, wanted = dict.fromkeys(given, "given"), [RIVALS[name] for name in rivals]
+        warnings = _add_rivals(roles, wanted, random, config, search, vocabulary)
+        return {"rows": _time(roles, shop), "warnings": warnings}
+
+    planned = shop.workspace.once("setup-plan", lambda: team.lead(plan))
+    seed_list = [config.seed + _FRESH + k for k in range(seeds)]
+    rows, metrics = _train(planned["rows"], shop, seed_list)
+
+    margin = noise_margin(np.array([row["losses"] for row in rows]))
+    front = pareto_front([(row["median_ms"], row["loss"]) for row in rows])
+    for row, on_front in zip(rows, front, strict=True):
+        difference = row["loss"] - rows[0]["loss"]
+        verdict = "reference" if row is rows[0] else judge(difference, margin)
+        row.update(difference=difference, verdict=verdict, pareto=on_front)
+    noisy = noise_warnings(max(row["spread"] for row in rows))
+    result = {
+        "results": rows,
+        "verdict": _verdict(rows),
+        "noise": margin,
+        "seeds": seed_list,
+        "settings": config.eval_lengths.model_dump(),
+        "seconds": time.perf_counter() - started,
+        "data": data,
+        "warnings": planned["warnings"] + noisy + shop.workspace.warnings,
+    }
+
+    def publish() -> Result:
+        run.publishing(config, metrics)
+        by_seed = pd.DataFrame([r["losses"] for r in rows], columns=seed_list).add_prefix("loss_")
+        table = pd.DataFrame(rows).drop(columns="losses").join(by_seed)
+        write_text(run.folder / "results.csv", table.to_csv(index=False, lineterminator="\n"))
+        write_comparison(run.folder, result, config, search)
+        return run.finish(result | provenance(run, config, device))
+
+    return team.lead(publish)
+
+
+def _add_rivals(
+    roles: dict[Architecture, str],
+    wanted: list[str],
+    random: int,
+    config: Config,
+    search: Run | None,
+    vocabulary: int,
+) -> list[str]:
+    """Extend `roles`. Returns what could not be added, and why."""
+    first, baseline = next(iter(roles)), config.search.baseline
+    rivals, strings, warnings = {RIVALS["full"]: baseline}, [], []
+    if random or set(wanted) - set(rivals):
+        try:
+            table = read_table(search.folder, config, vocabulary) if search else None
+        except InputError:  # The shapes, blocks or metric are no longer those of the search.
+            table = None
+        if table is None:
+            table = make_table(config, vocabulary, pick_device(config.device), first)
+        budget = budget_limit(table, config.search)
+        limit = table.ticks(first) if budget is None else budget
+        rivals |= rule_made(config.search.slots, lambda a: table.ticks(a) <= limit)
+        if random:
+            space = space_within(table, config.search, limit, packed=True)
+            paths = space.draw_distinct(random + len(roles) + 4, np.random.default_rng(config.seed))
+            strings = [space.architecture(path) for path in paths]
+    for role in wanted:
+        if role not in rivals:
+            warnings.append(f"No {role} model fits the budget.")
+        elif roles.setdefault(rivals[role], role) != role:
+            warnings.append(f"The {role} model is {rivals[role]}, which is compared already.")
+    strings = [string for string in strings if string not in roles][:random]
+    if len(strings) < random:
+        warnings.append(f"The budget leaves only {len(strings)} other strings to draw from.")
+    roles |= dict.fromkeys(strings, "random")
+    return warnings
+
+
+def _time(roles: dict[Architecture, str], shop: Shop) -> list[Result]:
+    """A row of times and sizes for each architecture. It comes first, while the machine is idle."""
+    config, vocabulary = shop.config, shop.vocabulary
+    require_timing_memory(list(roles), config, vocabulary, shop.device)
+    timings, rows = time_architectures(list(roles), config, vocabulary, shop.device), []
+    for (architecture, role), timing in zip(roles.items(), timings, strict=True):
+        size = measure_size(
+            architecture, config.model, vocabulary, config.profile_lengths, config.eval.precision
+        )
+        rows.append(
+            {"architecture": str(architecture), "role": role}
+            | timing.summary(timings[0])
+            | {"parameters": size.parameters, "flops": size.flops, "cache_bytes": size.cache_bytes}
+        )
+    return rows
+
+
+def _train(timed: list[Result], shop: Shop, seeds: list[int]) -> tuple[list[Result], list[Result]]:
+    """The rows with their losses, and the trainings' logs."""
+    steps = shop.config.train.steps
+    tasks = [
+        Retraining(
+            name=f"training-{k}-{seed}", architecture=row["architecture"], seed=seed, steps=steps
+        )
+        for (k, row), seed in product(enumerate(timed, 1), seeds)
+    ]
+    with Crew(shop, tasks) as crew, Bar(f"{len(tasks)} trainings", steps * len(tasks)) as bar:
+        results = crew.run(tasks, bar)
+    metrics = [
+        {"architecture": task.architecture, "seed": task.seed} | entry
+        for task, result in zip(tasks, results, strict=True)
+        for entry in result["metrics"]
+    ]
+    by_row = np.reshape([result["loss"] for result in results], (len(timed), len(seeds)))
+    rows = [
+        {
+            "architecture": row["architecture"],
+            "role": row["role"],
+            "loss": float(losses.mean()),
+            "loss_sd": float(losses.std(ddof=1)) if len(seeds) > 1 else None,
+            "losses": losses.tolist(),
+            "perplexity": float(np.exp(losses.mean())),
+            "tokens": results[0]["tokens"],
+        }
+        | row
+        for row, losses in zip(timed, by_row, strict=True)
+    ]
+    return rows, metrics
+
+
+def _verdict(rows: list[Result]) -> list[str]:
+    """A sentence on the first architecture against each rival, and one for the random strings."""
+    first, sentences = rows[0], []
+    for row in rows[1:]:
+        if row["role"] == "random":
+            continue
+        change = first["loss"] / row["loss"] - 1
+        certainty = {
+            "within noise": "which is within the noise",
+            "noise unknown": "but one seed cannot tell that from noise",
+        }.get(row["verdict"], "which is more than the noise")
+        name = row["architecture"] + ("" if row["role"] == "given" else f" ({row['role']})")
+        sentences.append(
+            f"Against {name}, {first['architecture']} takes {1 / row['relative']:.2f} of the time, "
+            f"and its loss is {abs(change):.1%} {'higher' if change > 0 else 'lower'}, {certainty}."
+        )
+    if random := [row for row in rows if row["role"] == "random"]:
+        sentences.append(
+            f"{first['architecture']} has a lower loss than "
+            f"{sum(row['difference'] > 0 for row in random)} of {len(random)} random strings of "
+            f"equal cost, {sum(row['verdict'] == 'worse' for row in random)} beyond the noise."
+        )
+    return sentences

@@ -1,0 +1,103 @@
+"""Trains, scores and samples one model."""
+
+import time
+from itertools import islice
+
+import numpy as np
+import torch
+
+from ...evaluate.batches import Batches
+from ...evaluate.data import Corpus
+from ...evaluate.footprint import inference_footprint, model_footprint
+from ...evaluate.generation import continue_tokens
+from ...evaluate.machine import pick_device
+from ...evaluate.progress import Bar
+from ...evaluate.scoring import score
+from ...evaluate.streams import Inference
+from ...evaluate.team import ALONE, Team
+from ...evaluate.training import train_model
+from ...search_spaces import Architecture
+from ...supernet import Model
+from ..config import Config
+from ..new_runs import NewRun
+from ..runs import Result, Run
+from .common import open_workspace, provenance, require_memory, save_model
+
+
+def train(
+    run: NewRun, architecture: Architecture, config: Config, corpus: Corpus, data: Result
+) -> Result:
+    device, vocabulary, team = pick_device(config.device), corpus.tokenizer.size, run.team
+    batches = Batches(corpus.tokens("train"), config.train, config.seed)
+    footprint = model_footprint(architecture, config.model, vocabulary, config.train, team.size)
+    require_memory(footprint, f"Training {architecture}", device, team)
+    _require_scoring_memory(architecture, config, vocabulary, device)
+    workspace = open_workspace(run, config, device)
+    with Bar("train", config.train.steps) as bar:
+        training = train_model(
+            architecture, config.model, vocabulary, batches, device, workspace, bar
+        )
+    model, metrics, seconds = training.model, training.metrics, training.seconds
+    del training  # Its optimizer is twice the size of the model.
+    result = {
+        "architecture": str(architecture),
+        **_score(model, corpus.tokens("valid"), config, Inference.of(config.eval), team),
+        "split": "valid",
+        "seconds": seconds,
+        "parameters": sum(weight.numel() for weight in model.parameters()),
+        "data": data,
+        "warnings": workspace.warnings,
+    }
+
+    def publish() -> Result:
+        run.publishing(config, metrics)
+        save_model(run, model, corpus.tokenizer)
+        last = workspace.checkpoint("train", config.train.steps)
+        return run.finish(result | provenance(run, config, device), keep=last)
+
+    return team.lead(publish)
+
+
+def evaluate(run: Run, tokens: np.ndarray, config: Config) -> Result:
+    started, device = time.perf_counter(), pick_device(config.device)
+    architecture = Architecture(run.result["architecture"])
+    _require_scoring_memory(architecture, config, config.model.vocabulary or 1, device)
+    model = run.model().to(device)
+    result = _score(model, tokens, config, Inference.of(config.eval))
+    result["seconds"] = time.perf_counter() - started
+    if config.eval.precision != "float32":
+        exact = Inference(cuda_graphs=config.eval.cuda_graphs)
+        result["loss_change"] = result["loss"] - _score(model, tokens, config, exact)["loss"]
+    return {"architecture": str(architecture)} | result
+
+
+def generate(
+    run: Run,
+    prompt: np.ndarray,
+    config: Config,
+    count: int,
+    temperature: float,
+    top_k: int | None,
+    top_p: float,
+) -> list[int]:
+    inference = Inference.of(config.eval)
+    model = inference.prepare(run.model().to(pick_device(config.device)))
+    stream = inference.stream(model, config.eval_lengths.window)
+    sampled = continue_tokens(stream, torch.tensor(prompt), config.seed, temperature, top_k, top_p)
+    return list(islice(sampled, count))
+
+
+def _score(
+    model: Model, tokens: np.ndarray, config: Config, inference: Inference, team: Team = ALONE
+) -> Result:
+    tokens = config.eval.scored_part(tokens)
+    with Bar("score", len(tokens) - 1) as bar:
+        found = score(model, tokens, config.eval_lengths, inference, team, bar.advance)
+    return found.as_dict() | {"precision": inference.precision}
+
+
+def _require_scoring_memory(
+    architecture: Architecture, config: Config, vocabulary: int, device: torch.device
+) -> None:
+    footprint = inference_footprint([architecture], config.model, vocabulary, config.eval_lengths)
+    footprint.require(device, f"Scoring {architecture}")

@@ -1,0 +1,103 @@
+"""Times architectures side by side, at one shape or over a sweep."""
+
+from collections.abc import Sequence
+from functools import partial
+from itertools import product
+from pathlib import Path
+
+from ...evaluate.config import Lengths
+from ...evaluate.footprint import inference_footprint
+from ...evaluate.latency import Decoding, Segments, noise_warnings, random_models, time_in_turn
+from ...evaluate.machine import hardware, pick_device
+from ...evaluate.profiling import peak_bytes, time_shares
+from ...evaluate.progress import Bar
+from ...evaluate.sizes import measure_size
+from ...evaluate.streams import Inference
+from ...search_spaces import Architecture
+from ...supernet import Model
+from ..config import Config
+from ..runs import Result, picture_format
+
+_SHARE_ROUNDS = 5
+
+
+def profile(
+    architectures: list[Architecture],
+    config: Config,
+    vocabulary: int,
+    cache: bool,
+    batch_sizes: Sequence[int],
+    contexts: Sequence[int],
+    plot: Path | None,
+) -> Result:
+    device, lengths = pick_device(config.device), config.profile_lengths
+    inference, repeats = Inference.of(config.eval, cache), config.profile.repeats
+    points = [
+        lengths.model_copy(update={"batch_size": size, "memory": context})
+        for size, context in product(batch_sizes, contexts)
+    ]
+    for point in lengths, *points:
+        footprint = inference_footprint(architectures, config.model, vocabulary, point)
+        footprint.require(
+            device, f"Timing a batch of {point.batch_size} behind {point.memory} tokens"
+        )
+    models = random_models(architectures, config.model, vocabulary, device, inference)
+    with Bar("timing", 2 * repeats * (1 + len(points))) as bar:
+        measure = partial(_measure, models, inference, repeats, bar)
+        results = measure(lengths, in_detail=True)
+        sweep = [
+            {"batch_size": point.batch_size, "memory": point.memory} | row
+            for point in points
+            for row in measure(point, in_detail=False)
+        ]
+    rows = [*results, *sweep]
+    result: Result = {
+        "results": results,
+        "settings": lengths.model_dump() | {"cache": cache, "repeats": repeats},
+        "hardware": hardware(device, inference.precision),
+        "warnings": noise_warnings(max(max(r["spread"], r["decoding"]["spread"]) for r in rows)),
+    }
+    if sweep:
+        result["sweep"] = sweep
+    if plot:
+        from .. import figures  # matplotlib takes a second to load.
+
+        figures.save(figures.render(figures.sweep(result), picture_format(plot)), plot)
+        result["files"] = [str(plot)]
+    return result
+
+
+def _measure(
+    models: list[Model],
+    inference: Inference,
+    repeats: int,
+    bar: Bar,
+    lengths: Lengths,
+    in_detail: bool,
+) -> list[Result]:
+    """For each model a row on whole segments, and inside it one on decoding."""
+
+    def rows(kind: type[Segments], tokens: int) -> list[Result]:
+        calls = [kind(model, lengths, inference) for model in models]
+        timings = time_in_turn(calls, repeats, models[0].device, bar.advance)
+        found: list[Result] = [
+            timing.summary(timings[0]) | {"tokens_per_second": 1000 * tokens / timing.median_ms}
+            for timing in timings
+        ]
+        for row, model in zip(found, models, strict=True) if in_detail else ():
+            row["shares"] = time_shares(calls.pop(0), min(repeats, _SHARE_ROUNDS))
+            row["peak_bytes"] = peak_bytes(model, partial(kind, model, lengths, inference))
+        return found
+
+    segments = rows(Segments, lengths.batch_size * lengths.segment)
+    results = []
+    for model, row, decoding in zip(
+        models, segments, rows(Decoding, lengths.batch_size), strict=True
+    ):
+        size = measure_size(
+            model.architecture, model.config, model.vocabulary, lengths, inference.precision
+        )
+        kept = size.cache_bytes if inference.cached else size.input_bytes
+        named = {"architecture": str(model.architecture)}
+        results.append(named | row | {"cache_bytes": kept, "decoding": decoding})
+    return results

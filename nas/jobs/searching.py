@@ -1,0 +1,110 @@
+"""Searches from each seed, and writes the run of the commonest result."""
+
+import time
+from collections import Counter
+from pathlib import Path
+
+import pandas as pd
+
+from ...evaluate.data import Corpus
+from ...evaluate.files import atomic, write_text
+from ...evaluate.machine import pick_device
+from ...search_spaces import Architecture, InputError
+from ...supernet import Supernet
+from ...supernet.storage import write_network
+from .. import verdict
+from ..budgets import search_space
+from ..config import Config
+from ..costs import CostTable
+from ..new_runs import NewRun
+from ..pricing import make_table, read_table, table_warnings
+from ..report import write_search
+from ..runs import Result
+from ..searcher import Searcher, search_footprint
+from ..tasks import Shop, split_text
+from .common import open_workspace, provenance, require_memory, time_architectures
+
+
+def search(
+    run: NewRun, config: Config, corpus: Corpus, data: Result, seeds: int, costs: str | Path | None
+) -> Result:
+    started, device, team = time.perf_counter(), pick_device(config.device), run.team
+    text, vocabulary = corpus.tokens("train"), corpus.tokenizer.size
+    split_text(text, config, config.seed)  # Too small a corpus is refused before any timing.
+    require_memory(search_footprint(config, vocabulary, team.size), "The supernet", device, team)
+    given = None if costs is None else read_table(Path(costs), config, vocabulary)
+    workspace = open_workspace(run, config, device)
+
+    def price() -> Result:
+        return (given or make_table(config, vocabulary, device)).model_dump(mode="json")
+
+    table = CostTable.model_validate(workspace.once("setup-costs", lambda: team.lead(price)))
+    if given and given != table:
+        raise InputError(
+            f"Cannot resume {run.folder}: it began with another cost table than {costs}."
+        )
+    space, shop = (
+        search_space(table, config.search),
+        Shop(config, {"train": text}, vocabulary, device, workspace),
+    )
+
+    results = []
+    firsts: dict[str, tuple[Result, list[Result], Supernet]] = {}
+    for seed in range(config.seed, config.seed + seeds):
+        searcher = Searcher(shop, space, seed)
+        results.append(found := searcher.run())
+        firsts.setdefault(found["architecture"], (found, searcher.metrics, searcher.supernet.cpu()))
+        del searcher
+    [(commonest, _)] = Counter(found["architecture"] for found in results).most_common(1)
+    found, metrics, supernet = firsts[commonest]
+
+    def publish() -> Result:
+        pair = [Architecture(commonest), config.search.baseline]
+        timing, baseline = time_architectures(pair, config, vocabulary, device)
+        result = found | {
+            "method": config.search.method,
+            "baseline": str(config.search.baseline),
+            "budget": config.search.budget,
+            "metric": table.metric,
+            "table_check": table.check,
+            "timing": {
+                "median_ms": timing.median_ms,
+                "baseline_ms": baseline.median_ms,
+                "relative": timing.relative_to(baseline),
+            },
+            "undecided": verdict.undecided_slots(found["probabilities"]),
+            "data": data,
+        }
+        if seeds > 1:
+            result["agreement"] = verdict.agreement(results)
+        origin = provenance(run, config, device)
+        result["verdict"] = verdict.verdict(result)
+        result["warnings"] = [
+            *verdict.warnings(result, space, table.hardware == origin["hardware"]),
+            *table_warnings(table, origin["hardware"]),
+            *workspace.warnings,
+        ]
+        _save(run, result, config, metrics, supernet, table)
+        return run.finish(result | {"seconds": time.perf_counter() - started} | origin)
+
+    return team.lead(publish)
+
+
+def _save(
+    run: NewRun,
+    result: Result,
+    config: Config,
+    metrics: list[Result],
+    supernet: Supernet,
+    table: CostTable,
+) -> None:
+    run.publishing(config, metrics)
+    write_text(run.folder / "architecture.txt", result["architecture"] + "\n")
+    slots = pd.RangeIndex(1, config.search.slots + 1, name="slot")
+    blocks = [str(spec) for spec in supernet.candidates]
+    probabilities = pd.DataFrame(result["probabilities"], slots, blocks)
+    write_text(run.folder / "probabilities.csv", probabilities.to_csv(lineterminator="\n"))
+    table.save(run.folder / "costs.json")
+    with atomic(run.folder / "checkpoint" / "supernet.safetensors") as temporary:
+        write_network(supernet, temporary, blocks=config.search.blocks, sharing=supernet.sharing)
+    write_search(run.folder, result, config, metrics, table)

@@ -1,0 +1,149 @@
+"""The trainings of a race or a comparison. Each is plain data, so that any process can do it."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from ..evaluate.batches import Batches
+from ..evaluate.checkpoints import State
+from ..evaluate.config import TrainConfig
+from ..evaluate.progress import Bar
+from ..evaluate.scoring import sample_loss, score
+from ..evaluate.streams import Inference
+from ..evaluate.trainer import DivergedError
+from ..evaluate.training import Training, train_model
+from ..evaluate.workspace import Workspace
+from ..search_spaces import Architecture
+from ..search_spaces.settings import Settings
+from ..supernet import Model
+from ..supernet.storage import read_model
+from .config import Config
+from .runs import Result
+
+_AVERAGED_SHARE = 0.25
+
+
+@dataclass(frozen=True)
+class Shop:
+    """All that a task needs besides itself."""
+
+    config: Config
+    texts: dict[str, np.ndarray]  # by split
+    vocabulary: int
+    device: torch.device
+    workspace: Workspace
+
+
+class Task(Settings, ABC):
+    name: str  # of its result in the workspace
+    architecture: str
+    seed: int
+    steps: int  # that it trains for
+
+    @abstractmethod
+    def perform(self, shop: Shop, bar: Bar) -> Result: ...
+
+
+class Retraining(Task):
+    """A whole training from scratch, scored on the validation text."""
+
+    def perform(self, shop: Shop, bar: Bar) -> Result:
+        config = shop.config
+        batches = Batches(shop.texts["train"], config.train, self.seed)
+        try:
+            training = train_model(
+                Architecture(self.architecture),
+                config.model,
+                shop.vocabulary,
+                batches,
+                shop.device,
+                shop.workspace,
+                bar,
+                self.name,
+            )
+        except DivergedError as error:
+            raise DivergedError(f"{self.architecture}, seed {self.seed}: {error}") from None
+        text = config.eval.scored_part(shop.texts["valid"])
+        found = score(training.model, text, config.eval_lengths, Inference.of(config.eval))
+        return {"loss": found.loss, "tokens": found.tokens, "metrics": training.metrics}
+
+
+class Leg(Task):
+    """One entrant's round of a race, from its checkpoint or else from the supernet's weights.
+
+    The learning rate stays at its peak, so that a survivor can simply go on. What is judged is the
+    mean of the latest weights, which stands in for the decay and removes much of the noise.
+    """
+
+    entrant: str  # the name of its checkpoints
+    first: int  # the steps of the first round
+    until: int
+
+    def start_file(self, workspace: Workspace) -> Path:
+        return workspace.path(f"{self.entrant}-start.safetensors")
+
+    def perform(self, shop: Shop, bar: Bar) -> Result:
+        config, start = shop.config, self.start_file(shop.workspace)
+        fitted, held_out = split_text(shop.texts["train"], config, self.seed)
+        batches = Batches(fitted.tokens, self._recipe(config.train), self.seed + 1)
+        training = _Averaging(read_model(start).to(shop.device), batches)
+        start.unlink()
+        bar.skip(self.steps - self.until)  # The earlier rounds have been counted.
+        try:
+            shop.workspace.drive(self.entrant, training, bar, self.until)
+        except DivergedError:
+            return {"loss": None}
+        loss = sample_loss(training.averaged(), held_out, config.search.judging_batches)
+        return {"loss": loss if np.isfinite(loss) else None}
+
+    def _recipe(self, train: TrainConfig) -> TrainConfig:
+        warmup = min(train.warmup, self.first // 10)
+        return train.model_copy(
+            update={"warmup": warmup, "final_lr": train.lr, "steps": self.until}
+        )
+
+
+TASKS: dict[str, type[Task]] = {"Retraining": Retraining, "Leg": Leg}
+
+
+class _Averaging(Training):
+    """Also keeps the mean of the weights over the last steps."""
+
+    def __init__(self, model: Model, batches: Batches) -> None:
+        super().__init__(model, batches)
+        self.means: list[torch.Tensor] = []
+
+    def step(self) -> None:
+        super().step()
+        count = self.steps_done - int((1 - _AVERAGED_SHARE) * self.last_step)
+        weights = [weight.detach() for weight in self.trainer.weights]
+        if count <= 1:
+            self.means = [weight.clone() for weight in weights if count == 1]
+        else:
+            for mean, weight in zip(self.means, weights, strict=True):
+                mean += (weight - mean) / count
+
+    def averaged(self) -> Model:
+        """The model, which takes the mean weights for its own."""
+        for weight, mean in zip(self.trainer.weights, self.means, strict=True):
+            weight.data = mean
+        return self.model
+
+    def state(self) -> State:
+        return super().state() | {"means": self.means}
+
+    def restore(self, state: State) -> None:
+        super().restore(state)
+        self.means = [mean.to(self.model.device) for mean in state["means"]]
+
+
+def split_text(tokens: np.ndarray, config: Config, seed: int) -> tuple[Batches, Batches]:
+    """Batches of the two parts of the training text: for the weights, and for judging."""
+    cut, recipe = round(len(tokens) * (1 - config.search.held_out)), config.supernet_recipe
+    return (
+        Batches(tokens[:cut], recipe, seed, "part of the training text that the weights get"),
+        Batches(tokens[cut:], recipe, seed, "held-out part of the training text"),
+    )
