@@ -52,6 +52,8 @@ class SinglePaths(Method):
         # Standardised, so that the good paths are still told apart once the bad ones are gone.
         excess = (losses - losses.mean()) / (losses.std() + 1e-5)
         chosen = torch.eye(len(supernet.candidates))[torch.tensor(paths)].to(excess)
+        # Where all paths agree, this leaves exactly 0. Adam would take a full step on rounding.
+        chosen = chosen - chosen.mean(0)
         supernet.logits.grad = (excess[:, None, None] * chosen).mean(0) / self.temperature
         return shares.mean()
 

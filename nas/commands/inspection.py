@@ -82,7 +82,7 @@ def profile(
         contexts = sorted(set(contexts)) or [usual]
         if min(batch_sizes[0], contexts[0]) < 1 or len(batch_sizes) * len(contexts) > _MOST_POINTS:
             raise InputError(
-                f"Batch sizes and contexts must be 1 or more, and make {_MOST_POINTS} pairs at most."
+                f"Batch sizes and contexts must be 1 or more, and {_MOST_POINTS} pairs at most."
             )
     vocabulary = _vocabulary(settings, overrides)
     from ..jobs import profiling

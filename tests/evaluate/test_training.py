@@ -9,11 +9,15 @@ from hypothesis import strategies as st
 
 from parsearch.evaluate.batches import Batches
 from parsearch.evaluate.config import Lengths, TrainConfig
+from parsearch.evaluate.feed import Feed
 from parsearch.evaluate.generation import continue_tokens, next_token_probabilities
 from parsearch.evaluate.latency import Segments, time_in_turn
+from parsearch.evaluate.progress import Bar
 from parsearch.evaluate.scoring import score
+from parsearch.evaluate.streams import Inference, Stream
 from parsearch.evaluate.trainer import Trainer
 from parsearch.evaluate.training import train_model
+from parsearch.experiments.benchmarks.ledger import scratch_workspace
 from parsearch.search_spaces import Architecture, InputError, Span
 from parsearch.supernet import Model, ModelConfig
 
@@ -30,12 +34,17 @@ def model(architecture="sf"):
 @given(st.integers(13, 200), st.integers(0, 3), st.integers(0, 9))
 def test_an_epoch_repeats_no_token_and_streams_go_on(length, memory, seed):
     batches = Batches(np.arange(length), TrainConfig(batch_size=3, segment=4, memory=memory), seed)
-    epoch = [batches.get(step, CPU) for step in range(batches.per_epoch)]
-    tokens, targets = (torch.cat([batch[part] for batch in epoch], 1) for part in (0, 1))
+    epoch = torch.from_numpy(np.stack([batches.get(step) for step in range(batches.per_epoch)], 1))
+    tokens, targets = epoch[..., :-1].flatten(1), epoch[..., 1:].flatten(1)
     assert length - 12 <= len(tokens.unique()) == tokens.numel()
     assert torch.equal(targets, (tokens + 1) % length)
     assert not memory or torch.equal(tokens[:, 1:], targets[:, :-1])
-    assert not batches.get(batches.per_epoch, CPU).continues
+
+
+def test_memory_is_emptied_where_the_streams_jump():
+    feed = Feed(Batches(TEXT, TrainConfig(batch_size=4, segment=20, memory=5), 0))
+    first, second, third = (feed.next()[0].memory for _ in range(3))
+    assert first is second is not third
 
 
 def test_a_corpus_too_small_for_the_batch_is_refused():
@@ -65,7 +74,9 @@ def test_scoring_with_enough_memory_equals_one_long_pass():
 
 def fit(text, seed=0, **recipe):
     recipe = TrainConfig(**{"steps": 5, "batch_size": 4, "segment": 8, "warmup": 2} | recipe)
-    return train_model(Architecture("sf"), SMALL, recipe, text, 9, seed, CPU)
+    with scratch_workspace() as workspace:
+        batches, bar = Batches(text, recipe, seed), Bar("", None)
+        return train_model(Architecture("sf"), SMALL, 9, batches, CPU, workspace, bar)
 
 
 def test_one_seed_gives_one_result():
@@ -75,7 +86,9 @@ def test_one_seed_gives_one_result():
 
 def test_a_trained_model_continues_its_text():
     trained = fit(np.tile([1, 2, 1, 3, 4], 99), steps=150, lr=0.02).model
-    sampled = continue_tokens(trained, torch.tensor([4, 1, 2]), Span(8, 0, True), 0, temperature=0)
+    sampled = continue_tokens(
+        Stream(trained, Span(8, 0, True)), torch.tensor([4, 1, 2]), 0, temperature=0
+    )
     assert list(islice(sampled, 20)) == [1, 3, 4, 1, 2] * 4
 
 
@@ -90,7 +103,7 @@ def test_clipping_bounds_the_step():
         batch_size=2, segment=8, optimizer="sgd", lr=1, warmup=0, weight_decay=0, clip=0.01
     )
     before = torch.nn.utils.parameters_to_vector(network.parameters())
-    Trainer(network, recipe, Batches(TEXT, recipe, 0)).step()
+    Trainer(network, Batches(TEXT, recipe, 0)).step()
     after = torch.nn.utils.parameters_to_vector(network.parameters())
     assert (after - before).norm().item() == pytest.approx(0.01, 1e-3)
 
@@ -100,7 +113,6 @@ def test_clipping_bounds_the_step():
     [
         (1, None, 1, [2, 4, 1, 3]),
         (0.5, None, 1, [4, 16, 1, 9]),
-        (0, None, 1, [0, 1, 0, 0]),
         (1e-300, None, 1, [0, 1, 0, 0]),
         (1, 2, 1, [0, 4, 0, 3]),
         (1, 99, 0.75, [2, 4, 0, 3]),
@@ -134,5 +146,7 @@ def test_the_timer_drops_the_warm_up_and_waits_for_the_device(monkeypatch):
 
 
 def test_timing_starts_with_a_full_memory():
-    segments = Segments(model(), Lengths(batch_size=2, segment=4, memory=10), cached=False)
-    assert segments.memory.inputs[0].shape == (2, 10, 16)
+    segments = Segments(
+        model(), Lengths(batch_size=2, segment=4, memory=10), Inference(cached=False)
+    )
+    assert segments.stream.memory.inputs[0].shape == (2, 10, 16)

@@ -58,7 +58,16 @@ def test_every_command_answers_in_json_and_in_words(run, words, keys, printed):
         (["search", "--data", "missing.txt"], "missing.txt"),
         (["search", "--seeds", "0"], "one seed"),
         (["train", "sf", "--out", "MODEL"], "--overwrite"),
-        (["export", "MODEL"], "needs one of 'search'"),
+        (["export", "MODEL", "--budget", "0.5"], "needs one of 'search'"),
+        (["export", "SEARCH", "--format", "onnx"], "needs a trained model"),
+        (["export", "MODEL", "--format", "onnx", "--out", "model.pt"], "end in .onnx"),
+        (["eval", "MODEL", "--precision", "fp8"], "eval.precision"),
+        (["profile", "sf", "--no-cache", "--precision", "int8"], "no int8"),
+        (["profile", "sf", "--contexts", "8,many"], "whole numbers"),
+        (["profile", "sf", "--contexts", "0"], "1 or more"),
+        (["profile", "sf", "--contexts", "1000000000000", *SMOKE], "needs about"),
+        (["train", "sf", "--resume"], "--out"),
+        (["train", "sf", "--set", "train.accumulation=17"], "cannot exceed"),
         (["export", "SEARCH", "--format", "jsn"], "Did you mean 'json'"),
         (["plot", "SEARCH", "--out", "map.gif"], ".svg"),
         (["eval", "SEARCH"], "needs one of 'train'"),
@@ -85,9 +94,33 @@ def test_a_moved_model_scores_the_same_in_a_new_process(trained, tmp_path):
     assert result["perplexity"] == pytest.approx(math.exp(result["loss"]))
 
 
-def test_help_does_not_load_pytorch():
-    code = "import sys, parsearch.nas.cli; sys.exit('torch' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+def test_help_export_and_mistakes_load_no_slow_library(searched, trained, tmp_path):
+    search, model = str(searched[0]), str(trained[0])
+    commands = [
+        (0, ["--help"]),
+        (0, ["blocks"]),
+        (0, ["export", search, "--budget", "0.9", "--format", "yaml"]),
+        (0, ["export", model, "--format", "x-transformers"]),
+        (2, ["search", "--set", "search.blocks=sq"]),
+        (2, ["search", "--data", "missing.txt"]),
+        (2, ["search", "--device", "gpu"]),
+        (2, ["train", "(sf)x"]),
+        (2, ["train", "sf", "--out", model]),
+        (2, ["compare", "sf", "--add", "ful"]),
+        (2, ["eval", model, "--split", "tset"]),
+        (2, ["generate", model, "--prompt", ""]),
+        (2, ["profile", "sf", "--out", "sweep.gif"]),
+        (2, ["plot", search, "--out", "map.gif"]),
+        (2, ["import", "none.pt"]),
+    ]
+    code = f"""
+import sys
+from parsearch.nas.cli import app
+for status, words in {commands}:
+    assert (app(words, standalone_mode=False) or 0) == status, words
+    assert not {{"torch", "matplotlib", "pandas"}} & set(sys.modules), words
+"""
+    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
 
 
 def test_a_model_that_is_not_the_runs_own_is_refused(trained, tmp_path):

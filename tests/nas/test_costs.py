@@ -63,8 +63,8 @@ def test_the_latency_table_recovers_known_prices_on_a_drifting_machine(monkeypat
     clock, calls = [0.0], [0]
 
     def pretend(segments):
-        blocks = [slot.blocks[0].letter for slot in segments.route]
-        pairs = zip(blocks, scores_wanted(segments.route), strict=True)
+        blocks = [slot.blocks[0].letter for slot in segments.stream.route]
+        pairs = zip(blocks, scores_wanted(segments.stream.route), strict=True)
         ms = 5 + sum({"s": 3 + wanted, "f": 2, "r": 4.5}[letter] for letter, wanted in pairs)
         calls[0] += 1
         clock[0] += ms / 1000 * (1 + calls[0] / 2000)

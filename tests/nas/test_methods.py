@@ -6,8 +6,10 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.utils.flop_counter import FlopCounterMode
 
 from parsearch import nas
+from parsearch.evaluate.workspace import Workspace
 from parsearch.nas.budgets import search_space
 from parsearch.nas.config import PhaseConfig
 from parsearch.nas.costs import CostTable
@@ -15,6 +17,7 @@ from parsearch.nas.mixture import expected_ticks
 from parsearch.nas.phases import ARCHITECTURE, WARM_UP, WEIGHTS, plan
 from parsearch.nas.race import Entrant, race, rounds
 from parsearch.nas.searcher import Searcher
+from parsearch.nas.tasks import Shop
 from parsearch.search_spaces import Architecture
 
 TABLE = CostTable(
@@ -24,12 +27,18 @@ NOISE = np.random.default_rng(0).integers(8, size=2000)
 methods = pytest.mark.parametrize("method", ["par", "race"])
 
 
-def searcher(method, text=NOISE, seed=0, **overrides):
-    settings = {"search.method": method, "search.slots": 4, "search.judging_batches": 2}
-    config = nas.load_config(
-        "smoke", settings | {k.replace("__", "."): v for k, v in overrides.items()}
-    )
-    return Searcher(config, search_space(TABLE, config.search), text, 8, seed, torch.device("cpu"))
+@pytest.fixture
+def searcher(tmp_path_factory):
+    def build(method, text=NOISE, seed=0, **overrides):
+        settings = {"search.method": method, "search.slots": 4, "search.judging_batches": 2}
+        config = nas.load_config(
+            "smoke", settings | {k.replace("__", "."): v for k, v in overrides.items()}
+        )
+        workspace = Workspace(tmp_path_factory.mktemp("search"))
+        shop = Shop(config, {"train": text}, 8, torch.device("cpu"), workspace)
+        return Searcher(shop, search_space(TABLE, config.search), seed)
+
+    return build
 
 
 @given(st.integers(2, 500), st.floats(0, 0.99), st.integers(1, 30), st.floats(0.01, 1))
@@ -46,7 +55,7 @@ def test_the_papers_plan():
 
 @methods
 @pytest.mark.parametrize("positions", ["rotary", "relative"])
-def test_each_phase_leaves_the_others_parameters_bit_identical(method, positions):
+def test_each_phase_leaves_the_others_parameters_bit_identical(searcher, method, positions):
     search = searcher(method, train__weight_decay=0.1, train__memory=8, model__positions=positions)
 
     def snapshot():
@@ -55,20 +64,20 @@ def test_each_phase_leaves_the_others_parameters_bit_identical(method, positions
 
     for phase in [WARM_UP, ARCHITECTURE, WEIGHTS, ARCHITECTURE, WEIGHTS]:
         before = snapshot()
-        search.alternation.step(phase)
+        search.alternation.update(phase)
         unchanged = list(map(torch.equal, before, snapshot()))
         assert unchanged == [phase == ARCHITECTURE, phase != ARCHITECTURE]
         assert all(parameter.grad is None for parameter in search.supernet.parameters())
 
 
-def test_the_phases_read_disjoint_text():
+def test_the_phases_read_disjoint_text(searcher):
     search = searcher("par", np.arange(1000))
     assert search.fitted.tokens.tolist() == list(range(800))
     assert search.held_out.tokens.tolist() == list(range(800, 1000))
 
 
 @methods
-def test_one_seed_gives_one_result(method):
+def test_one_seed_gives_one_result(searcher, method):
     first, again, other = (
         searcher(method, seed=seed, model__dropout=0.1, search__budget=0.8).run() | {"times": 0}
         for seed in (0, 0, 1)
@@ -78,7 +87,7 @@ def test_one_seed_gives_one_result(method):
 
 
 @methods
-def test_attention_is_kept_where_the_task_needs_it(method):
+def test_attention_is_kept_where_the_task_needs_it(searcher, method):
     # A random token, a separator, that token's twin, another separator.
     runs = [[token, 6, token + 3, 7] for token in np.random.default_rng(0).integers(3, size=500)]
     result = searcher(
@@ -98,7 +107,7 @@ def test_attention_is_kept_where_the_task_needs_it(method):
     assert result["supernet_loss"]["discrete"] < blind - 0.1
 
 
-def test_the_temperature_anneals_and_logits_wait_for_the_warm_up():
+def test_the_temperature_anneals_and_logits_wait_for_the_warm_up(searcher):
     search = searcher(
         "par", search__steps=41, search__par__stable=None, search__par__temperature=[4, 1]
     )
@@ -108,7 +117,7 @@ def test_the_temperature_anneals_and_logits_wait_for_the_warm_up():
     assert moved.index(True) == [entry["phase"] for entry in search.metrics].index(ARCHITECTURE)
 
 
-def test_convergence_needs_three_quarters_of_one_phase():
+def test_convergence_needs_three_quarters_of_one_phase(searcher):
     method = searcher("par").method
     assert [method.converged(8, k) for k in range(8)] == [False] * 6 + [True] * 2
     assert not any(method.converged(8, k) for k in range(5))  # The phase before does not count.
@@ -116,13 +125,13 @@ def test_convergence_needs_three_quarters_of_one_phase():
     assert not any(method.converged(8, k) for k in range(5, 8))
 
 
-def test_a_converged_search_stops():
+def test_a_converged_search_stops(searcher):
     result = searcher("par", search__steps=100, search__par__stable=0.2).run()
     assert result["converged"]
     assert result["steps"] < 100
 
 
-def test_the_latency_loss_prefers_cheap_blocks():
+def test_the_latency_loss_prefers_cheap_blocks(searcher):
     settings = {"search__par__stable": None, "search__par__share": 1, "search__par__lr": 0.1}
     plain, thrifty = (
         searcher("par", search__par__latency_loss=on, **settings).run() for on in (False, True)
@@ -130,7 +139,7 @@ def test_the_latency_loss_prefers_cheap_blocks():
     assert np.mean(thrifty["probabilities"], 0)[2] > np.mean(plain["probabilities"], 0)[2] + 0.1
 
 
-def test_expected_cost_is_the_mean_over_all_paths():
+def test_expected_cost_is_the_mean_over_all_paths(searcher):
     search, weights = searcher("par"), torch.rand(4, 4, generator=torch.Generator()).softmax(1)
     expected = sum(
         weights[range(4), path].prod() * TABLE.ticks(search.space.architecture(path))
@@ -140,7 +149,7 @@ def test_expected_cost_is_the_mean_over_all_paths():
 
 
 @methods
-def test_nothing_recommended_or_raced_exceeds_the_budget(method):
+def test_nothing_recommended_or_raced_exceeds_the_budget(searcher, method):
     result = searcher(method, search__budget=0.55).run()
     assert all(entry["cost"] <= 0.55 for entry in [result, *result["race"]])
     assert (method == "race") == any("interleaved" in entry["origin"] for entry in result["race"])
@@ -149,23 +158,41 @@ def test_nothing_recommended_or_raced_exceeds_the_budget(method):
 def test_halving():
     assert rounds(9, 10) == [(9, 10), (4, 20), (2, 40)]
     assert rounds(1, 10) == []
-    search = searcher("race")
-    # Judged by depth, with scores that flip in the last round; one entrant diverges.
-    scripted = {1: [float("nan")], 2: [3], 3: [1, 9], 4: [2, 5]}
-    entrants = [Entrant((1,) * depth, "") for depth in scripted]
+    # The scores flip in the last round; one entrant diverges.
+    scripted, retired = {1: [None], 2: [3], 3: [1, 9], 4: [2, 5]}, []
     order = race(
-        entrants, search.supernet, search.fitted, 2, lambda net: scripted[len(net.blocks)].pop(0)
+        [Entrant((name,), "") for name in scripted],
+        2,
+        lambda running, steps: [scripted[entrant.path[0]].pop(0) for entrant in running],
+        retired.append,
     )
-    assert [(len(e.path), e.steps) for e in order] == [(4, 4), (3, 4), (2, 2), (1, 2)]
+    assert [(*e.path, e.steps) for e in order] == [(4, 4), (3, 4), (2, 2), (1, 2)]
+    assert retired == order[:0:-1]
+
+
+def test_an_entrant_that_diverges_loses_and_the_race_goes_on(searcher):
+    recipe = {"optimizer": "adamw", "lr": 0.01}
+    result = searcher("race", train__optimizer="sgd", train__lr=1e30, search__recipe=recipe).run()
+    assert {entry["losses"][0] for entry in result["race"]} == {None}
+
+
+def test_architecture_steps_compute_no_gradient_for_weights(searcher):
+    def flops(phase):
+        with FlopCounterMode(display=False) as counter:
+            searcher("par", search__blocks="fi").alternation.update(phase)
+        return counter.get_total_flops()
+
+    # Of a layer's three products, one gives its weights' gradient. The first needs no input's.
+    assert 0.55 < flops(ARCHITECTURE) / flops(WEIGHTS) < 2 / 3
 
 
 @methods
-def test_no_tensors_pile_up(method):
+def test_no_tensors_pile_up(searcher, method):
     search = searcher(method, train__memory=8)
 
     def tensors_after(steps):
         for step in range(steps):
-            search.alternation.step(ARCHITECTURE if step % 2 else WEIGHTS)
+            search.alternation.update(ARCHITECTURE if step % 2 else WEIGHTS)
         return sum(type(thing) is torch.Tensor for thing in gc.get_objects())
 
     assert tensors_after(60) + 20 > tensors_after(40)

@@ -1,4 +1,5 @@
 from itertools import product
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -45,6 +46,21 @@ def test_a_soft_slot_hands_on_the_same_mixture_of_scores():
     expected = supernet.final_norm(supernet.grid[1][3](x, context))
     weights = torch.tensor([[0.3, 0.7, 0, 0, 0], [0, 0, 0, 1, 0]])
     torch.testing.assert_close(supernet.hidden(TOKENS, route=supernet.mixture(weights)), expected)
+
+
+@pytest.mark.parametrize("positions", ["rotary", "relative"])
+def test_attention_in_one_slot_shares_its_norm_and_projection(positions):
+    supernet, calls = build(2, positions=positions), []
+    for part in supernet.grid[1][0].norm, supernet.grid[1][0].qkv:
+        part.register_forward_hook(lambda part, *_: calls.append(part))
+    route = supernet.mixture(torch.rand(2, 5).softmax(1))
+    shared = supernet.loss(TOKENS, TOKENS, route=route).sum()
+    assert len(calls) == 2
+    with patch.object(Context, "once", lambda context, key, compute: compute()):
+        apart = supernet.loss(TOKENS, TOKENS, route=route).sum()
+    assert len(calls) == 2 + 6
+    gradients = [torch.autograd.grad(loss, supernet.weights()) for loss in (shared, apart)]
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
 
 
 def test_a_single_path_computes_no_other_block():

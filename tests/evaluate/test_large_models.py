@@ -1,0 +1,144 @@
+"""The settings that change how a step is computed, and not what."""
+
+import shutil
+
+import numpy as np
+import pytest
+import torch
+
+from parsearch.evaluate import compiling, machine
+from parsearch.evaluate.batches import Batches
+from parsearch.evaluate.config import TrainConfig
+from parsearch.evaluate.footprint import model_footprint
+from parsearch.evaluate.profiling import TensorBytes
+from parsearch.evaluate.trainer import Trainer
+from parsearch.search_spaces import Architecture
+from parsearch.supernet import Model, ModelConfig
+
+TEXT = np.random.default_rng(0).integers(30, size=20_000)
+cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=cuda)])
+
+
+def trainer(model=None, architecture="sfrf", device="cpu", **recipe):
+    torch.manual_seed(0)
+    recipe = {"batch_size": 5, "segment": 8, "memory": 6, "optimizer": "sgd", "lr": 0.3} | recipe
+    network = Model(architecture, ModelConfig(**{"d_model": 16} | (model or {})), 30).to(device)
+    return Trainer(network, Batches(TEXT, TrainConfig(warmup=0, **recipe), 0))
+
+
+def steps(trainer, count=4):
+    losses = torch.stack([trainer.step() for _ in range(count)])
+    return losses, torch.nn.utils.parameters_to_vector(trainer.weights)
+
+
+def peak(**settings):
+    with TensorBytes() as tensors:
+        steps(trainer(**settings), 2)
+    return tensors.peak
+
+
+@pytest.mark.parametrize("pieces", [2, 5])
+def test_accumulation_gives_the_whole_batchs_step(pieces):
+    torch.testing.assert_close(steps(trainer(accumulation=pieces)), steps(trainer()))
+
+
+@devices
+@pytest.mark.parametrize("positions", ["rotary", "relative"])
+def test_activation_checkpointing_changes_nothing(device, positions):
+    model = {"positions": positions, "dropout": 0.2, "attention_dropout": 0.2}
+    found = steps(trainer(model, device=device, activation_checkpointing=True))
+    torch.testing.assert_close(found, steps(trainer(model, device=device)))
+
+
+@pytest.mark.parametrize("saving", [{"activation_checkpointing": True}, {"accumulation": 4}])
+@pytest.mark.parametrize("positions", ["rotary", "relative"])
+def test_memory_falls_and_the_estimate_follows(saving, positions):
+    model = {"d_model": 32, "positions": positions}
+    sizes = {"batch_size": 16, "segment": 64, "memory": 0, "optimizer": "adamw", "lr": 1e-3}
+    peaks = []
+    for recipe in sizes, sizes | saving:
+        peaks.append(peak(model=model, architecture="(sf)x8", **recipe))
+        given = Architecture("(sf)x8"), ModelConfig(**model), 30, TrainConfig(**recipe), 1
+        assert model_footprint(*given).total == pytest.approx(peaks[-1], rel=0.35)
+    assert peaks[1] < peaks[0] / 2
+
+
+@devices
+@pytest.mark.parametrize("precision", ["bfloat16", "float16"])
+def test_autocast_learns_nearly_the_same(device, precision):
+    model = {"positions": "relative", "cutoffs": [10], "div_val": 2}
+    losses, weights = steps(trainer(model, device=device, precision=precision, lr=0.05))
+    exact_losses, exact = steps(trainer(model, device=device, lr=0.05))
+    assert weights.dtype == torch.float32
+    assert 0 < (weights - exact).abs().max() < 0.01
+    torch.testing.assert_close(losses, exact_losses, atol=0.02, rtol=0)
+
+
+def test_float16_skips_a_step_whose_gradient_overflows():
+    training = trainer(precision="float16")
+    training.scaler = torch.amp.GradScaler("cpu", init_scale=2.0**40)
+    before = torch.nn.utils.parameters_to_vector(training.weights)
+    assert torch.equal(steps(training, 1)[1], before)
+    assert training.scaler.get_scale() == 2.0**39
+
+
+def test_a_step_never_waits_for_the_device(monkeypatch):
+    # A tensor on the meta device has no values, so whatever would wait for one raises an error.
+    scaler = torch.amp.GradScaler
+    monkeypatch.setattr(torch.amp, "GradScaler", lambda _, enabled: scaler("cpu", enabled=enabled))
+    model = {"cutoffs": [10, 20], "div_val": 2, "positions": "relative"}
+    training = trainer(model, device="meta", optimizer="lamb", clip=0)
+    assert steps(training, 2)[0].is_meta
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
+def test_compiled_steps_equal_eager_ones():
+    found = steps(trainer(architecture="sf", memory=0, compile=True))
+    expected = steps(trainer(architecture="sf", memory=0))
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_the_compiler_takes_the_blocks_whole(monkeypatch, checkpointing):
+    real = torch.compile
+    monkeypatch.setattr(torch, "compile", lambda f, **_: real(f, backend="eager", fullgraph=True))
+    found = steps(trainer(compile=True, activation_checkpointing=checkpointing), 2)
+    torch.testing.assert_close(found, steps(trainer(), 2))
+
+
+@pytest.mark.parametrize(
+    ("width", "length", "compiler", "expected"),
+    [
+        (64, 20_000, "g++", True),
+        (64, 1000, "g++", False),
+        (256, 20_000, "g++", False),
+        (64, 20_000, None, False),
+    ],
+)
+def test_compilation_is_on_by_default_only_where_it_pays(
+    monkeypatch, width, length, compiler, expected
+):
+    monkeypatch.setattr(shutil, "which", lambda name: compiler)
+    model = Model("f", ModelConfig(d_model=width), 3)
+    assert compiling.compiles(model, TrainConfig(steps=length)) == expected
+
+
+@pytest.mark.parametrize(
+    ("gpus", "mps", "rank", "expected"),
+    [
+        (2, True, None, "cuda"),
+        (2, False, "1", "cuda:1"),
+        (0, True, None, "mps"),
+        (0, True, "1", "cpu"),
+    ],
+)
+def test_the_automatic_device(monkeypatch, gpus, mps, rank, expected):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: gpus > 0)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    monkeypatch.setattr(torch.cuda, "set_device", lambda index: None)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: mps)
+    launch = {"RANK": "3", "LOCAL_RANK": rank, "WORLD_SIZE": "4", "MASTER_ADDR": "127.0.0.1"}
+    for name, value in launch.items() if rank else ():
+        monkeypatch.setenv(name, value)
+    assert str(machine.pick_device("auto")) == expected

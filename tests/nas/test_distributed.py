@@ -1,0 +1,125 @@
+"""Two real processes, started by torchrun on the loopback interface."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+import torch
+
+from parsearch import nas
+
+# Five rows, so that the ranks' shares differ. SGD, because Adam magnifies rounding.
+COMMON = {
+    "train": {"batch_size": 5, "memory": 8, "optimizer": "sgd", "lr": 0.1, "steps": 24},
+    "model": {"cutoffs": [20]},
+    "search": {"cost": "flops", "slots": 4, "judging_batches": 2, "race": {"entrants": 3}},
+    "eval.batch_size": 3,
+    "device": "cpu",
+}
+RUNS = {
+    "train": ("train", ["sfrf"], {"train.accumulation": 2}),
+    "race": ("search", [], {"search.budget": 0.7}),
+    "par": ("search", [], {"search.method": "par"}),
+    "compare": ("compare", [["sf"]], {}),
+}
+SCRIPT = """
+import json, os, sys
+from parsearch import nas
+from parsearch.nas.searcher import Searcher
+
+run, held = Searcher.run, []
+def watched(searcher):
+    result = run(searcher)
+    held.append([result["logits"], [weight.sum().item() for weight in searcher.supernet.weights()]])
+    return result
+Searcher.run = watched
+
+common, runs = json.loads(sys.argv[1])
+for name, (command, given, settings) in runs.items():
+    held.append(getattr(nas, command)(*given, "smoke", common | settings, out=name))
+json.dump(held, open(f"rank-{os.environ['RANK']}.json", "w"))
+"""
+
+
+def torchrun(*words, restarts=0):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    options = "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"
+    return [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        *options,
+        f"--max-restarts={restarts}",
+        *words,
+    ]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def loopback():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+        yield
+
+
+@pytest.fixture(scope="module")
+def spread(tmp_path_factory, loopback):
+    folder = tmp_path_factory.mktemp("ranks")
+    (folder / "script.py").write_text(SCRIPT)
+    subprocess.run(
+        torchrun("script.py", json.dumps([COMMON, RUNS])), cwd=folder, check=True, timeout=200
+    )
+    return folder
+
+
+def assert_nearly(found, expected):
+    if isinstance(expected, dict):
+        assert found.keys() == expected.keys()
+        # Adam's first step makes ties, so rounding decides the log's best string of the moment.
+        keys = [key for key in found if not (key == "architecture" and "phase" in found)]
+        found, expected = [found[key] for key in keys], [expected[key] for key in keys]
+    if isinstance(expected, list):
+        for pair in zip(found, expected, strict=True):
+            assert_nearly(*pair)
+    else:
+        assert abs(found - expected) < 3e-4 if isinstance(expected, float) else found == expected
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_two_ranks_match_one_process(name, spread, tmp_path, outcome):
+    command, given, settings = RUNS[name]
+    getattr(nas, command)(*given, "smoke", COMMON | settings, out=tmp_path / "alone")
+    assert json.loads((spread / name / "result.json").read_text())["ranks"] == 2
+    assert_nearly(outcome(spread / name), outcome(tmp_path / "alone"))
+
+
+def test_ranks_hold_identical_logits_and_return_one_result(spread):
+    first, second = (json.loads((spread / f"rank-{rank}.json").read_text()) for rank in (0, 1))
+    assert first == second
+    assert torch.tensor(first[1][0]).any()
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
+def test_torchrun_restarts_a_job_whose_rank_was_killed(tmp_path, outcome):
+    settings = COMMON | {"train.steps": 150, "checkpoint.every": 10}
+    (tmp_path / "config.yaml").write_text(json.dumps({"preset": "smoke"} | settings))
+    words = ["-m", "parsearch.nas", "train", "sf", "--config=config.yaml", "--json"]
+    command = torchrun(*words, "--out=run", "--resume", restarts=1)
+    job = subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE)
+    try:
+        while job.poll() is None and not list(tmp_path.glob("run/checkpoint/train.*")):
+            time.sleep(0.005)
+        ranks = {child.environ()["RANK"]: child for child in psutil.Process(job.pid).children()}
+        ranks["1"].kill()
+        result = json.loads(job.communicate(timeout=200)[0])
+    finally:
+        job.terminate()
+    assert (job.returncode, result["resumed"]) == (0, True)
+    nas.train("sf", "smoke", settings, out=tmp_path / "alone")
+    assert_nearly(outcome(tmp_path / "run"), outcome(tmp_path / "alone"))
