@@ -1,6 +1,7 @@
 """A team of processes, on torch.distributed."""
 
 import atexit
+import gc
 import json
 import os
 import time
@@ -72,8 +73,16 @@ def connect() -> Ranks:
         store = _attempt_store(store, rank, size)
         backend = "cpu:gloo,cuda:nccl" if on_gpus else "gloo"
         dist.init_process_group(backend, store=store, rank=rank, world_size=size)
-        atexit.register(dist.destroy_process_group)
+        atexit.register(_disconnect)
     return Ranks()
+
+
+def _disconnect() -> None:
+    """Gloo's threads must end while Python still runs, or they may abort a finished process."""
+    connect.cache_clear()
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    gc.collect()
 
 
 def _attempt_store(store: dist.Store, rank: int, size: int) -> dist.Store:
@@ -89,13 +98,13 @@ def _attempt_store(store: dist.Store, rank: int, size: int) -> dist.Store:
         store.add(f"parsearch/joined/{name}", 1)
     else:
         name = os.urandom(8).hex()
-        deadline = time.monotonic() + store.timeout.total_seconds()
+        deadline = time.monotonic() + dist.default_pg_timeout.total_seconds()
         while store.add(f"parsearch/joined/{name}", 0) < size - 1:
             for other in range(1, size):
                 store.set(
                     f"parsearch/answer/{store.get(f'parsearch/waiting/{other}').decode()}", name
                 )
             if time.monotonic() > deadline:
-                raise InputError(f"Not all {size} ranks have started after {store.timeout}.")
+                raise InputError(f"Not all {size} ranks have started.")
             time.sleep(0.02)
     return dist.PrefixStore(name, store)

@@ -80,10 +80,10 @@ def sample_loss(
     if network.training:
         network.eval()
     feed = Feed(batches, team)
-    losses = [
-        sum(
-            network.loss(p.tokens, p.targets, p.memory, route).mean() * p.share for p in feed.next()
-        )
-        for _ in range(min(count, batches.per_epoch))
-    ]
-    return team.sum(torch.stack(losses)).mean().item()
+    losses = torch.zeros(min(count, batches.per_epoch), device=network.device)
+    for loss in losses:
+        for piece in feed.next():
+            loss += (
+                network.loss(piece.tokens, piece.targets, piece.memory, route).mean() * piece.share
+            )
+    return team.sum(losses).mean().item()

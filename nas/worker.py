@@ -57,7 +57,9 @@ def _listen(inbox: "SimpleQueue[Message]") -> None:
 
 def _open_shop(setup: Message) -> Shop:
     config = Config.model_validate(setup["config"])
-    texts = {split: np.memmap(path, dtype, "r") for split, (path, dtype) in setup["texts"].items()}
+    texts: dict[str, np.ndarray] = {
+        split: np.memmap(path, dtype, "r") for split, (path, dtype) in setup["texts"].items()
+    }
     workspace = Workspace(
         Path(setup["folder"]), config.checkpoint.every, tensorboard=config.tensorboard
     )

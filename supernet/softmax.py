@@ -56,7 +56,7 @@ class _InSlabs(torch.autograd.Function):
         x, targets, total, *tables = ctx.saved_tensors
         to_x, x = precise(torch.zeros_like(x)), x.to(ctx.dtype)
         learns = any(ctx.needs_input_grad[4:])
-        to_tables = [torch.empty_like(table) for table in tables if learns]
+        to_tables: list[Any] = [torch.empty_like(table) if learns else None for table in tables]
         for k, part, column, inside in _slabs(tables, ctx.slab, targets):
             weight, bias = tables[k][part].to(ctx.dtype), tables[k + 1][part].to(ctx.dtype)
             error = precise(linear(x, weight, bias)).sub_(total[:, None]).exp_()
@@ -65,7 +65,7 @@ class _InSlabs(torch.autograd.Function):
             to_x += error @ weight
             if learns:
                 to_tables[k][part], to_tables[k + 1][part] = error.T @ x, error.sum(0)
-        return to_x, None, None, None, *(to_tables or [None] * len(tables))
+        return to_x, None, None, None, *to_tables
 
 
 def _slabs(

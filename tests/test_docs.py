@@ -3,8 +3,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
 from parsearch.nas.loading import KEYS, load_config
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -25,9 +23,11 @@ def test_the_example_config_loads(tmp_path):
     assert load_config(tmp_path / "mine.yaml").train.lr == 0.002
 
 
-@pytest.mark.parametrize("page", ["architectures.md", "commands.md"])
-def test_the_python_examples_run(page, tmp_path):
-    subprocess.run(
-        [sys.executable, "-c", "".join(examples(page, "python"))], cwd=tmp_path, check=True
-    )
-    assert (tmp_path / "runs" / "search-1" / "report.html").exists()
+def test_the_python_examples_run(tmp_path):
+    def code(page):
+        return "".join(examples(page, "python"))
+
+    export = 'nas.export("runs/train-1", format="onnx")\n'
+    script = code("commands.md") + export + code("export.md") + code("architectures.md")
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+    assert (tmp_path / "runs" / "search-2" / "report.html").exists()

@@ -45,7 +45,7 @@ def ranks(arguments: Namespace) -> Record:
             printed = subprocess.run(
                 [sys.executable, *launcher * (processes > 1), *words],
                 env=os.environ | {"OMP_NUM_THREADS": "1"},
-                capture_output=True,
+                stdout=subprocess.PIPE,
                 check=True,
             )
         return json.loads(printed.stdout)["seconds"]

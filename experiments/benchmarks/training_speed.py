@@ -54,7 +54,7 @@ def _rival_step(model: Any, batches: Batches, device: torch.device) -> Callable[
 
 def step(arguments: Namespace, settings: Record, rounds: int, compiled: bool = False) -> Record:
     config, device = nas.load_config(None, settings), arguments.device
-    architecture, seconds = Architecture("(sf)x6"), {}
+    architecture, seconds = Architecture("(sf)x6"), dict[str, float]()
 
     def build(seed: int) -> Calls:
         def ours(compile: bool) -> Callable[[], object]:
@@ -127,7 +127,7 @@ def workers(arguments: Namespace) -> Record:
                 given = settings | {"seed": seed, "workers": number}
                 result = nas.compare(["(sf)x6", "(sff)x4"], None, given, seeds=2, out=folder)
             seconds[name].append(result["seconds"])
-    ratios = np.divide(*seconds.values())
+    ratios = np.divide(seconds["one process"], seconds["side by side"])
     return {"seconds": seconds, "speed_up": np.median(ratios), "by_seed": ratios.tolist()}
 
 

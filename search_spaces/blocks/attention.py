@@ -103,7 +103,7 @@ class Attention(AttentionKind, Sublayer):
         torch.add(near[..., :1], mask[:, :far], out=scores[..., :far])
         query = self._for_content(query, context).flatten(0, 1)
         scores.flatten(0, 1).baddbmm_(query, key.flatten(0, 1).mT, alpha=self.scale)
-        return torch.softmax(scores, -1, out=scores) @ value  # type: ignore[call-overload]
+        return torch.softmax(scores, -1, out=scores) @ value
 
     def _for_content(self, query: Tensor, context: Context) -> Tensor:
         return query + context.placement.positions.content_bias[:, None]

@@ -29,7 +29,7 @@ class TriangleAttention(torch.autograd.Function):
         output, kept = query.new_empty(batch, length, heads, width).transpose(1, 2), []
         for band, seen in _bands(length):
             scores = mask[band, seen].baddbmm(query[:, band], key[:, seen].mT, alpha=width**-0.5)
-            kept.append(torch.softmax(scores, -1, out=scores))  # type: ignore[call-overload]
+            kept.append(torch.softmax(scores, -1, out=scores))
             output[:, :, band] = (scores @ value[:, seen]).unflatten(0, (batch, heads))
         ctx.save_for_backward(query, key, value, *kept)
         return output

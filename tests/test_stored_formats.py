@@ -1,0 +1,50 @@
+"""What a release has stored must open, whole, in every later one."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from parsearch import nas
+
+FIXTURES = Path(__file__).with_name("fixtures")
+
+
+@pytest.fixture(params=sorted(path.name for path in FIXTURES.glob("version-*")))
+def stored(request, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FIXTURES / request.param, tmp_path / "stored"))
+    return lambda name: json.loads(Path(name, "result.json").read_text())
+
+
+def test_a_trained_model(stored):
+    assert nas.evaluate("train", split="valid")["loss"] == pytest.approx(
+        stored("train")["loss"], abs=1e-5
+    )
+    assert len(nas.generate("train", "1+", tokens=5)["text"]) == 7
+
+
+def test_a_search(stored):
+    assert nas.export("search")["cost"] == stored("search")["cost"]
+    assert nas.export("search", budget=0.8)["cost"] <= 0.8
+    assert len(nas.plot("search")["files"]) == 3
+
+
+def test_a_cost_table(stored):
+    result = nas.search("search", {"search.cost": "latency"}, costs="costs.json", out="new")
+    assert result["table_check"] == json.loads(Path("costs.json").read_text())["check"]
+
+
+@pytest.mark.parametrize(
+    ("name", "given", "options", "figures"),
+    [
+        ("train", ["sfr"], {}, lambda result: result["loss"]),
+        ("search", [], {}, lambda result: [entry["losses"][0] for entry in result["race"]]),
+        ("compare", [["sf", "f"]], {"seeds": 1}, lambda r: [row["loss"] for row in r["results"]]),
+    ],
+)
+def test_an_unfinished_run_ends_as_the_finished_one_did(stored, name, given, options, figures):
+    result = getattr(nas, name)(*given, **options, out=f"unfinished-{name}", resume=True)
+    np.testing.assert_allclose(figures(result), figures(stored(name)), atol=1e-4)
+    assert not any("damaged" in warning for warning in result["warnings"])
