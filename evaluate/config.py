@@ -29,6 +29,13 @@ class TrainConfig(Settings):
     compile: Literal["auto"] | bool = "auto"
 
 
+class HealConfig(Settings):
+    steps: int = Field(default=0, ge=0)
+    batch_size: int = Field(default=2, ge=1)  # windows
+    lr: float = Field(default=1e-3, gt=0)
+    rank: int = Field(default=8, ge=1, le=1024)  # of the change to each matrix
+
+
 class CheckpointConfig(Settings):
     every: int = Field(default=500, ge=0)  # steps; with 0, only at the end and on a signal
 

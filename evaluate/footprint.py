@@ -26,6 +26,10 @@ class Footprint:
     weights: int  # in training, with their gradients and the optimizer's state
     working: int  # activations, memory and caches
     advice: str  # how to lower `working`
+    smaller: str = (  # how to lower `weights`
+        "Lower model.d_model, model.d_inner, the number of blocks (search.slots) or "
+        "data.max_vocabulary, or narrow rare words with model.cutoffs and model.div_val."
+    )
 
     @property
     def total(self) -> int:
@@ -35,12 +39,7 @@ class Footprint:
         """`processes` are those that share the device's memory."""
         if self.total <= (free := available_bytes(device) // processes):
             return
-        advice = self.advice
-        if self.weights > free:
-            advice = (
-                "Lower model.d_model, model.d_inner, the number of blocks (search.slots) or "
-                "data.max_vocabulary, or narrow rare words with model.cutoffs and model.div_val."
-            )
+        advice = self.smaller if self.weights > free else self.advice
         raise InputError(
             f"{what} needs about {describe_bytes(self.total)}, and {describe_bytes(free)} are free "
             f"on {device}: {describe_bytes(self.weights)} for the weights and what goes with them, "

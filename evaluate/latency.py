@@ -119,12 +119,12 @@ def time_models(
         return time_in_turn(calls, repeats, prepared[0].device, bar.advance)
 
 
-def noise_warnings(spread: float) -> list[str]:
+def noise_warnings(spread: float, setting: str = "profile.repeats") -> list[str]:
     if spread <= _NOISY_SPREAD:
         return []
     return [
         f"The machine is noisy: the middle half of the timings spans {spread:.0%} of the median. "
-        "Close other programs, or raise profile.repeats."
+        f"Close other programs, or raise {setting}."
     ]
 
 

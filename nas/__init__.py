@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from .commands.exporting import export, plot
     from .commands.inspection import blocks, measure_costs, prepare_data, profile, show
     from .commands.models import evaluate, generate, import_checkpoint
+    from .commands.pruning import load_pruned, prune
     from .commands.training import compare, search, train
     from .config import Config
     from .loading import load_config
@@ -29,10 +30,12 @@ __all__ = [
     "import_checkpoint",
     "load_config",
     "load_model",
+    "load_pruned",
     "measure_costs",
     "plot",
     "prepare_data",
     "profile",
+    "prune",
     "search",
     "show",
     "show_progress",
@@ -47,6 +50,7 @@ __getattr__ = on_first_use(
         ".commands.exporting": ["export", "plot"],
         ".commands.inspection": ["blocks", "measure_costs", "prepare_data", "profile", "show"],
         ".commands.models": ["evaluate", "generate", "import_checkpoint"],
+        ".commands.pruning": ["load_pruned", "prune"],
         ".commands.training": ["compare", "search", "train"],
         ".config": ["Config"],
         ".loading": ["load_config"],

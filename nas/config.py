@@ -5,7 +5,14 @@ from typing import Any, Literal
 
 from pydantic import Field, PositiveFloat, field_validator, model_validator
 
-from ..evaluate.config import CheckpointConfig, EvalConfig, Lengths, ProfileConfig, TrainConfig
+from ..evaluate.config import (
+    CheckpointConfig,
+    EvalConfig,
+    HealConfig,
+    Lengths,
+    ProfileConfig,
+    TrainConfig,
+)
 from ..evaluate.data import DataConfig
 from ..search_spaces import Architecture
 from ..search_spaces.parser import MAX_BLOCKS, parse_blocks
@@ -108,6 +115,19 @@ class SearchConfig(Settings):
         return self
 
 
+class PruneConfig(Settings):
+    """For pretrained models. The budget and what it counts are `search.budget` and `search.cost`."""
+
+    method: Literal["gates", "greedy", "cosine", "last"] = "gates"
+    drop_attention: int | None = Field(default=None, ge=1)  # in place of a budget
+    window: int = Field(default=128, ge=4)  # tokens
+    windows: int = Field(default=8, ge=1)  # that judge a choice
+    steps: int | None = Field(default=None, ge=1)  # of the gates
+    scored_windows: int = Field(default=64, ge=1)
+    repeats: int = Field(default=10, ge=3)  # timed rounds
+    heal: HealConfig = HealConfig()
+
+
 class Config(Settings):
     seed: int = Field(default=0, ge=0, lt=2**32)
     device: str = "auto"
@@ -119,6 +139,7 @@ class Config(Settings):
     eval: EvalConfig = EvalConfig()
     profile: ProfileConfig = ProfileConfig()
     search: SearchConfig = SearchConfig()
+    prune: PruneConfig = PruneConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
 
     @property

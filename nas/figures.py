@@ -30,6 +30,19 @@ def search_figures(result: Record, metrics: Sequence[Record]) -> dict[str, Figur
     }
 
 
+def pruning_figures(result: Record, metrics: Sequence[Record]) -> dict[str, Figure]:
+    drawn = {"heatmap": heatmap(result)}
+    if gating := [entry for entry in metrics if "probabilities" in entry]:
+        drawn["evolution"] = evolution(result, gating)
+    if healing := [entry for entry in metrics if entry["phase"] == "healing"]:
+        drawn["healing"] = _figure(8, 3.4)
+        axes = drawn["healing"].subplots()
+        axes.plot(*zip(*((e["step"], e["loss"]) for e in healing), strict=True), color=_BLUE)
+        axes.set(xlabel="step", ylabel="divergence from the original, nats", ylim=(0, None))
+        _open_frame(axes)
+    return drawn
+
+
 def heatmap(result: Record) -> Figure:
     probabilities = np.array(result["probabilities"]).T
     kinds, slots = probabilities.shape

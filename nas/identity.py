@@ -17,7 +17,7 @@ FORMAT_VERSION = 1
 # are free too, because the tokens themselves are compared.
 _FREE = "device", "workers", "tensorboard", "checkpoint.", "data.", "eval.cuda_graphs"
 _FREE_IN_RECIPES = "accumulation", "activation_checkpointing", "compile"
-_UNUSED_IN_TRAINING = "search.", "profile."
+_UNUSED_IN_TRAINING = "search.", "profile.", "prune."
 
 
 class Identity(Settings):

@@ -38,10 +38,23 @@ _FILES = (
     "tradeoff.png",
     "report.html",
 )
+# What a pruned model adds, as far as transformers' own choice of files can be foreseen.
+_MODEL_FILES = (
+    "README.md",
+    "config.json",
+    "generation_config.json",
+    "modeling_pruned.py",
+    "model.safetensors.index.json",
+    "model-*-of-*.safetensors",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "chat_template.jinja",
+    "healing.png",
+)
 _SETUP = ("setup-*.json",)
 _PROGRESS = tuple(
     f"{name}.{kind}"
-    for name in ("train.[0-9]*", "search-[0-9]*", "race-[0-9]*", "training-[0-9]*")
+    for name in ("train.[0-9]*", "search-[0-9]*", "race-[0-9]*", "training-[0-9]*", "prune-*")
     for kind in ("json", "safetensors")
 )
 _FULL = errno.ENOSPC, errno.EFBIG, getattr(errno, "EDQUOT", errno.ENOSPC)
@@ -97,8 +110,8 @@ class NewRun:
 
     def publishing(self, config: Config, metrics: Iterable[Mapping[str, Any]] = ()) -> None:
         """Make way for this run's results. For the first rank alone, as is `finish`."""
-        for name in _FILES:
-            (self.folder / name).unlink(missing_ok=True)
+        for path in _results_in(self.folder, self.kind):
+            path.unlink()
         save_config(config, self.folder / "config.yaml")
         write_lines(self.folder / "metrics.jsonl", metrics)
 
@@ -140,7 +153,7 @@ def new_run(
 
         def reserve() -> tuple[str, bool]:
             folder = stack.enter_context(_locked(kind, out))
-            return str(folder), _resumes(folder, overwrite, resume)
+            return str(folder), _resumes(folder, kind, overwrite, resume)
 
         name, resumes = team.lead(reserve)
         run = NewRun(Path(name), kind, team, resumes)
@@ -157,7 +170,15 @@ def new_run(
             raise
 
 
-def _resumes(folder: Path, overwrite: bool, resume: bool) -> bool:
+def _results_in(folder: Path, kind: str) -> list[Path]:
+    """The files that a run of `kind` would replace, result.json first."""
+    with suppress(InputError):
+        kind = Run.open(folder, "prune").result["kind"]
+    names = _FILES + _MODEL_FILES * (kind == "prune")
+    return [path for name in names for path in folder.glob(name)]
+
+
+def _resumes(folder: Path, kind: str, overwrite: bool, resume: bool) -> bool:
     """Whether to go on with the run in `folder`. Refuses to replace one unasked."""
     if overwrite and not resume:
         return False
@@ -170,7 +191,7 @@ def _resumes(folder: Path, overwrite: bool, resume: bool) -> bool:
             )
         if resume and not (finished and overwrite):
             return True
-    taken = [name for name in _FILES if (folder / name).exists()]
+    taken = [path.name for path in _results_in(folder, kind)]
     if taken and not overwrite:
         what = "a finished run" if "result.json" in taken else f"a {taken[0]}"
         raise InputError(

@@ -12,13 +12,14 @@ from . import figures
 from .config import Config
 from .costs import CostTable
 from .runs import Result, Run
-from .tables import Table, comparison_table, cost_table, search_tables
+from .tables import Table, comparison_table, cost_table, pruning_tables, search_tables
 
 _TITLES = {
     "tradeoff": "Loss against latency",
     "heatmap": "Which block each slot prefers",
     "evolution": "How the probabilities moved",
     "curves": "Loss and temperature",
+    "healing": "Healing",
 }
 
 
@@ -29,6 +30,16 @@ def write_search(
     pictures = {name: figures.render(figure) for name, figure in drawn.items()}
     tables = [*search_tables(result), cost_table(table.model_dump())]
     kicker = f"Recommended for {config.data.source}"
+    _write(folder, kicker, result["architecture"], result, config, pictures, tables)
+
+
+def write_pruning(
+    folder: Path, result: Result, config: Config, metrics: Sequence[Result], table: CostTable
+) -> None:
+    drawn = figures.pruning_figures(result, metrics)
+    pictures = {name: figures.render(figure) for name, figure in drawn.items()}
+    tables = [*pruning_tables(result), cost_table(table.model_dump())]
+    kicker = f"{result['model']}, pruned on {config.data.source}"
     _write(folder, kicker, result["architecture"], result, config, pictures, tables)
 
 

@@ -35,7 +35,10 @@ class _TooFineError(Exception):
 
 
 class Space:
-    """A path's probability is proportional to exp(the sum of its logits)."""
+    """A path's probability is proportional to exp(the sum of its logits).
+
+    `menu` (slots, candidates) says what each slot may hold, and `floor` the ticks to reach at least.
+    """
 
     def __init__(
         self,
@@ -44,9 +47,13 @@ class Space:
         table: CostTable,
         limit: int | None,
         packed: bool = True,
+        menu: np.ndarray | None = None,
+        floor: int = 0,
     ) -> None:
         self.candidates, self.slots, self.packed = tuple(candidates), slots, packed
         self.table, self.limit = table, limit
+        self.menu = np.ones((slots, len(candidates)), bool) if menu is None else menu
+        self.floor = floor
         self._skips = [k for k, spec in enumerate(candidates) if spec.kind.skips]
         if limit is not None and limit < (least := self._least_ticks()):
             raise OverBudgetError(least)
@@ -156,6 +163,9 @@ class Space:
         layers = []
         for slot in range(self.slots):
             targets, allowed = self._follow(nodes, may_end=slot > 0)
+            allowed &= self.menu[slot]
+            if self.floor and slot == self.slots - 1:
+                allowed &= targets[..., 0] * self.grain >= self.floor - self.table.base
             nodes, index = np.unique(targets[allowed], axis=0, return_inverse=True)
             if len(nodes) > _MOST_NODES and self.grain == 1 and (self.limit or 0) > _COARSE_TICKS:
                 raise _TooFineError

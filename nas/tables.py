@@ -145,6 +145,21 @@ def search_tables(result: Record) -> list[Table]:
     return [make(result) for key, make in parts if result.get(key)]
 
 
+def pruning_tables(result: Record) -> list[Table]:
+    rows = [
+        [
+            " ".join(map(str, entry["empty"])),
+            str(entry["windows"]),
+            "  ".join(f"{damage:.3f}" for damage in entry["damage"]),
+        ]
+        for entry in result["finalists"]
+    ]
+    note = "Damage is a blend of the rise in loss and the divergence from the original, in nats."
+    return [
+        Table("The race", ["empty slots", "windows", "damage after each round"], rows, note)
+    ] * bool(rows)
+
+
 def describe_lengths(lengths: Record) -> str:
     return "Batch {batch_size}, segment {segment}, memory {memory}.".format(**lengths)
 

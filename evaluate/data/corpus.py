@@ -52,6 +52,11 @@ class Corpus:
         """Whether the source itself says what is held out, by file names or a published layout."""
         return "valid" in self._source.files or self._source.layout is not None
 
+    @property
+    def splits(self) -> list[str]:
+        """Those of "train", "valid" and "test" that there are."""
+        return list(self._passages)
+
     def fingerprint(self, split: str) -> str:
         """A hash of the split's ids and of what they stand for."""
         return self._split(split).fingerprint

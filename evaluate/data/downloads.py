@@ -55,15 +55,17 @@ def download_corpus(name: str) -> Path:
 
 
 def download_tokenizer(name: str) -> Path:
-    """The tokenizer.json of hf:NAME, which the Hugging Face client keeps in its own cache."""
-    hub = require("huggingface_hub", "hub", f"The tokenizer {name}")
+    mend = "Check the name, or set data.tokenizer to the path of a copy of that file."
+    return download_file(name, "tokenizer.json", mend)
+
+
+def download_file(name: str, file: str, mend: str) -> Path:
+    """One file of a Hugging Face model, which that hub's client keeps in its own cache."""
+    hub = require("huggingface_hub", "hub", f"Fetching {name}")
     try:
-        return Path(hub.hf_hub_download(name.removeprefix(HUB_PREFIX), "tokenizer.json"))
+        return Path(hub.hf_hub_download(name.removeprefix(HUB_PREFIX), file))
     except Exception as error:
-        raise InputError(
-            f"Cannot fetch the tokenizer.json of {name}: {_reason(error)}. Check the name, or "
-            "set data.tokenizer to the path of a copy of that file."
-        ) from None
+        raise InputError(f"Cannot fetch the {file} of {name}: {_reason(error)}. {mend}") from None
 
 
 def _publish(finished: Path, folder: Path) -> None:

@@ -37,7 +37,14 @@ Resume = Annotated[bool, Option("--resume", help="Go on with the run in --out, i
 Precision = Annotated[str | None, Option(help="float32, bfloat16 or int8.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object and nothing else.")]
 
-_KEYS = {"data": "data.source", "budget": "search.budget", "precision": "eval.precision"}
+_KEYS = {
+    "data": "data.source",
+    "budget": "search.budget",
+    "precision": "eval.precision",
+    "method": "prune.method",
+    "drop": "prune.drop_attention",
+    "heal": "prune.heal.steps",
+}
 
 
 def numbers(text: str | None, option: str) -> list[int]:

@@ -7,6 +7,7 @@ from collections.abc import Collection
 from typer import echo
 
 from .. import tables
+from ..pruning.card import loading_lines
 from ..tables import Record, Table
 
 _DIAGRAM_WIDTH = 64
@@ -34,6 +35,12 @@ def compare(result: Record) -> None:
     _table(tables.comparison_table(result))
     _paragraphs(*result["verdict"])
     echo(f"\nReport: {result['out']}/report.html")
+
+
+def prune(result: Record) -> None:
+    echo(f"{result['architecture']}\n")
+    _paragraphs(*result["verdict"])
+    echo(f"\nReport: {result['out']}/report.html\n\n{loading_lines(result, result['out'])}")
 
 
 def profile(result: Record) -> None:

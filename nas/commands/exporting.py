@@ -117,12 +117,13 @@ def _solve(
 
 def plot(run: str | Path, *, out: str | Path | None = None) -> Result:
     """Draw the heatmap into `out`, and its evolution and the curves beside it."""
-    found = Run.open(run, "search")
+    found = Run.open(run, "search", "prune")
     first = found.folder / "heatmap.png" if out is None else Path(out)
     kind, files = picture_format(first), []
     from .. import figures  # matplotlib takes a second to load.
 
-    for name, figure in figures.search_figures(found.result, found.metrics()).items():
+    draw = figures.search_figures if found.result["kind"] == "search" else figures.pruning_figures
+    for name, figure in draw(found.result, found.metrics()).items():
         stem = name if out is None else f"{first.stem}-{name}"
         files.append(first if name == "heatmap" else first.with_stem(stem))
         figures.save(figures.render(figure, kind), files[-1])

@@ -1,10 +1,13 @@
 """What the jobs that write a run folder share."""
 
+import csv
+from pathlib import Path
+
 import torch
 
 from ...evaluate.data import Tokenizer
 from ...evaluate.data.extras import require
-from ...evaluate.files import atomic
+from ...evaluate.files import atomic, write_text
 from ...evaluate.footprint import Footprint, inference_footprint
 from ...evaluate.latency import Timing, random_models, time_models
 from ...evaluate.machine import hardware, versions
@@ -16,6 +19,7 @@ from ...supernet import Model
 from ...supernet.inference import require_precision
 from ...supernet.storage import write_network
 from ..config import Config
+from ..costs import CostTable
 from ..new_runs import NewRun
 from ..runs import Result
 
@@ -63,6 +67,19 @@ def save_model(run: NewRun, model: Model, tokenizer: Tokenizer) -> None:
     tokenizer.save(run.folder)
     with atomic(run.folder / "model.safetensors") as temporary:
         write_network(model, temporary, architecture=str(model.architecture))
+
+
+def save_choice(folder: Path, result: Result, table: CostTable) -> None:
+    """What every search leaves: its string, its probabilities and its prices."""
+    write_text(folder / "architecture.txt", result["architecture"] + "\n")
+    rows = [["slot", *(candidate["block"] for candidate in result["candidates"])]]
+    rows += [[slot, *row] for slot, row in enumerate(result["probabilities"], 1)]
+    with (
+        atomic(folder / "probabilities.csv") as path,
+        path.open("w", encoding="utf-8", newline="") as file,
+    ):
+        csv.writer(file, lineterminator="\n").writerows(rows)
+    table.save(folder / "costs.json")
 
 
 def provenance(run: NewRun, config: Config, device: torch.device) -> Result:

@@ -4,10 +4,8 @@ import time
 from collections import Counter
 from pathlib import Path
 
-import pandas as pd
-
 from ...evaluate.data import Corpus
-from ...evaluate.files import atomic, write_text
+from ...evaluate.files import atomic
 from ...evaluate.machine import pick_device
 from ...search_spaces import Architecture, InputError
 from ...supernet import Supernet
@@ -22,7 +20,7 @@ from ..report import write_search
 from ..runs import Result
 from ..searcher import Searcher, search_footprint
 from ..tasks import Shop, split_text
-from .common import open_workspace, provenance, require_memory, time_architectures
+from .common import open_workspace, provenance, require_memory, save_choice, time_architectures
 
 
 def search(
@@ -99,12 +97,7 @@ def _save(
     table: CostTable,
 ) -> None:
     run.publishing(config, metrics)
-    write_text(run.folder / "architecture.txt", result["architecture"] + "\n")
-    slots = pd.RangeIndex(1, config.search.slots + 1, name="slot")
-    blocks = [str(spec) for spec in supernet.candidates]
-    probabilities = pd.DataFrame(result["probabilities"], slots, blocks)
-    write_text(run.folder / "probabilities.csv", probabilities.to_csv(lineterminator="\n"))
-    table.save(run.folder / "costs.json")
+    save_choice(run.folder, result, table)
     with atomic(run.folder / "checkpoint" / "supernet.safetensors") as temporary:
         write_network(supernet, temporary, blocks=config.search.blocks, sharing=supernet.sharing)
     write_search(run.folder, result, config, metrics, table)

@@ -1,0 +1,77 @@
+"""The prune command, and the way back to the model that it saves."""
+
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from ...evaluate.data.downloads import download_file
+from ...evaluate.data.sources import find_source
+from ...search_spaces import InputError
+from ...supernet.pretrained.families import read_description
+from ..identity import config_to_resume
+from ..loading import ConfigSource, Overrides, load_config
+from ..new_runs import new_run
+from ..runs import Result, Run
+
+
+def prune(
+    model: str | Path,
+    config: ConfigSource = None,
+    overrides: Overrides = None,
+    *,
+    out: str | Path | None = None,
+    overwrite: bool = False,
+    resume: bool = False,
+) -> Result:
+    """Remove sublayers from a Hugging Face model, given by name or as a folder.
+
+    Give `search.budget` or `prune.drop_attention`. The run folder is also the smaller model's.
+    """
+    settings = load_config(config_to_resume(config, out, resume), overrides)
+    count = settings.prune.drop_attention
+    if (count is None) == (settings.search.budget is None):
+        raise InputError("Say how much may go: give either --budget or --drop-attention.")
+    if settings.eval.precision == "int8":
+        raise InputError("prune computes in float32 or bfloat16, not in int8.")
+    if settings.data.tokenizer != "auto" or settings.data.max_vocabulary:
+        raise InputError("A pretrained model keeps its tokenizer: leave the data's own out.")
+    _require_transformers()
+    find_source(settings.data.source)
+    folder = Path(model).expanduser()
+    if folder.is_dir() and out is not None and folder.resolve() == Path(out).resolve():
+        raise InputError(f"{out} is the model's own folder. Choose another --out.")
+    name = str(folder.resolve() if folder.is_dir() else model)
+    family, layers = read_description(_find_config(name), str(model))
+    if count is not None and count >= layers:
+        raise InputError(f"{model} has {layers} attention sublayers, and one of them must stay.")
+    if family.masked and settings.search.cost == "cache":
+        raise InputError(f"{model} is an encoder, which has no cache. Choose another search.cost.")
+    settings = load_config(settings, {"search.slots": 2 * layers, "search.blocks": "sfi"})
+    with new_run("prune", out, overwrite, resume) as run:
+        from ..jobs import pruning
+
+        return pruning.prune(run, name, family, settings)
+
+
+def load_pruned(run: str | Path) -> tuple[Any, Any]:
+    """The transformers model of a pruned folder, and its tokenizer. No code in the folder runs."""
+    folder = Run.open(run, "prune").folder
+    _require_transformers()
+    from ...supernet.pretrained import loading
+
+    model = loading.load_pruned(folder)
+    return model, loading.load_tokenizer(folder, model.config)
+
+
+def _find_config(name: str) -> Path:
+    path = Path(name)
+    if path.is_dir():
+        return path / "config.json"
+    if path.exists() or path.is_absolute() or name.startswith((".", "~")) or len(path.parts) > 2:
+        raise InputError(f"{name} is not a folder. Give a model's folder, or its name on the hub.")
+    return download_file(name, "config.json", "Check the name, or give the model's folder.")
+
+
+def _require_transformers() -> None:
+    if not find_spec("transformers"):
+        raise InputError("Pretrained models need transformers: pip install 'parsearch[prune]'.")

@@ -1,0 +1,203 @@
+"""Chooses the sublayers of a pretrained model that go, heals the rest, and saves it."""
+
+import hashlib
+import math
+import time
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+
+from ...evaluate.data import load_corpus
+from ...evaluate.data.subwords import SubwordTokenizer
+from ...evaluate.excerpts import Excerpts, path_losses
+from ...evaluate.footprint import Footprint
+from ...evaluate.healing import Healing
+from ...evaluate.latency import noise_warnings, time_in_turn
+from ...evaluate.machine import pick_device
+from ...evaluate.progress import Bar
+from ...evaluate.workspace import Workspace
+from ...search_spaces import Architecture, InputError
+from ...supernet.pretrained import loading
+from ...supernet.pretrained.families import Family
+from ...supernet.pretrained.saving import build_pruned, is_stock, letters, save_pruned
+from ...supernet.pretrained.slots import Kept, Slots
+from ..config import Config
+from ..costs import CostTable
+from ..loading import load_config
+from ..new_runs import NewRun
+from ..pruning import card
+from ..pruning.choosing import choose
+from ..pruning.judge import Judge
+from ..pruning.limits import Limit, cache_bytes, make_table
+from ..report import write_pruning
+from ..runs import Result
+from .common import open_workspace, provenance, save_choice
+
+_SCORING_SEED = 0  # so that all seeds and methods are scored on the same windows
+
+
+def prune(run: NewRun, name: str, family: Family, config: Config) -> Result:
+    started, device, settings = time.perf_counter(), pick_device(config.device), config.prune
+    dtype = getattr(torch, config.eval.precision)
+    parameters = loading.count_parameters(name, family)
+    # Healing ends with new matrices beside the original ones.
+    weights = parameters * dtype.itemsize * (2 if settings.heal.steps else 1)
+    smaller = "Choose a smaller model, or add --precision bfloat16."
+    Footprint(weights, weights // 4, smaller, smaller).require(device, f"Pruning {name}")
+    tokenizer = loading.load_tokenizer(name)
+    choosing, scoring, data = open_texts(config, tokenizer, family)
+    config = load_config(config, {"data.source": data["source"]})
+    model = loading.load_original(name, family)
+    _check_fit(model, tokenizer, settings.window, name)
+    if finished := run.identify(config, data, weights=_fingerprint(model)):
+        return finished
+    stored_dtype = model.dtype
+    original = Slots(loading.cast(model, dtype).to(device), settings.window)
+
+    workspace = open_workspace(run, config, device)
+    priced = workspace.once(
+        "setup-costs", lambda: make_table(original, config).model_dump(mode="json")
+    )
+    table = CostTable.model_validate(priced)
+    judge = Judge(original, choosing, settings.windows, workspace)
+    kept, choice, metrics = choose(judge, Limit.of(table, config), config)
+
+    score = partial(perplexities, excerpts=scoring, windows=settings.scored_windows)
+    before, unhealed = workspace.once(
+        "prune-scores", lambda: score(original, [original.whole, kept])
+    )
+    student, after, healing = original, unhealed, None
+    if settings.heal.steps:
+        student, healing, log = _heal(original, kept, choosing, config, workspace)
+        # What is scored must be what is saved, and the original may be stored in 16 bits.
+        loading.cast(loading.cast(student.model, stored_dtype), dtype)
+        [after], metrics = score(student, [kept]), metrics + log
+    pruned = build_pruned(student, kept)
+    architecture = Architecture(letters(kept))
+    result = choice | {
+        "model": name,
+        "architecture": str(architecture),
+        "baseline": str(config.search.baseline),
+        "removed": {
+            kind: [layer for layer, stays in enumerate(kept[k::2]) if not stays]
+            for k, kind in enumerate(["attention", "feed_forward"])
+        },
+        "method": settings.method,
+        "budget": config.search.budget,
+        "metric": table.metric,
+        "cost": table.fraction(architecture, config.search.baseline),
+        "perplexity_before": before,
+        "perplexity_unhealed": unhealed,
+        "perplexity_after": after,
+        "masked": family.masked,
+        "scored": {
+            "windows": min(settings.scored_windows, scoring.count),
+            "window": settings.window,
+        },
+        "healing": healing,
+        "timing": time_pair(pruned, model, config),
+        "parameters_before": parameters,
+        "parameters_after": pruned.num_parameters(),
+        "cache_bytes_before": cache_bytes(original) * len(original.layers),
+        "cache_bytes_after": cache_bytes(original) * architecture.attention_count,
+        "stock": is_stock(kept),
+        "search_seconds": judge.seconds,
+        "data": data,
+    }
+    result["verdict"] = card.verdict(result)
+    noisy = noise_warnings(result["timing"]["spread"], "prune.repeats")
+    result["warnings"] = card.warnings(result) + noisy + workspace.warnings
+    sample = scoring.get([0]).tokens
+    with torch.inference_mode():
+        expected = student.head(student.hidden(sample, kept))
+
+    # The folder changes only when the new model is written and has been read back.
+    with TemporaryDirectory(prefix=".model-", dir=run.folder) as draft:
+        save_pruned(loading.cast(pruned, stored_dtype), tokenizer, Path(draft))
+        _check_saved(Path(draft), sample, expected)
+        Path(draft, "README.md").write_text(card.readme(result), encoding="utf-8")
+        files = sorted(Path(draft).iterdir())
+        run.publishing(config, metrics)
+        result["files"] = [file.replace(run.folder / file.name).name for file in files]
+    save_choice(run.folder, result, table)
+    write_pruning(run.folder, result, config, metrics, table)
+    result |= {"seconds": time.perf_counter() - started} | provenance(run, config, device)
+    return run.finish(result)
+
+
+def open_texts(config: Config, tokenizer: Any, family: Family) -> tuple[Excerpts, Excerpts, Result]:
+    """The first split chooses and heals, the next one scores."""
+    corpus = load_corpus(config.data, SubwordTokenizer(tokenizer.backend_tokenizer.to_str()))
+    if len(splits := corpus.splits[:2]) < 2:
+        raise InputError(
+            f"{corpus.source} has only a {splits[0]} split, and another is needed to score on. "
+            "Give a single file, which is then cut, or a folder with two splits."
+        )
+    data = corpus.describe(splits) | {"chosen_on": splits[0], "scored_on": splits[1]}
+    choosing, scoring = (
+        Excerpts(corpus.tokens(split), tokenizer, config.prune.window, family.masked, seed, split)
+        for split, seed in zip(splits, (config.seed, _SCORING_SEED), strict=True)
+    )
+    return choosing, scoring, data
+
+
+def perplexities(slots: Slots, paths: list[Kept], excerpts: Excerpts, windows: int) -> list[float]:
+    with Bar("score", None):
+        losses = path_losses(slots, excerpts, range(min(windows, excerpts.count)), paths)
+    return [math.exp(min(loss, 700)) for loss in losses]
+
+
+def time_pair(pruned: Any, original: Any, config: Config) -> Result:
+    """Both as transformers runs them, on one window."""
+    tokens = torch.randint(original.config.vocab_size, (1, config.prune.window))
+    given = {"input_ids": tokens.to(original.device)}
+    with torch.inference_mode(), Bar("timing", config.prune.repeats) as bar:
+        calls = [partial(model, **given) for model in (pruned, original)]
+        timing, whole = time_in_turn(calls, config.prune.repeats, original.device, bar.advance)
+    return timing.summary(whole) | {"baseline_ms": whole.median_ms}
+
+
+def _heal(
+    original: Slots, kept: Kept, excerpts: Excerpts, config: Config, workspace: Workspace
+) -> tuple[Slots, Result, list[Result]]:
+    healing, steps = Healing(original, kept, excerpts, config.prune.heal), config.prune.heal.steps
+    with Bar("healing", steps) as bar:
+        workspace.drive("prune-healing", healing, bar)
+    learned = sum(weight.numel() for weight in healing.learned.parameters())
+    facts = {"steps": steps, "parameters": learned, "seconds": healing.seconds}
+    return healing.merged(), facts, healing.metrics
+
+
+def _check_fit(model: Any, tokenizer: Any, window: int, name: str) -> None:
+    config = model.config
+    # RoBERTa counts its positions from behind the padding token.
+    skipped = config.pad_token_id + 1 if config.model_type == "roberta" else 0
+    if window > (most := config.max_position_embeddings - skipped):
+        raise InputError(f"{name} takes {most} tokens at most. Lower prune.window from {window}.")
+    if len(tokenizer) > config.vocab_size:
+        raise InputError(
+            f"The tokenizer of {name} has {len(tokenizer):,} tokens, but the model only "
+            f"{config.vocab_size:,}."
+        )
+
+
+def _fingerprint(model: Any) -> str:
+    """Of the start of every weight, which tells models apart without reading gigabytes."""
+    starts = torch.cat([weight.flatten()[:64].float() for weight in model.parameters()])
+    return hashlib.sha256(starts.numpy().tobytes()).hexdigest()[:16]
+
+
+@torch.inference_mode()
+def _check_saved(folder: Path, tokens: torch.Tensor, expected: torch.Tensor) -> None:
+    """The inner workings of transformers change, so no result is handed over untried."""
+    model = loading.cast(loading.load_pruned(folder), expected.dtype).to(expected.device)
+    found = model(input_ids=tokens.to(expected.device)).logits
+    error = ((found - expected).norm() / expected.norm()).item()
+    if not error < (1e-3 if expected.dtype == torch.float32 else 0.05):
+        raise InputError(
+            f"Read back, the pruned model's logits are off by {error:.1%}, so it was not kept. "
+            "This version of transformers may not be supported."
+        )

@@ -1,0 +1,1 @@
+"""Choosing the sublayers of a pretrained model that can go."""

@@ -1,0 +1,29 @@
+"""Runs the method that the config names, and describes its choice as a search's."""
+
+import numpy as np
+
+from ...supernet.pretrained.slots import Kept
+from ..config import Config
+from ..runs import Result
+from .gates import Gates
+from .judge import Judge
+from .limits import CANDIDATES, Limit, as_path
+from .rules import RULES
+
+
+def choose(judge: Judge, limit: Limit, config: Config) -> tuple[Kept, Result, list[Result]]:
+    """The choice, what the heatmap and the report need of it, and the log."""
+    if config.prune.method == "gates":
+        gates = Gates(judge, limit, config.prune, config.seed)
+        kept = gates.run()
+        probabilities, race, metrics = gates.probabilities(), gates.standings, gates.metrics
+    else:
+        kept = RULES[config.prune.method](judge, limit)
+        probabilities, race, metrics = np.eye(len(CANDIDATES))[list(as_path(kept))], [], []
+    description = {
+        "candidates": [{"block": str(spec), "name": spec.kind.name} for spec in CANDIDATES],
+        "path": list(as_path(kept)),
+        "probabilities": probabilities.tolist(),
+        "finalists": race,
+    }
+    return kept, description, metrics

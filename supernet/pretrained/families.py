@@ -1,0 +1,54 @@
+"""The models that can be pruned, and how to tell one before its weights are fetched."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from ...search_spaces import InputError
+
+
+@dataclass(frozen=True)
+class Family:
+    """The names of a model's parts. Those of a layer's feed-forward are in `modeling_pruned`."""
+
+    layers: str
+    attention: str  # within a layer
+    attention_norm: str | None  # None where the attention has its own norm and residual
+    head: tuple[str, ...]  # from the last layer's output to the logits
+    masked: bool = False  # a masked language model, not a causal one
+
+
+_LLAMA = Family("model.layers", "self_attn", "input_layernorm", ("model.norm", "lm_head"))
+FAMILIES = {
+    "gpt2": Family("transformer.h", "attn", "ln_1", ("transformer.ln_f", "lm_head")),
+    **dict.fromkeys(["llama", "mistral", "qwen2", "qwen3", "smollm3"], _LLAMA),
+    "bert": Family("bert.encoder.layer", "attention", None, ("cls",), masked=True),
+    "roberta": Family("roberta.encoder.layer", "attention", None, ("lm_head",), masked=True),
+}
+
+
+def read_description(path: Path, name: str) -> tuple[Family, int]:
+    """The family and the number of layers, from the config.json of the model `name`."""
+    try:
+        content = json.loads(path.read_bytes())
+        kind = content.get("model_type")
+    except OSError as error:
+        raise InputError(f"{name} is no Hugging Face model: {path}: {error.strerror}.") from None
+    except (ValueError, AttributeError, RecursionError):
+        raise InputError(f"{path} is not a model's config: it must hold a JSON object.") from None
+    if not isinstance(kind, str) or kind not in FAMILIES:
+        raise InputError(
+            f"{name} is a model of the type '{kind}', which cannot be pruned. "
+            f"The types that can are {', '.join(FAMILIES)}."
+        )
+    for unusual in "add_cross_attention", "quantization_config":
+        if content.get(unusual):
+            raise InputError(f"{name} has {unusual}, and such a model cannot be pruned.")
+    if FAMILIES[kind].masked and content.get("is_decoder"):
+        raise InputError(
+            f"{name} is a {kind} decoder. Only the masked language model can be pruned."
+        )
+    layers = content.get("num_hidden_layers", content.get("n_layer"))
+    if not isinstance(layers, int) or layers < 1:
+        raise InputError(f"{path} does not say how many layers the model has.")
+    return FAMILIES[kind], layers

@@ -1,0 +1,90 @@
+"""Builds the smaller model, and writes it as a Hugging Face folder."""
+
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from . import modeling_pruned
+from .loading import auto_class, load_whole, quietly
+from .modeling_pruned import feed_forward_parts, pruned_class
+from .slots import Kept, Slots
+
+_BY_LAYER = "layer_types", "no_rope_layers"  # lists in a config, which describe the attention
+_CODE = Path(modeling_pruned.__file__)
+
+
+def letters(kept: Kept) -> str:
+    return "".join("sf"[slot % 2] for slot, stays in enumerate(kept) if stays)
+
+
+def is_stock(kept: Kept) -> bool:
+    """Whether what is left still alternates, as it does when only whole layers went."""
+    return not letters(kept).replace("sf", "")
+
+
+def build_pruned(slots: Slots, kept: Kept) -> Any:
+    """A model of the kept sublayers alone, which include an attention. It may share their weights."""
+    model, attention = slots.model, [k for k, stays in enumerate(kept[::2]) if stays]
+    settings = model.config.to_dict()
+    for name in "auto_map", "model_type", "architectures", "_name_or_path":
+        settings.pop(name, None)
+    settings[model.config.attribute_map.get("num_hidden_layers", "num_hidden_layers")] = len(
+        attention
+    )
+    settings |= {
+        name: [settings[name][k] for k in attention] for name in _BY_LAYER if settings.get(name)
+    }
+    kind = type(model)
+    if not is_stock(kept):
+        kind = pruned_class(kind.__name__)
+        classes = {"AutoConfig": kind.config_class, auto_class(slots.family).__name__: kind}
+        settings |= {
+            "sublayers": letters(kept),
+            "sublayers_version": modeling_pruned.FORMAT_VERSION,
+            "auto_map": {auto: f"{_CODE.stem}.{own.__name__}" for auto, own in classes.items()},
+        }
+    inside = f"{slots.family.layers}."
+    state = {name: t for name, t in model.state_dict().items() if not name.startswith(inside)}
+    state |= {inside + name: tensor for name, tensor in _layer_weights(slots, kept)}
+    config = kind.config_class(**settings)
+    pruned = load_whole(kind, None, config=config, state_dict=state, dtype=model.dtype)
+    if model.can_generate():
+        pruned.generation_config = model.generation_config
+    return pruned.to(model.device)
+
+
+def _layer_weights(slots: Slots, kept: Kept) -> Iterator[tuple[str, Tensor]]:
+    """Under the names that `modeling_pruned` gives them, which for a stock model are the usual."""
+    family, parts = slots.family, feed_forward_parts(slots.layers[0])
+    layer, behind = -1, 0  # the last attention so far, and the feed-forwards since
+    for slot in (slot for slot, stays in enumerate(kept) if stays):
+        if slot % 2 == 0:
+            layer, behind = layer + 1, 0
+            names = [
+                f"{layer}.{name}" for name in (family.attention_norm, family.attention) if name
+            ]
+        elif layer >= 0 and behind == 0:
+            names = [f"{layer}.{part}" for part in parts]
+        else:
+            place = f"0.before.{behind}" if layer < 0 else f"{layer}.after.{behind - 1}"
+            names = [f"{place}.first", f"{place}.second"]
+        behind += slot % 2
+        for name, module in zip(names, slots.modules(slot), strict=True):
+            for key, tensor in module.state_dict().items():
+                if key.startswith("c_attn.") and slots.model.config.scale_attn_by_inverse_layer_idx:
+                    # Such a GPT-2 divides its scores by the layer's number, which has changed.
+                    tensor = tensor.clone()
+                    tensor[..., : tensor.shape[-1] // 3] *= (layer + 1) / (slot // 2 + 1)
+                yield f"{name}.{key}", tensor
+
+
+def save_pruned(model: Any, tokenizer: Any, folder: Path) -> None:
+    with quietly():
+        model.save_pretrained(folder)
+        tokenizer.init_kwargs.pop("auto_map", None)  # The original's code does not come along.
+        tokenizer.save_pretrained(folder)
+    if hasattr(model.config, "sublayers"):
+        shutil.copyfile(_CODE, folder / _CODE.name)
