@@ -42,8 +42,11 @@ class Trainer:
         self.run_route = route_runner(network, self.recipe)
         self.objective: nn.Module = _Objective(self)
         if team.size > 1:
+            blocks = [slot.blocks[0] for slot in network.default_route()]
+            # Without attention, the position weights get no gradient.
+            certain = all(b.replayable for b in blocks) and any(b.attends for b in blocks)
             self.objective = DistributedDataParallel(
-                self.objective, find_unused_parameters=network.routes_vary
+                self.objective, find_unused_parameters=network.routes_vary or not certain
             )
         self.steps_done = 0
 

@@ -116,7 +116,7 @@ class SearchConfig(Settings):
 
 
 class PruneConfig(Settings):
-    """For pretrained models. The budget and what it counts are `search.budget` and `search.cost`."""
+    """For pretrained models. The budget and its metric are `search.budget` and `search.cost`."""
 
     method: Literal["gates", "greedy", "cosine", "last"] = "gates"
     drop_attention: int | None = Field(default=None, ge=1)  # in place of a budget

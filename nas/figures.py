@@ -10,7 +10,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
-from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, StrMethodFormatter
+from matplotlib.ticker import MaxNLocator
 
 from ..evaluate.files import atomic
 from .config import ARCHITECTURE
@@ -156,7 +156,7 @@ def sweep(result: Record) -> Figure:
     sizes, contexts = (sorted({row[key] for row in rows}) for key in ("batch_size", "memory"))
     names = list(dict.fromkeys(row["architecture"] for row in rows))
     figure = _figure(max(7, 1 + 3 * len(sizes)), 6 + 0.25 * len(names))
-    panels = figure.subplots(2, len(sizes), sharex=True, sharey="row", squeeze=False)
+    panels = figure.subplots(2, len(sizes), sharex=True, squeeze=False)
     for (decoding, column), axes in np.ndenumerate(panels):
         styles = zip(names, cycle("osD^vP<>hX"), cycle([_BLUE, _ORANGE, _GREY]), strict=False)
         for name, marker, colour in styles:
@@ -173,12 +173,9 @@ def sweep(result: Record) -> Figure:
                 elinewidth=1,
                 label=_shorten(name, 60),
             )
-        axes.set(xscale="log", yscale="log")
+        axes.set(xscale="log", ylim=(0, 1.1 * axes.get_ylim()[1]))
         axes.set_xticks(contexts, [f"{context:,}" for context in contexts])
         axes.set_xticks([], minor=True)
-        axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 3, 5, 7)))
-        axes.yaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
-        axes.yaxis.set_minor_formatter(NullFormatter())
         axes.grid(axis="y", color="#e8e8e8")
         panels[0, column].set_title(f"batch {sizes[column]}", loc="left", size="medium")
         _open_frame(axes)

@@ -37,7 +37,7 @@ class _TooFineError(Exception):
 class Space:
     """A path's probability is proportional to exp(the sum of its logits).
 
-    `menu` (slots, candidates) says what each slot may hold, and `floor` the ticks to reach at least.
+    `menu` (slots, candidates) says what each slot may hold, and `floor` the fewest ticks to spend.
     """
 
     def __init__(

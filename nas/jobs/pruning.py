@@ -77,7 +77,7 @@ def prune(run: NewRun, name: str, family: Family, config: Config) -> Result:
         [after], metrics = score(student, [kept]), metrics + log
     pruned = build_pruned(student, kept)
     architecture = Architecture(letters(kept))
-    result = choice | {
+    result: Result = choice | {
         "model": name,
         "architecture": str(architecture),
         "baseline": str(config.search.baseline),

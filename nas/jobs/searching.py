@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ...evaluate.data import Corpus
 from ...evaluate.files import atomic
+from ...evaluate.footprint import model_footprint
 from ...evaluate.machine import pick_device
 from ...search_spaces import Architecture, InputError
 from ...supernet import Supernet
@@ -30,6 +31,9 @@ def search(
     text, vocabulary = corpus.tokens("train"), corpus.tokenizer.size
     split_text(text, config, config.seed)  # Too small a corpus is refused before any timing.
     require_memory(search_footprint(config, vocabulary, team.size), "The supernet", device, team)
+    if config.search.method == "race" and config.search.race.first_round:
+        entrant = model_footprint(config.search.baseline, config.model, vocabulary, config.train, 1)
+        require_memory(entrant, "An entrant of the race", device, team)
     given = None if costs is None else read_table(Path(costs), config, vocabulary)
     workspace = open_workspace(run, config, device)
 

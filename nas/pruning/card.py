@@ -22,13 +22,11 @@ def verdict(result: Record) -> list[str]:
         f"{result['data']['scored_on']} text, which had no part in the choice.",
         f"One window takes {timing['relative']:.2f} of the time ({timing['median_ms']:.1f} ms "
         f"against {timing['baseline_ms']:.1f} ms). Parameters go from "
-        f"{result['parameters_before']:,} to {result['parameters_after']:,}"
-        + (
-            "."
-            if result["masked"]
-            else f", and the cache to {result['cache_bytes_after'] / result['cache_bytes_before']:.2f} of its size."
-        ),
+        f"{result['parameters_before']:,} to {result['parameters_after']:,}.",
     ]
+    if not result["masked"]:
+        left = result["cache_bytes_after"] / result["cache_bytes_before"]
+        sentences[-1] += f" The cache is {left:.2f} of the original's."
     if result["healing"] and unhealed > before:
         sentences.append(
             f"Before healing it was {unhealed:.2f}: {result['healing']['steps']} steps won back "

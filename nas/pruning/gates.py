@@ -1,7 +1,7 @@
 """The default method: a Gumbel gate on every slot, drawn only as choices within the budget.
 
 A gate's logit is the damage that emptying its slot does. The damage is measured as the divergence
-from the whole model's predictions, which one window tells far more surely than it tells the loss.
+from the whole model's predictions, which is never negative, and less noisy than the loss.
 """
 
 import numpy as np

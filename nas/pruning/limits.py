@@ -110,9 +110,9 @@ class Limit:
         ticks, whole = budget_limit(table, config.search) or 0, table.ticks(config.search.baseline)
         if ticks < (least := table.ticks(Architecture("s"))):
             raise InputError(
-                f"No pruned model fits the budget {config.search.budget}. The least possible one is "
-                f"{np.ceil(1000 * least / whole) / 1000}, or {table.describe(least)}; embedding and "
-                f"head alone take {table.base / whole:.3f} of the model."
+                f"No pruned model fits the budget {config.search.budget}. The least possible one "
+                f"is {np.ceil(1000 * least / whole) / 1000}, or {table.describe(least)}; embedding "
+                f"and head alone take {table.base / whole:.3f} of the model."
             )
         if ticks >= whole:
             raise InputError(

@@ -82,7 +82,7 @@ def pruned_class(name: str) -> Any:
     stock = getattr(transformers, name)
     if name.endswith("Config"):
         # A type of its own, so that no loader takes it for the stock model and fills the gaps.
-        members = {"model_type": f"pruned_{stock.model_type}"}
+        members: dict[str, Any] = {"model_type": f"pruned_{stock.model_type}"}
     else:
 
         def build(self: Any, config: Any) -> None:

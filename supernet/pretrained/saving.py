@@ -26,7 +26,7 @@ def is_stock(kept: Kept) -> bool:
 
 
 def build_pruned(slots: Slots, kept: Kept) -> Any:
-    """A model of the kept sublayers alone, which include an attention. It may share their weights."""
+    """A model of the kept sublayers, among them an attention. It may share their weights."""
     model, attention = slots.model, [k for k, stays in enumerate(kept[::2]) if stays]
     settings = model.config.to_dict()
     for name in "auto_map", "model_type", "architectures", "_name_or_path":

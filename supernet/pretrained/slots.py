@@ -72,7 +72,7 @@ class Slots:
 
     def each_hidden(self, tokens: Tensor, paths: Sequence[Kept]) -> Iterator[tuple[int, Tensor]]:
         """Each path's index and output, the fullest first. A common beginning is computed once."""
-        states, last = [self.embed(tokens)], ()
+        states, last = [self.embed(tokens)], Kept()
         for index in sorted(range(len(paths)), key=paths.__getitem__, reverse=True):
             kept, common = paths[index], 0
             while common < len(last) and kept[common] == last[common]:

@@ -25,6 +25,7 @@ RUNS = {
     "train": ("train", ["sfrf"], {"train.accumulation": 2}),
     "race": ("search", [], {"search.budget": 0.7}),
     "par": ("search", [], {"search.method": "par"}),
+    "blind": ("train", ["f"], {"model.positions": "relative", "train.steps": 3}),
     "compare": ("compare", [["sf"]], {}),
 }
 SCRIPT = """

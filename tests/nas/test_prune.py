@@ -169,7 +169,7 @@ def test_every_family_loads_in_a_process_without_parsearch(tmp_path):
 import json, sys, torch, transformers
 sys.modules["parsearch"], logits = None, {{}}
 for name in {list(expected)}:
-    auto = transformers.AutoModelForMaskedLM if "bert" in name else transformers.AutoModelForCausalLM
+    auto = getattr(transformers, "AutoModelFor" + ("MaskedLM" if "bert" in name else "CausalLM"))
     trust = name.endswith("first")
     model, report = auto.from_pretrained(name, trust_remote_code=trust, output_loading_info=True)
     assert not any(report.values()), report

@@ -1,0 +1,170 @@
+"""Prunes one pretrained model by every method, at three budgets and with three seeds.
+
+    python -m parsearch.experiments.benchmarks.pruning MODEL CORPUS --work DIR --out FILE
+
+Choices are made on the corpus's first split and scored on its second. Every measurement is kept in
+the work folder, so the run can be stopped, or given more seeds or healings later. Start on a quiet
+machine: the latency table is measured first, and the speed-ups last.
+"""
+
+import argparse
+import json
+from functools import partial
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from transformers import AutoConfig
+
+from ... import nas
+from ...evaluate.excerpts import path_losses
+from ...evaluate.files import write_text
+from ...evaluate.healing import Healing
+from ...evaluate.heap import keep_freed_memory
+from ...evaluate.latency import time_in_turn
+from ...evaluate.machine import hardware
+from ...evaluate.progress import Bar
+from ...evaluate.workspace import Workspace
+from ...nas.config import Config
+from ...nas.costs import CostTable
+from ...nas.jobs.pruning import open_texts
+from ...nas.pruning.choosing import choose
+from ...nas.pruning.judge import Judge
+from ...nas.pruning.limits import Limit, make_table
+from ...search_spaces import Architecture
+from ...supernet.pretrained import loading
+from ...supernet.pretrained.families import FAMILIES
+from ...supernet.pretrained.saving import build_pruned, letters
+from ...supernet.pretrained.slots import Kept, Slots
+from .harness import SEEDS, Record
+
+BUDGETS = 0.9, 0.8, 0.7
+METHODS = "gates", "greedy", "cosine", "last"
+
+
+class Benchmark:
+    def __init__(self, name: str, corpus: str, work: Path, scored_windows: int) -> None:
+        self.work, self.workspace, self.scored = work, Workspace(work, every=25), scored_windows
+        self.family = FAMILIES[AutoConfig.from_pretrained(name).model_type]
+        self.tokenizer = loading.load_tokenizer(name)
+        model = loading.cast(loading.load_original(name, self.family), torch.float32)
+        self.slots = Slots(model, Config().prune.window)
+        self.config = nas.load_config(
+            None, {"data.source": corpus, "search.slots": len(self.slots)}
+        )
+        self.scoring = open_texts(self.config, self.tokenizer, self.family)[1]
+        priced = self.workspace.once(
+            "costs", lambda: make_table(self.slots, self.config).model_dump()
+        )
+        self.table = CostTable.model_validate(priced)
+
+    def choose(self, method: str, budget: float, seed: int) -> Record:
+        given = {"prune.method": method, "search.budget": budget, "seed": seed}
+        config = nas.load_config(self.config, given)
+        choosing = open_texts(config, self.tokenizer, self.family)[0]
+        # Greedy's steps for one budget begin those for the next. Each is charged for all it uses.
+        judge = Judge(self.slots, choosing, config.prune.windows, Workspace(self.work / str(seed)))
+        kept = choose(judge, Limit.of(self.table, config), config)[0]
+        architecture = Architecture(letters(kept))
+        return {
+            "method": method,
+            "budget": budget,
+            "seed": seed,
+            "kept": "".join("sf"[slot % 2] if stays else "-" for slot, stays in enumerate(kept)),
+            "cost": self.table.fraction(architecture, config.search.baseline),
+            "cache": architecture.attention_count / len(self.slots.layers),
+            "search_seconds": judge.seconds,
+        }
+
+    def perplexity(self, kept: str) -> float:
+        return self.workspace.once(
+            f"score-{self.scored}-{kept}", partial(self._score, self.slots, kept)
+        )
+
+    def heal(self, row: Record, steps: int) -> Record:
+        name = f"healing-{steps}-{row['seed']}-{row['kept']}"
+
+        def compute() -> Record:
+            config = nas.load_config(self.config, {"seed": row["seed"], "prune.heal.steps": steps})
+            choosing = open_texts(config, self.tokenizer, self.family)[0]
+            healing = Healing(self.slots, _kept(row["kept"]), choosing, config.prune.heal)
+            with Bar("healing", steps) as bar:
+                self.workspace.drive(name, healing, bar)
+            return {
+                "steps": steps,
+                "seconds": healing.seconds,
+                "threads": torch.get_num_threads(),
+                "parameters": sum(weight.numel() for weight in healing.learned.parameters()),
+                "perplexity": self._score(healing.merged(), row["kept"]),
+            }
+
+        healed = self.workspace.once(f"{name}-{self.scored}", compute)
+        lost = np.log(row["perplexity"] / self.perplexity("sf" * len(self.slots.layers)))
+        return healed | {"won_back": np.log(row["perplexity"] / healed["perplexity"]) / lost}
+
+    def speed_ups(self, rows: list[Record]) -> list[float]:
+        """Choices with as many sublayers of each kind take as long, so one stands for them."""
+        sizes = ["".join(sorted(row["kept"])) for row in rows]
+        kinds = {size: _kept(row["kept"]) for size, row in zip(sizes, rows, strict=True)}
+        models = [self.slots.model, *(build_pruned(self.slots, kept) for kept in kinds.values())]
+        calls = [partial(model, self.scoring.get([0]).tokens) for model in models]
+        with torch.inference_mode():
+            whole, *timings = time_in_turn(
+                calls, self.config.prune.repeats, self.slots.model.device
+            )
+        found = dict(zip(kinds, map(whole.relative_to, timings), strict=True))
+        return [found[size] for size in sizes]
+
+    def _score(self, slots: Slots, kept: str) -> float:
+        return float(np.exp(path_losses(slots, self.scoring, range(self.scored), [_kept(kept)])[0]))
+
+
+def _kept(text: str) -> Kept:
+    return tuple(letter != "-" for letter in text)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("corpus")
+    parser.add_argument("--work", type=Path, required=True, help="keeps the finished pieces")
+    parser.add_argument("--out", type=Path, required=True, help="the JSON file of results")
+    parser.add_argument("--seeds", type=int, nargs="+", default=SEEDS)
+    parser.add_argument("--budgets", type=float, nargs="+", default=BUDGETS)
+    parser.add_argument("--scored-windows", type=int, default=32)
+    parser.add_argument(
+        "--heal", nargs="*", default=[], metavar="METHOD:BUDGET:SEED", help="or all"
+    )
+    parser.add_argument("--heal-steps", type=int, default=200)
+    arguments = parser.parse_args()
+    keep_freed_memory()
+    benchmark = Benchmark(
+        arguments.model, arguments.corpus, arguments.work, arguments.scored_windows
+    )
+    rows: list[dict[str, Any]] = []
+    for seed, budget, method in product(arguments.seeds, arguments.budgets, METHODS):
+        rows.append(row := benchmark.choose(method, budget, seed))
+        row["perplexity"] = benchmark.perplexity(row["kept"])
+        if {"all", f"{method}:{budget}:{seed}"} & set(arguments.heal):
+            row["healed"] = benchmark.heal(row, arguments.heal_steps)
+        print(json.dumps(row), flush=True)
+    for row, speed_up in zip(rows, benchmark.speed_ups(rows), strict=True):
+        row["speed_up"] = speed_up
+    result = {
+        "model": arguments.model,
+        "perplexity": benchmark.perplexity("sf" * len(benchmark.slots.layers)),
+        "scored_windows": arguments.scored_windows,
+        "table": benchmark.table.model_dump(),
+        "hardware": hardware(benchmark.slots.model.device),
+        "rows": rows,
+    }
+    write_text(arguments.out, json.dumps(result, indent=1) + "\n")
+    means = pd.DataFrame(rows).groupby(["budget", "method"], sort=False).mean(numeric_only=True)
+    print(means.drop(columns="seed").round(2).to_string())
+
+
+if __name__ == "__main__":
+    main()
