@@ -32,7 +32,7 @@ def search_figures(result: Record, metrics: Sequence[Record]) -> dict[str, Figur
 
 def pruning_figures(result: Record, metrics: Sequence[Record]) -> dict[str, Figure]:
     drawn = {"heatmap": heatmap(result)}
-    if gating := [entry for entry in metrics if "probabilities" in entry]:
+    if len(gating := [entry for entry in metrics if "probabilities" in entry]) > 1:
         drawn["evolution"] = evolution(result, gating)
     if healing := [entry for entry in metrics if entry["phase"] == "healing"]:
         drawn["healing"] = _figure(8, 3.4)

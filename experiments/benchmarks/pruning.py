@@ -67,7 +67,7 @@ class Benchmark:
         choosing = open_texts(config, self.tokenizer, self.family)[0]
         # Greedy's steps for one budget begin those for the next. Each is charged for all it uses.
         judge = Judge(self.slots, choosing, config.prune.windows, Workspace(self.work / str(seed)))
-        kept = choose(judge, Limit.of(self.table, config), config)[0]
+        kept, choice, _ = choose(judge, Limit.of(self.table, config), config)
         architecture = Architecture(letters(kept))
         return {
             "method": method,
@@ -76,7 +76,7 @@ class Benchmark:
             "kept": "".join("sf"[slot % 2] if stays else "-" for slot, stays in enumerate(kept)),
             "cost": self.table.fraction(architecture, config.search.baseline),
             "cache": architecture.attention_count / len(self.slots.layers),
-            "search_seconds": judge.seconds,
+            "search_seconds": choice["search_seconds"],
         }
 
     def perplexity(self, kept: str) -> float:

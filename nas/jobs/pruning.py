@@ -104,7 +104,6 @@ def prune(run: NewRun, name: str, family: Family, config: Config) -> Result:
         "cache_bytes_before": cache_bytes(original) * len(original.layers),
         "cache_bytes_after": cache_bytes(original) * architecture.attention_count,
         "stock": is_stock(kept),
-        "search_seconds": judge.seconds,
         "data": data,
     }
     result["verdict"] = card.verdict(result)

@@ -22,7 +22,7 @@ class Judge:
     ) -> None:
         self.slots, self.excerpts, self.workspace = slots, excerpts, workspace
         self.windows = min(windows, excerpts.count)
-        self.seconds = 0.0  # of all measurements, whenever they were taken
+        self.seconds_recalled = 0.0  # that measurements took in earlier sittings
 
     def losses(self, paths: Sequence[Kept], numbers: range) -> list[float]:
         key = ["loss", paths, numbers.start, numbers.stop]
@@ -60,6 +60,9 @@ class Judge:
                 )
             return {"found": found, "seconds": time.perf_counter() - started}
 
-        record = self.workspace.once(f"prune-{digest(key)[:16]}", timed)
-        self.seconds += record["seconds"]
+        name = f"prune-{digest(key)[:16]}"
+        if record := self.workspace.recall(name):
+            self.seconds_recalled += record["seconds"]
+        else:
+            self.workspace.remember(name, record := timed())
         return record["found"]

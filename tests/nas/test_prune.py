@@ -13,6 +13,8 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from hypothesis import given
+from hypothesis import strategies as st
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from typer.testing import CliRunner
 
@@ -26,7 +28,8 @@ from parsearch.nas.costs import CostTable
 from parsearch.nas.jobs.pruning import open_texts
 from parsearch.nas.pruning import rules
 from parsearch.nas.pruning.choosing import choose
-from parsearch.nas.pruning.gates import Gates, fit_damage
+from parsearch.nas.pruning.damage import Belief, Damage
+from parsearch.nas.pruning.gates import Gates
 from parsearch.nas.pruning.judge import Judge
 from parsearch.nas.pruning.limits import Limit, as_kept, cache_bytes, without
 from parsearch.search_spaces import InputError
@@ -102,11 +105,11 @@ def shelf(tmp_path_factory):
 
 
 def prune(shelf, kind, out, resume=False, **settings):
-    given = {key.replace("__", "."): value for key, value in settings.items()}
+    chosen = {key.replace("__", "."): value for key, value in settings.items()}
     return nas.prune(
         shelf / kind,
         None,
-        QUICK | {"data.source": str(shelf / "text.txt")} | given,
+        QUICK | {"data.source": str(shelf / "text.txt")} | chosen,
         out=out,
         resume=resume,
     )
@@ -224,13 +227,38 @@ def test_the_space_is_every_choice_that_leaves_less_than_a_sublayer_unused(ticks
     assert set(map(as_kept, space.best(space.uniform, 999))) == expected
 
 
-def test_the_damage_is_recovered_from_sums_on_windows_of_any_difficulty():
+def test_the_damage_is_recovered_from_windows_of_any_difficulty():
     random = np.random.default_rng(0)
-    true = random.lognormal(size=10)
-    empties = random.random((60, 6, 10)).argsort(2) < 4
-    trials = [(empty, empty @ true * random.lognormal()) for empty in empties]
-    found = fit_damage(true * random.lognormal(0, 0.5, 10), trials)
-    np.testing.assert_allclose(found / found.sum(), true / true.sum(), rtol=0.15, atol=0.01)
+    own, couplings = random.lognormal(size=10), [0, 0.1, 0.3, 0.6, *[0] * 6]
+
+    def naive(empty):
+        slots = np.flatnonzero(empty)
+        pairs = (
+            2 * couplings[j - i] * math.sqrt(own[i] * own[j]) for i, j in combinations(slots, 2)
+        )
+        return own[slots].sum() + sum(pairs)
+
+    *empties, unseen = random.random((200, 6, 10)).argsort(2) < 4
+    trials = [(rows, np.array(list(map(naive, rows))) * random.lognormal()) for rows in empties]
+    found = Belief(own * random.lognormal(0, 0.4, 10), trials).likeliest
+    ratios = found.of(unseen) / list(map(naive, unseen))
+    assert ratios.std() / ratios.mean() < 0.03
+    assert found.couplings[2] > found.couplings[1] > found.couplings[3]
+
+
+@given(st.integers(0, 999))
+def test_swaps_keep_the_cost_and_end_where_none_helps(seed):
+    random = np.random.default_rng(seed)
+    damage, movable = Damage(random.lognormal(size=8), random.random(6)), np.arange(8) != 2
+    start = (random.permutation(8) < 4) & movable
+    found = damage.improve(start, movable)
+    assert (found[::2].sum(), found[1::2].sum(), found[2]) == (
+        start[::2].sum(),
+        start[1::2].sum(),
+        0,
+    )
+    for i, j in product(np.flatnonzero(found), np.flatnonzero(~found & movable)):
+        assert (i - j) % 2 or damage.of(found ^ np.isin(range(8), [i, j])) >= damage.of(found)
 
 
 def test_methods_find_the_sublayers_that_do_nothing(tmp_path):
@@ -241,7 +269,7 @@ def test_methods_find_the_sublayers_that_do_nothing(tmp_path):
     assert rules.cosine(judge, limit(16)) == without(slots.whole, *idle)
     gates = Gates(judge, limit(16), nas.Config().prune.model_copy(update={"windows": 1}), 0)
     gates.run()
-    assert (gates.probabilities()[idle, 2] > 0.9).all()
+    assert (gates.probabilities[idle, 2] > 0.9).all()
     assert rules.last(judge, limit(15)) == without(slots.whole, 4, 5, 6, 7)
     assert rules.last(judge, limit(3, 1, 0)) == without(slots.whole, 4, 6)
     [best] = min(

@@ -1,0 +1,91 @@
+"""A model of the damage that a choice of empty slots does, fitted to measured choices.
+
+Damages do not simply add up: a sublayer can cover for a missing neighbour of its kind, but not if
+it is gone too. So each pair adds 2 c sqrt(own damage * own damage), with a coupling c for each
+distance between slots.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+# First guesses, by distance from 1. Even distances are between sublayers of one kind.
+_COUPLINGS = 0.05, 0.5, 0.05, 0.25, 0.05, 0.1
+# Errors, as logarithms: of a damage measured alone, of those guesses, and of one measurement.
+_DAMAGE_ERROR, _COUPLING_ERROR, _NOISE = 0.4, 1.0, 0.15
+_ITERATIONS = 8
+
+Trial = tuple[np.ndarray, np.ndarray]  # on one window: the empty slots (paths, slots), and damages
+
+
+@dataclass(frozen=True)
+class Damage:
+    own: np.ndarray  # (slots,)
+    couplings: np.ndarray  # (distances,)
+
+    @classmethod
+    def from_logarithms(cls, values: np.ndarray) -> "Damage":
+        return cls(*np.split(np.exp(values), [-len(_COUPLINGS)]))
+
+    @cached_property
+    def pairs(self) -> np.ndarray:
+        """(slots, slots): a choice's damage is the sum of this over its empty slots, both ways."""
+        by_distance = np.concatenate([[1], self.couplings, np.zeros(len(self.own))])
+        return by_distance[_distances(len(self.own))] * np.sqrt(np.outer(self.own, self.own))
+
+    def of(self, empty: np.ndarray) -> np.ndarray:
+        """(paths, slots) to (paths,)."""
+        return (empty @ self.pairs * empty).sum(-1)
+
+    def slopes(self, empty: np.ndarray) -> np.ndarray:
+        """(paths, slots + distances): of `of`, by the logarithm of each parameter."""
+        by_coupling = [
+            2 * (empty[:, k:] & empty[:, :-k]) @ self.pairs.diagonal(k)
+            for k in range(1, len(self.couplings) + 1)
+        ]
+        return np.column_stack([empty @ self.pairs * empty, *by_coupling])
+
+    def improve(self, empty: np.ndarray, movable: np.ndarray) -> np.ndarray:
+        """Swap an empty slot for another of its kind while that helps. The cost stays the same."""
+        alike, empty = _distances(len(empty)) % 2 == 0, empty.copy()
+        while True:
+            felt = 2 * self.pairs @ empty
+            change = (self.own - felt)[:, None] + (self.own + felt) - 2 * self.pairs
+            change[~(alike & empty[:, None] & ~empty & movable)] = 0
+            back, away = np.unravel_index(change.argmin(), change.shape)
+            if change[back, away] > -1e-9 * self.of(empty):
+                return empty
+            empty[back], empty[away] = False, True
+
+
+class Belief:
+    """What the trials say of the damage's parameters: a normal distribution of their logarithms.
+
+    Windows differ by a factor, so paths are compared within each. The damages `alone` hold in place
+    whatever the trials say little about.
+    """
+
+    def __init__(self, alone: np.ndarray, trials: list[Trial]) -> None:
+        guess = np.log(np.concatenate([alone, _COUPLINGS]))
+        errors = np.repeat([_DAMAGE_ERROR, _COUPLING_ERROR], [len(alone), len(_COUPLINGS)])
+        self.mean = guess.copy()
+        for _ in range(_ITERATIONS):  # Gauss-Newton
+            curvature, slope = np.diag(errors**-2.0), (guess - self.mean) / errors**2
+            model = Damage.from_logarithms(self.mean)
+            for empty, found in trials:
+                predicted = model.of(empty)
+                slopes = model.slopes(empty) / predicted[:, None]
+                slopes -= slopes.mean(0)
+                curvature += slopes.T @ slopes / _NOISE**2
+                slope += slopes.T @ np.log(found / predicted) / _NOISE**2
+            self.mean += np.linalg.solve(curvature, slope).clip(-0.5, 0.5)
+        self.likeliest = Damage.from_logarithms(self.mean)
+        self.spread = np.linalg.cholesky(np.linalg.inv(curvature))
+
+    def draw(self, random: np.random.Generator) -> Damage:
+        return Damage.from_logarithms(self.mean + self.spread @ random.normal(size=len(self.mean)))
+
+
+def _distances(slots: int) -> np.ndarray:
+    return np.abs(np.arange(slots)[:, None] - np.arange(slots))
