@@ -15,7 +15,7 @@ demo: setup
 	$(BIN)/python -m parsearch.experiments.demo
 
 test: setup
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 # mypy finds a package by its folder's name, so it reads the checkout through a link.
 lint: setup

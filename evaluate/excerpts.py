@@ -41,6 +41,7 @@ class Excerpts:
         self.prefix = sample["input_ids"][: own[0]]
         self.suffix = sample["input_ids"][own[-1] + 1 :] if masked else []
         self.inner = length - len(self.prefix) - len(self.suffix)
+        self.targets = max(1, round(_MASKED_SHARE * self.inner)) if masked else self.inner
         self.count = (len(text) - 1) // self.inner
         if self.count < 1:
             raise InputError(
@@ -66,9 +67,9 @@ class Excerpts:
         row = np.array([*self.prefix, *words, *self.suffix], np.int64)
         if not self.masked:
             return row[:-1], np.arange(self.length) >= len(self.prefix), row[1:]
-        count, scored = max(1, round(_MASKED_SHARE * self.inner)), np.zeros(self.length, bool)
+        scored = np.zeros(self.length, bool)
         random = np.random.default_rng([self.seed, number])
-        scored[len(self.prefix) + random.choice(self.inner, count, replace=False)] = True
+        scored[len(self.prefix) + random.choice(self.inner, self.targets, replace=False)] = True
         return np.where(scored, self.mask, row), scored, row
 
 

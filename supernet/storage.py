@@ -28,8 +28,11 @@ def write_network(network: Network, path: Path, **description: str) -> None:
 
 
 def write_tensors(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str]) -> None:
+    path.touch()
+    usual = path.stat().st_mode  # safetensors makes its files private to their owner.
     try:
         save_file(tensors, path, metadata)
+        path.chmod(usual)
     except SafetensorError as error:
         # A full disk must look as it does in every other write.
         if number := re.search(r"os error (\d+)", str(error)):

@@ -3,4 +3,4 @@ model: {d_model: 16}
 train: {steps: 30, batch_size: 4, segment: 16, warmup: 3}
 eval: {max_tokens: 2048}
 profile: {batch_size: 4, repeats: 5}
-search: {slots: 6}
+search: {slots: 6, judging_batches: 4}

@@ -14,6 +14,7 @@ import numpy as np
 _COUPLINGS = 0.05, 0.5, 0.05, 0.25, 0.05, 0.1
 # Errors, as logarithms: of a damage measured alone, of those guesses, and of one measurement.
 _DAMAGE_ERROR, _COUPLING_ERROR, _NOISE = 0.4, 1.0, 0.15
+_ENOUGH_TARGETS = 128  # in a window, for those errors; with fewer they grow
 _ITERATIONS = 8
 
 Trial = tuple[np.ndarray, np.ndarray]  # on one window: the empty slots (paths, slots), and damages
@@ -63,12 +64,14 @@ class Belief:
     """What the trials say of the damage's parameters: a normal distribution of their logarithms.
 
     Windows differ by a factor, so paths are compared within each. The damages `alone` hold in place
-    whatever the trials say little about.
+    whatever the trials say little about. `targets` are the tokens that a window scores.
     """
 
-    def __init__(self, alone: np.ndarray, trials: list[Trial]) -> None:
+    def __init__(self, alone: np.ndarray, trials: list[Trial], targets: int) -> None:
         guess = np.log(np.concatenate([alone, _COUPLINGS]))
-        errors = np.repeat([_DAMAGE_ERROR, _COUPLING_ERROR], [len(alone), len(_COUPLINGS)])
+        growth = max(1, _ENOUGH_TARGETS / targets) ** 0.5
+        noise = growth * _NOISE
+        errors = np.repeat([growth * _DAMAGE_ERROR, _COUPLING_ERROR], [len(alone), len(_COUPLINGS)])
         self.mean = guess.copy()
         for _ in range(_ITERATIONS):  # Gauss-Newton
             curvature, slope = np.diag(errors**-2.0), (guess - self.mean) / errors**2
@@ -77,8 +80,8 @@ class Belief:
                 predicted = model.of(empty)
                 slopes = model.slopes(empty) / predicted[:, None]
                 slopes -= slopes.mean(0)
-                curvature += slopes.T @ slopes / _NOISE**2
-                slope += slopes.T @ np.log(found / predicted) / _NOISE**2
+                curvature += slopes.T @ slopes / noise**2
+                slope += slopes.T @ np.log(found / predicted) / noise**2
             self.mean += np.linalg.solve(curvature, slope).clip(-0.5, 0.5)
         self.likeliest = Damage.from_logarithms(self.mean)
         self.spread = np.linalg.cholesky(np.linalg.inv(curvature))

@@ -31,7 +31,7 @@ class Gates:
         self.windows_used = 0
         self.alone = self._survey()
         self.space = limit.space(anchor=2 * int(self.alone[::2].argmax()))
-        self.belief = Belief(self.alone, [])
+        self.belief = Belief(self.alone, [], judge.excerpts.targets)
         self.probabilities = np.zeros((limit.slots, len(CANDIDATES)))  # among the last proposals
         self.metrics: list[Result] = []
         self.standings: list[Result] = []
@@ -88,7 +88,7 @@ class Gates:
                 paths = self._propose(4 * _PATHS)[:_PATHS]
                 found = self._measure(list(map(as_kept, paths)), 1)
                 trials.append((np.array(paths) == EMPTY, found))
-                self.belief = Belief(self.alone, trials)
+                self.belief = Belief(self.alone, trials, self.judge.excerpts.targets)
                 self.metrics.append(
                     {
                         "step": step,

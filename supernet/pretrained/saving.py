@@ -86,5 +86,7 @@ def save_pruned(model: Any, tokenizer: Any, folder: Path) -> None:
         model.save_pretrained(folder)
         tokenizer.init_kwargs.pop("auto_map", None)  # The original's code does not come along.
         tokenizer.save_pretrained(folder)
+    for weights in folder.glob("*.safetensors"):  # They come private to their owner.
+        shutil.copymode(folder / "config.json", weights)
     if hasattr(model.config, "sublayers"):
         shutil.copyfile(_CODE, folder / _CODE.name)

@@ -240,7 +240,7 @@ def test_the_damage_is_recovered_from_windows_of_any_difficulty():
 
     *empties, unseen = random.random((200, 6, 10)).argsort(2) < 4
     trials = [(rows, np.array(list(map(naive, rows))) * random.lognormal()) for rows in empties]
-    found = Belief(own * random.lognormal(0, 0.4, 10), trials).likeliest
+    found = Belief(own * random.lognormal(0, 0.4, 10), trials, 128).likeliest
     ratios = found.of(unseen) / list(map(naive, unseen))
     assert ratios.std() / ratios.mean() < 0.03
     assert found.couplings[2] > found.couplings[1] > found.couplings[3]

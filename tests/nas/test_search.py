@@ -34,6 +34,7 @@ def test_the_run_folder(searched):
     np.testing.assert_allclose(table.sum(axis=1), 1)
     assert str(Architecture("".join(table.idxmax(axis=1)))) == result["argmax"]
     assert not list(folder.rglob(".*"))
+    assert len({path.stat().st_mode for path in folder.rglob("*.*")}) == 1
 
 
 def test_a_finished_run_is_replaced_only_on_request_and_only_by_a_finished_one(searched, tmp_path):
