@@ -153,7 +153,7 @@ _kept_mask = lru_cache(maxsize=8)(torch.inference_mode(False)(_causal_mask))
 @torch.inference_mode(False)
 def _turn_table(start: int, count: int, width: int, heads: int, device: torch.device) -> Tensor:
     angles = _angles(torch.arange(start, start + count), width)
-    return _turns(angles, heads).to(device, non_blocking=True)
+    return _turns(angles, heads).to(device, non_blocking=device.type == "cuda")
 
 
 @lru_cache(maxsize=8)

@@ -18,8 +18,8 @@ def rows_between(tokens: Tensor, start: int, end: int) -> Tensor:
 
 
 def beside(indices: Tensor, other: Tensor) -> Tensor:
-    """On the device of `other`. The host does not wait for a copy that leaves it."""
-    return indices.to(other.device, non_blocking=indices.is_cpu)
+    """On the device of `other`. The host does not wait for a copy to a CUDA device."""
+    return indices.to(other.device, non_blocking=other.is_cuda)
 
 
 class Embedding(nn.Module):

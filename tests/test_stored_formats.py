@@ -6,8 +6,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from torch.nn.functional import cross_entropy
 
 from parsearch import nas
+from parsearch.nas.jobs.pruning import open_texts
+from parsearch.supernet.pretrained.families import FAMILIES
 
 FIXTURES = Path(__file__).with_name("fixtures")
 
@@ -31,6 +34,14 @@ def test_a_search(stored):
     assert len(nas.plot("search")["files"]) == 3
 
 
+def test_a_pruned_model(stored):
+    model, tokenizer = nas.load_pruned("prune")
+    _, scoring, _ = open_texts(nas.load_config("prune"), tokenizer, FAMILIES["gpt2"])
+    excerpt = scoring.get(range(stored("prune")["scored"]["windows"]))
+    loss = cross_entropy(model(excerpt.tokens).logits[excerpt.scored], excerpt.targets)
+    assert loss.exp().item() == pytest.approx(stored("prune")["perplexity_after"], 1e-4)
+
+
 def test_a_cost_table(stored):
     result = nas.search("search", {"search.cost": "latency"}, costs="costs.json", out="new")
     assert result["table_check"] == json.loads(Path("costs.json").read_text())["check"]
@@ -40,6 +51,7 @@ def test_a_cost_table(stored):
     ("name", "given", "options", "figures"),
     [
         ("train", ["sfr"], {}, lambda result: result["loss"]),
+        ("prune", ["original"], {}, lambda result: np.log(result["perplexity_after"])),
         ("search", [], {}, lambda result: [entry["losses"][0] for entry in result["race"]]),
         ("compare", [["sf", "f"]], {"seeds": 1}, lambda r: [row["loss"] for row in r["results"]]),
     ],

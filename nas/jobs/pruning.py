@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import shutil
 import time
 from functools import partial
 from pathlib import Path
@@ -63,7 +64,9 @@ def prune(run: NewRun, name: str, family: Family, config: Config) -> Result:
     )
     table = CostTable.model_validate(priced)
     judge = Judge(original, choosing, settings.windows, workspace)
-    kept, choice, metrics = choose(judge, Limit.of(table, config), config)
+    limit = Limit.of(table, config)
+    stays, choice, metrics = workspace.once("prune-choice", lambda: choose(judge, limit, config))
+    kept = tuple(stays)
 
     score = partial(perplexities, excerpts=scoring, windows=settings.scored_windows)
     before, unhealed = workspace.once(
@@ -114,6 +117,8 @@ def prune(run: NewRun, name: str, family: Family, config: Config) -> Result:
         expected = student.head(student.hidden(sample, kept))
 
     # The folder changes only when the new model is written and has been read back.
+    for killed in run.folder.glob(".model-*"):
+        shutil.rmtree(killed)
     with TemporaryDirectory(prefix=".model-", dir=run.folder) as draft:
         save_pruned(loading.cast(pruned, stored_dtype), tokenizer, Path(draft))
         _check_saved(Path(draft), sample, expected)
