@@ -39,7 +39,7 @@ def verdict(result: Record) -> list[str]:
 def warnings(result: Record) -> list[str]:
     found, after = [], result["perplexity_after"]
     if after > _HEAVY_LOSS * result["perplexity_before"]:
-        mend = "Heal for longer" if result["healing"] else "Add --heal 500"
+        mend = "Heal for longer" if result["healing"] else "Add --heal 300"
         found.append(f"Much is lost. {mend}, or remove less.")
     if after > result["perplexity_unhealed"]:
         found.append("Healing made the perplexity worse. Lower prune.heal.lr, or leave it out.")
