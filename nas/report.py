@@ -6,6 +6,7 @@ from pathlib import Path
 
 import yaml
 from jinja2 import Environment, StrictUndefined
+from matplotlib.figure import Figure
 
 from ..evaluate.files import write_text
 from . import figures
@@ -27,28 +28,26 @@ def write_search(
     folder: Path, result: Result, config: Config, metrics: Sequence[Result], table: CostTable
 ) -> None:
     drawn = figures.search_figures(result, metrics)
-    pictures = {name: figures.render(figure) for name, figure in drawn.items()}
     tables = [*search_tables(result), cost_table(table.model_dump())]
     kicker = f"Recommended for {config.data.source}"
-    _write(folder, kicker, result["architecture"], result, config, pictures, tables)
+    _write(folder, kicker, result["architecture"], result, config, drawn, tables)
 
 
 def write_pruning(
     folder: Path, result: Result, config: Config, metrics: Sequence[Result], table: CostTable
 ) -> None:
     drawn = figures.pruning_figures(result, metrics)
-    pictures = {name: figures.render(figure) for name, figure in drawn.items()}
     tables = [*pruning_tables(result), cost_table(table.model_dump())]
     kicker = f"{result['model']}, pruned on {config.data.source}"
-    _write(folder, kicker, result["architecture"], result, config, pictures, tables)
+    _write(folder, kicker, result["architecture"], result, config, drawn, tables)
 
 
 def write_comparison(folder: Path, result: Result, config: Config, search: Run | None) -> None:
-    pictures = {"tradeoff": figures.render(figures.tradeoff(result["results"]))}
+    drawn = {"tradeoff": figures.tradeoff(result["results"])}
     if search:
-        pictures["heatmap"] = figures.render(figures.heatmap(search.result))
+        drawn["heatmap"] = figures.heatmap(search.result)
     kicker, first = f"Compared on {config.data.source}", result["results"][0]["architecture"]
-    _write(folder, kicker, first, result, config, pictures, [comparison_table(result)])
+    _write(folder, kicker, first, result, config, drawn, [comparison_table(result)])
 
 
 def _write(
@@ -57,9 +56,10 @@ def _write(
     headline: str,
     result: Result,
     config: Config,
-    pictures: dict[str, bytes],
+    drawn: dict[str, Figure],
     tables: list[Table],
 ) -> None:
+    pictures = {name: figures.render(figure) for name, figure in drawn.items()}
     for name, picture in pictures.items():
         figures.save(picture, folder / f"{name}.png")
     template = Path(__file__).with_name("report.html").read_text(encoding="utf-8")

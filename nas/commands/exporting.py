@@ -12,6 +12,7 @@ from ...search_spaces import Architecture
 from ...search_spaces.errors import InputError, suggest
 from .. import x_transformers
 from ..budgets import budget_limit, search_space
+from ..config import Config
 from ..costs import CostTable
 from ..loading import load_config
 from ..runs import Result, Run, picture_format, run_config
@@ -46,11 +47,11 @@ def export(
     if format == "onnx":
         if searched:
             raise InputError(f"ONNX needs a trained model. First run 'parsearch train {run}'.")
-        return _export_onnx(found, Path(out or found.folder / "model.onnx"))
+        return _export_onnx(found, config, Path(out or found.folder / "model.onnx"))
     architecture = Architecture(found.result["architecture"])
     result, warnings = _name(architecture), list[str]()
     if searched:
-        result, warnings = _solve(found, budget, samples, seed)
+        result, warnings = _solve(found, config, budget, samples, seed)
     if format == "x-transformers":
         arguments = x_transformers.decoder_arguments(
             Architecture(result["architecture"]), config.model
@@ -75,24 +76,24 @@ def _name(architecture: Architecture) -> Result:
     return {"architecture": str(architecture), "blocks": blocks, "cost": None}
 
 
-def _export_onnx(found: Run, path: Path) -> Result:
+def _export_onnx(found: Run, config: Config, path: Path) -> Result:
     if path.suffix.lower() != ".onnx":
         raise InputError(f"Cannot write ONNX to {path}: its name must end in .onnx.")
     if not all(map(find_spec, ["onnx", "onnxscript", "onnxruntime"])):
         raise InputError("The format onnx needs more libraries: pip install 'parsearch[onnx]'.")
     from ..jobs.exporting import export_onnx
 
-    result = export_onnx(found, run_config(found.folder), path)
+    result = export_onnx(found, config, path)
     named = _name(Architecture(found.result["architecture"]))
     return named | result | {"text": "\n".join(result["files"]), "warnings": []}
 
 
 def _solve(
-    found: Run, budget: str | float | None, samples: int, seed: int
+    found: Run, config: Config, budget: str | float | None, samples: int, seed: int
 ) -> tuple[Result, list[str]]:
-    settings = searched = load_config(found.folder).search
+    settings = searched = config.search
     if budget is not None:
-        settings = load_config(found.folder, {"search.budget": budget}).search
+        settings = load_config(config, {"search.budget": budget}).search
     table, logits = CostTable.load(found.folder / "costs.json"), np.array(found.result["logits"])
     space, warnings = search_space(table, settings), []
     architecture = Architecture(found.result["architecture"])
