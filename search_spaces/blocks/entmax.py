@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-from entmax import entmax_bisect
 from torch import Tensor, nn
 
 from ..context import Context
@@ -12,6 +11,8 @@ from .attention import AttentionVariant
 from .registry import register
 
 _LEAST_ALPHA = 1.01  # The formulas divide by alpha - 1.
+_NEWTON_STEPS = 10
+_TINY = 1e-30  # stands in for 0 under a logarithm
 
 
 @register
@@ -32,7 +33,38 @@ class EntmaxAttention(AttentionVariant):
     def attend(self, query: Tensor, key: Tensor, value: Tensor, context: Context) -> Tensor:
         scores = self._scores(query, key, context) + context.placement.mask
         scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
-        halvings = 24 if scores.dtype == torch.float32 else 52  # one for each bit
-        with torch.autocast(scores.device.type, enabled=False):
-            weights = entmax_bisect(scores, self.alpha.to(scores)[:, None, None], n_iter=halvings)
+        weights = entmax(scores, self.alpha.to(scores)[:, None, None])
         return self._weigh(weights.to(value.dtype), value, context)
+
+    def activations(self, queries: int, keys: int) -> int:
+        return super().activations(queries, keys) + 6 * self.shape.n_heads * queries * keys
+
+
+def entmax(scores: Tensor, alpha: Tensor) -> Tensor:
+    """max((alpha - 1) · scores - threshold, 0) ^ (1 / (alpha - 1)), summing to 1 over the last."""
+    power, top = 1 / (alpha - 1), scores.detach().amax(-1, keepdim=True)
+    # Whatever lies that far below the top gets 0, and minus infinity would spoil alpha's gradient.
+    scaled = (scores - top).clamp(min=-2 / (_LEAST_ALPHA - 1)) / power
+    excess = scaled - _threshold(scaled.detach(), power.detach())
+    inside = excess > 0
+    excess = excess.where(inside, 1)
+    weights = (excess.log() * power).exp() * inside
+    # One more step of Newton's method. Its derivative is that of the exact threshold.
+    slopes = (weights / excess).detach()
+    return weights - slopes * ((weights.sum(-1, keepdim=True) - 1) / slopes.sum(-1, keepdim=True))
+
+
+def _threshold(scaled: Tensor, power: Tensor) -> Tensor:
+    """(..., 1): where the `power`-norm of all that exceeds it is 1.
+
+    That norm is convex and nearly straight, so Newton's method closes in from below, in far fewer
+    steps than bisection.
+    """
+    threshold = torch.full_like(scaled[..., :1], -1)
+    for _ in range(_NEWTON_STEPS):
+        excess = (scaled - threshold).clamp_(min=_TINY)
+        weights = excess.log().mul_(power).clamp_(min=-80).exp_()  # Subnormal numbers are slow.
+        total = weights.sum(-1, keepdim=True)
+        slope = weights.div_(excess.clamp_(min=_TINY**0.5)).sum(-1, keepdim=True)
+        threshold += (total - total ** (1 - 1 / power)) / slope
+    return threshold

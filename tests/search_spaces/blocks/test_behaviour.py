@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from entmax import entmax_bisect
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -12,6 +13,7 @@ from parsearch.evaluate.config import TrainConfig
 from parsearch.evaluate.profiling import TensorBytes
 from parsearch.evaluate.trainer import Trainer
 from parsearch.search_spaces import Span
+from parsearch.search_spaces.blocks.entmax import entmax
 from parsearch.search_spaces.blocks.tiles import band
 from parsearch.search_spaces.parser import parse_blocks
 from parsearch.supernet import Memory, Model, ModelConfig, Supernet, for_inference
@@ -168,6 +170,21 @@ def test_fixed_synthesizer_logits_and_hash_rotations_are_never_trained():
 def test_skipless_attention_starts_without_mixing_tokens(form):
     network = model(f"k[form={form}]")
     torch.testing.assert_close(network(TOKENS)[:, -1], network(TOKENS[:, -1:])[:, 0])
+
+
+@given(st.sampled_from([1, 7, 300, 4096]), st.floats(-3, 1.5), st.floats(1.01, 2))
+def test_entmax_and_its_gradients_are_those_of_the_authors_library(keys, spread, alpha):
+    random = torch.Generator().manual_seed(keys)
+    scores, upstream = torch.randn(2, 3, keys, generator=random, dtype=torch.float64)
+    scores[0, 1 + keys // 2 :] = -torch.inf
+    given = [each.requires_grad_() for each in (scores * 10**spread, scores.new_tensor([[alpha]]))]
+    found, wanted = (
+        [y, *torch.autograd.grad(y, given, upstream)]
+        for y in (entmax(*given), entmax_bisect(given[0], given[1].expand(3, 1)))
+    )
+    torch.testing.assert_close(found, wanted, atol=1e-6, rtol=1e-5)
+    single = entmax(*(each.float() for each in given))
+    torch.testing.assert_close(single.double(), wanted[0], atol=2e-5, rtol=0)
 
 
 def test_entmax_gives_exact_zeros():
