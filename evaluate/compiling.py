@@ -26,7 +26,7 @@ def compiles(network: Network, recipe: TrainConfig) -> bool:
     if recipe.compile != "auto":
         return recipe.compile
     as_measured = not (network.routes_vary or recipe.memory or recipe.activation_checkpointing)
-    as_measured &= not network.config.encoder and all(b.replayable for b in network.each_block())
+    as_measured &= not network.config.encoder and all(b.static for b in network.each_block())
     pays = network.config.d_model <= _PAYS_UP_TO_WIDTH and recipe.steps >= _PAYS_FROM_STEPS
     return on_cpu and has_compiler and as_measured and pays
 

@@ -15,6 +15,7 @@ from ..search_spaces.spec import BlockSpec
 from ..supernet import Memory, Model, ModelConfig, Supernet
 from ..supernet.network import N
 from ..supernet.storage import read_model, write_network
+from .streams import Stream
 
 # From a block and one row (n, d) without padding, to the block's output (n, d).
 Naive = Callable[[Block, Tensor], Tensor]
@@ -43,10 +44,12 @@ def check_block(
             yield Outcome(model, "all", "skipped", str(error))
             continue
         with torch.device("meta"):
-            if sum(weight.numel() for weight in spec.build(config).parameters()) > _MOST_WEIGHTS:
-                raise InputError(f"'{spec}' is too large to check. Give it smaller options.")
+            block = spec.build(config)
+        if sum(weight.numel() for weight in block.parameters()) > _MOST_WEIGHTS:
+            raise InputError(f"'{spec}' is too large to check. Give it smaller options.")
         trial = _Trial(spec, config, naive or getattr(spec.kind, "naive", None))
         own = [trial.padding] if config.encoder else [trial.later_tokens, trial.memory, trial.cache]
+        own += [trial.replay] * block.replayable
         for check in trial.formula, trial.gradients, *own, trial.supernet, trial.storage:
             name = check.__name__.replace("_", " ")
             if check == trial.formula and trial.naive is None:
@@ -158,6 +161,13 @@ class _Trial:
             model(part, memory) for part in self.tokens.split([1, 1, 5, 35, 1, 1, 29, 1, 1], 1)
         ]
         assert_close(torch.cat(parts, 1), model(self.tokens), atol=1e-6, rtol=1e-6)
+
+    def replay(self) -> None:
+        """With its state at fixed addresses, as in a CUDA graph, a step must give the same."""
+        model, span = self._model(), Span(0 if self.config.encoder else 20)
+        replayed, plain = Stream(model, span, replay=True), Stream(model, span)
+        for part in self.tokens.split([*[7] * 7, 5, *[7] * 3], 1):
+            assert_close(replayed.hidden(part), plain.hidden(part), atol=1e-5, rtol=1e-5)
 
     @torch.no_grad()
     def supernet(self) -> None:

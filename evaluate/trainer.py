@@ -45,7 +45,7 @@ class Trainer:
         if team.size > 1:
             blocks = network.each_block()
             # Without attention, the position weights get no gradient, nor does a kept pooler.
-            certain = all(b.replayable for b in blocks) and any(b.attends for b in blocks)
+            certain = all(b.static for b in blocks) and any(b.attends for b in blocks)
             certain &= not network.config.pooler
             self.objective = DistributedDataParallel(
                 self.objective, find_unused_parameters=network.routes_vary or not certain

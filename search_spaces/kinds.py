@@ -22,7 +22,7 @@ class Kind:
     family: ClassVar[str | None] = None  # blocks of one family may share weights in a supernet
     # Its work depends on shapes alone, and what changes in its cache is in `Window`s. Only then
     # can a step be recorded once and replayed.
-    replayable: ClassVar[bool] = False
+    replayable: bool = False
     traceable: ClassVar[bool] = True  # the compiler and the ONNX export may try to trace it
     any_mask: ClassVar[bool] = False  # it attends as `placement.mask` says, in whatever order
     bounded: ClassVar[bool] = False  # it has weights for `max_length` positions

@@ -1,8 +1,10 @@
 """Where a segment's tokens stand: the mask, and rotary or Transformer-XL positions."""
 
 import math
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from functools import lru_cache
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +14,7 @@ from .arrangement import PLAIN, Arrangement
 from .shape import Shape
 from .span import Span
 
+T = TypeVar("T")
 _TURNS_AHEAD = 256
 
 
@@ -21,6 +24,7 @@ class Positions(nn.Module):
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         self.shape = shape
+        self.recorded: dict[Hashable, Any] = {}  # see `Placement.table`
         if shape.positions == "relative":
             self.content_bias = nn.Parameter(torch.zeros(shape.n_heads, shape.head_width))
             self.position_bias = nn.Parameter(torch.zeros(shape.n_heads, shape.head_width))
@@ -67,6 +71,18 @@ class Placement:
         elif self.positions.training and self.keys > self.queries:
             self._past_turns = self.past_turns
 
+    def table(self, build: Callable[..., T], *given: Hashable) -> T:
+        """`build(*given)`, for constants that come from the host.
+
+        A recorded graph can copy nothing from there, and reads its constants again on every replay.
+        So those that its first steps build are kept for as long as the network.
+        """
+        if self.forgotten is None or torch.compiler.is_compiling():
+            return build(*given)
+        if (key := (build, given)) not in (kept := self.positions.recorded):
+            kept[key] = build(*given)
+        return kept[key]
+
     @property
     def mask(self) -> Tensor:
         """To be added to scores: 0 where a query may look, minus infinity elsewhere.
@@ -89,7 +105,9 @@ class Placement:
         """(memory + n + 1, d): encodings of the distances from memory + n down to 0."""
         if self._distances is None:
             shape, farthest = self.positions.shape, self.span.memory + self.queries
-            table = _sinusoids(farthest, self.span.clamp, shape.d_model, self.like.device)
+            table = self.table(
+                _sinusoids, farthest, self.span.clamp, shape.d_model, self.like.device
+            )
             self._distances = dropout(table.to(self.like), shape.dropout, self.positions.training)
         return self._distances
 

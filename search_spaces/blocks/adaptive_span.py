@@ -22,6 +22,7 @@ _GRAIN = 16  # of the computed width, so that tiles last for many steps
 class AdaptiveSpan(SparseAttention):
     letter = "a"
     name = "adaptive-span attention"
+    replayable = False  # Its width is read from its weights.
 
     class Options(Block.Options):
         limit: int = Field(default=128, ge=1, le=2**20)  # of a span

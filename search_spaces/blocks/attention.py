@@ -177,7 +177,7 @@ class Attention(AttentionKind, Sublayer):
 class AttentionVariant(Attention):
     """The base of other kinds of attention. They hand on the scores for an `r` untouched."""
 
-    writes_scores = replayable = traceable = any_mask = False
+    writes_scores = traceable = any_mask = False
 
     def transform(self, x: Tensor, context: Context) -> Tensor:
         query, key, value = context.once(self.qkv, lambda: self._project(x, context))

@@ -27,6 +27,11 @@ class Block(Kind, nn.Module):
     def forward(self, x: Tensor, context: Context) -> Tensor:
         raise NotImplementedError
 
+    @property
+    def static(self) -> bool:
+        """Whether every step of training runs the same operations, on all its weights."""
+        return self.replayable and self.traceable
+
     def initialise(self, shared: dict[Any, Any]) -> None:
         """Called after the network has drawn the weights. All its blocks get the same `shared`."""
 

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from ..context import Context
 from ..shape import Shape
+from ..windows import Window
 from .base import Sublayer
 from .registry import register
 
@@ -19,6 +20,7 @@ class Bistable(Sublayer):
     name = "bistable recurrent cell"
     attends = True
     traceable = False
+    replayable = True
 
     def __init__(self, shape: Shape, options: Any) -> None:
         super().__init__(shape, options)
@@ -42,8 +44,8 @@ class Bistable(Sublayer):
         cache, length = {} if context.cache is None else context.cache, x.shape[1]
         if context.past is not None:  # Without a cache, the state starts where the memory does.
             x = torch.cat([self.prepare(context.past), x], 1)
-        states = self._run(x, cache.get("state"), None)
-        cache["state"] = states[:, -1].clone()
+        states = self._run(x, cache["state"].rows[:, 0] if cache else None, None)
+        cache.setdefault("state", Window(1)).extend(states[:, -1:].detach())
         return self.out(states[:, -length:])
 
     def _run(self, x: Tensor, state: Tensor | None, live: Tensor | None) -> Tensor:

@@ -53,7 +53,8 @@ class GlobalLocal(AttentionVariant):
         both = self.qkv(torch.cat([x, self.prepare(state)], 1))
         query, key, value = both.unflatten(-1, (3, self.shape.n_heads, -1)).permute(2, 0, 3, 1, 4)
         long, top = (query * self.scale).split([length, count], 2)
-        tiles = window(Geometry(length, length, False, None, 0, long.dtype, x.device), radius)
+        geometry = Geometry(length, length, False, None, 0, long.dtype, x.device)
+        tiles = context.placement.table(window, geometry, radius)
         # Stretches of `radius` tokens belong to the global tokens in turn.
         owners = torch.arange(length, device=x.device) // radius % count
         own = owners[:, None] == torch.arange(count, device=x.device)

@@ -4,6 +4,7 @@ A query sees its `chunk` nearest neighbours in its bucket. Unlike chunks that ar
 sorted row, that does not depend on later tokens. R is the number of rounds.
 """
 
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -12,11 +13,12 @@ from torch import Tensor, nn
 from torch.nn.functional import dropout, normalize
 
 from ..context import Context
+from ..positions import Placement
 from ..shape import Shape
 from .attention import AttentionVariant
 from .base import Block
 from .registry import register
-from .tiles import band, hiding, softmax_and_mass
+from .tiles import Grid, band, hiding, softmax_and_mass
 
 _LAST_RESORT = -1e4  # added to a token's score with itself
 
@@ -52,7 +54,7 @@ class HashedAttention(AttentionVariant):
         placement, keys = context.placement, shared.shape[2]
         buckets, order = self._buckets(shared, placement.arrangement.real).sort(stable=True)
         ranks = order.argsort()[..., keys - placement.queries :]  # of the queries, when sorted
-        rows, columns, homes = self._grid(ranks, keys)
+        rows, columns, homes = self._grid(ranks, placement)
         queries, seen = _pick(order, rows), _pick(order, columns)
         apart = rows[..., None] - columns[..., None, :]
         allowed = _pick(buckets, rows)[..., None] == _pick(buckets, columns)[..., None, :]
@@ -87,18 +89,15 @@ class HashedAttention(AttentionVariant):
         buckets = torch.cat([turned, -turned], -1).argmax(-1)
         return buckets if real is None else buckets.where(real[:, None, None], self.options.buckets)
 
-    def _grid(self, ranks: Tensor, keys: int) -> tuple[Tensor, Tensor, Tensor]:
+    def _grid(self, ranks: Tensor, placement: Placement) -> tuple[Tensor, Tensor, Tensor]:
         """Tiles over the sorted keys, and where in them each query stands."""
-        chunk, queries, device = self.options.chunk, ranks.shape[-1], ranks.device
+        chunk, device = self.options.chunk, ranks.device
+        queries, keys = placement.queries, placement.keys
         if 8 * queries < keys:  # In decoding, each query has a tile to itself.
             homes = torch.arange(queries, device=device).expand_as(ranks)
-            return (
-                ranks[..., None],
-                ranks[..., None] - torch.arange(chunk + 1, device=device),
-                homes,
-            )
-        rows, columns = band(keys, keys, chunk, chunk * self.shape.encoder)
-        return rows.to(device), columns.to(device), ranks
+            rows = ranks[..., None]
+            return rows, rows - torch.arange(chunk + 1, device=device), homes
+        return *placement.table(_band, keys, chunk, chunk * self.shape.encoder, device), ranks
 
     def flops(self, keys: int) -> int:
         seen = min(keys, (1 + self.shape.encoder) * self.options.chunk + 1)
@@ -108,6 +107,13 @@ class HashedAttention(AttentionVariant):
     def activations(self, queries: int, keys: int) -> int:
         scores = 4 * self.shape.n_heads * min(keys, 32 + 2 * self.options.chunk)
         return keys * (2 * self.shape.d_model + self.options.rounds * (8 * self.width + scores))
+
+
+@lru_cache(maxsize=16)
+@torch.inference_mode(False)  # It is kept, and training may follow.
+def _band(keys: int, back: int, ahead: int, device: torch.device) -> Grid:
+    rows, columns = band(keys, keys, back, ahead)
+    return rows.to(device), columns.to(device)
 
 
 def _pick(values: Tensor, places: Tensor) -> Tensor:

@@ -31,9 +31,8 @@ class SparseAttention(AttentionVariant):
         placement, (queries, keys) = context.placement, (query.shape[2], key.shape[2])
         span, origin = placement.span, (placement.seen + queries - keys) % self.period
         reach, causal = span.memory if span.same_length else None, not self.shape.encoder
-        parts = self.parts(
-            Geometry(queries, keys, causal, reach, origin, query.dtype, query.device)
-        )
+        geometry = Geometry(queries, keys, causal, reach, origin, query.dtype, query.device)
+        parts = placement.table(self.parts, geometry)
         masks = [self._mask(tiles, query, context) for tiles in parts]
         query = self._for_content(query, context) if self.relative else query
         if len(parts) == 1 and placement.watched is None:
@@ -74,10 +73,9 @@ class SparseAttention(AttentionVariant):
         if not self.relative:
             return mask
         # Transformer-XL's position term, for the distances that occur.
-        used, index = tiles.distances.where(tiles.mask == 0, 0).unique(return_inverse=True)
-        table = self.distance(placement.distances[-1 - used]).unflatten(
-            -1, (self.shape.n_heads, -1)
-        )
+        used, index = tiles.distinct_distances
+        table = self.distance(placement.distances[-1 - used])
+        table = table.unflatten(-1, (self.shape.n_heads, -1))
         query = (query + placement.positions.position_bias[:, None]) * self.scale
         by_distance = tiles.of_queries(query @ table.permute(1, 2, 0))
         return mask + by_distance.gather(-1, index.expand(*by_distance.shape[:-1], -1))

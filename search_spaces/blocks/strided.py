@@ -34,6 +34,7 @@ class StridedAttention(SparseAttention):
     def __init__(self, shape: Shape, options: Options) -> None:
         super().__init__(shape, options)
         self.period = options.stride if options.pattern == "fixed" else 1
+        self.replayable = self.period == 1
 
     def parts(self, geometry: Geometry) -> Sequence[Tiles]:
         if self.options.pattern == "fixed":

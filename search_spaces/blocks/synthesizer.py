@@ -20,6 +20,7 @@ class Synthesizer(AttentionVariant):
     name = "Synthesizer attention"
     bounded = explicit = True
     family = None
+    replayable = False  # Its logits depend on how many tokens have gone before.
 
     class Options(Block.Options):
         form: Literal["dense", "random", "fixed"] = "dense"  # fixed: random, and never trained

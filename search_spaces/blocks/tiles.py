@@ -86,6 +86,12 @@ class Tiles:
         before = self.geometry.keys - self.geometry.queries
         return (self.queries + before)[:, None, :, None] - self.keys[:, None, None]
 
+    @cached_property
+    @torch.inference_mode(False)
+    def distinct_distances(self) -> tuple[Tensor, Tensor]:
+        """Those of the pairs that are allowed, and (G, 1, a, b) which of them each pair has."""
+        return self.distances.where(self.mask == 0, 0).unique(return_inverse=True)
+
     def of_queries(self, x: Tensor) -> Tensor:
         """(B, H, n, ·) to (B, G, H, a, ·)."""
         return _take(x, self.queries, self.in_order[0])

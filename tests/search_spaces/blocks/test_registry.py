@@ -233,7 +233,9 @@ def test_the_shared_checks(spec):
     outcomes = list(check_block(spec, naive))
     assert [outcome for outcome in outcomes if outcome.status == "failed"] == []
     decodes = spec.letter not in "el" and "globals" not in str(spec)
-    assert sum(outcome.status == "passed" for outcome in outcomes) == 5 + 7 * decodes
+    replays = spec.letter not in "amy" and "fixed" not in str(spec)
+    passed = sum(outcome.status == "passed" for outcome in outcomes)
+    assert passed == 5 + replays + (7 + replays) * decodes
 
 
 def test_etc_hands_on_its_global_tokens_and_scores():
