@@ -1,10 +1,11 @@
-"""From a search's settings to the space that its budget allows."""
+"""From a search's settings to the space that its budgets allow."""
 
 import math
+from typing import Any
 
 import numpy as np
 
-from ..search_spaces import InputError
+from ..search_spaces import Architecture, InputError
 from .config import SearchConfig
 from .costs import Budget, CostTable
 from .space import OverBudgetError, Space
@@ -18,18 +19,40 @@ def budget_limit(table: CostTable, settings: SearchConfig) -> int | None:
     return table.limit(Budget.parse(settings.budget), settings.baseline)
 
 
+def cache_limit(table: CostTable, settings: SearchConfig) -> int | None:
+    """In bytes."""
+    if settings.cache_budget is None:
+        return None
+    return table.of_cache.limit(Budget.parse(settings.cache_budget), settings.baseline)
+
+
+def price(table: CostTable, architecture: Architecture, settings: SearchConfig) -> dict[str, Any]:
+    """Its `cost`, and its `cache` if the baseline has one, as fractions of the baseline's."""
+    found = {"cost": table.fraction(architecture, settings.baseline)}
+    if table.cache and table.of_cache.ticks(settings.baseline):
+        found["cache"] = table.of_cache.fraction(architecture, settings.baseline)
+    return found
+
+
 def space_within(
     table: CostTable, settings: SearchConfig, limit: int | None, packed: bool
 ) -> Space:
-    menu, floor = settings.menu, 0
-    if menu and limit is not None:  # Paths leave less than one block's cost of the budget unused.
+    menu, floor, most_cache = settings.menu, 0, cache_limit(table, settings)
+    if menu and limit is not None and most_cache is None:
+        # Paths leave less than one block's cost of the budget unused.
         dearest = max(table.blocks[str(spec)] for spec in settings.baseline)
         floor = max(table.base, min(limit, table.ticks(settings.baseline)) - dearest) + 1
+    allowed, packed = None if menu is None else np.array(menu), packed and menu is None
     try:
-        allowed = None if menu is None else np.array(menu)
-        packed &= menu is None
-        return Space(settings.candidates, settings.slots, table, limit, packed, allowed, floor)
+        return Space(
+            settings.candidates, settings.slots, table, limit, packed, allowed, floor, most_cache
+        )
     except OverBudgetError as error:
+        if error.least is None:
+            raise InputError(
+                f"No architecture fits the cache budget {settings.cache_budget} as well. Raise "
+                "it, or add a block that keeps less, such as w, f or i, to search.blocks."
+            ) from None
         whole = table.ticks(settings.baseline)
         raise InputError(
             f"No architecture fits the budget {settings.budget}. The least possible one is "

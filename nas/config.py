@@ -74,6 +74,7 @@ class SearchConfig(Settings):
     within: str | None = None  # each slot keeps its block of this architecture, or stays empty
     budget: float | str | None = None
     cost: Metric = "latency"
+    cache_budget: float | str | None = None  # a second limit, beside that on `cost`
     steps: int | None = Field(default=None, ge=2)  # of both phases together; default: train.steps
     held_out: float = Field(default=0.2, gt=0, lt=1)  # the end of the training text, which judges
     judging_batches: int = Field(default=16, ge=1)  # how much of it scores a candidate
@@ -110,7 +111,7 @@ class SearchConfig(Settings):
             raise ValueError(f"give 2 to {_MOST_CANDIDATES} blocks, each once, as in 'sfi'")
         return "".join(map(str, specs))
 
-    @field_validator("budget")
+    @field_validator("budget", "cache_budget")
     @classmethod
     def _check_budget(cls, budget: float | str | None) -> float | str | None:
         if budget is None:
@@ -127,6 +128,16 @@ class SearchConfig(Settings):
     def _check_latency_loss(self) -> "SearchConfig":
         if self.par.latency_loss and (self.method, self.cost) != ("par", "latency"):
             raise ValueError("par.latency_loss needs search.method=par and search.cost=latency")
+        return self
+
+    @model_validator(mode="after")
+    def _check_cache_budget(self) -> "SearchConfig":
+        if self.cache_budget is None:
+            return self
+        if Budget.parse(self.cache_budget).metric not in (None, "cache"):
+            raise ValueError("cache_budget is a fraction of the baseline's cache, or such as 64MB")
+        if self.cost == "cache":
+            raise ValueError("with cost=cache the budget limits the cache: leave cache_budget out")
         return self
 
     @model_validator(mode="after")
@@ -240,6 +251,8 @@ class Config(Settings):
             raise ValueError("an encoder has no memory: set train.memory and eval.memory to 0")
         if self.search.cost == "cache":
             raise ValueError("an encoder has no cache: choose another search.cost")
+        if self.search.cache_budget is not None:
+            raise ValueError("an encoder has no cache: leave search.cache_budget out")
         if task in DOWNSTREAM and (self.train.compile is True or self.train.second_phase.share):
             raise ValueError(
                 f"the rows of {task} differ in length: it takes no train.compile or second phase"

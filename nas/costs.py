@@ -56,6 +56,7 @@ class CostTable(Settings):
     base: NonNegativeInt  # embedding and head
     blocks: dict[str, NonNegativeInt]
     handover: dict[str, NonNegativeInt] = Field(default={})  # extra, when a block's scores are read
+    cache: dict[str, NonNegativeInt] = Field(default={})  # the bytes that each block keeps
     shapes: dict[str, Any] = Field(default={})  # what the prices hold for
     hardware: dict[str, Any] | None = None
     check: dict[str, Any] | None = None  # the error on strings that the table was not fitted to
@@ -67,6 +68,10 @@ class CostTable(Settings):
         if self.check and (missing := needed - {*self.check, *(self.hardware or {})}):
             raise ValueError(f"its check or hardware lacks {', '.join(sorted(missing))}")
         return self
+
+    @property
+    def of_cache(self) -> "CostTable":
+        return CostTable(metric="cache", tick=1, base=0, blocks=self.cache)
 
     def ticks(self, architecture: Architecture) -> int:
         total, pending = self.base, 0
@@ -80,6 +85,12 @@ class CostTable(Settings):
 
     def fraction(self, architecture: Architecture, baseline: Architecture) -> float:
         return self.ticks(architecture) / self.ticks(baseline)
+
+    def within(self, architecture: Architecture, limit: int | None, cache: int | None) -> bool:
+        """Whether it takes `limit` ticks and `cache` bytes at most. None is no limit."""
+        return (limit is None or self.ticks(architecture) <= limit) and (
+            cache is None or self.of_cache.ticks(architecture) <= cache
+        )
 
     def limit(self, budget: Budget, baseline: Architecture) -> int:
         """The most ticks that `budget` allows."""

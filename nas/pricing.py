@@ -19,7 +19,7 @@ from ..search_spaces import Architecture, InputError
 from ..search_spaces.spec import BlockSpec
 from ..supernet import Supernet
 from .config import Config
-from .costs import CostTable
+from .costs import CostTable, Metric
 
 _BASELINE_TICKS = 2000  # a tick is far below the noise, and few enough to keep the space small
 _UNSEEN = 20
@@ -31,29 +31,12 @@ def make_table(
     config: Config, vocabulary: int, device: torch.device, extra: Iterable[BlockSpec] = ()
 ) -> CostTable:
     """Prices for the search's candidates, the baseline's blocks and the `extra` ones."""
-    specs = [spec for spec in config.search.candidates if not spec.kind.skips]
-    specs = list(dict.fromkeys([*specs, *config.search.baseline, *extra]))
-    if config.search.cost == "latency":
-        return _measure(specs, config, vocabulary, device)
-
-    def count(*blocks: BlockSpec) -> int:
-        size = measure_size(
-            Architecture(blocks),
-            config.model,
-            vocabulary,
-            config.profile_lengths,
-            config.eval.precision,
-        )
-        return getattr(size, config.search.cost.replace("cache", "cache_bytes"))
-
-    base = count()
-    return CostTable(
-        metric=config.search.cost,
-        tick=1,
-        base=base,
-        blocks={str(spec): count(spec) - base for spec in specs},
-        shapes=table_shapes(config, vocabulary),
-    )
+    specs, metric = _priced(config, extra), config.search.cost
+    if metric == "latency":
+        table = _measure(specs, config, vocabulary, device)
+    else:
+        table = _count(specs, config, vocabulary, metric)
+    return _with_cache(table, specs, config, vocabulary)
 
 
 def read_table(path: Path, config: Config, vocabulary: int) -> CostTable:
@@ -71,6 +54,8 @@ def read_table(path: Path, config: Config, vocabulary: int) -> CostTable:
     if differences:
         raise InputError(f"The cost table {path} is for other shapes: {'; '.join(differences)}.")
     table.ticks(Architecture([*config.search.candidates, *config.search.baseline]))
+    if config.search.cache_budget is not None and not table.cache:
+        return _with_cache(table, _priced(config), config, vocabulary)
     return table
 
 
@@ -94,6 +79,30 @@ def table_shapes(config: Config, vocabulary: int) -> dict[str, Any]:
     widths = {"d_head": config.model.head_width, "d_inner": config.model.inner_width}
     model = config.model.model_dump(mode="json", exclude=training_only) | widths
     return model | {"vocabulary": vocabulary} | config.profile_lengths.model_dump()
+
+
+def _priced(config: Config, extra: Iterable[BlockSpec] = ()) -> list[BlockSpec]:
+    return list(
+        dict.fromkeys(Architecture([*config.search.candidates, *config.search.baseline, *extra]))
+    )
+
+
+def _count(specs: list[BlockSpec], config: Config, vocabulary: int, metric: Metric) -> CostTable:
+    lengths, precision = config.profile_lengths, config.eval.precision
+
+    def count(*blocks: BlockSpec) -> int:
+        size = measure_size(Architecture(blocks), config.model, vocabulary, lengths, precision)
+        return getattr(size, metric.replace("cache", "cache_bytes"))
+
+    base, shapes = count(), table_shapes(config, vocabulary)
+    blocks = {str(spec): count(spec) - base for spec in specs}
+    return CostTable(metric=metric, tick=1, base=base, blocks=blocks, shapes=shapes)
+
+
+def _with_cache(
+    table: CostTable, specs: list[BlockSpec], config: Config, vocabulary: int
+) -> CostTable:
+    return table.model_copy(update={"cache": _count(specs, config, vocabulary, "cache").blocks})
 
 
 def _measure(

@@ -14,6 +14,7 @@ from ..supernet.inheriting import inherit
 from ..supernet.network import Route
 from ..supernet.storage import write_network
 from .assignments import Leg, Shop
+from .budgets import price
 from .config import Config
 from .crew import Crew
 from .mixture import SoftMixture
@@ -159,9 +160,9 @@ class Searcher:
 
         def priced(path: Iterable[int]) -> dict[str, Any]:
             architecture = space.architecture(path)
-            cost = space.table.fraction(architecture, self.config.search.baseline)
+            costs = price(space.table, architecture, self.config.search)
             kept = {"kept": space.spell(path)} if self.config.search.within else {}
-            return {"architecture": str(architecture), "cost": cost} | kept
+            return {"architecture": str(architecture)} | costs | kept
 
         losses = {"discrete": self.path_loss(winner.path)}
         if isinstance(self.method, SoftMixture):

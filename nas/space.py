@@ -1,7 +1,8 @@
 """The paths within a budget, as a layered graph.
 
-A node is all that the slots still to come need to know of those before: what they cost. Sums and
-maxima over the graph then give exact samples, marginals and best paths without listing any.
+A node is all that the slots still to come need to know of those before: what they cost, and
+the cache that they keep. Sums and maxima over the graph then give exact samples, marginals and best
+paths without listing any.
 
 In a packed space each architecture has one path: identities stand only at the end, and a block
 that reads scores never stands where there are none, since it would equal its plain twin. Such a
@@ -10,6 +11,7 @@ path ends only when no further block fits. Otherwise any block may stand in any 
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 
 import numpy as np
 
@@ -20,14 +22,14 @@ from .costs import CostTable
 Path = tuple[int, ...]  # for each slot, the index of a candidate
 
 _MOST_NODES = 30_000  # in one layer
-_COARSE_TICKS = 8192
+_RESOLUTIONS = 8192, 1024, 256, 64  # tried in turn: the steps that a budget is counted in
 _NO_SCORES, _ENDED = -1, -2
 
 
 class OverBudgetError(InputError):
-    def __init__(self, least: int) -> None:
+    def __init__(self, least: int | None) -> None:
         super().__init__("No architecture fits the budget.")
-        self.least = least  # ticks
+        self.least = least  # ticks; None if the limit on the cache may be the cause
 
 
 class _TooFineError(Exception):
@@ -38,6 +40,7 @@ class Space:
     """A path's probability is proportional to exp(the sum of its logits).
 
     `menu` (slots, candidates) says what each slot may hold, and `floor` the fewest ticks to spend.
+    `limit` is in the table's ticks, and `cache_limit` in bytes.
     """
 
     def __init__(
@@ -49,21 +52,20 @@ class Space:
         packed: bool = True,
         menu: np.ndarray | None = None,
         floor: int = 0,
+        cache_limit: int | None = None,
     ) -> None:
         self.candidates, self.slots, self.packed = tuple(candidates), slots, packed
-        self.table, self.limit = table, limit
+        self.table, self.limit, self.cache_limit = table, limit, cache_limit
         self.menu = np.ones((slots, len(candidates)), bool) if menu is None else menu
         self.floor = floor
         self._skips = [k for k, spec in enumerate(candidates) if spec.kind.skips]
         if limit is not None and limit < (least := self._least_ticks()):
             raise OverBudgetError(least)
-        self.grain = 1  # above 1, prices are rounded up to multiples of it
-        try:
-            self.edges = self._connect()
-        except _TooFineError:
-            self.grain = math.ceil((limit or 1) / _COARSE_TICKS)
-            self.edges = self._connect()
+        self.grain = self.cache_grain = 1  # above 1, prices are rounded up to multiples of them
+        self.edges = self._connect_finely()
         self.size = math.exp(min(700, self._ahead(self.uniform, np.logaddexp.reduce)[0][0]))
+        if not self.size and cache_limit is not None:
+            raise OverBudgetError(None)
         if not self.size:  # The budget is within the rounding of the least possible one.
             raise OverBudgetError(self._least_ticks() + slots * self.grain)
 
@@ -83,7 +85,7 @@ class Space:
         return (
             set(architecture) <= set(self.candidates)
             and bool(self.path(architecture))
-            and (self.limit is None or self.table.ticks(architecture) <= self.limit)
+            and self.table.within(architecture, self.limit, self.cache_limit)
         )
 
     def path(self, architecture: Architecture) -> Path:
@@ -162,9 +164,18 @@ class Space:
             layers.append(np.append(combine(row + layers[-1][edges], axis=1), -np.inf))
         return layers[::-1]
 
-    def _connect(self) -> list[np.ndarray]:
+    def _connect_finely(self) -> list[np.ndarray]:
+        for steps in _RESOLUTIONS:
+            with suppress(_TooFineError):
+                return self._connect(_MOST_NODES)
+            self.grain = math.ceil((self.limit or 1) / steps)
+            self.cache_grain = math.ceil((self.cache_limit or 1) / steps)
+        return self._connect(math.inf)
+
+    def _connect(self, most_nodes: float) -> list[np.ndarray]:
         """For each slot, (nodes, candidates): the next layer's node, or -1."""
-        nodes = np.array([[0, _NO_SCORES]])  # ticks spent, and the handover price of the scores
+        # The ticks spent, the handover price of the scores, and the cache kept.
+        nodes = np.array([[0, _NO_SCORES, 0]])
         layers = []
         for slot in range(self.slots):
             targets, allowed = self._follow(nodes, may_end=slot > 0)
@@ -172,32 +183,37 @@ class Space:
             if self.floor and slot == self.slots - 1:
                 allowed &= targets[..., 0] * self.grain >= self.floor - self.table.base
             nodes, index = np.unique(targets[allowed], axis=0, return_inverse=True)
-            if len(nodes) > _MOST_NODES and self.grain == 1 and (self.limit or 0) > _COARSE_TICKS:
+            if len(nodes) > most_nodes:
                 raise _TooFineError
             layers.append(np.full(allowed.shape, -1, np.int32))
             layers[-1][allowed] = index.ravel()
         return layers
 
     def _follow(self, nodes: np.ndarray, may_end: bool) -> tuple[np.ndarray, np.ndarray]:
-        """Where each candidate leads (nodes, candidates, 2), and whether it may come next."""
+        """Where each candidate leads (nodes, candidates, 3), and whether it may come next."""
         kinds = [spec.kind for spec in self.candidates]
         skips = np.array([kind.skips for kind in kinds])
         reads = np.array([kind.reads_scores for kind in kinds])
         writes = np.array([kind.writes_scores for kind in kinds])
-        prices, handovers = (
-            -(-np.array([by_name.get(str(spec), 0) for spec in self.candidates]) // self.grain)
-            * (self.limit is not None)
-            for by_name in (self.table.blocks, self.table.handover)
+
+        def grains(by_name: dict[str, int], grain: int, limit: int | None) -> np.ndarray:
+            exact = np.array([by_name.get(str(spec), 0) for spec in self.candidates])
+            return -(-exact // grain) * (limit is not None)
+
+        spent, pending, kept = np.hsplit(nodes, 3)
+        spent = spent + grains(self.table.blocks, self.grain, self.limit)
+        spent += reads * pending.clip(min=0)
+        kept = kept + grains(self.table.cache, self.cache_grain, self.cache_limit)
+        allowed = (
+            ~skips & (pending != _ENDED) & (kept <= (self.cache_limit or 0) // self.cache_grain)
         )
-        spent, pending = nodes[:, :1], nodes[:, 1:]
-        totals = spent + prices + reads * pending.clip(min=0)
-        allowed = ~skips & (pending != _ENDED)
         if self.limit is not None:
-            allowed &= totals <= (self.limit - self.table.base) // self.grain
-        targets = np.stack([totals, np.where(writes, handovers, pending)], -1)
+            allowed &= spent <= (self.limit - self.table.base) // self.grain
+        handovers = grains(self.table.handover, self.grain, self.limit)
+        targets = np.stack([spent, np.where(writes, handovers, pending), kept], -1)
         if not self.packed:
             return targets, allowed | skips
         if (writes & ~reads).any():
             allowed &= ~reads | (pending != _NO_SCORES)
-        targets[:, skips] = 0, _ENDED
+        targets[:, skips] = 0, _ENDED, 0
         return targets, allowed | (skips & may_end & ~allowed.any(1, keepdims=True))

@@ -14,6 +14,7 @@ class Table(NamedTuple):
 
 
 def comparison_table(result: Record) -> Table:
+    caches = any(row["cache_bytes"] for row in result["results"])
     rows = [
         [
             row["architecture"],
@@ -23,6 +24,7 @@ def comparison_table(result: Record) -> Table:
             "" if row["verdict"] == "reference" else f"{row['difference']:+.4f} {row['verdict']}",
             f"{row['median_ms']:.2f} ± {row['spread'] / 2:.0%}",
             f"{row['parameters']:,}",
+            *[f"{row['cache_bytes'] / 1e6:,.2f}"] * caches,
             "yes" * row["pareto"],
         ]
         for row in result["results"]
@@ -40,6 +42,7 @@ def comparison_table(result: Record) -> Table:
         "loss against the first",
         "ms",
         "parameters",
+        *["cache MB"] * caches,
         "Pareto",
     ]
     return Table("Retrained and timed", columns, rows, note)
@@ -51,17 +54,18 @@ def _mean_and_sd(row: Record, key: str, style: str) -> str:
 
 
 def race_table(result: Record) -> Table:
+    prices = [key for key in ("cost", "cache") if key in result]
     rows = [
         [
             entry.get("kept", entry["architecture"]),
             entry["origin"],
-            f"{entry['cost']:.2f}",
+            *(f"{entry[key]:.2f}" for key in prices),
             str(entry["steps"]),
             "  ".join("diverged" if loss is None else f"{loss:.3f}" for loss in entry["losses"]),
         ]
         for entry in result["race"]
     ]
-    columns = ["architecture", "from", "cost", "steps", "loss after each round"]
+    columns = ["architecture", "from", *prices, "steps", "loss after each round"]
     note = "Short trainings on the same batches, judged on held-out training data."
     return Table("The race", columns, rows, note)
 

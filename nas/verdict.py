@@ -49,6 +49,10 @@ def verdict(result: Result) -> list[str]:
         f"takes {timing['median_ms']:.2f} ms against {timing['baseline_ms']:.2f} ms.",
         _origin(result),
     ]
+    if "cache" in result and result["metric"] != "cache":
+        limit = result["cache_budget"]
+        within = "" if limit is None else f", within the cache budget of {limit}"
+        sentences[0] += f" Its cache is {result['cache']:.3f} of the baseline's{within}."
     if runs := result.get("agreement", {}).get("runs"):
         votes = sum(run["architecture"] == result["architecture"] for run in runs)
         counts = [run["attention"] for run in runs]
@@ -97,9 +101,10 @@ def warnings(result: Result, space: Space, timed_like_table: bool) -> list[str]:
                 f"Timed again, the result is {measured / space.limit - 1:.0%} over the budget, "
                 "though the table puts it within. Search on a quiet machine, or lower the budget."
             )
-    if space.grain > 1:
+    grains = (space.table, space.grain), (space.table.of_cache, space.cache_grain)
+    if rounded := [table.describe(grain) for table, grain in grains if grain > 1]:
         found.append(
-            f"With so many blocks, prices were rounded up by as much as "
-            f"{space.table.describe(space.grain)}. A string just within the budget may be missed."
+            f"With so many blocks, prices were rounded up by as much as {' and '.join(rounded)}. "
+            "A string just within the budget may be missed."
         )
     return found

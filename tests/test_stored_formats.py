@@ -63,6 +63,11 @@ def test_a_cost_table(stored):
     assert result["table_check"] == json.loads(Path("costs.json").read_text())["check"]
 
 
+def test_a_cost_table_without_cache_sizes_serves_a_cache_budget(stored):
+    given = {"search.cost": "latency", "search.cache_budget": 0.5}
+    assert nas.search("search", given, costs="costs.json", out="new")["cache"] <= 0.5
+
+
 @pytest.mark.parametrize(
     ("name", "given", "options", "figures"),
     [

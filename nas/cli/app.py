@@ -13,6 +13,7 @@ from .options import (
     Arch,
     Archs,
     Budget,
+    CacheBudget,
     ConfigName,
     Data,
     Device,
@@ -41,6 +42,7 @@ app = typer.Typer(
 @app.command()
 def search(
     budget: Budget = None,
+    cache_budget: CacheBudget = None,
     seeds: Annotated[int, Option(help="Search this often, and report the agreement.")] = 1,
     costs: Annotated[
         Path | None, Option(metavar="FILE", help="Use this cost table, or that of this run.")
@@ -63,7 +65,7 @@ def search(
     as_json: Json = False,
 ) -> None:
     """Train a supernet and recommend an architecture."""
-    asked = {"budget": budget, "task": task, "pretrained": pretrained}
+    asked = {"budget": budget, "cache_budget": cache_budget, "task": task, "pretrained": pretrained}
     given = overrides(sets, data=data, seed=seed, device=device, **asked)
     answer(
         lambda: nas.search(

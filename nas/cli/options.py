@@ -30,6 +30,9 @@ Budget = Annotated[
     str | None,
     Option(help="A fraction of the interleaved model's cost (0.65), or an amount (12ms)."),
 ]
+CacheBudget = Annotated[
+    str | None, Option(help="Also limit the cache: a fraction (0.25), or an amount (64MB).")
+]
 Out = Annotated[
     Path | None, Option(metavar="DIR", help="The run folder; default: a new one in runs/.")
 ]
@@ -41,6 +44,7 @@ Json = Annotated[bool, Option("--json", help="Print one JSON object and nothing 
 _KEYS = {
     "data": "data.source",
     "budget": "search.budget",
+    "cache_budget": "search.cache_budget",
     "precision": "eval.precision",
     "valid": "finetune.valid",
     "keep": "finetune.keep",

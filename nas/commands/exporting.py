@@ -11,7 +11,7 @@ from ...evaluate.files import write_text
 from ...search_spaces import Architecture
 from ...search_spaces.errors import InputError, suggest
 from .. import x_transformers
-from ..budgets import budget_limit, search_space
+from ..budgets import budget_limit, price, search_space
 from ..config import Config
 from ..costs import CostTable
 from ..loading import load_config
@@ -112,7 +112,7 @@ def _solve(
             "trained nor timed. Check it with 'parsearch compare'."
         )
     result = _name(architecture) | {
-        "cost": table.fraction(architecture, settings.baseline),
+        **price(table, architecture, settings),
         "metric": table.metric,
         "budget": settings.budget,
         "as_searched": as_searched,

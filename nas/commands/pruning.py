@@ -33,6 +33,8 @@ def prune(
     count = settings.prune.drop_attention
     if (count is None) == (settings.search.budget is None):
         raise InputError("Say how much may go: give either --budget or --drop-attention.")
+    if settings.search.cache_budget is not None:
+        raise InputError("prune takes one budget. For the cache, add --set search.cost=cache.")
     if settings.eval.precision == "int8":
         raise InputError("prune computes in float32 or bfloat16, not in int8.")
     if settings.data.tokenizer != "auto" or settings.data.max_vocabulary:

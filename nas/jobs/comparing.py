@@ -15,7 +15,7 @@ from ...evaluate.progress import Bar
 from ...evaluate.sizes import measure_size
 from ...search_spaces import Architecture, InputError
 from ..assignments import Retraining, Shop
-from ..budgets import budget_limit, space_within
+from ..budgets import budget_limit, cache_limit, space_within
 from ..config import Config
 from ..crew import Crew
 from ..new_runs import NewRun
@@ -117,7 +117,8 @@ def _add_rivals(
             table = make_table(config, vocabulary, pick_device(config.device), first)
         budget = budget_limit(table, config.search)
         limit = table.ticks(first) if budget is None else budget
-        rivals |= rule_made(config.search.slots, lambda a: table.ticks(a) <= limit)
+        cache = cache_limit(table, config.search)
+        rivals |= rule_made(config.search.slots, lambda a: table.within(a, limit, cache))
         if random:
             space = space_within(table, config.search, limit, packed=True)
             paths = space.draw_distinct(random + len(roles) + 4, np.random.default_rng(config.seed))

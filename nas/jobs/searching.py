@@ -83,10 +83,8 @@ def _search(
         raise InputError(
             f"Cannot resume {run.folder}: it began with another cost table than {costs}."
         )
-    space, shop = (
-        search_space(table, config.search),
-        Shop(config, {"train": text}, task, device, workspace),
-    )
+    space = search_space(table, config.search)
+    shop = Shop(config, {"train": text}, task, device, workspace)
 
     results = []
     firsts: dict[str, tuple[Result, list[Result], Supernet]] = {}
@@ -106,6 +104,7 @@ def _search(
             "method": config.search.method,
             "baseline": str(config.search.baseline),
             "budget": config.search.budget,
+            "cache_budget": config.search.cache_budget,
             "metric": table.metric,
             "table_check": table.check,
             "timing": {

@@ -38,6 +38,35 @@ def test_a_cache_budget_counts_the_window(tmp_path):
     assert prices == {"s": 4 * 2 * 16 * 16, "f": 0, "w[size=3]": 4 * 2 * 16 * 4, "b": 4 * 16}
 
 
+@pytest.mark.parametrize("method", ["race", "par"])
+def test_a_search_keeps_within_both_budgets(tmp_path, method):
+    search = {"blocks": "sfiw[size=1]", "method": method, "cost": "flops", "budget": 0.9}
+    given = {"search": search | {"cache_budget": "30%", "race": {"entrants": 2}}, "train.steps": 6}
+    found = nas.search("smoke", given, out=tmp_path / "search")
+    rivals = nas.compare(found["out"], seeds=1, add=["all"], random=2, out=tmp_path / "compare")
+    strings = [row["architecture"] for row in (found, *found["race"], *rivals["results"])]
+    strings += nas.export(found["out"], budget=1, samples=10)["samples"]
+    whole = nas.show("(sf)x3", "smoke")["cache_bytes"]
+    shares = {text: nas.show(text, "smoke")["cache_bytes"] / whole for text in strings}
+    assert shares.pop("(sf)x3") == 1 and 0 < max(shares.values()) <= 0.3
+    assert found["cache"] == shares[found["architecture"]] and found["cost"] <= 0.9
+
+
+@pytest.mark.parametrize(
+    ("settings", "reason"),
+    [
+        ({"search.cache_budget": "3ms"}, "such as 64MB"),
+        ({"search.cost": "cache"}, "leave cache_budget out"),
+        ({"task": "mlm"}, "no cache"),
+        ({"search.blocks": "si"}, "fits the cache budget"),
+    ],
+)
+def test_a_cache_budget_that_cannot_hold_is_refused(tmp_path, settings, reason):
+    given = {"search.cache_budget": "1kB", "search.cost": "flops"} | settings
+    with pytest.raises(InputError, match=reason):
+        nas.search("smoke", given, out=tmp_path / "run")
+
+
 @pytest.mark.parametrize(
     ("block", "settings", "reason"),
     [

@@ -12,14 +12,17 @@ from parsearch.search_spaces import Architecture, InputError
 from parsearch.search_spaces.parser import parse_blocks
 
 LETTERS = "sfir"
+KEPT = {"s": 3, "f": 1, "r": 2}
 
 
 def table_of(s, f, r, handover):
     blocks = {"s": s, "f": f, "r": r}
-    return CostTable(metric="flops", tick=1, base=2, blocks=blocks, handover={"s": handover})
+    return CostTable(
+        metric="flops", tick=1, base=2, blocks=blocks, handover={"s": handover}, cache=KEPT
+    )
 
 
-def listed(table, slots, limit):
+def listed(table, slots, limit, cache=None):
     """Every path of the space, by brute force on strings."""
 
     def fits(text):
@@ -27,6 +30,7 @@ def listed(table, slots, limit):
             len(text) <= slots
             and not text.replace("f", "").startswith("r")
             and table.ticks(Architecture(text)) <= limit
+            and (cache is None or sum(map(KEPT.get, text)) <= cache)
         )
 
     texts = ("".join(t) for n in range(1, slots + 1) for t in product("sfr", repeat=n))
@@ -34,18 +38,22 @@ def listed(table, slots, limit):
     return [tuple(map(LETTERS.index, text.ljust(slots, "i"))) for text in full]
 
 
-@settings(max_examples=60)
+@settings(max_examples=120)
 @given(
-    st.tuples(*[st.integers(0, 7)] * 4), st.integers(1, 5), st.integers(0, 30), st.integers(0, 9)
+    st.tuples(*[st.integers(0, 7)] * 4),
+    st.integers(1, 5),
+    st.integers(0, 30),
+    st.none() | st.integers(0, 12),
+    st.integers(0, 9),
 )
-def test_agrees_with_listing_every_string(prices, slots, limit, seed):
+def test_agrees_with_listing_every_string(prices, slots, limit, cache, seed):
     table = table_of(*prices)
-    paths = listed(table, slots, limit)
+    paths = listed(table, slots, limit, cache)
     if not paths:
         with pytest.raises(InputError):
-            Space(parse_blocks(LETTERS), slots, table, limit)
+            Space(parse_blocks(LETTERS), slots, table, limit, cache_limit=cache)
         return
-    space = Space(parse_blocks(LETTERS), slots, table, limit)
+    space = Space(parse_blocks(LETTERS), slots, table, limit, cache_limit=cache)
     logits = np.random.default_rng(seed).normal(0, 3, (slots, 4))
     weights = np.exp([logits[range(slots), path].sum() for path in paths])
     assert space.size == pytest.approx(len(paths))
@@ -83,3 +91,15 @@ def test_scales_to_32_slots_and_a_dozen_kinds(unit):
     assert (space.grain == 1) == (unit == 1)
     for path in space.best(logits, 5) + space.draw_distinct(20, random):
         assert 1200 * unit < table.ticks(space.architecture(path)) <= 1300 * unit
+
+
+def test_two_fine_budgets_are_rounded_and_both_still_hold():
+    random = np.random.default_rng(0)
+    candidates = parse_blocks("i" + "".join(f"f[inner={n}]" for n in range(1, 13)))
+    prices, kept = ({str(c): int(random.integers(300, 900)) for c in candidates} for _ in "ab")
+    table = CostTable(metric="flops", tick=1, base=0, blocks=prices, cache=kept)
+    space = Space(candidates, 16, table, 8000, cache_limit=7000)
+    assert space.cache_grain > 1
+    for path in space.draw_distinct(30, random):
+        spent, held = (sum(t[str(c)] for c in space.architecture(path)) for t in (prices, kept))
+        assert 0.85 < max(spent / 8000, held / 7000) <= 1
