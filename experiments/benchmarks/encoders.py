@@ -53,13 +53,14 @@ class Encoders(Experiment):
             "searched": (found["architecture"], {}),
             "shallower": (str(rules["shallower interleaved"]), {}),
         }
-        return {name: self.retrain(name, *rival) for name, rival in rivals.items()}
+        return self.retrain(rivals)
 
     def admin(self) -> Record:
         hard = {"model.init_std": None, "train.steps": 300, "eval.max_tokens": 40_000}
+        rivals = {"without": ("bert", hard), "with": ("bert", hard | {"model.admin": True})}
         return {
-            name: [self.tested(run)["accuracy"] for run in self.retrain(name, "bert", hard | more)]
-            for name, more in {"without": {}, "with": {"model.admin": True}}.items()
+            name: [self.tested(run)["accuracy"] for run in runs]
+            for name, runs in self.retrain(rivals).items()
         }
 
     def report(self) -> Record:

@@ -16,12 +16,11 @@ import torch
 from transformers import AutoModelForMaskedLM, AutoTokenizer
 
 from ... import nas
-from ...evaluate.files import write_text
 from ...evaluate.heap import keep_freed_memory
 from ...nas.costs import CostTable
 from ...search_spaces import Architecture, Arrangement
 from ...search_spaces.patterns import alternating
-from .harness import SEEDS, Record
+from .harness import SEEDS, Record, add_result
 
 BERT = "google-bert/bert-base-uncased"
 MINI = "sentence-transformers/all-MiniLM-L6-v2"  # a BERT with an eighth of Base's arithmetic
@@ -108,8 +107,7 @@ def main() -> None:
     for name in arguments.parts or PARTS:
         with nas.show_progress():
             found = PARTS[name](arguments.data, arguments.work)
-        results = json.loads(arguments.out.read_text()) if arguments.out.exists() else {}
-        write_text(arguments.out, json.dumps(results | {name: found}, indent=1) + "\n")
+        add_result(arguments.out, name, found)
         print(name, json.dumps(found), flush=True)
 
 

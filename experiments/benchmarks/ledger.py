@@ -9,6 +9,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import numpy as np
 import torch
 
 from ...evaluate.batches import TextBatches
@@ -16,9 +17,14 @@ from ...evaluate.data import load_corpus
 from ...evaluate.files import write_text
 from ...evaluate.progress import Bar
 from ...evaluate.scoring import score
+from ...evaluate.tasks.causal import CausalLM
 from ...evaluate.training import train_model
 from ...evaluate.workspace import Workspace
+from ...nas.assignments import Shop
+from ...nas.budgets import search_space
 from ...nas.config import Config
+from ...nas.pricing import make_table
+from ...nas.searcher import Searcher
 from ...search_spaces import Architecture
 
 CPU = torch.device("cpu")
@@ -28,6 +34,15 @@ CPU = torch.device("cpu")
 def scratch_workspace() -> Iterator[Workspace]:
     with TemporaryDirectory() as folder:
         yield Workspace(Path(folder))
+
+
+def language_searcher(
+    config: Config, text: np.ndarray, vocabulary: int, device: torch.device, workspace: Workspace
+) -> Searcher:
+    """For benchmarks that take a search's steps themselves."""
+    space = search_space(make_table(config, vocabulary, device), config.search)
+    shop = Shop(config, {"train": text}, CausalLM(vocabulary=vocabulary), device, workspace)
+    return Searcher(shop, space, config.seed)
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,9 @@ import subprocess
 import sys
 import time
 from argparse import Namespace
+from functools import partial
 from multiprocessing import get_context
+from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
@@ -20,16 +22,15 @@ import torch
 from ... import nas
 from ...evaluate.batches import TextBatches
 from ...evaluate.footprint import model_footprint
-from ...evaluate.tasks.causal import CausalLM
+from ...evaluate.latency import time_in_turn
 from ...evaluate.trainer import Trainer
-from ...nas.assignments import Shop
-from ...nas.budgets import search_space
-from ...nas.pricing import make_table
-from ...nas.searcher import Searcher
+from ...evaluate.workspace import Workspace
+from ...nas.config import ARCHITECTURE, WEIGHTS
+from ...nas.searcher import search_footprint
 from ...search_spaces import Architecture
 from ...supernet import Model
 from .harness import SEEDS, Record, main
-from .ledger import CPU, scratch_workspace
+from .ledger import CPU, language_searcher, scratch_workspace
 
 _VOCABULARY = 256
 _TEXT = np.random.default_rng(0).integers(_VOCABULARY, size=400_000)
@@ -112,14 +113,9 @@ def flat(_: Namespace) -> Record:
         torch.set_num_threads(1)
         search = {"method": method, "cost": "flops", "steps": 4000, "par": {"stable": None}}
         config = nas.load_config("smoke", {"search": search, "train.memory": 16})
-        space = search_space(make_table(config, _VOCABULARY, CPU), config.search)
         with scratch_workspace() as workspace:
             workspace.every, sizes = 100, []
-            searcher = Searcher(
-                Shop(config, {"train": _TEXT}, CausalLM(vocabulary=_VOCABULARY), CPU, workspace),
-                space,
-                0,
-            )
+            searcher = language_searcher(config, _TEXT, _VOCABULARY, CPU, workspace)
             loop, step = searcher.alternation, searcher.alternation.step
 
             def step_and_measure() -> None:
@@ -134,5 +130,37 @@ def flat(_: Namespace) -> Record:
     return {method: measure(method) for method in ("race", "par")}
 
 
+def paper(arguments: Namespace) -> Record:
+    """Steps of the paper's search at its full size, on a GPU of 80 GB, with words by Zipf."""
+    device, found = arguments.device, {}
+    if device.type != "cuda":
+        return {"skipped": "It needs --device cuda."}
+    half: Record = {"train.precision": "bfloat16"}
+    cases: dict[str, Record] = {
+        "float32": {},
+        "bfloat16": half,
+        "bfloat16, accumulation of 4": half | {"train.accumulation": 4},
+        "bfloat16, activation checkpointing": half | {"train.activation_checkpointing": True},
+    }
+    for name, settings in cases.items():
+        config = nas.load_config("wt103-base", {"search.cost": "flops"} | settings)
+        vocabulary = config.model.vocabulary or 0
+        text = (vocabulary ** np.random.default_rng(0).random(2_000_000) - 1).astype(np.int32)
+        torch.cuda.reset_peak_memory_stats()
+        update = language_searcher(
+            config, text, vocabulary, device, Workspace(Path())
+        ).alternation.update
+        calls = [partial(update, phase) for phase in (WEIGHTS, ARCHITECTURE)]
+        weights, logits = time_in_turn(calls, 3, device)
+        found[name] = {
+            "weight_step_ms": weights.samples_ms.tolist(),
+            "architecture_step_ms": logits.samples_ms.tolist(),
+            "peak_bytes": torch.cuda.max_memory_allocated(),
+            "estimate_bytes": search_footprint(config, vocabulary, 1).total,
+        }
+        del update, calls
+    return found
+
+
 if __name__ == "__main__":
-    main({"ranks": ranks, "memory": memory, "flat": flat}, __doc__)
+    main({"ranks": ranks, "memory": memory, "flat": flat, "paper": paper}, __doc__)

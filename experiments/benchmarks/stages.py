@@ -2,36 +2,74 @@
 
 import argparse
 import json
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from multiprocessing import get_context
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, TypeVar
+
+import numpy as np
+import torch
 
 from ... import nas
 from ...evaluate.files import write_text
 from ...evaluate.heap import keep_freed_memory
-from .harness import SEEDS, Record
+from .harness import SEEDS, Record, add_result
+
+T = TypeVar("T")
+Rivals = Mapping[str, tuple[str, Record]]  # by name: an architecture, and settings of its own
 
 
 class Experiment:
     preset: ClassVar[str]
+    settings: ClassVar[Record] = {}
     stages: ClassVar[tuple[str, ...]]  # methods; what one returns goes into the results
 
-    def __init__(self, corpus: str, work: Path, out: Path) -> None:
-        self.config = nas.load_config(self.preset, {"data.source": corpus})
-        self.work, self.out, self.table = work, out, work / "costs.json"
+    def __init__(self, arguments: argparse.Namespace) -> None:
+        given = {"data.source": arguments.corpus, "device": arguments.device}
+        self.config = nas.load_config(self.preset, self.settings | given)
+        self.work, self.out, self.workers = arguments.work, arguments.out, arguments.workers
+        self.table = self.work / "costs.json"
 
-    def retrain(self, name: str, architecture: str, settings: Record | None = None) -> list[Path]:
-        """A run for each seed, none of which a search has used."""
-        folders = [self.work / f"{name}-{seed}" for seed in SEEDS]
-        for seed, folder in zip(SEEDS, folders, strict=True):
-            given = (settings or {}) | {"seed": 101 + seed}
-            nas.train(architecture, self.config, given, out=folder, resume=True)
-            self.tested(folder)
+    def each(self, calls: Sequence[Callable[[], T]]) -> list[T]:
+        """With several workers, each has a process and one thread."""
+        if self.workers == 1:
+            return [call() for call in calls]
+        with ProcessPoolExecutor(self.workers, get_context("spawn"), _start_worker) as pool:
+            return [job.result() for job in [pool.submit(call) for call in calls]]
+
+    def retrain(self, rivals: Rivals) -> dict[str, list[Path]]:
+        """For each rival a run with each seed, none of which a search has used."""
+        folders = {name: [self.work / f"{name}-{seed}" for seed in SEEDS] for name in rivals}
+        self.each(
+            [
+                partial(self._train, architecture, settings | {"seed": 101 + seed}, folder)
+                for name, (architecture, settings) in rivals.items()
+                for seed, folder in zip(SEEDS, folders[name], strict=True)
+            ]
+        )
         return folders
 
     def tested(self, run: Path) -> Record:
         if not (kept := run / "test.json").exists():
-            write_text(kept, json.dumps(nas.evaluate(run, split="test")))
+            found = nas.evaluate(run, {"device": self.config.device}, split="test")
+            write_text(kept, json.dumps(found))
         return json.loads(kept.read_text())
+
+    def losses(self, runs: Sequence[Path]) -> Record:
+        """On the test text."""
+        found = [self.tested(run)["loss"] for run in runs]
+        return {"losses": found, "loss": np.mean(found), "loss_sd": np.std(found, ddof=1)}
+
+    def _train(self, architecture: str, settings: Record, folder: Path) -> None:
+        nas.train(architecture, self.config, settings, out=folder, resume=True)
+        self.tested(folder)
+
+
+def speed(timed: Record) -> Record:
+    """Of a row of `profile`."""
+    return {k: timed[k] for k in ("architecture", "median_ms", "spread", "relative", "cache_bytes")}
 
 
 def run_stages(kind: type[Experiment], description: str | None) -> None:
@@ -40,14 +78,20 @@ def run_stages(kind: type[Experiment], description: str | None) -> None:
     parser.add_argument("stages", nargs="*", help=f"of {', '.join(kind.stages)}; default: all")
     parser.add_argument("--work", type=Path, required=True, help="keeps the runs")
     parser.add_argument("--out", type=Path, required=True, help="the JSON file of results")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--workers", type=int, default=1, help="runs side by side")
     arguments = parser.parse_args()
     if unknown := set(arguments.stages) - set(kind.stages):
         parser.error(f"there is no stage {min(unknown)}")
     keep_freed_memory()
-    experiment, out = kind(arguments.corpus, arguments.work, arguments.out), arguments.out
+    experiment = kind(arguments)
     for stage in arguments.stages or kind.stages:
         with nas.show_progress():
             found = getattr(experiment, stage)()
         if found is not None:
-            results = json.loads(out.read_text()) if out.exists() else {}
-            write_text(out, json.dumps(results | {stage: found}, indent=1) + "\n")
+            add_result(arguments.out, stage, found)
+
+
+def _start_worker() -> None:
+    torch.set_num_threads(1)
+    keep_freed_memory()

@@ -21,17 +21,12 @@ from ... import nas
 from ...evaluate.batches import TextBatches
 from ...evaluate.profiling import TensorBytes
 from ...evaluate.sizes import measure_size
-from ...evaluate.tasks.causal import CausalLM
 from ...evaluate.trainer import Trainer
-from ...nas.assignments import Shop
-from ...nas.budgets import search_space
 from ...nas.config import ARCHITECTURE, WEIGHTS
-from ...nas.pricing import make_table
-from ...nas.searcher import Searcher
 from ...search_spaces import Architecture
 from ...supernet import Model
 from .harness import SEEDS, Calls, Record, main, side_by_side
-from .ledger import scratch_workspace
+from .ledger import language_searcher, scratch_workspace
 from .rival import VOCABULARY, x_transformer
 
 _TEXT = np.random.default_rng(0).integers(VOCABULARY, size=200_000)
@@ -94,12 +89,9 @@ def slots(arguments: Namespace) -> Record:
 
     def searcher(method: str, size: int, seed: int) -> Callable[[], object]:
         chosen = {"method": method, "slots": size, "cost": "flops", "budget": 0.65}
-        config = nas.load_config(None, {"search": chosen, "train.lr": 1e-4})
-        space = search_space(make_table(config, VOCABULARY, arguments.device), config.search)
-        shop = Shop(
-            config, {"train": _TEXT}, CausalLM(vocabulary=VOCABULARY), arguments.device, workspace
-        )
-        update = Searcher(shop, space, seed).alternation.update
+        config = nas.load_config(None, {"search": chosen, "train.lr": 1e-4, "seed": seed})
+        built = language_searcher(config, _TEXT, VOCABULARY, arguments.device, workspace)
+        update = built.alternation.update
         return lambda: (update(WEIGHTS), update(ARCHITECTURE))
 
     def peak(method: str, size: int) -> int:

@@ -1,0 +1,97 @@
+"""A GPU against the CPU. Where there is one, the commands' tests run on it too."""
+
+import copy
+
+import pytest
+import torch
+
+from parsearch import nas
+from parsearch.evaluate.streams import Stream
+from parsearch.search_spaces import Arrangement, Span, positions
+from parsearch.search_spaces.blocks import hashing, strided, window
+from parsearch.supernet import Memory, Model, ModelConfig, for_inference
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+
+TOKENS = torch.randint(11, (3, 150), generator=torch.Generator().manual_seed(0))
+RECORDED = ["s", "r", "w", "w[size=5,dilation=3]", "t", "p", "b", "k[values]", "k[form=shaped]"]
+EAGER = ["t[pattern=fixed]", "y[mixed]", "y[form=random,factorized]", "a", "m"]
+MODELS = {
+    "rotary": ({}, ["h"]),
+    "relative": ({"positions": "relative"}, []),
+    "encoder": ({"encoder": True}, ["h", "w[globals=2]", "e[residual]", "l"]),
+}
+
+
+def cases(blocks):
+    return pytest.mark.parametrize(
+        ("kind", "block"), [(k, b) for k, (_, own) in MODELS.items() for b in blocks + own]
+    )
+
+
+def build(kind, block):
+    torch.manual_seed(0)
+    config = ModelConfig(d_model=32, max_length=150, **MODELS[kind][0])
+    return Model(f"({block}f)x2", config, 11)
+
+
+def loss_and_gradient(model):
+    if model.config.encoder:
+        real = torch.arange(150) < torch.tensor([[150], [41], [3]])
+        loss = model(TOKENS, arrangement=Arrangement(real))[..., 0].cpu()[real].mean()
+    else:
+        memory = Memory(Span(60))
+        loss = sum(model.loss(part, part.flip(1), memory).mean() for part in TOKENS.split(75, 1))
+    found = torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)
+    return loss.item(), torch.cat([part.flatten() for part in found]).cpu()
+
+
+@cases(RECORDED + EAGER)
+def test_a_block_learns_as_on_the_cpu(kind, block):
+    model = build(kind, block)
+    loss, gradient = loss_and_gradient(model)
+    model = copy.deepcopy(model).cuda()
+    for dtype, tolerance in (None, 1e-3), (torch.float16, 0.15), (torch.bfloat16, 0.3):
+        with torch.autocast("cuda", dtype, enabled=dtype is not None):
+            found = loss_and_gradient(model)
+        assert found[0] == pytest.approx(loss, rel=tolerance / 10)
+        assert (found[1] - gradient).norm() < tolerance * gradient.norm()
+
+
+@cases(RECORDED)
+@pytest.mark.parametrize("length", [1, 9])
+def test_a_graph_gives_what_the_cpu_does_and_outlives_the_tables(kind, block, length):
+    model, span = build(kind, block), Span(20 * (kind != "encoder"))
+    plain, litter = Stream(model, span), []
+    recorded = Stream(copy.deepcopy(model).cuda(), span, replay=True)
+    for part in TOKENS[:, : 30 + 6 * length].split(length, 1):
+        found = recorded.hidden(part).cpu()
+        torch.testing.assert_close(found, plain.hidden(part), atol=1e-3, rtol=1e-3)
+        for cache in positions._sinusoids, window.window, strided._strided, hashing._band:
+            cache.cache_clear()
+        litter += [torch.full([2**k], torch.nan, device="cuda") for k in range(7, 13)]
+    assert recorded.replay.calls > 4
+
+
+@cases(RECORDED + EAGER)
+def test_bfloat16_inference_is_close(kind, block):
+    model, span = build(kind, block), Span(20 * (kind != "encoder"))
+    plain = Stream(model, span)
+    fast = Stream(for_inference(copy.deepcopy(model).cuda(), "bfloat16"), span, replay=True)
+    for part in TOKENS.split(25, 1):
+        assert (fast.hidden(part).cpu() - plain.hidden(part)).abs().mean() < 0.06
+
+
+@pytest.mark.parametrize(("first", "second"), [("cuda", "cpu"), ("cpu", "cuda")])
+def test_a_run_moves_between_devices(tmp_path, first, second):
+    settings = {"train.memory": 8, "checkpoint.every": 10}
+    whole = nas.train("sfwf", "smoke", settings | {"device": first}, out=tmp_path)
+    scored = nas.evaluate(tmp_path, {"device": second})
+    assert whole["hardware"]["device"] == first
+    assert scored["loss"] == pytest.approx(whole["loss"], abs=1e-4)
+
+
+def test_int8_is_refused_before_the_training(tmp_path):
+    with pytest.raises(ValueError, match="x86 CPU"):
+        nas.train("sf", "smoke", {"eval.precision": "int8"}, out=tmp_path / "run")
+    assert not (tmp_path / "run").exists()
