@@ -23,7 +23,7 @@ from ..search_spaces.plugins import load_modules
 from ..search_spaces.settings import Settings
 from ..search_spaces.spec import BlockSpec
 from ..supernet import ModelConfig
-from .costs import Budget, Metric
+from .budgeting.costs import Budget, Metric
 
 WARM_UP, WEIGHTS, ARCHITECTURE = "warm-up", "weights", "architecture"  # the phases
 

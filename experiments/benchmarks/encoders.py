@@ -16,8 +16,8 @@ from ... import nas
 from ...evaluate.latency import Segments, time_in_turn
 from ...evaluate.machine import hardware
 from ...evaluate.streams import DEFAULT
-from ...nas.costs import CostTable
-from ...nas.rules import rule_made
+from ...nas.budgeting.costs import CostTable
+from ...nas.budgeting.rules import rule_made
 from .harness import Record
 from .stages import Experiment, run_stages
 

@@ -17,7 +17,7 @@ from transformers import AutoModelForMaskedLM, AutoTokenizer
 
 from ... import nas
 from ...evaluate.heap import keep_freed_memory
-from ...nas.costs import CostTable
+from ...nas.budgeting.costs import CostTable
 from ...search_spaces import Architecture, Arrangement
 from ...search_spaces.patterns import alternating
 from .harness import SEEDS, Record, add_result

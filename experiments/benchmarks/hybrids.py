@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import ClassVar
 
 from ... import nas
-from ...nas import figures
+from ...nas.reporting import figures
 from ...nas.statistics import pareto_front
 from .harness import SEEDS, Record
 from .stages import Experiment, run_stages, speed

@@ -20,11 +20,11 @@ from ...evaluate.scoring import score
 from ...evaluate.tasks.causal import CausalLM
 from ...evaluate.training import train_model
 from ...evaluate.workspace import Workspace
-from ...nas.assignments import Shop
-from ...nas.budgets import search_space
+from ...nas.budgeting.budgets import search_space
+from ...nas.budgeting.pricing import make_table
 from ...nas.config import Config
-from ...nas.pricing import make_table
-from ...nas.searcher import Searcher
+from ...nas.methods.searcher import Searcher
+from ...nas.parallel.assignments import Shop
 from ...search_spaces import Architecture
 
 CPU = torch.device("cpu")

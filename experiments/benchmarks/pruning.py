@@ -28,8 +28,8 @@ from ...evaluate.latency import time_in_turn
 from ...evaluate.machine import hardware
 from ...evaluate.progress import Bar
 from ...evaluate.workspace import Workspace
+from ...nas.budgeting.costs import CostTable
 from ...nas.config import Config
-from ...nas.costs import CostTable
 from ...nas.jobs.pruning import open_texts
 from ...nas.pruning.choosing import choose
 from ...nas.pruning.judge import Judge

@@ -26,7 +26,7 @@ from ...evaluate.latency import time_in_turn
 from ...evaluate.trainer import Trainer
 from ...evaluate.workspace import Workspace
 from ...nas.config import ARCHITECTURE, WEIGHTS
-from ...nas.searcher import search_footprint
+from ...nas.methods.searcher import search_footprint
 from ...search_spaces import Architecture
 from ...supernet import Model
 from .harness import SEEDS, Record, main

@@ -23,13 +23,13 @@ from ...evaluate.files import write_text
 from ...evaluate.machine import hardware
 from ...evaluate.tasks.causal import CausalLM
 from ...evaluate.workspace import Workspace
-from ...nas.assignments import Shop
-from ...nas.budgets import search_space
-from ...nas.costs import CostTable
+from ...nas.budgeting.budgets import search_space
+from ...nas.budgeting.costs import CostTable
+from ...nas.budgeting.pricing import make_table
+from ...nas.budgeting.rules import rule_made
 from ...nas.loading import load_config
-from ...nas.pricing import make_table
-from ...nas.rules import rule_made
-from ...nas.searcher import Searcher
+from ...nas.methods.searcher import Searcher
+from ...nas.parallel.assignments import Shop
 from ...search_spaces import Architecture
 from .ledger import CPU, Ledger, scratch_workspace
 

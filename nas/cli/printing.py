@@ -6,10 +6,10 @@ from collections.abc import Collection
 
 from typer import echo
 
-from .. import tables
 from ..config import DOWNSTREAM
 from ..pruning.card import loading_lines
-from ..tables import Record, Table
+from ..reporting import tables
+from ..reporting.tables import Record, Table
 
 _DIAGRAM_WIDTH = 64
 

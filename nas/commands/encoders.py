@@ -13,7 +13,7 @@ from ..config import Config
 from ..identity import config_to_resume
 from ..loading import ConfigSource, Overrides, flatten, load_config
 from ..new_runs import new_run
-from ..predictions import require_format
+from ..reporting.predictions import require_format
 from ..runs import TRAINED, Result, Run, model_config, run_config
 from ..tuning import Tuning
 

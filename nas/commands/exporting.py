@@ -11,9 +11,9 @@ from ...evaluate.files import write_text
 from ...search_spaces import Architecture
 from ...search_spaces.errors import InputError, suggest
 from .. import x_transformers
-from ..budgets import budget_limit, price, search_space
+from ..budgeting.budgets import budget_limit, price, search_space
+from ..budgeting.costs import CostTable
 from ..config import Config
-from ..costs import CostTable
 from ..loading import load_config
 from ..runs import TRAINED, Result, Run, picture_format, run_config
 
@@ -131,7 +131,7 @@ def plot(run: str | Path, *, out: str | Path | None = None) -> Result:
     found = Run.open(run, "search", "prune")
     first = found.folder / "heatmap.png" if out is None else Path(out)
     kind, files = picture_format(first), []
-    from .. import figures  # matplotlib takes a second to load.
+    from ..reporting import figures  # matplotlib takes a second to load.
 
     draw = figures.search_figures if found.result["kind"] == "search" else figures.pruning_figures
     for name, figure in draw(found.result, found.metrics()).items():

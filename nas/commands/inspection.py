@@ -140,7 +140,7 @@ def measure_costs(
     settings = load_config(config, overrides)
     vocabulary = _vocabulary(settings, overrides)
     from ...evaluate.machine import hardware, pick_device
-    from ..pricing import make_table, table_warnings
+    from ..budgeting.pricing import make_table, table_warnings
 
     device = pick_device(settings.device)
     table = make_table(settings, vocabulary, device)

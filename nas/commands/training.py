@@ -11,11 +11,11 @@ from ...evaluate.data.datasets import Reader
 from ...evaluate.data.marks import Marks
 from ...evaluate.team import Team, join_team
 from ...search_spaces.errors import InputError, suggest
+from ..budgeting.rules import RIVALS
 from ..config import DOWNSTREAM, Config
 from ..identity import config_to_resume
 from ..loading import ConfigSource, Overrides, flatten, load_config, read_settings
 from ..new_runs import new_run
-from ..rules import RIVALS
 from ..runs import Given, Result, resolve
 from ..tuning import Tuning
 

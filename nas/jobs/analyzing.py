@@ -14,9 +14,9 @@ from ...evaluate.machine import pick_device
 from ...evaluate.tasks.base import Task
 from ...evaluate.tasks.registry import load_task, pretraining
 from ...search_spaces import InputError
-from .. import figures
-from ..attention_figures import by_layer_and_head
 from ..config import DOWNSTREAM, Config
+from ..reporting import figures
+from ..reporting.attention_figures import by_layer_and_head
 from ..runs import Result, Run
 
 _SCORES_AT_ONCE = 2**24

@@ -20,8 +20,8 @@ from ...search_spaces import Architecture
 from ...supernet import Model
 from ...supernet.inference import require_precision
 from ...supernet.storage import write_network
+from ..budgeting.costs import CostTable
 from ..config import Config
-from ..costs import CostTable
 from ..new_runs import NewRun
 from ..runs import Result
 

@@ -14,14 +14,14 @@ from ...evaluate.machine import pick_device
 from ...evaluate.progress import Bar
 from ...evaluate.sizes import measure_size
 from ...search_spaces import Architecture, InputError
-from ..assignments import Retraining, Shop
-from ..budgets import budget_limit, cache_limit, space_within
+from ..budgeting.budgets import budget_limit, cache_limit, space_within
+from ..budgeting.pricing import make_table, read_table
+from ..budgeting.rules import RIVALS, rule_made
 from ..config import Config
-from ..crew import Crew
 from ..new_runs import NewRun
-from ..pricing import make_table, read_table
-from ..report import write_comparison
-from ..rules import RIVALS, rule_made
+from ..parallel.assignments import Retraining, Shop
+from ..parallel.crew import Crew
+from ..reporting.report import write_comparison
 from ..runs import Result, Run
 from ..statistics import judge, noise_margin, pareto_front
 from .common import (

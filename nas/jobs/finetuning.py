@@ -26,7 +26,7 @@ from ...supernet.inheriting import inherit
 from ..config import Config
 from ..loading import load_config
 from ..new_runs import NewRun
-from ..predictions import write_predictions
+from ..reporting.predictions import write_predictions
 from ..runs import Result, Run
 from ..tuning import Tuning
 from .common import open_workspace, provenance, require_memory, save_model

@@ -62,7 +62,7 @@ def profile(
     if sweep:
         result["sweep"] = sweep
     if plot:
-        from .. import figures  # matplotlib takes a second to load.
+        from ..reporting import figures  # matplotlib takes a second to load.
 
         figures.save(figures.render(figures.sweep(result), picture_format(plot)), plot)
         result["files"] = [str(plot)]

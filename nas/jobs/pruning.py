@@ -25,15 +25,15 @@ from ...supernet.pretrained import loading
 from ...supernet.pretrained.families import Family
 from ...supernet.pretrained.saving import build_pruned, is_stock, letters, save_pruned
 from ...supernet.pretrained.slots import Kept, Slots
+from ..budgeting.costs import CostTable
 from ..config import Config
-from ..costs import CostTable
 from ..loading import load_config
 from ..new_runs import NewRun
 from ..pruning import card
 from ..pruning.choosing import choose
 from ..pruning.judge import Judge
 from ..pruning.limits import Limit, cache_bytes, make_table
-from ..report import write_pruning
+from ..reporting.report import write_pruning
 from ..runs import Result
 from .common import open_workspace, provenance, save_choice
 

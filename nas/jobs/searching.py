@@ -14,16 +14,16 @@ from ...evaluate.tasks.base import Task
 from ...search_spaces import Architecture, InputError
 from ...supernet import Supernet
 from ...supernet.storage import write_network
-from .. import verdict
-from ..assignments import Shop, split_text
-from ..budgets import search_space
+from ..budgeting.budgets import search_space
+from ..budgeting.costs import CostTable
+from ..budgeting.pricing import make_table, read_table, table_warnings
 from ..config import Config
-from ..costs import CostTable
+from ..methods.searcher import Searcher, search_footprint
 from ..new_runs import NewRun
-from ..pricing import make_table, read_table, table_warnings
-from ..report import write_search
+from ..parallel.assignments import Shop, split_text
+from ..reporting import verdict
+from ..reporting.report import write_search
 from ..runs import Result
-from ..searcher import Searcher, search_footprint
 from ..starting import Start
 from ..tuning import Tuning
 from .common import (

@@ -3,7 +3,7 @@
 import math
 import re
 
-from ..tables import Record
+from ..reporting.tables import Record
 
 _HEAVY_LOSS = 1.5  # times the original's perplexity
 

@@ -8,10 +8,10 @@ import numpy as np
 
 from ...evaluate.progress import Bar
 from ...supernet.pretrained.slots import Kept
+from ..budgeting.space import Path
 from ..config import ARCHITECTURE, PruneConfig
-from ..race import Entrant, race, rounds
+from ..methods.race import Entrant, race, rounds
 from ..runs import Result
-from ..space import Path
 from .damage import Belief, Trial
 from .judge import Judge
 from .limits import CANDIDATES, EMPTY, Limit, as_kept, as_path, without

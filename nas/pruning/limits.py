@@ -13,10 +13,10 @@ from ...search_spaces import Architecture, InputError
 from ...search_spaces.parser import parse_blocks
 from ...supernet.pretrained.saving import letters
 from ...supernet.pretrained.slots import Kept, Slots
-from ..budgets import budget_limit
+from ..budgeting.budgets import budget_limit
+from ..budgeting.costs import CostTable
+from ..budgeting.space import Path, Space
 from ..config import Config
-from ..costs import CostTable
-from ..space import Path, Space
 
 CANDIDATES = parse_blocks("sfi")
 EMPTY = 2  # the index of the identity

@@ -7,7 +7,7 @@ from safetensors.numpy import load_file
 
 from parsearch import nas
 from parsearch.evaluate.training import Training
-from parsearch.nas.phases import Alternation
+from parsearch.nas.methods.phases import Alternation
 
 # Counted costs, so that no result depends on how busy the machine is.
 QUICK = {"search.cost": "flops", "search.budget": 0.65}

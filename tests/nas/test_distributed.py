@@ -31,7 +31,7 @@ RUNS = {
 SCRIPT = """
 import json, os, sys
 from parsearch import nas
-from parsearch.nas.searcher import Searcher
+from parsearch.nas.methods.searcher import Searcher
 
 run, held = Searcher.run, []
 def watched(searcher):

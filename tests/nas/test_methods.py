@@ -11,14 +11,14 @@ from torch.utils.flop_counter import FlopCounterMode
 from parsearch import nas
 from parsearch.evaluate.tasks.causal import CausalLM
 from parsearch.evaluate.workspace import Workspace
-from parsearch.nas.assignments import Shop
-from parsearch.nas.budgets import search_space
+from parsearch.nas.budgeting.budgets import search_space
+from parsearch.nas.budgeting.costs import CostTable
 from parsearch.nas.config import PhaseConfig
-from parsearch.nas.costs import CostTable
-from parsearch.nas.mixture import expected_ticks
-from parsearch.nas.phases import ARCHITECTURE, WARM_UP, WEIGHTS, plan
-from parsearch.nas.race import Entrant, race, rounds
-from parsearch.nas.searcher import Searcher
+from parsearch.nas.methods.mixture import expected_ticks
+from parsearch.nas.methods.phases import ARCHITECTURE, WARM_UP, WEIGHTS, plan
+from parsearch.nas.methods.race import Entrant, race, rounds
+from parsearch.nas.methods.searcher import Searcher
+from parsearch.nas.parallel.assignments import Shop
 from parsearch.search_spaces import Architecture
 
 TABLE = CostTable(

@@ -23,8 +23,8 @@ from parsearch.evaluate.config import HealConfig
 from parsearch.evaluate.excerpts import Excerpts, path_damage, path_losses
 from parsearch.evaluate.healing import Healing
 from parsearch.evaluate.workspace import Workspace
+from parsearch.nas.budgeting.costs import CostTable
 from parsearch.nas.cli import app
-from parsearch.nas.costs import CostTable
 from parsearch.nas.jobs.pruning import open_texts
 from parsearch.nas.pruning import rules
 from parsearch.nas.pruning.choosing import choose

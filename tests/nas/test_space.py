@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from parsearch.nas.costs import CostTable
-from parsearch.nas.space import Space
+from parsearch.nas.budgeting.costs import CostTable
+from parsearch.nas.budgeting.space import Space
 from parsearch.search_spaces import Architecture, InputError
 from parsearch.search_spaces.parser import parse_blocks
 

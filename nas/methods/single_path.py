@@ -10,14 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..evaluate.checkpoints import State
-from ..evaluate.feed import Feed
-from ..evaluate.trainer import Trainer
-from ..supernet import Supernet
-from ..supernet.network import Route
-from .config import RaceConfig
+from ...evaluate.checkpoints import State
+from ...evaluate.feed import Feed
+from ...evaluate.trainer import Trainer
+from ...supernet import Supernet
+from ...supernet.network import Route
+from ..budgeting.space import Path, Space
+from ..config import RaceConfig
 from .phases import Method
-from .space import Path, Space
 
 
 class SinglePaths(Method):

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from .space import Path
+from ..budgeting.space import Path
 
 
 @dataclass(eq=False)

@@ -8,22 +8,22 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..evaluate.batches import Batches
-from ..evaluate.checkpoints import State
-from ..evaluate.config import TrainConfig
-from ..evaluate.progress import Bar
-from ..evaluate.scoring import sample_loss
-from ..evaluate.streams import Inference
-from ..evaluate.tasks.base import Pretraining, Task
-from ..evaluate.trainer import DivergedError
-from ..evaluate.training import Training, train_model
-from ..evaluate.workspace import Workspace
-from ..search_spaces import Architecture
-from ..search_spaces.settings import Settings
-from ..supernet import Model
-from ..supernet.storage import read_model
-from .config import Config
-from .runs import Result
+from ...evaluate.batches import Batches
+from ...evaluate.checkpoints import State
+from ...evaluate.config import TrainConfig
+from ...evaluate.progress import Bar
+from ...evaluate.scoring import sample_loss
+from ...evaluate.streams import Inference
+from ...evaluate.tasks.base import Pretraining, Task
+from ...evaluate.trainer import DivergedError
+from ...evaluate.training import Training, train_model
+from ...evaluate.workspace import Workspace
+from ...search_spaces import Architecture
+from ...search_spaces.settings import Settings
+from ...supernet import Model
+from ...supernet.storage import read_model
+from ..config import Config
+from ..runs import Result
 
 _AVERAGED_SHARE = 0.25
 

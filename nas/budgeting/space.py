@@ -15,8 +15,8 @@ from contextlib import suppress
 
 import numpy as np
 
-from ..search_spaces import Architecture, InputError
-from ..search_spaces.spec import BlockSpec
+from ...search_spaces import Architecture, InputError
+from ...search_spaces.spec import BlockSpec
 from .costs import CostTable
 
 Path = tuple[int, ...]  # for each slot, the index of a candidate

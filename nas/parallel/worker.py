@@ -13,15 +13,15 @@ from typing import TextIO
 
 import numpy as np
 
-from ..evaluate import interrupts
-from ..evaluate.heap import keep_freed_memory
-from ..evaluate.machine import pick_device
-from ..evaluate.progress import Bar
-from ..evaluate.tasks.registry import TASKS
-from ..evaluate.workspace import Workspace
-from ..search_spaces import InputError
+from ...evaluate import interrupts
+from ...evaluate.heap import keep_freed_memory
+from ...evaluate.machine import pick_device
+from ...evaluate.progress import Bar
+from ...evaluate.tasks.registry import TASKS
+from ...evaluate.workspace import Workspace
+from ...search_spaces import InputError
+from ..config import Config
 from .assignments import ASSIGNMENTS, Shop
-from .config import Config
 from .workers import Message
 
 

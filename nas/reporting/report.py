@@ -8,11 +8,11 @@ import yaml
 from jinja2 import Environment, StrictUndefined
 from matplotlib.figure import Figure
 
-from ..evaluate.files import write_text
+from ...evaluate.files import write_text
+from ..budgeting.costs import CostTable
+from ..config import Config
+from ..runs import Result, Run
 from . import figures
-from .config import Config
-from .costs import CostTable
-from .runs import Result, Run
 from .tables import Table, comparison_table, cost_table, pruning_tables, search_tables
 
 _TITLES = {

@@ -9,16 +9,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..evaluate.footprint import inference_footprint
-from ..evaluate.latency import Segments, noise_warnings, time_in_turn
-from ..evaluate.machine import hardware
-from ..evaluate.progress import Bar
-from ..evaluate.sizes import measure_size
-from ..evaluate.streams import Inference
-from ..search_spaces import Architecture, InputError
-from ..search_spaces.spec import BlockSpec
-from ..supernet import Supernet
-from .config import Config
+from ...evaluate.footprint import inference_footprint
+from ...evaluate.latency import Segments, noise_warnings, time_in_turn
+from ...evaluate.machine import hardware
+from ...evaluate.progress import Bar
+from ...evaluate.sizes import measure_size
+from ...evaluate.streams import Inference
+from ...search_spaces import Architecture, InputError
+from ...search_spaces.spec import BlockSpec
+from ...supernet import Supernet
+from ..config import Config
 from .costs import CostTable, Metric
 
 _BASELINE_TICKS = 2000  # a tick is far below the noise, and few enough to keep the space small

@@ -12,8 +12,8 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 from matplotlib.ticker import MaxNLocator
 
-from ..evaluate.files import atomic
-from .config import ARCHITECTURE
+from ...evaluate.files import atomic
+from ..config import ARCHITECTURE
 from .tables import describe_hardware
 
 SHADES = "Blues"  # its lightness falls steadily, so it reads the same in grey

@@ -7,15 +7,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..evaluate.checkpoints import State
-from ..evaluate.feed import Feed
-from ..evaluate.trainer import Trainer
-from ..supernet import Supernet, gumbel_softmax
-from ..supernet.network import Route
-from .config import ParConfig
-from .costs import CostTable
+from ...evaluate.checkpoints import State
+from ...evaluate.feed import Feed
+from ...evaluate.trainer import Trainer
+from ...supernet import Supernet, gumbel_softmax
+from ...supernet.network import Route
+from ..budgeting.costs import CostTable
+from ..budgeting.space import Space
+from ..config import ParConfig
 from .phases import Method
-from .space import Space
 
 
 class SoftMixture(Method):

@@ -6,24 +6,24 @@ from typing import Any
 
 import torch
 
-from ..evaluate.footprint import Footprint, training_footprint
-from ..evaluate.progress import Bar
-from ..evaluate.scoring import sample_loss
-from ..supernet import Supernet
-from ..supernet.inheriting import inherit
-from ..supernet.network import Route
-from ..supernet.storage import write_network
-from .assignments import Leg, Shop
-from .budgets import price
-from .config import Config
-from .crew import Crew
+from ...evaluate.footprint import Footprint, training_footprint
+from ...evaluate.progress import Bar
+from ...evaluate.scoring import sample_loss
+from ...supernet import Supernet
+from ...supernet.inheriting import inherit
+from ...supernet.network import Route
+from ...supernet.storage import write_network
+from ..budgeting.budgets import price
+from ..budgeting.rules import rule_made
+from ..budgeting.space import Path, Space
+from ..config import Config
+from ..parallel.assignments import Leg, Shop
+from ..parallel.crew import Crew
+from ..starting import Start
 from .mixture import SoftMixture
 from .phases import Alternation, Method
 from .race import Entrant, race, rounds
-from .rules import rule_made
 from .single_path import SinglePaths
-from .space import Path, Space
-from .starting import Start
 
 _SUPERNET = "supernet"
 

@@ -8,18 +8,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..evaluate.batches import Batches
-from ..evaluate.checkpoints import NotFiniteError, State
-from ..evaluate.feed import Feed
-from ..evaluate.optimizers import optimizer_state, restore_optimizer
-from ..evaluate.team import ALONE, Team
-from ..evaluate.trainer import LossLog, Trainer
-from ..evaluate.workspace import Entry, Loop
-from ..search_spaces import InputError
-from ..supernet import Supernet
-from ..supernet.network import Route
-from .config import ARCHITECTURE, WARM_UP, WEIGHTS, PhaseConfig
-from .space import Space
+from ...evaluate.batches import Batches
+from ...evaluate.checkpoints import NotFiniteError, State
+from ...evaluate.feed import Feed
+from ...evaluate.optimizers import optimizer_state, restore_optimizer
+from ...evaluate.team import ALONE, Team
+from ...evaluate.trainer import LossLog, Trainer
+from ...evaluate.workspace import Entry, Loop
+from ...search_spaces import InputError
+from ...supernet import Supernet
+from ...supernet.network import Route
+from ..budgeting.space import Space
+from ..config import ARCHITECTURE, WARM_UP, WEIGHTS, PhaseConfig
 
 
 class Method(ABC):

@@ -9,9 +9,9 @@ from typing import Any, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, ValidationError, model_validator
 
-from ..evaluate.files import read_json, write_json
-from ..search_spaces import Architecture, InputError
-from ..search_spaces.settings import Settings
+from ...evaluate.files import read_json, write_json
+from ...search_spaces import Architecture, InputError
+from ...search_spaces.settings import Settings
 
 FORMAT_VERSION = 1
 

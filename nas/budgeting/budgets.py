@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from ..search_spaces import Architecture, InputError
-from .config import SearchConfig
+from ...search_spaces import Architecture, InputError
+from ..config import SearchConfig
 from .costs import Budget, CostTable
 from .space import OverBudgetError, Space
 

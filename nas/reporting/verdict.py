@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..search_spaces import Architecture
-from .config import DOWNSTREAM
-from .runs import Result
-from .space import Space
+from ...search_spaces import Architecture
+from ..budgeting.space import Space
+from ..config import DOWNSTREAM
+from ..runs import Result
 
 _CLEAR_LEAD = 0.1  # of a slot's likeliest block over the next
 _TIMING_SLACK = 1.05

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from ..search_spaces import Architecture, par, sandwich
-from ..search_spaces.patterns import alternating
+from ...search_spaces import Architecture, par, sandwich
+from ...search_spaces.patterns import alternating
 
 # Each takes a number of sublayers. The sandwich's 6 of 16 and PAR's 1 in 5 are their papers'.
 RULES: dict[str, Callable[[int], Architecture]] = {

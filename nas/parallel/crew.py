@@ -7,14 +7,14 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from ..evaluate.footprint import available_bytes, model_footprint
-from ..evaluate.progress import Bar
-from ..evaluate.sizes import measure_size
-from ..evaluate.team import ALONE
-from ..search_spaces import Architecture
-from ..search_spaces.plugins import found_anywhere
+from ...evaluate.footprint import available_bytes, model_footprint
+from ...evaluate.progress import Bar
+from ...evaluate.sizes import measure_size
+from ...evaluate.team import ALONE
+from ...search_spaces import Architecture
+from ...search_spaces.plugins import found_anywhere
+from ..runs import Result
 from .assignments import Assignment, Shop
-from .runs import Result
 from .workers import Workers
 
 # Starting processes takes seconds, so small jobs stay in this one. The work is guessed, not timed,

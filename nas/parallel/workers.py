@@ -15,11 +15,11 @@ from typing import Any
 
 import torch
 
-from ..evaluate import interrupts
-from ..evaluate.progress import Bar
-from ..search_spaces import InputError
+from ...evaluate import interrupts
+from ...evaluate.progress import Bar
+from ...search_spaces import InputError
+from ..runs import Result
 from .assignments import Assignment, Shop
-from .runs import Result
 
 Message = dict[str, Any]
 

@@ -1,0 +1,1 @@
+"""What architectures cost, and which of them a budget allows."""

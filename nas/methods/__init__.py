@@ -1,0 +1,1 @@
+"""How a supernet is trained, and an architecture chosen with it."""

@@ -1,0 +1,1 @@
+"""The trainings of a race or a comparison, side by side."""
