@@ -124,7 +124,6 @@ def _names_a_run(item: str | Path) -> bool:
     return False
 
 
-def picture_format(path: Path) -> str:
-    if (suffix := path.suffix.lower()[1:]) not in ("png", "svg", "pdf"):
+def require_picture_format(path: Path) -> None:
+    if path.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise InputError(f"Cannot draw into {path}: its name must end in .png, .svg or .pdf.")
-    return suffix

@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import ClassVar
 
 from ... import nas
-from ...nas.reporting import figures
+from ...nas.reporting.drawing import save
+from ...nas.reporting.latency_figures import tradeoff
 from ...nas.statistics import pareto_front
 from .harness import SEEDS, Record
 from .stages import Experiment, run_stages, speed
@@ -54,8 +55,7 @@ class Hybrids(Experiment):
         ]
         front = pareto_front([(row["median_ms"], row["loss"]) for row in rows])
         rows = [row | {"pareto": best} for row, best in zip(rows, front, strict=True)]
-        picture = figures.render(figures.tradeoff(rows, "test"))
-        figures.save(picture, self.out.with_suffix(".png"))
+        save(tradeoff(rows, "test"), self.out.with_suffix(".png"))
         return {"rows": rows, "hardware": timed["hardware"]}
 
     def _searches(self) -> list[Record]:

@@ -25,8 +25,8 @@ from ...evaluate.footprint import model_footprint
 from ...evaluate.latency import time_in_turn
 from ...evaluate.trainer import Trainer
 from ...evaluate.workspace import Workspace
-from ...nas.config import ARCHITECTURE, WEIGHTS
 from ...nas.methods.searcher import search_footprint
+from ...nas.search_config import ARCHITECTURE, WEIGHTS
 from ...search_spaces import Architecture
 from ...supernet import Model
 from .harness import SEEDS, Record, main

@@ -22,7 +22,7 @@ from ...evaluate.batches import TextBatches
 from ...evaluate.profiling import TensorBytes
 from ...evaluate.sizes import measure_size
 from ...evaluate.trainer import Trainer
-from ...nas.config import ARCHITECTURE, WEIGHTS
+from ...nas.search_config import ARCHITECTURE, WEIGHTS
 from ...search_spaces import Architecture
 from ...supernet import Model
 from .harness import SEEDS, Calls, Record, main, side_by_side

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ...search_spaces import Architecture, InputError
-from ..config import SearchConfig
+from ..search_config import SearchConfig
 from .costs import Budget, CostTable
 from .space import OverBudgetError, Space
 

@@ -1,4 +1,4 @@
-"""The commands that fine-tune an encoder, use it, and look into any model."""
+"""The commands that fine-tune an encoder, and use it."""
 
 from pathlib import Path
 from typing import Annotated
@@ -11,7 +11,6 @@ from . import printing
 from .answering import answer
 from .options import (
     ConfigName,
-    Data,
     Device,
     Json,
     Out,
@@ -50,7 +49,7 @@ def finetune(
     resume: Resume = False,
     as_json: Json = False,
 ) -> None:
-    """Fine-tune a pretrained encoder on labelled texts or on questions."""
+    """Fine-tune an encoder on labelled texts or on questions."""
     given = overrides(sets, task=task, data=data, valid=valid, keep=keep, seed=seed, device=device)
     answer(
         lambda: nas.finetune(run, config, given, out=out, overwrite=overwrite, resume=resume),
@@ -87,20 +86,3 @@ def predict(
         raise typer.BadParameter("give one for each text, or one for all.", param_hint="--pair")
     texts = list(zip(firsts, seconds, strict=True)) if seconds else firsts
     answer(lambda: nas.predict(run, texts, given, out=out), printing.predictions, as_json)
-
-
-@app.command()
-def analyze(
-    run: RunFolder,
-    tokens: Annotated[int, Option(help="How many tokens to look at.")] = 4096,
-    data: Data = None,
-    out: Annotated[
-        Path | None, Option(metavar="DIR", help="Where the files go; default: RUN/analysis.")
-    ] = None,
-    sets: Sets = None,
-    device: Device = None,
-    as_json: Json = False,
-) -> None:
-    """Draw attention's entropy by layer and head, and its change from layer to layer."""
-    given = overrides(sets, data=data, device=device)
-    answer(lambda: nas.analyze(run, given, tokens=tokens, out=out), printing.files, as_json)

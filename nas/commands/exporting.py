@@ -15,7 +15,7 @@ from ..budgeting.budgets import budget_limit, price, search_space
 from ..budgeting.costs import CostTable
 from ..config import Config
 from ..loading import load_config
-from ..runs import TRAINED, Result, Run, picture_format, run_config
+from ..runs import TRAINED, Result, Run, require_picture_format, run_config
 
 _FORMATS = ("string", "json", "yaml", "x-transformers", "onnx")
 _MOST_SAMPLES = 100_000
@@ -130,12 +130,13 @@ def plot(run: str | Path, *, out: str | Path | None = None) -> Result:
     """Draw the heatmap into `out`, and its evolution and the curves beside it."""
     found = Run.open(run, "search", "prune")
     first = found.folder / "heatmap.png" if out is None else Path(out)
-    kind, files = picture_format(first), []
-    from ..reporting import figures  # matplotlib takes a second to load.
+    require_picture_format(first)
+    from ..reporting.drawing import save  # matplotlib takes a second to load.
+    from ..reporting.search_figures import pruning_figures, search_figures
 
-    draw = figures.search_figures if found.result["kind"] == "search" else figures.pruning_figures
+    draw, files = search_figures if found.result["kind"] == "search" else pruning_figures, []
     for name, figure in draw(found.result, found.metrics()).items():
         stem = name if out is None else f"{first.stem}-{name}"
         files.append(first if name == "heatmap" else first.with_stem(stem))
-        figures.save(figures.render(figure, kind), files[-1])
+        save(figure, files[-1])
     return {"files": [str(file) for file in files]}

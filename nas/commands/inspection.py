@@ -12,7 +12,7 @@ from ...search_spaces.parser import parse_blocks
 from ...search_spaces.plugins import all_kinds
 from ..config import DOWNSTREAM, Config
 from ..loading import ConfigSource, Overrides, load_config
-from ..runs import Given, Result, picture_format, resolve
+from ..runs import Given, Result, require_picture_format, resolve
 from .training import vocabulary_of
 
 _MOST_POINTS = 64
@@ -107,7 +107,7 @@ def profile(
     if model.encoder and not cache:
         raise InputError("An encoder has no cache: leave --no-cache out.")
     if plot:
-        picture_format(plot)
+        require_picture_format(plot)
     usual = lengths.memory or lengths.segment
     if plot and not (batch_sizes or contexts):
         batch_sizes, contexts = [1, 4, 16], [max(1, usual // 4), usual, 4 * usual]

@@ -15,8 +15,8 @@ from ...evaluate.tasks.base import Task
 from ...evaluate.tasks.registry import load_task, pretraining
 from ...search_spaces import InputError
 from ..config import DOWNSTREAM, Config
-from ..reporting import figures
 from ..reporting.attention_figures import by_layer_and_head
+from ..reporting.drawing import save
 from ..runs import Result, Run
 
 _SCORES_AT_ONCE = 2**24
@@ -48,7 +48,7 @@ def analyze(run: Run, items: Any, config: Config, tokens: int, out: Path) -> Res
             result["tokens"] = len(next(iter(samples.values())))
             write_text(out / f"{name}.csv", table.to_csv(index=False, lineterminator="\n"))
             picture = by_layer_and_head(table, name, result["architecture"])
-            figures.save(figures.render(picture), out / f"{name}.png")
+            save(picture, out / f"{name}.png")
             result["files"] += [str(out / f"{name}.{kind}") for kind in ("png", "csv")]
     single = "No two attention blocks in a row have the same keys, so there is no divergence."
     return result | {"warnings": [single] * (not result["divergence"])}

@@ -17,7 +17,7 @@ from ...evaluate.streams import Inference
 from ...search_spaces import Architecture
 from ...supernet import Model
 from ..config import Config
-from ..runs import Result, picture_format
+from ..runs import Result
 
 _SHARE_ROUNDS = 5
 
@@ -62,9 +62,9 @@ def profile(
     if sweep:
         result["sweep"] = sweep
     if plot:
-        from ..reporting import figures  # matplotlib takes a second to load.
+        from ..reporting import drawing, latency_figures  # matplotlib takes a second to load.
 
-        figures.save(figures.render(figures.sweep(result), picture_format(plot)), plot)
+        drawing.save(latency_figures.sweep(result), plot)
         result["files"] = [str(plot)]
     return result
 

@@ -14,7 +14,7 @@ from ...supernet import Supernet, gumbel_softmax
 from ...supernet.network import Route
 from ..budgeting.costs import CostTable
 from ..budgeting.space import Space
-from ..config import ParConfig
+from ..search_config import ParConfig
 from .phases import Method
 
 

@@ -19,7 +19,7 @@ from ...search_spaces import InputError
 from ...supernet import Supernet
 from ...supernet.network import Route
 from ..budgeting.space import Space
-from ..config import ARCHITECTURE, WARM_UP, WEIGHTS, PhaseConfig
+from ..search_config import ARCHITECTURE, WARM_UP, WEIGHTS, PhaseConfig
 
 
 class Method(ABC):

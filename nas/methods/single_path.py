@@ -16,7 +16,7 @@ from ...evaluate.trainer import Trainer
 from ...supernet import Supernet
 from ...supernet.network import Route
 from ..budgeting.space import Path, Space
-from ..config import RaceConfig
+from ..search_config import RaceConfig
 from .phases import Method
 
 

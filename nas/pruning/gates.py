@@ -9,9 +9,10 @@ import numpy as np
 from ...evaluate.progress import Bar
 from ...supernet.pretrained.slots import Kept
 from ..budgeting.space import Path
-from ..config import ARCHITECTURE, PruneConfig
+from ..config import PruneConfig
 from ..methods.race import Entrant, race, rounds
 from ..runs import Result
+from ..search_config import ARCHITECTURE
 from .damage import Belief, Trial
 from .judge import Judge
 from .limits import CANDIDATES, EMPTY, Limit, as_kept, as_path, without

@@ -5,7 +5,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from .figures import BLUE, SHADES, blank, open_frame, shorten
+from .drawing import BLUE, SHADES, blank, open_frame, shorten
 
 _QUANTITIES = {
     "entropy": "entropy, bits",

@@ -12,7 +12,9 @@ from ...evaluate.files import write_text
 from ..budgeting.costs import CostTable
 from ..config import Config
 from ..runs import Result, Run
-from . import figures
+from .drawing import save
+from .latency_figures import tradeoff
+from .search_figures import heatmap, pruning_figures, search_figures
 from .tables import Table, comparison_table, cost_table, pruning_tables, search_tables
 
 _TITLES = {
@@ -27,7 +29,7 @@ _TITLES = {
 def write_search(
     folder: Path, result: Result, config: Config, metrics: Sequence[Result], table: CostTable
 ) -> None:
-    drawn = figures.search_figures(result, metrics)
+    drawn = search_figures(result, metrics)
     tables = [*search_tables(result), cost_table(table.model_dump())]
     kicker = f"Recommended for {config.data.source}"
     _write(folder, kicker, result["architecture"], result, config, drawn, tables)
@@ -36,16 +38,16 @@ def write_search(
 def write_pruning(
     folder: Path, result: Result, config: Config, metrics: Sequence[Result], table: CostTable
 ) -> None:
-    drawn = figures.pruning_figures(result, metrics)
+    drawn = pruning_figures(result, metrics)
     tables = [*pruning_tables(result), cost_table(table.model_dump())]
     kicker = f"{result['model']}, pruned on {config.data.source}"
     _write(folder, kicker, result["architecture"], result, config, drawn, tables)
 
 
 def write_comparison(folder: Path, result: Result, config: Config, search: Run | None) -> None:
-    drawn = {"tradeoff": figures.tradeoff(result["results"])}
+    drawn = {"tradeoff": tradeoff(result["results"])}
     if search:
-        drawn["heatmap"] = figures.heatmap(search.result)
+        drawn["heatmap"] = heatmap(search.result)
     kicker, first = f"Compared on {config.data.source}", result["results"][0]["architecture"]
     _write(folder, kicker, first, result, config, drawn, [comparison_table(result)])
 
@@ -59,9 +61,7 @@ def _write(
     drawn: dict[str, Figure],
     tables: list[Table],
 ) -> None:
-    pictures = {name: figures.render(figure) for name, figure in drawn.items()}
-    for name, picture in pictures.items():
-        figures.save(picture, folder / f"{name}.png")
+    pictures = {name: save(figure, folder / f"{name}.png") for name, figure in drawn.items()}
     template = Path(__file__).with_name("report.html").read_text(encoding="utf-8")
     page = (
         Environment(autoescape=True, undefined=StrictUndefined)

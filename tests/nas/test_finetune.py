@@ -13,7 +13,7 @@ from transformers import AutoModel
 from typer.testing import CliRunner
 
 from parsearch import nas
-from parsearch.nas.cli.app import app
+from parsearch.nas.cli import app
 from parsearch.search_spaces import InputError
 
 RECIPE = {"train": {"steps": 60, "lr": 5e-3, "batch_size": 16}, "model.dropout": 0}

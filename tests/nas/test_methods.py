@@ -13,12 +13,12 @@ from parsearch.evaluate.tasks.causal import CausalLM
 from parsearch.evaluate.workspace import Workspace
 from parsearch.nas.budgeting.budgets import search_space
 from parsearch.nas.budgeting.costs import CostTable
-from parsearch.nas.config import PhaseConfig
 from parsearch.nas.methods.mixture import expected_ticks
 from parsearch.nas.methods.phases import ARCHITECTURE, WARM_UP, WEIGHTS, plan
 from parsearch.nas.methods.race import Entrant, race, rounds
 from parsearch.nas.methods.searcher import Searcher
 from parsearch.nas.parallel.assignments import Shop
+from parsearch.nas.search_config import PhaseConfig
 from parsearch.search_spaces import Architecture
 
 TABLE = CostTable(

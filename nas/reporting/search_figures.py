@@ -1,25 +1,16 @@
-"""The pictures of a search and of a comparison. Nothing in them is told by colour alone."""
+"""The pictures of a search, from scratch or in a pretrained model."""
 
-import io
-from collections.abc import Mapping, Sequence
-from itertools import cycle, pairwise
-from pathlib import Path
-from typing import Any
+from collections.abc import Sequence
+from itertools import pairwise
 
 import numpy as np
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 from matplotlib.ticker import MaxNLocator
 
-from ...evaluate.files import atomic
-from ..config import ARCHITECTURE
-from .tables import describe_hardware
-
-SHADES = "Blues"  # its lightness falls steadily, so it reads the same in grey
-BLUE, ORANGE, GREY = "#0b4f8a", "#c25400", "#666666"
-
-Record = Mapping[str, Any]
+from ..search_config import ARCHITECTURE
+from .drawing import BLUE, ORANGE, SHADES, as_text, blank, open_frame, shorten
+from .tables import Record
 
 
 def search_figures(result: Record, metrics: Sequence[Record]) -> dict[str, Figure]:
@@ -126,99 +117,5 @@ def curves(metrics: Sequence[Record]) -> Figure:
     return figure
 
 
-def tradeoff(rows: Sequence[Record], split: str = "validation") -> Figure:
-    """Loss against latency. Random strings are small and unnamed, so that the rest stand out."""
-    figure = blank(9, 4.8)
-    axes = figure.subplots()
-    front = sorted((row["median_ms"], row["loss"]) for row in rows if row["pareto"])
-    axes.step(*zip(*front, strict=True), "--", where="post", color=GREY, label="Pareto front")
-    markers, named_random = cycle("osD^vP<>hX"), False
-    for row in rows:
-        style: dict[str, Any] = {"marker": "x", "color": GREY, "markersize": 5}
-        if row["role"] != "random":
-            colour = ORANGE if row["role"] == "given" else BLUE
-            label = f"{shorten(row['architecture'], 32)} ({row['role']})"
-            style = {"marker": next(markers), "color": colour, "markersize": 8, "label": label}
-        elif not named_random:
-            style["label"], named_random = "random strings", True
-        axes.errorbar(
-            row["median_ms"], row["loss"], row["loss_sd"], ls="", elinewidth=1, capsize=2, **style
-        )
-    axes.set(xlabel="median latency, ms", ylabel=f"{split} loss, nats a token (± sd over seeds)")
-    figure.legend(loc="outside right upper", frameon=False)
-    open_frame(axes)
-    return figure
-
-
-def sweep(result: Record) -> Figure:
-    """Latency against context: a row for segments and one for decoding, a column for each batch."""
-    rows = result["sweep"]
-    sizes, contexts = (sorted({row[key] for row in rows}) for key in ("batch_size", "context"))
-    names = list(dict.fromkeys(row["architecture"] for row in rows))
-    decodes = bool(rows[0]["decoding"])
-    figure = blank(max(7, 1 + 3 * len(sizes)), 3.6 + 2.4 * decodes + 0.25 * len(names))
-    panels = figure.subplots(1 + decodes, len(sizes), sharex=True, squeeze=False)
-    for (decoding, column), axes in np.ndenumerate(panels):
-        styles = zip(names, cycle("osD^vP<>hX"), cycle([BLUE, ORANGE, GREY]), strict=False)
-        for name, marker, colour in styles:
-            own = [r for r in rows if (r["architecture"], r["batch_size"]) == (name, sizes[column])]
-            own.sort(key=lambda row: row["context"])
-            times = [row["decoding"] if decoding else row for row in own]
-            medians, tops = np.array([(time["median_ms"], time["p90_ms"]) for time in times]).T
-            axes.errorbar(
-                [row["context"] for row in own],
-                medians,
-                [0 * medians, tops - medians],
-                marker=marker,
-                color=colour,
-                elinewidth=1,
-                label=shorten(name, 60),
-            )
-        axes.set(xscale="log", ylim=(0, 1.1 * axes.get_ylim()[1]))
-        axes.set_xticks(contexts, [f"{context:,}" for context in contexts])
-        axes.set_xticks([], minor=True)
-        axes.grid(axis="y", color="#e8e8e8")
-        panels[0, column].set_title(f"batch {sizes[column]}", loc="left", size="medium")
-        open_frame(axes)
-    panels[0, 0].set_ylabel("ms for a segment" + f" of {rows[0]['segment']}" * decodes)
-    if decodes:
-        panels[1, 0].set_ylabel("ms for one decoded token")
-    machine = describe_hardware(result["hardware"]).replace("$", r"\$")
-    figure.supxlabel(
-        f"context, in {'remembered ' * decodes}tokens\nMedians, with bars up to p90. {machine}",
-        size="medium",
-    )
-    figure.legend(
-        *panels[0, 0].get_legend_handles_labels(), loc="outside upper left", frameon=False
-    )
-    return figure
-
-
-def render(figure: Figure, kind: str = "png") -> bytes:
-    buffer = io.BytesIO()
-    figure.savefig(buffer, format=kind, dpi=130)
-    return buffer.getvalue()
-
-
-def save(picture: bytes, path: Path) -> None:
-    with atomic(path) as temporary:
-        temporary.write_bytes(picture)
-
-
-def blank(width: float, height: float) -> Figure:
-    return Figure((width, height), layout="constrained")
-
-
-def open_frame(*panels: Axes) -> None:
-    for axes in panels:
-        axes.spines[["top", "right"]].set_visible(False)
-
-
 def _labels(result: Record) -> list[str]:
-    # A block's name comes from outside, and dollar signs would start a formula.
-    blocks = result["candidates"]
-    return [f"{block['name']} ({block['block']})".replace("$", r"\$") for block in blocks]
-
-
-def shorten(text: str, length: int) -> str:
-    return text if len(text) <= length else text[: length - 1] + "…"
+    return [as_text(f"{block['name']} ({block['block']})") for block in result["candidates"]]

@@ -1,0 +1,40 @@
+"""What all pictures share. Nothing in them is told by colour alone."""
+
+import io
+from pathlib import Path
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from ...evaluate.files import atomic
+
+SHADES = "Blues"  # its lightness falls steadily, so it reads the same in grey
+BLUE, ORANGE, GREY = "#0b4f8a", "#c25400", "#666666"
+MARKERS = "osD^vP<>hX"
+
+
+def save(figure: Figure, path: Path) -> bytes:
+    """In the format that the name ends with. Returns the file's content."""
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format=path.suffix[1:].lower(), dpi=130)
+    with atomic(path) as temporary:
+        temporary.write_bytes(buffer.getvalue())
+    return buffer.getvalue()
+
+
+def blank(width: float, height: float) -> Figure:
+    return Figure((width, height), layout="constrained")
+
+
+def open_frame(*panels: Axes) -> None:
+    for axes in panels:
+        axes.spines[["top", "right"]].set_visible(False)
+
+
+def shorten(text: str, length: int) -> str:
+    return text if len(text) <= length else text[: length - 1] + "…"
+
+
+def as_text(outside: str) -> str:
+    """Dollar signs would start a formula."""
+    return outside.replace("$", r"\$")
