@@ -53,14 +53,14 @@ def write_json(path: Path, content: Mapping[str, Any], version: int) -> None:
 
 
 def read_json(path: Path, version: int) -> dict[str, Any]:
-    """Read what `write_json` wrote, in format `version` or an earlier one."""
+    """The content that `write_json` was given, in format `version` or an earlier one."""
     try:
         content = json.loads(path.read_bytes())
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid JSON: {error}.") from None
-    found = content.get("format_version") if isinstance(content, dict) else None
+    found = content.pop("format_version", None) if isinstance(content, dict) else None
     require_version(found, version, path)
     return content
 

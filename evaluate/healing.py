@@ -16,7 +16,7 @@ from ..supernet.pretrained.loading import cast
 from ..supernet.pretrained.slots import Kept, Slots
 from .checkpoints import State
 from .config import HealConfig, TrainConfig
-from .excerpts import Excerpts, log_probabilities
+from .excerpts import Excerpt, Excerpts, log_probabilities
 from .optimizers import build_optimizer, learning_rate, optimizer_state, restore_optimizer
 from .team import ALONE
 from .trainer import DivergedError, LossLog
@@ -37,6 +37,10 @@ class _Adapter(nn.Module):
     def change(self) -> Tensor:
         change = self.down @ self.up
         return change.T if self.transposed else change
+
+
+def _predict(slots: Slots, kept: Kept, excerpt: Excerpt) -> Tensor:
+    return log_probabilities(slots, slots.hidden(excerpt.tokens, kept), excerpt)
 
 
 class Healing(Loop):
@@ -82,13 +86,9 @@ class Healing(Loop):
             group["lr"] = rate
         excerpt = self.excerpts.get(range(self.steps_done * size, (self.steps_done + 1) * size))
         with torch.no_grad():
-            wanted = log_probabilities(
-                teacher, teacher.hidden(excerpt.tokens, teacher.whole), excerpt
-            )
+            wanted = _predict(teacher, teacher.whole, excerpt)
         with torch.autocast(model.device.type, torch.bfloat16, model.dtype == torch.bfloat16):
-            found = log_probabilities(
-                self.student, self.student.hidden(excerpt.tokens, self.kept), excerpt
-            )
+            found = _predict(self.student, self.kept, excerpt)
         loss = kl_div(found, wanted, reduction="batchmean", log_target=True)
         loss.backward()
         nn.utils.clip_grad_norm_(self.learned.parameters(), self.recipe.clip)
@@ -130,11 +130,8 @@ class Healing(Loop):
         self.learned.load_state_dict(state["weights"])
         restore_optimizer(self.optimizer, self.learned, state["optimizer"])
         self.log.restore(state["losses"])
-        self.steps_done, self.metrics, self.seconds = (
-            state["step"],
-            state["metrics"],
-            state["seconds"],
-        )
+        self.steps_done, self.metrics = state["step"], state["metrics"]
+        self.seconds = state["seconds"]
 
     def describe(self, entry: Entry) -> str:
         return f"divergence from the original {entry['loss']:.3f}"

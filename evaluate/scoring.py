@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from ..search_spaces import InputError
-from ..supernet.embedding import beside
+from ..search_spaces.transfer import beside
 from ..supernet.network import Network, Route
 from .batches import Batches
 from .config import Lengths

@@ -55,7 +55,7 @@ class Identity(Settings):
     def read(cls, folder: Path) -> "Identity":
         content = read_json(cls.path(folder), FORMAT_VERSION)
         try:
-            return cls.model_validate({k: v for k, v in content.items() if k != "format_version"})
+            return cls.model_validate(content)
         except ValidationError:
             raise InputError(f"{cls.path(folder)} is damaged.") from None
 

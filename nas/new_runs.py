@@ -88,10 +88,7 @@ class NewRun:
         stored.require_same(self.identity, self.folder)
         if not stored.finished:
             return None
-        result = Run.open(self.folder, self.kind).result
-        return {k: v for k, v in result.items() if k != "format_version"} | {
-            "out": str(self.folder)
-        }
+        return Run.open(self.folder, self.kind).result | {"out": str(self.folder)}
 
     def begin(self, config: Config) -> None:
         """The first change to the folder. From here on the run can be resumed."""

@@ -53,13 +53,9 @@ class Start:
                 f"{name} is a causal language model. Fine-tuning needs an encoder: train one "
                 "with --set task=mlm, or name a Hugging Face BERT."
             )
-        architecture, file = (
-            Architecture(run.result["architecture"]),
-            Path(name, "model.safetensors"),
-        )
-        return cls(
-            name, architecture, config.model, load_tokenizer(name), file, False, config.plugins
-        )
+        architecture, tokenizer = Architecture(run.result["architecture"]), load_tokenizer(name)
+        file = Path(name, "model.safetensors")
+        return cls(name, architecture, config.model, tokenizer, file, False, config.plugins)
 
     @classmethod
     def of_bert(cls, name: str) -> "Start":
@@ -108,9 +104,8 @@ def _bert_tokenizer(name: str) -> Tokenizer:
     else:
         return read_subwords(file)
     try:
-        lowercase = json.loads(model_file(name, "tokenizer_config.json").read_bytes())[
-            "do_lower_case"
-        ]
+        settings = json.loads(model_file(name, "tokenizer_config.json").read_bytes())
+        lowercase = settings["do_lower_case"]
     except (ValueError, KeyError, TypeError):
         lowercase = True  # as in transformers
     return read_word_pieces(file, bool(lowercase))

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from ..evaluate.data.inputs import locate
@@ -33,7 +34,7 @@ class Tuning:
             )
         return cls(Start.open(asked["pretrained"]), stated, given)
 
-    @property
+    @cached_property
     def config(self) -> Config:
         """BERT's recipe, then what the user says. The steps wait for `scheduled`."""
         own, asked = self.start.config, self.stated | self.given

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from .transfer import beside
+
 
 class Arrangement(NamedTuple):
     """Without one, a row is a single text that fills it, and every token sees every other."""
@@ -15,9 +17,7 @@ class Arrangement(NamedTuple):
 
     def beside(self, other: Tensor) -> "Arrangement":
         """On the device of `other`."""
-        return Arrangement(
-            *(t if t is None else t.to(other.device, non_blocking=other.is_cuda) for t in self)
-        )
+        return Arrangement(*(part if part is None else beside(part, other) for part in self))
 
 
 PLAIN = Arrangement()

@@ -13,6 +13,7 @@ from torch.nn.functional import dropout
 from .arrangement import PLAIN, Arrangement
 from .shape import Shape
 from .span import Span
+from .transfer import beside
 
 T = TypeVar("T")
 _TURNS_AHEAD = 256
@@ -195,7 +196,7 @@ _kept_mask = lru_cache(maxsize=8)(torch.inference_mode(False)(_causal_mask))
 @torch.inference_mode(False)
 def _turn_table(start: int, count: int, width: int, heads: int, device: torch.device) -> Tensor:
     angles = _angles(torch.arange(start, start + count), width)
-    return _turns(angles, heads).to(device, non_blocking=device.type == "cuda")
+    return beside(_turns(angles, heads), device)
 
 
 @lru_cache(maxsize=8)

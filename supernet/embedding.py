@@ -8,6 +8,7 @@ from torch.nn.functional import embedding, linear
 
 from ..search_spaces import InputError
 from ..search_spaces.arrangement import PLAIN, Arrangement
+from ..search_spaces.transfer import beside
 from .config import ModelConfig
 
 
@@ -17,11 +18,6 @@ def matrices(shapes: list[tuple[int, int]]) -> nn.ParameterList:
 
 def rows_between(tokens: Tensor, start: int, end: int) -> Tensor:
     return ((tokens >= start) & (tokens < end)).nonzero()[:, 0]
-
-
-def beside(indices: Tensor, other: Tensor) -> Tensor:
-    """On the device of `other`. The host does not wait for a copy to a CUDA device."""
-    return indices.to(other.device, non_blocking=other.is_cuda)
 
 
 class Embedding(nn.Module):

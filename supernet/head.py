@@ -8,8 +8,9 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from ..search_spaces.blocks.base import activation
+from ..search_spaces.transfer import beside
 from .config import ModelConfig
-from .embedding import Embedding, beside, matrices, rows_between
+from .embedding import Embedding, matrices, rows_between
 from .softmax import Product, linear_cross_entropy, precise
 
 

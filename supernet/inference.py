@@ -40,9 +40,8 @@ def for_inference(network: N, precision: Precision = "float32", *, pack: bool = 
         elif type(layer) is nn.Linear and packs and layer.weight.numel() >= _LEAST_PACKED:
             stand_ins[id(layer)] = PackedLinear(layer)
     fast = copy.deepcopy(network, stand_ins).eval()
-    if packs and isinstance(
-        fast.head, Head
-    ):  # The tables stay unpacked: the embedding reads them too.
+    # The head's tables stay unpacked: the embedding reads them too.
+    if packs and isinstance(fast.head, Head):
         fast.head.product = _few_rows_product
     return fast
 

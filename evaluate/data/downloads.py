@@ -70,6 +70,8 @@ def model_file(
         return path / file
     if path.exists() or path.is_absolute() or name.startswith((".", "~")) or len(path.parts) > 2:
         raise InputError(f"{name} is not a folder. Give a model's folder, or its name on the hub.")
+    if path.parent.name == "runs":
+        raise InputError(f"There is no run folder {name}.")
     if len(path.parts) > 1 and path.parent.is_dir():  # A mistyped folder is no name on the hub.
         mend = f"If a folder in {path.parent} is meant, there is none of that name."
     return download_file(name, file, mend)

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ...search_spaces.errors import InputError
-from .columns import SAMPLE_ROWS, has_letters, is_prose, names_text, plain
-from .notes import Notes, listing
+from .columns import SAMPLE_ROWS, listed, plain, text_columns
+from .notes import Notes
 from .records import Record
 from .tables import LINE_END
 
@@ -61,14 +61,14 @@ def read_examples(
     wanted = Columns(*(name and plain(name) for name in named))
     for name in filter(None, wanted[: 2 + labelled]):
         if name not in names:
-            raise InputError(f"{file} has no column '{name}'. {_listed(names)}")
+            raise InputError(f"{file} has no column '{name}'. {listed(names)}")
     label = wanted.label or next((n for n in _LABELS if n in names and n not in wanted), None)
     others = [name for name in names if name != label and name not in _IDS]
     texts = _text_columns(file, others, sample, wanted)
     if label is None and labelled:
         if len(rest := [name for name in others if name not in texts]) != 1:
             raise InputError(
-                f"Cannot tell which column of {file} holds the label. {_listed(names)} "
+                f"Cannot tell which column of {file} holds the label. {listed(names)} "
                 "Name one with finetune.label_column."
             )
         [label] = rest
@@ -97,26 +97,16 @@ def _text_columns(
     if not wanted.pair and (pair := next((p for p in _PAIRS if set(p) <= set(names)), None)):
         return pair
     everything, names = list(sample[0].cells), [name for name in names if name != wanted.pair]
-    values = {name: [record.cells.get(name) for record in sample] for name in names}
-    rules = (
-        [name for name in names if name == "text"],
-        [name for name in names if names_text(name, None)],
-        [name for name in names if any(map(is_prose, values[name]))],
-        [name for name in names if any(map(has_letters, values[name]))],
-    )
-    if len(found := next(filter(None, rules), [])) != 1:
+    found = text_columns(names, [[record.cells.get(name) for name in names] for record in sample])
+    if len(found) != 1:
         raise InputError(
-            f"Cannot tell which column of {file} holds the text. {_listed(everything)} Name it "
+            f"Cannot tell which column of {file} holds the text. {listed(everything)} Name it "
             "with data.column, and the second of a pair with finetune.pair_column."
         )
-    return [*found, *filter(None, [wanted.pair])]
+    return [names[found[0]], *filter(None, [wanted.pair])]
 
 
 def _label(cell: str) -> str | None:
     """1 and 1.0 are one label: programs differ in how they save it."""
     label = cell.strip()
     return re.sub(r"^([+-]?\d+)\.0+$", r"\1", label) if label and label != "nan" else None
-
-
-def _listed(names: Sequence[str]) -> str:
-    return f"Its columns are: {listing((repr(name[:40]) for name in names), most=30)}."

@@ -9,10 +9,9 @@ from ...search_spaces.errors import InputError
 from .columns import plain
 from .decoding import open_text, read_lines
 from .delimited import Sheet
-from .extras import require
 from .inputs import Input
 from .notes import Notes
-from .tables import FORMATS, HALF_CHARACTER, parse_line
+from .tables import FORMATS, HALF_CHARACTER, open_parquet, parse_line
 
 _MOST_CHARACTERS = 1 << 29  # of a JSON document, which is read at once
 _COLA = "source", "label", "judgement", "sentence"  # the one GLUE file without a header
@@ -94,11 +93,6 @@ def _json_rows(file: Input, encoding: str | None, notes: Notes) -> _Rows:
 
 
 def _parquet_rows(file: Input) -> _Rows:
-    arrow = require("pyarrow", "parquet", f"Reading {file.name}")
-    parquet = require("pyarrow.parquet", "parquet", f"Reading {file.name}")
-    with file.open() as stream:
-        try:
-            rows = parquet.ParquetFile(stream).read(use_threads=False).to_pylist()
-        except (arrow.ArrowException, UnicodeError) as error:
-            raise InputError(f"{file.name} is not a readable Parquet file ({error}).") from None
+    with open_parquet(file) as table:
+        rows = table.read(use_threads=False).to_pylist()
     return ((f"Row {number:,}", cells) for number, cells in enumerate(rows, 1))

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from itertools import chain, islice
 from typing import Any
 
@@ -108,20 +109,25 @@ def parse_line(file: Input, number: int, line: str) -> dict[str, Any]:
 def _read_parquet(
     file: Input, encoding: str | None, column: str | None, notes: Notes
 ) -> Iterator[object]:
+    with open_parquet(file) as table:
+        start = next(table.iter_batches(SAMPLE_ROWS, use_threads=False), None)
+        if start is None:
+            return
+        names = start.schema.names
+        sample = list(zip(*(cells.to_pylist() for cells in start.columns), strict=True))
+        name = names[choose_column(file.name, names, sample, column)]
+        notes.add(f"Text taken from column '{name}'", file.name)
+        for batch in table.iter_batches(256, columns=[name], use_threads=False):
+            yield from batch.column(0).to_pylist()
+
+
+@contextmanager
+def open_parquet(file: Input) -> Iterator[Any]:
     arrow = require("pyarrow", "parquet", f"Reading {file.name}")
     parquet = require("pyarrow.parquet", "parquet", f"Reading {file.name}")
     with file.open() as stream:
         try:
-            table = parquet.ParquetFile(stream, buffer_size=BLOCK, pre_buffer=False)
-            start = next(table.iter_batches(SAMPLE_ROWS, use_threads=False), None)
-            if start is None:
-                return
-            names = start.schema.names
-            sample = list(zip(*(cells.to_pylist() for cells in start.columns), strict=True))
-            name = names[choose_column(file.name, names, sample, column)]
-            notes.add(f"Text taken from column '{name}'", file.name)
-            for batch in table.iter_batches(256, columns=[name], use_threads=False):
-                yield from batch.column(0).to_pylist()
+            yield parquet.ParquetFile(stream, buffer_size=BLOCK, pre_buffer=False)
         except (arrow.ArrowException, UnicodeError) as error:
             raise InputError(
                 f"{file.name} is not a readable Parquet file ({error}). Export it again."

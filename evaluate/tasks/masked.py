@@ -10,8 +10,8 @@ from torch import Tensor
 
 from ...search_spaces import InputError
 from ...search_spaces.arrangement import Arrangement
+from ...search_spaces.transfer import beside
 from ...supernet import Memory
-from ...supernet.embedding import beside
 from ...supernet.network import Network, Route
 from ...supernet.softmax import MOST_LOGITS
 from ..batches import Batch, Batches, TextBatches

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
+from ...search_spaces.transfer import beside
 from ...supernet import Memory
-from ...supernet.embedding import beside
 from ...supernet.network import Network, Route
 from ..batches import Batch
 from ..data import Tokenizer

@@ -6,8 +6,6 @@ python -m parsearch.experiments.benchmarks.wikitext2 base CORPUS --work DIR --ou
 
 import argparse
 import json
-from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,20 +14,14 @@ from ...evaluate.files import write_text
 from ...nas.runs import Run
 
 
-def _once(folder: Path, command: Callable[..., dict[str, Any]]) -> dict[str, Any]:
-    if (folder / "result.json").exists():
-        return Run.open(folder, "search", "train").result
-    return command(out=folder)
-
-
 def small(corpus: str, work: Path, costs: Path | None) -> dict[str, Any]:
     # Embedding and head are two thirds of this model, so this leaves about 0.65 of the blocks.
     settings = {"data.source": corpus, "search.budget": 0.88}
-    found = _once(work / "search", partial(nas.search, "tiny-word", settings, costs=costs))
+    found = nas.search("tiny-word", settings, costs=costs, out=work / "search", resume=True)
     models = []
     for name in "architecture", "baseline":
-        trained = _once(
-            work / name, partial(nas.train, found[name], work / "search", {"seed": 101})
+        trained = nas.train(
+            found[name], work / "search", {"seed": 101}, out=work / name, resume=True
         )
         tested = nas.evaluate(work / name, split="test")
         models.append(

@@ -115,7 +115,7 @@ class CostTable(Settings):
     def load(cls, path: Path) -> "CostTable":
         content = read_json(path, FORMAT_VERSION)
         try:
-            return cls.model_validate({k: v for k, v in content.items() if k != "format_version"})
+            return cls.model_validate(content)
         except ValidationError as error:
             first = error.errors()[0]
             key = ".".join(map(str, first["loc"])) or "file"

@@ -26,7 +26,7 @@ def remarks(result: Record, shown: Collection[str]) -> None:
 def search(result: Record) -> None:
     for table in tables.search_tables(result):
         _table(table)
-    echo(f"{result['architecture']}\n")
+    echo(f"{result.get('kept', result['architecture'])}\n")
     _paragraphs(*result["verdict"])
     echo(f"\nReport: {result['out']}/report.html")
     tuned = result.get("task") in DOWNSTREAM

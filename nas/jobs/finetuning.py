@@ -152,6 +152,5 @@ def _answer(
 
 def _cut_warnings(rows: Sequence[Row], which: str, setting: str) -> list[str]:
     count = len({row.example for row in rows if row.cut})
-    return [f"{count:,} {which} examples are too long for {setting}, and lose their ends."] * (
-        count > 0
-    )
+    text = f"{count:,} {which} examples are too long for {setting}, and lose their ends."
+    return [text] if count else []

@@ -24,6 +24,11 @@ def rounds(entrants: int, first: int) -> list[tuple[int, int]]:
     return [(entrants >> k, first << k) for k in range(entrants.bit_length() - 1)]
 
 
+def total_steps(entrants: int, first: int) -> int:
+    """Of all entrants in all rounds."""
+    return sum(count * max(first, until // 2) for count, until in rounds(entrants, first))
+
+
 def race(
     entrants: Sequence[Entrant],
     first: int,

@@ -22,7 +22,7 @@ from ..parallel.crew import Crew
 from ..starting import Start
 from .mixture import SoftMixture
 from .phases import Alternation, Method
-from .race import Entrant, race, rounds
+from .race import Entrant, race, total_steps
 from .single_path import SinglePaths
 
 _SUPERNET = "supernet"
@@ -142,7 +142,7 @@ class Searcher:
         def retire(entrant: Entrant) -> None:
             self.team.lead(lambda: self.workspace.discard(names[entrant]))
 
-        total = sum(n * max(first, until // 2) for n, until in rounds(len(entrants), first))
+        total = total_steps(len(entrants), first)
         with Crew(self.shop, legs(entrants, first)) as crew, Bar("race", total) as bar:
             return race(entrants, first, train, retire)
 

@@ -93,19 +93,13 @@ class Workers:
         waiting = list(assignments)
         failure: BaseException | None = None
         with interrupts.deferred():
-            while (waiting and not failure) or any(
-                process.assignment for process in self.processes
-            ):
+            while (waiting and not failure) or any(each.assignment for each in self.processes):
                 for process in self.processes:
                     if waiting and not failure and not process.assignment:
                         process.assignment = assignment = waiting.pop(0)
                         prepare(assignment)
-                        process.send(
-                            {
-                                "kind": type(assignment).__name__,
-                                "assignment": assignment.model_dump(),
-                            }
-                        )
+                        kind = type(assignment).__name__
+                        process.send({"kind": kind, "assignment": assignment.model_dump()})
                 found = self._receive(bar, keep)
                 if signal := interrupts.requested():
                     found = interrupts.Interrupted(signal)

@@ -10,7 +10,7 @@ from ...evaluate.progress import Bar
 from ...supernet.pretrained.slots import Kept
 from ..budgeting.space import Path
 from ..config import PruneConfig
-from ..methods.race import Entrant, race, rounds
+from ..methods.race import Entrant, race, total_steps
 from ..runs import Result
 from ..search_config import ARCHITECTURE
 from .damage import Belief, Trial
@@ -103,10 +103,8 @@ class Gates:
 
     def _usual_steps(self) -> int:
         """A sixth of the measurements that greedy removal takes, which share more of their work."""
-        free, gone = (
-            self.space.menu[:, EMPTY].sum(),
-            self.space.best(self._logits())[0].count(EMPTY),
-        )
+        free = self.space.menu[:, EMPTY].sum()
+        gone = self.space.best(self._logits())[0].count(EMPTY)
         return max(2, round(gone * (free - gone / 2) * self.judge.windows / (6 * _PATHS)))
 
     def _race(self, paths: list[Path]) -> Kept:
@@ -125,8 +123,7 @@ class Gates:
             trust = windows / (windows + 2)
             return [float(sums[entrant] @ [trust, 1 - trust]) / windows for entrant in running]
 
-        total = sum(n * max(first, windows // 2) for n, windows in rounds(len(entrants), first))
-        with Bar("race", total) as bar:
+        with Bar("race", total_steps(len(entrants), first)) as bar:
             order = race(entrants, first, measure, retire=lambda entrant: None)
         self.standings = [
             {

@@ -32,7 +32,9 @@ def write_search(
     drawn = search_figures(result, metrics)
     tables = [*search_tables(result), cost_table(table.model_dump())]
     kicker = f"Recommended for {config.data.source}"
-    _write(folder, kicker, result["architecture"], result, config, drawn, tables)
+    _write(
+        folder, kicker, result.get("kept") or result["architecture"], result, config, drawn, tables
+    )
 
 
 def write_pruning(

@@ -93,9 +93,8 @@ def warnings(result: Result, space: Space, timed_like_table: bool) -> list[str]:
             f"{', '.join(map(str, slots))}. {advice}"
         )
     if space.limit is not None and timed_like_table:
-        measured = result["timing"]["relative"] * space.table.ticks(
-            Architecture(result["baseline"])
-        )
+        whole = space.table.ticks(Architecture(result["baseline"]))
+        measured = result["timing"]["relative"] * whole
         if measured > _TIMING_SLACK * space.limit:
             found.append(
                 f"Timed again, the result is {measured / space.limit - 1:.0%} over the budget, "

@@ -36,9 +36,8 @@ class AdaptiveSpan(SparseAttention):
     @property
     def spans(self) -> Tensor:
         """(H,), in tokens."""
-        return (
-            self.share.to(torch.promote_types(self.share.dtype, torch.float32)) * self.options.limit
-        )
+        precise = torch.promote_types(self.share.dtype, torch.float32)
+        return self.share.to(precise) * self.options.limit
 
     @property
     def lookback(self) -> int:

@@ -44,11 +44,8 @@ class Attention(AttentionKind, Sublayer):
 
     def transform(self, x: Tensor, context: Context) -> Tensor:
         query, key, value = context.once(self.qkv, lambda: self._project(x, context))
-        watched, reads = (
-            context.placement.watched,
-            self.reads_scores and context.carried is not None,
-        )
-        if context.scores_wanted or reads or watched is not None:
+        reads = self.reads_scores and context.carried is not None
+        if context.scores_wanted or reads or context.placement.watched is not None:
             scores = context.once((self.qkv, "scores"), lambda: self._scores(query, key, context))
             weights = (self.exchange(scores, context) + context.placement.mask).softmax(-1)
             return self._merge(self._weigh(weights, value, context))

@@ -75,7 +75,6 @@ class Sublayer(Block):
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         prepared = context.once(self.norm, lambda: self.prepare(x))
-        y = (x if self.shortcut is None else x * self.shortcut) + self.drop(
-            self.transform(prepared, context)
-        )
+        shortcut = x if self.shortcut is None else x * self.shortcut
+        y = shortcut + self.drop(self.transform(prepared, context))
         return y if self.shape.norm == "pre" else self.norm(y)

@@ -44,13 +44,9 @@ class Experts(Sublayer):
         best, chosen = gates.topk(2)
         if self.training:
             context.penalise(self._imbalance(gates, chosen[:, 0], context))
-        order, sizes = (
-            chosen.flatten().argsort(stable=True),
-            chosen.flatten().bincount(minlength=count),
-        )
-        groups = zip(
-            self.experts, rows.index_select(0, order // 2).split(sizes.tolist()), strict=True
-        )
+        order = chosen.flatten().argsort(stable=True)
+        sizes = chosen.flatten().bincount(minlength=count).tolist()
+        groups = zip(self.experts, rows.index_select(0, order // 2).split(sizes), strict=True)
         outputs = torch.cat([expert(group) for expert, group in groups if len(group)])
         pairs = outputs.index_select(0, order.argsort()).unflatten(0, (-1, 2))
         return (pairs * (best / best.sum(1, keepdim=True))[..., None]).sum(1).view_as(x)

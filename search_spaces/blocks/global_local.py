@@ -66,11 +66,8 @@ class GlobalLocal(AttentionVariant):
         near = near + by_distance.gather(-1, (index + radius).expand_as(near))
         up = tiles.of_queries(long @ key[:, :, length:].mT + labelled[..., -2:-1] * own)
         down = top @ key.mT + for_own * pad(own.T, (0, count))
-        scores, down = (
-            self._carry("long", torch.cat([near, up], -1), context),
-            self._carry("global", down, context),
-        )
-
+        scores = self._carry("long", torch.cat([near, up], -1), context)
+        down = self._carry("global", down, context)
         weights = (scores + pad(tiles.padded_mask(real), (0, count))).softmax(-1)
         if real is not None:
             down = down.where(pad(real, (0, count), value=True)[:, None, None], -torch.inf)

@@ -98,10 +98,9 @@ class Skipless(AttentionVariant):
         else:
             past = None if context.past is None else self._values(self.prepare(context.past))
             value = self._behind_memory("values", self._values(x), past, context)
+        attended = self.attend(query, key, value.to(key.dtype), context)
         heads = self.own[:, None, None] * value[:, :, -placement.queries :]
-        heads = heads + self.attended[:, None, None] * self.attend(
-            query, key, value.to(key.dtype), context
-        )
+        heads = heads + self.attended[:, None, None] * attended
         if self.centred is not None:
             heads = heads - self.centred[:, None, None] * _visible_mean(value, context)
         return self._merge(heads)

@@ -82,9 +82,8 @@ class Synthesizer(AttentionVariant):
             hidden = self.hidden(x).relu().unflatten(-1, (self.shape.n_heads, -1)).transpose(1, 2)
             if options.factorized:
                 coarse, fine = (hidden @ table).chunk(2, -1)
-                whole = (coarse[..., : -(-used // self.side), None] * fine[..., None, :]).flatten(
-                    -2
-                )
+                coarse = coarse[..., : math.ceil(used / self.side), None]
+                whole = (coarse * fine[..., None, :]).flatten(-2)
             else:
                 whole = hidden @ table[..., :used]
         elif options.factorized:

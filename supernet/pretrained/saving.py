@@ -31,9 +31,8 @@ def build_pruned(slots: Slots, kept: Kept) -> Any:
     settings = model.config.to_dict()
     for name in "auto_map", "model_type", "architectures", "_name_or_path":
         settings.pop(name, None)
-    settings[model.config.attribute_map.get("num_hidden_layers", "num_hidden_layers")] = len(
-        attention
-    )
+    depth = model.config.attribute_map.get("num_hidden_layers", "num_hidden_layers")
+    settings[depth] = len(attention)
     settings |= {
         name: [settings[name][k] for k in attention] for name in _BY_LAYER if settings.get(name)
     }

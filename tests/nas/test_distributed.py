@@ -26,6 +26,7 @@ RUNS = {
     "race": ("search", [], {"search.budget": 0.7}),
     "par": ("search", [], {"search.method": "par"}),
     "blind": ("train", ["f"], {"model.positions": "relative", "train.steps": 3}),
+    "mlm": ("train", ["wfb"], {"task": "mlm", "train.memory": 0, "train.steps": 4}),
     "compare": ("compare", [["sf"]], {}),
 }
 SCRIPT = """
