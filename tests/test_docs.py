@@ -1,9 +1,15 @@
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
 
-from parsearch.nas.loading import KEYS, load_config
+import pytest
+from typer.main import get_command
+
+from parsearch.nas.cli import app
+from parsearch.nas.cli.options import overrides
+from parsearch.nas.loading import KEYS, flatten, load_config
 
 DOCS = Path(__file__).parents[1] / "docs"
 
@@ -16,6 +22,21 @@ def test_every_setting_is_documented():
     text = "".join((DOCS / page).read_text("utf-8") for page in ("settings.md", "data.md"))
     names = {key.split(".")[-1] for key in KEYS}
     assert [name for name in names if not re.search(rf"[`.]{name}`", text)] == []
+
+
+@pytest.mark.parametrize("page", ["../README.md", *sorted(p.name for p in DOCS.glob("*.md"))])
+def test_the_commands_flags_settings_and_links_exist(page):
+    shell = "".join(examples(page, "sh")).replace("\\\n", " ")
+    for line in re.findall(r"(?:^parsearch|-m parsearch\.nas) (.*)", shell, re.MULTILINE):
+        name, *words = shlex.split(line, comments=True)
+        given = get_command(app).commands[name].make_context(name, words).params
+        flatten(overrides(given.get("sets")))
+    prose = re.sub(r"`[^`]*`", "", (DOCS / page).read_text("utf-8"))
+    for target, anchor in re.findall(r"\]\(([^#)]*)#?([^)]*)\)", prose):
+        path = (DOCS / page).parent / target if target else DOCS / page
+        assert path.exists()
+        titles = re.findall(r"^#+ (.*)", path.read_text("utf-8"), re.MULTILINE) if anchor else [""]
+        assert anchor in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]
 
 
 def test_the_example_config_loads(tmp_path):

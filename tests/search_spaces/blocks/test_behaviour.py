@@ -6,13 +6,17 @@ import torch
 from entmax import entmax_bisect
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from parsearch.evaluate.attention_maps import observe
 from parsearch.evaluate.batches import Batch, TextBatches
 from parsearch.evaluate.config import TrainConfig
 from parsearch.evaluate.profiling import TensorBytes
+from parsearch.evaluate.streams import Stream
 from parsearch.evaluate.trainer import Trainer
-from parsearch.search_spaces import Span
+from parsearch.search_spaces import Span, positions
+from parsearch.search_spaces.blocks import hashing, strided, window
 from parsearch.search_spaces.blocks.entmax import entmax
 from parsearch.search_spaces.blocks.tiles import band
 from parsearch.search_spaces.parser import parse_blocks
@@ -124,6 +128,45 @@ def test_watching_attention_finds_distributions_and_changes_nothing(block):
     [entropy] = observe(network, [Batch(TOKENS, TOKENS)], Span(), 1000)[0].values()
     assert entropy.shape == (192, 2) and 0 < entropy.mean() <= np.log2(96) + 1e-5
     torch.testing.assert_close(*outputs)
+
+
+class Unrecordable(TorchDispatchMode):
+    """Notes what a CUDA graph cannot hold: reading from the device, and tensors of the host."""
+
+    def __init__(self, device):
+        super().__init__()
+        self.device, self.found = device, set()
+
+    def __torch_dispatch__(self, function, _, args=(), kwargs=None):
+        given = [x for x in tree_leaves([args, kwargs]) if isinstance(x, torch.Tensor) and x.ndim]
+        reads = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {*function.tags}
+        if function is torch.ops.aten.index.Tensor:  # Only an index of flags has to be read.
+            reads = any(x.dtype == torch.bool for x in given[1:])
+        if reads or "item" in str(function) or any(x.device.type != self.device for x in given):
+            self.found.add(function)
+        return function(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize(
+    ("device", "settings", "blocks"),
+    [
+        ("meta", {}, "srwtphbkk[form=shaped]"),
+        ("meta", {"encoder": True}, "w[globals=1]te[residual]lphbk"),
+        ("cpu", {"positions": "relative"}, "srwtpk"),
+        ("cpu", {}, "a"),
+    ],
+)
+def test_a_recorded_step_needs_nothing_of_the_host(device, settings, blocks):
+    network = model(blocks, **settings).to(device)
+    stream = Stream(network, Span(0 if network.config.encoder else 20))
+    stream.replays = True
+    for part in TOKENS.split(12, 1):
+        stream.hidden(part)
+    for cache in positions._sinusoids, window.window, strided._strided, hashing._band:
+        cache.cache_clear()
+    with torch.inference_mode(), Unrecordable(device) as watch:
+        stream.replay.step()
+    assert (not watch.found) == all(block.replayable for block in network.blocks), watch.found
 
 
 def test_a_span_is_pushed_down_by_its_penalty_and_stays_in_range():
