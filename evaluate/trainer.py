@@ -30,7 +30,10 @@ class DivergedError(InputError):
 class Trainer:
     """Trains a network's weights. A supernet's logits are left to the search's own optimizer."""
 
-    def __init__(self, network: Network, batches: Batches, team: Team = ALONE) -> None:
+    def __init__(
+        self, network: Network, batches: Batches, team: Team = ALONE, all_blocks: bool = True
+    ) -> None:
+        """`all_blocks` says whether every step's route runs every block."""
         self.network, self.recipe, self.team = network, batches.recipe, team
         self.feeds = [Feed(replace(batches, recipe=phase), team) for phase in self.recipe.phases]
         self.weights = (
@@ -46,9 +49,9 @@ class Trainer:
             blocks = network.each_block()
             # Without attention, the position weights get no gradient, nor does a kept pooler.
             certain = all(b.static for b in blocks) and any(b.attends for b in blocks)
-            certain &= not network.config.pooler
+            certain &= all_blocks and not network.config.pooler
             self.objective = DistributedDataParallel(
-                self.objective, find_unused_parameters=network.routes_vary or not certain
+                self.objective, find_unused_parameters=not certain
             )
         self.steps_done = 0
 

@@ -23,7 +23,7 @@ class Kind:
     # Its work depends on shapes alone, and what changes in its cache is in `Window`s. Only then
     # can a step be recorded once and replayed.
     replayable: bool = False
-    traceable: ClassVar[bool] = True  # the compiler and the ONNX export may try to trace it
+    traceable: ClassVar[bool] = True  # the compiler may try to trace it
     any_mask: ClassVar[bool] = False  # it attends as `placement.mask` says, in whatever order
     bounded: ClassVar[bool] = False  # it has weights for `max_length` positions
     explicit: ClassVar[bool] = False  # it builds the whole score matrix
@@ -35,6 +35,11 @@ class Kind:
     def objection(cls, options: Any, shape: Shape) -> str | None:
         """Why it cannot work with these settings, if it cannot."""
         return None
+
+    @classmethod
+    def exportable(cls, shape: Shape) -> bool:
+        """Whether the ONNX export may try it."""
+        return cls.traceable
 
 
 class AttentionKind(Kind):

@@ -35,6 +35,7 @@ class _Step(nn.Module):
             (slot, name): kept for slot, name, kept in items if isinstance(kept, Window)
         }
         self.constants = [item for item in items if not isinstance(item[2], Window)]
+        self.keeps = [window.keep for window in self.windows.values()]
         self.names = [f"{slot}.{name}" for slot, name in self.windows]
 
     def pasts(self, batch: int, length: int) -> list[Tensor]:
@@ -42,9 +43,9 @@ class _Step(nn.Module):
         return [torch.zeros(batch, *shape[1:-2], length, shape[-1]) for shape in shapes]
 
     def forward(self, tokens: Tensor, position: Tensor, pasts: list[Tensor]) -> list[Tensor]:
-        kept = pasts[0].shape[-2] if pasts else 0
+        kept = pasts[self.keeps.index(max(self.keeps))].shape[-2] if pasts else 0
         memory = Memory(self.span, cached=True, seen=kept, forgotten=position - kept)
-        windows = [JoiningWindow(self.span.memory, past) for past in pasts]
+        windows = list(map(JoiningWindow, self.keeps, pasts))
         named = [(*key, window) for key, window in zip(self.windows, windows, strict=True)]
         for slot, name, value in *self.constants, *named:
             memory.caches.setdefault(slot, {})[name] = value
@@ -61,9 +62,11 @@ def write_onnx(model: Model, span: Span, longest: int, path: Path) -> dict[str, 
     inputs = ["tokens", "position", *(f"past.{name}" for name in step.names)]
     outputs = ["log_probabilities", "next_position", *(f"present.{name}" for name in step.names)]
     batch, length = torch.export.Dim("batch"), torch.export.Dim("length", max=longest)
-    kept = torch.export.Dim("kept", min=0, max=max(2, span.memory))
+    names = {most: "kept" if most == span.memory else f"kept_of_{most}" for most in step.keeps}
+    kept = {most: torch.export.Dim(name, min=0, max=max(3, most)) for most, name in names.items()}
     pasts = step.pasts(2, 2)
-    shapes = {0: batch, 1: length}, None, [{0: batch, past.ndim - 2: kept} for past in pasts]
+    own = [{0: batch, past.ndim - 2: kept[k]} for past, k in zip(pasts, step.keeps, strict=True)]
+    shapes = {0: batch, 1: length}, None, own
     example = torch.zeros(2, 3, dtype=torch.long), torch.tensor(5), pasts
     facts = {"architecture": str(model.architecture), "window": span.memory, "longest": longest}
     _export(step, example, shapes, inputs, outputs, facts, path)

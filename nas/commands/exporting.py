@@ -82,8 +82,10 @@ def _export_onnx(found: Run, config: Config, path: Path) -> Result:
     if path.suffix.lower() != ".onnx":
         raise InputError(f"Cannot write ONNX to {path}: its name must end in .onnx.")
     for spec in Architecture(found.result["architecture"]):
-        if not spec.kind.traceable:
-            raise InputError(f"'{spec}' ({spec.kind.name}) cannot be exported to ONNX.")
+        if not spec.kind.exportable(config.model):
+            raise InputError(
+                f"'{spec}' ({spec.kind.name}) of this model cannot be exported to ONNX."
+            )
     for library in "onnx", "onnxscript", "onnxruntime":
         require_installed(library, "onnx", "The format onnx")
     from ..jobs.exporting import export_onnx

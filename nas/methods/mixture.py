@@ -20,6 +20,7 @@ from .phases import Method
 
 class SoftMixture(Method):
     settings: ParConfig
+    mixes = True
 
     def __init__(self, supernet: Supernet, space: Space, settings: ParConfig, seed: int) -> None:
         super().__init__(supernet, space, settings)

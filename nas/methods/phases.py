@@ -25,6 +25,8 @@ from ..search_config import ARCHITECTURE, WARM_UP, WEIGHTS, PhaseConfig
 class Method(ABC):
     """How routes are drawn, and how the logits get their gradient."""
 
+    mixes = False  # whether a route holds all candidates
+
     def __init__(self, supernet: Supernet, space: Space, settings: PhaseConfig) -> None:
         self.supernet, self.space, self.settings = supernet, space, settings
         self.temperature = settings.temperature[0]
@@ -85,7 +87,7 @@ class Alternation(Loop):
         self.turns = [(phase, length, k) for phase, length in phases for k in range(length)]
         weight_steps = sum(length for phase, length in phases if phase != ARCHITECTURE)
         recipe = fitted.recipe.model_copy(update={"steps": weight_steps})
-        self.trainer = Trainer(supernet, replace(fitted, recipe=recipe), team)
+        self.trainer = Trainer(supernet, replace(fitted, recipe=recipe), team, method.mixes)
         self.feed = Feed(held_out, team)
         self.optimizer = torch.optim.Adam(
             [supernet.logits], settings.lr, weight_decay=settings.weight_decay

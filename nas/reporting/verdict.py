@@ -61,7 +61,7 @@ def verdict(result: Result) -> list[str]:
             f"{max(counts)} attention blocks."
         )
     if "kept" in result:
-        sentences.append(f"Slot by slot, with i for an empty one, it is {result['kept']}.")
+        sentences.append(f"Each i is a slot left empty. Without them it is {found}.")
     command = "finetune" if result["task"] in DOWNSTREAM else "compare"
     return [*sentences, f"It has not been trained in full yet: 'parsearch {command}' does that."]
 

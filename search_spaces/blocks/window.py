@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from pydantic import Field
 from torch import Tensor, nn
-from torch.nn.functional import dropout
+from torch.nn.functional import dropout, scaled_dot_product_attention
 
 from ..context import Context
 from ..shape import Shape
@@ -38,6 +38,10 @@ class WindowAttention(SparseAttention):
             return "a global token sees all others, later ones too, so it needs an encoder"
         return None
 
+    @classmethod
+    def exportable(cls, shape: Shape) -> bool:
+        return not shape.encoder and shape.positions == "rotary"
+
     def initialise(self, shared: dict[Any, Any]) -> None:
         if self.options.globals:
             nn.init.zeros_(self.global_change.weight)
@@ -48,6 +52,16 @@ class WindowAttention(SparseAttention):
 
     def parts(self, geometry: Geometry) -> Sequence[Tiles]:
         return [window(geometry, self.options.size, self.options.dilation, self.options.globals)]
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, context: Context) -> Tensor:
+        if not torch.compiler.is_compiling():
+            return super().attend(query, key, value, context)
+        # In ONNX a call has few tokens and the cache is the window, so one tile holds them all.
+        places, span = torch.arange(key.shape[2], device=key.device), context.placement.span
+        distance = places[key.shape[2] - query.shape[2] :, None] - places
+        reach = min(self.lookback, span.memory - 1) if span.same_length else self.lookback
+        allowed = (distance >= 0) & (distance <= reach) & (distance % self.options.dilation == 0)
+        return scaled_dot_product_attention(query, key, value, allowed)
 
     def transform(self, x: Tensor, context: Context) -> Tensor:
         y, count, placement = super().transform(x, context), self.options.globals, context.placement

@@ -101,3 +101,14 @@ def test_onnx_holds_transformer_xl(tmp_path):
     text = torch.randint(30, (2, 20), generator=torch.Generator().manual_seed(0))
     found, _, _ = run_in_pieces(tmp_path / "model.onnx", text, [1, 8, 1, 2, 8])
     torch.testing.assert_close(found, model(text, Memory(span)), atol=1e-4, rtol=0)
+
+
+def test_onnx_keeps_only_a_windows_keys(tmp_path):
+    blocks = "w[size=1]sw[size=2,dilation=2]w[size=40]"
+    run = nas.train(blocks, "smoke", {"train.steps": 2}, out=tmp_path)["out"]
+    [path], (model, _) = nas.export(run, format="onnx")["files"], nas.load_model(run)
+    text = torch.randint(model.vocabulary, (2, 40), generator=torch.Generator().manual_seed(0))
+    found, state, _ = run_in_pieces(path, text, [1, 2, 7, 1, 28, 1])
+    expected = model(text, Memory(Span(16, same_length=True)))
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+    assert [keys.shape[2] for keys in state[1::2]] == [1, 16, 4, 16]
