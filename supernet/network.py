@@ -81,6 +81,10 @@ class Network(nn.Module):
         for block in self.each_block():
             block.initialise(shared)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """For copies. A penalty is part of a graph, which cannot be copied."""
+        return super().__getstate__() | {"penalty": None}
+
     @contextmanager
     def routed_by(self, runner: RouteRunner) -> Iterator[None]:
         """Inside, `runner` takes the blocks: compiled, timed or watched."""

@@ -38,7 +38,8 @@ def heatmap(result: Record) -> Figure:
     probabilities = np.array(result["probabilities"]).T
     kinds, slots = probabilities.shape
     cell = 0.55 if slots <= 16 else 0.36
-    figure = blank(min(24, max(6.5, 2.6 + cell * slots)), 1.5 + 0.48 * kinds)
+    margin = max(2.6, 1 + 0.075 * max(map(len, _labels(result))))
+    figure = blank(min(24, margin + max(3.9, cell * slots)), 1.5 + 0.48 * kinds)
     axes = figure.subplots()
     extent = (0.5, slots + 0.5, kinds - 0.5, -0.5)
     image = axes.imshow(probabilities, SHADES, vmin=0, vmax=1, aspect="auto", extent=extent)

@@ -49,13 +49,14 @@ class Bistable(Sublayer):
         return self.out(states[:, -length:])
 
     def _run(self, x: Tensor, state: Tensor | None, live: Tensor | None) -> Tensor:
-        gates, drives = self.gates(x).unbind(1), self.drive(x)
-        drives = drives if live is None else drives * live[..., None]
-        state, states = torch.zeros_like(drives[:, 0]) if state is None else state, []
-        for gate, drive in zip(gates, drives.unbind(1), strict=True):
+        gates, drives = self.gates(x).unbind(1), self.drive(x).unbind(1)
+        state, states = torch.zeros_like(drives[0]) if state is None else state, []
+        for step, (gate, drive) in enumerate(zip(gates, drives, strict=True)):
             gain, keep = torch.addmm(gate, state, self.feedback).chunk(2, 1)
             new = torch.addcmul(drive + state, gain.tanh(), state).tanh()
-            states.append(state := new.lerp(state.to(new.dtype), keep.sigmoid().to(new.dtype)))
+            state = new.lerp(state.to(new.dtype), keep.sigmoid().to(new.dtype))
+            # A state of 0 may be unstable, so no gradient must run back through the padding.
+            states.append(state := state if live is None else state * live[:, step, None])
         return torch.stack(states, 1)
 
     def flops(self, keys: int) -> int:

@@ -15,7 +15,7 @@ from parsearch.evaluate.config import TrainConfig
 from parsearch.evaluate.profiling import TensorBytes
 from parsearch.evaluate.streams import Stream
 from parsearch.evaluate.trainer import Trainer
-from parsearch.search_spaces import Span, positions
+from parsearch.search_spaces import Arrangement, Span, positions
 from parsearch.search_spaces.blocks import hashing, strided, window
 from parsearch.search_spaces.blocks.entmax import entmax
 from parsearch.search_spaces.blocks.tiles import band
@@ -228,6 +228,23 @@ def test_entmax_and_its_gradients_are_those_of_the_authors_library(keys, spread,
     torch.testing.assert_close(found, wanted, atol=1e-6, rtol=1e-5)
     single = entmax(*(each.float() for each in given))
     torch.testing.assert_close(single.double(), wanted[0], atol=2e-5, rtol=0)
+
+
+def test_long_padding_gives_the_bistable_cell_no_gradient():
+    network, tokens = model("b", encoder=True), TOKENS.repeat(1, 6)
+    network.blocks[0].gates.bias.data = torch.tensor([2.0] * 8 + [-2.0] * 8)  # 0 is then unstable.
+    gradients = []
+    for length in 3, 576:
+        real = (torch.arange(length) < 3).expand(2, -1)
+        loss = network(tokens[:, :length], arrangement=Arrangement(real))[:, :3, 0].sum()
+        gradients.append(torch.autograd.grad(loss, list(network.blocks.parameters())))
+    torch.testing.assert_close(*gradients)
+
+
+def test_a_model_that_holds_a_penalty_can_be_copied():
+    network = model("am").train()
+    network(TOKENS)
+    assert for_inference(network).take_penalty() is None and network.take_penalty() > 0
 
 
 def test_entmax_gives_exact_zeros():
