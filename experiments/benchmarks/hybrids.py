@@ -29,8 +29,8 @@ _HAND_MADE = {"(sf)x4": "full", "(w[size=64]f)x3sf": "three windows to one"}
 
 class Hybrids(Experiment):
     preset = "tiny-long"
-    # Long enough for full attention to learn where to look, which a window is told.
-    settings: ClassVar[Record] = {"train": {"steps": 3000, "batch_size": 8, "warmup": 100}}
+    # Full attention needs long to learn where to look, which a window is told.
+    settings: ClassVar[Record] = {"train": {"steps": 2500, "warmup": 100}, "search.steps": 500}
     stages = "costs", "train", "report"
 
     def costs(self) -> None:
