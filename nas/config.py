@@ -16,14 +16,13 @@ from ..evaluate.config import (
     TrainConfig,
 )
 from ..evaluate.data import DataConfig
+from ..evaluate.tasks import DOWNSTREAM
 from ..search_spaces import InputError
 from ..search_spaces.plugins import load_modules
 from ..search_spaces.settings import Settings
 from ..search_spaces.spec import BlockSpec
 from ..supernet import ModelConfig
 from .search_config import SearchConfig
-
-DOWNSTREAM = "classify", "span"  # the tasks that start from pretrained weights
 
 _HEADS = {"classify": "label", "span": "span"}
 _SHORTEST_ROW = 5  # of an encoder: three marks and two tokens

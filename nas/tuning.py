@@ -6,8 +6,9 @@ from functools import cached_property
 from typing import Any
 
 from ..evaluate.data.inputs import locate
+from ..evaluate.tasks import DOWNSTREAM
 from ..search_spaces import InputError
-from .config import DOWNSTREAM, Config
+from .config import Config
 from .loading import ConfigSource, Overrides, flatten, load_config, read_settings
 from .starting import Start
 

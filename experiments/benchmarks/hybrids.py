@@ -55,7 +55,7 @@ class Hybrids(Experiment):
         ]
         front = pareto_front([(row["median_ms"], row["loss"]) for row in rows])
         rows = [row | {"pareto": best} for row, best in zip(rows, front, strict=True)]
-        save(tradeoff(rows, "test"), self.out.with_suffix(".png"))
+        save(tradeoff(rows, "test", "wide"), self.out.with_suffix(".png"))
         return {"rows": rows, "hardware": timed["hardware"]}
 
     def _searches(self) -> list[Record]:

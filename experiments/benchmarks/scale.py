@@ -10,9 +10,7 @@ import subprocess
 import sys
 import time
 from argparse import Namespace
-from functools import partial
 from multiprocessing import get_context
-from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
@@ -22,11 +20,7 @@ import torch
 from ... import nas
 from ...evaluate.batches import TextBatches
 from ...evaluate.footprint import model_footprint
-from ...evaluate.latency import time_in_turn
 from ...evaluate.trainer import Trainer
-from ...evaluate.workspace import Workspace
-from ...nas.methods.searcher import search_footprint
-from ...nas.search_config import ARCHITECTURE, WEIGHTS
 from ...search_spaces import Architecture
 from ...supernet import Model
 from .harness import SEEDS, Record, main
@@ -130,37 +124,5 @@ def flat(_: Namespace) -> Record:
     return {method: measure(method) for method in ("race", "par")}
 
 
-def paper(arguments: Namespace) -> Record:
-    """Steps of the paper's search at its full size, on a GPU of 80 GB, with words by Zipf."""
-    device, found = arguments.device, {}
-    if device.type != "cuda":
-        return {"skipped": "It needs --device cuda."}
-    half: Record = {"train.precision": "bfloat16"}
-    cases: dict[str, Record] = {
-        "float32": {},
-        "bfloat16": half,
-        "bfloat16, accumulation of 4": half | {"train.accumulation": 4},
-        "bfloat16, activation checkpointing": half | {"train.activation_checkpointing": True},
-    }
-    for name, settings in cases.items():
-        config = nas.load_config("wt103-base", {"search.cost": "flops"} | settings)
-        vocabulary = config.model.vocabulary or 0
-        text = (vocabulary ** np.random.default_rng(0).random(2_000_000) - 1).astype(np.int32)
-        torch.cuda.reset_peak_memory_stats()
-        update = language_searcher(
-            config, text, vocabulary, device, Workspace(Path())
-        ).alternation.update
-        calls = [partial(update, phase) for phase in (WEIGHTS, ARCHITECTURE)]
-        weights, logits = time_in_turn(calls, 3, device)
-        found[name] = {
-            "weight_step_ms": weights.samples_ms.tolist(),
-            "architecture_step_ms": logits.samples_ms.tolist(),
-            "peak_bytes": torch.cuda.max_memory_allocated(),
-            "estimate_bytes": search_footprint(config, vocabulary, 1).total,
-        }
-        del update, calls
-    return found
-
-
 if __name__ == "__main__":
-    main({"ranks": ranks, "memory": memory, "flat": flat, "paper": paper}, __doc__)
+    main({"ranks": ranks, "memory": memory, "flat": flat}, __doc__)

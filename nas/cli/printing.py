@@ -6,7 +6,7 @@ from collections.abc import Collection
 
 from typer import echo
 
-from ..config import DOWNSTREAM
+from ...evaluate.tasks import DOWNSTREAM
 from ..pruning.card import loading_lines
 from ..reporting import tables
 from ..reporting.tables import Record, Table

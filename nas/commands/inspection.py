@@ -7,10 +7,11 @@ from typing import Any
 
 from ...evaluate.data import load_corpus
 from ...evaluate.data.datasets import Reader
+from ...evaluate.tasks import DOWNSTREAM
 from ...search_spaces import InputError
 from ...search_spaces.parser import parse_blocks
 from ...search_spaces.plugins import all_kinds
-from ..config import DOWNSTREAM, Config
+from ..config import Config
 from ..loading import ConfigSource, Overrides, load_config
 from ..runs import Given, Result, require_picture_format, resolve
 from .training import vocabulary_of

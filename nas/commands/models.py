@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from ...evaluate.data import load_corpus, load_tokenizer
+from ...evaluate.tasks import DOWNSTREAM
 from ...search_spaces import InputError
-from ..config import DOWNSTREAM, Config
+from ..config import Config
 from ..loading import ConfigSource, Overrides, flatten, load_config
 from ..new_runs import new_run
 from ..runs import TRAINED, Result, Run, model_config

@@ -9,10 +9,11 @@ from pathlib import Path
 from ...evaluate.data import Corpus, load_corpus
 from ...evaluate.data.datasets import Reader
 from ...evaluate.data.marks import Marks
+from ...evaluate.tasks import DOWNSTREAM
 from ...evaluate.team import Team, join_team
 from ...search_spaces.errors import InputError, suggest
 from ..budgeting.rules import RIVALS
-from ..config import DOWNSTREAM, Config
+from ..config import Config
 from ..identity import config_to_resume
 from ..loading import ConfigSource, Overrides, flatten, load_config, read_settings
 from ..new_runs import new_run

@@ -11,10 +11,11 @@ from ...evaluate.data import load_tokenizer
 from ...evaluate.files import write_text
 from ...evaluate.footprint import Footprint
 from ...evaluate.machine import pick_device
+from ...evaluate.tasks import DOWNSTREAM
 from ...evaluate.tasks.base import Task
 from ...evaluate.tasks.registry import load_task, pretraining
 from ...search_spaces import InputError
-from ..config import DOWNSTREAM, Config
+from ..config import Config
 from ..reporting.attention_figures import by_layer_and_head
 from ..reporting.drawing import save
 from ..runs import Result, Run

@@ -11,18 +11,22 @@ from .drawing import BLUE, GREY, MARKERS, ORANGE, as_text, blank, open_frame, sh
 from .tables import Record, describe_hardware
 
 
-def tradeoff(rows: Sequence[Record], split: str = "validation") -> Figure:
-    """Loss against latency. Random strings are small and unnamed, so that the rest stand out."""
+def tradeoff(rows: Sequence[Record], split: str = "validation", marked: str = "given") -> Figure:
+    """Loss against latency. Random strings are small and unnamed, so that the rest stand out.
+
+    Roles that begin with `marked` have a colour of their own.
+    """
     figure = blank(9, 4.8)
     axes = figure.subplots()
     front = sorted((row["median_ms"], row["loss"]) for row in rows if row["pareto"])
+    front.append((max(row["median_ms"] for row in rows), front[-1][1]))
     axes.step(*zip(*front, strict=True), "--", where="post", color=GREY, label="Pareto front")
     markers, named_random = cycle(MARKERS), False
     for row in rows:
         style: dict[str, Any] = {"marker": "x", "color": GREY, "markersize": 5}
         if row["role"] != "random":
-            colour = ORANGE if row["role"] == "given" else BLUE
-            label = f"{shorten(row['architecture'], 32)} ({row['role']})"
+            colour = ORANGE if row["role"].startswith(marked) else BLUE
+            label = f"{shorten(row['architecture'], 36)} ({row['role']})"
             style = {"marker": next(markers), "color": colour, "markersize": 8, "label": label}
         elif not named_random:
             style["label"], named_random = "random strings", True

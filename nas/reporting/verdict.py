@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ...evaluate.tasks import DOWNSTREAM
 from ...search_spaces import Architecture
 from ..budgeting.space import Space
-from ..config import DOWNSTREAM
 from ..runs import Result
 
 _CLEAR_LEAD = 0.1  # of a slot's likeliest block over the next
