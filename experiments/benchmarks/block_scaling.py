@@ -23,15 +23,12 @@ _BOTH += ["h[buckets={buckets},chunk=32]"]
 _ENCODERS = [*_BOTH, "w[size=128,globals=8]", "l[rank=128]", "e[radius=64,globals=32]"]
 
 
-def _call(
-    block: str, length: int, encoder: bool, arguments: argparse.Namespace
-) -> Callable[[], object]:
-    """The block with its norm and projections: on one row, or on as many as keep a GPU busy."""
-    device, rows = arguments.device, 1 if arguments.device.type == "cpu" else 16
+def _call(block: str, length: int, encoder: bool, device: torch.device) -> Callable[[], object]:
+    """The block with its norm and projections, on one row."""
     config = ModelConfig(encoder=encoder, max_length=length, final_norm=False, **_SHAPE)
     spelled = block.format(root=round(math.sqrt(length)), buckets=length // 32)
-    model = for_inference(Model(spelled, config, 1).to(device), arguments.precision)
-    x = torch.randn(rows, length, config.d_model).to(model.embedding.tables[0])
+    model = for_inference(Model(spelled, config, 1).to(device))
+    x = torch.randn(1, length, config.d_model, device=device)
     return torch.inference_mode()(partial(model.transform, x))
 
 
@@ -47,7 +44,7 @@ def scaling(blocks: list[str], encoder: bool, arguments: argparse.Namespace) -> 
     for length in LENGTHS:
 
         def build(seed: int, length: int = length) -> Calls:
-            return {block: _call(block, length, encoder, arguments) for block in blocks}
+            return {block: _call(block, length, encoder, arguments.device) for block in blocks}
 
         peaks = {block: _peak_bytes(call) for block, call in build(0).items()}
         for block, timed in side_by_side(build, _ROUNDS, arguments.device)["rows"].items():
@@ -64,7 +61,9 @@ def experts(arguments: argparse.Namespace) -> Record:
     """Two experts of half the width do the arithmetic of `f`, however many there are."""
     blocks = ["f", *(f"m[experts={count}]" for count in (4, 16, 64))]
     return side_by_side(
-        lambda seed: {block: _call(block, LENGTHS[-1], False, arguments) for block in blocks},
+        lambda seed: {
+            block: _call(block, LENGTHS[-1], False, arguments.device) for block in blocks
+        },
         _ROUNDS,
         arguments.device,
     )
@@ -75,4 +74,4 @@ if __name__ == "__main__":
         "decoder": partial(scaling, _BOTH, False),
         "encoder": partial(scaling, _ENCODERS, True),
     }
-    main({**parts, "experts": experts}, __doc__, precisions=True)
+    main({**parts, "experts": experts}, __doc__)

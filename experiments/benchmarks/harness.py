@@ -13,7 +13,6 @@ from ...evaluate.files import write_text
 from ...evaluate.heap import keep_freed_memory
 from ...evaluate.latency import Timing, time_in_turn
 from ...evaluate.machine import hardware, pick_device
-from ...supernet.config import PRECISIONS
 
 SEEDS = 0, 1, 2
 _SIDE = 1536  # of the square product that gives the machine's rate
@@ -59,9 +58,7 @@ def side_by_side(
 
 
 def main(
-    parts: Mapping[str, Callable[[argparse.Namespace], Record]],
-    description: str | None,
-    precisions: bool = False,
+    parts: Mapping[str, Callable[[argparse.Namespace], Record]], description: str | None
 ) -> None:
     """Runs the parts that are asked for, and puts each into the JSON file as it ends."""
     parser = argparse.ArgumentParser(description=description)
@@ -72,19 +69,13 @@ def main(
     parser.add_argument(
         "--default-allocator", action="store_true", help="as in a script, not as in the commands"
     )
-    parser.set_defaults(precision="float32")
-    if precisions:
-        parser.add_argument("--precision", choices=PRECISIONS)
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - set(parts):
         parser.error(f"there is no part {min(unknown)}")
     if not arguments.default_allocator:
         keep_freed_memory()
     for name in arguments.parts or parts:
-        found = parts[name](arguments) | {
-            "hardware": hardware(arguments.device, arguments.precision)
-        }
-        name += f", {arguments.precision}" * (arguments.precision != "float32")
+        found = parts[name](arguments) | {"hardware": hardware(arguments.device)}
         add_result(arguments.out, name + ", default allocator" * arguments.default_allocator, found)
         print(name, json.dumps(found), flush=True)
 

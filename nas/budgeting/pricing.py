@@ -82,9 +82,8 @@ def table_shapes(config: Config, vocabulary: int) -> dict[str, Any]:
 
 
 def _priced(config: Config, extra: Iterable[BlockSpec] = ()) -> list[BlockSpec]:
-    return list(
-        dict.fromkeys(Architecture([*config.search.candidates, *config.search.baseline, *extra]))
-    )
+    specs = *config.search.candidates, *config.search.baseline, *extra
+    return [spec for spec in dict.fromkeys(specs) if not spec.kind.skips]
 
 
 def _count(specs: list[BlockSpec], config: Config, vocabulary: int, metric: Metric) -> CostTable:
