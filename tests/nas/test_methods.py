@@ -89,23 +89,25 @@ def test_one_seed_gives_one_result(searcher, method):
 
 @methods
 def test_attention_is_kept_where_the_task_needs_it(searcher, method):
-    # A random token, a separator, that token's twin, another separator.
-    runs = [[token, 6, token + 3, 7] for token in np.random.default_rng(0).integers(3, size=500)]
+    # One of three tokens alternates with a separator for a while.
+    runs = [[token, 6] * 16 for token in np.random.default_rng(0).permutation(np.arange(300) % 3)]
     result = searcher(
         method,
         np.concatenate(runs),
-        search__steps=400,
-        search__slots=6 if method == "par" else 3,
+        search__steps=200,
+        search__slots=3,
         search__budget=0.5 if method == "race" else None,
         search__blocks="sfi",
         search__par__stable=None,
         search__race__first_round=0,
-        train__lr=0.02,
+        train__lr=0.005,
+        train__batch_size=16,
+        model__tie_embeddings=False,  # Tied and so narrow, it learns by luck, and by the CPU.
     ).run()
     assert Architecture(result["architecture"]).attention_count >= 1
     assert Architecture(result["argmax"]).attention_count >= 1
-    blind = 2 * np.log(3) / 4  # Without attention, the twin is as unknown as the token.
-    assert result["supernet_loss"]["discrete"] < blind - 0.1
+    blind = np.log(3) / 2  # Without attention, any of the three may follow a separator.
+    assert result["supernet_loss"]["discrete"] < blind - 0.2
 
 
 def test_the_temperature_anneals_and_logits_wait_for_the_warm_up(searcher):
