@@ -21,9 +21,9 @@ def interleaved(layers: int) -> Architecture:
     return sandwich(layers, 0)
 
 
-def alternating(sublayers: int) -> Architecture:
+def alternating(sublayers: int, attention: str = "s") -> Architecture:
     """`sfsf…`, which ends with `s` if `sublayers` is odd."""
-    return Architecture(("sf" * sublayers)[:sublayers])
+    return Architecture("".join(([attention, "f"] * sublayers)[:sublayers]))
 
 
 def sandwich(layers: int, coefficient: int) -> Architecture:

@@ -24,13 +24,17 @@ _SPACES: dict[str, Record] = {
     "sfi": {"blocks": "sfi", "budget": 0.5},
     "wide": {"blocks": _WIDE, "budget": 0.5, "cache_budget": 0.25},
 }
-_HAND_MADE = {"(sf)x4": "full", "(w[size=64]f)x3sf": "three windows to one"}
+_HAND_MADE = {
+    "(sf)x4": "full",
+    "(w[size=64]f)x3sf": "three windows to one",
+    "(w[size=64]f)x4": "windows alone",
+}
 
 
 class Hybrids(Experiment):
     preset = "tiny-long"
     # Full attention needs long to learn where to look, which a window is told.
-    settings: ClassVar[Record] = {"train": {"steps": 2500, "warmup": 100}, "search.steps": 500}
+    settings: ClassVar[Record] = {"train": {"steps": 2500, "warmup": 100}, "search.steps": 1500}
     stages = "costs", "train", "report"
 
     def costs(self) -> None:

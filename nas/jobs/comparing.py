@@ -16,7 +16,7 @@ from ...evaluate.sizes import measure_size
 from ...search_spaces import Architecture, InputError
 from ..budgeting.budgets import budget_limit, cache_limit, space_within
 from ..budgeting.pricing import make_table, read_table
-from ..budgeting.rules import RIVALS, rule_made
+from ..budgeting.rules import RIVALS, replacements, rule_made
 from ..config import Config
 from ..new_runs import NewRun
 from ..parallel.assignments import Retraining, Shop
@@ -59,6 +59,8 @@ def compare(
 
     def plan() -> Result:
         roles, wanted = dict.fromkeys(given, "given"), [RIVALS[name] for name in rivals]
+        if "shallower" in rivals:
+            wanted += replacements(config.search.candidates)
         warnings = _add_rivals(roles, wanted, random, config, search, vocabulary)
         return {"rows": _time(roles, shop), "warnings": warnings}
 
@@ -118,7 +120,9 @@ def _add_rivals(
         budget = budget_limit(table, config.search)
         limit = table.ticks(first) if budget is None else budget
         cache = cache_limit(table, config.search)
-        rivals |= rule_made(config.search.slots, lambda a: table.within(a, limit, cache))
+        rivals |= rule_made(
+            config.search.slots, lambda a: table.within(a, limit, cache), config.search.candidates
+        )
         if random:
             space = space_within(table, config.search, limit, packed=True)
             paths = space.draw_distinct(random + len(roles) + 4, np.random.default_rng(config.seed))

@@ -106,7 +106,7 @@ class Searcher:
         if settings.method == "par" or not settings.race.first_round:
             return [Entrant(paths[0], _SUPERNET)]
         origins = dict.fromkeys(paths, _SUPERNET)
-        for name, architecture in rule_made(space.slots, space.allows).items():
+        for name, architecture in rule_made(space.slots, space.allows, space.candidates).items():
             path = space.path(architecture)
             origins[path] = f"{origins[path]} and {name}" if path in origins else name
         first = max(1, round(settings.race.first_round * self.alternation.steps))

@@ -52,6 +52,23 @@ def test_a_search_keeps_within_both_budgets(tmp_path, method):
     assert found["cache"] == shares[found["architecture"]] and found["cost"] <= 0.9
 
 
+def test_each_other_attention_is_a_rival_in_the_interleaved_pattern(tmp_path):
+    # A row of cache is a sixteenth of that of one `s`, and the baseline has three of those.
+    search = {"blocks": "sfirmw[size=3]w[size=7]", "cost": "cache", "budget": 0.35}
+    given = {"search": search | {"race": {"entrants": 1}}, "train.steps": 4}
+    found = nas.search("smoke", given, out=tmp_path / "search")
+    raced = {
+        name: row["architecture"] for row in found["race"] for name in row["origin"].split(" and ")
+    }
+    compared = nas.compare("f", found["out"], seeds=1, add=["shallower"], out=tmp_path / "compare")
+    expected = {
+        "interleaved w[size=3]": "(w[size=3]f)x3",
+        "interleaved w[size=7]": "(w[size=7]f)x2",
+    }
+    for rivals in raced, {row["role"]: row["architecture"] for row in compared["results"]}:
+        assert {k: v for k, v in rivals.items() if k.startswith("interleaved")} == expected
+
+
 @pytest.mark.parametrize(
     ("settings", "reason"),
     [
