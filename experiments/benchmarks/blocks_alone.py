@@ -15,13 +15,23 @@ from .stages import Experiment, run_stages, speed
 
 _ATTENTIONS = (
     *("s", "r", "w", "t", "t[pattern=fixed]", "a", "p", "h", "b"),
-    *("y", "y[factorized]", "y[form=random]", "y[form=fixed]", "y[mixed]"),
-    *("k[form=shaped]", "k[form=skipinit]"),
+    *("y", "y[factorized]", "y[form=random]", "y[form=random,factorized]", "y[form=fixed]"),
+    *("y[mixed]", "k[form=shaped]", "k[form=skipinit]"),
+)
+_ENCODERS = (
+    "s",
+    "e",
+    "e[residual]",
+    "l",
+    "l[rank=64]",
+    "l[sharing=keyvalue]",
+    "l[sharing=layerwise]",
 )
 _WHOLE_LAYERS = "(sm)x4", "k[values]kkk", "k[form=sasp,values](k[form=sasp])x3"
+_BLIND = "(f)x4"  # A block that does no better has learnt nothing of the context.
 _STRINGS = {
-    "lm": [*(f"({block}f)x4" for block in _ATTENTIONS), *_WHOLE_LAYERS],
-    "mlm": ["(sf)x4", "(ef)x4", "(e[residual]f)x4", "(lf)x4"],
+    "lm": [*(f"({block}f)x4" for block in _ATTENTIONS), *_WHOLE_LAYERS, _BLIND],
+    "mlm": [*(f"({block}f)x4" for block in _ENCODERS), _BLIND],
 }
 
 

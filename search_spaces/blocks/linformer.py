@@ -5,7 +5,7 @@ from typing import Any, Literal
 import torch
 from pydantic import Field
 from torch import Tensor, nn
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import normalize, scaled_dot_product_attention
 
 from ..context import Context
 from ..shape import Shape
@@ -29,8 +29,14 @@ class Linformer(AttentionVariant):
 
     def __init__(self, shape: Shape, options: Options) -> None:
         super().__init__(shape, options)
-        size = 1 + (options.sharing == "headwise"), options.rank, shape.max_length
-        self.compress = nn.Parameter(torch.randn(size) * shape.max_length**-0.5)
+        # Each projected key starts as the blend of one stretch of the row. From noise, or with
+        # steps as large as other weights take, a short training learns no use of the context.
+        length = shape.max_length
+        stretches = torch.arange(length) * options.rank // length
+        start = normalize((stretches == torch.arange(options.rank)[:, None]).float())
+        self.damping = length**-0.5
+        copies = 1 + (options.sharing == "headwise")
+        self.compress = nn.Parameter(start.repeat(copies, 1, 1) / self.damping)
 
     @classmethod
     def objection(cls, options: Any, shape: Shape) -> str | None:
@@ -43,8 +49,8 @@ class Linformer(AttentionVariant):
             self.compress = shared.setdefault((self.letter, self.options.rank), self.compress)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, context: Context) -> Tensor:
-        matrices, real = self.compress[..., : key.shape[2]], context.placement.arrangement.real
-        if real is not None:
+        matrices = self.compress[..., : key.shape[2]] * self.damping
+        if (real := context.placement.arrangement.real) is not None:
             matrices = matrices[:, None, None] * real[:, None, None]
         key, value = matrices[0] @ key, matrices[-1] @ value
         if context.placement.watched is not None:

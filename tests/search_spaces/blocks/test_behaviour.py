@@ -85,6 +85,20 @@ def test_a_pattern_that_hides_nothing_is_plain_attention_with_relative_positions
     torch.testing.assert_close(found, wanted)
 
 
+def test_linformer_starts_as_plain_attention_at_full_rank():
+    plain, projected = (model(each, encoder=True) for each in ("s", "l[rank=96]"))
+    projected.load_state_dict(plain.state_dict(), strict=False)
+    torch.testing.assert_close(projected(TOKENS), plain(TOKENS))
+
+
+def test_linformer_keeps_its_stretches_through_the_first_steps():
+    own = trainer(network := model("l[rank=8]", encoder=True), segment=96)
+    for _ in range(40):
+        own.step()
+    squares = network.blocks[0].compress.square().unflatten(-1, (8, 12)).sum(-1)
+    assert squares.diagonal(0, 1, 2).sum() > 0.95 * squares.sum()
+
+
 @pytest.mark.parametrize(
     ("block", "kept"), [("w[size=5,dilation=2]", 10), ("a[ramp=16]", 16), ("t", 96)]
 )

@@ -105,7 +105,7 @@ def global_local(block, x, state=None, earlier=0):
 
 def linformer(block, x):
     query, key, value = heads(block, block.qkv(x))
-    first, last = block.compress[0, :, : len(x)], block.compress[-1, :, : len(x)]
+    first, last = block.compress[[0, -1], :, : len(x)] / math.sqrt(block.shape.max_length)
     scores = turned(query) @ (first @ turned(key)).mT / math.sqrt(key.shape[-1])
     return merged(block, scores.softmax(-1) @ (last @ value))
 
