@@ -6,7 +6,6 @@ python -m parsearch.experiments.benchmarks.block_scaling --out FILE
 import argparse
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -14,35 +13,23 @@ import torch
 
 from ...evaluate.profiling import TensorBytes
 from ...supernet import Model, ModelConfig, for_inference
-from ...supernet.config import Precision
 from .harness import Calls, Record, main, side_by_side
 
 LENGTHS = 512, 1024, 2048, 4096, 8192
+_SHAPE: Record = {"d_model": 128, "n_heads": 2}
 _ROUNDS = 3
-DECODER_BLOCKS = ["s", "w[size=128]", "t[stride={root}]", "t[pattern=fixed,stride={root}]"]
-DECODER_BLOCKS += ["h[buckets={buckets},chunk=32]"]
-ENCODER_BLOCKS = [*DECODER_BLOCKS, "w[size=128,globals=8]", "l[rank=128]"]
-ENCODER_BLOCKS += ["e[radius=64,globals=32]"]
+_BOTH = ["s", "w[size=128]", "t[stride={root}]", "t[pattern=fixed,stride={root}]"]
+_BOTH += ["h[buckets={buckets},chunk=32]"]
+_ENCODERS = [*_BOTH, "w[size=128,globals=8]", "l[rank=128]", "e[radius=64,globals=32]"]
 
 
-@dataclass(frozen=True)
-class Load:
-    d_model: int = 128
-    n_heads: int = 2
-    rows: int = 1
-    precision: Precision = "float32"
-
-    def call(
-        self, block: str, length: int, encoder: bool, device: torch.device
-    ) -> Callable[[], object]:
-        """The block with its norm and projections."""
-        shape: Record = {"d_model": self.d_model, "n_heads": self.n_heads}
-        config = ModelConfig(encoder=encoder, max_length=length, final_norm=False, **shape)
-        spelled = block.format(root=round(math.sqrt(length)), buckets=length // 32)
-        model = for_inference(Model(spelled, config, 1).to(device), self.precision)
-        dtype = getattr(torch, self.precision)
-        x = torch.randn(self.rows, length, self.d_model, device=device, dtype=dtype)
-        return torch.inference_mode()(partial(model.transform, x))
+def _call(block: str, length: int, encoder: bool, device: torch.device) -> Callable[[], object]:
+    """The block with its norm and projections, on one row."""
+    config = ModelConfig(encoder=encoder, max_length=length, final_norm=False, **_SHAPE)
+    spelled = block.format(root=round(math.sqrt(length)), buckets=length // 32)
+    model = for_inference(Model(spelled, config, 1).to(device))
+    x = torch.randn(1, length, config.d_model, device=device)
+    return torch.inference_mode()(partial(model.transform, x))
 
 
 def _peak_bytes(call: Callable[[], object]) -> int:
@@ -51,13 +38,13 @@ def _peak_bytes(call: Callable[[], object]) -> int:
     return tensors.peak
 
 
-def scaling(blocks: list[str], encoder: bool, load: Load, arguments: argparse.Namespace) -> Record:
+def scaling(blocks: list[str], encoder: bool, arguments: argparse.Namespace) -> Record:
     """`exponent` is that of the length, fitted over the three longest."""
     rows: Record = {block: {"median_ms": [], "peak_bytes": []} for block in blocks}
     for length in LENGTHS:
 
         def build(seed: int, length: int = length) -> Calls:
-            return {block: load.call(block, length, encoder, arguments.device) for block in blocks}
+            return {block: _call(block, length, encoder, arguments.device) for block in blocks}
 
         peaks = {block: _peak_bytes(call) for block, call in build(0).items()}
         for block, timed in side_by_side(build, _ROUNDS, arguments.device)["rows"].items():
@@ -75,7 +62,7 @@ def experts(arguments: argparse.Namespace) -> Record:
     blocks = ["f", *(f"m[experts={count}]" for count in (4, 16, 64))]
     return side_by_side(
         lambda seed: {
-            block: Load().call(block, LENGTHS[-1], False, arguments.device) for block in blocks
+            block: _call(block, LENGTHS[-1], False, arguments.device) for block in blocks
         },
         _ROUNDS,
         arguments.device,
@@ -84,7 +71,7 @@ def experts(arguments: argparse.Namespace) -> Record:
 
 if __name__ == "__main__":
     parts = {
-        "decoder": partial(scaling, DECODER_BLOCKS, False, Load()),
-        "encoder": partial(scaling, ENCODER_BLOCKS, True, Load()),
+        "decoder": partial(scaling, _BOTH, False),
+        "encoder": partial(scaling, _ENCODERS, True),
     }
     main({**parts, "experts": experts}, __doc__)
