@@ -1,7 +1,5 @@
 import re
 import shlex
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -44,11 +42,12 @@ def test_the_example_config_loads(tmp_path):
     assert load_config(tmp_path / "mine.yaml").train.lr == 0.002
 
 
-def test_the_python_examples_run(tmp_path):
+def test_the_python_examples_run(tmp_path, monkeypatch):
     def code(page):
         return "".join(examples(page, "python"))
 
     export = 'nas.export("runs/train-1", format="onnx")\n'
     script = code("commands.md") + export + code("export.md") + code("architectures.md")
-    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+    monkeypatch.chdir(tmp_path)
+    exec(script, {})
     assert (tmp_path / "runs" / "search-1" / "report.html").exists()

@@ -3,6 +3,7 @@ import signal
 
 import pytest
 import torch
+from matplotlib.figure import Figure
 from safetensors.numpy import load_file
 
 from parsearch import nas
@@ -42,6 +43,12 @@ def outcome():
         return found
 
     return read
+
+
+@pytest.fixture
+def empty_pictures(monkeypatch):
+    """Rendering is half of a small search's time, so tests of other things do without."""
+    monkeypatch.setattr(Figure, "savefig", lambda *_, **__: None)
 
 
 @pytest.fixture

@@ -39,6 +39,7 @@ def test_a_cache_budget_counts_the_window(tmp_path):
 
 
 @pytest.mark.parametrize("method", ["race", "par"])
+@pytest.mark.usefixtures("empty_pictures")
 def test_a_search_keeps_within_both_budgets(tmp_path, method):
     search = {"blocks": "sfiw[size=1]", "method": method, "cost": "flops", "budget": 0.9}
     given = {"search": search | {"cache_budget": "30%", "race": {"entrants": 2}}, "train.steps": 6}
@@ -52,6 +53,7 @@ def test_a_search_keeps_within_both_budgets(tmp_path, method):
     assert found["cache"] == shares[found["architecture"]] and found["cost"] <= 0.9
 
 
+@pytest.mark.usefixtures("empty_pictures")
 def test_each_other_attention_is_a_rival_in_the_interleaved_pattern(tmp_path):
     # A row of cache is a sixteenth of that of one `s`, and the baseline has three of those.
     search = {"blocks": "sfirmw[size=3]w[size=7]", "cost": "cache", "budget": 0.35}

@@ -14,6 +14,8 @@ from parsearch.nas.budgeting.pricing import make_table
 from parsearch.search_spaces import Architecture, InputError
 from parsearch.supernet.network import scores_wanted
 
+pytestmark = pytest.mark.usefixtures("empty_pictures")
+
 CPU = torch.device("cpu")
 
 

@@ -13,6 +13,8 @@ import torch
 
 from parsearch import nas
 
+pytestmark = pytest.mark.usefixtures("empty_pictures")
+
 # Five rows, so that the ranks' shares differ. SGD, because Adam magnifies rounding.
 COMMON = {
     "train": {"batch_size": 5, "memory": 8, "optimizer": "sgd", "lr": 0.1, "steps": 24},

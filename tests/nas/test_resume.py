@@ -13,6 +13,8 @@ from parsearch import nas
 from parsearch.experiments.benchmarks import kills
 from parsearch.search_spaces import InputError
 
+pytestmark = pytest.mark.usefixtures("empty_pictures")
+
 # With dropout, memory, short epochs and log entries that span steps, all state matters.
 STATEFUL = {
     "model": {"dropout": 0.1, "positions": "relative"},
