@@ -19,7 +19,7 @@ _ATTENTIONS = (
 )
 _ENCODERS = (
     *("s", "e", "e[residual]"),
-    *("l", "l[rank=64]", "l[sharing=keyvalue]", "l[sharing=layerwise]"),
+    *("l", "l[rank=16]", "l[sharing=keyvalue]", "l[sharing=layerwise]"),
 )
 _WHOLE_LAYERS = "(sm)x4", "k[values]kkk", "k[form=sasp,values](k[form=sasp])x3"
 _BLIND = "(f)x4"  # A block that does no better has learnt nothing of the context.

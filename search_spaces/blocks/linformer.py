@@ -23,7 +23,7 @@ class Linformer(AttentionVariant):
     family = None
 
     class Options(Block.Options):
-        rank: int = Field(default=16, ge=1, le=2**12)
+        rank: int = Field(default=64, ge=1, le=2**12)
         # One projection for keys and one for values; one for both; or one for all such blocks.
         sharing: Literal["headwise", "keyvalue", "layerwise"] = "headwise"
 

@@ -14,8 +14,9 @@ from parsearch.supernet import Model, ModelConfig
 
 VARIANTS = parse_blocks(
     """s r r[mean] f f[inner=5] i w w[size=3,dilation=2] w[size=40] w[size=4,globals=3]
-    t t[stride=5,pattern=fixed,summary=2] e[radius=4,globals=3] e[residual] l l[sharing=keyvalue]
-    l[sharing=layerwise] y y[factorized,mixed] y[form=random] y[form=random,factorized,rank=3]
+    t t[stride=5,pattern=fixed,summary=2] e[radius=4,globals=3] e[residual]
+    l l[rank=16,sharing=keyvalue] l[rank=5,sharing=layerwise]
+    y y[factorized,mixed] y[form=random] y[form=random,factorized,rank=3]
     y[form=fixed,mixed] a[limit=40,ramp=5] p h h[chunk=3,rounds=3,buckets=6] m b k
     k[form=sasp,values] k[form=shaped] k[form=skipinit]"""
 )
