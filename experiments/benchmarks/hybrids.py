@@ -28,6 +28,7 @@ _HAND_MADE = {
     "(sf)x4": "full",
     "(w[size=64]f)x3sf": "three windows to one",
     "(w[size=64]f)x4": "windows alone",
+    "(wf)x3": "fewer, smaller windows",
 }
 
 
