@@ -47,7 +47,7 @@ def outcome():
 
 @pytest.fixture
 def empty_pictures(monkeypatch):
-    """Rendering is half of a small search's time, so tests of other things do without."""
+    """Rendering takes seconds, so tests of other things do without."""
     monkeypatch.setattr(Figure, "savefig", lambda *_, **__: None)
 
 

@@ -21,8 +21,6 @@ from parsearch.nas.parallel.assignments import Shop
 from parsearch.nas.search_config import PhaseConfig
 from parsearch.search_spaces import Architecture
 
-pytestmark = pytest.mark.usefixtures("empty_pictures")
-
 TABLE = CostTable(
     metric="latency", tick=0.1, base=2, blocks={"s": 13, "f": 10, "r": 15}, handover={"s": 3}
 )
