@@ -110,12 +110,13 @@ class NewRun:
         if not all(self.team.gather(Identity.path(self.folder).exists())):
             raise InputError(f"Not every rank sees {self.folder}. Put it on a shared file system.")
 
-    def publishing(self, config: Config, metrics: Iterable[Mapping[str, Any]] = ()) -> None:
-        """Make way for this run's results. For the first rank alone, as is `finish`."""
+    def publishing(self, config: Config, metrics: Iterable[Mapping[str, Any]] = ()) -> Path:
+        """The folder that the results go into. For the first rank alone, as is `finish`."""
         for path in _results_in(self.folder, self.kind):
             path.unlink()
         save_config(config, self.folder / "config.yaml")
         write_lines(self.folder / "metrics.jsonl", metrics)
+        return self.folder
 
     def finish(self, result: Result, keep: Path | None = None) -> Result:
         """`keep` is a checkpoint that stays with the finished run."""

@@ -69,9 +69,9 @@ def time_architectures(
     return time_models(models, config.profile_lengths, config.profile.repeats, inference)
 
 
-def save_model(run: NewRun, model: Model, tokenizer: Tokenizer) -> None:
-    tokenizer.save(run.folder)
-    with atomic(run.folder / "model.safetensors") as temporary:
+def save_model(folder: Path, model: Model, tokenizer: Tokenizer) -> None:
+    tokenizer.save(folder)
+    with atomic(folder / "model.safetensors") as temporary:
         write_network(model, temporary, architecture=str(model.architecture))
 
 

@@ -87,13 +87,13 @@ def compare(
     }
 
     def publish() -> Result:
-        run.publishing(config, metrics)
+        draft = run.publishing(config, metrics)
         by_seed = pd.DataFrame([r["losses"] for r in rows], columns=seed_list).add_prefix("loss_")
         table = (
             pd.DataFrame(rows).drop(columns=["losses", "accuracies"], errors="ignore").join(by_seed)
         )
-        write_text(run.folder / "results.csv", table.to_csv(index=False, lineterminator="\n"))
-        write_comparison(run.folder, result, config, search)
+        write_text(draft / "results.csv", table.to_csv(index=False, lineterminator="\n"))
+        write_comparison(draft, result, config, search)
         return run.finish(result | provenance(run, config, device))
 
     return team.lead(publish)

@@ -82,12 +82,12 @@ def finetune(run: NewRun, tuning: Tuning, dataset: Dataset, kept: dict[int, Bloc
 
     def publish() -> Result:
         answers = _answer(model, task, valid, scored, config)
-        run.publishing(config, metrics)
-        save_model(run, model, start.tokenizer)
-        save_task(task, run.folder)
-        write_predictions(run.folder / "predictions.jsonl", answers)
+        draft = run.publishing(config, metrics)
+        save_model(draft, model, start.tokenizer)
+        save_task(task, draft)
+        write_predictions(draft / "predictions.jsonl", answers)
         if config.task == "span" and len({example.id for example in valid}) == len(valid):
-            write_predictions(run.folder / "predictions.json", answers)
+            write_predictions(draft / "predictions.json", answers)
         result = {
             "architecture": str(architecture),
             "task": config.task,

@@ -87,8 +87,7 @@ def import_bert(run: NewRun, start: Start, config: ConfigSource, given: dict[str
 def _publish(
     run: NewRun, model: Model, tokenizer: Tokenizer, settings: Config, warnings: list[str]
 ) -> Result:
-    run.publishing(settings)
-    save_model(run, model, tokenizer)
+    save_model(run.publishing(settings), model, tokenizer)
     result = {
         "architecture": str(model.architecture),
         "parameters": sum(p.numel() for p in model.parameters()),

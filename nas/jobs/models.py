@@ -50,8 +50,7 @@ def train(
     }
 
     def publish() -> Result:
-        run.publishing(config, metrics)
-        save_model(run, model, corpus.tokenizer)
+        save_model(run.publishing(config, metrics), model, corpus.tokenizer)
         last = workspace.checkpoint("train", config.train.steps)
         return run.finish(result | provenance(run, config, device), keep=last)
 

@@ -138,8 +138,8 @@ def _save(
     supernet: Supernet,
     table: CostTable,
 ) -> None:
-    run.publishing(config, metrics)
-    save_choice(run.folder, result, table)
-    with atomic(run.folder / "checkpoint" / "supernet.safetensors") as temporary:
+    draft = run.publishing(config, metrics)
+    save_choice(draft, result, table)
+    with atomic(draft / "checkpoint" / "supernet.safetensors") as temporary:
         write_network(supernet, temporary, blocks=config.search.blocks, sharing=supernet.sharing)
-    write_search(run.folder, result, config, metrics, table)
+    write_search(draft, result, config, metrics, table)
