@@ -12,9 +12,9 @@ from ..supernet import Model, ModelConfig
 from ..supernet.network import Network, Route
 from .config import MASKED_SHARE, Lengths
 from .progress import Bar
+from .speed import NOISY_SPREAD, describe_noise, describe_spread
 from .streams import Inference
 
-_NOISY_SPREAD = 0.15
 _WARM_UP = 4  # rounds; a CUDA graph is recorded in the last
 
 
@@ -31,6 +31,10 @@ class Timing:
         return float(np.percentile(self.samples_ms, 90))
 
     @property
+    def fastest_ms(self) -> float:
+        return float(self.samples_ms.min())
+
+    @property
     def spread(self) -> float:
         """The interquartile range, as a share of the median."""
         low, high = np.percentile(self.samples_ms, [25, 75])
@@ -40,8 +44,17 @@ class Timing:
         return {
             "median_ms": self.median_ms,
             "p90_ms": self.p90_ms,
+            "fastest_ms": self.fastest_ms,
             "spread": self.spread,
             "relative": self.relative_to(reference),
+        }
+
+    def beside(self, baseline: "Timing") -> dict[str, float]:
+        """Both in one record, which `speed.timed_pair` takes apart."""
+        return self.summary(baseline) | {
+            "baseline_ms": baseline.median_ms,
+            "baseline_fastest_ms": baseline.fastest_ms,
+            "baseline_spread": baseline.spread,
         }
 
     def relative_to(self, other: "Timing") -> float:
@@ -133,12 +146,7 @@ def time_models(
 
 
 def noise_warnings(spread: float, setting: str = "profile.repeats") -> list[str]:
-    if spread <= _NOISY_SPREAD:
-        return []
-    return [
-        f"The machine is noisy: the middle half of the timings spans {spread:.0%} of the median. "
-        f"Close other programs, or raise {setting}."
-    ]
+    return [describe_noise(describe_spread(spread), setting)] if spread > NOISY_SPREAD else []
 
 
 def synchronize(device: torch.device) -> None:

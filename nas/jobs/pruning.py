@@ -16,7 +16,7 @@ from ...evaluate.data.subwords import SubwordTokenizer
 from ...evaluate.excerpts import Excerpts, path_losses
 from ...evaluate.footprint import Footprint
 from ...evaluate.healing import Healing
-from ...evaluate.latency import noise_warnings, time_in_turn
+from ...evaluate.latency import time_in_turn
 from ...evaluate.machine import pick_device
 from ...evaluate.progress import Bar
 from ...evaluate.workspace import Workspace
@@ -110,8 +110,7 @@ def prune(run: NewRun, name: str, family: Family, config: Config) -> Result:
         "data": data,
     }
     result["verdict"] = card.verdict(result)
-    noisy = noise_warnings(result["timing"]["spread"], "prune.repeats")
-    result["warnings"] = card.warnings(result) + noisy + workspace.warnings
+    result["warnings"] = card.warnings(result) + workspace.warnings
     sample = scoring.get([0]).tokens
     with torch.inference_mode():
         expected = student.head(student.hidden(sample, kept))
@@ -161,7 +160,7 @@ def time_pair(pruned: Any, original: Any, config: Config) -> Result:
     with torch.inference_mode(), Bar("timing", config.prune.repeats) as bar:
         calls = [partial(model, **given) for model in (pruned, original)]
         timing, whole = time_in_turn(calls, config.prune.repeats, original.device, bar.advance)
-    return timing.summary(whole) | {"baseline_ms": whole.median_ms}
+    return timing.beside(whole)
 
 
 def _heal(

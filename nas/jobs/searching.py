@@ -107,11 +107,7 @@ def _search(
             "cache_budget": config.search.cache_budget,
             "metric": table.metric,
             "table_check": table.check,
-            "timing": {
-                "median_ms": timing.median_ms,
-                "baseline_ms": baseline.median_ms,
-                "relative": timing.relative_to(baseline),
-            },
+            "timing": timing.beside(baseline),
             "undecided": verdict.undecided_slots(found["probabilities"]),
             "data": data,
         }

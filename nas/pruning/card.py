@@ -3,6 +3,7 @@
 import math
 import re
 
+from ...evaluate.speed import describe_speed, speed_warnings, timed_pair
 from ..reporting.tables import Record
 
 _HEAVY_LOSS = 1.5  # times the original's perplexity
@@ -12,7 +13,8 @@ def verdict(result: Record) -> list[str]:
     def layers(kind: str) -> str:
         return ", ".join(map(str, result["removed"][kind])) or "none"
 
-    timing, scored = result["timing"], result["scored"]
+    speed, scored = describe_speed(*timed_pair(result["timing"])), result["scored"]
+    timed = f"One window takes {speed}." if speed else "The timings were too noisy to give a speed."
     before, after, unhealed = (result[f"perplexity_{k}"] for k in ("before", "after", "unhealed"))
     sentences = [
         f"Removed, by layer from 0: attention {layers('attention')}; feed-forward "
@@ -20,9 +22,8 @@ def verdict(result: Record) -> list[str]:
         f"{'Masked-token perplexity' if result['masked'] else 'Perplexity'} goes from {before:.2f} "
         f"to {after:.2f}, on {scored['windows']} windows of {scored['window']} tokens of the "
         f"{result['data']['scored_on']} text, which had no part in the choice.",
-        f"One window takes {timing['relative']:.2f} of the time ({timing['median_ms']:.1f} ms "
-        f"against {timing['baseline_ms']:.1f} ms). Parameters go from "
-        f"{result['parameters_before']:,} to {result['parameters_after']:,}.",
+        f"{timed} Parameters go from {result['parameters_before']:,} to "
+        f"{result['parameters_after']:,}.",
     ]
     if not result["masked"]:
         left = result["cache_bytes_after"] / result["cache_bytes_before"]
@@ -43,7 +44,7 @@ def warnings(result: Record) -> list[str]:
         found.append(f"Much is lost. {mend}, or remove less.")
     if after > result["perplexity_unhealed"]:
         found.append("Healing made the perplexity worse. Lower prune.heal.lr, or leave it out.")
-    return found
+    return found + speed_warnings(*timed_pair(result["timing"]), "prune.repeats")
 
 
 def loading_lines(result: Record, folder: str) -> str:

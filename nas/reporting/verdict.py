@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ...evaluate.speed import describe_speed, speed_warnings, timed_pair
 from ...evaluate.tasks import DOWNSTREAM
 from ...search_spaces import Architecture
 from ..budgeting.space import Space
@@ -12,6 +13,7 @@ from ..runs import Result
 
 _CLEAR_LEAD = 0.1  # of a slot's likeliest block over the next
 _TIMING_SLACK = 1.05
+_NO_SPEED = "The timings here were too noisy to say how fast it is."
 _METRICS = {"flops": "FLOPs", "cache": "cache size"}
 
 
@@ -40,13 +42,14 @@ def agreement(results: Sequence[Result]) -> Result:
 
 
 def verdict(result: Result) -> list[str]:
-    found, timing = Architecture(result["architecture"]), result["timing"]
+    found = Architecture(result["architecture"])
+    speed = describe_speed(*timed_pair(result["timing"]))
+    timed = f"Timed side by side here, it takes {speed}." if speed else _NO_SPEED
     budget = "" if result["budget"] is None else f", within the budget of {result['budget']}"
     sentences = [
         f"It attends in {found.attention_count} of {len(found)} blocks, and costs "
         f"{result['cost']:.3f} of {result['baseline']} in "
-        f"{_METRICS.get(result['metric'], result['metric'])}{budget}. Timed side by side here, it "
-        f"takes {timing['median_ms']:.2f} ms against {timing['baseline_ms']:.2f} ms.",
+        f"{_METRICS.get(result['metric'], result['metric'])}{budget}. {timed}",
         _origin(result),
     ]
     if "cache" in result and result["metric"] != "cache":
@@ -92,9 +95,12 @@ def warnings(result: Result, space: Space, timed_like_table: bool) -> list[str]:
             f"Undecided slots, where no block leads by {_CLEAR_LEAD:.0%}: "
             f"{', '.join(map(str, slots))}. {advice}"
         )
-    if space.limit is not None and timed_like_table:
+    timing = result["timing"]
+    if noisy := speed_warnings(*timed_pair(timing), "profile.repeats"):
+        found += noisy
+    elif space.limit is not None and timed_like_table:
         whole = space.table.ticks(Architecture(result["baseline"]))
-        measured = result["timing"]["relative"] * whole
+        measured = timing["median_ms"] / timing["baseline_ms"] * whole
         if measured > _TIMING_SLACK * space.limit:
             found.append(
                 f"Timed again, the result is {measured / space.limit - 1:.0%} over the budget, "

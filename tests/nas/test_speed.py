@@ -1,0 +1,51 @@
+"""What is said about speed, from timings that the tests lay down."""
+
+import re
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from parsearch import nas
+from parsearch.evaluate.latency import Timing
+from parsearch.evaluate.speed import describe_speed, timed_pair
+from parsearch.nas.budgeting.budgets import search_space
+from parsearch.nas.budgeting.costs import CostTable
+from parsearch.nas.reporting import verdict
+
+STEADY = [100, 101, 99, 100, 102]
+NOISY = {
+    "its own": ([282, 100, 300, 110, 290], STEADY),
+    "the baseline's": (STEADY, [282, 100, 300, 110, 290]),
+    "ratio against medians": ([100, 100, 100, 112, 112], [112, 112, 100, 100, 112]),
+    "held up in most rounds": ([282, 283, 100, 281, 284], STEADY),
+}
+
+
+def record(ours, theirs):
+    return Timing(np.array(ours, float)).beside(Timing(np.array(theirs, float)))
+
+
+@pytest.mark.parametrize("noise", NOISY)
+def test_noisy_timings_give_a_warning_and_no_verdict(noise, searched):
+    folder, result = searched
+    space = search_space(CostTable.load(folder / "costs.json"), nas.load_config(folder).search)
+
+    def said(*timings):
+        timed = result | {"timing": record(*timings)}
+        return " ".join(verdict.verdict(timed) + verdict.warnings(timed, space, True))
+
+    quiet, noisy = said(STEADY, STEADY), said(*NOISY[noise])
+    assert "1.00 of the time" in quiet and "54% over the budget" in quiet and "noisy" not in quiet
+    assert "The machine is noisy" in noisy and not re.search(r" ms|of the time|over the", noisy)
+
+
+@given(st.floats(-3, 5), st.floats(-1, 1), st.integers(0, 99))
+def test_the_figures_of_a_sentence_agree(size, ratio, seed):
+    jitter = np.random.default_rng(seed).uniform(1, 1.02, (2, 9))
+    samples = jitter * 10 ** np.array([[size + ratio], [size]])
+    sentence = describe_speed(*timed_pair(record(*samples)))
+    share, ours, theirs = map(float, re.findall(r"[\d.]+", sentence))
+    assert share == round(ours / theirs, 2)
+    assert [ours, theirs] == pytest.approx(np.median(samples, axis=1), rel=0.005)
