@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -10,19 +11,26 @@ from typing import Any
 
 from ..search_spaces.errors import InputError
 
+PRIVATE = ".parsearch-"  # the start of the name of every temporary file and folder
+
+
+def make_scratch(folder: Path) -> Path:
+    """A new hidden folder inside `folder`, from which files can be renamed into place."""
+    scratch = folder / f"{PRIVATE}{uuid.uuid4().hex}"
+    scratch.mkdir(parents=True)
+    return scratch
+
 
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Yield a temporary path that replaces `path` if the block ends without an error."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = path.with_name(f".{uuid.uuid4().hex[:8]}.{path.name}")
+    scratch = make_scratch(path.parent)  # It also takes safetensors' own temporary file.
     try:
-        yield temporary
-        with temporary.open("rb+") as file:
-            os.fsync(file.fileno())
-        temporary.replace(path)
+        yield scratch / path.name
+        sync(scratch / path.name)
+        (scratch / path.name).replace(path)
     finally:
-        temporary.unlink(missing_ok=True)
+        shutil.rmtree(scratch, ignore_errors=True)
     # The new name must be on the disk before the caller deletes what it replaces.
     with suppress(OSError):  # Not every system can open a folder.
         folder = os.open(path.parent, os.O_RDONLY)
@@ -32,11 +40,15 @@ def atomic(path: Path) -> Iterator[Path]:
             os.close(folder)
 
 
+def sync(path: Path) -> None:
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())
+
+
 def remove_leftovers(folder: Path) -> None:
-    """Delete the temporary files of writes that were killed, safetensors' own included."""
-    for pattern in "." + "[0-9a-f]" * 8 + ".*", ".tmp??????":
-        for path in folder.glob(pattern):
-            path.unlink(missing_ok=True)
+    """Delete the scratch folders of writes that were killed."""
+    for scratch in folder.glob(PRIVATE + "[0-9a-f]" * 32):
+        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def write_text(path: Path, text: str) -> None:

@@ -5,6 +5,7 @@ takes a loop up at its last checkpoint, so no code has to know where the run sto
 """
 
 import json
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from ..search_spaces import InputError
-from . import interrupts
+from . import interrupts, ownership
 from .checkpoints import DamagedError, NotFiniteError, State, read_checkpoint, write_checkpoint
 from .data.extras import require
 from .files import require_version, write_json, write_lines
@@ -56,15 +57,23 @@ class Loop(ABC):
 
 @dataclass
 class Workspace:
-    folder: Path  # of the run; everything but the logs goes into its `checkpoint`
+    folder: Path  # of the run
     every: int = 0  # steps between checkpoints; with 0, only at the end and on a signal
     team: Team = ALONE
     tensorboard: bool = False
     live_metrics: bool = False  # whether each checkpoint also renews metrics.jsonl
+    subfolder: str = "checkpoint"  # for everything but the logs
     warnings: list[str] = field(default_factory=list)
 
     def path(self, name: str) -> Path:
-        return self.folder / "checkpoint" / name
+        return self.folder / self.subfolder / name
+
+    def claim(self, name: str) -> Path:
+        """The path of a file that is about to be written."""
+        return ownership.claim(self.folder, f"{self.subfolder}/{name}")
+
+    def remove(self, path: Path) -> None:
+        ownership.remove(self.folder, f"{self.subfolder}/{path.name}")
 
     def checkpoint(self, name: str, step: int) -> Path:
         return self.path(f"{name}.{step}.safetensors")
@@ -77,7 +86,7 @@ class Workspace:
         return value
 
     def remember(self, name: str, value: Any) -> None:
-        write_json(self.path(f"{name}.json"), {"value": value}, FORMAT_VERSION)
+        write_json(self.claim(f"{name}.json"), {"value": value}, FORMAT_VERSION)
 
     def recall(self, name: str) -> Any:
         """None if there is no such value."""
@@ -97,6 +106,7 @@ class Workspace:
         """Run `loop` to its end, from its last checkpoint that is not past the step `until`."""
         start = loop.steps_done
         self._restore(name, loop, until)
+        saved = [path for _, path in self._series(name)]
         bar.skip(loop.steps_done - start)
         with interrupts.deferred(), self._board(name, loop.steps_done) as record, _diagnosed(loop):
             while not loop.finished:
@@ -108,7 +118,7 @@ class Workspace:
                 bar.advance()
                 signal = self.team.max(interrupts.requested())
                 if signal or loop.finished or (self.every and loop.steps_done % self.every == 0):
-                    self._save(name, loop)
+                    self._save(name, loop, saved)
                 if signal:
                     raise interrupts.Interrupted(signal)
         if signal := self.team.max(interrupts.requested()):  # It came during the last save.
@@ -117,7 +127,7 @@ class Workspace:
     def discard(self, name: str) -> None:
         """Delete the checkpoints of a loop whose result is remembered."""
         for _, path in self._series(name):
-            path.unlink(missing_ok=True)
+            self.remove(path)
 
     def warn(self, text: str) -> None:
         if text not in self.warnings:
@@ -126,9 +136,9 @@ class Workspace:
 
     def _series(self, name: str) -> list[tuple[int, Path]]:
         """A loop's checkpoints with their steps, the newest first."""
-        paths = self.path(name).parent.glob(f"{name}.*.safetensors")
-        numbers = ((path.suffixes[-2][1:], path) for path in paths)
-        return sorted(((int(n), path) for n, path in numbers if n.isdecimal()), reverse=True)
+        pattern = re.compile(re.escape(f"{self.subfolder}/{name}.") + r"(\d+)\.safetensors")
+        matches = filter(None, map(pattern.fullmatch, ownership.owned_files(self.folder)))
+        return sorted(((int(match[1]), self.folder / match[0]) for match in matches), reverse=True)
 
     def _restore(self, name: str, loop: Loop, until: int | None) -> None:
         state: State | None = None
@@ -138,7 +148,7 @@ class Workspace:
             damaged = []
             for step, path in self._series(name):
                 if until is not None and step > until:
-                    path.unlink()
+                    self.remove(path)
                     continue
                 try:
                     state = read_checkpoint(path)
@@ -152,20 +162,23 @@ class Workspace:
                 )
             for bad, cause in damaged:
                 self.warn(f"{cause} Going on from step {0 if state is None else step}.")
-                bad.unlink()  # Or it would count as one of the two that are kept.
+                self.remove(bad)  # Or it would count as one of the two that are kept.
             return None if state is None else path.name
 
         if chosen := self.team.lead(choose):
             loop.restore(state or read_checkpoint(self.path(chosen)))
 
-    def _save(self, name: str, loop: Loop) -> None:
+    def _save(self, name: str, loop: Loop, saved: list[Path]) -> None:
+        """`saved` are the loop's checkpoints, the newest first. It is kept up to date."""
         state = loop.state()
 
         def write() -> None:
+            path = self.claim(self.checkpoint(name, loop.steps_done).name)
             with _diagnosed(loop):
-                write_checkpoint(self.checkpoint(name, loop.steps_done), state)
-            for _, path in self._series(name)[_KEPT:]:
-                path.unlink()
+                write_checkpoint(path, state)
+            saved.insert(0, path)
+            while len(saved) > _KEPT:
+                self.remove(saved.pop())
             if self.live_metrics:
                 write_lines(self.folder / "metrics.jsonl", loop.metrics)
 

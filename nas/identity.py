@@ -6,12 +6,16 @@ from typing import Any
 from pydantic import ValidationError
 
 from ..evaluate.files import read_json, write_json
+from ..evaluate.ownership import complete_replacement
 from ..search_spaces import InputError
 from ..search_spaces.settings import Settings
 from .config import Config
 from .loading import ConfigSource, flatten, load_config
 
 FORMAT_VERSION = 1
+FILE = "run.json"
+# Where work in progress is kept. A run that replaces another leaves the other's checkpoints alone.
+CHECKPOINT, REPLACEMENT = "checkpoint", "checkpoint/replacement"
 
 # These change where or how fast the work is done, and not what it computes. The data's settings
 # are free too, because the tokens themselves are compared, and so are pretrained weights.
@@ -49,7 +53,9 @@ class Identity(Settings):
 
     @staticmethod
     def path(folder: Path) -> Path:
-        return folder / "checkpoint" / "run.json"
+        """That of the latest run in `folder`."""
+        replacing = folder / REPLACEMENT / FILE
+        return replacing if replacing.is_file() else folder / CHECKPOINT / FILE
 
     @classmethod
     def read(cls, folder: Path) -> "Identity":
@@ -59,8 +65,8 @@ class Identity(Settings):
         except ValidationError:
             raise InputError(f"{cls.path(folder)} is damaged.") from None
 
-    def write(self, folder: Path) -> None:
-        write_json(self.path(folder), self.model_dump(), FORMAT_VERSION)
+    def write(self, path: Path) -> None:
+        write_json(path, self.model_dump(), FORMAT_VERSION)
 
     def require_same(self, now: "Identity", folder: Path) -> None:
         if now.kind != self.kind:
@@ -96,6 +102,9 @@ class Identity(Settings):
 
 def config_to_resume(config: ConfigSource, out: str | Path | None, resume: bool) -> ConfigSource:
     """Without a config of its own, a resumed run has the one that it began with."""
-    if config is not None or not resume or out is None or not Identity.path(Path(out)).exists():
+    if config is not None or not resume or out is None:
         return config
+    complete_replacement(Path(out))
+    if not Identity.path(Path(out)).exists():
+        return None
     return load_config(Config(), Identity.read(Path(out)).config)

@@ -9,6 +9,7 @@ from pydantic import BaseModel, ValidationError
 
 from ..evaluate.config import TrainConfig
 from ..evaluate.files import require_version, write_text
+from ..evaluate.ownership import complete_replacement
 from ..search_spaces.errors import InputError, suggest
 from .config import Config
 
@@ -49,6 +50,7 @@ def _read(source: str | Path) -> dict[str, Any]:
     presets = {path.stem: path for path in sorted(PRESETS.glob("*.yaml"))}
     path = presets.get(str(source), Path(source))
     if path.is_dir():
+        complete_replacement(path)
         path /= "config.yaml"
     if not path.is_file():
         raise InputError(

@@ -1,7 +1,11 @@
-"""A run's folder while the run goes on: one process at a time, and resumed only as it began."""
+"""A run's folder while the run goes on: one process at a time, and resumed only as it began.
+
+Results are written into a draft, which takes the place of an earlier run once it is whole.
+"""
 
 import errno
 import os
+import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
@@ -10,73 +14,42 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from ..evaluate import interrupts
-from ..evaluate.files import remove_leftovers, write_json, write_lines
+from ..evaluate import interrupts, ownership
+from ..evaluate.files import PRIVATE, make_scratch, remove_leftovers, sync, write_json, write_lines
+from ..evaluate.ownership import RECORD, owned_files
+from ..evaluate.progress import show_warning
 from ..evaluate.team import ALONE, Team
+from ..evaluate.unrecorded import RESULT_FILES
 from ..search_spaces import InputError
 from .config import Config
-from .identity import Identity
+from .identity import CHECKPOINT, FILE, REPLACEMENT, Identity
 from .loading import save_config
+from .outputs import input_files, is_among
 from .runs import FORMAT_VERSION, Result, Run
 
-# All that a finished run may hold, and all that work in progress keeps in `checkpoint`.
-# Nothing else in the folder is ever touched.
-_FILES = (
-    "result.json",
-    "config.yaml",
-    "metrics.jsonl",
-    "architecture.txt",
-    "probabilities.csv",
-    "costs.json",
-    "checkpoint/supernet.safetensors",
-    "model.safetensors",
-    "vocabulary.json",
-    "task.json",
-    "predictions.jsonl",
-    "predictions.json",
-    "analysis/entropy.*",
-    "analysis/divergence.*",
-    "results.csv",
-    "heatmap.png",
-    "evolution.png",
-    "curves.png",
-    "tradeoff.png",
-    "report.html",
-)
-# What a pruned model adds, as far as transformers' own choice of files can be foreseen.
-_MODEL_FILES = (
-    "README.md",
-    "config.json",
-    "generation_config.json",
-    "modeling_pruned.py",
-    "model.safetensors.index.json",
-    "model-*-of-*.safetensors",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "chat_template.jinja",
-    "healing.png",
-)
-_SETUP = ("setup-*.json",)
-_PROGRESS = tuple(
-    f"{name}.{kind}"
-    for name in ("train.[0-9]*", "search-[0-9]*", "race-[0-9]*", "training-[0-9]*", "prune-*")
-    for kind in ("json", "safetensors")
-)
+_LIVE = "config.yaml", "metrics.jsonl"  # written from the start, unless another run's are there
 _FULL = errno.ENOSPC, errno.EFBIG, getattr(errno, "EDQUOT", errno.ENOSPC)
+_NO_LOCKS = errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP
 
 
 class NewRun:
-    """A reserved folder. An earlier finished run in it stands until `publishing`."""
+    """A reserved folder. An earlier run in it stands until `finish`."""
 
-    def __init__(self, folder: Path, kind: str, team: Team, resumes: bool) -> None:
+    def __init__(
+        self, folder: Path, kind: str, team: Team, resumes: bool, subfolder: str, inputs: list[Path]
+    ) -> None:
         self.folder, self.kind, self.team = folder, kind, team
         self.resumes = resumes  # whether a run is there to go on with
+        self.subfolder = subfolder  # for its checkpoints
+        self.inputs = inputs  # besides those that its config names
         self.identity: Identity | None = None
         self.began = False
+        self.draft: Path | None = None
+        self._read: set[str] = set()  # the earlier run's files that this one reads
 
     @property
     def replaces(self) -> bool:
-        return (self.folder / "result.json").exists()
+        return self.subfolder == REPLACEMENT or (self.folder / "result.json").exists()
 
     def identify(self, config: Config, data: Result, **arguments: Any) -> Result | None:
         """Say what this run is. Returns its result if it is resumed and has finished already."""
@@ -94,113 +67,167 @@ class NewRun:
         """The first change to the folder. From here on the run can be resumed."""
 
         def prepare() -> None:
-            for folder in self.folder, self.folder / "checkpoint":
-                remove_leftovers(folder)
+            self._spare_inputs(config)
+            self.began = True
+            for name in ".", CHECKPOINT, REPLACEMENT:
+                remove_leftovers(self.folder / name)
             if not self.resumes:
-                Identity.path(self.folder).unlink(missing_ok=True)
-                self._remove(*_SETUP, *_PROGRESS)
+                self._remove(self._work())
                 assert self.identity is not None
-                self.identity.write(self.folder)
+                self.identity.write(ownership.claim(self.folder, f"{self.subfolder}/{FILE}"))
             if not self.replaces:
-                (self.folder / "metrics.jsonl").touch()
-                save_config(config, self.folder / "config.yaml")
+                ownership.claim(self.folder, "metrics.jsonl").touch()
+                save_config(config, ownership.claim(self.folder, "config.yaml"))
 
-        self.began = True
         self.team.lead(prepare)
-        if not all(self.team.gather(Identity.path(self.folder).exists())):
+        if not all(self.team.gather((self.folder / self.subfolder / FILE).exists())):
             raise InputError(f"Not every rank sees {self.folder}. Put it on a shared file system.")
 
     def publishing(self, config: Config, metrics: Iterable[Mapping[str, Any]] = ()) -> Path:
-        """The folder that the results go into. For the first rank alone, as is `finish`."""
-        for path in _results_in(self.folder, self.kind):
-            path.unlink()
-        save_config(config, self.folder / "config.yaml")
-        write_lines(self.folder / "metrics.jsonl", metrics)
-        return self.folder
+        """The draft, which the results go into. For the first rank alone, as is `finish`."""
+        self._spare_inputs(config)
+        self.draft = make_scratch(self.folder)
+        save_config(config, self.draft / "config.yaml")
+        write_lines(self.draft / "metrics.jsonl", metrics)
+        return self.draft
 
     def finish(self, result: Result, keep: Path | None = None) -> Result:
-        """`keep` is a checkpoint that stays with the finished run."""
-        result = {"kind": self.kind} | result
-        write_json(self.folder / "result.json", result, FORMAT_VERSION)
-        if self.identity is None:
-            Identity.path(self.folder).unlink(missing_ok=True)
-        else:
-            self.identity.model_copy(update={"finished": True}).write(self.folder)
-        self._remove(*_SETUP, *_PROGRESS, keep=keep)
-        return result | {"out": str(self.folder)}
+        """Put the draft in place. `keep` is a checkpoint that stays with the finished run."""
+        folder, draft, result = self.folder, self.draft, {"kind": self.kind} | result
+        assert draft is not None
+        write_json(draft / "result.json", result, FORMAT_VERSION)
+        if self.identity is not None:
+            self.identity.model_copy(update={"finished": True}).write(draft / CHECKPOINT / FILE)
+        # By the name that each file will have, where it is now.
+        sources = {p.relative_to(draft).as_posix(): p for p in draft.rglob("*") if p.is_file()}
+        if keep is not None and keep.exists():
+            sources[f"{CHECKPOINT}/{keep.name}"] = keep
+        ownership.write_record(draft / RECORD, sources)
+        sources[RECORD] = draft / RECORD
+        sources["result.json"] = sources.pop("result.json")  # It comes last.
+        for path in sources.values():
+            sync(path)
+        old = self._replaceable(sources)
+        moves = {
+            path.relative_to(folder).as_posix(): name
+            for name, path in sources.items()
+            if path != folder / name
+        }
+        with interrupts.deferred():
+            ownership.replace_files(folder, moves, old - sources.keys())
+        return result | {"out": str(folder)}
 
     def abandon(self) -> None:
         """After a failure: a run that has saved no work leaves no trace."""
-        if self.began and not self.resumes and not self._find(*_PROGRESS):
-            self._remove(*_SETUP, Identity.path(self.folder).name)
-            for name in () if self.replaces else ("config.yaml", "metrics.jsonl"):
-                (self.folder / name).unlink(missing_ok=True)
+        work, identity = self._work(), f"{self.subfolder}/{FILE}"
+        setup = {name for name in work if name.startswith(f"{self.subfolder}/setup-")}
+        if not self.began or self.resumes or work - setup - {identity}:
+            return
+        live = set() if self.replaces else owned_files(self.folder) & {*_LIVE}
+        self._remove([*setup, *live, *work - setup])
+        if owned_files(self.folder) == {RECORD}:
+            (self.folder / RECORD).unlink()
 
-    def _find(self, *patterns: str) -> list[Path]:
-        return [path for name in patterns for path in (self.folder / "checkpoint").glob(name)]
+    def _spare_inputs(self, config: Config) -> None:
+        inputs = self.inputs + input_files(config)
+        self._read = {n for n in owned_files(self.folder) if is_among(self.folder / n, inputs)}
+        # A tokenizer is written again as it was read.
+        self._read -= {"vocabulary.json"} & {*RESULT_FILES[self.kind]}
+        self._replaceable(_expected(self.kind))
 
-    def _remove(self, *patterns: str, keep: Path | None = None) -> None:
-        for path in self._find(*patterns):
-            if path != keep:
-                path.unlink(missing_ok=True)
+    def _replaceable(self, names: Iterable[str]) -> set[str]:
+        """The files that may go. Refuses if any other has one of `names`."""
+        if clashes := sorted(self._read.intersection(names)):
+            raise InputError(
+                f"{self.folder / clashes[0]} is an input, so it is never replaced. Choose another "
+                "--out."
+            )
+        old = owned_files(self.folder) - self._read
+        ownership.require_free(self.folder, names, old)
+        return old
+
+    def _work(self) -> set[str]:
+        return {name for name in owned_files(self.folder) if name.startswith(f"{self.subfolder}/")}
+
+    def _remove(self, names: Iterable[str]) -> None:
+        for name in names:
+            ownership.remove(self.folder, name)
 
 
 @contextmanager
 def new_run(
-    kind: str, out: str | Path | None, overwrite: bool, resume: bool = False, team: Team = ALONE
+    kind: str,
+    out: str | Path | None,
+    overwrite: bool,
+    resume: bool = False,
+    team: Team = ALONE,
+    inputs: Iterable[str | Path | None] = (),
 ) -> Iterator[NewRun]:
-    """Check and lock the folder before the work. By default it is `runs/KIND-1`, then `-2`."""
+    """Check and lock the folder before the work. By default it is `runs/KIND-1`, then `-2`.
+
+    `inputs` are files that the run reads, besides those that its config names.
+    """
     if resume and out is None:
         raise InputError("--resume needs the run's folder: give it with --out.")
     with interrupts.caught(), ExitStack() as stack:
 
-        def reserve() -> tuple[str, bool]:
+        def reserve() -> tuple[str, bool, str]:
             folder = stack.enter_context(_locked(kind, out))
-            return str(folder), _resumes(folder, kind, overwrite, resume)
+            return str(folder), *_plan(folder, kind, overwrite, resume)
 
-        name, resumes = team.lead(reserve)
-        run = NewRun(Path(name), kind, team, resumes)
+        name, resumes, subfolder = team.lead(reserve)
+        run = NewRun(Path(name), kind, team, resumes, subfolder, [Path(p) for p in inputs if p])
         try:
             yield run
         except interrupts.Interrupted as stop:
             stop.folder = run.folder
             raise
         except (InputError, OSError) as error:
-            if team.leads:
-                run.abandon()
+            if team.leads and not _committed(run.folder):
+                with suppress(OSError):
+                    run.abandon()
             if isinstance(error, OSError) and error.errno in _FULL:
-                raise InputError(_disk_is_full(run.folder, error)) from None
+                raise InputError(_disk_is_full(run, error)) from None
             raise
+        finally:
+            if run.draft and not _committed(run.folder):
+                shutil.rmtree(run.draft, ignore_errors=True)
 
 
-def _results_in(folder: Path, kind: str) -> list[Path]:
-    """The files that a run of `kind` would replace, result.json first."""
-    with suppress(InputError):
-        kind = Run.open(folder, "prune").result["kind"]
-    names = _FILES + _MODEL_FILES * (kind == "prune")
-    return [path for name in names for path in folder.glob(name)]
+def _committed(folder: Path) -> bool:
+    """Whether a whole draft is on its way into place."""
+    return (folder / ownership.JOURNAL).exists()
 
 
-def _resumes(folder: Path, kind: str, overwrite: bool, resume: bool) -> bool:
-    """Whether to go on with the run in `folder`. Refuses to replace one unasked."""
-    if overwrite and not resume:
-        return False
-    if Identity.path(folder).exists():
+def _expected(kind: str) -> list[str]:
+    names = ["result.json", *_LIVE, *RESULT_FILES[kind], RECORD]
+    return names if kind == "import" else [*names, f"{CHECKPOINT}/{FILE}"]
+
+
+def _plan(folder: Path, kind: str, overwrite: bool, resume: bool) -> tuple[bool, str]:
+    """Whether to go on with the run in `folder`, and where the checkpoints go."""
+    ownership.complete_replacement(folder)
+    owned = owned_files(folder)
+    begun = [name for name in (REPLACEMENT, CHECKPOINT) if f"{name}/{FILE}" in owned]
+    if RECORD in owned and not begun and "result.json" not in owned:
+        (folder / RECORD).unlink()  # The run was deleted by hand, and its names are free again.
+        owned = set()
+    resumes = False
+    if begun and (resume or not overwrite):
         finished = Identity.read(folder).finished
         if not finished and not resume:
             raise InputError(
                 f"{folder} holds an unfinished run. Add --resume to go on with it, or --overwrite "
                 "to start again."
             )
-        if resume and not (finished and overwrite):
-            return True
-    taken = [path.name for path in _results_in(folder, kind)]
-    if taken and not overwrite:
-        what = "a finished run" if "result.json" in taken else f"a {taken[0]}"
+        resumes = resume and not (finished and overwrite)
+    if owned and not (resumes or overwrite):
         raise InputError(
-            f"{folder} already holds {what}. Choose another --out, or add --overwrite."
+            f"{folder} already holds a finished run. Choose another --out, or add --overwrite."
         )
-    return False
+    subfolder = begun[0] if resumes else REPLACEMENT if owned else CHECKPOINT
+    ownership.require_free(folder, _expected(kind), owned)
+    return resumes, subfolder
 
 
 @contextmanager
@@ -209,20 +236,26 @@ def _locked(kind: str, out: str | Path | None) -> Iterator[Path]:
     folder, created = _make_folder(kind, out)
     if not os.access(folder, os.W_OK):
         raise InputError(f"Cannot write to the folder {folder}.")
-    lock = FileLock(folder / ".lock", timeout=0)
+    made = [folder / name for name in (REPLACEMENT, CHECKPOINT) if not (folder / name).exists()]
+    # filelock's own fallback is a marker file, which outlives a killed job and blocks --resume.
+    lock = FileLock(folder / f"{PRIVATE}lock", timeout=0, fallback_to_soft=False)
     try:
         lock.acquire()
     except Timeout:
         raise InputError(
             f"Another parsearch process is working in {folder}. Wait for it, or stop it."
         ) from None
+    except OSError as error:
+        if error.errno not in _NO_LOCKS:
+            raise
+        show_warning(f"{folder} is on a file system without locks. Start one run in it at a time.")
     try:
         yield folder
     finally:
         with suppress(OSError):
             Path(lock.lock_file).unlink()
         lock.release()
-        for empty in folder / "checkpoint", *[folder] * created:
+        for empty in [*made, folder] if created else made:
             with suppress(OSError):
                 empty.rmdir()
 
@@ -243,8 +276,8 @@ def _make_folder(kind: str, out: str | Path | None) -> tuple[Path, bool]:
     return folder, True
 
 
-def _disk_is_full(folder: Path, error: OSError) -> str:
-    text = f"There is no room to write in {folder}: {error.strerror}. Free some space"
-    if not Identity.path(folder).exists():
+def _disk_is_full(run: NewRun, error: OSError) -> str:
+    text = f"There is no room to write in {run.folder}: {error.strerror}. Free some space"
+    if not (run.folder / run.subfolder / FILE).exists():
         return f"{text}, or choose another --out."
     return f"{text} or move the folder, and add --resume. The last checkpoint is whole."

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..evaluate.data import Tokenizer, load_tokenizer
 from ..evaluate.files import read_json
+from ..evaluate.ownership import complete_replacement
 from ..search_spaces import Architecture, InputError
 from ..search_spaces.patterns import NAMED
 from .config import Config
@@ -37,6 +38,7 @@ class Run:
     def open(cls, folder: str | Path, *kinds: str) -> "Run":
         """`kinds` are the commands whose runs will do."""
         folder = Path(folder)
+        complete_replacement(folder)
         if not (folder / "result.json").is_file():
             cause = "it has no result.json" if folder.is_dir() else "there is no such folder"
             if Identity.path(folder).exists():

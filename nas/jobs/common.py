@@ -33,7 +33,9 @@ def open_workspace(run: NewRun, config: Config, device: torch.device) -> Workspa
         require("tensorboard", "tensorboard", "The setting tensorboard")
     run.begin(config)
     live = run.kind != "compare" and not run.replaces
-    workspace = Workspace(run.folder, config.checkpoint.every, run.team, config.tensorboard, live)
+    workspace = Workspace(
+        run.folder, config.checkpoint.every, run.team, config.tensorboard, live, run.subfolder
+    )
     recipe = config.train.model_dump(include={"accumulation", "compile"})
     now = hardware(device) | {"ranks": run.team.size, "workers": config.workers} | recipe
     first = workspace.once("setup-machine", lambda: now)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ...evaluate.files import atomic
 from ...evaluate.footprint import Footprint, training_footprint
 from ...evaluate.progress import Bar
 from ...evaluate.scoring import sample_loss
@@ -133,8 +134,8 @@ class Searcher:
 
         def write_start(leg: Any) -> None:
             model, path = self.supernet.extract(paths[leg.entrant]), leg.start_file(self.workspace)
-            path.parent.mkdir(parents=True, exist_ok=True)
-            write_network(model, path, architecture=leg.architecture)
+            with atomic(path) as temporary:
+                write_network(model, temporary, architecture=leg.architecture)
 
         def train(running: list[Entrant], until: int) -> list[float | None]:
             return [result["loss"] for result in crew.run(legs(running, until), bar, write_start)]

@@ -93,14 +93,15 @@ class Leg(Assignment):
     until: int
 
     def start_file(self, workspace: Workspace) -> Path:
-        return workspace.path(f"{self.entrant}-start.safetensors")
+        """For the supernet's weights, which are about to be written."""
+        return workspace.claim(f"{self.entrant}-start.safetensors")
 
     def perform(self, shop: Shop, bar: Bar) -> Result:
-        config, start = shop.config, self.start_file(shop.workspace)
+        config, start = shop.config, shop.workspace.path(f"{self.entrant}-start.safetensors")
         fitted, held_out = shop.split(self.seed)
         batches = replace(fitted, recipe=self._recipe(config.train.phases[0]), seed=self.seed + 1)
         training = _Averaging(read_model(start).to(shop.device), batches)
-        start.unlink()
+        shop.workspace.remove(start)
         bar.skip(self.steps - self.until)  # The earlier rounds have been counted.
         try:
             shop.workspace.drive(self.entrant, training, bar, self.until)

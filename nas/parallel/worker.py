@@ -62,7 +62,10 @@ def _open_shop(setup: Message) -> Shop:
         split: np.memmap(path, dtype, "r") for split, (path, dtype) in setup["texts"].items()
     }
     workspace = Workspace(
-        Path(setup["folder"]), config.checkpoint.every, tensorboard=config.tensorboard
+        Path(setup["folder"]),
+        config.checkpoint.every,
+        tensorboard=config.tensorboard,
+        subfolder=setup["subfolder"],
     )
     task = TASKS[config.task].model_validate(setup["task"])
     return Shop(config, texts, task, pick_device(setup["device"]), workspace)

@@ -72,6 +72,7 @@ class Workers:
                     "task": shop.task.model_dump(mode="json"),
                     "device": device,
                     "folder": str(shop.workspace.folder),
+                    "subfolder": shop.workspace.subfolder,
                 }
             )
 
