@@ -2,11 +2,9 @@
 
 import hashlib
 import math
-import shutil
 import time
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -115,18 +113,14 @@ def prune(run: NewRun, name: str, family: Family, config: Config) -> Result:
     with torch.inference_mode():
         expected = student.head(student.hidden(sample, kept))
 
-    # The folder changes only when the new model is written and has been read back.
-    for killed in run.folder.glob(".model-*"):
-        shutil.rmtree(killed)
-    with TemporaryDirectory(prefix=".model-", dir=run.folder) as draft:
-        save_pruned(loading.cast(pruned, stored_dtype), tokenizer, Path(draft))
-        _check_saved(Path(draft), sample, expected)
-        Path(draft, "README.md").write_text(card.readme(result), encoding="utf-8")
-        files = sorted(Path(draft).iterdir())
-        run.publishing(config, metrics)
-        result["files"] = [file.replace(run.folder / file.name).name for file in files]
-    save_choice(run.folder, result, table)
-    write_pruning(run.folder, result, config, metrics, table)
+    draft = run.publishing(config, metrics)
+    others = set(draft.iterdir())
+    save_pruned(loading.cast(pruned, stored_dtype), tokenizer, draft)
+    _check_saved(draft, sample, expected)
+    (draft / "README.md").write_text(card.readme(result), encoding="utf-8")
+    result["files"] = sorted(file.name for file in set(draft.iterdir()) - others)
+    save_choice(draft, result, table)
+    write_pruning(draft, result, config, metrics, table)
     result |= {"seconds": time.perf_counter() - started} | provenance(run, config, device)
     return run.finish(result)
 
