@@ -1,4 +1,4 @@
-"""Progress bars on standard error. Library calls are silent outside `show_progress()`."""
+"""Progress bars and notes on standard error. All is silent outside `show_progress()`."""
 
 import time
 from collections.abc import Iterable, Iterator
@@ -18,7 +18,7 @@ _SECONDS_BETWEEN_LINES = 10
 
 @contextmanager
 def show_progress() -> Iterator[list[str]]:
-    """Show the progress of the work inside this block. Yields the warnings that have been shown."""
+    """Show the progress of the work inside this block. Yields the notes and warnings shown."""
     console, shown = Console(stderr=True, markup=False, highlight=False, emoji=False), list[str]()
     tokens = _console.set(None if launched_rank() else console), _shown.set(shown)
     try:
@@ -30,8 +30,27 @@ def show_progress() -> Iterator[list[str]]:
 
 def show_warning(text: str) -> None:
     """For a warning that should not wait for the result."""
-    if console := _console.get():
-        console.print(f"Warning: {text}", soft_wrap=True)
+    _show_once("Warning", text)
+
+
+def show_note(text: str) -> None:
+    """For what the user should know before the work, such as how the data is read."""
+    _show_once("Note", text)
+
+
+def is_showing() -> bool:
+    """Whether a note would be seen, and so is worth preparing."""
+    return _console.get() is not None
+
+
+def printable(text: str) -> str:
+    """With control characters escaped, so that a file's name or text cannot steer the terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def _show_once(kind: str, text: str) -> None:
+    if (console := _console.get()) and text not in _shown.get():
+        console.print(f"{kind}: {printable(text)}", soft_wrap=True)
         _shown.get().append(text)
 
 

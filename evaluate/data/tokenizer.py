@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import repeat
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from ..files import write_json
 from . import cache
 
 FILE = "vocabulary.json"
-VERSION = 1
+VERSION = 2  # Adds end_of_document. A tokenizer without one is still written as version 1.
 END_OF_LINE = "<eos>"
 UNKNOWN_WORD = "<unk>"
 UNKNOWN_CHARACTER = "\N{REPLACEMENT CHARACTER}"
@@ -27,12 +27,17 @@ Unit = Literal["byte", "character", "word"]
 
 
 class Tokenizer(ABC):
-    """Maps text to ids from 0 to `size` - 1. `unknown` is the id of all that it lacks, if any."""
+    """Maps text to ids from 0 to `size` - 1.
+
+    `unknown` is the id of all that it lacks, and `end_of_document` the id that follows each
+    document of a corpus. Either may be None.
+    """
 
     kind: str
     size: int
-    unit: ClassVar[Unit]
+    unit: Unit
     unknown: int | None = None
+    end_of_document: int | None = None
 
     @abstractmethod
     def encode(self, text: str) -> np.ndarray:
@@ -62,7 +67,8 @@ class Tokenizer(ABC):
 
     def save(self, folder: Path | str) -> None:
         """Write the file that `load_tokenizer(folder)` reads."""
-        write_json(Path(folder) / FILE, {"kind": self.kind, "state": self.state()}, VERSION)
+        version = 1 if self.end_of_document is None else VERSION
+        write_json(Path(folder) / FILE, self._stored(), version)
 
     def encode_corpus(self, chunks: Iterable[str], *, ends: bool) -> Iterator[np.ndarray]:
         """The ids of a stream of whole units; `ends` tells that it runs to the end of a file."""
@@ -71,7 +77,13 @@ class Tokenizer(ABC):
     @cached_property
     def fingerprint(self) -> str:
         """A hash that two tokenizers share only if they give the same ids."""
-        return cache.digest([self.kind, self.state()])
+        return cache.digest(list(self._stored().values()))
+
+    def _stored(self) -> dict[str, Any]:
+        content: dict[str, Any] = {"kind": self.kind, "state": self.state()}
+        if self.end_of_document is not None:
+            content["end_of_document"] = self.end_of_document
+        return content
 
     @abstractmethod
     def state(self) -> dict[str, Any]:

@@ -9,6 +9,7 @@ import numpy as np
 from ...search_spaces.errors import InputError, suggest
 from ..files import read_json
 from .bpe import learn_bpe
+from .documents import DocumentTokenizer
 from .downloads import HUB_PREFIX, download_tokenizer
 from .inputs import locate
 from .subwords import BpeTokenizer, SubwordTokenizer, read_subwords
@@ -77,7 +78,8 @@ def load_tokenizer(folder: Path | str) -> Tokenizer:
     path = Path(folder) / FILE
     content = read_json(path, VERSION)
     try:
-        return _KINDS[content["kind"]](**content["state"])
+        tokenizer, end = _KINDS[content["kind"]](**content["state"]), content.get("end_of_document")
+        return tokenizer if end is None else DocumentTokenizer(tokenizer, end)
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise InputError(
             f"{path} does not describe a tokenizer ({error!r}). Copy it again from its run."

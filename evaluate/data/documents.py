@@ -1,0 +1,75 @@
+"""The end-of-document token, for a tokenizer of any kind."""
+
+import json
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .tokenizer import Tokenizer
+
+# Stands for the token in the stream of text. No decoded text holds a lone surrogate.
+BOUNDARY = "\udfff"
+_SPELLING = "<|endoftext|>"
+# As GPT-2, Llama 3, DeepSeek, Gemma, Llama 2 and T5, and BERT spell it.
+_USUAL_NAMES = (
+    *(_SPELLING, "<|end_of_text|>", "<\uff5cend\u2581of\u2581sentence\uff5c>", "<eos>", "</s>"),
+    *("[EOS]", "<|im_end|>", "[SEP]"),
+)
+
+
+class DocumentTokenizer(Tokenizer):
+    """`inner` with an end-of-document token: one of its own ids, or the next after its last."""
+
+    def __init__(self, inner: Tokenizer, end: int) -> None:
+        if not isinstance(end, int) or not 0 <= end <= inner.size:
+            raise ValueError(f"end_of_document must be an id from 0 to {inner.size}")
+        self.inner, self.end_of_document = inner, end
+        self.kind, self.unit, self.unknown = inner.kind, inner.unit, inner.unknown
+        self.size = max(inner.size, end + 1)
+
+    def encode(self, text: str) -> np.ndarray:
+        return self.inner.encode(text)
+
+    def locate(self, text: str) -> tuple[np.ndarray, np.ndarray]:
+        return self.inner.locate(text)
+
+    def special(self, name: str) -> int | None:
+        return self.inner.special(name)
+
+    def encode_corpus(self, chunks: Iterable[str], *, ends: bool) -> Iterator[np.ndarray]:
+        end, rest = np.array([self.end_of_document]), ""
+        for chunk in chunks:
+            *documents, rest = chunk.split(BOUNDARY)
+            arrays = []
+            for document in documents:
+                if document:
+                    arrays += self.inner.encode_corpus([document], ends=True)
+                arrays.append(end)
+            arrays += self.inner.encode_corpus([rest], ends=False)
+            yield np.concatenate(arrays)
+        if ends and rest and not rest.endswith("\n"):  # What `inner` adds to an unended line.
+            yield from self.inner.encode_corpus([""], ends=True)
+
+    def state(self) -> dict[str, Any]:
+        return self.inner.state()
+
+    def _decode(self, ids: list[int]) -> str:
+        runs = groupby(ids, key=lambda number: number == self.inner.size)
+        return "".join(
+            _SPELLING * len(list(run)) if added else self.inner.decode(list(run))
+            for added, run in runs
+        )
+
+
+def own_end(tokenizer: Tokenizer, folder: Path | None = None) -> int | None:
+    """The id of the `eos_token` in the folder's tokenizer_config.json, or else of a usual name."""
+    names = list(_USUAL_NAMES)
+    if folder:
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            stated = json.loads((folder / "tokenizer_config.json").read_bytes())["eos_token"]
+            names.insert(0, str(stated["content"] if isinstance(stated, dict) else stated))
+    return next((found for name in names if (found := tokenizer.special(name)) is not None), None)
