@@ -1,8 +1,10 @@
 PYTHON ?= python3
+DEVICE ?= cuda
+RESULTS ?= runs/gpu-check.json
 BIN := .venv/bin
 PACKAGES := search_spaces supernet evaluate nas experiments
 
-.PHONY: setup demo test lint
+.PHONY: setup demo test test-slow gpu-check lint
 
 setup: .venv/.installed
 
@@ -15,7 +17,20 @@ demo: setup
 	$(BIN)/python -m parsearch.experiments.demo
 
 test: setup
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m 'not slow'
+
+test-slow: setup
+	$(BIN)/pytest -m slow
+
+# With PYTHON=..., nothing is built or fetched: that Python must have parsearch and its tests' needs.
+ifeq ($(origin PYTHON),file)
+gpu-check: setup
+gpu-check: CHECK_PYTHON := $(BIN)/python
+else
+gpu-check: CHECK_PYTHON := $(PYTHON)
+endif
+gpu-check:
+	$(CHECK_PYTHON) -m parsearch.experiments.gpu_check --device $(DEVICE) --out "$(RESULTS)" $(STEPS)
 
 # mypy finds a package by its folder's name, so it reads the checkout through a link.
 lint: setup
