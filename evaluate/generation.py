@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .streams import Stream
 
-_PROMPT_SEGMENT = 256
+PROMPT_SEGMENT = 256
 
 
 def next_token_probabilities(
@@ -35,7 +35,7 @@ def continue_tokens(
     """The tokens that follow `prompt` (n,), without end."""
     generator = torch.Generator().manual_seed(seed)
     while True:
-        *earlier, last = prompt[None].split(_PROMPT_SEGMENT, 1)
+        *earlier, last = prompt[None].split(PROMPT_SEGMENT, 1)
         for segment in earlier:
             stream.hidden(segment)
         scores = stream.next_token(last)[0].cpu()

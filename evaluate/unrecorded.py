@@ -63,7 +63,13 @@ def _results(folder: Path, result: dict[str, Any]) -> set[str]:
     for table in "analysis/entropy", "analysis/divergence":
         if _read(folder / f"{table}.csv", 100).startswith(ANALYSIS_HEADER):
             names |= {f"{table}.csv", f"{table}.png"}
-    return names
+    return {name for name in names if _looks_right(folder / name)}
+
+
+def _looks_right(path: Path) -> bool:
+    """People delete what is only for looking at, and may then use its name."""
+    mark = {".png": b"Matplotlib", ".html": b"<title>parsearch: "}.get(path.suffix)
+    return mark is None or mark in _read(path, 1000)
 
 
 def _work_in_progress(folder: Path) -> set[str]:

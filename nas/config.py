@@ -2,9 +2,9 @@
 
 import re
 from collections.abc import Iterable
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, PlainValidator, field_validator, model_validator
 
 from ..evaluate.config import (
     CheckpointConfig,
@@ -28,6 +28,18 @@ _HEADS = {"classify": "label", "span": "span"}
 _SHORTEST_ROW = 5  # of an encoder: three marks and two tokens
 
 
+def module_names(given: Any) -> Any:
+    """The setting `plugins` as a list. It may be one text, with commas or spaces."""
+    return given.replace(",", " ").split() if isinstance(given, str) else given or ()
+
+
+def _keep_name(name: Any) -> str:
+    """pydantic's own check would turn a `StoredName` into a plain, trusted one."""
+    if not isinstance(name, str):
+        raise ValueError("give the names of modules")
+    return name
+
+
 class PruneConfig(Settings):
     """For pretrained models. The budget and its metric are `search.budget` and `search.cost`."""
 
@@ -44,7 +56,7 @@ class PruneConfig(Settings):
 class Config(Settings):
     task: Literal["lm", "mlm", "mpnet", "classify", "span"] = "lm"
     pretrained: str | None = None  # a run or a Hugging Face BERT, for the last two tasks
-    plugins: tuple[str, ...] = ()  # modules that register blocks
+    plugins: tuple[Annotated[str, PlainValidator(_keep_name)], ...] = ()  # modules with blocks
     seed: int = Field(default=0, ge=0, lt=2**32)
     device: str = "auto"
     workers: int | None = Field(default=None, ge=1, le=1024)  # trainings side by side
@@ -92,10 +104,10 @@ class Config(Settings):
         """Before anything else, because other settings may name their blocks."""
         if not isinstance(values, dict):
             return values
-        names = values.get("plugins") or ()
-        names = names.replace(",", " ").split() if isinstance(names, str) else names
-        if isinstance(names, list | tuple):
-            load_modules(map(str, names))
+        names = module_names(values.get("plugins"))
+        if not isinstance(names, list | tuple):
+            raise ValueError("plugins: give a list of the names of modules")
+        load_modules(name for name in names if isinstance(name, str))
         return values | {"plugins": names}
 
     @field_validator("device")

@@ -10,7 +10,7 @@ from ..evaluate.ownership import complete_replacement
 from ..search_spaces import InputError
 from ..search_spaces.settings import Settings
 from .config import Config
-from .loading import ConfigSource, flatten, load_config
+from .loading import ConfigSource, as_stored, flatten, load_config
 
 FORMAT_VERSION = 1
 FILE = "run.json"
@@ -68,11 +68,14 @@ class Identity(Settings):
     def write(self, path: Path) -> None:
         write_json(path, self.model_dump(), FORMAT_VERSION)
 
+    def settings(self, folder: Path) -> Config:
+        """Those that were added since the run began have their defaults."""
+        return load_config(Config(), as_stored(self.config, folder))
+
     def require_same(self, now: "Identity", folder: Path) -> None:
         if now.kind != self.kind:
             raise InputError(f"{folder} holds a run of '{self.kind}', not of '{now.kind}'.")
-        # Loaded again, so that settings added since the run began have their defaults.
-        then = flatten(load_config(Config(), self.config).model_dump(mode="json")) | self.arguments
+        then = flatten(self.settings(folder).model_dump(mode="json")) | self.arguments
         given = flatten(now.config) | now.arguments
         changed = [
             split
@@ -107,4 +110,4 @@ def config_to_resume(config: ConfigSource, out: str | Path | None, resume: bool)
     complete_replacement(Path(out))
     if not Identity.path(Path(out)).exists():
         return None
-    return load_config(Config(), Identity.read(Path(out)).config)
+    return Identity.read(Path(out)).settings(Path(out))

@@ -11,7 +11,9 @@ from ..evaluate.config import TrainConfig
 from ..evaluate.files import require_version, write_text
 from ..evaluate.ownership import complete_replacement
 from ..search_spaces.errors import InputError, suggest
-from .config import Config
+from ..search_spaces.plugins import StoredName, looks_like_a_run
+from .config import Config, module_names
+from .yaml_limits import read_yaml
 
 FORMAT_VERSION = 1
 PRESETS = Path(__file__).parents[1] / "experiments" / "configs"
@@ -37,7 +39,17 @@ def load_config(source: ConfigSource = None, overrides: Overrides = None) -> Con
 
 def read_settings(source: ConfigSource) -> dict[str, Any]:
     """What `source` states, by dotted key, unchecked."""
-    return flatten(source.model_dump()) if isinstance(source, Config) else _read(source or "tiny")
+    if isinstance(source, Config):
+        return flatten(source.model_dump()) | {"plugins": source.plugins}
+    return _read(source or "tiny")
+
+
+def as_stored(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    """Settings from the run in `folder`, whose `plugins` are then not imported unasked."""
+    names = module_names(values.get("plugins"))
+    if isinstance(names, list | tuple) and all(isinstance(name, str) for name in names):
+        return {**values, "plugins": [StoredName.of(name, folder) for name in names]}
+    raise InputError(f"The plugins of the run in {folder} are not a list of names.")
 
 
 def save_config(config: Config, path: Path) -> None:
@@ -49,7 +61,7 @@ def _read(source: str | Path) -> dict[str, Any]:
     """The settings of a preset or a file, by dotted key, with those of the preset it names."""
     presets = {path.stem: path for path in sorted(PRESETS.glob("*.yaml"))}
     path = presets.get(str(source), Path(source))
-    if path.is_dir():
+    if is_folder := path.is_dir():
         complete_replacement(path)
         path /= "config.yaml"
     if not path.is_file():
@@ -57,6 +69,8 @@ def _read(source: str | Path) -> dict[str, Any]:
             f"'{path}' is neither a preset nor a file. {suggest(str(source), presets)}"
         )
     values = _parse(path)
+    if is_folder or (path.name == "config.yaml" and looks_like_a_run(path.parent)):
+        values = as_stored(values, path.parent)
     require_version(values.pop("format_version", FORMAT_VERSION), FORMAT_VERSION, path)
     if "preset" not in values:
         return flatten(values)
@@ -65,24 +79,13 @@ def _read(source: str | Path) -> dict[str, Any]:
     return _read(parent) | flatten(values)
 
 
-class _Loader(yaml.SafeLoader):
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if not isinstance(key, yaml.ScalarNode) or key.value in seen:
-                problem = "found a key that is given twice, or is not a name"
-                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
-            seen.add(key.value)
-        return super().construct_mapping(node, deep)
-
-
 def _parse(path: Path) -> dict[str, Any]:
     if path.stat().st_size > _MOST_BYTES:
         raise InputError(f"{path} is too large for a config: the limit is 1 MB.")
     try:
         with path.open("rb") as file:
-            values = yaml.load(file, _Loader)
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
+            values = read_yaml(file)
+    except ValueError as error:
         raise InputError(f"{path} is not valid YAML: {error}") from None
     if not isinstance(values, dict | None):
         raise InputError(f"{path} must hold settings by name, as in 'train: {{steps: 500}}'.")

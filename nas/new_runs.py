@@ -25,6 +25,7 @@ from .config import Config
 from .identity import CHECKPOINT, FILE, REPLACEMENT, Identity
 from .loading import save_config
 from .outputs import input_files, is_among
+from .results import require_whole
 from .runs import FORMAT_VERSION, Result, Run
 
 _LIVE = "config.yaml", "metrics.jsonl"  # written from the start, unless another run's are there
@@ -61,7 +62,9 @@ class NewRun:
         stored.require_same(self.identity, self.folder)
         if not stored.finished:
             return None
-        return Run.open(self.folder, self.kind).result | {"out": str(self.folder)}
+        result = Run.open(self.folder, self.kind).result
+        require_whole(result, self.folder / "result.json")
+        return result | {"out": str(self.folder)}
 
     def begin(self, config: Config) -> None:
         """The first change to the folder. From here on the run can be resumed."""

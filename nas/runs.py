@@ -1,9 +1,6 @@
 """Run folders. `result.json` is written last, so a folder that has one is complete."""
 
 import json
-import os
-from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,10 +9,10 @@ from ..evaluate.data import Tokenizer, load_tokenizer
 from ..evaluate.files import read_json
 from ..evaluate.ownership import complete_replacement
 from ..search_spaces import Architecture, InputError
-from ..search_spaces.patterns import NAMED
 from .config import Config
 from .identity import Identity
-from .loading import ConfigSource, Overrides, load_config
+from .loading import Overrides, load_config
+from .results import check_log, check_result
 
 if TYPE_CHECKING:
     from ..supernet import Model
@@ -24,7 +21,6 @@ FORMAT_VERSION = 1
 TRAINED = "train", "import", "finetune"  # the kinds of run that hold a model
 
 Result = dict[str, Any]
-Given = Architecture | str | Path  # an architecture, its string, or a run folder
 
 
 @dataclass(frozen=True)
@@ -50,19 +46,28 @@ class Run:
                 f"{folder} is a run of '{result.get('kind')}', and this needs one of "
                 f"{' or '.join(map(repr, kinds))}."
             )
+        check_result(result, folder / "result.json")
         return cls(folder, result)
 
     def metrics(self) -> list[dict[str, Any]]:
         path = self.folder / "metrics.jsonl"
         try:
-            return [json.loads(line) for line in path.read_bytes().splitlines() if line.strip()]
-        except (OSError, ValueError) as error:
+            log = [json.loads(line) for line in path.read_bytes().splitlines() if line.strip()]
+        except (OSError, ValueError, RecursionError) as error:
             raise InputError(f"Cannot read {path}: {error}.") from None
+        check_log(log, self.result, path)
+        return log
+
+    def config(self) -> Config:
+        """For using the run. A trained model needs no plug-in that only its search had."""
+        if self.result["kind"] not in TRAINED:
+            return run_config(self.folder)
+        return run_config(self.folder, {"search.blocks": "sfi", "search.within": None})
 
     def model(self) -> "Model":
         from ..supernet.storage import read_model  # This loads PyTorch.
 
-        run_config(self.folder)  # It may bring blocks.
+        self.config()  # It may bring blocks.
         model = read_model(self.folder / "model.safetensors")
         if model.architecture != Architecture(self.result["architecture"]):
             raise InputError(
@@ -80,7 +85,7 @@ def load_model(run: str | Path) -> tuple["Model", Tokenizer]:
 
 def model_config(run: Run, overrides: Overrides) -> Config:
     """The settings of a trained model, with overrides that do not contradict it."""
-    own = run_config(run.folder)
+    own = run.config()
     settings = load_config(own, overrides)
     for name, value in settings.model:
         if value != (stored := getattr(own.model, name)):
@@ -91,39 +96,9 @@ def model_config(run: Run, overrides: Overrides) -> Config:
     return settings
 
 
-def resolve(
-    given: Given | Iterable[Given], config: ConfigSource, overrides: Overrides
-) -> tuple[list[Architecture], Config, Run | None]:
-    """Strings and run folders as architectures. The first run's config is the default one."""
-    strings, runs = [], []
-    for item in [given] if isinstance(given, Given) else given:
-        if isinstance(item, Architecture) or not _names_a_run(item):
-            strings.append(NAMED.get(str(item).lower(), str(item)))
-        else:
-            runs.append(Run.open(item, "search", *TRAINED))
-            strings.append(runs[-1].result["architecture"])
-    if not strings:
-        raise InputError("Give at least one architecture, such as '(sf)x6'.")
-    own = [run_config(run.folder) for run in runs]  # Each config may bring blocks.
-    settings = load_config(own[0] if own and config is None else config, overrides)
-    plugins = dict.fromkeys(name for each in (settings, *own) for name in each.plugins)
-    settings = settings.model_copy(update={"plugins": tuple(plugins)})
-    architectures = list(map(Architecture, strings))
-    settings.require_fit(spec for architecture in architectures for spec in architecture)
-    return architectures, settings, runs[0] if runs else None
-
-
-def run_config(folder: str | Path) -> Config:
+def run_config(folder: str | Path, overrides: Overrides = None) -> Config:
     """A run's settings, but not its device, which this machine may lack."""
-    return load_config(Path(folder), {"device": "auto"})
-
-
-def _names_a_run(item: str | Path) -> bool:
-    if isinstance(item, Path) or "/" in item or os.sep in item:
-        return True
-    with suppress(OSError, ValueError):  # A long string is no file name.
-        return (Path(item) / "result.json").is_file()
-    return False
+    return load_config(Path(folder), {"device": "auto", **(overrides or {})})
 
 
 def require_picture_format(path: Path) -> None:

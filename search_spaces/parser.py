@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from .errors import InputError, suggest
 from .kinds import KINDS
-from .plugins import find_kind
+from .plugins import find_kind, refusals
 from .spec import BlockSpec
 
 MAX_BLOCKS = 1024
@@ -94,10 +94,8 @@ class _Parser:
         letter = self.peek()
         if find_kind(letter) is None:
             usual = ", ".join(f"{key} ({KINDS[key].name})" for key in "sfir")
-            self.fail(
-                f"{self.text[self.at]!r} is not a block. The usual ones are {usual}; "
-                "'parsearch blocks' lists all."
-            )
+            hints = refusals() or [f"The usual ones are {usual}; 'parsearch blocks' lists all."]
+            self.fail(f"{self.text[self.at]!r} is not a block. {' '.join(hints)}")
         self.at += 1
         return self.options(letter) if self.peek() == "[" else BlockSpec(letter)
 

@@ -1,11 +1,13 @@
 """Finds the blocks that are not declared in `kinds`: the heavier built-in ones, and users' own."""
 
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
 from importlib.metadata import entry_points
 from importlib.util import find_spec
+from itertools import accumulate
 from pathlib import Path
 
 from .errors import InputError
@@ -14,7 +16,22 @@ from .kinds import KINDS, Kind
 GROUP = "parsearch.blocks"  # of the entry points
 LETTERS = "abehklmptwy"  # of the blocks that declare themselves in `blocks/`
 
+
+class StoredName(str):
+    """A module that a stored run names. Its author may be anyone, so it is imported on need."""
+
+    folder: Path
+
+    @classmethod
+    def of(cls, name: str, folder: Path) -> "StoredName":
+        stored = cls(name)
+        stored.folder = folder.resolve()
+        return stored
+
+
 _found_anywhere: set[str] = {*KINDS, *LETTERS}
+_waiting: list[StoredName] = []  # those of the latest config
+_refusals: list[str] = []  # why some of them were not imported
 
 
 def find_kind(letter: str) -> type[Kind] | None:
@@ -22,7 +39,17 @@ def find_kind(letter: str) -> type[Kind] | None:
         import_module(".blocks", __package__)  # This loads PyTorch.
     elif letter not in KINDS:
         _load_entry_points()
+    while letter not in KINDS and "a" <= letter <= "z" and _waiting:
+        try:
+            _load_stored(_waiting.pop(0), letter)
+        except InputError as error:
+            _refusals.append(str(error))
     return KINDS.get(letter)
+
+
+def refusals() -> list[str]:
+    """Why a block of a stored run may be missing."""
+    return list(_refusals)
 
 
 def all_kinds() -> dict[str, type[Kind]]:
@@ -37,18 +64,72 @@ def found_anywhere(letter: str) -> bool:
 
 
 def load_modules(names: Iterable[str]) -> None:
-    """Each is installed, or a file NAME.py in the working directory, unless that is a run's."""
+    """Import a config's modules. Those that a stored run names wait for an unknown letter."""
+    _waiting.clear()
+    _refusals.clear()
     for name in names:
-        if not all(part.isidentifier() and not part.startswith("__") for part in name.split(".")):
-            raise InputError(f"'{name}' is not a module's name. For my_blocks.py, give my_blocks.")
-        local = Path(f"{name}.py").is_file() and not Path("result.json").exists()
-        folders = [str(Path.cwd())] * (local and "." not in name and not find_spec(name))
-        sys.path.extend(folders)
-        try:
-            _load(name, lambda name=name: import_module(name))  # type: ignore[misc]
-        finally:
-            for folder in folders:
-                sys.path.remove(folder)
+        if isinstance(name, StoredName):
+            _waiting.append(name)
+        else:
+            with _findable(name):
+                _load(name, lambda name=name: import_module(name))  # type: ignore[misc]
+
+
+@contextmanager
+def _findable(name: str) -> Iterator[None]:
+    """A module is installed, or a file NAME.py in the working directory, unless that is a run's."""
+    if not all(part.isidentifier() and not part.startswith("__") for part in name.split(".")):
+        raise InputError(f"'{name}' is not a module's name. For my_blocks.py, give my_blocks.")
+    local = Path(f"{name}.py").is_file() and not Path("result.json").exists()
+    if not local or "." in name or find_spec(name):
+        yield
+        return
+    sys.path.append(folder := str(Path.cwd()))
+    try:
+        yield
+    finally:
+        sys.path.remove(folder)
+
+
+def _load_stored(name: StoredName, letter: str) -> None:
+    if name in sys.modules or name.partition(".")[0] in sys.stdlib_module_names:
+        return
+
+    def load() -> None:
+        # Finding a module imports its package, so the packages are checked first.
+        for module in accumulate(name.split("."), "{}.{}".format):
+            if (spec := find_spec(module)) is None:
+                raise ModuleNotFoundError("it is neither installed nor in the working directory")
+            if spec.origin and _lies_in_a_run(Path(spec.origin), name.folder):
+                raise ImportError(
+                    f"{spec.origin} lies in a run folder, from which no code is run. If you trust "
+                    "it, move it out of there"
+                )
+            if spec.origin and module not in sys.modules:
+                note = f"Note: Importing {spec.origin}, which {name.folder} names, for '{letter}'."
+                print(note, file=sys.stderr)
+        import_module(name)
+
+    with _findable(name):
+        _load(name, load)
+
+
+def _lies_in_a_run(file: Path, run: Path) -> bool:
+    for folder in {*file.parent.resolve().parents, file.parent.resolve(), *file.resolve().parents}:
+        # A project may hold both a run and the virtual environment that is running this.
+        prefix = Path(sys.prefix).resolve()
+        if prefix.is_relative_to(folder) and file.resolve().is_relative_to(prefix):
+            continue
+        if folder == run or looks_like_a_run(folder):
+            return True
+    return False
+
+
+def looks_like_a_run(folder: Path) -> bool:
+    """By the names alone, as the content is whatever its author likes."""
+    if (folder / "checkpoint" / "run.json").exists():
+        return True
+    return (folder / "result.json").exists() and (folder / "config.yaml").exists()
 
 
 @cache

@@ -1,5 +1,8 @@
 """The `parsearch` command. Each module calls the functions of its namesake in `commands`."""
 
+from importlib.metadata import version
+from typing import Annotated
+
 import typer
 
 from . import encoders, exporting, inspection, models, pruning, training
@@ -13,6 +16,22 @@ app = typer.Typer(
 )
 for group in training, exporting, models, encoders, pruning, inspection:
     app.add_typer(group.app)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"parsearch {version('parsearch')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version."),
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

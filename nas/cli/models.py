@@ -51,6 +51,7 @@ def generate(
     temperature: Annotated[float, Option(help="0 always takes the likeliest token.")] = 1.0,
     top_k: Annotated[int | None, Option(help="Draw from the k likeliest tokens.")] = None,
     top_p: Annotated[float, Option(help="Draw from the fewest tokens with this mass.")] = 1.0,
+    stop: Annotated[bool, Option(help="End at the model's end-of-document token.")] = True,
     sets: Sets = None,
     seed: Seed = None,
     device: Device = None,
@@ -61,7 +62,14 @@ def generate(
     given = overrides(sets, seed=seed, device=device, precision=precision)
     answer(
         lambda: nas.generate(
-            run, prompt, given, tokens=tokens, temperature=temperature, top_k=top_k, top_p=top_p
+            run,
+            prompt,
+            given,
+            tokens=tokens,
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            stop=stop,
         ),
         printing.text,
         as_json,

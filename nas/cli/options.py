@@ -4,8 +4,9 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-import yaml
 from typer import Argument, Option
+
+from ..yaml_limits import read_yaml
 
 _ARCH = "An architecture string such as '(sfff)x6(f)x8', a name such as par-bert, or a run folder."
 
@@ -72,7 +73,7 @@ def overrides(sets: list[str] | None, **flags: Any) -> dict[str, Any]:
             raise typer.BadParameter(f"write KEY=VALUE, not '{pair}'.", param_hint="--set")
         try:
             structured = text in ("", "null") or text[0] in "[{"
-            values[key] = yaml.safe_load(text) if structured else text
-        except (yaml.YAMLError, RecursionError):
+            values[key] = read_yaml(text) if structured else text
+        except ValueError:
             raise typer.BadParameter(f"{key} has a malformed list.", param_hint="--set") from None
     return values | {_KEYS.get(name, name): v for name, v in flags.items() if v is not None}

@@ -13,6 +13,7 @@ from ..config import Config
 from ..identity import config_to_resume
 from ..loading import ConfigSource, Overrides, flatten, load_config
 from ..new_runs import new_run
+from ..outputs import input_files, require_output
 from ..reporting.predictions import require_format
 from ..runs import TRAINED, Result, Run, model_config, run_config
 from ..tuning import Tuning
@@ -41,7 +42,7 @@ def finetune(
                     f"{run} has no weights to tune. First run 'parsearch train {run}'."
                 )
             config = config or searched
-            origin = {"pretrained": searched.pretrained, "finetune.keep": found["kept"]}
+            origin = {"pretrained": searched.pretrained, "finetune.keep": _kept(found, run)}
     tuning = Tuning.open(config, origin | flatten(overrides or {}))
     settings, start = tuning.config, tuning.start
     if out is not None and Path(out).resolve() in (Path(start.name), Path(run).resolve()):
@@ -73,14 +74,13 @@ def predict(
         raise InputError("Give either texts (--text, or --question and --context) or --data.")
     if out is not None:
         require_format(Path(out))
+        require_output(Path(out), input_files(settings) + input_files(opened.config()))
     notes: list[str] = []
     if texts:
         rows = [texts] if isinstance(texts, str) else texts
         examples = [_example(settings.task, k, row) for k, row in enumerate(rows, 1)]
     else:
         reader = Reader(settings.task, settings.data, settings.finetune)
-        if out is not None and Path(out).resolve() in (f.path for f in reader.source.all_files):
-            raise InputError(f"{out} holds the texts. Choose another --out.")
         found = reader.split("test" if "test" in reader.source.files else "all", labelled=False)
         [examples], notes = found.splits.values(), found.notes
     from ..jobs import finetuning
@@ -99,6 +99,12 @@ def scored_examples(run: Run, config: Config, given: Overrides, split: str | Non
     return reader.split(
         split or ("all" if other and "valid" not in reader.source.files else "valid")
     )
+
+
+def _kept(result: Result, run: str | Path) -> str:
+    if not isinstance(result.get("kept"), str):
+        raise InputError(f"{Path(run, 'result.json')} is damaged: it has no 'kept'.")
+    return result["kept"]
 
 
 def _example(task: str, number: int, row: str | Sequence[str]) -> Any:

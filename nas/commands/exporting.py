@@ -15,7 +15,8 @@ from ..budgeting.budgets import budget_limit, price, search_space
 from ..budgeting.costs import CostTable
 from ..config import Config
 from ..loading import load_config
-from ..runs import TRAINED, Result, Run, require_picture_format, run_config
+from ..outputs import input_files, is_marked, require_output
+from ..runs import TRAINED, Result, Run, require_picture_format
 
 _FORMATS = ("string", "json", "yaml", "x-transformers", "onnx")
 _MOST_SAMPLES = 100_000
@@ -43,11 +44,13 @@ def export(
         raise InputError(f"The format {format} holds one architecture, so it takes no --samples.")
     asks_search = budget is not None or samples
     found = Run.open(run, "search", *(() if asks_search else TRAINED))
-    config, searched = run_config(found.folder), found.result["kind"] == "search"
+    config, searched = found.config(), found.result["kind"] == "search"
     if format == "onnx":
         if searched:
             raise InputError(f"ONNX needs a trained model. First run 'parsearch train {run}'.")
-        return _export_onnx(found, config, Path(out or found.folder / "model.onnx"))
+        return _export_onnx(found, config, out)
+    if out is not None:
+        require_output(Path(out), input_files(config))
     architecture = Architecture(found.result["architecture"])
     result, warnings = _name(architecture), list[str]()
     if searched:
@@ -78,9 +81,14 @@ def _name(architecture: Architecture) -> Result:
     return {"architecture": str(architecture), "blocks": blocks, "cost": None}
 
 
-def _export_onnx(found: Run, config: Config, path: Path) -> Result:
+def _export_onnx(found: Run, config: Config, out: str | Path | None) -> Result:
+    path = Path(out or found.folder / "model.onnx")
     if path.suffix.lower() != ".onnx":
         raise InputError(f"Cannot write ONNX to {path}: its name must end in .onnx.")
+    inputs = input_files(config)
+    require_output(path, inputs, named=out is not None)
+    # Large weights go into a second file, which is ours if the graph beside it is.
+    require_output(path.with_name(f"{path.name}.data"), inputs, named=is_marked(path))
     for spec in Architecture(found.result["architecture"]):
         if not spec.kind.exportable(config.model):
             raise InputError(
@@ -102,6 +110,13 @@ def _solve(
     if budget is not None:
         settings = load_config(config, {"search.budget": budget}).search
     table, logits = CostTable.load(found.folder / "costs.json"), np.array(found.result["logits"])
+    blocks = [candidate["block"] for candidate in found.result["candidates"]]
+    if (len(logits), blocks) != (searched.slots, list(map(str, searched.candidates))):
+        raise InputError(
+            f"{found.folder} searched {len(logits)} slots with the blocks {''.join(blocks)}, but "
+            f"its config.yaml has search.slots={searched.slots} and search.blocks="
+            f"{searched.blocks}. Put those back."
+        )
     space, warnings = search_space(table, settings), []
     architecture = Architecture(found.result["architecture"])
     path = found.result["path"]
@@ -136,9 +151,13 @@ def plot(run: str | Path, *, out: str | Path | None = None) -> Result:
     from ..reporting.drawing import save  # matplotlib takes a second to load.
     from ..reporting.search_figures import pruning_figures, search_figures
 
-    draw, files = search_figures if found.result["kind"] == "search" else pruning_figures, []
-    for name, figure in draw(found.result, found.metrics()).items():
+    draw = search_figures if found.result["kind"] == "search" else pruning_figures
+    figures, files = draw(found.result, found.metrics()), {}
+    for name in figures:
         stem = name if out is None else f"{first.stem}-{name}"
-        files.append(first if name == "heatmap" else first.with_stem(stem))
-        save(figure, files[-1])
-    return {"files": [str(file) for file in files]}
+        files[name] = first if name == "heatmap" else first.with_stem(stem)
+        named = out is not None and name == "heatmap"
+        require_output(files[name], [], named=named, renews=[found.folder / f"{name}.png"])
+    for name, figure in figures.items():
+        save(figure, files[name])
+    return {"files": [str(file) for file in files.values()]}

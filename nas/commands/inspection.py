@@ -12,8 +12,10 @@ from ...search_spaces import InputError
 from ...search_spaces.parser import parse_blocks
 from ...search_spaces.plugins import all_kinds
 from ..config import Config
+from ..designs import Given, resolve
 from ..loading import ConfigSource, Overrides, load_config
-from ..runs import Given, Result, require_picture_format, resolve
+from ..outputs import input_files, require_output
+from ..runs import Result, require_picture_format
 from .training import vocabulary_of
 
 _MOST_POINTS = 64
@@ -66,7 +68,8 @@ def show(
     overrides: Overrides = None,
 ) -> Result:
     """The canonical string and the size. No weights are allocated."""
-    [found], settings, _ = resolve(architecture, config, overrides)
+    given = resolve(architecture, config, overrides)
+    [found], settings = given.architectures, given.config
     vocabulary = _vocabulary(settings, overrides)
     from ...evaluate.sizes import measure_size
 
@@ -100,21 +103,23 @@ def profile(
     `batch_sizes` and `contexts` (lengths of the memory, or of an encoder's rows) add a sweep,
     which `out` draws.
     """
-    found, settings, _ = resolve(architectures, config, overrides)
+    given = resolve(architectures, config, overrides, own_models=config is None)
+    settings = given.config
     lengths, plot = settings.profile_lengths, None if out is None else Path(out)
     if not cache and settings.eval.precision == "int8":
         raise InputError("--no-cache is the published way, which has no int8. Leave one out.")
-    model = settings.model
-    if model.encoder and not cache:
+    if settings.model.encoder and not cache:
         raise InputError("An encoder has no cache: leave --no-cache out.")
     if plot:
         require_picture_format(plot)
+        require_output(plot, input_files(settings, config))
     usual = lengths.memory or lengths.segment
     if plot and not (batch_sizes or contexts):
         batch_sizes, contexts = [1, 4, 16], [max(1, usual // 4), usual, 4 * usual]
-    bounded = model.positions == "learned" or any(s.kind.bounded for each in found for s in each)
-    if bounded and max(contexts, default=0) > model.max_length:
-        raise InputError(f"model.max_length is {model.max_length}: give --contexts up to that.")
+    for architecture, model in given.designs:
+        bounded = model.positions == "learned" or any(spec.kind.bounded for spec in architecture)
+        if bounded and max(contexts, default=0) > model.max_length:
+            raise InputError(f"model.max_length is {model.max_length}: give --contexts up to that.")
     if batch_sizes or contexts:
         batch_sizes = sorted(set(batch_sizes)) or [lengths.batch_size]
         contexts = sorted(set(contexts)) or [usual]
@@ -122,10 +127,11 @@ def profile(
             raise InputError(
                 f"Batch sizes and contexts must be 1 or more, and {_MOST_POINTS} pairs at most."
             )
-    vocabulary = _vocabulary(settings, overrides)
+    if _needs_data(settings, overrides) or not all(d.model.vocabulary for d in given.designs):
+        given = given.on_vocabulary(_vocabulary(settings, overrides))
     from ..jobs import profiling
 
-    return profiling.profile(found, settings, vocabulary, cache, batch_sizes, contexts, plot)
+    return profiling.profile(given, cache, batch_sizes, contexts, plot)
 
 
 def measure_costs(
@@ -136,9 +142,10 @@ def measure_costs(
     overwrite: bool = False,
 ) -> Result:
     """Write the cost table of this machine, for a search on this or another one."""
+    settings = load_config(config, overrides)
+    require_output(Path(out), input_files(settings, config))
     if Path(out).exists() and not overwrite:
         raise InputError(f"{out} exists already. Choose another --out, or add --overwrite.")
-    settings = load_config(config, overrides)
     vocabulary = _vocabulary(settings, overrides)
     from ...evaluate.machine import hardware, pick_device
     from ..budgeting.pricing import make_table, table_warnings
@@ -162,8 +169,12 @@ def prepare_data(
 
 def _vocabulary(config: Config, overrides: Overrides) -> int:
     """The size that the config states, unless other data is asked for."""
-    keys = overrides or {}
-    other_data = "model.vocabulary" not in keys and any(key.startswith("data") for key in keys)
-    if config.model.vocabulary and not other_data:
+    if config.model.vocabulary and not _needs_data(config, overrides):
         return config.model.vocabulary
     return vocabulary_of(config, load_corpus(config.data))
+
+
+def _needs_data(config: Config, overrides: Overrides) -> bool:
+    keys = overrides or {}
+    other_data = "model.vocabulary" not in keys and any(key.startswith("data") for key in keys)
+    return other_data or not config.model.vocabulary

@@ -1,22 +1,27 @@
 """Commands on one model: eval, analyze, generate and import."""
 
 import math
+from itertools import islice, takewhile
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ...evaluate.data import load_corpus, load_tokenizer
+from ...evaluate.ownership import RECORD, claim, owned_files, require_free
 from ...evaluate.tasks import DOWNSTREAM
 from ...search_spaces import InputError
 from ..config import Config
 from ..loading import ConfigSource, Overrides, flatten, load_config
 from ..new_runs import new_run
+from ..outputs import input_files, require_output
 from ..runs import TRAINED, Result, Run, model_config
 from ..starting import Start
 from .encoders import scored_examples
 
 _MOST_ANALYZED = 2**20
+_ANALYSIS = "entropy.png", "entropy.csv", "divergence.png", "divergence.csv"
+_MOST_GENERATED = 1_000_000
 _FILE_ENDINGS = ".pt", ".pth", ".bin", ".ckpt", ".safetensors"
 
 
@@ -55,6 +60,10 @@ def analyze(
         raise InputError(f"Ask for 1 to {_MOST_ANALYZED:,} tokens.")
     opened = Run.open(run, *TRAINED)
     settings = model_config(opened, overrides)
+    folder, usual = Path(out or Path(run, "analysis")), Path(run, "analysis")
+    inputs = input_files(settings)
+    for name in _ANALYSIS:
+        require_output(folder / name, inputs, named=False, renews=[usual / name])
     items: Any
     if settings.task in DOWNSTREAM:
         [items] = scored_examples(opened, settings, overrides, None).splits.values()
@@ -62,7 +71,14 @@ def analyze(
         items = _scored_text(opened, settings, None)[0]
     from ..jobs import analyzing
 
-    return analyzing.analyze(opened, items, settings, tokens, Path(out or Path(run, "analysis")))
+    def destination(name: str) -> Path:
+        if folder.resolve() != opened.folder.resolve() / "analysis" or (folder / name).exists():
+            return folder / name
+        # They describe this model, so they go when it is replaced.
+        require_free(opened.folder, [RECORD], owned_files(opened.folder))
+        return claim(opened.folder, f"analysis/{name}")
+
+    return analyzing.analyze(opened, items, settings, tokens, destination)
 
 
 def _scored_text(run: Run, config: Config, split: str | None) -> tuple[np.ndarray, Result]:
@@ -90,10 +106,14 @@ def generate(
     temperature: float = 1.0,
     top_k: int | None = None,
     top_p: float = 1.0,
+    stop: bool = True,
 ) -> Result:
-    """Continue `prompt`. A temperature of 0 always takes the likeliest token."""
-    if tokens < 1 or (top_k is not None and top_k < 1):
-        raise InputError("The number of tokens and top-k must be 1 or more.")
+    """Continue `prompt`. A temperature of 0 always takes the likeliest token.
+
+    With `stop`, a model that was trained with `data.end_of_document` ends at that token.
+    """
+    if not 1 <= tokens <= _MOST_GENERATED or (top_k is not None and top_k < 1):
+        raise InputError(f"Ask for 1 to {_MOST_GENERATED:,} tokens, and a top-k of 1 or more.")
     if not 0 <= temperature < math.inf or not 0 < top_p <= 1:
         raise InputError("The temperature must be 0 or more, and top-p above 0 and at most 1.")
     opened = Run.open(run, *TRAINED)
@@ -105,10 +125,13 @@ def generate(
         raise InputError("The prompt has no tokens. Give a character or word to start from.")
     from ..jobs import models
 
-    sampled = models.generate(opened, given, settings, tokens, temperature, top_k, top_p)
+    endless = models.generate(opened, given, settings, temperature, top_k, top_p)
+    end = tokenizer.end_of_document if stop else None
+    sampled = list(takewhile(lambda token: token != end, islice(endless, tokens)))
     unknown = int((given == tokenizer.unknown).sum())
     return {
         "text": tokenizer.decode([*given, *sampled]),
+        "stopped": len(sampled) < tokens,
         "warnings": [f"The model does not know {unknown} of the prompt's tokens."] * (unknown > 0),
     }
 
@@ -142,7 +165,7 @@ def import_checkpoint(
     asked = load_config(config, {"model.positions": "relative", "model.d_head": 2} | given)
     if not Path(checkpoint).is_file():
         raise InputError(f"There is no checkpoint file {checkpoint}.")
-    with new_run("import", out, overwrite) as run:
+    with new_run("import", out, overwrite, inputs=[checkpoint, vocabulary]) as run:
         from ..jobs import importing
 
         return importing.import_checkpoint(run, Path(checkpoint), asked, config, given, vocabulary)

@@ -14,11 +14,15 @@ from ...evaluate.team import Team, join_team
 from ...search_spaces.errors import InputError, suggest
 from ..budgeting.rules import RIVALS
 from ..config import Config
-from ..identity import config_to_resume
+from ..designs import Given, resolve
+from ..identity import Identity, config_to_resume
 from ..loading import ConfigSource, Overrides, flatten, load_config, read_settings
 from ..new_runs import new_run
-from ..runs import Given, Result, resolve
+from ..runs import Result
 from ..tuning import Tuning
+
+_MOST_SEEDS = 1000
+_MOST_TRAININGS = 10_000  # of a comparison
 
 
 def search(
@@ -37,8 +41,7 @@ def search(
     the first seed to find the commonest result. With `pretrained` and a downstream `task`, it
     searches for the blocks of that model to keep.
     """
-    if seeds < 1:
-        raise InputError("Give at least one seed.")
+    _require_seeds(seeds)
     config = config_to_resume(config, out, resume)
     asked = read_settings(config) | flatten(overrides or {})
     if asked.get("pretrained") or asked.get("task") in DOWNSTREAM:
@@ -76,8 +79,9 @@ def train(
     resume: bool = False,
 ) -> Result:
     """Train from scratch, score on the validation text, and write a run folder."""
-    [found], settings, _ = resolve(architecture, config_to_resume(config, out, resume), overrides)
-    with new_run("train", out, overwrite, resume, join_team()) as run:
+    given = resolve(architecture, config_to_resume(config, out, resume), overrides)
+    [found], settings = given.architectures, given.config
+    with new_run("train", out, overwrite, resume, join_team(), given.inputs("train")) as run:
         settings, corpus, data = open_corpus(settings, ["train", "valid"], run.team)
         if finished := run.identify(settings, data, architecture=str(found)):
             return finished
@@ -100,27 +104,45 @@ def compare(
 ) -> Result:
     """Train and time architectures with one recipe, and judge each against the first.
 
+    Unless `config` is given, each run folder keeps its own model settings.
     `add` names rivals: "full", "shallower", "sandwich", "par" or "all". They and the `random`
     strings keep within `search.budget`, or without one within the first architecture's cost.
     """
-    if seeds < 1 or random < 0:
-        raise InputError("Give at least one seed, and no negative number of random strings.")
+    _require_seeds(seeds)
+    if random < 0:
+        raise InputError("The number of random strings cannot be negative.")
     if unknown := set(add) - {*RIVALS, "all"}:
         wrong = min(unknown)
         raise InputError(f"There is no rival '{wrong}'. {suggest(wrong, [*RIVALS, 'all'])}")
     rivals = [name for name in RIVALS if name in add or "all" in add]
-    given, settings, source = resolve(
-        architectures, config_to_resume(config, out, resume), overrides
-    )
-    search = source if source and source.result["kind"] == "search" else None
-    with new_run("compare", out, overwrite, resume, join_team()) as run:
-        settings, corpus, data = open_corpus(settings, ["train", "valid"], run.team)
-        asked = {"architectures": list(map(str, given)), "add": rivals, "random": random}
-        if finished := run.identify(settings, data, seeds=seeds, **asked):
+    resumed = config_to_resume(config, out, resume)
+    own_models = config is None
+    if out is not None and resumed is not config:
+        own_models = "models" in Identity.read(Path(out)).arguments
+    given = resolve(architectures, resumed, overrides, own_models)
+    if (trainings := seeds * (len(given.designs) + len(rivals) + random)) > _MOST_TRAININGS:
+        raise InputError(
+            f"That makes {trainings:,} trainings, and the limit is {_MOST_TRAININGS:,}. Lower "
+            "--seeds or --random."
+        )
+    with new_run("compare", out, overwrite, resume, join_team(), given.inputs("compare")) as run:
+        settings, corpus, data = open_corpus(given.config, ["train", "valid"], run.team)
+        given = given.on_vocabulary(settings.model.vocabulary)
+        asked: Result = {"architectures": list(map(str, given.architectures))}
+        if any(differences := given.differences()):
+            asked["models"] = differences
+        if finished := run.identify(
+            settings, data, seeds=seeds, add=rivals, random=random, **asked
+        ):
             return finished
         from ..jobs import comparing
 
-        return comparing.compare(run, given, settings, corpus, data, seeds, rivals, random, search)
+        return comparing.compare(run, given, settings, corpus, data, seeds, rivals, random)
+
+
+def _require_seeds(seeds: int) -> None:
+    if not 1 <= seeds <= _MOST_SEEDS:
+        raise InputError(f"Give at least one seed, and {_MOST_SEEDS:,} at most.")
 
 
 def open_corpus(config: Config, splits: list[str], team: Team) -> tuple[Config, Corpus, Result]:

@@ -1,5 +1,6 @@
 """Measures a trained model's attention, and writes the tables and pictures."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,9 @@ from ..runs import Result, Run
 _SCORES_AT_ONCE = 2**24
 
 
-def analyze(run: Run, items: Any, config: Config, tokens: int, out: Path) -> Result:
+def analyze(
+    run: Run, items: Any, config: Config, tokens: int, destination: Callable[[str], Path]
+) -> Result:
     """`items` are the tokens of a text, or a fine-tuned model's examples."""
     device, lengths = pick_device(config.device), config.eval_lengths
     row = config.model.n_heads * lengths.segment * lengths.keys
@@ -47,10 +50,10 @@ def analyze(run: Run, items: Any, config: Config, tokens: int, out: Path) -> Res
         result[name] = table.to_dict("records")
         if samples:
             result["tokens"] = len(next(iter(samples.values())))
-            write_text(out / f"{name}.csv", table.to_csv(index=False, lineterminator="\n"))
-            picture = by_layer_and_head(table, name, result["architecture"])
-            save(picture, out / f"{name}.png")
-            result["files"] += [str(out / f"{name}.{kind}") for kind in ("png", "csv")]
+            files = destination(f"{name}.png"), destination(f"{name}.csv")
+            save(by_layer_and_head(table, name, result["architecture"]), files[0])
+            write_text(files[1], table.to_csv(index=False, lineterminator="\n"))
+            result["files"] += map(str, files)
     single = "No two attention blocks in a row have the same keys, so there is no divergence."
     return result | {"warnings": [single] * (not result["divergence"])}
 

@@ -9,60 +9,58 @@ import pandas as pd
 from ...evaluate.data import Corpus
 from ...evaluate.files import write_text
 from ...evaluate.footprint import model_footprint
-from ...evaluate.latency import noise_warnings
+from ...evaluate.latency import noise_warnings, time_models
 from ...evaluate.machine import pick_device
 from ...evaluate.progress import Bar
 from ...evaluate.sizes import measure_size
-from ...search_spaces import Architecture, InputError
+from ...evaluate.speed import describe_speed, speed_warnings
+from ...evaluate.streams import Inference
+from ...search_spaces import InputError
 from ..budgeting.budgets import budget_limit, cache_limit, space_within
 from ..budgeting.pricing import make_table, read_table
 from ..budgeting.rules import RIVALS, replacements, rule_made
 from ..config import Config
+from ..designs import Design, Designs, differences
 from ..new_runs import NewRun
 from ..parallel.assignments import Retraining, Shop
 from ..parallel.crew import Crew
 from ..reporting.report import write_comparison
+from ..reporting.tables import describe_model, label
 from ..runs import Result, Run
 from ..statistics import judge, noise_margin, pareto_front
-from .common import (
-    open_workspace,
-    provenance,
-    require_memory,
-    require_timing_memory,
-    text_task,
-    time_architectures,
-)
+from .common import open_workspace, provenance, require_memory, text_task
+from .profiling import require_room, timed_models
 
 _FRESH = 1000  # added to the seed, so that no training repeats one of the search's
 
 
 def compare(
     run: NewRun,
-    given: list[Architecture],
+    given: Designs,
     config: Config,
     corpus: Corpus,
     data: Result,
     seeds: int,
     rivals: list[str],
     random: int,
-    search: Run | None,
 ) -> Result:
     started, device, team = time.perf_counter(), pick_device(config.device), run.team
     texts = {split: corpus.tokens(split) for split in ("train", "valid")}
     task = text_task(config, corpus.tokenizer)
     task.batches(texts["train"], config.train, config.seed)  # It refuses too small a corpus.
-    vocabulary = task.vocabulary
-    for architecture in given + [config.search.baseline] * ("full" in rivals):
-        footprint = model_footprint(architecture, config.model, vocabulary, config.train, 1)
+    vocabulary, search = task.vocabulary, given.search
+    full = [Design(config.search.baseline, config.model)] if "full" in rivals else []
+    for architecture, model in given.designs + full:
+        footprint = model_footprint(architecture, model, vocabulary, config.train, 1)
         require_memory(footprint, f"Training {architecture}", device, team)
     shop = Shop(config, texts, task, device, open_workspace(run, config, device))
 
     def plan() -> Result:
-        roles, wanted = dict.fromkeys(given, "given"), [RIVALS[name] for name in rivals]
+        roles, wanted = dict.fromkeys(given.designs, "given"), [RIVALS[name] for name in rivals]
         if "shallower" in rivals:
             wanted += replacements(config.search.candidates)
         warnings = _add_rivals(roles, wanted, random, config, search, vocabulary)
-        return {"rows": _time(roles, shop), "warnings": warnings}
+        return {"rows": _time(roles, shop), "warnings": given.warnings + warnings}
 
     planned = shop.workspace.once("setup-plan", lambda: team.lead(plan))
     seed_list = [config.seed + _FRESH + k for k in range(seeds)]
@@ -75,6 +73,8 @@ def compare(
         verdict = "reference" if row is rows[0] else judge(difference, margin)
         row.update(difference=difference, verdict=verdict, pareto=on_front)
     noisy = noise_warnings(max(row["spread"] for row in rows))
+    for row in rows[1:]:
+        noisy = noisy or speed_warnings(row, rows[0], "profile.repeats")
     result = {
         "results": rows,
         "verdict": _verdict(rows),
@@ -92,6 +92,8 @@ def compare(
         table = (
             pd.DataFrame(rows).drop(columns=["losses", "accuracies"], errors="ignore").join(by_seed)
         )
+        if "model" in table:
+            table["model"] = table["model"].map(describe_model)
         write_text(draft / "results.csv", table.to_csv(index=False, lineterminator="\n"))
         write_comparison(draft, result, config, search)
         return run.finish(result | provenance(run, config, device))
@@ -100,7 +102,7 @@ def compare(
 
 
 def _add_rivals(
-    roles: dict[Architecture, str],
+    roles: dict[Design, str],
     wanted: list[str],
     random: int,
     config: Config,
@@ -116,9 +118,9 @@ def _add_rivals(
         except InputError:  # The shapes, blocks or metric are no longer those of the search.
             table = None
         if table is None:
-            table = make_table(config, vocabulary, pick_device(config.device), first)
+            table = make_table(config, vocabulary, pick_device(config.device), first.architecture)
         budget = budget_limit(table, config.search)
-        limit = table.ticks(first) if budget is None else budget
+        limit = table.ticks(first.architecture) if budget is None else budget
         cache = cache_limit(table, config.search)
         rivals |= rule_made(
             config.search.slots, lambda a: table.within(a, limit, cache), config.search.candidates
@@ -126,11 +128,11 @@ def _add_rivals(
         if random:
             space = space_within(table, config.search, limit, packed=True)
             paths = space.draw_distinct(random + len(roles) + 4, np.random.default_rng(config.seed))
-            strings = [space.architecture(path) for path in paths]
+            strings = [Design(space.architecture(path), config.model) for path in paths]
     for role in wanted:
         if role not in rivals:
             warnings.append(f"No {role} model fits the budget.")
-        elif roles.setdefault(rivals[role], role) != role:
+        elif roles.setdefault(Design(rivals[role], config.model), role) != role:
             warnings.append(f"The {role} model is {rivals[role]}, which is compared already.")
     strings = [string for string in strings if string not in roles][:random]
     if len(strings) < random:
@@ -139,17 +141,18 @@ def _add_rivals(
     return warnings
 
 
-def _time(roles: dict[Architecture, str], shop: Shop) -> list[Result]:
+def _time(roles: dict[Design, str], shop: Shop) -> list[Result]:
     """A row of times and sizes for each architecture. It comes first, while the machine is idle."""
-    config, vocabulary = shop.config, shop.vocabulary
-    require_timing_memory(list(roles), config, vocabulary, shop.device)
-    timings, rows = time_architectures(list(roles), config, vocabulary, shop.device), []
-    for (architecture, role), timing in zip(roles.items(), timings, strict=True):
-        size = measure_size(
-            architecture, config.model, vocabulary, config.profile_lengths, config.eval.precision
-        )
+    config, designs, inference = shop.config, list(roles), Inference.of(shop.config.eval)
+    lengths, rows = config.profile_lengths, []
+    require_room(designs, lengths, shop.device, f"Timing {len(designs)} at once")
+    models = timed_models(designs, shop.device, inference)
+    timings = time_models(models, lengths, config.profile.repeats, inference)
+    for design, own, timing in zip(designs, differences(designs), timings, strict=True):
+        size = measure_size(*design, shop.vocabulary, lengths, config.eval.precision)
         rows.append(
-            {"architecture": str(architecture), "role": role}
+            {"architecture": str(design.architecture), "role": roles[design]}
+            | ({"model": own} if own else {})
             | timing.summary(timings[0])
             | {"parameters": size.parameters, "flops": size.flops, "cache_bytes": size.cache_bytes}
         )
@@ -161,7 +164,11 @@ def _train(timed: list[Result], shop: Shop, seeds: list[int]) -> tuple[list[Resu
     steps = shop.config.train.steps
     assignments = [
         Retraining(
-            name=f"training-{k}-{seed}", architecture=row["architecture"], seed=seed, steps=steps
+            name=f"training-{k}-{seed}",
+            architecture=row["architecture"],
+            model=row.get("model", {}),
+            seed=seed,
+            steps=steps,
         )
         for (k, row), seed in product(enumerate(timed, 1), seeds)
     ]
@@ -171,7 +178,9 @@ def _train(timed: list[Result], shop: Shop, seeds: list[int]) -> tuple[list[Resu
     ):
         results = crew.run(assignments, bar)
     metrics = [
-        {"architecture": assignment.architecture, "seed": assignment.seed} | entry
+        {"architecture": assignment.architecture, "seed": assignment.seed}
+        | ({"model": assignment.model} if assignment.model else {})
+        | entry
         for assignment, result in zip(assignments, results, strict=True)
         for entry in result["metrics"]
     ]
@@ -208,14 +217,18 @@ def _verdict(rows: list[Result]) -> list[str]:
             "within noise": "which is within the noise",
             "noise unknown": "but one seed cannot tell that from noise",
         }.get(row["verdict"], "which is more than the noise")
-        name = row["architecture"] + ("" if row["role"] == "given" else f" ({row['role']})")
-        sentences.append(
-            f"Against {name}, {first['architecture']} takes {1 / row['relative']:.2f} of the time, "
-            f"and its loss is {abs(change):.1%} {'higher' if change > 0 else 'lower'}, {certainty}."
-        )
+        name = label(row) + ("" if row["role"] == "given" else f" ({row['role']})")
+        loss = f"loss is {abs(change):.1%} {'higher' if change > 0 else 'lower'}, {certainty}."
+        if speed := describe_speed(first, row):
+            sentences.append(f"Against {name}, {label(first)} takes {speed}, and its {loss}")
+        else:
+            sentences.append(
+                f"Against {name}, {label(first)}'s {loss} The timings are too noisy to say which "
+                "is faster."
+            )
     if random := [row for row in rows if row["role"] == "random"]:
         sentences.append(
-            f"{first['architecture']} has a lower loss than "
+            f"{label(first)} has a lower loss than "
             f"{sum(row['difference'] > 0 for row in random)} of {len(random)} random strings of "
             f"equal cost, {sum(row['verdict'] == 'worse' for row in random)} beyond the noise."
         )

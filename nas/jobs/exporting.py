@@ -3,6 +3,7 @@
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from ...evaluate.files import PRIVATE
 from ...supernet.onnx_export import write_encoder_onnx, write_onnx
 from ..config import Config
 from ..runs import Result, Run
@@ -14,7 +15,7 @@ def export_onnx(run: Run, config: Config, path: Path) -> Result:
     lengths = config.eval_lengths
     path.parent.mkdir(parents=True, exist_ok=True)
     # In a folder of its own until it is checked, because it names its data file.
-    with TemporaryDirectory(prefix=".onnx-", dir=path.parent) as folder:
+    with TemporaryDirectory(prefix=PRIVATE, dir=path.parent) as folder:
         draft = Path(folder, path.name)
         if config.model.encoder:
             facts = write_encoder_onnx(run.model(), config.model.max_length, draft)

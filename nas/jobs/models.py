@@ -1,14 +1,15 @@
 """Trains, scores and samples one model."""
 
 import time
-from itertools import islice
+from collections.abc import Iterator
 
 import numpy as np
 import torch
 
+from ...evaluate.config import Lengths
 from ...evaluate.data import Corpus, load_tokenizer
 from ...evaluate.footprint import inference_footprint, model_footprint
-from ...evaluate.generation import continue_tokens
+from ...evaluate.generation import PROMPT_SEGMENT, continue_tokens
 from ...evaluate.machine import pick_device
 from ...evaluate.progress import Bar
 from ...evaluate.streams import Inference
@@ -74,16 +75,21 @@ def generate(
     run: Run,
     prompt: np.ndarray,
     config: Config,
-    count: int,
     temperature: float,
     top_k: int | None,
     top_p: float,
-) -> list[int]:
-    inference = Inference.of(config.eval)
-    model = inference.prepare(run.model().to(pick_device(config.device)))
-    stream = inference.stream(model, config.eval_lengths.window)
-    sampled = continue_tokens(stream, torch.tensor(prompt), config.seed, temperature, top_k, top_p)
-    return list(islice(sampled, count))
+) -> Iterator[int]:
+    inference, device = Inference.of(config.eval), pick_device(config.device)
+    architecture, lengths = Architecture(run.result["architecture"]), config.eval_lengths
+    segment = min(len(prompt), PROMPT_SEGMENT)
+    shape = Lengths(batch_size=1, segment=segment, memory=lengths.window.memory)
+    footprint = inference_footprint(
+        [architecture], config.model, config.model.vocabulary or 1, shape
+    )
+    footprint.require(device, f"Generating behind {shape.memory:,} tokens")
+    model = inference.prepare(run.model().to(device))
+    stream = inference.stream(model, lengths.window)
+    return continue_tokens(stream, torch.tensor(prompt), config.seed, temperature, top_k, top_p)
 
 
 def _score(

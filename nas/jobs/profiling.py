@@ -1,10 +1,13 @@
 """Times architectures side by side, at one shape or over a sweep."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from ...evaluate.config import Lengths
 from ...evaluate.footprint import inference_footprint
@@ -14,23 +17,21 @@ from ...evaluate.profiling import peak_bytes, time_shares
 from ...evaluate.progress import Bar
 from ...evaluate.sizes import measure_size
 from ...evaluate.streams import Inference
-from ...search_spaces import Architecture
 from ...supernet import Model
-from ..config import Config
+from ..designs import Design, Designs
 from ..runs import Result
 
 _SHARE_ROUNDS = 5
 
 
 def profile(
-    architectures: list[Architecture],
-    config: Config,
-    vocabulary: int,
+    given: Designs,
     cache: bool,
     batch_sizes: Sequence[int],
     contexts: Sequence[int],
     plot: Path | None,
 ) -> Result:
+    config, differences = given.config, given.differences()
     device, lengths = pick_device(config.device), config.profile_lengths
     inference, repeats = Inference.of(config.eval, cache), config.profile.repeats
     swept = "segment" if config.model.encoder else "memory"
@@ -39,11 +40,11 @@ def profile(
         for size, context in product(batch_sizes, contexts)
     ]
     for point in lengths, *points:
-        footprint = inference_footprint(architectures, config.model, vocabulary, point)
-        footprint.require(device, f"Timing a batch of {point.batch_size} with {point.keys} tokens")
-    models = random_models(architectures, config.model, vocabulary, device, inference)
+        what = f"Timing a batch of {point.batch_size} with {point.keys} tokens"
+        require_room(given.designs, point, device, what)
+    models = timed_models(given.designs, device, inference)
     with Bar("timing", (2 - config.model.encoder) * repeats * (1 + len(points))) as bar:
-        measure = partial(_measure, models, inference, repeats, bar)
+        measure = partial(_measure, models, differences, inference, repeats, bar)
         results = measure(lengths, in_detail=True)
         sweep = [
             point.model_dump(include={"batch_size", "segment", "memory"})
@@ -57,7 +58,7 @@ def profile(
         "results": results,
         "settings": lengths.model_dump() | {"cache": cache, "repeats": repeats},
         "hardware": hardware(device, inference.precision),
-        "warnings": noise_warnings(max(time["spread"] for time in times)),
+        "warnings": given.warnings + noise_warnings(max(time["spread"] for time in times)),
     }
     if sweep:
         result["sweep"] = sweep
@@ -69,8 +70,26 @@ def profile(
     return result
 
 
+def require_room(designs: list[Design], lengths: Lengths, device: torch.device, what: str) -> None:
+    """For all of `designs` at once, as they are timed."""
+    footprints = []
+    for model in dict.fromkeys(design.model for design in designs):
+        alike = [design.architecture for design in designs if design.model == model]
+        footprints.append(inference_footprint(alike, model, model.vocabulary or 1, lengths))
+    weights, working = sum(f.weights for f in footprints), sum(f.working for f in footprints)
+    replace(footprints[0], weights=weights, working=working).require(device, what)
+
+
+def timed_models(designs: list[Design], device: torch.device, inference: Inference) -> list[Model]:
+    return [
+        random_models([architecture], model, model.vocabulary or 1, device, inference)[0]
+        for architecture, model in designs
+    ]
+
+
 def _measure(
     models: list[Model],
+    differences: list[Result],
     inference: Inference,
     repeats: int,
     bar: Bar,
@@ -94,11 +113,11 @@ def _measure(
     segments = rows(Segments, lengths.batch_size * lengths.segment)
     encoder, results = models[0].config.encoder, []
     decoded: Sequence[Any] = [None] * len(models) if encoder else rows(Decoding, lengths.batch_size)
-    for model, row, decoding in zip(models, segments, decoded, strict=True):
+    for model, own, row, decoding in zip(models, differences, segments, decoded, strict=True):
         size = measure_size(
             model.architecture, model.config, model.vocabulary, lengths, inference.precision
         )
         kept = size.cache_bytes if inference.cached else size.input_bytes
-        named = {"architecture": str(model.architecture)}
+        named = {"architecture": str(model.architecture)} | ({"model": own} if own else {})
         results.append(named | row | {"cache_bytes": kept, "decoding": decoding})
     return results

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from pydantic import Field
 
 from ...evaluate.batches import Batches
 from ...evaluate.checkpoints import State
@@ -20,7 +21,7 @@ from ...evaluate.training import Training, train_model
 from ...evaluate.workspace import Workspace
 from ...search_spaces import Architecture
 from ...search_spaces.settings import Settings
-from ...supernet import Model
+from ...supernet import Model, ModelConfig
 from ...supernet.storage import read_model
 from ..config import Config
 from ..runs import Result
@@ -59,6 +60,8 @@ class Assignment(Settings, ABC):
 class Retraining(Assignment):
     """A whole training from scratch, scored on the validation text."""
 
+    model: dict[str, Any] = Field(default={})  # settings in place of the config's
+
     def perform(self, shop: Shop, bar: Bar) -> Result:
         config, task = shop.config, shop.task
         assert isinstance(task, Pretraining)
@@ -66,7 +69,7 @@ class Retraining(Assignment):
         try:
             training = train_model(
                 Architecture(self.architecture),
-                config.model,
+                ModelConfig.model_validate(config.model.model_dump() | self.model),
                 shop.vocabulary,
                 batches,
                 shop.device,

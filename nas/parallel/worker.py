@@ -90,7 +90,3 @@ def main() -> None:
     except (InputError, OSError) as error:
         relay.send({"error": str(error), "errno": getattr(error, "errno", None)})
     os._exit(0)  # The listener holds standard input, on which a normal exit would abort.
-
-
-if __name__ == "__main__":
-    main()

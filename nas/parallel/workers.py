@@ -23,11 +23,14 @@ from .assignments import Assignment, Shop
 
 Message = dict[str, Any]
 
+# Not `python -m`, which would import from the working directory: that may be a stranger's run.
+_START = f"import sys; sys.path[:] = sys.argv[1:]; from {__package__}.worker import main; main()"
+
 
 class _Process:
     def __init__(self, inbox: "SimpleQueue[tuple[_Process, Message]]", threads: int) -> None:
         self.process = subprocess.Popen(
-            [sys.executable, "-m", f"{__package__}.worker"],
+            [sys.executable, "-c", _START, *sys.path],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env=os.environ | {"OMP_NUM_THREADS": str(threads), "MKL_NUM_THREADS": str(threads)},
@@ -64,10 +67,11 @@ class Workers:
         threads = max(1, torch.get_num_threads() // len(devices))
         self.processes = [_Process(self.inbox, threads) for _ in devices]
         texts: dict[str, Any] = shop.texts
+        imported = [name for name in shop.config.plugins if name in sys.modules]
         for process, device in zip(self.processes, devices, strict=True):
             process.send(
                 {
-                    "config": shop.config.model_dump(mode="json"),
+                    "config": shop.config.model_dump(mode="json") | {"plugins": imported},
                     "texts": {k: [str(text.filename), text.dtype.str] for k, text in texts.items()},
                     "task": shop.task.model_dump(mode="json"),
                     "device": device,

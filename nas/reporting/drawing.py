@@ -7,6 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from ...evaluate.files import atomic
+from ..outputs import PICTURE_MARK
 
 SHADES = "Blues"  # its lightness falls steadily, so it reads the same in grey
 BLUE, ORANGE, GREY = "#0b4f8a", "#c25400", "#666666"
@@ -16,7 +17,9 @@ MARKERS = "osD^vP<>hX"
 def save(figure: Figure, path: Path) -> bytes:
     """In the format that the name ends with. Returns the file's content."""
     buffer = io.BytesIO()
-    figure.savefig(buffer, format=path.suffix[1:].lower(), dpi=130)
+    figure.savefig(
+        buffer, format=path.suffix[1:].lower(), dpi=130, metadata={"Creator": PICTURE_MARK}
+    )
     with atomic(path) as temporary:
         temporary.write_bytes(buffer.getvalue())
     return buffer.getvalue()

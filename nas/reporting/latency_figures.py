@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from .drawing import BLUE, GREY, MARKERS, ORANGE, as_text, blank, open_frame, shorten
-from .tables import Record, describe_hardware
+from .tables import Record, describe_hardware, label
 
 
 def tradeoff(rows: Sequence[Record], split: str = "validation", marked: str = "given") -> Figure:
@@ -26,8 +26,8 @@ def tradeoff(rows: Sequence[Record], split: str = "validation", marked: str = "g
         style: dict[str, Any] = {"marker": "x", "color": GREY, "markersize": 5}
         if row["role"] != "random":
             colour = ORANGE if row["role"].startswith(marked) else BLUE
-            label = f"{shorten(row['architecture'], 36)} ({row['role']})"
-            style = {"marker": next(markers), "color": colour, "markersize": 8, "label": label}
+            name = f"{shorten(label(row), 48)} ({row['role']})"
+            style = {"marker": next(markers), "color": colour, "markersize": 8, "label": name}
         elif not named_random:
             style["label"], named_random = "random strings", True
         axes.errorbar(
@@ -43,14 +43,14 @@ def sweep(result: Record) -> Figure:
     """Latency against context: a row for segments and one for decoding, a column for each batch."""
     rows = result["sweep"]
     sizes, contexts = (sorted({row[key] for row in rows}) for key in ("batch_size", "context"))
-    names = list(dict.fromkeys(row["architecture"] for row in rows))
+    names = list(dict.fromkeys(map(label, rows)))
     decodes = bool(rows[0]["decoding"])
     figure = blank(max(7, 1 + 3 * len(sizes)), 3.6 + 2.4 * decodes + 0.25 * len(names))
     panels = figure.subplots(1 + decodes, len(sizes), sharex=True, squeeze=False)
     for (decoding, column), axes in np.ndenumerate(panels):
         styles = zip(names, cycle(MARKERS), cycle([BLUE, ORANGE, GREY]), strict=False)
         for name, marker, colour in styles:
-            own = [r for r in rows if (r["architecture"], r["batch_size"]) == (name, sizes[column])]
+            own = [r for r in rows if (label(r), r["batch_size"]) == (name, sizes[column])]
             own.sort(key=lambda row: row["context"])
             times = [row["decoding"] if decoding else row for row in own]
             medians, tops = np.array([(time["median_ms"], time["p90_ms"]) for time in times]).T

@@ -13,11 +13,22 @@ class Table(NamedTuple):
     note: str = ""
 
 
+def describe_model(settings: Record) -> str:
+    return " ".join(f"{name}={value}" for name, value in settings.items())
+
+
+def label(row: Record) -> str:
+    """A row's architecture, with the model settings in which the rows differ."""
+    if "model" not in row:
+        return row["architecture"]
+    return f"{row['architecture']} at {describe_model(row['model'])}"
+
+
 def comparison_table(result: Record) -> Table:
     caches = any(row["cache_bytes"] for row in result["results"])
     rows = [
         [
-            row["architecture"],
+            label(row),
             row["role"],
             _mean_and_sd(row, "loss", ".4f"),
             *([_mean_and_sd(row, "accuracy", ".2%")] if "accuracy" in row else []),
@@ -107,14 +118,14 @@ def profile_tables(result: Record) -> list[Table]:
         f"{describe_lengths(result['settings'])} {describe_hardware(result['hardware'])}"
     )
     decodes = bool(rows[0]["decoding"])
-    segments = [[row["architecture"], f"{row['cache_bytes']:,}", *cells(row)] for row in rows]
+    segments = [[label(row), f"{row['cache_bytes']:,}", *cells(row)] for row in rows]
     tables = [Table("One segment", ["architecture", "cache bytes", *columns], segments)]
     if decodes:
-        tokens = [[row["architecture"], *cells(row["decoding"])] for row in rows]
+        tokens = [[label(row), *cells(row["decoding"])] for row in rows]
         tables.append(Table("One decoded token", ["architecture", *columns], tokens))
     tables[-1] = tables[-1]._replace(note=note)
     swept = [
-        [row["architecture"], str(row["batch_size"]), str(row["context"])]
+        [label(row), str(row["batch_size"]), str(row["context"])]
         + [
             f"{time[key]:.2f}"
             for time in filter(None, (row, row["decoding"]))

@@ -3,6 +3,7 @@ import math
 import shutil
 import subprocess
 import sys
+from importlib.metadata import version
 
 import pytest
 from typer.testing import CliRunner
@@ -77,6 +78,12 @@ def test_every_command_answers_in_json_and_in_words(run, words, keys, printed):
         (["generate", "MODEL", "--prompt", "a", "--top-p", "0"], "top-p"),
         (["compare", "sf", "--add", "sandwhich"], "Did you mean 'sandwich'"),
         (["import", "none.pt"], "no checkpoint"),
+        (["generate", "MODEL", "--prompt", "a", "--set", "eval.memory=1000000000"], "needs about"),
+        (["generate", "MODEL", "--prompt", "a", "--tokens", "1000000000"], "1,000,000 tokens"),
+        (["search", "--seeds", "1000000000"], "1,000 at most"),
+        (["compare", "sf", "--seeds", "1000000000"], "1,000 at most"),
+        (["compare", "sf", "--random", "1000000000"], "limit is 10,000"),
+        (["show", "sf", "--set", "plugins=[&a [*a]]"], "malformed"),
     ],
 )
 def test_a_mistake_exits_2_and_names_its_cause(run, words, cause, tmp_path):
@@ -84,6 +91,10 @@ def test_a_mistake_exits_2_and_names_its_cause(run, words, cause, tmp_path):
     assert (answer.exit_code, answer.stdout) == (2, "")
     assert cause in answer.stderr
     assert not list(tmp_path.glob("runs/*"))
+
+
+def test_the_version_is_that_of_the_package(run):
+    assert run("--version").stdout == f"parsearch {version('parsearch')}\n"
 
 
 def test_a_moved_model_scores_the_same_in_a_new_process(trained, tmp_path):

@@ -91,7 +91,7 @@ def test_blocks_may_be_listed(blocks):
         ("seed: !!python/object/apply:os.getcwd []", "not valid YAML"),
         ("format_version: 99", "Upgrade"),
         ("preset: smok", "Did you mean 'smoke'"),
-        ("train: &loop {steps: *loop}", "train.steps"),
+        ("train: &loop {steps: *loop}", "aliases expand"),
         ("#" * 2**21, "too large"),
     ],
     ids=lambda value: value[:12],
@@ -100,3 +100,16 @@ def test_a_bad_file_names_its_cause(text, cause, tmp_path):
     (tmp_path / "bad.yaml").write_text(text)
     with pytest.raises(InputError, match=cause):
         nas.load_config(tmp_path / "bad.yaml")
+
+
+@pytest.mark.parametrize("key", ["plugins", "preset", "model: {cutoffs"])
+def test_nested_aliases_are_refused_before_they_expand(key, tmp_path):
+    levels = ["&a0 [x, x]", *(f"&a{k} [{', '.join([f'*a{k - 1}'] * 9)}]" for k in range(1, 30))]
+    (tmp_path / "my.yaml").write_text(f"{key}: [{', '.join(levels)}]" + "}" * ("{" in key))
+    with pytest.raises(InputError, match="aliases expand"):
+        nas.load_config(tmp_path / "my.yaml")
+
+
+def test_an_ordinary_alias_works(tmp_path):
+    (tmp_path / "my.yaml").write_text("train: {batch_size: &rows 3}\neval: {batch_size: *rows}")
+    assert nas.load_config(tmp_path / "my.yaml").eval.batch_size == 3
