@@ -134,8 +134,10 @@ class NewRun:
     def _spare_inputs(self, config: Config) -> None:
         inputs = self.inputs + input_files(config)
         self._read = {n for n in owned_files(self.folder) if is_among(self.folder / n, inputs)}
-        # A tokenizer is written again as it was read.
-        self._read -= {"vocabulary.json"} & {*RESULT_FILES[self.kind]}
+        if "vocabulary.json" in RESULT_FILES[self.kind]:  # It is written again as it was read.
+            self._read.discard("vocabulary.json")
+        if self.kind == "import":  # A BERT's config names its own folder for the new tokenizer.
+            self._read.discard("tokenizer.json")
         self._replaceable(_expected(self.kind))
 
     def _replaceable(self, names: Iterable[str]) -> set[str]:
