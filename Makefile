@@ -1,10 +1,12 @@
 PYTHON ?= python3
 DEVICE ?= cuda
 RESULTS ?= runs/gpu-check.json
+LOWEST ?= .venv-lowest
+TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
 BIN := .venv/bin
 PACKAGES := search_spaces supernet evaluate nas experiments
 
-.PHONY: setup demo test test-slow gpu-check lint
+.PHONY: setup demo test test-slow test-lowest gpu-check lint
 
 setup: .venv/.installed
 
@@ -21,6 +23,17 @@ test: setup
 
 test-slow: setup
 	$(BIN)/pytest -m slow
+
+# The tests at each lower bound of setup.cfg. With an empty TORCH_INDEX, PyTorch comes from PyPI.
+test-lowest: $(LOWEST)/.installed
+	$(LOWEST)/bin/pytest -m 'not slow'
+
+$(LOWEST)/.installed: setup.cfg .ci/lowest.py
+	$(PYTHON) -m venv $(LOWEST)
+	$(PYTHON) .ci/lowest.py > $(LOWEST)/pins.txt
+	$(LOWEST)/bin/pip install --quiet --constraint $(LOWEST)/pins.txt $(TORCH_INDEX:%=--index-url %) torch
+	$(LOWEST)/bin/pip install --quiet --constraint $(LOWEST)/pins.txt --editable '.[dev]'
+	touch $@
 
 # With PYTHON=..., nothing is built or fetched: that Python must have parsearch and its tests' needs.
 ifeq ($(origin PYTHON),file)
