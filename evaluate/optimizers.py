@@ -61,7 +61,10 @@ class Lamb(Optimizer):
     """Adam's direction, scaled for each tensor to the size of its weights (You et al.).
 
     As Transformer-XL uses it, there is no bias correction and a weight norm counts as 10 at most.
-    NVLAMB (`nvidia`) first clips the global gradient norm to 1, corrects the bias and has no cap.
+    NVIDIA's for BERT (`nvidia`) first clips the global gradient norm to 1, corrects the bias, has
+    no cap, and leaves biases and norms out of the trust ratio.
+
+    It uses multi-tensor (foreach) operations, and overwrites the gradients to need no more memory.
     """
 
     BETAS = 0.9, 0.999
@@ -73,32 +76,47 @@ class Lamb(Optimizer):
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
-        active = [(p, g) for g in self.param_groups for p in g["params"] if p.grad is not None]
+        active = [[p for p in group["params"] if p.grad is not None] for group in self.param_groups]
         if self.nvidia:
-            nn.utils.clip_grad_norm_([weight for weight, _ in active], 1.0)
-        for weight, group in active:
-            update = self._direction(weight).add_(weight, alpha=group["weight_decay"])
-            size, update_size = _norm(weight), _norm(update)
-            if not self.nvidia:
-                size = size.clamp(max=10)
-            trust = torch.where((size > 0) & (update_size > 0), size / update_size, 1.0)
-            weight.addcmul_(update, trust, value=-group["lr"])
+            nn.utils.clip_grad_norm_([weight for weights in active for weight in weights], 1.0)
+        for group, weights in zip(self.param_groups, active, strict=True):
+            if not weights:
+                continue
+            updates = self._directions(weights)
+            if group["weight_decay"]:
+                torch._foreach_add_(updates, weights, alpha=group["weight_decay"])
+            if self.nvidia and all(weight.ndim < 2 for weight in group["params"]):
+                torch._foreach_add_(weights, updates, alpha=-group["lr"])
+            else:
+                ratios = self._trust_ratios(weights, updates)
+                torch._foreach_addcmul_(weights, updates, ratios, value=-group["lr"])
 
-    def _direction(self, weight: Any) -> Tensor:
-        state = self.state[weight]
-        if not state:
-            state.update(step=0, mean=torch.zeros_like(weight), square=torch.zeros_like(weight))
+    def _directions(self, weights: list[Any]) -> list[Tensor]:
+        """Adam's m / (√v + ε), in place of the gradients."""
+        states, gradients = [self.state[w] for w in weights], [w.grad for w in weights]
+        for weight, state in zip(weights, states, strict=True):
+            if not state:
+                state.update(step=0, mean=torch.zeros_like(weight), square=torch.zeros_like(weight))
+            state["step"] += 1  # Each has its own, because a supernet's path leaves weights out.
+        means, squares = [s["mean"] for s in states], [s["square"] for s in states]
         first, second = self.BETAS
-        state["step"] += 1
-        mean = state["mean"].lerp_(weight.grad, 1 - first)
-        square = state["square"].mul_(second).addcmul_(weight.grad, weight.grad, value=1 - second)
+        torch._foreach_lerp_(means, gradients, 1 - first)
+        torch._foreach_mul_(squares, second)
+        torch._foreach_addcmul_(squares, gradients, gradients, value=1 - second)
+        directions = gradients
+        torch._foreach_copy_(directions, squares)
         if self.nvidia:
-            mean, square = (
-                mean / (1 - first ** state["step"]),
-                square / (1 - second ** state["step"]),
-            )
-        return mean / square.sqrt().add_(self.EPSILON)
+            torch._foreach_div_(directions, [1 - second ** s["step"] for s in states])
+        torch._foreach_sqrt_(directions)
+        torch._foreach_add_(directions, self.EPSILON)
+        torch._foreach_reciprocal_(directions)
+        torch._foreach_mul_(directions, means)
+        if self.nvidia:
+            torch._foreach_div_(directions, [1 - first ** s["step"] for s in states])
+        return directions
 
-
-def _norm(tensor: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(tensor)
+    def _trust_ratios(self, weights: list[Tensor], updates: list[Tensor]) -> tuple[Tensor, ...]:
+        sizes, update_sizes = (torch.stack(torch._foreach_norm(t)) for t in (weights, updates))
+        if not self.nvidia:
+            sizes = sizes.clamp(max=10)
+        return torch.where((sizes > 0) & (update_sizes > 0), sizes / update_sizes, 1.0).unbind()

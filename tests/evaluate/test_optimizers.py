@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 from torch.optim.lr_scheduler import CosineAnnealingLR
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from parsearch.evaluate.config import TrainConfig
 from parsearch.evaluate.optimizers import build_optimizer, learning_rate
@@ -39,7 +40,8 @@ def test_lamb_equals_its_formula(name):
             corrections = (1 - 0.9**t, 1 - 0.999**t) if name == "nvlamb" else (1, 1)
             r = m / corrections[0] / (np.sqrt(v / corrections[1]) + 1e-6) + 0.1 * w * (w.ndim > 1)
             size = min(np.linalg.norm(w), 10 if name == "lamb" else np.inf)
-            w = w - 0.01 * (size / np.linalg.norm(r) if size else 1) * r
+            adapts = size and (name == "lamb" or w.ndim > 1)
+            w = w - 0.01 * (size / np.linalg.norm(r) if adapts else 1) * r
         np.testing.assert_allclose(found[k], w, atol=1e-7)
 
 
@@ -66,3 +68,40 @@ def test_cosine_decay_after_warm_up_equals_pytorchs():
 def test_linear_decay_begins_after_the_hold():
     recipe = TrainConfig(steps=8, warmup=2, hold=0.5, lr=4)
     assert [learning_rate(recipe, step) for step in range(8)] == [2, 4, 4, 4, 4, 3, 2, 1]
+
+
+class Operations(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, function, _, args=(), kwargs=None):
+        self.count += 1
+        return function(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("name", ["lamb", "nvlamb"])
+def test_lambs_operations_do_not_grow_with_the_tensors(name):
+    def operations(layers):
+        weights = [w for _ in range(layers) for w in torch.nn.Linear(2, 2).parameters()]
+        optimizer = build_optimizer(weights, TrainConfig(optimizer=name))
+        for _ in range(2):  # The first step also makes the state.
+            sum(weight.sum() for weight in weights).backward()
+            with Operations() as counted:
+                optimizer.step()
+        return counted.count
+
+    assert operations(40) == operations(2)
+
+
+@pytest.mark.parametrize("name", ["lamb", "nvlamb"])
+def test_lamb_treats_a_weight_that_sat_steps_out_as_if_it_were_alone(name):
+    torch.manual_seed(0)
+    start, gradients = torch.randn(2, 2), 0.1 * torch.randn(3, 2, 2)
+    often, seldom, alone = (torch.nn.Parameter(start.clone()) for _ in range(3))
+    recipe = TrainConfig(optimizer=name)
+    both, single = build_optimizer([often, seldom], recipe), build_optimizer([alone], recipe)
+    for step, gradient in enumerate(gradients):
+        often.grad = gradient.clone()
+        seldom.grad, alone.grad = (None if step == 1 else gradient.clone() for _ in range(2))
+        both.step()
+        single.step()
+    assert torch.equal(seldom, alone) and not torch.equal(seldom, often)
