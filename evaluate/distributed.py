@@ -4,6 +4,7 @@ import atexit
 import gc
 import json
 import os
+import sys
 import time
 from collections.abc import Callable
 from datetime import timedelta
@@ -21,6 +22,7 @@ T = TypeVar("T")
 
 # A rank may wait for hours while another trains. One that dies closes its sockets at once.
 _PATIENCE = timedelta(days=14)
+_PATIENCE_AT_EXIT = timedelta(seconds=20)
 
 
 class Ranks(Team):
@@ -73,16 +75,34 @@ def connect() -> Ranks:
         store = _attempt_store(store, rank, size)
         backend = "cpu:gloo,cuda:nccl" if on_gpus else "gloo"
         dist.init_process_group(backend, store=store, rank=rank, world_size=size)
-        atexit.register(_disconnect)
+        atexit.register(_disconnect, store, rank, size)
     return Ranks()
 
 
-def _disconnect() -> None:
-    """Gloo's threads must end while Python still runs, or they may abort a finished process."""
-    connect.cache_clear()
+def _disconnect(store: dist.Store, rank: int, size: int) -> None:
+    """Gloo's threads must end while Python still runs, or they may abort a finished process.
+
+    Under NCCL, destroying the world is a collective. A rank that fails alone would wait in it for
+    ever, and torchrun would never restart the job. So that rank ends its gloo group only.
+    """
     if dist.is_initialized():
-        dist.destroy_process_group()
+        if "nccl" not in dist.get_backend() or _all_leave(store, rank, size):
+            dist.destroy_process_group()
+        elif connect.cache_info().currsize:
+            dist.destroy_process_group(connect().hosts)
+    connect.cache_clear()
     gc.collect()
+
+
+def _all_leave(store: dist.Store, rank: int, size: int) -> bool:
+    if hasattr(sys, "last_value"):  # An uncaught exception ends this process.
+        return False
+    try:
+        store.set(f"leaving/{rank}", "")
+        store.wait([f"leaving/{other}" for other in range(size)], _PATIENCE_AT_EXIT)
+    except RuntimeError:  # The others are still at work, or the store has gone with its host.
+        return False
+    return True
 
 
 def _attempt_store(store: dist.Store, rank: int, size: int) -> dist.Store:

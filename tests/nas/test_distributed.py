@@ -6,14 +6,19 @@ import socket
 import subprocess
 import sys
 import time
+from datetime import timedelta
 
 import psutil
 import pytest
 import torch
+from torch import distributed as dist
 
 from parsearch import nas
+from parsearch.evaluate import distributed
 
 pytestmark = pytest.mark.usefixtures("empty_pictures")
+
+NCCL = "cpu:gloo,cuda:nccl"
 
 # Five rows, so that the ranks' shares differ. SGD, because Adam magnifies rounding.
 COMMON = {
@@ -127,3 +132,67 @@ def test_torchrun_restarts_a_job_whose_rank_was_killed(tmp_path, outcome):
     assert (job.returncode, result["resumed"]) == (0, True)
     nas.train("sf", "smoke", settings, out=tmp_path / "alone")
     assert_nearly(outcome(tmp_path / "run"), outcome(tmp_path / "alone"))
+
+
+@pytest.mark.parametrize(
+    ("backend", "other_leaves", "raised", "destroys_world"),
+    [
+        (NCCL, True, False, True),
+        (NCCL, False, False, False),
+        (NCCL, True, True, False),
+        ("gloo", False, True, True),
+    ],
+)
+def test_nccls_collective_end_is_only_for_ranks_that_leave_together(
+    monkeypatch, backend, other_leaves, raised, destroys_world
+):
+    store, destroyed = dist.HashStore(), []
+    monkeypatch.setattr(distributed, "_PATIENCE_AT_EXIT", timedelta(milliseconds=10))
+    monkeypatch.setattr(dist, "is_initialized", lambda: True)
+    monkeypatch.setattr(dist, "get_backend", lambda: backend)
+    monkeypatch.setattr(dist, "destroy_process_group", lambda group=None: destroyed.append(group))
+    monkeypatch.delattr(sys, "last_value", raising=False)
+    if other_leaves:
+        distributed._all_leave(store, 1, 2)
+    if raised:
+        monkeypatch.setattr(sys, "last_value", MemoryError(), raising=False)
+    distributed._disconnect(store, 0, 2)
+    assert (None in destroyed) == destroys_world
+
+
+# As under NCCL, destroying the world waits for every rank. The second fails in the first attempt.
+FAILING = f"""
+import os, sys, time
+from datetime import timedelta
+from pathlib import Path
+from torch import distributed as dist
+from parsearch.evaluate import distributed
+
+team, real = distributed.connect(), dist.destroy_process_group
+attempt = os.environ["TORCHELASTIC_RESTART_COUNT"]
+def destroy(group=None):
+    if group is None:
+        Path(f"destroyed-{{attempt}}-{{team.rank}}").touch()
+        while len(list(Path().glob(f"destroyed-{{attempt}}-*"))) < 2:
+            time.sleep(0.01)
+    real(group)
+dist.destroy_process_group, dist.get_backend = destroy, lambda: "{NCCL}"
+if attempt == "0":
+    distributed._PATIENCE_AT_EXIT = timedelta(seconds=1)
+    exec(sys.argv[1]) if team.rank else time.sleep(600)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("failure", ["raise MemoryError", "sys.exit(2)"])
+def test_torchrun_restarts_a_job_whose_rank_failed_alone(tmp_path, failure):
+    (tmp_path / "script.py").write_text(FAILING)
+    job = subprocess.Popen(torchrun("script.py", failure, restarts=1), cwd=tmp_path)
+    try:
+        assert job.wait(120) == 0
+    finally:
+        job.terminate()
+    assert {path.name for path in tmp_path.glob("destroyed-*")} == {
+        "destroyed-1-0",
+        "destroyed-1-1",
+    }
