@@ -36,6 +36,7 @@ class TrainConfig(Settings):
     hold: float = Field(default=0.5, ge=0, le=1)  # the share of the steps before the decay begins
     clip: float = Field(default=1.0, ge=0)  # the largest gradient norm; 0 for no limit
     precision: Literal["float32", "bfloat16", "float16"] = "float32"  # the last two by autocast
+    tf32: bool = False  # on CUDA, float32 products with TensorFloat-32's 10-bit mantissa
     accumulation: int = Field(default=1, ge=1)  # pieces that each process cuts its rows into
     activation_checkpointing: bool = False
     compile: Literal["auto"] | bool = "auto"

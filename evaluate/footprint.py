@@ -2,21 +2,20 @@
 
 import math
 import os
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, replace
 
 import psutil
 import torch
 
-from ..search_spaces import Architecture, Block, InputError
+from ..search_spaces import Architecture, InputError
 from ..supernet import Model, ModelConfig
-from ..supernet.network import Network, Route
+from ..supernet.network import Network, Route, scores_wanted
 from ..supernet.softmax import MOST_LOGITS
+from .cgroups import cgroup_headroom
 from .config import Lengths, TrainConfig
 from .sizes import measure_size
 
 _FLOAT = 4
-_LIMITS = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"
 
 
 @dataclass(frozen=True)
@@ -30,20 +29,27 @@ class Footprint:
         "Lower model.d_model, model.d_inner, the number of blocks (search.slots) or "
         "data.max_vocabulary, or narrow rare words with model.cutoffs and model.div_val."
     )
+    working_on_cuda: int | None = None  # where its fused kernels keep less
 
     @property
     def total(self) -> int:
         return self.weights + self.working
 
+    def on(self, device: torch.device) -> "Footprint":
+        if device.type == "cuda" and self.working_on_cuda is not None:
+            return replace(self, working=self.working_on_cuda)
+        return self
+
     def require(self, device: torch.device, what: str, processes: int = 1) -> None:
         """`processes` are those that share the device's memory."""
-        if self.total <= (free := available_bytes(device) // processes):
+        needed = self.on(device)
+        if needed.total <= (free := available_bytes(device) // processes):
             return
         advice = self.smaller if self.weights > free else self.advice
         raise InputError(
-            f"{what} needs about {describe_bytes(self.total)}, and {describe_bytes(free)} are free "
-            f"on {device}: {describe_bytes(self.weights)} for the weights and what goes with them, "
-            f"and {describe_bytes(self.working)} to work in. {advice} To try anyway, set "
+            f"{what} needs about {describe_bytes(needed.total)}, and {describe_bytes(free)} are "
+            f"free on {device}: {describe_bytes(self.weights)} for the weights and what goes with "
+            f"them, and {describe_bytes(needed.working)} to work in. {advice} To try anyway, set "
             "PARSEARCH_FREE_GB to a larger figure."
         )
 
@@ -52,34 +58,40 @@ def training_footprint(
     network: Network, route: Route, recipe: TrainConfig, ranks: int
 ) -> Footprint:
     """`network` may be on the meta device. `route` is the dearest that it will run."""
-    footprints = (_phase_footprint(network, route, phase, ranks) for phase in recipe.phases)
-    return max(footprints, key=lambda footprint: footprint.total)
-
-
-def _phase_footprint(network: Network, route: Route, recipe: TrainConfig, ranks: int) -> Footprint:
     copies = 2 + (1 if recipe.optimizer == "sgd" else 2) + (ranks > 1)  # DDP has its buckets.
     weights = _FLOAT * copies * sum(weight.numel() for weight in network.parameters())
+    working, on_cuda = (
+        max(_working_bytes(network, route, phase, ranks, cuda) for phase in recipe.phases)
+        for cuda in (False, True)
+    )
+    advice = (
+        "Raise train.accumulation, set train.activation_checkpointing=true or "
+        "train.precision=bfloat16, or lower train.batch_size, train.segment or train.memory."
+    )
+    return Footprint(weights, working, advice, working_on_cuda=on_cuda)
+
+
+def _working_bytes(
+    network: Network, route: Route, recipe: TrainConfig, ranks: int, cuda: bool
+) -> int:
     rows = math.ceil(recipe.batch_size / ranks)
     at_once = math.ceil(rows / recipe.accumulation)
     queries, keys, width = recipe.segment, recipe.segment + recipe.memory, network.config.d_model
-
-    def kept(block: Block) -> int:
-        return block.activations(queries, keys)
-
-    slots = [sum(map(kept, slot.blocks)) for slot in route] or [0]
+    slots = []
+    for slot, explicit in zip(route, scores_wanted(route), strict=True):
+        kept = sum(block.activations(queries, keys) for block in slot.blocks)
+        if cuda and not explicit:  # Scores that a later block reads come from no fused kernel.
+            kept -= sum(block.spared_on_cuda(queries, keys) for block in slot.blocks)
+        slots.append(kept)
     held = len(slots) * queries * width if recipe.activation_checkpointing else sum(slots)
     # The backward pass holds about two slots' worth of gradients.
-    activations = at_once * (held + 2 * max(slots) + 4 * queries * width)
+    activations = at_once * (held + 2 * max(slots, default=0) + 4 * queries * width)
     if recipe.precision != "float32":
         activations = activations * 2 // 3  # The residual stream and the norms stay in float32.
     logits = 3 * min(MOST_LOGITS, at_once * queries * network.vocabulary)
     remembering = sum(network.routes_vary or slot.blocks[0].attends for slot in route)
     memory = rows * remembering * keys * width * bool(recipe.memory)
-    advice = (
-        "Raise train.accumulation, set train.activation_checkpointing=true or "
-        "train.precision=bfloat16, or lower train.batch_size, train.segment or train.memory."
-    )
-    return Footprint(weights, _FLOAT * (activations + logits + memory), advice)
+    return _FLOAT * (activations + logits + memory)
 
 
 def model_footprint(
@@ -118,8 +130,7 @@ def available_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + idle
-    limits = [Path(name).read_text().strip() for name in _LIMITS if os.access(name, os.R_OK)]
-    return min([psutil.virtual_memory().available, *(int(n) for n in limits if n.isdecimal())])
+    return min([psutil.virtual_memory().available, *cgroup_headroom()])
 
 
 def describe_bytes(count: float) -> str:

@@ -4,7 +4,8 @@ Autocast, DDP, compilation and activation checkpointing are all applied here, ou
 """
 
 import math
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from weakref import WeakMethod
 
@@ -75,14 +76,14 @@ class Trainer:
             group["lr"] = self.learning_rate
         pieces, losses = self.feed.next(), []
         for piece in pieces:
-            with self._exchanging(piece is pieces[-1]):
+            with self._exchanging(piece is pieces[-1]), self.matmul_precision():
                 self.seed_dropout(self.feed, piece)
                 losses.append(self.objective(piece, route))
                 # DDP takes the mean over the ranks, and the shares are meant to be summed.
                 self.scaler.scale(losses[-1] * self.team.size).backward()
         if self.recipe.clip:
             self.scaler.unscale_(self.optimizer)
-            nn.utils.clip_grad_norm_(self.weights, self.recipe.clip, foreach=True)
+            nn.utils.clip_grad_norm_(self.weights, self.recipe.clip)
         self.scaler.step(self.optimizer)
         self.scaler.update()
         self.optimizer.zero_grad()
@@ -103,6 +104,19 @@ class Trainer:
         if (penalty := network.take_penalty()) is None or not penalised:
             return loss
         return loss + (penalty - penalty.detach()) * piece.batch.share
+
+    @contextmanager
+    def matmul_precision(self) -> Iterator[None]:
+        """For forward and backward passes. The switch is global, and scores must not get TF32."""
+        if not self.recipe.tf32:
+            yield
+            return
+        matmul = torch.backends.cuda.matmul
+        before, matmul.allow_tf32 = matmul.allow_tf32, True
+        try:
+            yield
+        finally:
+            matmul.allow_tf32 = before
 
     def seed_dropout(self, feed: Feed, piece: Piece) -> None:
         """By the place in the data, so that neither resuming nor the ranks need its state."""

@@ -112,11 +112,11 @@ class Attention(AttentionKind, Sublayer):
         """(B, H, n, w), where no other block needs the scores."""
         placement, drop = context.placement, self._dropout
         if placement.unmasked:
-            return scaled_dot_product_attention(query, key, value, dropout_p=drop)
+            return fused_attention(query, key, value, None, drop)
         if not self.relative and placement.plainly_causal:
             if not drop and triangle.pays(query):
                 return triangle.TriangleAttention.apply(query, key, value, placement.mask)
-            return scaled_dot_product_attention(query, key, value, dropout_p=drop, is_causal=True)
+            return fused_attention(query, key, value, None, drop, causal=True)
         # The kernel's own causal mask is aligned wrongly when keys outnumber queries.
         mask = placement.mask
         if self.relative:
@@ -124,7 +124,7 @@ class Attention(AttentionKind, Sublayer):
                 return self._attend_in_place(query, key, value, context)
             mask = self._distance_scores(query, context, placement.keys) + mask
             query = self._for_content(query, context)
-        return scaled_dot_product_attention(query, key, value, mask, dropout_p=drop)
+        return fused_attention(query, key, value, mask, drop)
 
     def _attend_in_place(
         self, query: Tensor, key: Tensor, value: Tensor, context: Context
@@ -170,6 +170,12 @@ class Attention(AttentionKind, Sublayer):
         matrices = max(self.relative, 2 * self.explicit, 3 * bool(self.shape.attention_dropout))
         return kept + matrices * self.shape.n_heads * queries * keys
 
+    def spared_on_cuda(self, queries: int, keys: int) -> int:
+        # The fused kernels draw the dropout mask again for the gradient. They need aligned heads.
+        if self.explicit or not self.shape.attention_dropout or self.shape.head_width % 8:
+            return 0
+        return (3 - self.relative) * self.shape.n_heads * queries * keys
+
 
 class AttentionVariant(Attention):
     """The base of other kinds of attention. They hand on the scores for an `r` untouched."""
@@ -187,6 +193,9 @@ class AttentionVariant(Attention):
         weights = (self._scores(query, key, context) + context.placement.mask).softmax(-1)
         return self._weigh(weights, value, context)
 
+    def spared_on_cuda(self, queries: int, keys: int) -> int:
+        return 0  # A variant may hold scores of its own.
+
 
 @register
 class ResidualAttention(ResidualAttentionKind, Attention):
@@ -196,6 +205,25 @@ class ResidualAttention(ResidualAttentionKind, Attention):
         total = Carried(context.carried.scores + scores, context.carried.depth + 1)
         context.carried = total
         return total.scores / total.depth if self.options.mean else total.scores
+
+
+def fused_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    drop: float,
+    causal: bool = False,
+) -> Tensor:
+    """PyTorch's kernel, on every device. `mask` is added to the scores."""
+    if not (drop and query.is_mps):
+        return scaled_dot_product_attention(query, key, value, mask, drop, is_causal=causal)
+    # The MPS kernel refuses dropout unless an input needs a gradient, as none does in a search's
+    # first slot while the weights are frozen.
+    scores = (query * query.shape[-1] ** -0.5) @ key.mT
+    if causal:
+        mask = scores.new_full(scores.shape[-2:], -torch.inf).triu(1)
+    return dropout((scores if mask is None else scores + mask).softmax(-1), drop) @ value
 
 
 def _plain_cpu_inference(x: Tensor) -> bool:

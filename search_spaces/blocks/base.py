@@ -54,6 +54,10 @@ class Block(Kind, nn.Module):
         inputs = sum(m.in_features for m in self.modules() if isinstance(m, nn.Linear))
         return queries * (self.shape.d_model + inputs * (3 if self.shape.dropout else 1))
 
+    def spared_on_cuda(self, queries: int, keys: int) -> int:
+        """How many of those `activations` CUDA's fused kernels do without."""
+        return 0
+
 
 class Sublayer(Block):
     """A block of the form x + F(norm(x)) or norm(x + F(x)). Subclasses write F as `transform`."""

@@ -5,11 +5,11 @@ from typing import Any, Literal
 import torch
 from pydantic import Field
 from torch import Tensor, nn
-from torch.nn.functional import normalize, scaled_dot_product_attention
+from torch.nn.functional import normalize
 
 from ..context import Context
 from ..shape import Shape
-from .attention import AttentionVariant
+from .attention import AttentionVariant, fused_attention
 from .base import Block
 from .registry import register
 
@@ -55,7 +55,7 @@ class Linformer(AttentionVariant):
         key, value = matrices[0] @ key, matrices[-1] @ value
         if context.placement.watched is not None:
             return self._weigh((query * self.scale @ key.mT).softmax(-1), value, context)
-        return scaled_dot_product_attention(query, key, value, dropout_p=self._dropout)
+        return fused_attention(query, key, value, None, self._dropout)
 
     def flops(self, keys: int) -> int:
         return super().flops(2 * self.options.rank)

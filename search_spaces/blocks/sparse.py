@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.nn.functional import dropout, scaled_dot_product_attention
+from torch.nn.functional import dropout
 
 from ..context import Context
-from .attention import AttentionVariant
+from .attention import AttentionVariant, fused_attention
 from .tiles import Geometry, Tiles, softmax_and_mass
 
 
@@ -62,7 +62,7 @@ class SparseAttention(AttentionVariant):
         query, key, value, mask = (
             part.flatten(0, 1) for part in (*tiled, mask.expand(*groups, -1, -1, -1))
         )
-        heads = scaled_dot_product_attention(query, key, value, mask, dropout_p=self._dropout)
+        heads = fused_attention(query, key, value, mask, self._dropout)
         return tiles.join(heads.unflatten(0, groups))
 
     def _mask(self, tiles: Tiles, query: Tensor, context: Context) -> Tensor:
