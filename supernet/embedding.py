@@ -67,6 +67,10 @@ class EncoderEmbedding(Embedding):
 
     def forward(self, tokens: Tensor, arrangement: Arrangement = PLAIN) -> Tensor:
         segments, places = arrangement.segments, arrangement.places
+        if segments is not None and len(self.segments) == 1:
+            segments = segments.clamp(
+                max=0
+            )  # As in RoBERTa, both texts of a pair share the vector.
         x = self.vectors(tokens)
         x = x + (self.segments[0] if segments is None else embedding(segments, self.segments))
         if self.places is None:

@@ -54,7 +54,7 @@ class _Step(nn.Module):
 
 
 def write_onnx(model: Model, span: Span, longest: int, path: Path) -> dict[str, Any]:
-    """Write `path`, and above 2 GB a `.data` file beside it. A call takes up to `longest` tokens.
+    """Write `path`, and above 1.5 GiB a `.data` file too. A call takes up to `longest` tokens.
 
     Returns the names of the inputs and outputs, and the largest difference from `model`.
     """

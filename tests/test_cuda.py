@@ -6,8 +6,12 @@ import pytest
 import torch
 
 from parsearch import nas
+from parsearch.evaluate.batches import TextBatches
+from parsearch.evaluate.config import TrainConfig
+from parsearch.evaluate.footprint import model_footprint
 from parsearch.evaluate.streams import Stream
-from parsearch.search_spaces import Arrangement, Span, positions
+from parsearch.evaluate.trainer import Trainer
+from parsearch.search_spaces import Architecture, Arrangement, Span, positions
 from parsearch.search_spaces.blocks import hashing, strided, window
 from parsearch.supernet import Memory, Model, ModelConfig, for_inference
 
@@ -95,3 +99,27 @@ def test_int8_is_refused_before_the_training(tmp_path):
     with pytest.raises(ValueError, match="x86 CPU"):
         nas.train("sf", "smoke", {"eval.precision": "int8"}, out=tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+def test_tf32_changes_a_training_a_little_and_is_recorded(tmp_path):
+    exact, fast = (
+        nas.train("sf", "smoke", {"model.d_model": 64, "train.tf32": on}, out=tmp_path / str(on))
+        for on in (False, True)
+    )
+    assert (exact["tf32"], fast["tf32"]) == (False, torch.cuda.get_device_capability() >= (8, 0))
+    assert abs(fast["loss"] - exact["loss"]) < 0.02
+    assert fast["loss"] != exact["loss"] or not fast["tf32"]
+
+
+@pytest.mark.parametrize("positions", ["rotary", "relative"])
+def test_the_estimate_of_memory_follows_the_allocator(positions):
+    config = ModelConfig(d_model=256, n_heads=8, attention_dropout=0.1, positions=positions)
+    recipe, text = TrainConfig(segment=512), TOKENS.flatten().repeat(40).numpy()
+    estimate = model_footprint(Architecture("(sf)x8"), config, 11, recipe, 1)
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    trainer = Trainer(Model("(sf)x8", config, 11).cuda(), TextBatches(text, recipe, 0))
+    for _ in range(2):
+        trainer.step()
+    peak = torch.cuda.max_memory_allocated() - before
+    assert estimate.on(torch.device("cuda")).total == pytest.approx(peak, rel=0.4)

@@ -44,6 +44,8 @@ def open_workspace(run: NewRun, config: Config, device: torch.device) -> Workspa
             f"The run began differently ({', '.join(changed)}), so its result may differ in "
             "rounding from one that was never stopped."
         )
+    if _asks_for_tf32(run, config) and not _has_tf32(device):
+        workspace.warn("train.tf32 has no effect here: it needs an NVIDIA GPU of Ampere or later.")
     return workspace
 
 
@@ -95,5 +97,16 @@ def provenance(run: NewRun, config: Config, device: torch.device) -> Result:
         "resumed": run.resumes,
         "ranks": run.team.size,
         "hardware": hardware(device, config.eval.precision),
+        "tf32": _asks_for_tf32(run, config) and _has_tf32(device),
         "versions": versions(),
     }
+
+
+def _asks_for_tf32(run: NewRun, config: Config) -> bool:
+    if run.kind == "search":
+        return config.train.tf32 or config.supernet_recipe.tf32
+    return config.train.tf32 and run.kind != "prune"
+
+
+def _has_tf32(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)

@@ -112,7 +112,8 @@ class Alternation(Loop):
     def update(self, phase: str) -> Tensor:
         if phase != ARCHITECTURE:
             return self.trainer.step(self.method.route())
-        loss = self.method.judge(self.feed, self.trainer)
+        with self.trainer.matmul_precision():
+            loss = self.method.judge(self.feed, self.trainer)
         self.optimizer.step()
         self.optimizer.zero_grad()
         self.method.host_logits = None

@@ -1,5 +1,6 @@
 """Runs trainings side by side: on torchrun's ranks, or in processes on the cores or GPUs."""
 
+import gc
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -55,7 +56,7 @@ class Crew(ExitStack):
             done[item.name] = result
 
         if len(self.devices) > 1 and own:
-            self.workers = self.workers or self.enter_context(Workers(self.shop, self.devices))
+            self.workers = self.workers or self._start_workers()
             self.workers.run(own, bar, prepare, keep)
         else:
             for item in own:
@@ -64,6 +65,13 @@ class Crew(ExitStack):
         for part in team.gather(done):
             results |= part
         return [results[item.name] for item in work]
+
+    def _start_workers(self) -> Workers:
+        if self.shop.device.type == "cuda":
+            # A worker shares this process's GPU, where the allocator holds the supernet's peak.
+            gc.collect()
+            torch.cuda.empty_cache()
+        return self.enter_context(Workers(self.shop, self.devices))
 
 
 def _worker_devices(shop: Shop, work: Sequence[Assignment]) -> list[str]:

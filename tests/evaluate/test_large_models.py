@@ -142,3 +142,14 @@ def test_the_automatic_device(monkeypatch, gpus, mps, rank, expected):
     for name, value in launch.items() if rank else ():
         monkeypatch.setenv(name, value)
     assert str(machine.pick_device("auto")) == expected
+
+
+def test_tf32_is_allowed_in_both_passes_of_a_step_and_nowhere_else():
+    matmul, seen = torch.backends.cuda.matmul, []
+    for wanted in False, True:
+        training = trainer(tf32=wanted)
+        training.network.blocks[0].register_forward_hook(lambda *_: seen.append(matmul.allow_tf32))
+        training.weights[0].register_hook(lambda _: seen.append(matmul.allow_tf32))
+        training.step()
+        assert len(seen) >= 2 and set(seen) == {wanted} and not matmul.allow_tf32
+        seen.clear()

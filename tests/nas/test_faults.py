@@ -1,6 +1,9 @@
+import math
 import os
 import signal
+from contextlib import nullcontext
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,7 +11,11 @@ from safetensors.torch import save_file
 
 from parsearch import nas
 from parsearch.evaluate import checkpoints
+from parsearch.evaluate.progress import Bar
 from parsearch.evaluate.trainer import Trainer
+from parsearch.evaluate.workspace import Workspace
+from parsearch.nas.parallel import crew
+from parsearch.nas.parallel.assignments import Retraining, Shop
 from parsearch.search_spaces import InputError
 
 SETTINGS = {"checkpoint.every": 5}
@@ -127,7 +134,17 @@ def test_what_cannot_fit_is_refused_before_allocation(
     assert not (tmp_path / "run").exists()
 
 
-def test_a_second_ctrl_c_does_not_wait_and_the_handlers_are_put_back(folder, monkeypatch):
+@pytest.fixture(params=[signal.default_int_handler, signal.SIG_IGN], ids=["usual", "ignored"])
+def ctrl_c(request):
+    """A shell starts its background jobs with SIGINT ignored."""
+    before = signal.signal(signal.SIGINT, request.param)
+    yield request.param
+    signal.signal(signal.SIGINT, before)
+
+
+def test_a_second_ctrl_c_does_not_wait_and_the_handlers_are_put_back(folder, monkeypatch, ctrl_c):
+    on_termination = signal.getsignal(signal.SIGTERM)
+
     def insist(*_):
         signal.raise_signal(signal.SIGINT)
         signal.raise_signal(signal.SIGINT)
@@ -135,8 +152,8 @@ def test_a_second_ctrl_c_does_not_wait_and_the_handlers_are_put_back(folder, mon
     monkeypatch.setattr(Trainer, "step", insist)
     with pytest.raises(nas.Interrupted):
         nas.train("sfrf", out=folder, resume=True)
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
-    assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
+    assert signal.getsignal(signal.SIGINT) is ctrl_c
+    assert signal.getsignal(signal.SIGTERM) is on_termination
 
 
 def test_a_state_comes_back_as_it_was(tmp_path):
@@ -150,3 +167,36 @@ def test_a_state_comes_back_as_it_was(tmp_path):
     found = checkpoints.read_checkpoint(tmp_path / "state")
     torch.testing.assert_close(found.pop("in"), [tensors], atol=0, rtol=0)
     assert found == plain
+
+
+def test_tf32_on_a_cpu_is_a_warning_and_is_not_recorded_as_used(tmp_path):
+    settings = {"train.tf32": True, "train.steps": 2, "device": "cpu"}
+    result = nas.train("sf", "smoke", settings, out=tmp_path)
+    assert result["tf32"] is False and "train.tf32 has no effect" in result["warnings"][0]
+    assert "tf32" not in result["hardware"]  # Stored cost tables are compared with that.
+
+
+@pytest.mark.parametrize("segments", [1, 3])
+@pytest.mark.parametrize("task", ["mlm", "mpnet"])
+def test_an_encoder_trains_with_any_number_of_segments(tmp_path, task, segments):
+    settings = {"task": task, "model.segments": segments, "train.steps": 10, "eval.max_tokens": 500}
+    result = nas.train("sf", "smoke", settings, out=tmp_path)
+    assert result["loss"] < math.log(result["data"]["vocabulary"])
+    assert len(nas.load_model(tmp_path)[0].embedding.segments) == segments
+
+
+def test_the_gpus_cache_is_given_back_before_workers_start(tmp_path, monkeypatch):
+    events = []
+
+    def start(shop, devices):
+        events.append(devices)
+        return nullcontext(SimpleNamespace(run=lambda work, bar, prepare, keep: keep(work[0], {})))
+
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: events.append("emptied"))
+    monkeypatch.setattr(crew, "Workers", start)
+    monkeypatch.setattr(crew, "_worker_devices", lambda shop, work: ["cuda:0", "cuda:1"])
+    shop = Shop(None, {}, None, torch.device("cuda"), Workspace(tmp_path))
+    work = [Retraining(name="one", architecture="sf", seed=0, steps=1)]
+    with crew.Crew(shop, work) as pool, Bar("race", 1) as bar:
+        pool.run(work, bar)
+    assert events == ["emptied", ["cuda:0", "cuda:1"]]
