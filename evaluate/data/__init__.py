@@ -1,16 +1,20 @@
 """Corpora: from the files that users have to memory-mapped token ids."""
 
 from .config import DataConfig
-from .corpus import Corpus, load_corpus
+from .conversations import Message, render
+from .corpus import Corpus, load_corpus, read_conversations
 from .tokenizer import Tokenizer, id_tokenizer, word_tokenizer
 from .vocabulary import load_tokenizer
 
 __all__ = [
     "Corpus",
     "DataConfig",
+    "Message",
     "Tokenizer",
     "id_tokenizer",
     "load_corpus",
     "load_tokenizer",
+    "read_conversations",
+    "render",
     "word_tokenizer",
 ]

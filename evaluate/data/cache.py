@@ -15,7 +15,7 @@ from ...search_spaces.errors import InputError
 from ..files import atomic, read_json, write_json
 
 # Part of every key. Raise it whenever the same files and settings would give other tokens.
-VERSION = 3
+VERSION = 4
 
 Record = dict[str, Any]
 

@@ -1,6 +1,7 @@
 """The settings under `data`."""
 
 import codecs
+from typing import Literal
 
 from pydantic import Field, field_validator, model_validator
 
@@ -26,6 +27,21 @@ class DataConfig(Settings):
     valid_fraction: float = Field(default=0.05, gt=0, lt=1)
     # The share cut off its very end for the test when no file is named for it.
     test_fraction: float = Field(default=0.05, ge=0, lt=1)
+    # auto goes by file names unless that loses most of the text; names always does; cut never.
+    splits: Literal["auto", "names", "cut"] = "auto"
+    # Whether a token follows each row of a table and each other file.
+    end_of_document: bool = False
+    # The labels that mean "no label"; unset, -1, NA and the like are judged by the other labels.
+    unlabelled: tuple[str, ...] | None = None
+
+    @field_validator("unlabelled", mode="before")
+    @classmethod
+    def _labels_as_text(cls, labels: object) -> object:
+        """YAML reads -1 as a number, and one label needs no brackets."""
+        if labels is None:
+            return None
+        given = labels if isinstance(labels, list | tuple) else [labels]
+        return [str(label) if isinstance(label, int | float) else label for label in given]
 
     @field_validator("encoding")
     @classmethod

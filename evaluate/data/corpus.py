@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -10,13 +10,18 @@ from typing import Any
 import numpy as np
 
 from ...search_spaces.errors import InputError, suggest
-from ..progress import Bar
+from ..progress import Bar, show_note
 from . import cache
 from .config import SPLITS, DataConfig
-from .notes import listing
+from .conversations import Message, conversations_in, find_schema
+from .documents import BOUNDARY, DocumentTokenizer, own_end
+from .inputs import locate
+from .notes import Notes, listing
 from .passage import Passage, plan_splits
-from .sources import Source, find_source
-from .tables import FORMATS
+from .preview import show_files, show_start
+from .sifting import sift_corpus
+from .sources import Source, open_source
+from .tables import FORMATS, is_table, open_table
 from .tokenizer import Tokenizer
 from .vocabulary import LEARNED, existing_tokenizer, learn, load_tokenizer
 
@@ -64,14 +69,7 @@ class Corpus:
     @property
     def notes(self) -> list[str]:
         """How the source was read, as far as it has been."""
-        notes = list(self._source.notes)
-        if cuts := [
-            f"{split} {part.share}" for split, part in self._passages.items() if part.is_cut
-        ]:
-            notes.append(f"Cut from one text, by its length: {', '.join(cuts)}.")
-        suffixes = {file.plain_name.suffix for file in self._source.all_files}
-        if self._config.column is not None and suffixes.isdisjoint(FORMATS):
-            notes.append(f"data.column is not used: no file ends in {', '.join(FORMATS)}.")
+        notes = _source_notes(self._source, self._config)
         for name in (*SPLITS, "whole"):
             notes += self._prepared[name].notes if name in self._prepared else []
         return list(dict.fromkeys(notes))
@@ -101,7 +99,14 @@ class Corpus:
     def _prepare(self, name: str, passage: Passage) -> _Prepared:
         if name in self._prepared:
             return self._prepared[name]
-        tokenizer = self.tokenizer
+        tokenizer, left_out = self.tokenizer, Notes()
+        if any(file.name in self._source.unchecked for file in passage.files):
+            files = {file.name for file in sift_corpus(passage.files, self._config, left_out)}
+            # If none holds text, reading them says why.
+            kept = [file for file in passage.files if file.name in files] or passage.files
+            passage = replace(passage, files=kept)
+        if name == "test" and not passage.is_cut:
+            show_start(passage.files, self._config)
         key = [passage.key(self._config, tokenizer.unit), tokenizer.fingerprint]
         path = cache.entry("tokens", key).with_suffix(".bin")
         dtype = _narrowest(tokenizer.size)
@@ -112,10 +117,13 @@ class Corpus:
             intact=lambda record: path.stat().st_size == record["count"] * dtype.itemsize,
         )
         count, unknown, notes = record["count"], record["unknown"], record["notes"]
+        notes += left_out.lines()
         if not count:
             raise passage.lacks_text()
         if unknown:
             notes.append(f"Unknown tokens in {name}: {unknown:,} of {count:,}.")
+        for note in notes:
+            show_note(note)
         fingerprint = cache.digest([record["hash"], tokenizer.fingerprint])
         self._prepared[name] = _Prepared(np.memmap(path, dtype, "r"), fingerprint, notes)
         return self._prepared[name]
@@ -137,8 +145,72 @@ class Corpus:
 
 def load_corpus(config: DataConfig, tokenizer: Tokenizer | None = None) -> Corpus:
     """Find `config.source`, and use `tokenizer` or else the one that `config` describes."""
-    source = find_source(config.source)
-    return Corpus(config, source, tokenizer or _tokenizer_for(source, config))
+    source = open_source(config.source, config)
+    _announce(source, config)
+    if tokenizer is None:
+        tokenizer = _tokenizer_for(source, config)
+        if config.end_of_document:
+            tokenizer = _with_end(tokenizer, config, may_grow=True)
+    elif config.end_of_document:
+        tokenizer = _with_end(tokenizer, config, may_grow=False)
+    return Corpus(config, source, tokenizer)
+
+
+def read_conversations(config: DataConfig, split: str | None = None) -> Iterator[list[Message]]:
+    """Each row's messages, from all of `config.source` or from the files named for `split`."""
+    source, notes = open_source(config.source, config), Notes()
+    if split is not None and split not in source.files:
+        found = listing(file.name for file in source.all_files)
+        raise InputError(f"{source.name} has no files for the split '{split}', only {found}.")
+    files = source.all_files if split is None else source.files[split]
+    for file in [file for file in files if is_table(file)] or files:
+        table = open_table(file, config.encoding, config.column, notes)
+        if schema := find_schema(table, config.column):
+            yield from filter(None, conversations_in(table, schema, notes))
+        elif table.sample:
+            raise InputError(
+                f"{file.name} holds no conversations. They need a column such as 'messages', "
+                "or two such as 'instruction' and 'output'."
+            )
+
+
+def _announce(source: Source, config: DataConfig) -> None:
+    """Say how the source is read, before any long work. The test's files stay unopened."""
+    if source.path:
+        show_files(source.files)
+    for note in _source_notes(source, config):
+        show_note(note)
+    for split in "train", "valid":
+        show_start(source.files.get(split, []), config)
+
+
+def _source_notes(source: Source, config: DataConfig) -> list[str]:
+    notes, passages = list(source.notes), plan_splits(source, config)
+    if cuts := [f"{split} {part.share}" for split, part in passages.items() if part.is_cut]:
+        notes.append(f"Cut from one text, by its length: {', '.join(cuts)}.")
+    if config.column is not None and not any(map(is_table, source.all_files)):
+        notes.append(f"data.column is not used: no file ends in {', '.join(FORMATS)}.")
+    return notes
+
+
+def _with_end(tokenizer: Tokenizer, config: DataConfig, *, may_grow: bool) -> Tokenizer:
+    """With its own end token, or a new one where no model has fixed the vocabulary yet."""
+    if tokenizer.end_of_document is not None:
+        return tokenizer
+    path = locate(config.tokenizer)
+    end = own_end(tokenizer, path.parent if path and path.is_file() else path)
+    if end is not None:
+        return DocumentTokenizer(tokenizer, end)
+    if not may_grow:
+        raise InputError(
+            "This model's tokenizer has no end-of-document token. Set data.end_of_document=false."
+        )
+    if config.max_vocabulary and tokenizer.size >= config.max_vocabulary:
+        raise InputError(
+            f"data.max_vocabulary={config.max_vocabulary} leaves no id for the end of a document. "
+            "Raise it by one."
+        )
+    return DocumentTokenizer(tokenizer, tokenizer.size)
 
 
 def _tokenizer_for(source: Source, config: DataConfig) -> Tokenizer:
@@ -157,10 +229,13 @@ def _tokenizer_for(source: Source, config: DataConfig) -> Tokenizer:
             )
         return tokenizer
     unit, lowercase = LEARNED[kind], bool(layout and layout.lowercase)
+    if limit and config.end_of_document and limit > (256 if kind == "bpe" else 2):
+        limit -= 1
     folder = cache.entry("tokenizers", [training.key(config, unit), kind, limit, lowercase])
     with suppress(InputError):  # Missing or damaged: learn it again.
         return load_tokenizer(folder)
-    chunks = training.read(config, unit, [])
+    gap = " " if unit == "word" else ""
+    chunks = (chunk.replace(BOUNDARY, gap) for chunk in training.read(config, unit, []))
     # Read the start here, so that an empty corpus is refused before anything is learned.
     first = next(chunks, None)
     if first is None:

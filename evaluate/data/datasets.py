@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,15 +11,17 @@ import numpy as np
 
 from ...search_spaces.errors import InputError
 from ..config import FinetuneConfig
+from ..progress import show_note, show_warning
 from . import cache
-from .config import DataConfig
+from .config import SPLITS, DataConfig
 from .inputs import Input
-from .labelled import Columns, read_examples
-from .notes import Notes, listing
+from .labelled import Columns, Example, as_label, read_examples
+from .notes import Notes, excerpt, listing
+from .preview import show_files
 from .questions import read_questions
-from .records import read_records
-from .sources import find_source
-from .tables import FORMATS
+from .sources import open_source
+from .tables import open_table
+from .unlabelled import Verdict, judge_labels, may_be_absent
 
 _OWN_NAMES = "train", "dev", "valid", "validation", "test"
 _SQUAD_VERSION = re.compile(r"v[12]\.[01]")
@@ -50,17 +53,19 @@ class Reader:
         if data.source is None:
             raise InputError(f"The task {task} needs labelled examples. Name them with --data.")
         self.task, self.data, self.settings, self.notes = task, data, settings, Notes()
-        self.source = find_source(data.source)
+        self.source = open_source(data.source, data, labelled=True)
+        self.warnings: list[str] = []
 
     def dataset(self) -> Dataset:
         """For training. Without validation files, `data.valid_fraction` is cut off."""
-        train = self._read(self._files("train"))
+        files = {"train": self._files("train")}
         if self.settings.valid is not None:
-            valid = self._read(find_source(self.settings.valid).all_files)
+            other = open_source(self.settings.valid, self.data, labelled=True)
+            files["valid"] = other.all_files
         elif "valid" in self.source.files:
-            valid = self._read(self._files("valid"))
-        else:
-            train, valid = self._cut(train)
+            files["valid"] = self._files("valid")
+        found = self._examples(files)
+        train, valid = found.values() if "valid" in found else self._cut(found["train"])
         order = np.random.default_rng(0).permutation(len(train))[: self.settings.max_examples]
         splits = {"train": [train[k] for k in order], "valid": self._scored(valid)}
         return self._dataset(splits, {"train": len(train), "valid": len(valid)})
@@ -71,12 +76,21 @@ class Reader:
         if name in ("train", "valid") and not own_files:
             whole = self.dataset()
             return self._dataset({name: whole.splits[name]}, {name: whole.read[name]})
-        files = self.source.all_files if name == "all" else self._files(name)
-        found = self._read(files, labelled)
+        if name == "all":
+            files = {s: self.source.files[s] for s in SPLITS if s in self.source.files}
+        else:
+            files = {name: self._files(name)}
+        parts = self._examples(files, labelled, each=False)
+        found = [example for part in parts.values() for example in part]
         return self._dataset({name: self._scored(found) if labelled else found}, {name: len(found)})
 
     def _dataset(self, splits: dict[str, list[Any]], read: dict[str, int]) -> Dataset:
-        return Dataset(self.source.name, splits, read, self.source.notes + self.notes.lines())
+        notes = self.source.notes + self.notes.lines()
+        for note in notes:
+            show_note(note)
+        for warning in self.warnings:
+            show_warning(warning)
+        return Dataset(self.source.name, splits, read, notes + self.warnings)
 
     def _files(self, split: str) -> list[Input]:
         files = self.source.files.get(split)
@@ -84,8 +98,7 @@ class Reader:
             found = listing(file.name for file in self.source.all_files)
             raise InputError(f"{self.source.name} has no {split} split, only {found}.")
         # GLUE's folders also hold what their files were made from, and SQuAD's both versions.
-        tables = [file for file in files if file.plain_name.suffix in FORMATS] or files
-        kept = [file for file in tables if file.plain_name.stem in _OWN_NAMES] or tables
+        kept = [file for file in files if file.plain_name.stem in _OWN_NAMES] or files
         versions = {v for f in self.source.files.get("train", []) for v in _versions(f)}
         if self.task == "span" and len(versions) > 1:
             raise InputError(
@@ -98,20 +111,77 @@ class Reader:
                 self.notes.add(f"Left out, as no part of the {split} split", file.name)
         return kept
 
-    def _read(self, files: Sequence[Input], labelled: bool = True) -> list[Any]:
+    def _examples(
+        self, files: dict[str, list[Input]], labelled: bool = True, each: bool = True
+    ) -> dict[str, list[Any]]:
+        """Those of each split. With `each`, every split must have some, and else any one."""
+        names = {split: listing(file.name for file in part) for split, part in files.items()}
+        show_files(files)
+        found = {split: self._read(part, labelled, self.notes) for split, part in files.items()}
+        filled = [split for split in found if found[split]]
+        if filled:
+            first = found[filled[0]][0]
+            texts = (first.question, first.context) if self.task == "span" else first.texts
+            show_note(f"The first example: {' and '.join(map(excerpt, texts))}")
+        if labelled and self.task != "span":
+            found = self._without_unlabelled(found, names)
+        empty = [split for split in found if not found[split]]
+        if empty and (each or len(empty) == len(found)):
+            what = "labelled examples" if labelled else "examples"
+            mend = " If its labels are real classes, set data.unlabelled=[]."
+            raise InputError(
+                f"{names[empty[0]]} holds no {what}." + (mend if empty[0] in filled else "")
+            )
+        return found
+
+    def _read(self, files: Sequence[Input], labelled: bool, notes: Notes) -> list[Any]:
         data, settings, found = self.data, self.settings, list[Any]()
         for file in files:
             hint = "question" if self.task == "span" else data.column
-            records = read_records(file, data.encoding, hint, self.notes)
+            records = list(open_table(file, data.encoding, hint, notes).records())
             if self.task == "span":
                 found += read_questions(records, labelled)
+                notes.add("Read as questions, with their contexts and answers", file.name)
             elif records:
                 named = Columns(data.column, settings.pair_column, settings.label_column)
-                found += read_examples(file.name, records, named, self.notes, labelled)
-        if not found:
-            what = "labelled examples" if labelled else "examples"
-            raise InputError(f"{listing(file.name for file in files)} holds no {what}.")
+                found += read_examples(file.name, records, named, notes, labelled)
         return found
+
+    def _without_unlabelled(
+        self, found: dict[str, list[Example]], names: dict[str, str]
+    ) -> dict[str, list[Example]]:
+        labels = {split: Counter(str(e.label) for e in part) for split, part in found.items()}
+        verdict, kept = self._judge(labels), {}
+        for split, counts in labels.items():
+            absent = verdict.absent & counts.keys()
+            # Hugging Face hides the labels of a test split, whatever -1 means in the others.
+            if split == "test" and self.data.unlabelled is None and counts.keys() == {"-1"}:
+                absent = {"-1"}
+            for label in sorted(absent):
+                remark = f"Rows with the label {label!r} left out as unlabelled (data.unlabelled)"
+                self.notes.add(remark, f"{names[split]} ({counts[label]:,})")
+            kept[split] = [example for example in found[split] if example.label not in absent]
+        for label in sorted(verdict.doubtful):
+            count = sum(example.label == label for part in kept.values() for example in part)
+            warning = (
+                f"The label {label!r} of {count:,} rows is taken as real, but may mean 'no label'. "
+                f"To leave them out, set data.unlabelled=[{label}]; to keep them without this "
+                "warning, data.unlabelled=[]."
+            )
+            if count and warning not in self.warnings:
+                self.warnings.append(warning)
+        return kept
+
+    def _judge(self, labels: dict[str, Counter[str]]) -> Verdict:
+        seen = {label for counts in labels.values() for label in counts}
+        if self.data.unlabelled is not None:
+            stated = {str(as_label(label)).casefold() for label in self.data.unlabelled}
+            return Verdict({label for label in seen if label.casefold() in stated}, set())
+        training = set(labels.get("train", ()))
+        # A held-out split that is read alone must be judged as it was in training.
+        if not training and "train" in self.source.files and any(map(may_be_absent, seen)):
+            training = {e.label for e in self._read(self._files("train"), True, Notes())}
+        return judge_labels(training, seen)
 
     def _cut(self, examples: list[Any]) -> tuple[list[Any], list[Any]]:
         """Repeated texts, and the questions on one context, all fall on the same side."""

@@ -21,6 +21,11 @@ _MARKS = {
     codecs.BOM_UTF8: "utf-8-sig",
 }
 _CONTROLS = re.compile("[\x00-\x08\x0e-\x1a\x1c-\x1f]")
+BINARY_ENDINGS = {".bin", ".npy", ".npz", ".pt", ".pth", ".pkl", ".safetensors", ".arrow", ".pyc"}
+
+
+class BinaryError(InputError):
+    """A file is not text in any encoding."""
 
 
 def find_encoding(file: Input, declared: str | None) -> str:
@@ -31,6 +36,8 @@ def find_encoding(file: Input, declared: str | None) -> str:
         if head.startswith(mark):
             return encoding
     if declared:
+        if _is_binary(file, head, declared):
+            raise _binary(file)
         return declared
     if _is_text(head.decode("latin-1")) and not head.startswith(b"%PDF-"):
         return "utf-8"
@@ -40,9 +47,22 @@ def find_encoding(file: Input, declared: str | None) -> str:
         encoding = "utf-16-le" if odd > even else "utf-16-be"
         if _is_text(head.decode(encoding, "replace")):
             return encoding
-    raise InputError(
-        f"{file.name} is a binary file: it holds zero or control bytes, or is a PDF. Export it "
-        "as text, or unpack it. If it is text after all, set data.encoding, such as to utf-8."
+    raise _binary(file)
+
+
+def _is_binary(file: Input, head: bytes, declared: str) -> bool:
+    """A named encoding excuses a stray zero, but makes no text of numbers."""
+    # Most pairs of bytes are some letter in UTF-16, so token ids must be told byte by byte.
+    encoding = "latin-1" if file.plain_name.suffix in BINARY_ENDINGS else declared
+    text = head.decode(encoding, "replace")
+    return head.startswith(b"%PDF-") or not _is_text(text.replace("\0", "\1"))
+
+
+def _binary(file: Input) -> BinaryError:
+    return BinaryError(
+        f"{file.name} is a binary file: it holds zero or control bytes, or is a PDF. Export it as "
+        "UTF-8 text, or unpack it. If it holds token ids, as nanoGPT's train.bin does, give the "
+        "text that they were made from, such as input.txt."
     )
 
 

@@ -44,7 +44,7 @@ class DocumentTokenizer(Tokenizer):
         end, rest = np.array([self.end_of_document]), ""
         for chunk in chunks:
             *documents, rest = chunk.split(BOUNDARY)
-            arrays = []
+            arrays: list[np.ndarray] = []
             for document in documents:
                 if document:
                     arrays += self.inner.encode_corpus([document], ends=True)

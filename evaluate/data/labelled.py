@@ -6,10 +6,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ...search_spaces.errors import InputError
-from .columns import SAMPLE_ROWS, listed, plain, text_columns
+from .columns import SAMPLE_ROWS, holds_identifiers, listed, plain, text_columns
 from .notes import Notes
-from .records import Record
-from .tables import LINE_END
+from .rows import LINE_END, Record
 
 _PAIRS = (
     ("sentence1", "sentence2"),
@@ -66,7 +65,10 @@ def read_examples(
     others = [name for name in names if name != label and name not in _IDS]
     texts = _text_columns(file, others, sample, wanted)
     if label is None and labelled:
-        if len(rest := [name for name in others if name not in texts]) != 1:
+        rest = [name for name in others if name not in texts]
+        if len(rest) > 1:
+            rest = [name for name in rest if not holds_identifiers(name, _cells(sample, name))]
+        if len(rest) != 1:
             raise InputError(
                 f"Cannot tell which column of {file} holds the label. {listed(names)} "
                 "Name one with finetune.label_column."
@@ -79,7 +81,7 @@ def read_examples(
         Example(
             record.text(own_id).strip() or str(number),
             tuple(LINE_END.sub("\n", record.text(name)).strip() for name in texts),
-            _label(record.text(label)) if label and labelled else None,
+            as_label(record.text(label)) if label and labelled else None,
         )
         for number, record in enumerate(records, 1)
     ]
@@ -94,10 +96,12 @@ def _text_columns(
 ) -> Sequence[str]:
     if wanted.text:
         return [wanted.text, *filter(None, [wanted.pair])]
-    if not wanted.pair and (pair := next((p for p in _PAIRS if set(p) <= set(names)), None)):
-        return pair
+    pairs = (pair for pair in _PAIRS if set(pair) <= set(names) and not wanted.pair)
+    for pair in pairs:
+        if not any(holds_identifiers("text", _cells(sample, name)) for name in pair):
+            return pair
     everything, names = list(sample[0].cells), [name for name in names if name != wanted.pair]
-    found = text_columns(names, [[record.cells.get(name) for name in names] for record in sample])
+    found = text_columns(names, [_cells(sample, name) for name in names])
     if len(found) != 1:
         raise InputError(
             f"Cannot tell which column of {file} holds the text. {listed(everything)} Name it "
@@ -106,7 +110,11 @@ def _text_columns(
     return [names[found[0]], *filter(None, [wanted.pair])]
 
 
-def _label(cell: str) -> str | None:
+def _cells(sample: Sequence[Record], name: str) -> list[object]:
+    return [record.cells.get(name) for record in sample]
+
+
+def as_label(cell: str) -> str | None:
     """1 and 1.0 are one label: programs differ in how they save it."""
     label = cell.strip()
     return re.sub(r"^([+-]?\d+)\.0+$", r"\1", label) if label and label != "nan" else None

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ...search_spaces.errors import InputError
-from .inputs import Input
-from .notes import Notes
+from .inputs import BLOCK, Input
+from .notes import Notes, listing
 
 _SPLIT_WORDS = {
     "train": "train",
@@ -18,6 +18,14 @@ _SPLIT_WORDS = {
     "test": "test",
     "testing": "test",
 }
+# What lies beside a published corpus without being other text.
+_COMPANIONS = re.compile(
+    r"(^|/)(readme|licen[cs]e|copying)[^/]*$|(^|/)simple-examples/|(^|/)ptb\.char\."
+    r"|(^|/)(enwik8|text8)/(train|valid|test)\.txt$"
+)
+_USUAL_COMPRESSION = 3
+_TRUST_NAMES = "If that is meant, set data.splits=names."
+_IGNORE_NAMES = "To read every file and cut the splits from the whole, set data.splits=cut."
 
 
 @dataclass(frozen=True)
@@ -30,8 +38,11 @@ class Layout:
     lowercase: bool = False
 
     def holds(self, file: Input) -> bool:
-        path = f"{file.path.parent.name.lower()}/{file.plain_name}"
-        return re.search(rf"/(?:{self.pattern})$", f"/{path}") is not None
+        return re.search(rf"/(?:{self.pattern})$", f"/{_place(file)}") is not None
+
+
+def _place(file: Input) -> str:
+    return f"{file.path.parent.name.lower()}/{file.plain_name}"
 
 
 _SPLIT = "(train|valid|test)"
@@ -98,3 +109,65 @@ def assign_splits(files: Sequence[Input], notes: Notes) -> dict[str, list[Input]
     for file in unnamed:
         notes.add(remark, file.name)
     return {split: files for split, files in named.items() if split}
+
+
+def require_most_used(
+    files: Sequence[Input], splits: dict[str, list[Input]], layout: Layout | None, labelled: bool
+) -> None:
+    """Refuse `splits` if names that may be there by chance keep most of `files` from training."""
+    if len(splits.get("train", [])) == len(files):
+        return
+    used = {file.name for members in splits.values() for file in members}
+    copies = {file.plain_name.name for file in files if layout and file.name in used}
+    unused = [
+        file
+        for file in files
+        if file.name not in used
+        and file.plain_name.name not in copies
+        and not _COMPANIONS.search(_place(file))
+    ]
+    sizes = {split: sum(map(_text_size, members)) for split, members in splits.items()}
+    lost = sum(map(_text_size, unused))
+    total = lost + sum(sizes.values())
+    if 2 * lost > total:
+        reason = f"are no part of {layout.title}" if layout else "are named for no split"
+        raise InputError(
+            f"Most of the text ({lost / total:.0%}) would be left out, in files that {reason}: "
+            f"{_largest(unused)}. Only {_largest([f for f in files if f.name in used])} would be "
+            f"read. {_IGNORE_NAMES} {_TRUST_NAMES}"
+        )
+    if layout or "train" not in splits:
+        return
+    held = [file for split in ("valid", "test") for file in splits.get(split, [])]
+    named = any(map(split_of, splits["train"]))
+    if named and labelled:  # Learning from a few examples is usual.
+        return
+    largest = max(sizes.get("valid", 0), sizes.get("test", 0))
+    by_chance = not named or not all(map(_named_for_split_alone, held))
+    if 4 * sizes["train"] < total or (by_chance and 2 * largest > total):
+        raise InputError(
+            f"Only {sizes['train'] / total:.0%} of the text would be trained on, because these "
+            f"files are held out by their names: {_largest(held)}. {_IGNORE_NAMES} {_TRUST_NAMES}"
+        )
+
+
+def _named_for_split_alone(file: Input) -> bool:
+    """As in test.txt, dev/a.txt or test-00001.parquet, but not in `driving test.txt`."""
+    return any(re.split(r"[.\d]|[-_]\d", part)[0] in _SPLIT_WORDS for part in file.plain_name.parts)
+
+
+def _text_size(file: Input) -> int:
+    """In bytes. That of a large compressed file, or of one named for the test, is an estimate."""
+    if not file.compression:
+        return file.size
+    start = b""
+    if split_of(file) != "test":
+        with file.open() as stream:
+            start = stream.read(BLOCK)
+        if len(start) < BLOCK:
+            return len(start)
+    return max(len(start), _USUAL_COMPRESSION * file.size)
+
+
+def _largest(files: Sequence[Input]) -> str:
+    return listing(file.name for file in sorted(files, key=lambda file: -file.size))

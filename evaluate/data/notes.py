@@ -11,6 +11,11 @@ def listing(names: Iterable[str], most: int = 5) -> str:
     return ", ".join(names[:most]) + rest
 
 
+def excerpt(text: str, most: int = 200) -> str:
+    """The start of `text` in quotes, with line ends and control characters escaped."""
+    return repr(text[:most]) + ("..." if len(text) > most else "")
+
+
 class Notes:
     """Remarks on files, merged so that a thousand like files give one line."""
 

@@ -72,7 +72,7 @@ class Passage:
 
 
 def _reader(config: DataConfig, unit: Unit) -> Reader:
-    return Reader(raw=unit == "byte", encoding=config.encoding, column=config.column)
+    return Reader(unit == "byte", config.encoding, config.column, config.end_of_document)
 
 
 def plan_splits(source: Source, config: DataConfig) -> dict[str, Passage]:

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ...search_spaces.errors import InputError
-from .records import Record
+from .literals import unpack
+from .rows import Record
 
 
 class Question(NamedTuple):
@@ -72,6 +73,8 @@ def _answers(row: Record) -> list[tuple[str, int]]:
     given: Any = row.cells["answers"] if "answers" in row.cells else row.cells["answer"]
     if row.cells.get("is_impossible") is True:
         return []
+    if isinstance(given, str) and (given.strip() == "[]" or given not in row.text("context")):
+        given = unpack(given)  # A list or an object in a cell of a CSV file
     if isinstance(given, dict):  # Hugging Face keeps two lists.
         texts, starts = given["text"], given.get("answer_start")
         if isinstance(texts, str):

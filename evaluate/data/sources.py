@@ -8,15 +8,21 @@ from pathlib import Path
 
 from ...search_spaces.errors import InputError
 from ..files import write_text
+from ..progress import show_note
 from . import cache
-from .config import SPLITS
+from .config import SPLITS, DataConfig
 from .downloads import HUB_PREFIX, PUBLISHED, download_corpus
 from .inputs import Input, list_inputs, locate
-from .layouts import Layout, assign_splits, recognise
+from .layouts import Layout, assign_splits, recognise, require_most_used, split_of
 from .notes import Notes
+from .sifting import sift_corpus, sift_labelled, sift_unopened
 
 # Not every Python ships these, and some hold files in odd encodings on purpose.
 _NOT_STDLIB = {"site-packages", "dist-packages", "test", "tests", "idle_test", "__pycache__"}
+_BUILT_IN = {
+    "pydoc": "Reading Python's manual (pydoc), which is built in. Name your own text with --data.",
+    "stdlib": f"Reading Python's standard library (stdlib) from {sysconfig.get_path('stdlib')}.",
+}
 
 
 @dataclass(frozen=True)
@@ -27,22 +33,40 @@ class Source:
     files: dict[str, list[Input]]
     layout: Layout | None = None
     notes: list[str] = field(default_factory=list)
+    path: Path | None = None  # None for the built-in corpora
+    unchecked: frozenset[str] = frozenset()  # the test's files, not yet known to hold text
 
     @property
     def all_files(self) -> list[Input]:
         return [file for split in SPLITS for file in self.files.get(split, [])]
 
 
+def open_source(name: str | None, config: DataConfig, *, labelled: bool = False) -> Source:
+    """Say where `name` is, and find the files that hold text or, with `labelled`, tables."""
+    source = _find(name, config, labelled)
+    if source.path is None:
+        show_note(_BUILT_IN[source.name])
+    elif source.name == str(source.path):
+        show_note(f"Reading {source.path}.")
+    else:
+        show_note(f"Reading {source.name} from {source.path}.")
+    return source
+
+
 def find_source(name: str | None) -> Source:
     """List the files that `name` stands for, without opening any but archives."""
+    return _find(name, None, labelled=False)
+
+
+def _find(name: str | None, config: DataConfig | None, labelled: bool) -> Source:
     if name is None or name == "pydoc":
         return Source("pydoc", {"train": [_pydoc()]})
     if name == "stdlib":
         return Source("stdlib", {"train": _stdlib()})
     if path := locate(name):
-        return _local(str(path), path)
+        return _local(str(path), path, config, labelled)
     if name in PUBLISHED or name.startswith(HUB_PREFIX):
-        return _local(name, download_corpus(name))
+        return _local(name, download_corpus(name), config, labelled)
     names = ["pydoc", "stdlib", *PUBLISHED]
     folder = locate(str(Path(name).parent))
     siblings = [file.name for file in folder.glob("*")] if folder else []
@@ -54,16 +78,40 @@ def find_source(name: str | None) -> Source:
     )
 
 
-def _local(name: str, path: Path) -> Source:
-    notes = Notes()
-    layout, files = recognise(list_inputs(path, notes), notes)
+def _local(name: str, path: Path, config: DataConfig | None, labelled: bool) -> Source:
+    notes, rule = Notes(), config.splits if config else "names"
+    files = list_inputs(path, notes)
+    unchecked = set[str]()
+    # A file that is named directly is never left out.
+    if config and (path.is_dir() or len(files) > 1):
+        tests = [file for file in files if split_of(file) == "test"]
+        if labelled:
+            files = sift_labelled(files, config, notes)
+        elif rule != "cut" and (rest := _sift_all_but(tests, files, config, notes)):
+            tests = sift_unopened(tests, notes)
+            unchecked = {file.name for file in tests}
+            files = sorted(rest + tests, key=lambda file: file.name)
+        else:
+            files = sift_corpus(files if rule == "cut" else tests, config, notes)
     if not files:
         raise InputError(
             " ".join([f"{path} is empty: it holds no text files.", *notes.lines(), "Add some."])
         )
-    splits = assign_splits(files, notes)
+    if rule == "cut":
+        return Source(name, {"train": files}, None, notes.lines(), path)
+    layout, own = recognise(files, notes)
+    splits = assign_splits(own, notes)
+    if rule == "auto" and name == str(path):  # A download's splits are those of its publisher.
+        require_most_used(files, splits, layout, labelled)
     recognised = [f"Recognised as {layout.title}."] if layout else []
-    return Source(name, splits, layout, recognised + notes.lines())
+    return Source(name, splits, layout, recognised + notes.lines(), path, frozenset(unchecked))
+
+
+def _sift_all_but(
+    tests: list[Input], files: list[Input], config: DataConfig, notes: Notes
+) -> list[Input]:
+    names = {file.name for file in tests}
+    return sift_corpus([file for file in files if file.name not in names], config, notes)
 
 
 def _pydoc() -> Input:

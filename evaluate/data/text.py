@@ -5,9 +5,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from .decoding import find_encoding, open_text
+from .documents import BOUNDARY
+from .fields import table_text
 from .inputs import BLOCK, Input
 from .notes import Notes
-from .tables import FORMATS, read_table
+from .tables import is_table, open_table
 
 PIECE = 1 << 16
 LOOK_AHEAD = 1 << 10
@@ -23,6 +25,7 @@ class Reader:
     raw: bool
     encoding: str | None
     column: str | None
+    end_of_document: bool = False  # whether `BOUNDARY` follows each row and each other file
 
     def read(self, files: Sequence[Input], notes: Notes) -> Iterator[str]:
         unended = None
@@ -35,12 +38,20 @@ class Reader:
                 yield chunk
             if not chunk:
                 notes.add("Empty", file.name)
-            unended = file if chunk and not chunk.endswith("\n") else None
+            elif self.end_of_document and not is_table(file):
+                yield (chunk := BOUNDARY)
+            unended = file if chunk and not chunk.endswith(("\n", BOUNDARY)) else None
 
     def _chunks(self, file: Input, notes: Notes) -> Iterator[str]:
-        if file.plain_name.suffix in FORMATS:
-            for chunk in read_table(file, self.encoding, self.column, notes):
-                yield chunk.encode().decode("latin-1") if self.raw else chunk
+        if is_table(file):
+            table = open_table(file, self.encoding, self.column, notes)
+            end = BOUNDARY if self.end_of_document else ""
+            for chunk in table_text(table, self.column, notes, end):
+                if self.raw:
+                    rows = (row.encode().decode("latin-1") for row in chunk.split(BOUNDARY))
+                    yield BOUNDARY.join(rows)
+                else:
+                    yield chunk
         elif self.raw:
             find_encoding(file, self.encoding)  # Only to refuse a binary file.
             with file.open() as stream:

@@ -6,6 +6,7 @@ from collections.abc import Collection
 
 from typer import echo
 
+from ...evaluate.progress import printable
 from ...evaluate.tasks import DOWNSTREAM
 from ..pruning.card import loading_lines
 from ..reporting import tables
@@ -16,8 +17,9 @@ _DIAGRAM_WIDTH = 64
 
 def remarks(result: Record, shown: Collection[str]) -> None:
     """On standard error, so that the answer alone can be piped."""
-    for note in result.get("data", {}).get("notes", []):
-        echo(f"Note: {note}", err=True)
+    for note in result.get("data", result).get("notes", []):
+        if note not in shown:
+            echo(f"Note: {printable(note)}", err=True)
     for warning in result.get("warnings", []):
         if warning not in shown:
             echo(f"Warning: {warning}", err=True)
@@ -143,7 +145,6 @@ def data(result: Record) -> None:
         facts = {"tokenizer": "{tokenizer}, with a vocabulary of {vocabulary:,}".format(**result)}
         facts |= {s: f"{result['tokens'][s]:,} tokens: {t}" for s, t in result["splits"].items()}
     _facts(source=result["source"], **facts)
-    _paragraphs(*result["notes"])
 
 
 def blocks(result: Record) -> None:

@@ -1,6 +1,6 @@
 import time
 
-from parsearch.evaluate.progress import Bar, show_progress
+from parsearch.evaluate.progress import Bar, show_note, show_progress
 
 
 def work(monkeypatch, total, seconds):
@@ -35,3 +35,12 @@ def test_library_calls_and_quick_reads_are_silent(monkeypatch, capsys):
     with show_progress():
         work(monkeypatch, None, 1)
     assert capsys.readouterr() == ("", "")
+
+
+def test_a_note_is_shown_once_and_cannot_steer_the_terminal(capsys):
+    show_note("unseen")
+    with show_progress() as shown:
+        show_note("café\x1b[2J.txt")
+        show_note("café\x1b[2J.txt")
+    assert capsys.readouterr() == ("", "Note: café\\x1b[2J.txt\n")
+    assert shown == ["café\x1b[2J.txt"]

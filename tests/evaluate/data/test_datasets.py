@@ -2,6 +2,7 @@ import csv
 import io
 import json
 
+import datasets
 import pandas as pd
 import pytest
 from hypothesis import given, settings
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 from parsearch.evaluate.config import FinetuneConfig
 from parsearch.evaluate.data import DataConfig
 from parsearch.evaluate.data.datasets import Reader
+from parsearch.evaluate.progress import show_progress
 from parsearch.search_spaces import InputError
 
 ROWS = [('A "fine" film, all in all', "good"), ("Très dull;\nslow", "bad"), ("=1+1", "good")]
@@ -191,3 +193,80 @@ def test_questions_in_a_table(read, name, content):
 def test_a_bad_file_is_refused_with_its_cause(read, name, content, task, message):
     with pytest.raises(InputError, match=message):
         read(name, content, task)
+
+
+def test_squad_as_hugging_face_saves_it_to_csv(tmp_path):
+    context = 'Al\'s "friend" saw [1] Al.'
+    answers = [['Al\'s "friend"', "Al"], [], ["[1]"]]
+    rows = [
+        ASKED | {"context": context, "answers": {"text": texts, "answer_start": [0] * len(texts)}}
+        for texts in answers
+    ]
+    datasets.Dataset.from_list(rows).to_csv(tmp_path / "a.csv")
+    found = reader(tmp_path / "a.csv", "span").split("all").splits["all"]
+    assert [list(question.answers) for question in found] == answers
+
+
+def labelled(folder, unlabelled=None, **splits):
+    for split, labels in splits.items():
+        rows = [(f"text {k} of {split}", label) for k, label in enumerate(labels.split())]
+        (folder / f"{split}.csv").write_text(sheet([("text", "label"), *rows]))
+    data = DataConfig(source=str(folder), unlabelled=unlabelled)
+    return Reader("classify", data, FinetuneConfig())
+
+
+@pytest.mark.parametrize(
+    ("labels", "kept", "warns"),
+    [
+        ("0 1 2 -1", "0 1 2", False),
+        ("0.5 4.2 -1.0", "0.5 4.2", False),
+        ("0 1 -100", "0 1", False),
+        ("neutral entailment - -1", "neutral entailment", False),
+        ("yes no NA N/A NaN null ?", "yes no", False),
+        ("0 1 None", "0 1", False),
+        ("-1 1", "-1 1", False),
+        ("-2 -1 0 1 2", "-2 -1 0 1 2", False),
+        ("+ -", "+ -", False),
+        ("-1 0 1", "-1 0 1", True),
+        ("racism sexism none", "racism sexism none", True),
+        ("EU NA APAC", "EU NA APAC", True),
+    ],
+)
+def test_unlabelled_rows_are_told_from_classes(tmp_path, capsys, labels, kept, warns):
+    with show_progress():
+        dataset = labelled(tmp_path, train=labels, valid=labels).dataset()
+    assert [example.label for example in dataset.splits["valid"]] == kept.split()
+    assert {example.label for example in dataset.splits["train"]} == set(kept.split())
+    counted = [note for note in dataset.notes if "train.csv (1), valid.csv (1)" in note]
+    assert len(counted) == len(labels.split()) - len(kept.split())
+    assert any("set data.unlabelled=" in note for note in dataset.notes) == warns
+    shown = capsys.readouterr().err
+    assert ("Warning:" in shown) == warns
+    assert all(part in shown for part in (str(tmp_path), "'text 0 of train'", *dataset.notes))
+
+
+def test_all_files_decide_what_minus_one_means(tmp_path):
+    def labels(found, split):
+        return [example.label for example in found.split(split).splits[split]]
+
+    assert labels(labelled(tmp_path, train="0 1", valid="-1 1"), "valid") == ["1"]
+    assert labels(labelled(tmp_path, train="-1 0 1 2"), "valid") == ["1"]
+    found = labelled(tmp_path, train="-1 1", test="-1 -1")
+    assert labels(found, "valid") == ["-1", "1"]
+    assert labels(found, "all") == ["-1", "1", "-1", "1"]
+    with pytest.raises(InputError, match=r"test\.csv holds no labelled.*data\.unlabelled"):
+        found.split("test")
+    assert len(found.split("test", labelled=False).splits["test"]) == 2
+
+
+@pytest.mark.parametrize(("setting", "kept"), [(-1, 3), ([-1, "na"], 2), ([], 4)])
+def test_the_setting_decides(tmp_path, setting, kept):
+    dataset = labelled(tmp_path, setting, train="-1 0 1 NA", valid="0").dataset()
+    assert dataset.read["train"] == kept
+    assert not any("may mean" in note for note in dataset.notes)
+
+
+def test_other_files_beside_a_table_are_left_out(tmp_path):
+    (tmp_path / "package.json").write_text('{"name": "site", "private": true}')
+    (tmp_path / "README.md").write_text("About")
+    assert labelled(tmp_path, reviews="a b").split("all").read == {"all": 2}

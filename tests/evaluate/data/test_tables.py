@@ -7,7 +7,10 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from parsearch.evaluate.data import decoding
+from parsearch.evaluate.data import decoding, json_tables
+from parsearch.evaluate.data.inputs import Input
+from parsearch.evaluate.data.notes import Notes
+from parsearch.evaluate.data.tables import open_table
 from parsearch.search_spaces.errors import InputError
 
 ROWS = ["The café opens at nine, not ten.", 'She said "no"; he left | twice.', "Two\nlines"]
@@ -42,6 +45,9 @@ def test_what_pandas_writes_is_read_back(write, read, rows, separator, index):
             "\n\n".join(map(json.dumps, [{"Text": ROWS[0]}, {"text": "\n".join(ROWS[1:])}])),
         ),
         ("crlf.jsonl", json.dumps({"id": "a", "story": TEXT.replace("\n", "\r\n")})),
+        ("array.json", TABLE.to_json(orient="records")),
+        ("array.jsonl", TABLE.to_json(orient="records", indent=2)),
+        ("joined.csv", CSV.replace("\n2,", "\nid,text,kind\n2,")),
         ("a.parquet", TABLE.to_parquet()),
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 15 else "",
@@ -123,3 +129,38 @@ def test_parquet_names_its_extra(write, read, monkeypatch):
 def test_glue_tables_keep_every_row(reference, read):
     assert read(reference("data/MRPC"), column="#2 String").count("\n") == 3668 + 408
     assert read(reference("data/SST-2/dev.tsv")).count("\n") == 872
+
+
+values = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.text('a"\\é\n]},😀', max_size=30),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.just("k"), inner),
+    max_leaves=5,
+)
+
+
+@settings(
+    max_examples=60, derandomize=True, suppress_health_check=[HealthCheck.function_scoped_fixture]
+)
+@given(st.lists(values, max_size=6), st.sampled_from([None, 2]), st.integers(1, 40), st.data())
+def test_an_array_streams_as_json_reads_it(write, monkeypatch, items, indent, block, data):
+    def rows(text):
+        table = open_table(Input("a.json", write("a.json", text)), None, None, Notes())
+        return [cells for _, cells in table.rows()]
+
+    monkeypatch.setattr(json_tables, "BLOCK", block)
+    text = json.dumps([{"x": item} for item in items], indent=indent)
+    assert rows(text) == json.loads(text)
+    with pytest.raises(InputError, match="not valid JSON"):
+        rows(text[: data.draw(st.integers(1, len(text) - 1))])
+
+
+def test_a_workbook_is_read_like_its_csv(write, load, read, tmp_path):
+    with pd.ExcelWriter(path := tmp_path / "a.xlsx") as book:
+        pd.DataFrame().to_excel(book, sheet_name="Blank")
+        TABLE.to_excel(book, sheet_name="Rows", startrow=2, startcol=1, index=False)
+        book.sheets["Rows"]["A1"] = "Exported on Monday, by Ann"
+        TABLE.to_excel(book, sheet_name="Old")
+    assert read(path) == TEXT
+    assert any("'Old' of a.xlsx" in note for note in load(path).describe(["train"])["notes"])
+    with pytest.raises(InputError, match="not a readable Excel workbook"):
+        read(write("b.xlsx", CSV))

@@ -1,0 +1,38 @@
+"""Lists and objects that were saved in one cell of a CSV file. Nothing in them is executed."""
+
+import ast
+import json
+import re
+from contextlib import suppress
+from typing import Any
+
+_STRING = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
+# NumPy prints an array's items without commas, and Python would join such strings into one.
+_ITEM_END = re.compile(rf"""(?:{_STRING}|[}}\]\d])(?P<gap>\s+(?=['"{{\[\d]))?""")
+_LONGEST_REPR = 1 << 22
+
+
+def unpack(cell: Any) -> Any:
+    """What a string stands for as JSON, or as the repr that pandas writes; else the cell itself."""
+    if not isinstance(cell, str) or not cell.lstrip().startswith(("[", "{")):
+        return cell
+    with suppress(ValueError, RecursionError):
+        return json.loads(cell)
+    with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+        if len(cell) <= _LONGEST_REPR:
+            source = _ITEM_END.sub(lambda end: end[0] + ("," if end["gap"] else ""), cell.strip())
+            return _value(ast.parse(source, mode="eval").body)
+    return cell
+
+
+def _value(node: ast.expr | None) -> Any:
+    match node:
+        case ast.List(items) | ast.Tuple(items):
+            return [_value(item) for item in items]
+        case ast.Dict(keys, values):
+            return {_value(key): _value(value) for key, value in zip(keys, values, strict=True)}
+        case ast.Call(ast.Name("array") | ast.Attribute(ast.Name("np")), [content]):
+            return _value(content)  # array([7], dtype=int32) or np.int64(7)
+        case ast.Constant(str() | int() | float() | None) | ast.UnaryOp():
+            return ast.literal_eval(node)
+    raise ValueError("not a literal")

@@ -1,0 +1,51 @@
+"""What is said of the data before the work begins, from the start of the files alone."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+
+from ...search_spaces.errors import InputError
+from ..progress import is_showing, show_note
+from .config import SPLITS, DataConfig
+from .decoding import find_encoding
+from .fields import choose_fields, table_text
+from .inputs import Input
+from .notes import Notes, excerpt, listing
+from .tables import is_table, open_table
+
+_MOST_TABLES = 200
+
+
+def show_files(files: Mapping[str, Sequence[Input]]) -> None:
+    splits = [split for split in SPLITS if split in files]
+    parts = [f"{listing(file.name for file in files[split])} ({split})" for split in splits]
+    if splits == ["train"]:  # The other splits are cut from it.
+        parts = [listing(file.name for file in files["train"])]
+    show_note(f"Files: {'; '.join(parts)}.")
+
+
+def show_start(files: Sequence[Input], config: DataConfig) -> None:
+    """Say which fields are read, and how the text begins. Faults are left to the real reading."""
+    if not is_showing():
+        return
+    fields = Notes()
+    for file in [file for file in files if is_table(file)][:_MOST_TABLES]:
+        with suppress(InputError):
+            table = open_table(file, config.encoding, config.column, Notes(), quick=True)
+            if table.names:
+                choose_fields(table, config.column, fields)
+    for note in fields.lines():
+        show_note(note)
+    with suppress(InputError):
+        for file in files[:_MOST_TABLES]:
+            if text := _start(file, config):
+                show_note(f"The text of {file.name} begins: {excerpt(text)}")
+                return
+
+
+def _start(file: Input, config: DataConfig) -> str:
+    if is_table(file):
+        table = open_table(file, config.encoding, config.column, Notes(), quick=True)
+        return next(table_text(table, config.column, Notes()), "")
+    encoding = find_encoding(file, config.encoding)
+    with file.open() as stream:
+        return stream.read(1 << 12).decode(encoding, "replace")
