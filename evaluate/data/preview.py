@@ -12,7 +12,7 @@ from .inputs import Input
 from .notes import Notes, excerpt, listing
 from .tables import is_table, open_table
 
-_MOST_TABLES = 200
+_MOST_FILES = 200
 
 
 def show_files(files: Mapping[str, Sequence[Input]]) -> None:
@@ -27,25 +27,21 @@ def show_start(files: Sequence[Input], config: DataConfig) -> None:
     """Say which fields are read, and how the text begins. Faults are left to the real reading."""
     if not is_showing():
         return
-    fields = Notes()
-    for file in [file for file in files if is_table(file)][:_MOST_TABLES]:
+    fields, start = Notes(), None
+    for file in files[:_MOST_FILES]:
         with suppress(InputError):
-            table = open_table(file, config.encoding, config.column, Notes(), quick=True)
-            if table.names:
-                choose_fields(table, config.column, fields)
-    for note in fields.lines():
+            text = ""
+            if is_table(file):
+                table = open_table(file, config.encoding, config.column, Notes(), quick=True)
+                if table.names:
+                    choose_fields(table, config.column, fields)
+                if not start:
+                    text = next(table_text(table, config.column, Notes()), "")
+            elif not start:
+                encoding = find_encoding(file, config.encoding)
+                with file.open() as stream:
+                    text = stream.read(1 << 12).decode(encoding, "replace")
+            if text:
+                start = f"The text of {file.name} begins: {excerpt(text)}"
+    for note in filter(None, [*fields.lines(), start]):
         show_note(note)
-    with suppress(InputError):
-        for file in files[:_MOST_TABLES]:
-            if text := _start(file, config):
-                show_note(f"The text of {file.name} begins: {excerpt(text)}")
-                return
-
-
-def _start(file: Input, config: DataConfig) -> str:
-    if is_table(file):
-        table = open_table(file, config.encoding, config.column, Notes(), quick=True)
-        return next(table_text(table, config.column, Notes()), "")
-    encoding = find_encoding(file, config.encoding)
-    with file.open() as stream:
-        return stream.read(1 << 12).decode(encoding, "replace")
