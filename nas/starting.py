@@ -1,12 +1,12 @@
 """A pretrained encoder to start from: a run folder, or a Hugging Face BERT by name or folder."""
 
-import json
-from dataclasses import dataclass
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..evaluate.data import Tokenizer, load_tokenizer
-from ..evaluate.data.downloads import model_file
 from ..evaluate.data.inputs import Input
 from ..evaluate.data.marks import Marks
 from ..evaluate.data.subwords import read_subwords, read_word_pieces
@@ -15,6 +15,8 @@ from ..search_spaces.parser import parse_blocks
 from ..search_spaces.patterns import NAMED
 from ..search_spaces.spec import BlockSpec
 from ..supernet import ModelConfig, bert
+from ..supernet.pretrained.foreign import read_foreign_config
+from ..supernet.pretrained.hub import find_model, model_file, optional_file, weight_files
 from .identity import Identity
 from .runs import TRAINED, Run, run_config
 
@@ -28,14 +30,15 @@ class Start:
     architecture: Architecture
     config: ModelConfig
     tokenizer: Tokenizer
-    file: Path
+    files: tuple[Path, ...]  # of the weights
     foreign: bool  # whether the weights have transformers' names
     plugins: tuple[str, ...] = ()
+    labels: tuple[str, ...] | None = None  # of a Hugging Face classifier, in the order of its head
+    head: Mapping[str, "Tensor"] = field(default_factory=dict)  # what `body` adds for a new task
 
     @classmethod
     def open(cls, given: str | Path) -> "Start":
-        folder = Path(given).expanduser()
-        name = str(folder.resolve() if folder.is_dir() else given)
+        folder = Path(name := find_model(given))
         is_run = (folder / "result.json").exists() or Identity.path(folder).exists()
         start = cls._of_run(name) if is_run else cls.of_bert(name)
         if (needed := Marks.of(start.tokenizer).vocabulary) > (start.config.vocabulary or 0):
@@ -54,30 +57,38 @@ class Start:
                 "with --set task=mlm, or name a Hugging Face BERT."
             )
         architecture, tokenizer = Architecture(run.result["architecture"]), load_tokenizer(name)
-        file = Path(name, "model.safetensors")
-        return cls(name, architecture, config.model, tokenizer, file, False, config.plugins)
+        files = (Path(name, "model.safetensors"),)
+        return cls(name, architecture, config.model, tokenizer, files, False, config.plugins)
 
     @classmethod
     def of_bert(cls, name: str) -> "Start":
-        architecture, config = bert.read_config(model_file(name, "config.json"), name)
-        mend = "Other files of weights are pickles: save the model again with save_pretrained."
-        tokenizer, file = _bert_tokenizer(name), model_file(name, "model.safetensors", mend)
-        return cls(name, architecture, config, tokenizer, file, foreign=True)
+        description = model_file(name, "config.json")
+        architecture, config = bert.read_config(description, name)
+        tokenizer, files = _bert_tokenizer(name), tuple(weight_files(name))
+        labels = bert.read_labels(description)
+        return cls(name, architecture, config, tokenizer, files, foreign=True, labels=labels)
 
     @property
     def fingerprint(self) -> str:
-        return Input(self.file.name, self.file).digest
+        digests = [Input(file.name, file).digest for file in self.files]
+        if len(digests) == 1:
+            return digests[0]
+        return hashlib.sha256("".join(digests).encode()).hexdigest()[: len(digests[0])]
 
-    def weights(self) -> dict[str, "Tensor"]:
+    def stored(self) -> dict[str, "Tensor"]:
+        """Under the names that they have in the files."""
         from ..supernet.storage import read_tensors  # This loads PyTorch.
 
-        found = read_tensors(self.file)[0]
-        return bert.rename(found, self.config) if self.foreign else found
+        shards = (read_tensors(file)[0] for file in self.files)
+        return {name: tensor for shard in shards for name, tensor in shard.items()}
+
+    def weights(self) -> dict[str, "Tensor"]:
+        return bert.rename(self.stored(), self.config) if self.foreign else self.stored()
 
     def body(self) -> dict[str, "Tensor"]:
         from ..supernet.inheriting import body_weights
 
-        return body_weights(self.architecture, self.config, self.weights())
+        return body_weights(self.architecture, self.config, self.weights()) | dict(self.head)
 
     def kept(self, keep: str | None) -> dict[int, BlockSpec]:
         """By the number of the pretrained block, the one that starts from it.
@@ -97,15 +108,15 @@ class Start:
 
 
 def _bert_tokenizer(name: str) -> Tokenizer:
-    try:
-        file = model_file(name, "tokenizer.json")
-    except InputError:
-        file = model_file(name, "vocab.txt", "Save the model's tokenizer beside it.")
-    else:
+    if file := optional_file(name, "tokenizer.json"):
         return read_subwords(file)
-    try:
-        settings = json.loads(model_file(name, "tokenizer_config.json").read_bytes())
-        lowercase = settings["do_lower_case"]
-    except (ValueError, KeyError, TypeError):
-        lowercase = True  # as in transformers
-    return read_word_pieces(file, bool(lowercase))
+    pieces = model_file(name, "vocab.txt", "Save the model's tokenizer beside it.")
+    file = optional_file(name, "tokenizer_config.json")
+    settings = read_foreign_config(file) if file else {}
+    accents = settings.get("strip_accents")
+    return read_word_pieces(  # The defaults are those of transformers.
+        pieces,
+        lowercase=bool(settings.get("do_lower_case", True)),
+        strip_accents=None if accents is None else bool(accents),
+        split_chinese=bool(settings.get("tokenize_chinese_chars", True)),
+    )

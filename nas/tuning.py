@@ -3,11 +3,13 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from ..evaluate.data.inputs import locate
 from ..evaluate.tasks import DOWNSTREAM
 from ..search_spaces import InputError
+from ..supernet.pretrained.hub import find_model
 from .config import Config
 from .loading import ConfigSource, Overrides, flatten, load_config, read_settings
 from .starting import Start
@@ -27,13 +29,18 @@ class Tuning:
     @classmethod
     def open(cls, config: ConfigSource, overrides: Overrides) -> "Tuning":
         stated, given = read_settings(config), flatten(overrides or {})
-        if (asked := stated | given).get("task") not in DOWNSTREAM:
-            raise InputError("A pretrained model needs its task: add --task classify or span.")
-        if asked.get("pretrained") is None:
+        asked = stated | given
+        name = None if asked.get("pretrained") is None else find_model(str(asked["pretrained"]))
+        if asked.get("task") not in DOWNSTREAM:
+            which = "A pretrained model"
+            if name and not Path(name).is_absolute():
+                which = f"There is no run folder {name}. If it is a model on the hub, it"
+            raise InputError(f"{which} needs its task: add --task classify or span.")
+        if name is None:
             raise InputError(
                 f"The task {asked['task']} starts from a pretrained encoder. Name one with --from."
             )
-        return cls(Start.open(asked["pretrained"]), stated, given)
+        return cls(Start.open(name), stated, given)
 
     @cached_property
     def config(self) -> Config:

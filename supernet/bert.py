@@ -79,6 +79,19 @@ def read_config(path: Path, name: str) -> tuple[Architecture, ModelConfig]:
     return interleaved(layers), config
 
 
+def read_labels(path: Path) -> tuple[str, ...] | None:
+    """A sequence classifier's, from its config.json. A regression has one.
+
+    None for another kind of model, such as a tagger, whose head has the same name.
+    """
+    content = read_foreign_config(path)
+    if (kinds := content.get("architectures")) and "SequenceClassification" not in str(kinds):
+        return None
+    if not isinstance(names := content.get("id2label"), dict):
+        return ()
+    return tuple(str(names.get(str(number), f"LABEL_{number}")) for number in range(len(names)))
+
+
 def rename(state: dict[str, "Tensor"], config: ModelConfig) -> dict[str, "Tensor"]:
     """The encoder, its pooler and its masked-LM head, as far as they are there."""
     import torch

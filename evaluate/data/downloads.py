@@ -11,10 +11,10 @@ from urllib.parse import quote
 from urllib.request import urlopen
 
 from ...search_spaces.errors import InputError
+from ...supernet.pretrained.hub import HUB_PREFIX, download_file, reason
 from . import cache
 from .extras import require
 
-HUB_PREFIX = "hf:"
 PUBLISHED = ("wikitext-103", "wikitext-2", "enwik8", "text8")
 # WikiText's first address is gone; its authors now publish it as this data set.
 WIKITEXT = "Salesforce/wikitext"
@@ -47,7 +47,7 @@ def download_corpus(name: str) -> Path:
                 fetch(partial_folder)
             except Exception as error:  # Each client and each cause has an exception of its own.
                 raise InputError(
-                    f"Cannot fetch {name}: {_reason(error)}. To work offline, put {files} into "
+                    f"Cannot fetch {name}: {reason(error)}. To work offline, put {files} into "
                     f"{folder}, or give the path of a folder that holds them."
                 ) from None
             _publish(partial_folder, folder)
@@ -57,33 +57,6 @@ def download_corpus(name: str) -> Path:
 def download_tokenizer(name: str) -> Path:
     mend = "Check the name, or set data.tokenizer to the path of a copy of that file."
     return download_file(name, "tokenizer.json", mend)
-
-
-def model_file(
-    name: str, file: str, mend: str = "Check the name, or give the model's folder."
-) -> Path:
-    """One file of a Hugging Face model that is given by its name or its folder."""
-    path = Path(name)
-    if path.is_dir():
-        if not (path / file).is_file():
-            raise InputError(f"{name} is no whole Hugging Face model: it has no {file}. {mend}")
-        return path / file
-    if path.exists() or path.is_absolute() or name.startswith((".", "~")) or len(path.parts) > 2:
-        raise InputError(f"{name} is not a folder. Give a model's folder, or its name on the hub.")
-    if path.parent.name == "runs":
-        raise InputError(f"There is no run folder {name}.")
-    if len(path.parts) > 1 and path.parent.is_dir():  # A mistyped folder is no name on the hub.
-        mend = f"If a folder in {path.parent} is meant, there is none of that name."
-    return download_file(name, file, mend)
-
-
-def download_file(name: str, file: str, mend: str) -> Path:
-    """One file of a Hugging Face model, which that hub's client keeps in its own cache."""
-    hub = require("huggingface_hub", "hub", f"Fetching {name}")
-    try:
-        return Path(hub.hf_hub_download(name.removeprefix(HUB_PREFIX), file))
-    except Exception as error:
-        raise InputError(f"Cannot fetch the {file} of {name}: {_reason(error)}. {mend}") from None
 
 
 def _publish(finished: Path, folder: Path) -> None:
@@ -122,7 +95,3 @@ def _save_archive(name: str, folder: Path) -> None:
     with zipfile.ZipFile(path) as archive:  # A broken transfer must not be kept.
         if archive.namelist() != [name] or archive.testzip():
             raise InputError("the archive is damaged")
-
-
-def _reason(error: Exception) -> str:
-    return " ".join(str(error).split())[:400].rstrip(".") or type(error).__name__

@@ -67,7 +67,9 @@ class BpeTokenizer(SubwordTokenizer):
     kind = "bpe"
 
 
-def read_word_pieces(path: Path, lowercase: bool) -> SubwordTokenizer:
+def read_word_pieces(
+    path: Path, lowercase: bool, strip_accents: bool | None = None, split_chinese: bool = True
+) -> SubwordTokenizer:
     """BERT's tokenizer from its vocab.txt, which is all that older models have."""
     try:
         lines = path.read_text(encoding="utf-8-sig").removesuffix("\n").split("\n")
@@ -77,7 +79,9 @@ def read_word_pieces(path: Path, lowercase: bool) -> SubwordTokenizer:
     if "[UNK]" not in ids:
         raise InputError(f"{path} is no vocabulary of BERT: it lacks [UNK].")
     inner = tokenizers.Tokenizer(tokenizers.models.WordPiece(ids, unk_token="[UNK]"))
-    inner.normalizer = tokenizers.normalizers.BertNormalizer(lowercase=lowercase)
+    inner.normalizer = tokenizers.normalizers.BertNormalizer(
+        lowercase=lowercase, strip_accents=strip_accents, handle_chinese_chars=split_chinese
+    )
     inner.pre_tokenizer = tokenizers.pre_tokenizers.BertPreTokenizer()
     inner.decoder = tokenizers.decoders.WordPiece()
     inner.add_special_tokens(sorted(ids.keys() & {"[CLS]", "[SEP]", "[MASK]", "[PAD]", "[UNK]"}))

@@ -77,6 +77,17 @@ class Classification(Downstream):
     def _classes(self) -> dict[str, int]:
         return {_key(label): number for number, label in enumerate(self.labels)}
 
+    def places_among(self, theirs: Sequence[str]) -> dict[str, int]:
+        """For each label that another model has too, in any spelling, its place in `theirs`."""
+
+        def key(label: str) -> str | float:
+            return _key(label) if (number := as_number(label)) is None else number
+
+        by_value = {key(label): place for place, label in enumerate(theirs)}
+        by_name = {_key(label): place for place, label in enumerate(theirs)}
+        found = {own: by_name.get(_key(own), by_value.get(key(own))) for own in self.labels}
+        return {label: place for label, place in found.items() if place is not None}
+
     def _spelled(self, label: str | None) -> str:
         """As most training examples spell it."""
         number = self._classes.get(_key(str(label)))

@@ -3,11 +3,11 @@
 from pathlib import Path
 from typing import Any
 
-from ...evaluate.data.downloads import model_file
 from ...evaluate.data.extras import require_installed
 from ...evaluate.data.sources import find_source
 from ...search_spaces import InputError
 from ...supernet.pretrained.families import read_description
+from ...supernet.pretrained.hub import find_model, model_file
 from ..identity import config_to_resume
 from ..loading import ConfigSource, Overrides, load_config
 from ..new_runs import new_run
@@ -27,6 +27,7 @@ def prune(
 
     Give `search.budget` or `prune.drop_attention`. The run folder is also the smaller model's.
     """
+    name = find_model(model)
     settings = load_config(config_to_resume(config, out, resume), overrides)
     if settings.task != "lm":
         raise InputError("prune takes its loss from the model: leave task out.")
@@ -41,10 +42,8 @@ def prune(
         raise InputError("A pretrained model keeps its tokenizer: leave the data's own out.")
     require_installed("transformers", "prune", "Pruning")
     find_source(settings.data.source)
-    folder = Path(model).expanduser()
-    if folder.is_dir() and out is not None and folder.resolve() == Path(out).resolve():
+    if out is not None and Path(name) == Path(out).resolve():
         raise InputError(f"{out} is the model's own folder. Choose another --out.")
-    name = str(folder.resolve() if folder.is_dir() else model)
     family, layers = read_description(model_file(name, "config.json"), str(model))
     if count is not None and count >= layers:
         raise InputError(f"{model} has {layers} attention sublayers, and one of them must stay.")

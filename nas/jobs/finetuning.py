@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,10 +25,12 @@ from ...search_spaces.spec import BlockSpec
 from ...supernet import Model
 from ...supernet.inheriting import inherit
 from ..config import Config
+from ..heads import Head, carry_head
 from ..loading import load_config
 from ..new_runs import NewRun
 from ..reporting.predictions import write_predictions
 from ..runs import Result, Run
+from ..starting import Start
 from ..tuning import Tuning
 from .common import open_workspace, provenance, require_memory, save_model
 
@@ -36,6 +39,8 @@ class Prepared(NamedTuple):
     config: Config  # as it is saved
     task: Downstream
     rows: list[Row]  # for training
+    start: Start  # with as much of its head as suits the task
+    head: Head
 
 
 def prepare(tuning: Tuning, dataset: Dataset) -> Prepared:
@@ -56,15 +61,18 @@ def prepare(tuning: Tuning, dataset: Dataset) -> Prepared:
             abstains=abstains, **settings.model_dump(include={"stride", "max_answer"}), **shared
         )
     rows = task.encode(examples, tokenizer, config.train.segment)
-    return Prepared(tuning.scheduled(load_config(config, found), len(rows)), task, rows)
+    head = carry_head(tuning.start, task)
+    config = tuning.scheduled(load_config(config, found), len(rows))
+    return Prepared(config, task, rows, replace(tuning.start, head=head.weights), head)
 
 
 def finetune(run: NewRun, tuning: Tuning, dataset: Dataset, kept: dict[int, BlockSpec]) -> Result:
-    (config, task, rows), start, data = prepare(tuning, dataset), tuning.start, dataset.describe()
+    (config, task, rows, start, head), data = prepare(tuning, dataset), dataset.describe()
     if finished := run.identify(config, data, weights=start.fingerprint):
         return finished
     device, team, valid = pick_device(config.device), run.team, dataset.splits["valid"]
     warnings = _cut_warnings(rows, "training", "train.segment") + task.doubts(valid)
+    warnings += head.warnings
     scored = task.encode(valid, start.tokenizer, config.eval_lengths.segment)
     architecture = Architecture(kept.values())
     longest = config.train.model_copy(update={"segment": max(len(row.tokens) for row in rows)})
@@ -92,6 +100,7 @@ def finetune(run: NewRun, tuning: Tuning, dataset: Dataset, kept: dict[int, Bloc
             "architecture": str(architecture),
             "task": config.task,
             "pretrained": start.name,
+            "head": head.state,
             **task.judge(valid, answers),
             "split": "valid",
             "steps": config.train.steps,

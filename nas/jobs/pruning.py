@@ -1,18 +1,18 @@
 """Chooses the sublayers of a pretrained model that go, heals the rest, and saves it."""
 
+import gc
 import hashlib
 import math
 import time
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from ...evaluate.data import load_corpus
 from ...evaluate.data.subwords import SubwordTokenizer
 from ...evaluate.excerpts import Excerpts, path_losses
-from ...evaluate.footprint import Footprint
 from ...evaluate.healing import Healing
 from ...evaluate.latency import time_in_turn
 from ...evaluate.machine import pick_device
@@ -31,6 +31,7 @@ from ..pruning import card
 from ..pruning.choosing import choose
 from ..pruning.judge import Judge
 from ..pruning.limits import Limit, cache_bytes, make_table
+from ..pruning.memory import pruning_footprint
 from ..reporting.report import write_pruning
 from ..runs import Result
 from .common import open_workspace, provenance, save_choice
@@ -38,23 +39,64 @@ from .common import open_workspace, provenance, save_choice
 _SCORING_SEED = 0  # so that all seeds and methods are scored on the same windows
 
 
+class _Reduced(NamedTuple):
+    model: Any
+    result: Result
+    metrics: list[Result]
+    table: CostTable
+    sample: torch.Tensor  # a window, and the logits that the saved model must give for it
+    expected: torch.Tensor
+
+
 def prune(run: NewRun, name: str, family: Family, config: Config) -> Result:
-    started, device, settings = time.perf_counter(), pick_device(config.device), config.prune
-    dtype = getattr(torch, config.eval.precision)
-    parameters = loading.count_parameters(name, family)
-    # Healing ends with new matrices beside the original ones.
-    weights = parameters * dtype.itemsize * (2 if settings.heal.steps else 1)
-    smaller = "Choose a smaller model, or add --precision bfloat16."
-    Footprint(weights, weights // 4, smaller, smaller).require(device, f"Pruning {name}")
-    tokenizer = loading.load_tokenizer(name)
+    started, device = time.perf_counter(), pick_device(config.device)
+    dtype, description = getattr(torch, config.eval.precision), loading.load_config(name)
+    footprint = pruning_footprint(loading.outline(description, family, name), config.prune, dtype)
+    footprint.require(device, f"Pruning {name}")
+    tokenizer = loading.load_tokenizer(name, description)
     choosing, scoring, data = open_texts(config, tokenizer, family)
     config = load_config(config, {"data.source": data["source"]})
-    model = loading.load_original(name, family)
-    _check_fit(model, tokenizer, settings.window, name)
+    model = loading.load_original(name, family, mapped=description.dtype == dtype)
+    _check_fit(model, tokenizer, config.prune.window, name)
     if finished := run.identify(config, data, weights=_fingerprint(model)):
         return finished
     stored_dtype = model.dtype
-    original = Slots(loading.cast(model, dtype).to(device), settings.window)
+    pruned, result, metrics, table, sample, expected = _reduce(
+        run, name, model, config, choosing, scoring, data
+    )
+
+    # One model at a time, as the footprint assumes. Modules with hooks wait for the collector.
+    del model
+    gc.collect()
+    draft = run.publishing(config, metrics)
+    others = set(draft.iterdir())
+    save_pruned(loading.cast(pruned, stored_dtype), tokenizer, draft)
+    del pruned
+    gc.collect()
+    _check_saved(draft, sample, expected)
+    (draft / "README.md").write_text(card.readme(result), encoding="utf-8")
+    result["files"] = sorted(file.name for file in set(draft.iterdir()) - others)
+    save_choice(draft, result, table)
+    write_pruning(draft, result, config, metrics, table)
+    result |= {"seconds": time.perf_counter() - started} | provenance(run, config, device)
+    return run.finish(result)
+
+
+def _reduce(
+    run: NewRun,
+    name: str,
+    model: Any,
+    config: Config,
+    choosing: Excerpts,
+    scoring: Excerpts,
+    data: Result,
+) -> _Reduced:
+    """Choose, heal, score and time."""
+    settings, device = config.prune, pick_device(config.device)
+    dtype, stored_dtype = getattr(torch, config.eval.precision), model.dtype
+    loading.cast(model, dtype).to(device)
+    with loading.refusing(f"Cannot run {name}"):
+        original = Slots(model, settings.window)
 
     workspace = open_workspace(run, config, device)
     priced = workspace.once(
@@ -93,14 +135,14 @@ def prune(run: NewRun, name: str, family: Family, config: Config) -> Result:
         "perplexity_before": before,
         "perplexity_unhealed": unhealed,
         "perplexity_after": after,
-        "masked": family.masked,
+        "masked": original.family.masked,
         "scored": {
             "windows": min(settings.scored_windows, scoring.count),
             "window": settings.window,
         },
         "healing": healing,
         "timing": time_pair(pruned, model, config),
-        "parameters_before": parameters,
+        "parameters_before": model.num_parameters(),
         "parameters_after": pruned.num_parameters(),
         "cache_bytes_before": cache_bytes(original) * len(original.layers),
         "cache_bytes_after": cache_bytes(original) * architecture.attention_count,
@@ -112,17 +154,7 @@ def prune(run: NewRun, name: str, family: Family, config: Config) -> Result:
     sample = scoring.get([0]).tokens
     with torch.inference_mode():
         expected = student.head(student.hidden(sample, kept))
-
-    draft = run.publishing(config, metrics)
-    others = set(draft.iterdir())
-    save_pruned(loading.cast(pruned, stored_dtype), tokenizer, draft)
-    _check_saved(draft, sample, expected)
-    (draft / "README.md").write_text(card.readme(result), encoding="utf-8")
-    result["files"] = sorted(file.name for file in set(draft.iterdir()) - others)
-    save_choice(draft, result, table)
-    write_pruning(draft, result, config, metrics, table)
-    result |= {"seconds": time.perf_counter() - started} | provenance(run, config, device)
-    return run.finish(result)
+    return _Reduced(pruned, result, metrics, table, sample, expected)
 
 
 def open_texts(config: Config, tokenizer: Any, family: Family) -> tuple[Excerpts, Excerpts, Result]:
@@ -190,7 +222,9 @@ def _fingerprint(model: Any) -> str:
 @torch.inference_mode()
 def _check_saved(folder: Path, tokens: torch.Tensor, expected: torch.Tensor) -> None:
     """The inner workings of transformers change, so no result is handed over untried."""
-    model = loading.cast(loading.load_pruned(folder), expected.dtype).to(expected.device)
+    model = loading.cast(loading.load_pruned(folder, mapped=False), expected.dtype).to(
+        expected.device
+    )
     found = model(input_ids=tokens.to(expected.device)).logits
     error = ((found - expected).norm() / expected.norm()).item()
     if not error < (1e-3 if expected.dtype == torch.float32 else 0.05):

@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -47,12 +48,12 @@ def search_text(
 def search_downstream(
     run: NewRun, tuning: Tuning, dataset: Dataset, seeds: int, costs: str | Path | None
 ) -> Result:
-    (config, task, rows), data = prepare(tuning, dataset), dataset.describe()
-    if finished := run.identify(config, data, seeds=seeds, weights=tuning.start.fingerprint):
+    (config, task, rows, start, head), data = prepare(tuning, dataset), dataset.describe()
+    if finished := run.identify(config, data, seeds=seeds, weights=start.fingerprint):
         return finished
     if len(rows) < 2:
         raise InputError("A search needs two training examples at least.")
-    return _search(run, config, task, rows, data, seeds, costs, tuning.start)
+    return _search(run, config, task, rows, data, seeds, costs, start, head.warnings)
 
 
 def _search(
@@ -64,6 +65,7 @@ def _search(
     seeds: int,
     costs: str | Path | None,
     start: Start | None = None,
+    warnings: Sequence[str] = (),
 ) -> Result:
     started, device, team = time.perf_counter(), pick_device(config.device), run.team
     vocabulary = task.vocabulary
@@ -118,6 +120,7 @@ def _search(
         result["warnings"] = [
             *verdict.warnings(result, space, table.hardware == origin["hardware"]),
             *table_warnings(table, origin["hardware"]),
+            *warnings,
             *workspace.warnings,
         ]
         _save(run, result, config, metrics, supernet, table)

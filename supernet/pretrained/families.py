@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from ...search_spaces import InputError
+from ...search_spaces.parser import MAX_BLOCKS
 from .foreign import read_foreign_config
 
 
@@ -21,7 +23,7 @@ class Family:
 _LLAMA = Family("model.layers", "self_attn", "input_layernorm", ("model.norm", "lm_head"))
 FAMILIES = {
     "gpt2": Family("transformer.h", "attn", "ln_1", ("transformer.ln_f", "lm_head")),
-    **dict.fromkeys(["llama", "mistral", "qwen2", "qwen3", "smollm3"], _LLAMA),
+    **dict.fromkeys(["llama", "mistral", "ministral", "qwen2", "qwen3", "smollm3"], _LLAMA),
     "bert": Family("bert.encoder.layer", "attention", None, ("cls",), masked=True),
     "roberta": Family("roberta.encoder.layer", "attention", None, ("lm_head",), masked=True),
 }
@@ -29,14 +31,22 @@ FAMILIES = {
 
 def read_description(path: Path, name: str) -> tuple[Family, int]:
     """The family and the number of layers, from the config.json of the model `name`."""
-    content = read_foreign_config(path)
-    kind = content.get("model_type")
-    if not isinstance(kind, str) or kind not in FAMILIES:
+    return describe_model(read_foreign_config(path), name)
+
+
+def model_type(content: dict[str, Any]) -> str:
+    """As transformers reads it: for a Mistral whose layers differ, it has another class."""
+    kind = str(content.get("model_type"))
+    return "ministral" if kind == "mistral" and "layer_types" in content else kind
+
+
+def describe_model(content: dict[str, Any], name: str) -> tuple[Family, int]:
+    if (kind := model_type(content)) not in FAMILIES:
         raise InputError(
             f"{name} is a model of the type '{kind}', which cannot be pruned. "
             f"The types that can are {', '.join(FAMILIES)}."
         )
-    for unusual in "add_cross_attention", "quantization_config":
+    for unusual in "add_cross_attention", "quantization_config", "per_layer_config":
         if content.get(unusual):
             raise InputError(f"{name} has {unusual}, and such a model cannot be pruned.")
     if FAMILIES[kind].masked and content.get("is_decoder"):
@@ -45,5 +55,7 @@ def read_description(path: Path, name: str) -> tuple[Family, int]:
         )
     layers = content.get("num_hidden_layers", content.get("n_layer"))
     if not isinstance(layers, int) or layers < 1:
-        raise InputError(f"{path} does not say how many layers the model has.")
+        raise InputError(f"The config.json of {name} does not say how many layers the model has.")
+    if layers > MAX_BLOCKS // 2:
+        raise InputError(f"{name} has {layers:,} layers, and the limit is {MAX_BLOCKS // 2}.")
     return FAMILIES[kind], layers

@@ -10,6 +10,8 @@ from ...search_spaces import InputError
 def read_foreign_config(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     except (ValueError, RecursionError):
         content = None
     if not isinstance(content, dict):

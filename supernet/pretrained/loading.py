@@ -1,6 +1,10 @@
-"""Loads Hugging Face models: from safetensors alone, whole, and without running their code."""
+"""Loads Hugging Face models: from safetensors alone, whole, and without running their code.
 
-import json
+`from_pretrained` gets a config and tensors, never a name or a folder. Given one, it would follow
+what the files there name (hub kernels, adapters, pickles), and for a hub model without safetensors
+it would take those of a pull request, or have one opened.
+"""
+
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,11 +12,33 @@ from typing import Any
 
 import torch
 import transformers
-from safetensors import SafetensorError
+from safetensors import safe_open
+from torch import Tensor
 
 from ...search_spaces import InputError
+from ...search_spaces.parser import MAX_BLOCKS
 from . import modeling_pruned
-from .families import Family
+from .families import Family, describe_model, model_type
+from .foreign import read_foreign_config
+from .hub import HUB_PREFIX, model_file, optional_file, reason, weight_files
+
+# Keys of a config.json that name code or files, or change what a forward pass returns.
+_IGNORED = {
+    "architectures",
+    "attn_implementation",
+    "auto_map",
+    "custom_pipelines",
+    "distributed_config",
+    "experts_implementation",
+    "fusion_config",
+    "model_type",
+    "output_attentions",
+    "output_hidden_states",
+    "return_dict",
+    "sublayers",
+    "sublayers_version",
+    "transformers_weights",
+}
 
 
 @contextmanager
@@ -30,29 +56,74 @@ def quietly() -> Iterator[None]:
             log.enable_progress_bar()
 
 
+@contextmanager
+def refusing(what: str) -> Iterator[None]:
+    """A model's files are checked by many hands, each with errors of its own."""
+    try:
+        with quietly():
+            yield
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"{what}: {reason(error)}.") from None
+
+
 def auto_class(family: Family) -> Any:
     return transformers.AutoModelForMaskedLM if family.masked else transformers.AutoModelForCausalLM
 
 
-def load_whole(kind: Any, source: str | Path | None, **options: Any) -> Any:
-    """With `kind.from_pretrained`, and only if no weight stays random."""
-    try:
-        with quietly():
-            model, report = kind.from_pretrained(source, output_loading_info=True, **options)
-    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
-        raise InputError(f"Cannot load the model {source}: {_first_line(error)}") from None
+def load_config(name: str) -> Any:
+    """Of a stock model, in a class that its type alone decides."""
+    content = read_foreign_config(model_file(name, "config.json"))
+    describe_model(content, name)
+    return _build_config(transformers.CONFIG_MAPPING[model_type(content)], content, name)
+
+
+def outline(config: Any, family: Family, name: str) -> Any:
+    """The model on the meta device, where its weights take no memory."""
+    with refusing(f"Cannot build {name} from its config"), torch.device("meta"):
+        return _model_class(config, family)(config)
+
+
+def load_whole(kind: Any, config: Any, state: dict[str, Tensor], name: str, dtype: Any) -> Any:
+    """Only if no weight stays random. The model shares the tensors of `state`."""
+    with refusing(f"Cannot load the model {name}"):
+        model, report = kind.from_pretrained(
+            None,
+            config=config,
+            state_dict=state,
+            dtype=dtype,
+            use_kernels=False,
+            output_loading_info=True,
+        )
     if missing := sorted(report["missing_keys"]):
         raise InputError(
-            f"{source} lacks {len(missing)} weights of a {type(model).__name__}, such as "
+            f"{name} lacks {len(missing)} weights of a {type(model).__name__}, such as "
             f"{missing[0]}. Pruning needs a whole language model, with its head."
         )
     return model.eval().requires_grad_(False)
 
 
-def load_original(name: str, family: Family) -> Any:
-    """In the type in which it is stored."""
-    options = {"use_safetensors": True, "trust_remote_code": False, "dtype": "auto"}
-    return load_whole(auto_class(family), name, **options)
+def load_original(name: str, family: Family, mapped: bool = True) -> Any:
+    """In the type in which it is stored. See `_read_weights` for `mapped`."""
+    config = load_config(name)
+    return _load(_model_class(config, family), config, name, mapped)
+
+
+def load_pruned(folder: Path, mapped: bool = True) -> Any:
+    """With this package's copy of the code, never the folder's."""
+    name = str(folder.resolve())
+    content = read_foreign_config(model_file(name, "config.json"))
+    kind = str(content.get("model_type"))
+    stock = content | {"model_type": kind.removeprefix("pruned_")}
+    family, layers = describe_model(stock, name)
+    config = _build_config(transformers.CONFIG_MAPPING[model_type(stock)], content, name)
+    if not kind.startswith("pruned_"):
+        return _load(_model_class(config, family), config, name, mapped)
+    own = modeling_pruned.pruned_class(_model_class(config, family).__name__)
+    config = _build_config(own.config_class, content, name)
+    config.update(_sublayers(content, layers, name))
+    return _load(own, config, name, mapped)
 
 
 def cast(model: Any, dtype: torch.dtype) -> Any:
@@ -62,37 +133,100 @@ def cast(model: Any, dtype: torch.dtype) -> Any:
     return model
 
 
-def count_parameters(name: str, family: Family) -> int:
-    """Without fetching or allocating them."""
-    try:
-        with quietly(), torch.device("meta"):
-            config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-            return auto_class(family).from_config(config, trust_remote_code=False).num_parameters()
-    except Exception as error:  # A config is checked by many hands, each with errors of its own.
-        raise InputError(f"Cannot build {name} from its config: {_first_line(error)}") from None
-
-
 def load_tokenizer(name: str | Path, config: Any = None) -> Any:
-    try:
-        with quietly():
-            tokenizer = transformers.AutoTokenizer.from_pretrained(
-                name, trust_remote_code=False, config=config
-            )
-    except Exception as error:  # The tokenizers library raises nothing narrower.
-        raise InputError(f"Cannot load the tokenizer of {name}: {_first_line(error)}") from None
+    name = str(name)
+    config = load_config(name) if config is None else config
+    # Fetched here, because transformers takes a failed fetch for a file that does not exist.
+    optional_file(name, "tokenizer.json")
+    file = optional_file(name, "tokenizer_config.json")
+    settings = read_foreign_config(file) if file else {}
+    with refusing(f"Cannot load the tokenizer of {name}"):
+        for named in settings.get("tokenizer_class"), getattr(config, "tokenizer_class", None):
+            # transformers would call any class of that name, and an Auto class offers to run code.
+            kind = getattr(transformers, named or "", None)
+            if kind is not None and not issubclass(kind, transformers.PreTrainedTokenizerBase):
+                raise ValueError(f"its tokenizer_class, {named}, is no tokenizer")
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            name.removeprefix(HUB_PREFIX), trust_remote_code=False, config=config
+        )
     # Where the files are missing, transformers makes one that knows the special tokens alone.
     if not tokenizer.is_fast or len(tokenizer) <= len(tokenizer.all_special_ids):
         raise InputError(f"{name} has no tokenizer.json. Save its tokenizer beside it.")
     return tokenizer
 
 
-def load_pruned(folder: Path) -> Any:
-    """With this package's copy of the code, never the folder's."""
-    stored = json.loads((folder / "config.json").read_bytes())
-    name = stored["architectures"][0]
-    kind = getattr(modeling_pruned if "sublayers" in stored else transformers, name)
-    return load_whole(kind, folder, use_safetensors=True, dtype="auto")
+def _build_config(kind: Any, content: dict[str, Any], name: str) -> Any:
+    # Each key becomes an attribute, so none may take the place of a private one or a method.
+    settings = {
+        key: value
+        for key, value in content.items()
+        if not (key in _IGNORED or key.startswith("_") or callable(getattr(kind, key, None)))
+    }
+    with refusing(f"Cannot build {name} from its config"):
+        config = kind(**settings)
+        config.name_or_path = name.removeprefix(HUB_PREFIX)
+        if getattr(config, "head_dim", 0) is None:  # Mistral fills it in, and Ministral does not.
+            config.head_dim = config.hidden_size // config.num_attention_heads
+        if config.dtype is not None and not getattr(config.dtype, "is_floating_point", False):
+            raise ValueError("its dtype is no floating-point type")
+    return config
 
 
-def _first_line(error: Exception) -> str:
-    return (str(error).strip() or type(error).__name__).splitlines()[0]
+def _model_class(config: Any, family: Family) -> Any:
+    if family.masked:
+        return transformers.MODEL_FOR_MASKED_LM_MAPPING[type(config)]
+    return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+
+
+def _sublayers(content: dict[str, Any], layers: int, name: str) -> dict[str, Any]:
+    letters, version = content.get("sublayers"), content.get("sublayers_version")
+    if not (
+        isinstance(letters, str)
+        and isinstance(version, int)
+        and letters.replace("f", "") == "s" * layers
+        and len(letters) <= MAX_BLOCKS
+    ):
+        raise InputError(f"The config.json of {name} is damaged: its sublayers do not fit it.")
+    return {"sublayers": letters, "sublayers_version": version}
+
+
+def _load(kind: Any, config: Any, name: str, mapped: bool) -> Any:
+    with refusing(f"Cannot load the model {name}"):
+        state = _read_weights(weight_files(name), config.dtype, mapped)
+        with torch.device("meta"):
+            needed = kind(config).num_parameters()
+        # transformers would allocate and fill all that is missing, before it says so.
+        if needed > 2 * (found := sum(tensor.numel() for tensor in state.values())):
+            raise ValueError(f"its config needs {needed:,} weights, and its files have {found:,}")
+        model = load_whole(kind, config, state, name, "auto")
+        model.name_or_path = model.config.name_or_path = config.name_or_path
+        if model.can_generate():
+            model.generation_config = _generation_config(name)
+    return model
+
+
+def _read_weights(files: list[Path], dtype: Any, mapped: bool) -> dict[str, Tensor]:
+    """`mapped` tensors are views of their file, all of which stays resident until the last goes.
+
+    Weights that will be cast are better copied, so that each is freed as it is replaced.
+    """
+    state = {}
+    for file in files:
+        with safe_open(file, "pt") as stored:
+            for key in stored.keys():  # noqa: SIM118 (it is no dict)
+                state[key] = stored.get_tensor(key) if mapped else _copy(file, key, dtype)
+    return state
+
+
+def _copy(file: Path, key: str, dtype: Any) -> Tensor:
+    with safe_open(file, "pt") as stored:  # A map of its own, which goes with the view.
+        view = stored.get_tensor(key)
+    return view.to(dtype if dtype and view.is_floating_point() else view.dtype, copy=True)
+
+
+def _generation_config(name: str) -> Any:
+    if file := optional_file(name, "generation_config.json"):
+        return transformers.GenerationConfig.from_dict(read_foreign_config(file))
+    # Older models keep these settings in their config.json.
+    content = read_foreign_config(model_file(name, "config.json"))
+    return transformers.GenerationConfig.from_model_config(content)

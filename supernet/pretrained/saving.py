@@ -1,11 +1,14 @@
 """Builds the smaller model, and writes it as a Hugging Face folder."""
 
+import os
+import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
+from transformers import GenerationConfig
 
 from . import modeling_pruned
 from .loading import auto_class, load_whole, quietly
@@ -49,7 +52,7 @@ def build_pruned(slots: Slots, kept: Kept) -> Any:
     state = {name: t for name, t in model.state_dict().items() if not name.startswith(inside)}
     state |= {inside + name: tensor for name, tensor in _layer_weights(slots, kept)}
     config = kind.config_class(**settings)
-    pruned = load_whole(kind, None, config=config, state_dict=state, dtype=model.dtype)
+    pruned = load_whole(kind, config, state, "The pruned model", model.dtype)
     if model.can_generate():
         pruned.generation_config = model.generation_config
     return pruned.to(model.device)
@@ -81,11 +84,30 @@ def _layer_weights(slots: Slots, kept: Kept) -> Iterator[tuple[str, Tensor]]:
 
 
 def save_pruned(model: Any, tokenizer: Any, folder: Path) -> None:
-    with quietly():
-        model.save_pretrained(folder)
-        tokenizer.init_kwargs.pop("auto_map", None)  # The original's code does not come along.
-        tokenizer.save_pretrained(folder)
+    try:
+        with quietly():
+            _save_model(model, folder)
+            tokenizer.init_kwargs.pop("auto_map", None)  # The original's code does not come along.
+            tokenizer.save_pretrained(folder)
+    except Exception as error:
+        # safetensors and tokenizers give the system's error only in the words of Rust.
+        if number := re.search(r"os error (\d+)", str(error)):
+            raise OSError(int(number[1]), os.strerror(int(number[1])), str(folder)) from None
+        raise
     for weights in folder.glob("*.safetensors"):  # They come private to their owner.
         shutil.copymode(folder / "config.json", weights)
     if hasattr(model.config, "sublayers"):
         shutil.copyfile(_CODE, folder / _CODE.name)
+
+
+def _save_model(model: Any, folder: Path) -> None:
+    """transformers loads generation settings that it will not save, such as an idle temperature."""
+    if not model.can_generate():
+        model.save_pretrained(folder)
+        return
+    own, model.generation_config = model.generation_config, GenerationConfig()
+    try:
+        model.save_pretrained(folder)
+    finally:
+        model.generation_config = own
+    own.to_json_file(folder / "generation_config.json")

@@ -50,6 +50,7 @@ _MIXED = {"layer_types": ["full_attention", "sliding_attention"] * 2}
 SPECIAL = {
     "gpt2": {"scale_attn_by_inverse_layer_idx": True},
     "mistral": {"sliding_window": 4},
+    "ministral": _MIXED | {"sliding_window": 4, "head_dim": 8},
     "qwen2": _SLIDING | _MIXED,
     "qwen3": _SLIDING | _MIXED | {"head_dim": 4, "tie_word_embeddings": True},
     "smollm3": {"no_rope_layers": [1, 0, 1, 0]},
@@ -400,6 +401,9 @@ def pickle_weights(folder):
         (lambda folder: (folder / "config.json").write_text("[1"), "not a model's config"),
         (lambda folder: [file.unlink() for file in folder.glob("tokenizer*")], "tokenizer"),
         (pickle_weights, "safetensors"),
+        (lambda folder: edit_config(folder, n_layer=10**9), "the limit is 512"),
+        (lambda folder: edit_config(folder, dtype="nn"), "floating-point"),
+        (lambda folder: edit_config(folder, n_head=[]), "from its config"),
     ],
 )
 def test_a_model_that_will_not_do_is_refused(spoil, cause, shelf, tmp_path):

@@ -1,0 +1,42 @@
+"""The most memory that a pruning holds at once."""
+
+from typing import Any
+
+import torch
+
+from ...evaluate.footprint import Footprint
+from ..config import PruneConfig
+
+_FLOAT = 4
+_TOKENS_AT_ONCE = 512  # in a batch of `Excerpts`
+
+
+def pruning_footprint(outline: Any, settings: PruneConfig, dtype: torch.dtype) -> Footprint:
+    """`outline` is the model on the meta device, and `dtype` the type that it will compute in.
+
+    The weights are held once: each cast frees what it replaces, and the original is dropped before
+    the smaller model is saved, as that is before it is read back. Only healing ends with new
+    matrices beside the original ones.
+    """
+    config, heal = outline.config, settings.heal
+    stored = (config.dtype or torch.float32).itemsize
+    weights = outline.num_parameters() * max(stored, dtype.itemsize * (2 if heal.steps else 1))
+    # A weight is there twice while it is cast, and the allocator cannot fill every gap it leaves.
+    casting = _FLOAT * max(weight.numel() for weight in outline.parameters()) + weights // 4
+
+    width, layers, vocabulary = config.hidden_size, config.num_hidden_layers, config.vocab_size
+    inner = getattr(config, "intermediate_size", None) or 4 * width
+    layer = 12 * width + 4 * inner + 2 * config.num_attention_heads * settings.window
+    # For each token: logits and log-probabilities of two models, and the state behind each slot.
+    tokens = max(settings.window, _TOKENS_AT_ONCE)
+    numbers = tokens * (5 * vocabulary + 2 * layers * width + layer)
+    if heal.steps:
+        tokens = heal.batch_size * settings.window
+        adapters = 4 * layers * heal.rank * (11 * width + 3 * inner)  # LoRA, with Adam's state
+        numbers = max(numbers, tokens * (7 * vocabulary + layers * layer) + adapters)
+    return Footprint(
+        weights,
+        casting + _FLOAT * numbers,
+        "Lower prune.window or prune.heal.batch_size, or add --precision bfloat16.",
+        "Choose a smaller model, leave --heal out, or add --precision bfloat16.",
+    )
