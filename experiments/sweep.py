@@ -2,14 +2,21 @@
 
     python -m parsearch.experiments.sweep --out runs/sweep
 
-That is ten full trainings. `--config`, `--data` and `--set` scale it down.
+That is ten full trainings. `--config`, `--data` and `--set` scale it down. Each is a run
+inside `--out`, so the same command goes on after a stop.
 """
 
 import argparse
+from pathlib import Path
+from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from .. import nas
+from ..evaluate.data import load_corpus
+from ..evaluate.files import write_text
+from ..evaluate.team import join_team
 from ..nas.cli.options import overrides
 from ..search_spaces import Architecture, InputError
 
@@ -34,28 +41,47 @@ def main(words: list[str] | None = None) -> None:
     parser.add_argument("--data")
     parser.add_argument("--set", action="append", metavar="KEY=VALUE")
     parser.add_argument("--seeds", type=int, default=1)
-    parser.add_argument("--out")
+    parser.add_argument("--out", type=Path, default="runs/sweep")
     arguments = parser.parse_args(words)
-    given = overrides(arguments.set, data=arguments.data)
     try:
+        config = nas.load_config(arguments.config, overrides(arguments.set, data=arguments.data))
         with nas.show_progress():
-            result = nas.compare(
-                list(PUBLISHED), arguments.config, given, seeds=arguments.seeds, out=arguments.out
-            )
+            sweep(config, arguments.seeds, arguments.out)
     except InputError as error:
         parser.exit(2, f"Error: {error}\n")
-    rows = [
-        {
-            "architecture": text,
-            "attention": Architecture(text).attention_count,
-            "validation perplexity": row["perplexity"],
-            "median ms": row["median_ms"],
-            "paper's test perplexity": published,
-        }
-        for (text, published), row in zip(PUBLISHED.items(), result["results"], strict=True)
-    ]
+
+
+def sweep(config: nas.Config, seeds: int, out: Path) -> None:
+    if seeds < 1:
+        raise InputError("Give at least one seed.")
+    if (table := out / "results.csv").exists():
+        raise InputError(f"{table} exists already. Choose another --out.")
+    if "test" not in (corpus := load_corpus(config.data)).splits:
+        raise InputError(f"The paper scores the test split, and {corpus.source} has none.")
+    runs: dict[str, list[str]] = {text: [] for text in PUBLISHED}
+    for number, text in enumerate(PUBLISHED, 1):
+        for seed in range(config.seed, config.seed + seeds):
+            folder = out / f"string-{number}-seed-{seed}"
+            trained = nas.train(text, config, {"seed": seed}, out=folder, resume=True)
+            runs[text].append(trained["out"])
+    if not join_team().leads:
+        return
+    timed = nas.profile(list(PUBLISHED), config)
+    rows: list[dict[str, Any]] = []
+    for (text, published), timing in zip(PUBLISHED.items(), timed["results"], strict=True):
+        scores = [nas.evaluate(run, {"device": config.device}, split="test") for run in runs[text]]
+        rows.append(
+            {
+                "architecture": text,
+                "attention": Architecture(text).attention_count,
+                "test perplexity": np.exp(np.mean([score["loss"] for score in scores])),
+                "paper's test perplexity": published,
+                "median ms": timing["median_ms"],
+            }
+        )
+    write_text(table, pd.DataFrame(rows).to_csv(index=False, lineterminator="\n"))
     print(pd.DataFrame(rows).round(2).to_string(index=False))
-    print(f"\nReport: {result['out']}/report.html")
+    print("", *timed["warnings"], f"Table: {table}", sep="\n")
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 A node is all that the slots still to come need to know of those before: what they cost, and
 the cache that they keep. Sums and maxima over the graph then give exact samples, marginals and best
-paths without listing any.
+paths without listing any. Where the nodes are too many, a `Grid` gives estimates of them.
 
 In a packed space each architecture has one path: identities stand only at the end, and a block
 that reads scores never stands where there are none, since it would equal its plain twin. Such a
@@ -11,29 +11,23 @@ path ends only when no further block fits. Otherwise any block may stand in any 
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
 
 import numpy as np
 
 from ...search_spaces import Architecture, InputError
 from ...search_spaces.spec import BlockSpec
 from .costs import CostTable
+from .grid import ENDED, NO_SCORES, START, Grid
 
 Path = tuple[int, ...]  # for each slot, the index of a candidate
 
 _MOST_NODES = 30_000  # in one layer
-_RESOLUTIONS = 8192, 1024, 256, 64  # tried in turn: the steps that a budget is counted in
-_NO_SCORES, _ENDED = -1, -2
 
 
 class OverBudgetError(InputError):
     def __init__(self, least: int | None) -> None:
         super().__init__("No architecture fits the budget.")
         self.least = least  # ticks; None if the limit on the cache may be the cause
-
-
-class _TooFineError(Exception):
-    pass
 
 
 class Space:
@@ -61,13 +55,22 @@ class Space:
         self._skips = [k for k, spec in enumerate(candidates) if spec.kind.skips]
         if limit is not None and limit < (least := self._least_ticks()):
             raise OverBudgetError(least)
-        self.grain = self.cache_grain = 1  # above 1, prices are rounded up to multiples of them
-        self.edges = self._connect_finely()
-        self.size = math.exp(min(700, self._ahead(self.uniform, np.logaddexp.reduce)[0][0]))
+        kinds = [spec.kind for spec in candidates]
+        self._flags = np.array([[k.skips, k.reads_scores, k.writes_scores] for k in kinds]).T
+        # Whether a block that reads scores must stand behind one that writes them.
+        self.needs_scores = packed and any(k.writes_scores and not k.reads_scores for k in kinds)
+        # What no budget limits counts as free, so that it makes no nodes.
+        ticks, cache = self._priced(table.blocks, limit), self._priced(table.cache, cache_limit)
+        self.prices = np.column_stack([ticks, cache])
+        self.handovers = self._priced(table.handover, limit)
+        self.edges = self._connect()
+        self.grid = None if self.edges else Grid(self)
+        self.grain, self.cache_grain = self.grid.steps if self.grid else (1, 1)
+        self.size = math.exp(min(700, self._log_size()))
         if not self.size and cache_limit is not None:
             raise OverBudgetError(None)
-        if not self.size:  # The budget is within the rounding of the least possible one.
-            raise OverBudgetError(self._least_ticks() + slots * self.grain)
+        if not self.size:  # The handovers or the menu rule out what seemed the least possible.
+            raise OverBudgetError(self._least_ticks() + slots)
 
     @property
     def uniform(self) -> np.ndarray:
@@ -97,6 +100,8 @@ class Space:
 
     def sampler(self, logits: np.ndarray) -> Callable[[np.random.Generator], Path]:
         """A function that draws one path, slot by slot, with the Gumbel-max trick."""
+        if self.grid:
+            return self.grid.sampler(logits)
         ahead, logits = self._ahead(logits, np.logaddexp.reduce), logits.copy()
 
         def draw(random: np.random.Generator) -> Path:
@@ -122,6 +127,8 @@ class Space:
 
     def marginals(self, logits: np.ndarray) -> np.ndarray:
         """(slots, candidates): the probability of each block in each slot."""
+        if self.grid:
+            return self.grid.marginals(logits)
         ahead = self._ahead(logits, np.logaddexp.reduce)
         mass: np.ndarray = np.ones(1)  # the probability of reaching each node of a layer
         rows = []
@@ -134,6 +141,8 @@ class Space:
 
     def best(self, logits: np.ndarray, count: int = 1) -> list[Path]:
         """The most probable paths, best first. The beam is exact: it knows each best ending."""
+        if self.grid:
+            return self.grid.best(logits, count)
         ahead = self._ahead(logits, np.max)
         nodes, sums, paths = np.zeros(1, int), np.zeros(1), np.zeros((1, 0), int)
         for slot, edges in enumerate(self.edges):
@@ -164,56 +173,46 @@ class Space:
             layers.append(np.append(combine(row + layers[-1][edges], axis=1), -np.inf))
         return layers[::-1]
 
-    def _connect_finely(self) -> list[np.ndarray]:
-        for steps in _RESOLUTIONS:
-            with suppress(_TooFineError):
-                return self._connect(_MOST_NODES)
-            self.grain = math.ceil((self.limit or 1) / steps)
-            self.cache_grain = math.ceil((self.cache_limit or 1) / steps)
-        return self._connect(math.inf)
+    def _log_size(self) -> float:
+        if self.grid:
+            return -math.inf if self.grid.is_empty else self.grid.log_size()
+        return self._ahead(self.uniform, np.logaddexp.reduce)[0][0]
 
-    def _connect(self, most_nodes: float) -> list[np.ndarray]:
-        """For each slot, (nodes, candidates): the next layer's node, or -1."""
-        # The ticks spent, the handover price of the scores, and the cache kept.
-        nodes = np.array([[0, _NO_SCORES, 0]])
-        layers = []
+    def _priced(self, by_name: dict[str, int], limit: int | None) -> np.ndarray:
+        prices = [0 if limit is None else by_name.get(str(spec), 0) for spec in self.candidates]
+        return np.array(prices)
+
+    def _connect(self) -> list[np.ndarray]:
+        """For each slot, (nodes, candidates): the next layer's node, or -1. Empty if too many."""
+        nodes, layers = START, []
         for slot in range(self.slots):
-            targets, allowed = self._follow(nodes, may_end=slot > 0)
+            targets, allowed = self.follow(nodes, may_end=slot > 0)
             allowed &= self.menu[slot]
             if self.floor and slot == self.slots - 1:
-                allowed &= targets[..., 0] * self.grain >= self.floor - self.table.base
+                allowed &= targets[..., 0] >= self.floor - self.table.base
             nodes, index = np.unique(targets[allowed], axis=0, return_inverse=True)
-            if len(nodes) > most_nodes:
-                raise _TooFineError
+            if len(nodes) > _MOST_NODES:
+                return []
             layers.append(np.full(allowed.shape, -1, np.int32))
             layers[-1][allowed] = index.ravel()
         return layers
 
-    def _follow(self, nodes: np.ndarray, may_end: bool) -> tuple[np.ndarray, np.ndarray]:
-        """Where each candidate leads (nodes, candidates, 3), and whether it may come next."""
-        kinds = [spec.kind for spec in self.candidates]
-        skips = np.array([kind.skips for kind in kinds])
-        reads = np.array([kind.reads_scores for kind in kinds])
-        writes = np.array([kind.writes_scores for kind in kinds])
+    def follow(self, nodes: np.ndarray, may_end: bool) -> tuple[np.ndarray, np.ndarray]:
+        """Where each candidate leads (nodes, candidates, 3), and whether it may come next.
 
-        def grains(by_name: dict[str, int], grain: int, limit: int | None) -> np.ndarray:
-            exact = np.array([by_name.get(str(spec), 0) for spec in self.candidates])
-            return -(-exact // grain) * (limit is not None)
-
-        spent, pending, kept = np.hsplit(nodes, 3)
-        spent = spent + grains(self.table.blocks, self.grain, self.limit)
-        spent += reads * pending.clip(min=0)
-        kept = kept + grains(self.table.cache, self.cache_grain, self.cache_limit)
-        allowed = (
-            ~skips & (pending != _ENDED) & (kept <= (self.cache_limit or 0) // self.cache_grain)
-        )
+        A node is the ticks spent, the handover price of the scores, and the cache kept.
+        """
+        skips, reads, writes = self._flags
+        spent, pending, kept = nodes.T[..., None]
+        spent = spent + self.prices[:, 0] + np.where(reads, pending.clip(min=0), 0)
+        kept = kept + self.prices[:, 1]
+        allowed = ~skips & (pending != ENDED) & (kept <= (self.cache_limit or 0))
         if self.limit is not None:
-            allowed &= spent <= (self.limit - self.table.base) // self.grain
-        handovers = grains(self.table.handover, self.grain, self.limit)
-        targets = np.stack([spent, np.where(writes, handovers, pending), kept], -1)
+            allowed &= spent <= self.limit - self.table.base
+        targets = np.stack([spent, np.where(writes, self.handovers, pending), kept], -1)
         if not self.packed:
             return targets, allowed | skips
-        if (writes & ~reads).any():
-            allowed &= ~reads | (pending != _NO_SCORES)
-        targets[:, skips] = 0, _ENDED, 0
+        if self.needs_scores:
+            allowed &= ~reads | (pending != NO_SCORES)
+        targets[:, skips] = 0, ENDED, 0
         return targets, allowed | (skips & may_end & ~allowed.any(1, keepdims=True))

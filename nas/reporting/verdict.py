@@ -107,9 +107,9 @@ def warnings(result: Result, space: Space, timed_like_table: bool) -> list[str]:
                 "though the table puts it within. Search on a quiet machine, or lower the budget."
             )
     grains = (space.table, space.grain), (space.table.of_cache, space.cache_grain)
-    if rounded := [table.describe(grain) for table, grain in grains if grain > 1]:
+    if steps := [table.describe(grain) for table, grain in grains if grain > 1]:
         found.append(
-            f"With so many blocks, prices were rounded up by as much as {' and '.join(rounded)}. "
-            "A string just within the budget may be missed."
+            f"With so many blocks, the probabilities are estimates, from a grid with steps up to "
+            f"{' and '.join(steps)}. The costs are exact, but the likeliest string may be missed."
         )
     return found

@@ -1,12 +1,24 @@
 import pandas as pd
+import pytest
+from matplotlib.figure import Figure
 
+from parsearch import nas
 from parsearch.experiments import sweep
 from parsearch.search_spaces import Architecture
 
 
-def test_the_sweep_trains_the_papers_strings(tmp_path, capsys):
-    sweep.main(["--config", "smoke", "--set", "train.steps=1", "--out", str(tmp_path)])
-    found = pd.read_csv(tmp_path / "results.csv")["architecture"].map(Architecture)
+def test_the_sweep_scores_the_papers_strings_on_the_test_split(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(Figure, "savefig", lambda *_, **__: None)
+    (data := tmp_path / "data").mkdir()
+    (data / "train.txt").write_text("one two three\n" * 200)
+    (data / "valid.txt").write_text("one two three\n" * 9)
+    words = ["--config=smoke", "--set=train.steps=1", f"--data={data}", f"--out={tmp_path}"]
+    (data / "test.txt").write_text("other tenor\n" * 9)
+    sweep.main([*words, "--set=profile.repeats=3"])
+    table = pd.read_csv(tmp_path / "results.csv")
+    found = table["architecture"].map(Architecture)
     assert found.map(len).tolist() == [32] * 10
     assert [a.attention_count for a in found] == [16, 0, 1, 3, 4, 5, 6, 6, 7, 7]
     assert "252.9" in capsys.readouterr().out
+    scored = nas.evaluate(tmp_path / "string-2-seed-0", {"data.source": str(data / "test.txt")})
+    assert table.loc[1, "test perplexity"] == pytest.approx(scored["perplexity"])

@@ -133,7 +133,8 @@ def test_a_full_disk_gets_its_message_and_the_old_run_stands(owner, name, pruned
     monkeypatch.setattr(owner, name, no_room()(getattr(owner, name)))
     with pytest.raises(InputError, match="no room to write"):
         again(pruned.parent)
-    assert all(f.read_bytes() == (pruned / f.name).read_bytes() for f in old.glob("*.*"))
+    for name in "result.json", *json.loads((old / "result.json").read_text())["files"]:
+        assert (pruned / name).read_bytes() == (old / name).read_bytes()
 
 
 def test_no_other_model_is_held_while_the_saved_one_is_read_back(tmp_path, monkeypatch):

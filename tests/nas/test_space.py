@@ -6,6 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from parsearch.nas.budgeting import grid
+from parsearch.nas.budgeting import space as spaces
 from parsearch.nas.budgeting.costs import CostTable
 from parsearch.nas.budgeting.space import Space
 from parsearch.search_spaces import Architecture, InputError
@@ -93,7 +95,7 @@ def test_scales_to_32_slots_and_a_dozen_kinds(unit):
         assert 1200 * unit < table.ticks(space.architecture(path)) <= 1300 * unit
 
 
-def test_two_fine_budgets_are_rounded_and_both_still_hold():
+def test_two_fine_budgets_need_the_grid_and_both_still_hold():
     random = np.random.default_rng(0)
     candidates = parse_blocks("i" + "".join(f"f[inner={n}]" for n in range(1, 13)))
     prices, kept = ({str(c): int(random.integers(300, 900)) for c in candidates} for _ in "ab")
@@ -103,3 +105,88 @@ def test_two_fine_budgets_are_rounded_and_both_still_hold():
     for path in space.draw_distinct(30, random):
         spent, held = (sum(t[str(c)] for c in space.architecture(path)) for t in (prices, kept))
         assert 0.85 < max(spent / 8000, held / 7000) <= 1
+
+
+def on_a_grid(points, *given, **named):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(spaces, "_MOST_NODES", -1)
+        patch.setattr(grid, "_MOST_POINTS", points)
+        return Space(*given, **named)
+
+
+@settings(max_examples=60)
+@given(
+    st.tuples(*[st.integers(0, 7)] * 4),
+    st.integers(1, 4),
+    st.integers(0, 30),
+    st.none() | st.integers(0, 12),
+    st.sampled_from([4, 9, 100]),
+)
+def test_a_coarse_grid_has_the_same_paths(prices, slots, limit, cache, points):
+    table, random = table_of(*prices), np.random.default_rng(0)
+    paths, given = listed(table, slots, limit, cache), (parse_blocks(LETTERS), slots, table, limit)
+    if not paths:
+        with pytest.raises(InputError):
+            on_a_grid(points, *given, cache_limit=cache)
+        return
+    space, logits = on_a_grid(points, *given, cache_limit=cache), random.normal(0, 3, (slots, 4))
+    assert space.best(logits, 99) == sorted(paths, key=lambda p: -logits[range(slots), p].sum())
+    assert set(space.draw_distinct(1, random, logits)) <= set(paths)
+    marginals = space.marginals(logits)
+    np.testing.assert_allclose(marginals.sum(1), 1)
+    assert not marginals[~np.eye(4, dtype=bool)[np.array(paths)].any(0)].any()
+
+
+@pytest.mark.parametrize(
+    ("letters", "settings"),
+    [
+        ("sf", {"cache_limit": 11}),
+        ("sfi", {"packed": False, "cache_limit": 8}),
+        ("sfi", {"packed": False, "floor": 16, "menu": np.array([[1, 0, 1], [0, 1, 1]] * 3) > 0}),
+    ],
+)
+def test_no_path_on_a_grid_gets_stuck_or_stays_below_the_floor(letters, settings):
+    table, menu = table_of(2, 4, 0, 0), settings.get("menu", np.ones((6, 3)))
+    limit = 22 if letters == "sf" else 19
+
+    def fits(path):
+        found = Architecture("".join(letters[k] for k in path))
+        reaches = table.ticks(found) >= settings.get("floor", 0) and menu[range(6), path].all()
+        return reaches and table.within(found, limit, settings.get("cache_limit"))
+
+    expected = set(filter(fits, product(range(len(letters)), repeat=6)))
+    space = on_a_grid(4, parse_blocks(letters), 6, table, limit, **settings)
+    assert set(space.best(space.uniform, 999)) == expected != set()
+    assert set(space.draw_distinct(5, np.random.default_rng(0))) <= expected
+
+
+@pytest.mark.parametrize(("points", "error"), [(4096, 0.01), (144, 0.05)])
+def test_a_grids_probabilities_near_the_exact_ones_and_its_samples_follow_them(points, error):
+    random, given = np.random.default_rng(0), (parse_blocks(LETTERS), 16, table_of(3, 2, 4, 0), 32)
+    exact, space = Space(*given, cache_limit=24), on_a_grid(points, *given, cache_limit=24)
+    logits = random.normal(size=(16, 4))
+    if space.grain == 1:  # Every sum is a point, so nothing is interpolated.
+        assert space.size == pytest.approx(exact.size)
+    assert space.best(logits, 3) == exact.best(logits, 3)
+    assert np.abs(space.marginals(logits) - exact.marginals(logits)).mean() < error
+    draw = space.sampler(logits)
+    drawn = np.eye(4)[[draw(random) for _ in range(100)]]
+    assert np.abs(drawn.mean(0) - space.marginals(logits)).mean() < 0.04
+
+
+@pytest.mark.parametrize(("slots", "packed"), [(120, True), (120, False), (1024, True)])
+def test_deep_spaces_use_their_budget_to_within_a_block(slots, packed, monkeypatch):
+    monkeypatch.setattr(spaces, "_MOST_NODES", 1000)  # They pass any limit, and this one sooner.
+    monkeypatch.setattr(grid, "_WORK", 1)
+    random = np.random.default_rng(0)
+    windows = "".join(f"w[size={n}]" for n in range(2, 17))
+    candidates = parse_blocks("is" + windows + "".join(f"f[inner={n}]" for n in range(1, 16)))
+    prices = {str(spec): int(random.integers(500_000, 900_000)) for spec in candidates[1:]}
+    kept = {name: 0 if name[0] == "f" else int(random.integers(1000, 9000)) for name in prices}
+    table = CostTable(metric="flops", tick=1, base=10**6, blocks=prices, cache=kept)
+    limit, cache = int(0.65 * slots * 700_000), int(0.3 * slots * 4500)
+    space = Space(candidates, slots, table, limit, packed, cache_limit=cache)
+    logits = random.normal(size=(slots, 32))
+    for path in space.best(logits) + space.draw_distinct(1, random, logits):
+        found = space.architecture(path)
+        assert table.within(found, limit, cache) and table.ticks(found) > limit - 900_000
