@@ -37,11 +37,12 @@ class DataConfig(Settings):
     @field_validator("unlabelled", mode="before")
     @classmethod
     def _labels_as_text(cls, labels: object) -> object:
-        """YAML reads -1 as a number, and one label needs no brackets."""
+        """YAML reads -1 as a number and null as nothing, and one label needs no brackets."""
         if labels is None:
             return None
         given = labels if isinstance(labels, list | tuple) else [labels]
-        return [str(label) if isinstance(label, int | float) else label for label in given]
+        texts = (str(label) if isinstance(label, int | float) else label for label in given)
+        return ["null" if text is None else text for text in texts]
 
     @field_validator("encoding")
     @classmethod

@@ -169,7 +169,10 @@ def _listed_messages(record: Record, name: str, notes: Notes, file: str) -> Iter
         if others:
             notes.add("Parts of messages that are not text, such as images, left out", file)
         role = _clean(plain(role))
-        yield Message(_ROLES.get(role, role), _clean(content), tuple(map(_tool_call, calls)))
+        role = _ROLES.get(role, role)
+        if role not in ("system", "user", "assistant", "tool"):
+            notes.add("Roles that are kept as written, as neither user nor assistant", role[:40])
+        yield Message(role, _clean(content), tuple(map(_tool_call, calls)))
 
 
 def _content(content: Any, calls: list[Any], others: list[str]) -> str:

@@ -61,8 +61,8 @@ def _is_binary(file: Input, head: bytes, declared: str) -> bool:
 def _binary(file: Input) -> BinaryError:
     return BinaryError(
         f"{file.name} is a binary file: it holds zero or control bytes, or is a PDF. Export it as "
-        "UTF-8 text, or unpack it. If it holds token ids, as nanoGPT's train.bin does, give the "
-        "text that they were made from, such as input.txt."
+        "UTF-8 text without such bytes, or unpack it. If it holds token ids, as nanoGPT's "
+        "train.bin does, give the text that they were made from, such as input.txt."
     )
 
 

@@ -116,5 +116,5 @@ def _cells(sample: Sequence[Record], name: str) -> list[object]:
 
 def as_label(cell: str) -> str | None:
     """1 and 1.0 are one label: programs differ in how they save it."""
-    label = cell.strip()
+    label = re.sub(r"^\u2212(?=\d)", "-", cell.strip())  # a typeset minus sign
     return re.sub(r"^([+-]?\d+)\.0+$", r"\1", label) if label and label != "nan" else None

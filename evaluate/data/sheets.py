@@ -60,6 +60,11 @@ def find_header(
     for at in filled[:_TITLE_ROWS]:
         if len(rows[at]) >= least and _names_the_text(rows[at], column, expected=at == wide):
             return at, True
+    # A row with gaps may only group the columns, which the next row names.
+    upper, lower = rows[wide], rows[wide + 1] if wide + 1 < len(rows) else []
+    groups = "" in upper[1 : extent(upper)] and len(lower) >= least and not _is_like_data(lower)
+    if groups and all(lower) and _names_the_text(lower, column, expected=True):
+        return wide + 1, True
     return wide, False
 
 
@@ -67,10 +72,14 @@ def _names_the_text(row: Sequence[str], column: str | None, *, expected: bool) -
     """Data may hold a label such as "text" too, so a row elsewhere than expected must show more."""
     cells = [cell.strip(' "') for cell in row]
     exact = any(names_text(cell, column or "text") for cell in cells)
-    like_data = any(is_prose(cell) or (cell and not has_letters(cell)) for cell in cells)
+    like_data = _is_like_data(cells)
     if expected:
         return exact or (not like_data and any(names_text(cell, column) for cell in cells))
     return exact and not like_data
+
+
+def _is_like_data(cells: Sequence[str]) -> bool:
+    return any(is_prose(cell) or (cell and not has_letters(cell)) for cell in cells)
 
 
 def extent(row: Sequence[str]) -> int:

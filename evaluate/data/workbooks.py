@@ -1,4 +1,4 @@
-"""Excel workbooks, whose first sheet with any content is read as its CSV export would be."""
+"""Excel workbooks, of which one sheet is read as its CSV export would be."""
 
 import warnings
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from .sheets import Sheet, extent, find_header, no_header
 
 class Workbook(Sheet):
     def __init__(self, file: Input, column: str | None, notes: Notes) -> None:
-        self.file, self.notes = file, notes
+        self.file, self.column, self.notes = file, column, notes
         start = [row for _, row in islice(self._all_rows(), SAMPLE_ROWS)]
         self.titles, named = find_header(start, column, 1) or (0, False)
         names, *below = start[self.titles :] or [[]]
@@ -36,17 +36,27 @@ class Workbook(Sheet):
                     warnings.simplefilter("ignore")
                     book = openpyxl.load_workbook(stream, read_only=True, data_only=True)
                 with closing(book):
-                    sheets = (sheet for sheet in book.worksheets if sheet.sheet_state == "visible")
-                    filled = [sheet for sheet in sheets if next(_filled_rows(sheet), None)]
-                    for other in filled[1:]:
-                        remark = f"Only the sheet '{filled[0].title}' is read. Left out"
-                        self.notes.add(remark, f"'{other.title}' of {self.file.name}")
-                    yield from _filled_rows(filled[0]) if filled else ()
+                    if sheet := self._choose_sheet(book):
+                        yield from _filled_rows(sheet)
             except Exception as error:  # The library raises nothing narrower.
                 raise InputError(
                     f"{self.file.name} is not a readable Excel workbook ({error}). "
                     "Save it again as .xlsx, without a password, or as CSV."
                 ) from None
+
+    def _choose_sheet(self, book: Any) -> Any:
+        """The first whose header names the text, or else the first of the longest: no cover."""
+        ranks = {}
+        for sheet in book.worksheets:
+            start = [row for _, row in islice(_filled_rows(sheet), SAMPLE_ROWS)]
+            if sheet.sheet_state == "visible" and (header := find_header(start, self.column, 1)):
+                ranks[sheet] = header[1], header[1] or len(start)
+        chosen = max(ranks, key=ranks.__getitem__, default=None)
+        for other in ranks:
+            if chosen and other is not chosen:
+                remark = f"Only the sheet '{chosen.title}' is read. Left out"
+                self.notes.add(remark, f"'{other.title}' of {self.file.name}")
+        return chosen
 
 
 def _filled_rows(sheet: Any) -> Iterator[tuple[int, list[str]]]:

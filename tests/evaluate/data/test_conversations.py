@@ -183,3 +183,9 @@ def test_what_numpy_prints_is_read_back(texts):
 def test_a_cell_is_never_executed(tmp_path):
     cell = f"[open({str(tmp_path / 'made')!r}, 'w')]"
     assert unpack(cell) == cell and not list(tmp_path.iterdir())
+
+
+def test_an_unknown_role_is_kept_and_noted(write, load):
+    path = write("a.jsonl", lines([[{"from": "Narrator", "value": ASKED}]] * 30))
+    assert conversations(path)[0] == [Message("narrator", ASKED)]
+    assert any(note.endswith(": narrator.") for note in load(path).describe()["notes"])

@@ -219,6 +219,7 @@ def labelled(folder, unlabelled=None, **splits):
     ("labels", "kept", "warns"),
     [
         ("0 1 2 -1", "0 1 2", False),
+        ("0 1 2 \N{MINUS SIGN}1", "0 1 2", False),
         ("0.5 4.2 -1.0", "0.5 4.2", False),
         ("0 1 -100", "0 1", False),
         ("neutral entailment - -1", "neutral entailment", False),
@@ -259,7 +260,7 @@ def test_all_files_decide_what_minus_one_means(tmp_path):
     assert len(found.split("test", labelled=False).splits["test"]) == 2
 
 
-@pytest.mark.parametrize(("setting", "kept"), [(-1, 3), ([-1, "na"], 2), ([], 4)])
+@pytest.mark.parametrize(("setting", "kept"), [(-1, 3), ([-1, "na", None], 2), ([], 4)])
 def test_the_setting_decides(tmp_path, setting, kept):
     dataset = labelled(tmp_path, setting, train="-1 0 1 NA", valid="0").dataset()
     assert dataset.read["train"] == kept

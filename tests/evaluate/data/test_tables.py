@@ -45,6 +45,7 @@ def test_what_pandas_writes_is_read_back(write, read, rows, separator, index):
             "\n\n".join(map(json.dumps, [{"Text": ROWS[0]}, {"text": "\n".join(ROWS[1:])}])),
         ),
         ("crlf.jsonl", json.dumps({"id": "a", "story": TEXT.replace("\n", "\r\n")})),
+        ("grouped.csv", "Details,,Tags\n" + CSV.replace("id,text", "id,review")),
         ("array.json", TABLE.to_json(orient="records")),
         ("array.jsonl", TABLE.to_json(orient="records", indent=2)),
         ("joined.csv", CSV.replace("\n2,", "\nid,text,kind\n2,")),
@@ -156,7 +157,7 @@ def test_an_array_streams_as_json_reads_it(write, monkeypatch, items, indent, bl
 
 def test_a_workbook_is_read_like_its_csv(write, load, read, tmp_path):
     with pd.ExcelWriter(path := tmp_path / "a.xlsx") as book:
-        pd.DataFrame().to_excel(book, sheet_name="Blank")
+        pd.DataFrame(["Made by Ann"]).to_excel(book, sheet_name="Cover")
         TABLE.to_excel(book, sheet_name="Rows", startrow=2, startcol=1, index=False)
         book.sheets["Rows"]["A1"] = "Exported on Monday, by Ann"
         TABLE.to_excel(book, sheet_name="Old")
