@@ -5,14 +5,17 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.compilers import nop
 
 from parsearch.evaluate import compiling, machine
 from parsearch.evaluate.batches import TextBatches
 from parsearch.evaluate.config import TrainConfig
 from parsearch.evaluate.footprint import model_footprint
 from parsearch.evaluate.profiling import TensorBytes
+from parsearch.evaluate.progress import show_progress
 from parsearch.evaluate.trainer import Trainer
-from parsearch.search_spaces import Architecture
+from parsearch.search_spaces import Architecture, InputError
 from parsearch.supernet import Model, ModelConfig
 
 TEXT = np.random.default_rng(0).integers(30, size=20_000)
@@ -153,3 +156,45 @@ def test_tf32_is_allowed_in_both_passes_of_a_step_and_nowhere_else():
         training.step()
         assert len(seen) >= 2 and set(seen) == {wanted} and not matmul.allow_tf32
         seen.clear()
+
+
+@pytest.fixture(params=["at the start", "forward", "backward"])
+def broken_compiler(request, monkeypatch):
+    """It fails as PyTorch's own does: when it is set up, or when it first meets a pass."""
+    if request.param == "backward" and not compiling._BACKWARD_UP_FRONT:
+        pytest.skip("this PyTorch compiles the backward pass only when it runs")
+    real, tries = torch.compile, []
+
+    def fail(*_):
+        tries.append(request.param)
+        raise RuntimeError(
+            "C++ compile error\n\nmain.cpp:1:10: fatal error: Python.h: No such file"
+        )
+
+    def compile(function, **options):
+        if request.param == "at the start":
+            fail()
+        forward = fail if request.param == "forward" else nop
+        return real(
+            function, backend=aot_autograd(fw_compiler=forward, bw_compiler=fail), **options
+        )
+
+    monkeypatch.setattr(torch, "compile", compile)
+    monkeypatch.setattr(shutil, "which", lambda name: "g++")
+    return tries
+
+
+def test_automatic_compilation_gives_way_to_none(broken_compiler):
+    settings = {"model": {"dropout": 0.1}, "architecture": "f", "memory": 0, "steps": 20_000}
+    with show_progress() as shown:
+        found = steps(trainer(**settings))
+    torch.testing.assert_close(found, steps(trainer(compile=False, **settings)), atol=0, rtol=0)
+    assert shown == [
+        "Compiling failed, so the training goes on without it: Python.h: No such file."
+    ]
+    assert len(broken_compiler) == 1
+
+
+def test_compilation_that_was_asked_for_says_why_it_failed(broken_compiler):
+    with pytest.raises(InputError, match=r"train\.compile failed: Python\.h.*false"):
+        trainer(architecture="f", compile=True).step()
