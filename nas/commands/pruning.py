@@ -50,7 +50,8 @@ def prune(
     if family.masked and settings.search.cost == "cache":
         raise InputError(f"{model} is an encoder, which has no cache. Choose another search.cost.")
     settings = load_config(settings, {"search.slots": 2 * layers, "search.blocks": "sfi"})
-    with new_run("prune", out, overwrite, resume) as run:
+    inputs = [file for file in Path(name).glob("*") if file.is_file()]
+    with new_run("prune", out, overwrite, resume, inputs=inputs) as run:
         from ..jobs import pruning
 
         return pruning.prune(run, name, family, settings)

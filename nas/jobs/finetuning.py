@@ -13,7 +13,7 @@ from ...evaluate.data.datasets import Dataset
 from ...evaluate.data.marks import Marks
 from ...evaluate.footprint import model_footprint
 from ...evaluate.machine import pick_device
-from ...evaluate.progress import Bar
+from ...evaluate.progress import Bar, show_warning
 from ...evaluate.streams import Inference
 from ...evaluate.tasks.classification import Classification
 from ...evaluate.tasks.downstream import Downstream, Row
@@ -62,6 +62,8 @@ def prepare(tuning: Tuning, dataset: Dataset) -> Prepared:
         )
     rows = task.encode(examples, tokenizer, config.train.segment)
     head = carry_head(tuning.start, task)
+    for text in head.warnings:
+        show_warning(text)
     config = tuning.scheduled(load_config(config, found), len(rows))
     return Prepared(config, task, rows, replace(tuning.start, head=head.weights), head)
 

@@ -96,8 +96,10 @@ def download_file(name: str, file: str, mend: str) -> Path:
     except Exception as error:  # Each cause has an exception of its own.
         missing = isinstance(error, EntryNotFoundError)
         if isinstance(error, LocalEntryNotFoundError):
-            # The hub is out of reach, but the cache may have noted that there is no such file.
-            missing = hub.try_to_load_from_cache(repository, file) is hub._CACHED_NO_EXIST
+            # A mirror's plain 404 comes this way too. Offline, the cache may have noted the hub's.
+            status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
+            noted = hub.try_to_load_from_cache(repository, file) is hub._CACHED_NO_EXIST
+            missing = status == 404 or noted
         kind = _MissingFileError if missing else InputError
         raise kind(f"Cannot fetch the {file} of {name}: {reason(error)}. {mend}") from None
 

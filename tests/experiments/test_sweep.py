@@ -13,6 +13,9 @@ def test_the_sweep_scores_the_papers_strings_on_the_test_split(tmp_path, capsys,
     (data / "train.txt").write_text("one two three\n" * 200)
     (data / "valid.txt").write_text("one two three\n" * 9)
     words = ["--config=smoke", "--set=train.steps=1", f"--data={data}", f"--out={tmp_path}"]
+    with pytest.raises(SystemExit):
+        sweep.main([*words, "--set=data.test_fraction=0"])
+    assert "has none" in capsys.readouterr().err
     (data / "test.txt").write_text("other tenor\n" * 9)
     sweep.main([*words, "--set=profile.repeats=3"])
     table = pd.read_csv(tmp_path / "results.csv")

@@ -2,7 +2,9 @@
 
 import json
 import shutil
+from contextlib import nullcontext
 from pathlib import Path
+from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
@@ -16,6 +18,7 @@ from parsearch.nas.starting import Start
 from parsearch.search_spaces import InputError
 from parsearch.supernet.pretrained import loading
 from parsearch.supernet.pretrained.families import FAMILIES
+from parsearch.supernet.pretrained.hub import optional_file
 
 INDEX = "model.safetensors.index.json"
 
@@ -63,6 +66,18 @@ def test_a_failed_fetch_is_an_error(file, read, hub):
     hub.down.add(file)
     with pytest.raises(InputError, match=f"Cannot fetch the {file}.*connection was reset"):
         read("some/bert")
+
+
+@pytest.mark.parametrize("status", [404, 403, 503])
+def test_of_a_mirrors_plain_answers_only_404_means_no_such_file(status, hub, monkeypatch):
+    def download(name, file):
+        answer = OSError(status)
+        answer.response = SimpleNamespace(status_code=status)
+        raise LocalEntryNotFoundError("Cannot locate the file.") from answer
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    with nullcontext() if status == 404 else pytest.raises(InputError, match="Cannot fetch"):
+        assert optional_file("some/bert", "tokenizer.json") is None
 
 
 def test_offline_the_cache_knows_what_does_not_exist(hub, tmp_path):

@@ -1,6 +1,7 @@
 """Fine-tuning a model that was fine-tuned before, at a rate so low that nothing changes."""
 
 import json
+import re
 import shutil
 
 import numpy as np
@@ -81,8 +82,7 @@ def test_the_head_of_a_run_stays_for_the_labels_that_it_knows(foreign, tmp_path)
 def test_a_new_head_is_announced(kind, labels, cause, foreign, tmp_path):
     result, _ = tune(foreign(kind, **MOODS)[0], labels, tmp_path / "first")
     assert result["head"] == "new"
-    assert pd.Series(result["warnings"]).str.contains(f"^The head is new.*{cause}").all()
-    assert result["warnings"]
+    assert re.match(f"The head is new.*{cause}", result["warnings"][-1])
 
 
 def test_a_regression_predicts_what_it_did_under_another_mean_and_scale(foreign, tmp_path):

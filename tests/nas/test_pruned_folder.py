@@ -52,6 +52,15 @@ def test_named_chat_templates_are_replaced_with_the_rest(tmp_path):
     assert nas.load_pruned(tmp_path / "run")[1].chat_template == words.chat_template
 
 
+def test_conversations_are_pruned_on_and_not_their_ids(tmp_path):
+    stock(tmp_path)
+    turns = [{"role": role, "content": " ".join(WORDS[5:])} for role in ("user", "assistant")]
+    rows = (json.dumps({"id": f"conv_{k}", "messages": turns}) + "\n" for k in range(60))
+    (data := tmp_path / "chats.jsonl").write_text("".join(rows))
+    result = prune(tmp_path, "model", tmp_path / "run", data__source=str(data), **ONE_ATTENTION)
+    assert result["data"]["tokens"]["train"] > 50 * 2 * len(WORDS[5:])
+
+
 def test_a_mistral_with_layer_types_is_pruned_as_transformers_runs_it(tmp_path):
     model = stock(tmp_path, "ministral")
     edit_config(model, model_type="mistral", head_dim=None)
