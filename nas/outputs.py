@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from ..evaluate.data.inputs import locate
-from ..evaluate.data.sources import find_source
+from ..evaluate.data.inputs import list_inputs, locate
+from ..evaluate.data.notes import Notes
 from ..evaluate.ownership import owned_files
 from ..evaluate.unrecorded import ANALYSIS_HEADER
 from ..search_spaces import InputError
@@ -23,9 +23,9 @@ def input_files(config: Config, *others: object) -> list[Path]:
     files = [Path(f"{name}.py") for name in config.plugins]
     files += [Path(other) for other in others if isinstance(other, str | Path)]
     for source in config.data.source, config.finetune.valid:
-        if locate(source or ""):
+        if path := locate(source or ""):
             with suppress(InputError):  # It is refused where it is read.
-                files += [file.path for file in find_source(source).all_files]
+                files += [file.path for file in list_inputs(path, Notes())]
     if tokenizer := locate(config.data.tokenizer):
         files += [tokenizer, tokenizer / "tokenizer.json", tokenizer / "vocabulary.json"]
     if pretrained := locate(config.pretrained or ""):
