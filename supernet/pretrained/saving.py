@@ -50,6 +50,10 @@ def build_pruned(slots: Slots, kept: Kept) -> Any:
         }
     inside = f"{slots.family.layers}."
     state = {name: t for name, t in model.state_dict().items() if not name.startswith(inside)}
+    for name, source in model.all_tied_weights_keys.items():
+        # Given under both names, older versions of transformers would leave them untied.
+        if model.get_parameter(name) is model.get_parameter(source):
+            del state[name]
     state |= {inside + name: tensor for name, tensor in _layer_weights(slots, kept)}
     config = kind.config_class(**settings)
     pruned = load_whole(kind, config, state, "The pruned model", model.dtype)
