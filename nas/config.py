@@ -49,7 +49,7 @@ class PruneConfig(Settings):
     windows: int = Field(default=8, ge=1)  # that judge a choice
     steps: int | None = Field(default=None, ge=1)  # of the gates
     scored_windows: int = Field(default=64, ge=1)
-    repeats: int = Field(default=10, ge=3)  # timed rounds
+    repeats: int = Field(default=10, ge=3, le=10**6)  # timed rounds
     heal: HealConfig = HealConfig()
 
 

@@ -44,7 +44,7 @@ class RaceConfig(PhaseConfig):
     lr: float = Field(default=0.05, gt=0)
     temperature: tuple[PositiveFloat, PositiveFloat] = (2.0, 1.0)
     uniform: float = Field(default=0.5, ge=0, le=1)  # the share of weight steps that ignore logits
-    paths: int = Field(default=4, ge=2)  # compared on each batch of an architecture phase
+    paths: int = Field(default=4, ge=2, le=10_000)  # compared on each batch of an architecture phase
     shortlist: int = Field(default=40, ge=1, le=10_000)  # paths that the supernet scores again
     entrants: int = Field(default=8, ge=1)  # the best of those, which race with the rule-made ones
     first_round: float = Field(default=0.14, ge=0, le=1)  # a share of search.steps; 0: no race

@@ -157,7 +157,7 @@ def import_checkpoint(
             raise InputError("A BERT brings its tokenizer: leave --vocabulary out.")
         if out is not None and Path(out).resolve() == path.resolve():
             raise InputError(f"{out} is the model's own folder. Choose another --out.")
-        start = Start.of_bert(str(path))
+        start = Start.of_bert(str(path) if path.is_dir() else str(checkpoint))
         with new_run("import", out, overwrite) as run:
             from ..jobs import importing
 

@@ -22,6 +22,7 @@ from ..runs import Result
 from ..tuning import Tuning
 
 _MOST_SEEDS = 1000
+_MOST_STEPS = 10_000_000  # of a search, whose schedule is held in memory
 _MOST_TRAININGS = 10_000  # of a comparison
 
 
@@ -57,6 +58,8 @@ def search(
 
             return searching.search_downstream(run, tuning, dataset, seeds, costs)
     settings = load_config(config, overrides)
+    if settings.supernet_recipe.steps > _MOST_STEPS:
+        raise InputError(f"A search takes {_MOST_STEPS:,} steps at most. Lower search.steps.")
     if settings.search.method == "race" and settings.search.budget is None:
         # It fills whatever it is given, and nobody searches for a dearer model unasked.
         settings = load_config(settings, {"search.budget": 1})
