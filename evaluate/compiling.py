@@ -30,9 +30,6 @@ from .progress import is_showing, show_warning
 _PAYS_UP_TO_WIDTH = 64
 _PAYS_FROM_STEPS = 20_000
 _MOST_VARIANTS = 64  # of a compiled function: each kind of slot is one
-# Compiles the backward pass while a step can still do without it. PyTorch 2.9 has no such setting.
-_NOT_LAZY = "force_non_lazy_backward_lowering"
-_BACKWARD_UP_FRONT = {_NOT_LAZY: True} if hasattr(aot_settings, _NOT_LAZY) else {}
 
 
 def compiles(network: Network, recipe: TrainConfig) -> bool:
@@ -71,7 +68,8 @@ class _CompiledRoute:
             return self.plain(route, x, placement, memory, remember)
         try:
             self.runner = self.runner or self._compile()
-            with aot_settings.patch(_BACKWARD_UP_FRONT):
+            # The backward pass is compiled now too, while the step can still do without it.
+            with aot_settings.patch(force_non_lazy_backward_lowering=True):
                 return self.runner(route, x, placement, memory, remember)
         except Exception as error:
             cause = _first_error(error)

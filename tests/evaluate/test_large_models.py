@@ -161,8 +161,6 @@ def test_tf32_is_allowed_in_both_passes_of_a_step_and_nowhere_else():
 @pytest.fixture(params=["at the start", "forward", "backward"])
 def broken_compiler(request, monkeypatch):
     """It fails as PyTorch's own does: when it is set up, or when it first meets a pass."""
-    if request.param == "backward" and not compiling._BACKWARD_UP_FRONT:
-        pytest.skip("this PyTorch compiles the backward pass only when it runs")
     real, tries = torch.compile, []
 
     def fail(*_):
