@@ -26,8 +26,8 @@ from xml.etree import ElementTree
 import psutil
 import torch
 
-from ..evaluate.files import write_json
-from ..evaluate.machine import hardware, pick_device, versions
+from ..evaluate.runtime.device import hardware, pick_device, versions
+from ..evaluate.runtime.files import write_json
 from ..search_spaces import InputError
 
 FORMAT_VERSION = 1

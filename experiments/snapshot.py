@@ -25,8 +25,8 @@ from tokenizers import Tokenizer, models
 from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
 
 from .. import nas
-from ..evaluate.workspace import Loop, Workspace
-from ..supernet.storage import read_tensors
+from ..evaluate.training.checkpointer import Loop, Workspace
+from ..supernet.weights import read_tensors
 
 Record = dict[str, Any]
 

@@ -15,8 +15,8 @@ import pandas as pd
 
 from .. import nas
 from ..evaluate.data import load_corpus
-from ..evaluate.files import write_text
-from ..evaluate.team import join_team
+from ..evaluate.runtime.files import write_text
+from ..evaluate.runtime.world import join_team
 from ..nas.cli.options import overrides
 from ..search_spaces import Architecture, InputError
 

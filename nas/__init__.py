@@ -8,17 +8,17 @@ from typing import TYPE_CHECKING
 from ..search_spaces.lazy import on_first_use
 
 if TYPE_CHECKING:
-    from ..evaluate.interrupts import Interrupted
-    from ..evaluate.progress import show_progress
-    from .commands.encoders import finetune, predict
-    from .commands.exporting import export, plot
-    from .commands.inspection import blocks, check, measure_costs, prepare_data, profile, show
-    from .commands.models import analyze, evaluate, generate, import_checkpoint
-    from .commands.pruning import load_pruned, prune
-    from .commands.training import compare, search, train
-    from .config import Config
-    from .loading import load_config
-    from .runs import load_model
+    from ..evaluate.runtime.interrupts import Interrupted
+    from ..evaluate.runtime.progress import show_progress
+    from .commands.convert import export, plot
+    from .commands.evaluate import analyze, evaluate, generate, import_checkpoint
+    from .commands.finetune import finetune, predict
+    from .commands.inspect import blocks, check, measure_costs, prepare_data, profile, show
+    from .commands.prune import load_pruned, prune
+    from .commands.search import compare, search, train
+    from .config.loading import load_config
+    from .config.schema import Config
+    from .runs.run import load_model
 
 __all__ = [
     "Config",
@@ -50,11 +50,11 @@ __all__ = [
 __getattr__ = on_first_use(
     __name__,
     {
-        "..evaluate.interrupts": ["Interrupted"],
-        "..evaluate.progress": ["show_progress"],
-        ".commands.encoders": ["finetune", "predict"],
-        ".commands.exporting": ["export", "plot"],
-        ".commands.inspection": [
+        "..evaluate.runtime.interrupts": ["Interrupted"],
+        "..evaluate.runtime.progress": ["show_progress"],
+        ".commands.finetune": ["finetune", "predict"],
+        ".commands.convert": ["export", "plot"],
+        ".commands.inspect": [
             "blocks",
             "check",
             "measure_costs",
@@ -62,11 +62,11 @@ __getattr__ = on_first_use(
             "profile",
             "show",
         ],
-        ".commands.models": ["analyze", "evaluate", "generate", "import_checkpoint"],
-        ".commands.pruning": ["load_pruned", "prune"],
-        ".commands.training": ["compare", "search", "train"],
-        ".config": ["Config"],
-        ".loading": ["load_config"],
-        ".runs": ["load_model"],
+        ".commands.evaluate": ["analyze", "evaluate", "generate", "import_checkpoint"],
+        ".commands.prune": ["load_pruned", "prune"],
+        ".commands.search": ["compare", "search", "train"],
+        ".config.schema": ["Config"],
+        ".config.loading": ["load_config"],
+        ".runs.run": ["load_model"],
     },
 )

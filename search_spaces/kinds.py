@@ -7,8 +7,8 @@ from typing import Any, ClassVar
 
 from pydantic import Field
 
+from .config import Shape
 from .settings import Settings
-from .shape import Shape
 
 
 class Kind:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.functional import dropout
 
 from .arrangement import PLAIN, Arrangement
-from .shape import Shape
+from .config import Shape
 from .span import Span
 from .transfer import beside
 

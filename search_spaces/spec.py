@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from .config import Shape
 from .errors import InputError
 from .kinds import Kind
 from .plugins import find_kind
-from .shape import Shape
 
 if TYPE_CHECKING:
     from .blocks import Block

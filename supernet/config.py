@@ -4,7 +4,7 @@ from typing import Literal, get_args
 
 from pydantic import Field, model_validator
 
-from ..search_spaces.shape import Shape
+from ..search_spaces.config import Shape
 
 Precision = Literal["float32", "bfloat16", "int8"]  # of inference
 PRECISIONS = get_args(Precision)

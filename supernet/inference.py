@@ -11,7 +11,7 @@ from torch.nn.functional import linear
 
 from ..search_spaces.errors import InputError, suggest
 from .config import PRECISIONS, Precision
-from .head import Head
+from .heads import Head
 from .network import N, Network
 
 # Below this many weights, a call of oneDNN costs more than its product saves.

@@ -14,7 +14,7 @@ from ..search_spaces.context import PENALTY, Carried
 from ..search_spaces.positions import Placement, Positions
 from .config import ModelConfig
 from .embedding import Embedding, EncoderEmbedding
-from .head import Head
+from .heads import Head
 from .memory import Memory
 from .readouts import LabelHead, Readout, SpanHead
 

@@ -6,13 +6,14 @@ import pytest
 import torch
 
 from parsearch import nas
-from parsearch.evaluate.batches import TextBatches
 from parsearch.evaluate.config import TrainConfig
-from parsearch.evaluate.footprint import model_footprint
+from parsearch.evaluate.measure.memory import model_footprint
 from parsearch.evaluate.streams import Stream
-from parsearch.evaluate.trainer import Trainer
+from parsearch.evaluate.training.dataloader import TextBatches
+from parsearch.evaluate.training.trainer import Trainer
 from parsearch.search_spaces import Architecture, Arrangement, Span, positions
-from parsearch.search_spaces.blocks import hashing, strided, window
+from parsearch.search_spaces.blocks.attention import lsh as hashing
+from parsearch.search_spaces.blocks.attention import strided, window
 from parsearch.supernet import Memory, Model, ModelConfig, for_inference
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")

@@ -7,7 +7,7 @@ from typer.main import get_command
 
 from parsearch.nas.cli import app
 from parsearch.nas.cli.options import overrides
-from parsearch.nas.loading import KEYS, flatten, load_config
+from parsearch.nas.config.loading import KEYS, flatten, load_config
 
 DOCS = Path(__file__).parents[1] / "docs"
 

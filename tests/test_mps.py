@@ -15,7 +15,9 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from parsearch import nas
 from parsearch.search_spaces import positions
-from parsearch.search_spaces.blocks import attention, hashing, strided, window
+from parsearch.search_spaces.blocks.attention import dense as attention
+from parsearch.search_spaces.blocks.attention import lsh as hashing
+from parsearch.search_spaces.blocks.attention import strided, window
 
 MPS, CPU = torch.device("mps"), torch.device("cpu")
 ACROSS_DEVICES = {"to", "copy_", "__getitem__", "__setitem__", "_has_compatible_shallow_copy_type"}

@@ -9,7 +9,7 @@ import pytest
 from torch.nn.functional import cross_entropy
 
 from parsearch import nas
-from parsearch.nas.jobs.pruning import open_texts
+from parsearch.nas.jobs.prune import open_texts
 from parsearch.supernet.pretrained.families import FAMILIES
 
 FIXTURES = Path(__file__).with_name("fixtures")

@@ -3,8 +3,8 @@
 from .config import DataConfig
 from .conversations import Message, render
 from .corpus import Corpus, load_corpus, read_conversations
-from .tokenizer import Tokenizer, id_tokenizer, word_tokenizer
-from .vocabulary import load_tokenizer
+from .tokenization.tokenizer import Tokenizer, id_tokenizer, word_tokenizer
+from .tokenization.vocabulary import load_tokenizer
 
 __all__ = [
     "Corpus",

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ...search_spaces.errors import InputError
-from ..files import atomic, read_json, write_json
+from ..runtime.files import atomic, read_json, write_json
 
 # Part of every key. Raise it whenever the same files and settings would give other tokens.
 VERSION = 4

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ...search_spaces.errors import InputError
-from .columns import listed, plain
-from .literals import unpack
 from .notes import Notes
-from .rows import HALF_CHARACTER, LINE_END, Cells, Record, Table
+from .tables.base import HALF_CHARACTER, LINE_END, Cells, Record, Table
+from .tables.columns import listed, plain
+from .tables.literals import unpack
 
 _ROLES = {
     **dict.fromkeys(["developer", "system_prompt"], "system"),

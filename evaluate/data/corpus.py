@@ -10,20 +10,20 @@ from typing import Any
 import numpy as np
 
 from ...search_spaces.errors import InputError, suggest
-from ..progress import Bar, show_note
+from ..runtime.progress import Bar, show_note
 from . import cache
 from .config import SPLITS, DataConfig
 from .conversations import Message, conversations_in, find_schema
-from .documents import BOUNDARY, DocumentTokenizer, own_end
-from .inputs import locate
+from .files import locate
 from .notes import Notes, listing
 from .passage import Passage, plan_splits
 from .preview import show_files, show_start
 from .sifting import sift_corpus
 from .sources import Source, open_source
-from .tables import FORMATS, is_table, open_table
-from .tokenizer import Tokenizer
-from .vocabulary import LEARNED, existing_tokenizer, learn, load_tokenizer
+from .tables.reader import FORMATS, is_table, open_table
+from .tokenization.special import BOUNDARY, DocumentTokenizer, own_end
+from .tokenization.tokenizer import Tokenizer
+from .tokenization.vocabulary import LEARNED, existing_tokenizer, learn, load_tokenizer
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ...search_spaces.errors import InputError
-from .inputs import BLOCK, Input
+from .files import BLOCK, Input
 from .notes import Notes
 
 LONGEST_ROW = 1 << 26

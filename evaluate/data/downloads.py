@@ -12,8 +12,8 @@ from urllib.request import urlopen
 
 from ...search_spaces.errors import InputError
 from ...supernet.pretrained.hub import HUB_PREFIX, download_file, reason
+from ..runtime.extras import require
 from . import cache
-from .extras import require
 
 PUBLISHED = ("wikitext-103", "wikitext-2", "enwik8", "text8")
 # WikiText's first address is gone; its authors now publish it as this data set.

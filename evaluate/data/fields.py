@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 
 from ...search_spaces.errors import InputError
-from .columns import choose_column, named_text_columns, plain
 from .conversations import Schema, conversations_in, find_schema, render
-from .inputs import BLOCK
+from .files import BLOCK
 from .notes import Notes
-from .rows import HALF_CHARACTER, LINE_END, Table
+from .tables.base import HALF_CHARACTER, LINE_END, Table
+from .tables.columns import choose_column, named_text_columns, plain
 
 
 def choose_fields(table: Table, column: str | None, notes: Notes) -> Schema | str:

@@ -6,11 +6,11 @@ from dataclasses import asdict, dataclass
 from ...search_spaces.errors import InputError
 from . import cache
 from .config import SPLITS, DataConfig
-from .inputs import Input
+from .files import Input
 from .notes import Notes, listing
 from .sources import Source
 from .text import Reader, whole_words, window
-from .tokenizer import Unit
+from .tokenization.tokenizer import Unit
 
 
 @dataclass(frozen=True)

@@ -4,13 +4,13 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from ...search_spaces.errors import InputError
-from ..progress import is_showing, show_note
+from ..runtime.progress import is_showing, show_note
 from .config import SPLITS, DataConfig
 from .decoding import find_encoding
 from .fields import choose_fields, table_text
-from .inputs import Input
+from .files import Input
 from .notes import Notes, excerpt, listing
-from .tables import is_table, open_table
+from .tables.reader import is_table, open_table
 
 _MOST_FILES = 200
 

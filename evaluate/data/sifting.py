@@ -3,16 +3,16 @@
 from collections.abc import Callable, Sequence
 
 from ...search_spaces.errors import InputError
-from .columns import NoTextError, is_prose, names_text, plain
 from .config import DataConfig
 from .conversations import find_schema
 from .decoding import BINARY_ENDINGS, BinaryError, find_encoding
 from .fields import choose_fields
-from .inputs import Input
-from .layouts import split_of
+from .files import Input
 from .notes import Notes
-from .rows import Table
-from .tables import is_table, open_table
+from .splits import split_of
+from .tables.base import Table
+from .tables.columns import NoTextError, is_prose, names_text, plain
+from .tables.reader import is_table, open_table
 
 _NOT_TEXT = "Left out, as not text"
 _TOKEN_IDS = "Left out, as not text (in place of token ids, give the text that they were made from)"

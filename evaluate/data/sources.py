@@ -7,15 +7,15 @@ from difflib import get_close_matches
 from pathlib import Path
 
 from ...search_spaces.errors import InputError
-from ..files import write_text
-from ..progress import show_note
+from ..runtime.files import write_text
+from ..runtime.progress import show_note
 from . import cache
 from .config import SPLITS, DataConfig
 from .downloads import HUB_PREFIX, PUBLISHED, download_corpus
-from .inputs import Input, list_inputs, locate
-from .layouts import Layout, assign_splits, recognise, require_most_used, split_of
+from .files import Input, list_inputs, locate
 from .notes import Notes
 from .sifting import sift_corpus, sift_labelled, sift_unopened
+from .splits import Layout, assign_splits, recognise, require_most_used, split_of
 
 # Not every Python ships these, and some hold files in odd encodings on purpose.
 _NOT_STDLIB = {"site-packages", "dist-packages", "test", "tests", "idle_test", "__pycache__"}

@@ -5,11 +5,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from .decoding import find_encoding, open_text
-from .documents import BOUNDARY
 from .fields import table_text
-from .inputs import BLOCK, Input
+from .files import BLOCK, Input
 from .notes import Notes
-from .tables import is_table, open_table
+from .tables.reader import is_table, open_table
+from .tokenization.special import BOUNDARY
 
 PIECE = 1 << 16
 LOOK_AHEAD = 1 << 10

@@ -8,11 +8,11 @@ import numpy as np
 
 from ...search_spaces.settings import Settings
 from ...supernet.network import Network
-from ..batches import Batch, Batches
 from ..config import Lengths, TrainConfig
-from ..progress import Bar
+from ..runtime.progress import Bar
+from ..runtime.world import ALONE, Team
 from ..streams import Inference
-from ..team import ALONE, Team
+from ..training.dataloader import Batch, Batches
 
 Record = dict[str, Any]
 

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 
 from ...supernet.network import Network
-from ..batches import Batch, Batches, TextBatches
 from ..config import Lengths, TrainConfig
-from ..progress import Bar
-from ..scoring import score
+from ..measure.perplexity import score
+from ..runtime.progress import Bar
+from ..runtime.world import ALONE, Team
 from ..streams import Inference
-from ..team import ALONE, Team
+from ..training.dataloader import Batch, Batches, TextBatches
 from .base import Pretraining, Record
 
 

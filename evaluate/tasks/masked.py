@@ -14,13 +14,13 @@ from ...search_spaces.transfer import beside
 from ...supernet import Memory
 from ...supernet.network import Network, Route
 from ...supernet.softmax import MOST_LOGITS
-from ..batches import Batch, Batches, TextBatches
 from ..config import MASKED_SHARE, Lengths, TrainConfig
-from ..data.marks import Marks
-from ..progress import Bar
-from ..scoring import Score
+from ..data.tokenization.marks import Marks
+from ..measure.perplexity import Score
+from ..runtime.progress import Bar
+from ..runtime.world import ALONE, Team
 from ..streams import Inference
-from ..team import ALONE, Team
+from ..training.dataloader import Batch, Batches, TextBatches
 from .base import Pretraining, Record
 
 _SHORT, _PAIRED = 0.1, 0.5  # shares of the training rows

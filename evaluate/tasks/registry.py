@@ -6,15 +6,15 @@ from pydantic import ValidationError
 
 from ...search_spaces import InputError
 from ..data import Tokenizer
-from ..data.marks import Marks
-from ..files import read_json, write_json
+from ..data.tokenization.marks import Marks
+from ..runtime.files import read_json, write_json
 from .base import Pretraining, Task
 from .causal import CausalLM
-from .classification import Classification
-from .downstream import Downstream
+from .classify.task import Classification
+from .finetuning import Downstream
 from .masked import MaskedLM
 from .permuted import PermutedLM
-from .spans import Spans
+from .span.task import Spans
 
 FORMAT_VERSION = 1  # of task.json
 TASKS: dict[str, type[Task]] = {

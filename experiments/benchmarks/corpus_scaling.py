@@ -21,7 +21,7 @@ from typing import Any
 import numpy as np
 
 from ...evaluate.data import DataConfig, load_corpus
-from ...evaluate.files import write_json
+from ...evaluate.runtime.files import write_json
 
 RESULTS = Path(__file__).parent / "results" / "corpus_scaling.json"
 WORDS = 200_000

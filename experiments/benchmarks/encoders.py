@@ -13,11 +13,11 @@ import numpy as np
 import pandas as pd
 
 from ... import nas
-from ...evaluate.latency import Segments, time_in_turn
-from ...evaluate.machine import hardware
+from ...evaluate.measure.latency import Segments, time_in_turn
+from ...evaluate.runtime.device import hardware
 from ...evaluate.streams import DEFAULT
-from ...nas.budgeting.costs import CostTable
-from ...nas.budgeting.rules import rule_made
+from ...nas.costs.rules import rule_made
+from ...nas.costs.table import CostTable
 from .harness import Record
 from .stages import Experiment, run_stages
 

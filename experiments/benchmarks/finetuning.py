@@ -16,8 +16,8 @@ import torch
 from transformers import AutoModelForMaskedLM, AutoTokenizer
 
 from ... import nas
-from ...evaluate.heap import keep_freed_memory
-from ...nas.budgeting.costs import CostTable
+from ...evaluate.runtime.allocator import keep_freed_memory
+from ...nas.costs.table import CostTable
 from ...search_spaces import Architecture, Arrangement
 from ...search_spaces.patterns import alternating
 from .harness import SEEDS, Record, add_result

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...evaluate.files import write_text
-from ...evaluate.heap import keep_freed_memory
-from ...evaluate.latency import Timing, time_in_turn
-from ...evaluate.machine import hardware, pick_device
+from ...evaluate.measure.latency import Timing, time_in_turn
+from ...evaluate.runtime.allocator import keep_freed_memory
+from ...evaluate.runtime.device import hardware, pick_device
+from ...evaluate.runtime.files import write_text
 
 SEEDS = 0, 1, 2
 _SIDE = 1536  # of the square product that gives the machine's rate

@@ -15,7 +15,7 @@ from typing import ClassVar
 from ... import nas
 from ...nas.reporting.drawing import save
 from ...nas.reporting.latency_figures import tradeoff
-from ...nas.statistics import pareto_front
+from ...nas.reporting.statistics import pareto_front
 from .harness import SEEDS, Record
 from .stages import Experiment, run_stages, speed
 

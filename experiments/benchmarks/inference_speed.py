@@ -16,8 +16,8 @@ from x_transformers import AutoregressiveWrapper
 
 from ... import nas
 from ...evaluate.generation import continue_tokens
-from ...evaluate.latency import Segments, random_models
-from ...evaluate.sizes import measure_size
+from ...evaluate.measure.latency import Segments, random_models
+from ...evaluate.measure.sizes import measure_size
 from ...evaluate.streams import Inference
 from ...search_spaces import Architecture, Span
 from ...supernet import Memory, Model, ModelConfig, for_inference

@@ -16,8 +16,8 @@ import numpy as np
 import torch
 
 from ... import nas
-from ...evaluate.workspace import Loop, Workspace
-from ...supernet.storage import read_tensors
+from ...evaluate.training.checkpointer import Loop, Workspace
+from ...supernet.weights import read_tensors
 from .harness import Record, main
 
 # Dropout and memory, so that there is more state to lose. Costs are counted, so that runs agree.
@@ -61,7 +61,7 @@ def _outcome(folder: Path) -> tuple[Any, ...]:
 def kill_repeatedly(settings: Record, kills: int, seed: int, work: Path) -> Record:
     """Every third kill waits for a file that is being written; the others fall anywhere."""
     context, random = get_context("forkserver"), np.random.default_rng(seed)
-    context.set_forkserver_preload([__name__, "parsearch.nas.jobs.searching", "torch._dynamo"])
+    context.set_forkserver_preload([__name__, "parsearch.nas.jobs.search", "torch._dynamo"])
     trace, folder = work / "trace", work / "killed"
 
     def start(target: Path) -> Any:

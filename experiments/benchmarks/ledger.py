@@ -12,19 +12,19 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...evaluate.batches import TextBatches
 from ...evaluate.data import load_corpus
-from ...evaluate.files import write_text
-from ...evaluate.progress import Bar
-from ...evaluate.scoring import score
+from ...evaluate.measure.perplexity import score
+from ...evaluate.runtime.files import write_text
+from ...evaluate.runtime.progress import Bar
 from ...evaluate.tasks.causal import CausalLM
-from ...evaluate.training import train_model
-from ...evaluate.workspace import Workspace
-from ...nas.budgeting.budgets import search_space
-from ...nas.budgeting.pricing import make_table
-from ...nas.config import Config
+from ...evaluate.training.checkpointer import Workspace
+from ...evaluate.training.dataloader import TextBatches
+from ...evaluate.training.model import train_model
+from ...nas.config.schema import Config
+from ...nas.costs.budgets import search_space
+from ...nas.costs.pricing import make_table
 from ...nas.methods.searcher import Searcher
-from ...nas.parallel.assignments import Shop
+from ...nas.trials.trial import Shop
 from ...search_spaces import Architecture
 
 CPU = torch.device("cpu")

@@ -20,25 +20,25 @@ import torch
 from transformers import AutoConfig
 
 from ... import nas
-from ...evaluate.excerpts import path_losses
-from ...evaluate.files import write_text
-from ...evaluate.healing import Healing
-from ...evaluate.heap import keep_freed_memory
-from ...evaluate.latency import time_in_turn
-from ...evaluate.machine import hardware
-from ...evaluate.progress import Bar
-from ...evaluate.workspace import Workspace
-from ...nas.budgeting.costs import CostTable
-from ...nas.config import Config
-from ...nas.jobs.pruning import open_texts
+from ...evaluate.measure.latency import time_in_turn
+from ...evaluate.runtime.allocator import keep_freed_memory
+from ...evaluate.runtime.device import hardware
+from ...evaluate.runtime.files import write_text
+from ...evaluate.runtime.progress import Bar
+from ...evaluate.tasks.distill import Healing
+from ...evaluate.tasks.excerpts import path_losses
+from ...evaluate.training.checkpointer import Workspace
+from ...nas.config.schema import Config
+from ...nas.costs.table import CostTable
+from ...nas.jobs.prune import open_texts
+from ...nas.pruning.budget import Limit, make_table
 from ...nas.pruning.choosing import choose
-from ...nas.pruning.judge import Judge
-from ...nas.pruning.limits import Limit, make_table
+from ...nas.pruning.evaluator import Judge
 from ...search_spaces import Architecture
 from ...supernet.pretrained import loading
 from ...supernet.pretrained.families import FAMILIES
 from ...supernet.pretrained.saving import build_pruned, letters
-from ...supernet.pretrained.slots import Kept, Slots
+from ...supernet.pretrained.supernet import Kept, Slots
 from .harness import SEEDS, Record
 
 BUDGETS = 0.9, 0.8, 0.7

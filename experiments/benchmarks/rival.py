@@ -3,9 +3,9 @@
 from torch import nn
 from x_transformers import Decoder, TransformerWrapper
 
-from ...nas.x_transformers import decoder_arguments
 from ...search_spaces import Architecture
 from ...supernet import ModelConfig
+from ...supernet.convert.x_transformers import decoder_arguments
 
 VOCABULARY = 65
 

@@ -18,9 +18,9 @@ import psutil
 import torch
 
 from ... import nas
-from ...evaluate.batches import TextBatches
-from ...evaluate.footprint import model_footprint
-from ...evaluate.trainer import Trainer
+from ...evaluate.measure.memory import model_footprint
+from ...evaluate.training.dataloader import TextBatches
+from ...evaluate.training.trainer import Trainer
 from ...search_spaces import Architecture
 from ...supernet import Model
 from .harness import SEEDS, Record, main

@@ -19,17 +19,17 @@ import pandas as pd
 import torch
 
 from ...evaluate.data import load_corpus
-from ...evaluate.files import write_text
-from ...evaluate.machine import hardware
+from ...evaluate.runtime.device import hardware
+from ...evaluate.runtime.files import write_text
 from ...evaluate.tasks.causal import CausalLM
-from ...evaluate.workspace import Workspace
-from ...nas.budgeting.budgets import search_space
-from ...nas.budgeting.costs import CostTable
-from ...nas.budgeting.pricing import make_table
-from ...nas.budgeting.rules import rule_made
-from ...nas.loading import load_config
+from ...evaluate.training.checkpointer import Workspace
+from ...nas.config.loading import load_config
+from ...nas.costs.budgets import search_space
+from ...nas.costs.pricing import make_table
+from ...nas.costs.rules import rule_made
+from ...nas.costs.table import CostTable
 from ...nas.methods.searcher import Searcher
-from ...nas.parallel.assignments import Shop
+from ...nas.trials.trial import Shop
 from ...search_spaces import Architecture
 from .ledger import CPU, Ledger, scratch_workspace
 

@@ -13,8 +13,8 @@ import numpy as np
 import torch
 
 from ... import nas
-from ...evaluate.files import write_text
-from ...evaluate.heap import keep_freed_memory
+from ...evaluate.runtime.allocator import keep_freed_memory
+from ...evaluate.runtime.files import write_text
 from .harness import SEEDS, Record, add_result
 
 T = TypeVar("T")

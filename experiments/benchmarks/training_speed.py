@@ -18,11 +18,11 @@ import torch
 from torch.nn.functional import cross_entropy
 
 from ... import nas
-from ...evaluate.batches import TextBatches
-from ...evaluate.profiling import TensorBytes
-from ...evaluate.sizes import measure_size
-from ...evaluate.trainer import Trainer
-from ...nas.search_config import ARCHITECTURE, WEIGHTS
+from ...evaluate.measure.profiling import TensorBytes
+from ...evaluate.measure.sizes import measure_size
+from ...evaluate.training.dataloader import TextBatches
+from ...evaluate.training.trainer import Trainer
+from ...nas.config.search import ARCHITECTURE, WEIGHTS
 from ...search_spaces import Architecture
 from ...supernet import Model
 from .harness import SEEDS, Calls, Record, main, side_by_side

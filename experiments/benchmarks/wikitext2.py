@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from ... import nas
-from ...evaluate.files import write_text
-from ...nas.runs import Run
+from ...evaluate.runtime.files import write_text
+from ...nas.runs.run import Run
 
 
 def small(corpus: str, work: Path, costs: Path | None) -> dict[str, Any]:

@@ -5,7 +5,8 @@ from typing import Annotated
 
 import typer
 
-from . import encoders, exporting, inspection, models, pruning, training
+from . import encoders, exporting, models, pruning, training
+from . import tools as inspection
 
 app = typer.Typer(
     help="Find which Transformer layers need attention, on your data and your hardware.",

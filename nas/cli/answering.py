@@ -10,11 +10,11 @@ from typing import Any
 import typer
 
 from ... import nas
-from ...evaluate.heap import keep_freed_memory
-from ...evaluate.interrupts import Interrupted
-from ...evaluate.team import launched_rank
+from ...evaluate.runtime.allocator import keep_freed_memory
+from ...evaluate.runtime.interrupts import Interrupted
+from ...evaluate.runtime.world import launched_rank
 from ...search_spaces import InputError
-from . import printing
+from . import output as printing
 
 
 def answer(

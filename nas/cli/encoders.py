@@ -7,7 +7,7 @@ import typer
 from typer import Argument, Option
 
 from ... import nas
-from . import printing
+from . import output as printing
 from .answering import answer
 from .options import (
     ConfigName,

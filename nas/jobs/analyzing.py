@@ -7,19 +7,19 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ...evaluate.attention_maps import Samples, observe
 from ...evaluate.data import load_tokenizer
-from ...evaluate.files import write_text
-from ...evaluate.footprint import Footprint
-from ...evaluate.machine import pick_device
+from ...evaluate.measure.attention_maps import Samples, observe
+from ...evaluate.measure.memory import Footprint
+from ...evaluate.runtime.device import pick_device
+from ...evaluate.runtime.files import write_text
 from ...evaluate.tasks import DOWNSTREAM
 from ...evaluate.tasks.base import Task
 from ...evaluate.tasks.registry import load_task, pretraining
 from ...search_spaces import InputError
-from ..config import Config
+from ..config.schema import Config
 from ..reporting.attention_figures import by_layer_and_head
 from ..reporting.drawing import save
-from ..runs import Result, Run
+from ..runs.run import Result, Run
 
 _SCORES_AT_ONCE = 2**24
 

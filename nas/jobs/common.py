@@ -6,24 +6,24 @@ from pathlib import Path
 import torch
 
 from ...evaluate.data import Tokenizer
-from ...evaluate.data.extras import require
-from ...evaluate.files import atomic, write_text
-from ...evaluate.footprint import Footprint, inference_footprint
-from ...evaluate.latency import Timing, random_models, time_models
-from ...evaluate.machine import hardware, versions
+from ...evaluate.measure.latency import Timing, random_models, time_models
+from ...evaluate.measure.memory import Footprint, inference_footprint
+from ...evaluate.runtime.device import hardware, versions
+from ...evaluate.runtime.extras import require
+from ...evaluate.runtime.files import atomic, write_text
+from ...evaluate.runtime.world import Team
 from ...evaluate.streams import Inference
 from ...evaluate.tasks.base import Pretraining
 from ...evaluate.tasks.registry import pretraining
-from ...evaluate.team import Team
-from ...evaluate.workspace import Workspace
+from ...evaluate.training.checkpointer import Workspace
 from ...search_spaces import Architecture
 from ...supernet import Model
 from ...supernet.inference import require_precision
-from ...supernet.storage import write_network
-from ..budgeting.costs import CostTable
-from ..config import Config
-from ..new_runs import NewRun
-from ..runs import Result
+from ...supernet.weights import write_network
+from ..config.schema import Config
+from ..costs.table import CostTable
+from ..runs.new_run import NewRun
+from ..runs.run import Result
 
 
 def open_workspace(run: NewRun, config: Config, device: torch.device) -> Workspace:

@@ -3,10 +3,10 @@
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from ...evaluate.files import PRIVATE
-from ...supernet.onnx_export import write_encoder_onnx, write_onnx
-from ..config import Config
-from ..runs import Result, Run
+from ...evaluate.runtime.files import PRIVATE
+from ...supernet.convert.onnx import write_encoder_onnx, write_onnx
+from ..config.schema import Config
+from ..runs.run import Result, Run
 
 _LONGEST = 256  # tokens in one call, unless the model's segments are longer
 

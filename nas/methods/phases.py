@@ -8,18 +8,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...evaluate.batches import Batches
-from ...evaluate.checkpoints import NotFiniteError, State
-from ...evaluate.feed import Feed
-from ...evaluate.optimizers import optimizer_state, restore_optimizer
-from ...evaluate.team import ALONE, Team
-from ...evaluate.trainer import LossLog, Trainer
-from ...evaluate.workspace import Entry, Loop
+from ...evaluate.runtime.world import ALONE, Team
+from ...evaluate.training.checkpointer import Entry, Loop
+from ...evaluate.training.checkpoints import NotFiniteError, State
+from ...evaluate.training.dataloader import Batches
+from ...evaluate.training.feed import Feed
+from ...evaluate.training.optim import optimizer_state, restore_optimizer
+from ...evaluate.training.trainer import LossLog, Trainer
 from ...search_spaces import InputError
 from ...supernet import Supernet
 from ...supernet.network import Route
-from ..budgeting.space import Space
-from ..search_config import ARCHITECTURE, WARM_UP, WEIGHTS, PhaseConfig
+from ..config.search import ARCHITECTURE, WARM_UP, WEIGHTS, PhaseConfig
+from ..costs.space import Space
 
 
 class Method(ABC):

@@ -6,24 +6,24 @@ from typing import Any
 
 import torch
 
-from ...evaluate.files import atomic
-from ...evaluate.footprint import Footprint, training_footprint
-from ...evaluate.progress import Bar
-from ...evaluate.scoring import sample_loss
+from ...evaluate.measure.memory import Footprint, training_footprint
+from ...evaluate.measure.perplexity import sample_loss
+from ...evaluate.runtime.files import atomic
+from ...evaluate.runtime.progress import Bar
 from ...supernet import Supernet
 from ...supernet.inheriting import inherit
 from ...supernet.network import Route
-from ...supernet.storage import write_network
-from ..budgeting.budgets import price
-from ..budgeting.rules import rule_made
-from ..budgeting.space import Path, Space
-from ..config import Config
-from ..parallel.assignments import Leg, Shop
-from ..parallel.crew import Crew
-from ..starting import Start
-from .mixture import SoftMixture
+from ...supernet.weights import write_network
+from ..config.schema import Config
+from ..costs.budgets import price
+from ..costs.rules import rule_made
+from ..costs.space import Path, Space
+from ..runs.pretrained import Start
+from ..trials.crew import Crew
+from ..trials.trial import Leg, Shop
+from .gumbel import SoftMixture
+from .halving import Entrant, race, total_steps
 from .phases import Alternation, Method
-from .race import Entrant, race, total_steps
 from .single_path import SinglePaths
 
 _SUPERNET = "supernet"

@@ -10,13 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...evaluate.checkpoints import State
-from ...evaluate.feed import Feed
-from ...evaluate.trainer import Trainer
+from ...evaluate.training.checkpoints import State
+from ...evaluate.training.feed import Feed
+from ...evaluate.training.trainer import Trainer
 from ...supernet import Supernet
 from ...supernet.network import Route
-from ..budgeting.space import Path, Space
-from ..search_config import RaceConfig
+from ..config.search import RaceConfig
+from ..costs.space import Path, Space
 from .phases import Method
 
 

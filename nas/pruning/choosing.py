@@ -4,13 +4,13 @@ import time
 
 import numpy as np
 
-from ...supernet.pretrained.slots import Kept
-from ..config import Config
-from ..runs import Result
+from ...supernet.pretrained.supernet import Kept
+from ..config.schema import Config
+from ..runs.run import Result
+from .budget import CANDIDATES, Limit, as_path
+from .evaluator import Judge
 from .gates import Gates
-from .judge import Judge
-from .limits import CANDIDATES, Limit, as_path
-from .rules import RULES
+from .heuristics import RULES
 
 
 def choose(judge: Judge, limit: Limit, config: Config) -> tuple[Kept, Result, list[Result]]:

@@ -6,16 +6,16 @@ rise in loss and the divergence from the whole model, which is never negative an
 
 import numpy as np
 
-from ...evaluate.progress import Bar
-from ...supernet.pretrained.slots import Kept
-from ..budgeting.space import Path
-from ..config import PruneConfig
-from ..methods.race import Entrant, race, total_steps
-from ..runs import Result
-from ..search_config import ARCHITECTURE
-from .damage import Belief, Trial
-from .judge import Judge
-from .limits import CANDIDATES, EMPTY, Limit, as_kept, as_path, without
+from ...evaluate.runtime.progress import Bar
+from ...supernet.pretrained.supernet import Kept
+from ..config.schema import PruneConfig
+from ..config.search import ARCHITECTURE
+from ..costs.space import Path
+from ..methods.halving import Entrant, race, total_steps
+from ..runs.run import Result
+from .budget import CANDIDATES, EMPTY, Limit, as_kept, as_path, without
+from .evaluator import Judge
+from .surrogate import Belief, Trial
 
 _SURVEY_WINDOWS = 2
 _PATHS = 6  # measured on each window

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from ...evaluate.footprint import Footprint
-from ..config import PruneConfig
+from ...evaluate.measure.memory import Footprint
+from ..config.schema import PruneConfig
 
 _FLOAT = 4
 _TOKENS_AT_ONCE = 512  # in a batch of `Excerpts`

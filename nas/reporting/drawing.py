@@ -6,8 +6,8 @@ from pathlib import Path
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from ...evaluate.files import atomic
-from ..outputs import PICTURE_MARK
+from ...evaluate.runtime.files import atomic
+from ..runs.outputs import PICTURE_MARK
 
 SHADES = "Blues"  # its lightness falls steadily, so it reads the same in grey
 BLUE, ORANGE, GREY = "#0b4f8a", "#c25400", "#666666"

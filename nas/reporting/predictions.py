@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ...evaluate.files import atomic, write_lines, write_text
+from ...evaluate.runtime.files import atomic, write_lines, write_text
 from ...search_spaces import InputError
 
 _FORMULA = "=", "+", "-", "@", "\t", "\r"

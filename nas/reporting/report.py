@@ -8,10 +8,10 @@ import yaml
 from jinja2 import Environment, StrictUndefined
 from matplotlib.figure import Figure
 
-from ...evaluate.files import write_text
-from ..budgeting.costs import CostTable
-from ..config import Config
-from ..runs import Result, Run
+from ...evaluate.runtime.files import write_text
+from ..config.schema import Config
+from ..costs.table import CostTable
+from ..runs.run import Result, Run
 from .drawing import save
 from .latency_figures import tradeoff
 from .search_figures import heatmap, pruning_figures, search_figures

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 from matplotlib.ticker import MaxNLocator
 
-from ..search_config import ARCHITECTURE
+from ..config.search import ARCHITECTURE
 from .drawing import BLUE, ORANGE, SHADES, as_text, blank, open_frame, shorten
 from .tables import Record
 

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ...evaluate.speed import describe_speed, speed_warnings, timed_pair
+from ...evaluate.measure.speed import describe_speed, speed_warnings, timed_pair
 from ...evaluate.tasks import DOWNSTREAM
 from ...search_spaces import Architecture
-from ..budgeting.space import Space
-from ..runs import Result
+from ..costs.space import Space
+from ..runs.run import Result
 
 _CLEAR_LEAD = 0.1  # of a slot's likeliest block over the next
 _TIMING_SLACK = 1.05

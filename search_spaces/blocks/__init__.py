@@ -1,21 +1,21 @@
 """The built-in blocks. Importing a block's module registers it."""
 
-from . import (  # noqa: F401
+# ruff: noqa: F401
+from . import feed_forward, identity
+from . import moe as experts
+from . import recurrent as bistable
+from .attention import (
     adaptive_span,
-    attention,
-    bistable,
     entmax,
-    experts,
-    feed_forward,
     global_local,
-    hashing,
-    identity,
     linformer,
     skipless,
     strided,
     synthesizer,
     window,
 )
+from .attention import dense as attention
+from .attention import lsh as hashing
 from .base import Block, Sublayer
 from .registry import BLOCKS, register
 

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import dropout
 
+from ..config import Shape
 from ..context import Context
 from ..kinds import Kind
-from ..shape import Shape
 
 
 def activation(shape: Shape) -> nn.Module:

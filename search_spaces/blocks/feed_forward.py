@@ -2,9 +2,9 @@
 
 from torch import Tensor, nn
 
+from ..config import Shape
 from ..context import Context
 from ..kinds import FeedForwardKind
-from ..shape import Shape
 from .base import Sublayer, activation
 from .registry import register
 

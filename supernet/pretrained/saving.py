@@ -13,7 +13,7 @@ from transformers import GenerationConfig
 from . import modeling_pruned
 from .loading import auto_class, load_whole, quietly
 from .modeling_pruned import feed_forward_parts, pruned_class
-from .slots import Kept, Slots
+from .supernet import Kept, Slots
 
 _BY_LAYER = "layer_types", "no_rope_layers"  # lists in a config, which describe the attention
 _CODE = Path(modeling_pruned.__file__)

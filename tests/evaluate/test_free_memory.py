@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from parsearch.evaluate import footprint
-from parsearch.evaluate.cgroups import cgroup_headroom
 from parsearch.evaluate.config import TrainConfig
+from parsearch.evaluate.measure import memory as footprint
+from parsearch.evaluate.runtime.cgroups import cgroup_headroom
 from parsearch.search_spaces import Architecture, InputError
 from parsearch.supernet import ModelConfig
 

@@ -8,13 +8,14 @@ import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.compilers import nop
 
-from parsearch.evaluate import compiling, machine
-from parsearch.evaluate.batches import TextBatches
 from parsearch.evaluate.config import TrainConfig
-from parsearch.evaluate.footprint import model_footprint
-from parsearch.evaluate.profiling import TensorBytes
-from parsearch.evaluate.progress import show_progress
-from parsearch.evaluate.trainer import Trainer
+from parsearch.evaluate.measure.memory import model_footprint
+from parsearch.evaluate.measure.profiling import TensorBytes
+from parsearch.evaluate.runtime import device as machine
+from parsearch.evaluate.runtime.progress import show_progress
+from parsearch.evaluate.training import compile as compiling
+from parsearch.evaluate.training.dataloader import TextBatches
+from parsearch.evaluate.training.trainer import Trainer
 from parsearch.search_spaces import Architecture, InputError
 from parsearch.supernet import Model, ModelConfig
 

@@ -5,7 +5,7 @@ from torch.optim.lr_scheduler import CosineAnnealingLR
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from parsearch.evaluate.config import TrainConfig
-from parsearch.evaluate.optimizers import build_optimizer, learning_rate
+from parsearch.evaluate.training.optim import build_optimizer, learning_rate
 
 
 def descend(name, weights, gradients, decay=0.1):

@@ -1,6 +1,6 @@
 import time
 
-from parsearch.evaluate.progress import Bar, show_note, show_progress
+from parsearch.evaluate.runtime.progress import Bar, show_note, show_progress
 
 
 def work(monkeypatch, total, seconds):

@@ -7,16 +7,16 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from parsearch.evaluate.batches import TextBatches
 from parsearch.evaluate.config import Lengths, TrainConfig
-from parsearch.evaluate.feed import Feed
 from parsearch.evaluate.generation import continue_tokens, next_token_probabilities
-from parsearch.evaluate.latency import Segments, time_in_turn
-from parsearch.evaluate.progress import Bar
-from parsearch.evaluate.scoring import score
+from parsearch.evaluate.measure.latency import Segments, time_in_turn
+from parsearch.evaluate.measure.perplexity import score
+from parsearch.evaluate.runtime.progress import Bar
 from parsearch.evaluate.streams import Inference, Stream
-from parsearch.evaluate.trainer import Trainer
-from parsearch.evaluate.training import train_model
+from parsearch.evaluate.training.dataloader import TextBatches
+from parsearch.evaluate.training.feed import Feed
+from parsearch.evaluate.training.model import train_model
+from parsearch.evaluate.training.trainer import Trainer
 from parsearch.experiments.benchmarks.ledger import scratch_workspace
 from parsearch.search_spaces import Architecture, InputError, Span
 from parsearch.supernet import Model, ModelConfig

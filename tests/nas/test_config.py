@@ -1,7 +1,7 @@
 import pytest
 
 from parsearch import nas
-from parsearch.nas.loading import PRESETS, save_config
+from parsearch.nas.config.loading import PRESETS, save_config
 from parsearch.search_spaces import InputError
 
 

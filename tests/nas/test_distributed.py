@@ -14,7 +14,7 @@ import torch
 from torch import distributed as dist
 
 from parsearch import nas
-from parsearch.evaluate import distributed
+from parsearch.evaluate.runtime import distributed
 
 pytestmark = pytest.mark.usefixtures("empty_pictures")
 

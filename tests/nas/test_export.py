@@ -7,10 +7,10 @@ import torch
 from x_transformers import Decoder
 
 from parsearch import nas
-from parsearch.nas.x_transformers import as_python, decoder_arguments
 from parsearch.search_spaces import Architecture, InputError, Span
 from parsearch.supernet import Memory, Model, ModelConfig
-from parsearch.supernet.onnx_export import write_onnx
+from parsearch.supernet.convert.onnx import write_onnx
+from parsearch.supernet.convert.x_transformers import as_python, decoder_arguments
 
 
 def copy_weights(model, decoder):

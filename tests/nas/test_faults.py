@@ -10,12 +10,12 @@ import torch
 from safetensors.torch import save_file
 
 from parsearch import nas
-from parsearch.evaluate import checkpoints
-from parsearch.evaluate.progress import Bar
-from parsearch.evaluate.trainer import Trainer
-from parsearch.evaluate.workspace import Workspace
-from parsearch.nas.parallel import crew
-from parsearch.nas.parallel.assignments import Retraining, Shop
+from parsearch.evaluate.runtime.progress import Bar
+from parsearch.evaluate.training import checkpoints
+from parsearch.evaluate.training.checkpointer import Workspace
+from parsearch.evaluate.training.trainer import Trainer
+from parsearch.nas.trials import crew
+from parsearch.nas.trials.trial import Retraining, Shop
 from parsearch.search_spaces import InputError
 
 SETTINGS = {"checkpoint.every": 5}

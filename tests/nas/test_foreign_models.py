@@ -13,8 +13,8 @@ import transformers
 from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
 from parsearch import nas
-from parsearch.evaluate.data.inputs import Input
-from parsearch.nas.starting import Start
+from parsearch.evaluate.data.files import Input
+from parsearch.nas.runs.pretrained import Start
 from parsearch.search_spaces import InputError
 from parsearch.supernet.pretrained import loading
 from parsearch.supernet.pretrained.families import FAMILIES

@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from parsearch import nas
 from parsearch.search_spaces import InputError
 from parsearch.supernet import Memory
-from parsearch.supernet.storage import read_tensors
+from parsearch.supernet.weights import read_tensors
 
 ORACLES = [
     "post_norm",

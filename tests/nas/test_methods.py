@@ -10,15 +10,15 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from parsearch import nas
 from parsearch.evaluate.tasks.causal import CausalLM
-from parsearch.evaluate.workspace import Workspace
-from parsearch.nas.budgeting.budgets import search_space
-from parsearch.nas.budgeting.costs import CostTable
-from parsearch.nas.methods.mixture import expected_ticks
+from parsearch.evaluate.training.checkpointer import Workspace
+from parsearch.nas.config.search import PhaseConfig
+from parsearch.nas.costs.budgets import search_space
+from parsearch.nas.costs.table import CostTable
+from parsearch.nas.methods.gumbel import expected_ticks
+from parsearch.nas.methods.halving import Entrant, race, rounds
 from parsearch.nas.methods.phases import ARCHITECTURE, WARM_UP, WEIGHTS, plan
-from parsearch.nas.methods.race import Entrant, race, rounds
 from parsearch.nas.methods.searcher import Searcher
-from parsearch.nas.parallel.assignments import Shop
-from parsearch.nas.search_config import PhaseConfig
+from parsearch.nas.trials.trial import Shop
 from parsearch.search_spaces import Architecture
 
 TABLE = CostTable(

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from parsearch import nas
-from parsearch.evaluate.ownership import JOURNAL, RECORD, owned_files
+from parsearch.evaluate.runtime.ownership import JOURNAL, RECORD, owned_files
 from parsearch.search_spaces import InputError
 
 pytestmark = pytest.mark.usefixtures("empty_pictures")

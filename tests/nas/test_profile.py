@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from parsearch import nas
-from parsearch.evaluate.profiling import TensorBytes
-from parsearch.search_spaces.blocks.attention import Attention
+from parsearch.evaluate.measure.profiling import TensorBytes
+from parsearch.search_spaces.blocks.attention.dense import Attention
 from parsearch.search_spaces.blocks.feed_forward import FeedForward
 from parsearch.supernet.embedding import Embedding
 

@@ -20,23 +20,23 @@ from typer.testing import CliRunner
 
 from parsearch import nas
 from parsearch.evaluate.config import HealConfig
-from parsearch.evaluate.excerpts import Excerpts, path_damage, path_losses
-from parsearch.evaluate.healing import Healing
-from parsearch.evaluate.workspace import Workspace
-from parsearch.nas.budgeting.costs import CostTable
+from parsearch.evaluate.tasks.distill import Healing
+from parsearch.evaluate.tasks.excerpts import Excerpts, path_damage, path_losses
+from parsearch.evaluate.training.checkpointer import Workspace
 from parsearch.nas.cli import app
-from parsearch.nas.jobs.pruning import open_texts
-from parsearch.nas.pruning import rules
+from parsearch.nas.costs.table import CostTable
+from parsearch.nas.jobs.prune import open_texts
+from parsearch.nas.pruning import heuristics as rules
+from parsearch.nas.pruning.budget import Limit, as_kept, cache_bytes, without
 from parsearch.nas.pruning.choosing import choose
-from parsearch.nas.pruning.damage import Belief, Damage
+from parsearch.nas.pruning.evaluator import Judge
 from parsearch.nas.pruning.gates import Gates
-from parsearch.nas.pruning.judge import Judge
-from parsearch.nas.pruning.limits import Limit, as_kept, cache_bytes, without
+from parsearch.nas.pruning.surrogate import Belief, Damage
 from parsearch.search_spaces import InputError
 from parsearch.supernet.pretrained import loading
 from parsearch.supernet.pretrained.families import FAMILIES
 from parsearch.supernet.pretrained.saving import build_pruned, save_pruned
-from parsearch.supernet.pretrained.slots import Slots
+from parsearch.supernet.pretrained.supernet import Slots
 
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *"abcdefghijklmnopqrstuvwxyz"]
 TOKENS = torch.randint(5, len(WORDS), (2, 12), generator=torch.Generator().manual_seed(0))

@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 from parsearch import nas
-from parsearch.nas.statistics import judge, noise_margin, pareto_front, t_critical
+from parsearch.nas.reporting.statistics import judge, noise_margin, pareto_front, t_critical
 from parsearch.search_spaces import Architecture, Block, InputError, register
 from parsearch.search_spaces.blocks import registry
 

@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from parsearch.nas.budgeting import grid
-from parsearch.nas.budgeting import space as spaces
-from parsearch.nas.budgeting.costs import CostTable
-from parsearch.nas.budgeting.space import Space
+from parsearch.nas.costs import grid
+from parsearch.nas.costs import space as spaces
+from parsearch.nas.costs.space import Space
+from parsearch.nas.costs.table import CostTable
 from parsearch.search_spaces import Architecture, InputError
 from parsearch.search_spaces.parser import parse_blocks
 

@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from parsearch import nas
-from parsearch.evaluate.latency import Timing
-from parsearch.evaluate.speed import describe_speed, timed_pair
-from parsearch.nas.budgeting.budgets import search_space
-from parsearch.nas.budgeting.costs import CostTable
+from parsearch.evaluate.measure.latency import Timing
+from parsearch.evaluate.measure.speed import describe_speed, timed_pair
+from parsearch.nas.costs.budgets import search_space
+from parsearch.nas.costs.table import CostTable
 from parsearch.nas.reporting import verdict
 
 STEADY = [100, 101, 99, 100, 102]

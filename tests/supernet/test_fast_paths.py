@@ -6,10 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn.functional import cross_entropy, linear, scaled_dot_product_attention
 
-from parsearch.evaluate.profiling import TensorBytes
+from parsearch.evaluate.measure.profiling import TensorBytes
 from parsearch.evaluate.streams import Stream
 from parsearch.search_spaces import InputError, Span
-from parsearch.search_spaces.blocks import triangle
+from parsearch.search_spaces.blocks.attention import triangle
 from parsearch.search_spaces.windows import Window
 from parsearch.supernet import Memory, Model, ModelConfig, for_inference, softmax
 from parsearch.supernet.inference import PackedLinear, weight_bytes

@@ -1,7 +1,7 @@
 import pytest
 
 from parsearch.evaluate.data import DataConfig, load_corpus
-from parsearch.evaluate.data.tokenizer import ByteTokenizer
+from parsearch.evaluate.data.tokenization.tokenizer import ByteTokenizer
 
 
 @pytest.fixture

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from parsearch.evaluate.config import FinetuneConfig
 from parsearch.evaluate.data import DataConfig, Message, read_conversations, render
 from parsearch.evaluate.data.conversations import ToolCall
-from parsearch.evaluate.data.datasets import Reader
-from parsearch.evaluate.data.literals import unpack
+from parsearch.evaluate.data.tables.literals import unpack
+from parsearch.evaluate.tasks.examples import Reader
 from parsearch.search_spaces import InputError
 
 SYSTEM, ASKED, CONTEXT, REPLY = "Be brief.", "Is the ferry late?", "It's 9.", 'Yes, "a bit".'

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from pydantic import ValidationError
 
 from parsearch.evaluate.data import DataConfig, load_corpus, word_tokenizer
-from parsearch.evaluate.data.inputs import Input
+from parsearch.evaluate.data.files import Input
 from parsearch.evaluate.data.text import Reader, whole_words, window
 from parsearch.search_spaces.errors import InputError
 

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from parsearch.evaluate.config import FinetuneConfig
 from parsearch.evaluate.data import DataConfig
-from parsearch.evaluate.data.datasets import Reader
-from parsearch.evaluate.progress import show_progress
+from parsearch.evaluate.runtime.progress import show_progress
+from parsearch.evaluate.tasks.examples import Reader
 from parsearch.search_spaces import InputError
 
 ROWS = [('A "fine" film, all in all', "good"), ("Très dull;\nslow", "bad"), ("=1+1", "good")]

@@ -11,9 +11,9 @@ import pytest
 import zstandard
 
 from parsearch.evaluate.data.text import Reader
-from parsearch.evaluate.ownership import claim
-from parsearch.evaluate.progress import show_progress
-from parsearch.nas.cli.printing import remarks
+from parsearch.evaluate.runtime.ownership import claim
+from parsearch.evaluate.runtime.progress import show_progress
+from parsearch.nas.cli.output import remarks
 from parsearch.search_spaces import InputError
 
 PACKAGE = {"name": "site", "version": "1.0.0", "description": "The pages of our little site"}

@@ -7,10 +7,11 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from parsearch.evaluate.data import decoding, json_tables
-from parsearch.evaluate.data.inputs import Input
+from parsearch.evaluate.data import decoding
+from parsearch.evaluate.data.files import Input
 from parsearch.evaluate.data.notes import Notes
-from parsearch.evaluate.data.tables import open_table
+from parsearch.evaluate.data.tables import json_rows as json_tables
+from parsearch.evaluate.data.tables.reader import open_table
 from parsearch.search_spaces.errors import InputError
 
 ROWS = ["The café opens at nine, not ten.", 'She said "no"; he left | twice.', "Two\nlines"]

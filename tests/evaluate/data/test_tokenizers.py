@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from parsearch.evaluate.data import id_tokenizer, load_tokenizer, word_tokenizer
-from parsearch.evaluate.data.bpe import learn_merges
-from parsearch.evaluate.data.vocabulary import existing_tokenizer, learn
+from parsearch.evaluate.data.tokenization.bpe import learn_merges
+from parsearch.evaluate.data.tokenization.vocabulary import existing_tokenizer, learn
 from parsearch.search_spaces.errors import InputError
 
 WORD_LEVEL = {

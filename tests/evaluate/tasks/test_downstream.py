@@ -9,13 +9,13 @@ from torchmetrics.functional.text import squad
 
 from parsearch.evaluate.config import TrainConfig
 from parsearch.evaluate.data import word_tokenizer
-from parsearch.evaluate.data.labelled import Example
-from parsearch.evaluate.data.marks import Marks
-from parsearch.evaluate.data.questions import Question
-from parsearch.evaluate.data.tokenizer import ByteTokenizer
+from parsearch.evaluate.data.tokenization.marks import Marks
+from parsearch.evaluate.data.tokenization.tokenizer import ByteTokenizer
 from parsearch.evaluate.tasks import metrics
-from parsearch.evaluate.tasks.classification import Classification
-from parsearch.evaluate.tasks.spans import Spans
+from parsearch.evaluate.tasks.classify.data import Example
+from parsearch.evaluate.tasks.classify.task import Classification
+from parsearch.evaluate.tasks.span.data import Question
+from parsearch.evaluate.tasks.span.task import Spans
 from parsearch.search_spaces import InputError
 from parsearch.supernet import Model, ModelConfig
 

@@ -9,7 +9,7 @@ from parsearch.evaluate.data import id_tokenizer
 from parsearch.evaluate.streams import Inference
 from parsearch.evaluate.tasks.permuted import two_streams
 from parsearch.evaluate.tasks.registry import pretraining
-from parsearch.evaluate.trainer import Trainer
+from parsearch.evaluate.training.trainer import Trainer
 from parsearch.supernet import Model, ModelConfig
 
 SIZE = 5000

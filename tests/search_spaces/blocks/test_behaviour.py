@@ -9,16 +9,17 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from parsearch.evaluate.attention_maps import observe
-from parsearch.evaluate.batches import Batch, TextBatches
 from parsearch.evaluate.config import TrainConfig
-from parsearch.evaluate.profiling import TensorBytes
+from parsearch.evaluate.measure.attention_maps import observe
+from parsearch.evaluate.measure.profiling import TensorBytes
 from parsearch.evaluate.streams import Stream
-from parsearch.evaluate.trainer import Trainer
+from parsearch.evaluate.training.dataloader import Batch, TextBatches
+from parsearch.evaluate.training.trainer import Trainer
 from parsearch.search_spaces import Arrangement, Span, positions
-from parsearch.search_spaces.blocks import hashing, strided, window
-from parsearch.search_spaces.blocks.entmax import entmax
-from parsearch.search_spaces.blocks.tiles import band
+from parsearch.search_spaces.blocks.attention import lsh as hashing
+from parsearch.search_spaces.blocks.attention import strided, window
+from parsearch.search_spaces.blocks.attention.entmax import entmax
+from parsearch.search_spaces.blocks.attention.tiles import band
 from parsearch.search_spaces.parser import parse_blocks
 from parsearch.supernet import Memory, Model, ModelConfig, Supernet, for_inference
 

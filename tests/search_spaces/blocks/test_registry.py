@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.nn.functional import linear, rms_norm
 
-from parsearch.evaluate.conformance import check_block
+from parsearch.evaluate.measure.block_checks import check_block
 from parsearch.search_spaces import BLOCKS
 from parsearch.search_spaces.parser import parse_blocks
 from parsearch.search_spaces.plugins import LETTERS

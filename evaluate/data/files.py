@@ -1,0 +1,228 @@
+"""The files of a source, wherever they lie: on disk, in an archive, or compressed."""
+
+import hashlib
+import mimetypes
+import os
+import tarfile
+import time
+import zipfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path, PurePosixPath
+from typing import IO, Any
+
+from ...search_spaces.errors import InputError
+from ..runtime.files import atomic
+from ..runtime.ownership import is_run_folder, owned_files
+from ..runtime.progress import show_note
+from . import cache
+from .archives import DECOMPRESSORS, READ_ERRORS, SHORT_FORMS
+from .notes import Notes
+
+BLOCK = 1 << 18
+_CLUTTER = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini"}
+# Python's own table, not the system's, so that every machine reads the same files.
+_MEDIA_TYPES = mimetypes.MimeTypes().types_map[True]
+_MEDIA = ("image/", "audio/", "video/", "application/pdf")
+_OTHER_MEDIA = {".webp", ".avif", ".heic", ".docx", ".pptx", ".odt", ".ods", ".epub"}
+_RUN = "Left out, as written by a run of parsearch"
+
+
+@dataclass(frozen=True)
+class Input:
+    """One file. `name` is its place within the source, and tells its format and its split."""
+
+    name: str
+    path: Path
+    archive: zipfile.ZipFile | Path | None = None  # an open zip, or an uncompressed tar
+    member: Any = None  # the ZipInfo or TarInfo
+
+    @cached_property
+    def plain_name(self) -> PurePosixPath:
+        """The name in lower case, as it would be after decompression."""
+        name = PurePosixPath(self.name.lower())
+        if name.suffix in SHORT_FORMS:
+            return name.with_suffix(".tar")
+        return name.with_suffix("") if name.suffix in DECOMPRESSORS else name
+
+    @property
+    def compression(self) -> str | None:
+        suffix = PurePosixPath(self.name).suffix.lower()
+        return suffix if suffix in DECOMPRESSORS else SHORT_FORMS.get(suffix)
+
+    @cached_property
+    def size(self) -> int:
+        """In bytes, before decompression."""
+        if self.archive:
+            return self.member.size if isinstance(self.archive, Path) else self.member.file_size
+        with _reading(self.name):
+            return self.path.stat().st_size
+
+    @contextmanager
+    def open(self, *, decompress: bool = True) -> Iterator[IO[bytes]]:
+        with _reading(self.name), ExitStack() as stack:
+            file = stack.enter_context(self._open_stored(stack))
+            if decompress and self.compression:
+                file = stack.enter_context(DECOMPRESSORS[self.compression](file))
+            yield file
+
+    def _open_stored(self, stack: ExitStack) -> Any:
+        if isinstance(self.archive, Path):
+            return stack.enter_context(tarfile.TarFile(self.archive)).extractfile(self.member)
+        try:
+            return self.archive.open(self.member) if self.archive else self.path.open("rb")
+        except RuntimeError as error:  # A password, or a compression that Python lacks.
+            raise InputError(f"Cannot read {self.name}: {error}. Unpack {self.path}.") from None
+
+    @cached_property
+    def digest(self) -> str:
+        """The hash of the content. That of a large file is kept until the file is touched."""
+        with _reading(self.name):
+            stat = self.path.stat()
+        # A second edit within one tick of the file system's clock would leave the times alone.
+        settled = time.time() - max(stat.st_mtime, stat.st_ctime) > 2
+        if self.size < 16 * BLOCK or not settled:
+            return self._hash()
+        key = [
+            str(self.path),
+            self.name,
+            stat.st_ino,
+            self.size,
+            stat.st_mtime_ns,
+            stat.st_ctime_ns,
+        ]
+        return cache.remember("hashes", key, lambda: {"hash": self._hash()})["hash"]
+
+    def _hash(self) -> str:
+        content = hashlib.sha256()
+        with self.open(decompress=False) as file:
+            while block := file.read(BLOCK):
+                content.update(block)
+        return content.hexdigest()
+
+
+def locate(name: str) -> Path | None:
+    """The absolute path of what exists under `name`. Links keep their names, which tell formats."""
+    path = os.path.abspath(os.path.expanduser(name))  # noqa: PTH100, PTH111
+    return Path(path) if name and os.path.lexists(path) else None
+
+
+def list_inputs(path: Path, notes: Notes) -> list[Input]:
+    """The files at or under `path` in order of name, with archives opened like folders."""
+    files = _walk(path, notes) if path.is_dir() else [Input(path.name, path)]
+    inputs = []
+    for file in files:
+        with _reading(file.name):
+            if not file.path.is_file():
+                fault = (
+                    f"{file.path} is a pipe, a device or a broken link. Save the text to a file."
+                )
+                if file.path == path or file.path.is_symlink():
+                    raise InputError(fault)
+                notes.add("Left out, as not text", file.name)
+                continue
+        # Like a folder's, the name of the source itself tells no split.
+        prefix = "" if file.path == path else f"{file.name}/"
+        if file.path.suffix.lower() == ".zip":
+            inputs += _zip_members(file, prefix, notes)
+        elif file.plain_name.suffix == ".tar":
+            inputs += _tar_members(file, prefix, notes)
+        else:
+            inputs.append(file)
+    return sorted(inputs, key=lambda file: file.name)
+
+
+def _walk(root: Path, notes: Notes) -> Iterator[Input]:
+    def refuse(error: OSError) -> None:
+        raise InputError(f"Cannot list {error.filename}: {error.strerror}.")
+
+    seen = {root.resolve(), cache.cache_folder().resolve()}
+    owned = owned_files(root)
+    for parent, folders, files in os.walk(root, onerror=refuse, followlinks=True):
+        place = Path(parent).relative_to(root)
+        for folder in sorted(folders):
+            name, target = (place / folder).as_posix(), Path(parent, folder).resolve()
+            if target in seen:
+                notes.add("Left out, as the cache or a link to a folder already read", name)
+            if target in seen or not _wanted(name, notes):
+                folders.remove(folder)
+            elif is_run_folder(target):
+                notes.add(_RUN, name)
+                folders.remove(folder)
+            seen.add(target)
+        folders.sort()
+        for file in sorted(files):
+            if (name := (place / file).as_posix()) in owned:
+                notes.add(_RUN, name)
+            elif _wanted(name, notes):
+                yield Input(name, root / name)
+
+
+def _zip_members(file: Input, prefix: str, notes: Notes) -> list[Input]:
+    with _reading(file.name):
+        archive = zipfile.ZipFile(file.path)  # Stays open: its index is slow to read again.
+    return [
+        Input(prefix + info.filename, file.path, archive, info)
+        for info in archive.infolist()
+        if not info.is_dir() and _wanted(info.filename, notes)
+    ]
+
+
+def _tar_members(file: Input, prefix: str, notes: Notes) -> list[Input]:
+    archive = _decompressed(file) if file.compression else file.path
+    with _reading(file.name), tarfile.TarFile(archive) as tar:
+        # Of two members with one name, the later replaces the earlier.
+        members = {PurePosixPath(info.name).as_posix().lstrip("/"): info for info in tar}
+    inputs = []
+    for name, info in members.items():
+        if info.isdir() or not _wanted(name, notes):
+            continue
+        if not info.isfile():
+            notes.add("Left out, as a link or a device in an archive", prefix + name)
+        elif prefix and os.path.isfile(file.path.parent / name):  # noqa: PTH113
+            notes.add("Left out, as unpacked beside its archive", prefix + name)
+        else:
+            inputs.append(Input(prefix + name, file.path, archive, info))
+    return inputs
+
+
+def _decompressed(file: Input) -> Path:
+    """A copy in the cache. Without one, each member would cost a pass through the archive."""
+
+    def blocks() -> Iterator[bytes]:
+        with file.open() as stream:
+            while block := stream.read(BLOCK):
+                yield block
+
+    path = cache.entry("archives", file.digest).with_suffix(".tar")
+    if not os.path.isfile(path):  # noqa: PTH113
+        show_note(f"Decompressing {file.path} into the cache.")
+        with cache.writing(), atomic(path) as temporary, temporary.open("wb") as copy:
+            copy.writelines(blocks())
+    return path
+
+
+def _wanted(name: str, notes: Notes) -> bool:
+    path = PurePosixPath(name.lower())
+    if any(part.startswith((".", "~$")) or part in _CLUTTER for part in path.parts):
+        notes.add("Left out, as hidden or made by the system", name)
+        return False
+    if path.suffix in _OTHER_MEDIA or _MEDIA_TYPES.get(path.suffix, "").startswith(_MEDIA):
+        notes.add("Left out, as not text", name)
+        return False
+    return True
+
+
+@contextmanager
+def _reading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except READ_ERRORS as error:
+        if reason := getattr(error, "strerror", None):
+            raise InputError(f"Cannot read {name}: {reason}.") from None
+        raise InputError(
+            f"{name} is damaged, or is not what its ending says ({error}). "
+            "Copy it again or rename it."
+        ) from None

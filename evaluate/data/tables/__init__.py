@@ -1,0 +1,1 @@
+"""The one table reader, for corpora, conversations and labelled tasks. `reader` is the way in."""

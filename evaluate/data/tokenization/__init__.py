@@ -1,0 +1,1 @@
+"""Tokenizers, and how they are learned, saved and loaded."""

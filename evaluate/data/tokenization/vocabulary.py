@@ -1,0 +1,101 @@
+"""Where a tokenizer comes from: learned from training text, or read from a folder."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+import numpy as np
+
+from ....search_spaces.errors import InputError, suggest
+from ...runtime.files import read_json
+from ..downloads import HUB_PREFIX, download_tokenizer
+from ..files import locate
+from .bpe import learn_bpe
+from .special import DocumentTokenizer
+from .subwords import BpeTokenizer, SubwordTokenizer, read_subwords
+from .tokenizer import (
+    CODE_POINTS,
+    END_OF_LINE,
+    FILE,
+    UNKNOWN_CHARACTER,
+    UNKNOWN_WORD,
+    VERSION,
+    ByteTokenizer,
+    CharTokenizer,
+    IdTokenizer,
+    Tokenizer,
+    Unit,
+    WordTokenizer,
+    code_points,
+)
+
+# The tokenizers that are learned from the training split, and what each must see whole.
+LEARNED: dict[str, Unit] = {"char": "character", "word": "word", "bpe": "word"}
+_KINDS: dict[str, Callable[..., Tokenizer]] = {
+    "byte": ByteTokenizer,
+    "char": CharTokenizer,
+    "word": WordTokenizer,
+    "id": IdTokenizer,
+    "bpe": BpeTokenizer,
+    "huggingface": SubwordTokenizer,
+}
+
+
+def learn(kind: str, chunks: Iterable[str], limit: int | None, lowercase: bool) -> Tokenizer:
+    """A tokenizer of a kind in `LEARNED`, with at most `limit` ids."""
+    if kind == "bpe":
+        return BpeTokenizer(learn_bpe(chunks, limit))
+    if kind == "char":
+        return CharTokenizer("".join(_rank(_count_characters(chunks), UNKNOWN_CHARACTER, limit)))
+    counts: Counter[str] = Counter()
+    for chunk in chunks:
+        counts.update((chunk.lower() if lowercase else chunk).split())
+    del counts[END_OF_LINE]  # It is id 0 however rare, as in Transformer-XL.
+    words = _rank(counts, UNKNOWN_WORD, limit and limit - 1)
+    return WordTokenizer([END_OF_LINE, *words], lowercase)
+
+
+def _count_characters(chunks: Iterable[str]) -> Counter[str]:
+    totals = np.zeros(CODE_POINTS, np.int64)
+    for chunk in chunks:
+        counts = np.bincount(code_points(chunk))
+        totals[: len(counts)] += counts
+    return Counter({chr(point): int(totals[point]) for point in np.flatnonzero(totals)})
+
+
+def _rank(counts: Counter[str], unknown: str, limit: int | None) -> list[str]:
+    """The most frequent first, as adaptive softmax needs; ties stay in the order of `counts`."""
+    counts.setdefault(unknown, 0)
+    if limit is not None:
+        known = [token for token, _ in counts.most_common() if token != unknown]
+        for token in known[limit - 1 :]:
+            counts[unknown] += counts.pop(token)
+    return [token for token, _ in counts.most_common()]
+
+
+def load_tokenizer(folder: Path | str) -> Tokenizer:
+    """Read what `Tokenizer.save(folder)` wrote."""
+    path = Path(folder) / FILE
+    content = read_json(path, VERSION)
+    try:
+        tokenizer, end = _KINDS[content["kind"]](**content["state"]), content.get("end_of_document")
+        return tokenizer if end is None else DocumentTokenizer(tokenizer, end)
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise InputError(
+            f"{path} does not describe a tokenizer ({error!r}). Copy it again from its run."
+        ) from None
+
+
+def existing_tokenizer(name: str) -> Tokenizer:
+    """The tokenizer that `data.tokenizer` names, when it needs no training text."""
+    if name == "byte":
+        return ByteTokenizer()
+    if name.startswith(HUB_PREFIX):
+        return read_subwords(download_tokenizer(name))
+    path = locate(name)
+    if path is None:
+        raise InputError(
+            f"data.tokenizer={name} is not a kind of tokenizer, a file or a folder. "
+            + suggest(name.lower(), ["auto", "byte", *LEARNED, "hf:NAME"])
+        )
+    return load_tokenizer(path) if (path / FILE).exists() else read_subwords(path)

@@ -1,0 +1,1 @@
+"""Measurements of a network: perplexity, latency, memory and attention maps."""

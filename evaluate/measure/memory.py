@@ -1,0 +1,140 @@
+"""How much memory a piece of work needs, estimated before any is allocated."""
+
+import math
+import os
+from dataclasses import dataclass, replace
+
+import psutil
+import torch
+
+from ...search_spaces import Architecture, InputError
+from ...supernet import Model, ModelConfig
+from ...supernet.network import Network, Route, scores_wanted
+from ...supernet.softmax import MOST_LOGITS
+from ..config import Lengths, TrainConfig
+from ..runtime.cgroups import cgroup_headroom
+from .sizes import measure_size
+
+_FLOAT = 4
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """Bytes in one process, without those of Python and PyTorch themselves."""
+
+    weights: int  # in training, with their gradients and the optimizer's state
+    working: int  # activations, memory and caches
+    advice: str  # how to lower `working`
+    smaller: str = (  # how to lower `weights`
+        "Lower model.d_model, model.d_inner, the number of blocks (search.slots) or "
+        "data.max_vocabulary, or narrow rare words with model.cutoffs and model.div_val."
+    )
+    working_on_cuda: int | None = None  # where its fused kernels keep less
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.working
+
+    def on(self, device: torch.device) -> "Footprint":
+        if device.type == "cuda" and self.working_on_cuda is not None:
+            return replace(self, working=self.working_on_cuda)
+        return self
+
+    def require(self, device: torch.device, what: str, processes: int = 1) -> None:
+        """`processes` are those that share the device's memory."""
+        needed = self.on(device)
+        if needed.total <= (free := available_bytes(device) // processes):
+            return
+        advice = self.smaller if self.weights > free else self.advice
+        raise InputError(
+            f"{what} needs about {describe_bytes(needed.total)}, and {describe_bytes(free)} are "
+            f"free on {device}: {describe_bytes(self.weights)} for the weights and what goes with "
+            f"them, and {describe_bytes(needed.working)} to work in. {advice} To try anyway, set "
+            "PARSEARCH_FREE_GB to a larger figure."
+        )
+
+
+def training_footprint(
+    network: Network, route: Route, recipe: TrainConfig, ranks: int
+) -> Footprint:
+    """`network` may be on the meta device. `route` is the dearest that it will run."""
+    copies = 2 + (1 if recipe.optimizer == "sgd" else 2) + (ranks > 1)  # DDP has its buckets.
+    weights = _FLOAT * copies * sum(weight.numel() for weight in network.parameters())
+    working, on_cuda = (
+        max(_working_bytes(network, route, phase, ranks, cuda) for phase in recipe.phases)
+        for cuda in (False, True)
+    )
+    advice = (
+        "Raise train.accumulation, set train.activation_checkpointing=true or "
+        "train.precision=bfloat16, or lower train.batch_size, train.segment or train.memory."
+    )
+    return Footprint(weights, working, advice, working_on_cuda=on_cuda)
+
+
+def _working_bytes(
+    network: Network, route: Route, recipe: TrainConfig, ranks: int, cuda: bool
+) -> int:
+    rows = math.ceil(recipe.batch_size / ranks)
+    at_once = math.ceil(rows / recipe.accumulation)
+    queries, keys, width = recipe.segment, recipe.segment + recipe.memory, network.config.d_model
+    slots = []
+    for slot, explicit in zip(route, scores_wanted(route), strict=True):
+        kept = sum(block.activations(queries, keys) for block in slot.blocks)
+        if cuda and not explicit:  # Scores that a later block reads come from no fused kernel.
+            kept -= sum(block.spared_on_cuda(queries, keys) for block in slot.blocks)
+        slots.append(kept)
+    held = len(slots) * queries * width if recipe.activation_checkpointing else sum(slots)
+    # The backward pass holds about two slots' worth of gradients.
+    activations = at_once * (held + 2 * max(slots, default=0) + 4 * queries * width)
+    if recipe.precision != "float32":
+        activations = activations * 2 // 3  # The residual stream and the norms stay in float32.
+    logits = 3 * min(MOST_LOGITS, at_once * queries * network.vocabulary)
+    remembering = sum(network.routes_vary or slot.blocks[0].attends for slot in route)
+    memory = rows * remembering * keys * width * bool(recipe.memory)
+    return _FLOAT * (activations + logits + memory)
+
+
+def model_footprint(
+    architecture: Architecture,
+    config: ModelConfig,
+    vocabulary: int,
+    recipe: TrainConfig,
+    ranks: int,
+) -> Footprint:
+    with torch.device("meta"):
+        model = Model(architecture, config, vocabulary)
+    return training_footprint(model, model.default_route(), recipe, ranks)
+
+
+def inference_footprint(
+    architectures: list[Architecture], config: ModelConfig, vocabulary: int, lengths: Lengths
+) -> Footprint:
+    """For all of `architectures` at once, as they are timed."""
+    sizes = [measure_size(each, config, vocabulary, lengths) for each in architectures]
+    caches = sum(2 * size.cache_bytes for size in sizes) * bool(lengths.memory)  # A window's room.
+    explicit = config.positions == "relative" or any(
+        spec.kind.explicit for each in architectures for spec in each
+    )
+    row = 4 * config.d_model + config.inner_width + 3 * explicit * config.n_heads * lengths.keys
+    passing = _FLOAT * lengths.segment * (lengths.batch_size * row + lengths.keys)
+    advice = "Lower eval.batch_size, profile.batch_size, eval.segment or eval.memory."
+    return Footprint(_FLOAT * sum(size.parameters for size in sizes), caches + passing, advice)
+
+
+def available_bytes(device: torch.device) -> int:
+    if stated := os.getenv("PARSEARCH_FREE_GB"):
+        try:
+            return int(float(stated) * 1e9)
+        except (ValueError, OverflowError):
+            raise InputError(f"PARSEARCH_FREE_GB must be a number, not '{stated}'.") from None
+    if device.type == "cuda":
+        idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + idle
+    return min([psutil.virtual_memory().available, *cgroup_headroom()])
+
+
+def describe_bytes(count: float) -> str:
+    for unit, size in ("TB", 1e12), ("GB", 1e9):
+        if count >= size:
+            return f"{count / size:,.1f} {unit}"
+    return f"{count / 1e6:,.1f} MB"

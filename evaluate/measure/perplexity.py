@@ -1,0 +1,87 @@
+"""A network's loss on a text."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from ...search_spaces import InputError
+from ...search_spaces.transfer import beside
+from ...supernet.network import Network, Route
+from ..config import Lengths
+from ..runtime.world import ALONE, Team
+from ..streams import DEFAULT, Inference
+from ..training.dataloader import Batches
+from ..training.feed import Feed
+
+_MEMORIES_A_STREAM = 10
+
+
+@dataclass(frozen=True)
+class Score:
+    loss: float  # nats a token
+    tokens: int
+    lengths: Lengths
+
+    def as_dict(self) -> dict[str, Any]:
+        return {
+            "loss": self.loss,
+            "perplexity": math.exp(min(self.loss, 700)),
+            "bits_per_token": self.loss / math.log(2),
+            "tokens": self.tokens,
+            "settings": self.lengths.model_dump(),
+        }
+
+
+def score(
+    network: Network,
+    tokens: np.ndarray,
+    lengths: Lengths,
+    inference: Inference = DEFAULT,
+    team: Team = ALONE,
+    advance: Callable[[int], None] = lambda tokens: None,
+) -> Score:
+    """Score every token but the first exactly once.
+
+    The text is cut into contiguous streams of whole segments, one for each row of the batch, and
+    each starts with an empty memory. A short text gets fewer streams, so that those cold starts
+    stay rare. The last stream is padded, and the padding is not scored.
+    """
+    count, segment = len(tokens) - 1, lengths.segment
+    if count < 1:
+        raise InputError(f"Cannot score a text of {len(tokens)} tokens: it takes two or more.")
+    rows_used = min(lengths.batch_size, max(1, count // (_MEMORIES_A_STREAM * lengths.memory or 1)))
+    length = math.ceil(count / (rows_used * segment)) * segment
+    starts = np.arange(0, count, length)[:, None]
+    own = starts[team.rank :: team.size]
+    stream = inference.stream(inference.prepare(network), lengths.span)
+    # MPS has no float64.
+    home = torch.device("cpu") if network.device.type == "mps" else network.device
+    total = torch.zeros((), dtype=torch.float64, device=home)
+    for offset in range(0, length if len(own) else 0, segment):
+        places = own + offset + np.arange(segment + 1)
+        rows = torch.from_numpy(np.asarray(tokens[places.clip(max=count)], dtype=np.int64))
+        losses = stream.loss(rows[:, :-1], rows[:, 1:]).to(home)
+        real = beside(torch.from_numpy(places[:, 1:] <= count), losses)
+        total += losses.where(real, 0).sum(dtype=torch.float64)
+        advance(int((starts + offset + np.arange(segment) < count).sum()))
+    loss = team.sum(total.cpu()).item() / count
+    return Score(loss, count, lengths.model_copy(update={"batch_size": len(starts)}))
+
+
+@torch.inference_mode()
+def sample_loss(
+    network: Network, batches: Batches, count: int, route: Route | None = None, team: Team = ALONE
+) -> float:
+    """The mean loss on the first `count` batches, or on one epoch if that is less."""
+    if network.training:
+        network.eval()
+    feed = Feed(batches, team)
+    losses = torch.zeros(min(count, batches.per_epoch), device=network.device)
+    for loss in losses:
+        for piece in feed.next():
+            loss += piece.loss(network, route)
+    return team.sum(losses).mean().item()

@@ -1,0 +1,130 @@
+"""A team of processes, on torch.distributed."""
+
+import atexit
+import gc
+import json
+import os
+import sys
+import time
+from collections.abc import Callable
+from datetime import timedelta
+from functools import cache
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch import distributed as dist
+
+from ...search_spaces import InputError
+from .world import Team
+
+T = TypeVar("T")
+
+# A rank may wait for hours while another trains. One that dies closes its sockets at once.
+_PATIENCE = timedelta(days=14)
+_PATIENCE_AT_EXIT = timedelta(seconds=20)
+
+
+class Ranks(Team):
+    def __init__(self) -> None:
+        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        self.on_this_node = int(os.getenv("LOCAL_WORLD_SIZE", 1))
+        # Messages travel between the hosts, so that none of them waits for a GPU.
+        self.hosts = dist.new_group(backend="gloo", timeout=_PATIENCE)
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        total = tensor.clone()
+        dist.all_reduce(total, group=self.hosts if tensor.is_cpu else None)
+        return total
+
+    def max(self, number: int) -> int:
+        largest = torch.tensor(number)
+        dist.all_reduce(largest, dist.ReduceOp.MAX, self.hosts)
+        return int(largest)
+
+    def join(self, rows: Tensor) -> Tensor:
+        counts = [torch.tensor(0) for _ in range(self.size)]
+        dist.all_gather(counts, torch.tensor(len(rows)), self.hosts)
+        parts = [torch.empty(int(count), *rows.shape[1:], dtype=rows.dtype) for count in counts]
+        parts[self.rank].copy_(rows)
+        for rank, part in enumerate(parts):
+            dist.broadcast(part, rank, self.hosts)
+        return torch.cat(parts)
+
+    def gather(self, value: Any) -> list[Any]:
+        line = torch.frombuffer(bytearray(json.dumps(value) + "\n", "ascii"), dtype=torch.uint8)
+        return [json.loads(text) for text in self.join(line).numpy().tobytes().splitlines()]
+
+    def lead(self, work: Callable[[], T]) -> T:
+        try:
+            result = work() if self.leads else None
+        except (InputError, OSError) as error:
+            self.gather({"error": str(error)})
+            raise
+        outcome = self.gather({"result": result})[0]
+        if "error" in outcome:
+            raise InputError(f"The first rank stopped: {outcome['error']}")
+        return outcome["result"]
+
+
+@cache
+def connect() -> Ranks:
+    if not dist.is_initialized():
+        on_gpus = torch.cuda.is_available() and dist.is_nccl_available()
+        store, rank, size = next(dist.rendezvous("env://"))
+        store = _attempt_store(store, rank, size)
+        backend = "cpu:gloo,cuda:nccl" if on_gpus else "gloo"
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+        atexit.register(_disconnect, store, rank, size)
+    return Ranks()
+
+
+def _disconnect(store: dist.Store, rank: int, size: int) -> None:
+    """Gloo's threads must end while Python still runs, or they may abort a finished process.
+
+    Under NCCL, destroying the world is a collective. A rank that fails alone would wait in it for
+    ever, and torchrun would never restart the job. So that rank ends its gloo group only.
+    """
+    if dist.is_initialized():
+        if "nccl" not in dist.get_backend() or _all_leave(store, rank, size):
+            dist.destroy_process_group()
+        elif connect.cache_info().currsize:
+            dist.destroy_process_group(connect().hosts)
+    connect.cache_clear()
+    gc.collect()
+
+
+def _all_leave(store: dist.Store, rank: int, size: int) -> bool:
+    if hasattr(sys, "last_value"):  # An uncaught exception ends this process.
+        return False
+    try:
+        store.set(f"leaving/{rank}", "")
+        store.wait([f"leaving/{other}" for other in range(size)], _PATIENCE_AT_EXIT)
+    except RuntimeError:  # The others are still at work, or the store has gone with its host.
+        return False
+    return True
+
+
+def _attempt_store(store: dist.Store, rank: int, size: int) -> dist.Store:
+    """torchrun's store outlives a restart, and with it the addresses of the ranks that died.
+
+    Nodes count their restarts differently, so the ranks agree on a fresh name instead: each but
+    the first posts a new number, and waits for the name under that number.
+    """
+    if rank:
+        number = os.urandom(8).hex()
+        store.set(f"parsearch/waiting/{rank}", number)
+        name = store.get(f"parsearch/answer/{number}").decode()
+        store.add(f"parsearch/joined/{name}", 1)
+    else:
+        name = os.urandom(8).hex()
+        deadline = time.monotonic() + dist.default_pg_timeout.total_seconds()
+        while store.add(f"parsearch/joined/{name}", 0) < size - 1:
+            for other in range(1, size):
+                store.set(
+                    f"parsearch/answer/{store.get(f'parsearch/waiting/{other}').decode()}", name
+                )
+            if time.monotonic() > deadline:
+                raise InputError(f"Not all {size} ranks have started.")
+            time.sleep(0.02)
+    return dist.PrefixStore(name, store)

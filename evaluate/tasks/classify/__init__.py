@@ -1,0 +1,1 @@
+"""Classification and regression. `data` needs no PyTorch, so that bad data is refused at once."""

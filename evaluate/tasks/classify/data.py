@@ -1,0 +1,120 @@
+"""Single texts or pairs with a label each, from GLUE's files or a user's own table."""
+
+import math
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ....search_spaces.errors import InputError
+from ...data.notes import Notes
+from ...data.tables.base import LINE_END, Record
+from ...data.tables.columns import SAMPLE_ROWS, holds_identifiers, listed, plain, text_columns
+
+_PAIRS = (
+    ("sentence1", "sentence2"),
+    ("#1 string", "#2 string"),
+    ("question1", "question2"),
+    ("question", "sentence"),
+    ("premise", "hypothesis"),
+    ("text", "text_pair"),
+    ("text1", "text2"),
+    ("text_a", "text_b"),
+)
+# The first that a table has counts: MNLI has a label beside its gold label.
+_LABELS = (
+    *("gold_label", "label", "labels", "is_duplicate", "quality", "class", "category"),
+    *("sentiment", "target", "score", "rating"),
+)
+_IDS = "id", "idx", "index", ""
+_DECIMAL_COMMA = re.compile(r"[+-]?\d+,\d+")
+
+
+class Example(NamedTuple):
+    id: str
+    texts: tuple[str, ...]  # one or two
+    label: str | None = None
+
+
+class Columns(NamedTuple):
+    """Those that the user has named."""
+
+    text: str | None = None
+    pair: str | None = None
+    label: str | None = None
+
+
+def as_number(label: str) -> float | None:
+    try:
+        number = float(label.replace(",", ".") if _DECIMAL_COMMA.fullmatch(label) else label)
+    except ValueError:
+        return None
+    return number if math.isfinite(number) and "_" not in label else None
+
+
+def read_examples(
+    file: str, records: Sequence[Record], named: Columns, notes: Notes, labelled: bool
+) -> list[Example]:
+    """With `labelled`, rows that lack their label or their text are left out."""
+    sample = records[:SAMPLE_ROWS]
+    names = list(dict.fromkeys(name for record in sample for name in record.cells))
+    wanted = Columns(*(name and plain(name) for name in named))
+    for name in filter(None, wanted[: 2 + labelled]):
+        if name not in names:
+            raise InputError(f"{file} has no column '{name}'. {listed(names)}")
+    label = wanted.label or next((n for n in _LABELS if n in names and n not in wanted), None)
+    others = [name for name in names if name != label and name not in _IDS]
+    texts = _text_columns(file, others, sample, wanted)
+    if label is None and labelled:
+        rest = [name for name in others if name not in texts]
+        if len(rest) > 1:
+            rest = [name for name in rest if not holds_identifiers(name, _cells(sample, name))]
+        if len(rest) != 1:
+            raise InputError(
+                f"Cannot tell which column of {file} holds the label. {listed(names)} "
+                "Name one with finetune.label_column."
+            )
+        [label] = rest
+    source = f"Text taken from {' and '.join(map(repr, texts))}"
+    notes.add(source + f", and the label from {label!r}" * labelled, file)
+    own_id = next((name for name in _IDS[:-1] if name in names), "id")
+    examples = [
+        Example(
+            record.text(own_id).strip() or str(number),
+            tuple(LINE_END.sub("\n", record.text(name)).strip() for name in texts),
+            as_label(record.text(label)) if label and labelled else None,
+        )
+        for number, record in enumerate(records, 1)
+    ]
+    whole = [e for e in examples if e.label is not None and any(e.texts)] if labelled else examples
+    if lacking := len(examples) - len(whole):
+        notes.add("Rows without text or label left out", f"{file} ({lacking:,})")
+    return whole
+
+
+def _text_columns(
+    file: str, names: list[str], sample: Sequence[Record], wanted: Columns
+) -> Sequence[str]:
+    if wanted.text:
+        return [wanted.text, *filter(None, [wanted.pair])]
+    pairs = (pair for pair in _PAIRS if set(pair) <= set(names) and not wanted.pair)
+    for pair in pairs:
+        if not any(holds_identifiers("text", _cells(sample, name)) for name in pair):
+            return pair
+    everything, names = list(sample[0].cells), [name for name in names if name != wanted.pair]
+    found = text_columns(names, [_cells(sample, name) for name in names])
+    if len(found) != 1:
+        raise InputError(
+            f"Cannot tell which column of {file} holds the text. {listed(everything)} Name it "
+            "with data.column, and the second of a pair with finetune.pair_column."
+        )
+    return [names[found[0]], *filter(None, [wanted.pair])]
+
+
+def _cells(sample: Sequence[Record], name: str) -> list[object]:
+    return [record.cells.get(name) for record in sample]
+
+
+def as_label(cell: str) -> str | None:
+    """1 and 1.0 are one label: programs differ in how they save it."""
+    label = re.sub(r"^\u2212(?=\d)", "-", cell.strip())  # a typeset minus sign
+    return re.sub(r"^([+-]?\d+)\.0+$", r"\1", label) if label and label != "nan" else None

@@ -1,0 +1,179 @@
+"""A label, or a number, for a text or a pair of texts."""
+
+import unicodedata
+from collections import Counter
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+from ....search_spaces import InputError
+from ....search_spaces.transfer import beside
+from ....supernet import Memory
+from ....supernet.network import Network, Route
+from ...data import Tokenizer
+from ...data.notes import listing
+from ...training.dataloader import Batch
+from ..base import Record
+from ..finetuning import Downstream, Row
+from ..metrics import classification_metrics, regression_metrics
+from .data import Example, as_number
+
+_MOST_LABELS = 10_000
+
+
+class _LabelBatch(Batch):
+    def losses(
+        self, network: Network, memory: Memory | None = None, route: Route | None = None
+    ) -> Tensor:
+        outputs = network(self.tokens, None, route, self.arrangement)
+        targets = beside(self.targets, outputs)
+        if targets.is_floating_point():
+            return (outputs[:, 0] - targets) ** 2
+        return cross_entropy(outputs, targets, reduction="none")
+
+
+class Classification(Downstream):
+    """Without `labels` it is a regression, on numbers standardised by `mean` and `scale`."""
+
+    paired: bool
+    labels: tuple[str, ...] = ()
+    majority: str | None = None
+    mean: float = 0.0
+    scale: float = 1.0
+
+    @classmethod
+    def fit(
+        cls, examples: Sequence[Example], regression: bool | None, **shared: Any
+    ) -> "Classification":
+        counts, usual = Counter[str](), dict[str, str]()
+        for label, count in Counter(str(example.label) for example in examples).most_common():
+            counts[usual.setdefault(_key(label), label)] += count
+        numbers = {label: as_number(label) for label in counts}
+        numeric = None not in numbers.values()
+        shared["paired"] = len(examples[0].texts) == 2
+        if len(counts) < 2:
+            raise InputError(f"Every training example has the label {next(iter(counts))!r}.")
+        if regression is None:
+            fractions = sum(bool(number and number % 1) for number in numbers.values())
+            # A stray "n/a" among scores must be refused, not turn each score into a class.
+            regression = fractions > (0 if numeric else len(counts) // 2)
+        if regression:
+            values = np.array([_number(example) for example in examples])
+            return cls(mean=values.mean(), scale=values.std() or 1.0, **shared)
+        if len(counts) > _MOST_LABELS:
+            raise InputError(
+                f"There are {len(counts):,} different labels, and the limit is {_MOST_LABELS:,}. "
+                "Check finetune.label_column, or set finetune.regression=true."
+            )
+        labels = sorted(counts, key=lambda label: (numbers[label] if numeric else 0, label))
+        return cls(labels=tuple(labels), majority=counts.most_common(1)[0][0], **shared)
+
+    @cached_property
+    def _classes(self) -> dict[str, int]:
+        return {_key(label): number for number, label in enumerate(self.labels)}
+
+    def places_among(self, theirs: Sequence[str]) -> dict[str, int]:
+        """For each label that another model has too, in any spelling, its place in `theirs`."""
+
+        def key(label: str) -> str | float:
+            return _key(label) if (number := as_number(label)) is None else number
+
+        by_value = {key(label): place for place, label in enumerate(theirs)}
+        by_name = {_key(label): place for place, label in enumerate(theirs)}
+        found = {own: by_name.get(_key(own), by_value.get(key(own))) for own in self.labels}
+        return {label: place for label, place in found.items() if place is not None}
+
+    def _spelled(self, label: str | None) -> str:
+        """As most training examples spell it."""
+        number = self._classes.get(_key(str(label)))
+        return str(label) if number is None else self.labels[number]
+
+    def encode(self, examples: Sequence[Example], tokenizer: Tokenizer, length: int) -> list[Row]:
+        """The longer text of a pair is cut first."""
+        rows = []
+        for number, example in enumerate(examples):
+            if len(example.texts) != 1 + self.paired:
+                kind = "pairs of texts" if self.paired else "single texts"
+                raise InputError(f"The model takes {kind}, which example {example.id} is not.")
+            first, *rest = map(tokenizer.encode, example.texts)
+            room, second = length - 2 - self.paired, rest[0] if rest else None
+            cut = len(first) + sum(map(len, rest)) > room
+            if second is not None:
+                second = second[: max(room // 2, room - len(first))]
+                room -= len(second)
+            target: float = self._classes.get(_key(str(example.label)), -1)
+            if not self.labels:
+                target = (
+                    0.0 if example.label is None else (_number(example) - self.mean) / self.scale
+                )
+            rows.append(Row(*self.frame(first[:room], second), target, number, cut))
+        return rows
+
+    def doubts(self, examples: Sequence[Example]) -> list[str]:
+        """A warning for labels that no training example has. Refuses if all are such."""
+        spelled = (self._spelled(example.label) for example in examples)
+        unknown = Counter(
+            label for label in spelled if self.labels and _key(label) not in self._classes
+        )
+        theirs = listing(map(repr, unknown))
+        if unknown.total() == len(examples):
+            ours = listing(map(repr, self.labels))
+            raise InputError(f"The scored labels are {theirs}, but those for training {ours}.")
+        text = f"{unknown.total():,} scored examples count as wrong: training had no {theirs}."
+        return [text] * bool(unknown)
+
+    def batch(self, rows: Sequence[Row], share: float = 1.0) -> Batch:
+        tokens, arrangement = self.pad(rows)
+        dtype = torch.long if self.labels else torch.float32
+        return _LabelBatch(
+            tokens, torch.tensor([r.target for r in rows], dtype=dtype), share, arrangement
+        )
+
+    def answers(
+        self, examples: Sequence[Example], rows: Sequence[Row], outputs: Sequence[np.ndarray]
+    ) -> list[Record]:
+        found = []
+        for example, output in zip(examples, outputs, strict=True):
+            record: Record = {"id": example.id}
+            record |= zip(("text", "pair"), example.texts, strict=False)
+            label: Any = example.label
+            if self.labels:
+                record["prediction"] = self.labels[output.argmax()]
+                record["probability"] = float(1 / np.exp(output - output.max()).sum())
+                label = label and self._spelled(label)
+            else:
+                record["prediction"] = float(output[0]) * self.scale + self.mean
+                label = label and as_number(label)
+            found.append(record if label is None else record | {"label": label})
+        return found
+
+    def metrics(self, examples: Sequence[Example], predictions: Sequence[Any]) -> dict[str, float]:
+        if not self.labels:
+            return regression_metrics(list(map(_number, examples)), predictions)
+        return classification_metrics(
+            [self._spelled(e.label) for e in examples], predictions, self.labels
+        )
+
+    def baseline(self, examples: Sequence[Example]) -> tuple[str, list[Any]]:
+        if self.labels:
+            return f"always {self.majority}", [self.majority] * len(examples)
+        return "always the mean", [self.mean] * len(examples)
+
+
+def _key(label: str) -> str:
+    """Labels that differ only in case or in Unicode's form are one."""
+    return unicodedata.normalize("NFKC", label).casefold()
+
+
+def _number(example: Example) -> float:
+    if (number := as_number(str(example.label))) is None:
+        raise InputError(
+            f"Example {example.id} has the label {example.label!r}, and a regression needs a "
+            "number. Mend it, or set finetune.regression=false."
+        )
+    return number

@@ -1,0 +1,134 @@
+"""What classification and spans share: rows of differing lengths, padded a batch at a time."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from ...search_spaces.arrangement import Arrangement
+from ...supernet.network import Network
+from ..config import Lengths, TrainConfig
+from ..data import Tokenizer
+from ..data.tokenization.marks import Marks
+from ..runtime.progress import Bar
+from ..training.dataloader import Batch, Batches
+from .base import Record, Task
+
+_POOL = 8  # batches whose rows are sorted by length together, to save padding
+
+
+class Row(NamedTuple):
+    tokens: np.ndarray  # with the marks
+    first: int  # how many of them are in the first segment
+    target: Any
+    example: int  # the number of the one that it was made from
+    cut: bool = False  # whether text was left out
+    offsets: np.ndarray | None = None  # (tokens of the context, 2), in its characters
+
+
+class Downstream(Task):
+    """Its items are lists of `Row`."""
+
+    marks: Marks
+    segments: int  # that the model tells apart
+
+    @abstractmethod
+    def encode(self, examples: Sequence[Any], tokenizer: Tokenizer, length: int) -> list[Row]: ...
+
+    @abstractmethod
+    def answers(
+        self, examples: Sequence[Any], rows: Sequence[Row], outputs: Sequence[np.ndarray]
+    ) -> list[Record]:
+        """For each example its "id", its "prediction", and more. `outputs` are the rows'."""
+
+    @abstractmethod
+    def metrics(self, examples: Sequence[Any], predictions: Sequence[Any]) -> dict[str, float]: ...
+
+    @abstractmethod
+    def baseline(self, examples: Sequence[Any]) -> tuple[str, list[Any]]:
+        """A way to predict without a model, and its predictions."""
+
+    @abstractmethod
+    def batch(self, rows: Sequence[Row], share: float = 1.0) -> Batch: ...
+
+    @abstractmethod
+    def doubts(self, examples: Sequence[Any]) -> list[str]:
+        """Warnings about scoring on `examples`."""
+
+    def batches(
+        self, items: Any, recipe: TrainConfig, seed: int, name: str = "training text"
+    ) -> Batches:
+        return _RowBatches(items, recipe, seed, name, task=self)
+
+    def in_order(self, items: Any, lengths: Lengths) -> Iterator[Batch]:
+        size = lengths.batch_size
+        return (self.batch(items[k : k + size]) for k in range(0, len(items), size))
+
+    def frame(self, first: np.ndarray, second: np.ndarray | None) -> tuple[np.ndarray, int]:
+        """A row's tokens, and the size of its first segment."""
+        parts: list[Any] = [[self.marks.start], first, [self.marks.separator]]
+        parts += [] if second is None else [second, [self.marks.separator]]
+        return np.concatenate(parts).astype(np.int32), len(first) + 2
+
+    def pad(self, rows: Sequence[Row]) -> tuple[torch.Tensor, Arrangement]:
+        sizes, firsts = torch.tensor([[len(row.tokens), row.first] for row in rows]).T[..., None]
+        columns = torch.arange(int(sizes.max()))
+        real, tokens = columns < sizes, torch.full((len(rows), len(columns)), self.marks.padding)
+        tokens[real] = torch.from_numpy(np.concatenate([row.tokens for row in rows])).long()
+        segments = ((columns >= firsts) & real).long() if self.segments > 1 else None
+        return tokens, Arrangement(None if real.all() else real, segments)
+
+    @torch.inference_mode()
+    def predict(
+        self, prepared: Network, examples: Sequence[Any], rows: Sequence[Row], batch_size: int
+    ) -> list[Record]:
+        order = np.argsort([-len(row.tokens) for row in rows], kind="stable")
+        outputs: dict[Any, np.ndarray] = {}
+        with Bar("predict", len(rows)) as bar:
+            for start in range(0, len(rows), batch_size):
+                chosen = order[start : start + batch_size]
+                tokens, arrangement = self.pad([rows[k] for k in chosen])
+                found = prepared(tokens, arrangement=arrangement).cpu().numpy()
+                outputs.update(zip(chosen, found, strict=True))
+                bar.advance(len(chosen))
+        return self.answers(examples, rows, [outputs[k] for k in range(len(rows))])
+
+    def judge(self, examples: Sequence[Any], answers: Sequence[Record]) -> Record:
+        name, trivial = self.baseline(examples)
+        return {
+            "metrics": self.metrics(examples, [answer["prediction"] for answer in answers]),
+            "baseline": {"name": name, "metrics": self.metrics(examples, trivial)},
+            "examples": len(examples),
+        }
+
+
+@dataclass(frozen=True, eq=False)
+class _RowBatches(Batches):
+    """An epoch has every row, and as many again as fill its last batch."""
+
+    task: Downstream = field(kw_only=True)
+
+    @property
+    def per_epoch(self) -> int:
+        return math.ceil(len(self.items) / self.recipe.batch_size)
+
+    def take(self, step: int, rows: slice) -> Batch:
+        epoch, index = divmod(step, self.per_epoch)
+        chosen = _epoch(self, epoch)[index][rows]
+        share = len(chosen) / self.recipe.batch_size
+        return self.task.batch([self.items[k] for k in chosen], share)
+
+
+@lru_cache(maxsize=4)
+def _epoch(batches: _RowBatches, epoch: int) -> np.ndarray:
+    """(steps, batch): the numbers of the rows."""
+    random, size = np.random.default_rng([batches.seed, epoch]), batches.recipe.batch_size
+    order = np.resize(random.permutation(len(batches.items)), batches.per_epoch * size)
+    lengths = np.array([len(row.tokens) for row in batches.items])[order]
+    pools = np.arange(len(order)) // (_POOL * size)
+    return random.permutation(order[np.lexsort([lengths, pools])].reshape(-1, size))

@@ -1,0 +1,91 @@
+"""Questions on a context, from SQuAD's JSON or from a table with a row for each."""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from ....search_spaces.errors import InputError
+from ...data.tables.base import Record
+from ...data.tables.literals import unpack
+
+
+class Question(NamedTuple):
+    id: str
+    question: str
+    context: str
+    answers: tuple[str, ...] | None = None  # empty if the context holds none; None if not known
+    start: int = 0  # the first answer's first character
+
+
+def read_questions(records: Sequence[Record], labelled: bool) -> list[Question]:
+    rows = (row for record in records for row in _unfold(record))
+    return [_question(row, number, labelled) for number, row in enumerate(rows, 1)]
+
+
+def _unfold(record: Record) -> Iterator[Record]:
+    """SQuAD nests questions in paragraphs, and those in articles."""
+    if "data" not in record.cells or "question" in record.cells:
+        yield record
+        return
+    file = record.place.partition(" of ")[2]
+    try:
+        for article in record.cells["data"]:
+            for paragraph in article.get("paragraphs", [{"qas": [article]} | article]):
+                for asked in paragraph["qas"]:
+                    place = f"Question {asked.get('id', '')} of {file}"
+                    yield Record(place, asked | {"context": paragraph["context"]})
+    except (KeyError, TypeError, AttributeError):
+        raise InputError(
+            f"{file} is not in SQuAD's format, in which 'data' lists articles, their "
+            "'paragraphs' have a 'context' and 'qas', and those a 'question' and 'answers'."
+        ) from None
+
+
+def _question(row: Record, number: int, labelled: bool) -> Question:
+    for name in "question", "context":
+        if not row.text(name).strip():
+            raise InputError(f"{row.place} has no '{name}'. Give a question, context and answer.")
+    asked = Question(
+        row.text("id") or str(number), row.text("question").strip(), row.text("context")
+    )
+    if not labelled:
+        return asked
+    try:
+        answers = _answers(row)
+    except (KeyError, TypeError, ValueError, OverflowError):
+        raise InputError(
+            f"{row.place} needs an 'answer', or 'answers' with a 'text' and an 'answer_start' "
+            "that is a number. Leave it empty where the context holds none."
+        ) from None
+    if not answers:
+        return asked._replace(answers=())
+    # Offsets go wrong when line ends are converted, so the nearest occurrence counts.
+    text, stated = answers[0]
+    places = [found.start() for found in re.finditer(f"(?={re.escape(text)})", asked.context)]
+    if not places:
+        raise InputError(f"{row.place}: the answer {text[:60]!r} does not occur in its context.")
+    start = min(places, key=lambda place: abs(place - stated))
+    return asked._replace(answers=tuple(text for text, _ in answers), start=start)
+
+
+def _answers(row: Record) -> list[tuple[str, int]]:
+    """Each answer's text, and where it is said to start."""
+    given: Any = row.cells["answers"] if "answers" in row.cells else row.cells["answer"]
+    if row.cells.get("is_impossible") is True:
+        return []
+    if isinstance(given, str) and (given.strip() == "[]" or given not in row.text("context")):
+        given = unpack(given)  # A list or an object in a cell of a CSV file
+    if isinstance(given, dict):  # Hugging Face keeps two lists.
+        texts, starts = given["text"], given.get("answer_start")
+        if isinstance(texts, str):
+            given = [given]
+        else:
+            pairs = zip(texts, starts or [0] * len(texts), strict=True)
+            given = [{"text": text, "answer_start": start} for text, start in pairs]
+    elif not isinstance(given, list):
+        given = [{"text": given, "answer_start": row.cells.get("answer_start")}]
+    found = []
+    for answer in (each if isinstance(each, dict) else {"text": each} for each in given):
+        if text := Record(row.place, {"text": answer["text"]}).text("text").strip():
+            found.append((text, int(float(answer.get("answer_start") or 0))))
+    return found

@@ -1,0 +1,125 @@
+"""The stretch of a context that answers a question, as in SQuAD."""
+
+import re
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+from ....search_spaces.transfer import beside
+from ....supernet import Memory
+from ....supernet.network import Network, Route
+from ...data import Tokenizer
+from ...training.dataloader import Batch
+from ..base import Record
+from ..finetuning import Downstream, Row
+from ..metrics import answer_words, squad_metrics
+from .data import Question
+
+_NO_ANSWER = 0, 0  # the start mark
+
+
+class _SpanBatch(Batch):
+    def losses(
+        self, network: Network, memory: Memory | None = None, route: Route | None = None
+    ) -> Tensor:
+        logits = network(self.tokens, None, route, self.arrangement)
+        if (real := self.arrangement.real) is not None:
+            logits = logits.where(beside(real, logits)[..., None], -torch.inf)
+        return cross_entropy(logits, beside(self.targets, logits), reduction="none").mean(1)
+
+
+class Spans(Downstream):
+    """A row is the question and one window of its context."""
+
+    abstains: bool  # whether it was trained on questions without an answer
+    stride: int
+    max_answer: int
+
+    def encode(self, examples: Sequence[Question], tokenizer: Tokenizer, length: int) -> list[Row]:
+        rows, locate = [], lru_cache(maxsize=4096)(tokenizer.locate)
+        for number, example in enumerate(examples):
+            whole = tokenizer.encode(example.question)
+            question = whole[: max(1, (length - 3) // 2)]
+            ids, offsets = locate(example.context)
+            room, answer = length - 3 - len(question), _answer_tokens(example, offsets)
+            # Windows overlap by half at least, so that no answer of that size is always cut.
+            stride = min(self.stride, max(1, room // 2))
+            for start in range(0, max(0, len(ids) - room) + stride, stride):
+                tokens, first = self.frame(question, ids[start : start + room])
+                target = _NO_ANSWER
+                if answer and start <= answer[0] and answer[1] < start + room:
+                    target = answer[0] - start + first, answer[1] - start + first
+                cut, shown = len(question) < len(whole), offsets[start : start + room]
+                rows.append(Row(tokens, first, target, number, cut, shown))
+        return rows
+
+    def doubts(self, examples: Sequence[Question]) -> list[str]:
+        count = sum(not example.answers for example in examples)
+        text = f"{count:,} scored questions have no answer, but all those for training had one."
+        return [text] * (count > 0 and not self.abstains)
+
+    def batch(self, rows: Sequence[Row], share: float = 1.0) -> Batch:
+        tokens, arrangement = self.pad(rows)
+        return _SpanBatch(tokens, torch.tensor([row.target for row in rows]), share, arrangement)
+
+    def answers(
+        self, examples: Sequence[Question], rows: Sequence[Row], outputs: Sequence[np.ndarray]
+    ) -> list[Record]:
+        """The best span of all windows. None, if every window rates that higher still."""
+        found = []
+        for number, group in groupby(zip(rows, outputs, strict=True), lambda pair: pair[0].example):
+            example, windows = examples[number], list(group)
+            best, start, end = max(self._best_span(row, logits) for row, logits in windows)
+            margin = best - min(float(logits[0].sum()) for _, logits in windows)
+            if self.abstains and margin < 0:
+                start = end = 0
+            text = example.context[start:end]
+            start += len(text) - len(text.lstrip())
+            record = {"id": example.id, "question": example.question, "prediction": text.strip()}
+            found.append(
+                record
+                | {"start": start if text else None, "margin": margin if best > -np.inf else None}
+                | ({} if example.answers is None else {"answers": list(example.answers)})
+            )
+        return found
+
+    def _best_span(self, row: Row, logits: np.ndarray) -> tuple[float, int, int]:
+        """Its score, and the characters at which it starts and ends."""
+        assert row.offsets is not None
+        if not (size := len(row.offsets)):
+            return -np.inf, 0, 0
+        starts, ends = logits[row.first : row.first + size].T
+        longest = min(self.max_answer, size)
+        padded = np.pad(ends, (0, longest - 1), constant_values=-np.inf)
+        scores = starts[:, None] + np.lib.stride_tricks.sliding_window_view(padded, longest)
+        first, further = divmod(int(scores.argmax()), longest)
+        return float(scores.max()), int(row.offsets[first, 0]), int(row.offsets[first + further, 1])
+
+    def metrics(self, examples: Sequence[Question], predictions: Sequence[Any]) -> dict[str, float]:
+        return squad_metrics([example.answers or () for example in examples], predictions)
+
+    def baseline(self, examples: Sequence[Question]) -> tuple[str, list[Any]]:
+        if not all(example.answers for example in examples):
+            return "never an answer", [""] * len(examples)
+        return "the sentence most like the question", list(map(_nearest_sentence, examples))
+
+
+def _answer_tokens(example: Question, offsets: np.ndarray) -> tuple[int, int] | None:
+    """The first and the last token of the context that the first answer touches."""
+    if not example.answers:
+        return None
+    end = example.start + len(example.answers[0])
+    inside = np.flatnonzero((offsets[:, 1] > example.start) & (offsets[:, 0] < end))
+    return (int(inside[0]), int(inside[-1])) if len(inside) else None
+
+
+def _nearest_sentence(example: Question) -> str:
+    asked = set(answer_words(example.question))
+    sentences = re.split(r"(?<=[.!?])\s+", example.context)
+    return max(sentences, key=lambda sentence: len(asked & set(answer_words(sentence))))

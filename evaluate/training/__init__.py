@@ -1,0 +1,1 @@
+"""The one training loop, with its data loader, optimizers and checkpoints."""

@@ -1,0 +1,212 @@
+"""Work that survives being stopped.
+
+A resumed run starts again from the top. What `once` has computed comes back at once, and `drive`
+takes a loop up at its last checkpoint, so no code has to know where the run stood.
+"""
+
+import json
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ...search_spaces import InputError
+from ..runtime import interrupts, ownership
+from ..runtime.extras import require
+from ..runtime.files import require_version, write_json, write_lines
+from ..runtime.progress import Bar, show_warning
+from ..runtime.world import ALONE, Team
+from .checkpoints import DamagedError, NotFiniteError, State, read_checkpoint, write_checkpoint
+
+FORMAT_VERSION = 1  # of what `once` keeps
+_KEPT = 2  # checkpoints of each loop
+
+Entry = dict[str, Any]
+
+
+class Loop(ABC):
+    """Steps that can stop after any one of them."""
+
+    steps_done: int
+    metrics: list[Entry]  # each with its "step"
+
+    @property
+    @abstractmethod
+    def finished(self) -> bool: ...
+
+    @abstractmethod
+    def step(self) -> None: ...
+
+    @abstractmethod
+    def state(self) -> State:
+        """All that later steps depend on. It is the same on every rank."""
+
+    @abstractmethod
+    def restore(self, state: State) -> None: ...
+
+    @abstractmethod
+    def describe(self, entry: Entry) -> str:
+        """An entry of `metrics`, for the progress bar."""
+
+    @abstractmethod
+    def diverged(self, what: str) -> InputError: ...
+
+
+@dataclass
+class Workspace:
+    folder: Path  # of the run
+    every: int = 0  # steps between checkpoints; with 0, only at the end and on a signal
+    team: Team = ALONE
+    tensorboard: bool = False
+    live_metrics: bool = False  # whether each checkpoint also renews metrics.jsonl
+    subfolder: str = "checkpoint"  # for everything but the logs
+    warnings: list[str] = field(default_factory=list)
+
+    def path(self, name: str) -> Path:
+        return self.folder / self.subfolder / name
+
+    def claim(self, name: str) -> Path:
+        """The path of a file that is about to be written."""
+        return ownership.claim(self.folder, f"{self.subfolder}/{name}")
+
+    def remove(self, path: Path) -> None:
+        ownership.remove(self.folder, f"{self.subfolder}/{path.name}")
+
+    def checkpoint(self, name: str, step: int) -> Path:
+        return self.path(f"{name}.{step}.safetensors")
+
+    def once(self, name: str, compute: Callable[[], Any]) -> Any:
+        """What `compute` returns, now or in an earlier sitting. All ranks compute it."""
+        if (value := self.team.lead(lambda: self.recall(name))) is None:
+            value = json.loads(json.dumps(compute()))
+            self.team.lead(lambda: self.remember(name, value))
+        return value
+
+    def remember(self, name: str, value: Any) -> None:
+        write_json(self.claim(f"{name}.json"), {"value": value}, FORMAT_VERSION)
+
+    def recall(self, name: str) -> Any:
+        """None if there is no such value."""
+        path = self.path(f"{name}.json")
+        try:
+            content = json.loads(path.read_bytes())
+            version, value = content["format_version"], content["value"]
+        except FileNotFoundError:
+            return None
+        except (ValueError, KeyError, TypeError):
+            self.warn(f"{path} is cut short or damaged, so its work is done again.")
+            return None
+        require_version(version, FORMAT_VERSION, path)
+        return value
+
+    def drive(self, name: str, loop: Loop, bar: Bar, until: int | None = None) -> None:
+        """Run `loop` to its end, from its last checkpoint that is not past the step `until`."""
+        start = loop.steps_done
+        self._restore(name, loop, until)
+        saved = [path for _, path in self._series(name)]
+        bar.skip(loop.steps_done - start)
+        with interrupts.deferred(), self._board(name, loop.steps_done) as record, _diagnosed(loop):
+            while not loop.finished:
+                logged = len(loop.metrics)
+                loop.step()
+                for entry in loop.metrics[logged:]:
+                    bar.status = loop.describe(entry)
+                    record(entry)
+                bar.advance()
+                signal = self.team.max(interrupts.requested())
+                if signal or loop.finished or (self.every and loop.steps_done % self.every == 0):
+                    self._save(name, loop, saved)
+                if signal:
+                    raise interrupts.Interrupted(signal)
+        if signal := self.team.max(interrupts.requested()):  # It came during the last save.
+            raise interrupts.Interrupted(signal)
+
+    def discard(self, name: str) -> None:
+        """Delete the checkpoints of a loop whose result is remembered."""
+        for _, path in self._series(name):
+            self.remove(path)
+
+    def warn(self, text: str) -> None:
+        if text not in self.warnings:
+            self.warnings.append(text)
+            show_warning(text)
+
+    def _series(self, name: str) -> list[tuple[int, Path]]:
+        """A loop's checkpoints with their steps, the newest first."""
+        pattern = re.compile(re.escape(f"{self.subfolder}/{name}.") + r"(\d+)\.safetensors")
+        matches = filter(None, map(pattern.fullmatch, ownership.owned_files(self.folder)))
+        return sorted(((int(match[1]), self.folder / match[0]) for match in matches), reverse=True)
+
+    def _restore(self, name: str, loop: Loop, until: int | None) -> None:
+        state: State | None = None
+
+        def choose() -> str | None:
+            nonlocal state
+            damaged = []
+            for step, path in self._series(name):
+                if until is not None and step > until:
+                    self.remove(path)
+                    continue
+                try:
+                    state = read_checkpoint(path)
+                    break
+                except DamagedError as error:
+                    damaged.append((path, error))
+            if state is None and len(damaged) >= _KEPT:
+                raise InputError(
+                    f"{' '.join(str(error) for _, error in damaged)} No checkpoint is left to go "
+                    "on from. Restore one from a backup, or delete both to start that part again."
+                )
+            for bad, cause in damaged:
+                self.warn(f"{cause} Going on from step {0 if state is None else step}.")
+                self.remove(bad)  # Or it would count as one of the two that are kept.
+            return None if state is None else path.name
+
+        if chosen := self.team.lead(choose):
+            loop.restore(state or read_checkpoint(self.path(chosen)))
+
+    def _save(self, name: str, loop: Loop, saved: list[Path]) -> None:
+        """`saved` are the loop's checkpoints, the newest first. It is kept up to date."""
+        state = loop.state()
+
+        def write() -> None:
+            path = self.claim(self.checkpoint(name, loop.steps_done).name)
+            with _diagnosed(loop):
+                write_checkpoint(path, state)
+            saved.insert(0, path)
+            while len(saved) > _KEPT:
+                self.remove(saved.pop())
+            if self.live_metrics:
+                write_lines(self.folder / "metrics.jsonl", loop.metrics)
+
+        self.team.lead(write)
+
+    @contextmanager
+    def _board(self, name: str, step: int) -> Iterator[Callable[[Entry], None]]:
+        if not (self.tensorboard and self.team.leads):
+            yield lambda entry: None
+            return
+        board = require("torch.utils.tensorboard", "tensorboard", "The setting tensorboard")
+        # `purge_step` hides what an earlier sitting logged after its last checkpoint.
+        with board.SummaryWriter(self.folder / "tensorboard" / name, purge_step=step + 1) as writer:
+
+            def record(entry: Entry) -> None:
+                for key, value in entry.items():
+                    if isinstance(value, float):
+                        held_out = key == "loss" and entry.get("phase") == "architecture"
+                        writer.add_scalar(
+                            "held-out loss" if held_out else key, value, entry["step"]
+                        )
+
+            yield record
+
+
+@contextmanager
+def _diagnosed(loop: Loop) -> Iterator[None]:
+    try:
+        yield
+    except NotFiniteError as error:
+        raise loop.diverged(str(error)) from None

@@ -1,0 +1,211 @@
+"""The one training step, for fixed models and supernets alike.
+
+Autocast, DDP, compilation and activation checkpointing are all applied here, outside the network.
+"""
+
+import math
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
+from weakref import WeakMethod
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from ...search_spaces import InputError
+from ...supernet import Supernet
+from ...supernet.network import Network, Route, run_route
+from ..runtime.world import ALONE, Team
+from .checkpoints import NotFiniteError, State
+from .compile import route_runner
+from .dataloader import Batches
+from .feed import Feed, Piece
+from .optim import build_optimizer, learning_rate, optimizer_state, restore_optimizer
+
+
+class DivergedError(InputError):
+    pass
+
+
+class Trainer:
+    """Trains a network's weights. A supernet's logits are left to the search's own optimizer."""
+
+    def __init__(
+        self, network: Network, batches: Batches, team: Team = ALONE, all_blocks: bool = True
+    ) -> None:
+        """`all_blocks` says whether every step's route runs every block."""
+        self.network, self.recipe, self.team = network, batches.recipe, team
+        self.feeds = [Feed(replace(batches, recipe=phase), team) for phase in self.recipe.phases]
+        self.weights = (
+            network.weights() if isinstance(network, Supernet) else list(network.parameters())
+        )
+        self.optimizer = build_optimizer(self.weights, self.recipe)
+        self.scaler = torch.amp.GradScaler(
+            network.device.type, enabled=self.recipe.precision == "float16"
+        )
+        self.run_route = route_runner(network, self.recipe)
+        self.objective: nn.Module = _Objective(self)
+        if team.size > 1:
+            blocks = network.each_block()
+            # Without attention, the position weights get no gradient, nor does a kept pooler.
+            certain = all(b.static for b in blocks) and any(b.attends for b in blocks)
+            certain &= all_blocks and not network.config.pooler
+            self.objective = DistributedDataParallel(
+                self.objective, find_unused_parameters=not certain
+            )
+        self.steps_done = 0
+
+    @property
+    def feed(self) -> Feed:
+        """That of the last step's phase."""
+        return self.feeds[0 if self.steps_done <= self.feeds[0].batches.recipe.steps else -1]
+
+    @property
+    def learning_rate(self) -> float:
+        """That of the last step."""
+        before = 0 if self.feed is self.feeds[0] else self.feeds[0].batches.recipe.steps
+        return learning_rate(self.feed.batches.recipe, self.steps_done - before - 1)
+
+    def step(self, route: Route | None = None) -> Tensor:
+        """One update. Returns this rank's share of the batch's mean loss, and waits for nothing."""
+        if not self.network.training:
+            self.network.train()
+        self.steps_done += 1
+        for group in self.optimizer.param_groups:
+            group["lr"] = self.learning_rate
+        pieces, losses = self.feed.next(), []
+        for piece in pieces:
+            with self._exchanging(piece is pieces[-1]), self.matmul_precision():
+                self.seed_dropout(self.feed, piece)
+                losses.append(self.objective(piece, route))
+                # DDP takes the mean over the ranks, and the shares are meant to be summed.
+                self.scaler.scale(losses[-1] * self.team.size).backward()
+        if self.recipe.clip:
+            self.scaler.unscale_(self.optimizer)
+            nn.utils.clip_grad_norm_(self.weights, self.recipe.clip)
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        self.optimizer.zero_grad()
+        self.network.constrain()
+        return torch.stack(losses).detach().sum()
+
+    def loss(self, piece: Piece, route: Route | None, penalised: bool = False) -> Tensor:
+        """The piece's share of its batch's mean loss, in the recipe's precision.
+
+        The blocks' penalties go into the gradient if it is `penalised`, and never into the value.
+        """
+        network, precision = self.network, self.recipe.precision
+        casting: AbstractContextManager = nullcontext()
+        if precision != "float32":
+            casting = torch.autocast(network.device.type, getattr(torch, precision))
+        with network.routed_by(self.run_route if torch.is_grad_enabled() else run_route), casting:
+            loss = piece.loss(network, route)
+        if (penalty := network.take_penalty()) is None or not penalised:
+            return loss
+        return loss + (penalty - penalty.detach()) * piece.batch.share
+
+    @contextmanager
+    def matmul_precision(self) -> Iterator[None]:
+        """For forward and backward passes. The switch is global, and scores must not get TF32."""
+        if not self.recipe.tf32:
+            yield
+            return
+        matmul = torch.backends.cuda.matmul
+        before, matmul.allow_tf32 = matmul.allow_tf32, True
+        try:
+            yield
+        finally:
+            matmul.allow_tf32 = before
+
+    def seed_dropout(self, feed: Feed, piece: Piece) -> None:
+        """By the place in the data, so that neither resuming nor the ranks need its state."""
+        place = feed.batches.seed, feed.taken, piece.first_row, feed is self.feed
+        seed, device = hash(place) % 2**63, self.network.device
+        torch.default_generator.manual_seed(seed)
+        if device.type in ("cuda", "mps"):
+            getattr(torch, device.type).manual_seed(seed)
+
+    def state(self) -> State:
+        named = [*self.network.named_parameters(), *self.network.named_buffers()]
+        return {
+            "step": self.steps_done,
+            "network": dict(named),
+            "optimizer": optimizer_state(self.optimizer, self.network),
+            "scaler": self.scaler.state_dict(),
+            "feed": self.feed.state(),
+        }
+
+    def restore(self, state: State) -> None:
+        self.steps_done = state["step"]
+        with torch.no_grad():
+            for name, tensor in (*self.network.named_parameters(), *self.network.named_buffers()):
+                tensor.copy_(state["network"][name])
+        restore_optimizer(self.optimizer, self.network, state["optimizer"])
+        self.scaler.load_state_dict(state["scaler"])
+        self.feed.restore(state["feed"], self.network.device)
+
+    def diverged(self, what: str, step: int) -> DivergedError:
+        recipe = self.recipe
+        mend = f"Most likely train.lr ({recipe.lr:g}) is too high."
+        if recipe.precision == "float16":
+            mend = (
+                "Most likely float16 overflowed: set train.precision=bfloat16, or lower train.lr."
+            )
+        elif not recipe.clip:
+            mend += " Lower it, or limit the gradient with train.clip=1."
+        elif self.steps_done <= max(100, recipe.warmup):
+            mend += " Lower it, or raise train.warmup."
+        elif self.network.config.norm == "post":
+            mend += " Lower it, or set model.admin=true or model.norm=pre, which are more stable."
+        return DivergedError(f"Training diverged by step {step}: {what}. {mend}")
+
+    def _exchanging(self, wanted: bool) -> AbstractContextManager:
+        if isinstance(self.objective, DistributedDataParallel) and not wanted:
+            return self.objective.no_sync()
+        return nullcontext()
+
+
+class _Objective(nn.Module):
+    """What DDP wraps: the weights without a supernet's logits, and the loss as `forward`."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        super().__init__()
+        self.weights = nn.ParameterList(trainer.weights)
+        self.loss = WeakMethod(trainer.loss)  # A cycle would keep a finished training in memory.
+
+    def forward(self, piece: Piece, route: Route | None) -> Tensor:
+        return self.loss()(piece, route, True)  # type: ignore[misc]
+
+
+class LossLog:
+    """Averages losses between log entries, so that the device is waited for only then."""
+
+    def __init__(self, device: torch.device, team: Team) -> None:
+        self.device, self.team = device, team
+        self.losses: list[Tensor] = []  # this rank's shares
+
+    def add(self, loss: Tensor) -> None:
+        self.losses.append(loss)
+
+    @staticmethod
+    def due(step: int, steps: int) -> bool:
+        """About a hundred entries a run, and one every 50 steps at least."""
+        return step == steps or step % min(50, math.ceil(steps / 100)) == 0
+
+    def take(self) -> float:
+        loss = self._whole().mean().item()
+        self.losses.clear()
+        return loss
+
+    def state(self) -> list[float]:
+        return self._whole().tolist() if self.losses else []
+
+    def restore(self, state: list[float]) -> None:
+        self.losses = list(torch.tensor(state, device=self.device) * self.team.leads)
+
+    def _whole(self) -> Tensor:
+        losses = self.team.sum(torch.stack(self.losses))
+        if not math.isfinite(mean := losses.mean().item()):
+            raise NotFiniteError(f"the loss is {mean}")
+        return losses

@@ -1,0 +1,183 @@
+"""Results as people read them."""
+
+import shutil
+import textwrap
+from collections.abc import Collection
+
+from typer import echo
+
+from ...evaluate.runtime.progress import printable
+from ...evaluate.tasks import DOWNSTREAM
+from ..reporting import tables
+from ..reporting.model_card import loading_lines
+from ..reporting.tables import Record, Table
+
+_DIAGRAM_WIDTH = 64
+
+
+def remarks(result: Record, shown: Collection[str]) -> None:
+    """On standard error, so that the answer alone can be piped."""
+    for note in result.get("data", result).get("notes", []):
+        if note not in shown:
+            echo(f"Note: {printable(note)}", err=True)
+    for warning in result.get("warnings", []):
+        if warning not in shown:
+            echo(f"Warning: {warning}", err=True)
+
+
+def search(result: Record) -> None:
+    for table in tables.search_tables(result):
+        _table(table)
+    echo(f"{result.get('kept', result['architecture'])}\n")
+    _paragraphs(*result["verdict"])
+    echo(f"\nReport: {result['out']}/report.html")
+    tuned = result.get("task") in DOWNSTREAM
+    step = "finetune {out}" if tuned else "compare {out} --add full,shallower"
+    echo(f"Next:   parsearch {step.format(**result)}")
+
+
+def compare(result: Record) -> None:
+    _table(tables.comparison_table(result))
+    _paragraphs(*result["verdict"])
+    echo(f"\nReport: {result['out']}/report.html")
+
+
+def prune(result: Record) -> None:
+    echo(f"{result['architecture']}\n")
+    _paragraphs(*result["verdict"])
+    echo(f"\nReport: {result['out']}/report.html\n\n{loading_lines(result, result['out'])}")
+
+
+def profile(result: Record) -> None:
+    for table in tables.profile_tables(result):
+        _table(table)
+    for file in result.get("files", []):
+        echo(f"Plot: {file}")
+
+
+def costs(result: Record) -> None:
+    _table(tables.cost_table(result))
+    echo(f"Written to {result['out']}")
+
+
+def text(result: Record) -> None:
+    echo(result["text"])
+
+
+def files(result: Record) -> None:
+    echo("\n".join(result["files"]))
+
+
+def show(result: Record) -> None:
+    echo(f"{result['architecture']}\n")
+    letters = [block[0] for block in result["blocks"]]
+    for start in range(0, len(letters), _DIAGRAM_WIDTH):
+        part = letters[start : start + _DIAGRAM_WIDTH]
+        for letter, count in result["counts"].items():
+            marks = "".join("#" if other == letter else "." for other in part)
+            echo(f"  {letter}  {marks}" + f"  {count}" * (start == 0))
+        echo()
+    _facts(
+        parameters=f"{result['parameters']:,}, with a vocabulary of {result['vocabulary']:,}",
+        FLOPs=f"{result['flops']:,} a token",
+        cache=f"{result['cache_bytes']:,} bytes",
+        shapes=tables.describe_lengths(result["settings"]),
+    )
+
+
+def predictions(result: Record) -> None:
+    if "files" in result:
+        echo(f"{len(result['predictions']):,} predictions written to {result['files'][0]}")
+        return
+    for row in result["predictions"]:
+        found = row["prediction"]
+        shown = f"{found:.4g}" if isinstance(found, float) else " ".join(found.split())
+        echo(shown + (f"\t{row['probability']:.3f}" if "probability" in row else ""))
+
+
+def _metrics(result: Record) -> None:
+    baseline = result["baseline"]
+    rows = [[k, f"{v:.4f}", f"{baseline['metrics'][k]:.4f}"] for k, v in result["metrics"].items()]
+    title = f"{result['architecture']} on {result['examples']:,} examples ({result['split']})"
+    _table(Table(title, ["metric", "model", baseline["name"]], rows))
+    if "out" in result:
+        _facts(predictions=f"{result['out']}/predictions.jsonl", folder=result["out"])
+
+
+def score(result: Record) -> None:
+    if "metrics" in result:
+        _metrics(result)
+        return
+    masked = {}
+    if "accuracy" in result:
+        masked["accuracy"] = (
+            "{accuracy:.2%}, and {mask_accuracy:.2%} behind the mask itself; "
+            "the commonest token has {commonest_accuracy:.2%}".format(**result)
+        )
+    settings = ", ".join(f"{name} {value}" for name, value in result["settings"].items())
+    _facts(
+        architecture=result["architecture"],
+        loss=f"{result['loss']:.4f} nats, or {result['bits_per_token']:.4f} bits, a token",
+        **{result["precision"]: f"{result['loss_change']:+.5f} nats against float32"}
+        if "loss_change" in result
+        else {},
+        perplexity=f"{result['perplexity']:.2f}",
+        **masked,
+        scored=f"{result['tokens']:,} tokens ({result['split']}); {settings}",
+        seconds=f"{result['seconds']:.1f}",
+        **({"folder": result["out"]} if "out" in result else {}),
+    )
+
+
+def imported(result: Record) -> None:
+    _facts(
+        architecture=result["architecture"],
+        parameters=f"{result['parameters']:,}",
+        tokenizer=result["tokenizer"],
+        folder=result["out"],
+    )
+
+
+def data(result: Record) -> None:
+    if "examples" in result:
+        facts = {split: f"{count:,} examples" for split, count in result["examples"].items()}
+    else:
+        facts = {"tokenizer": "{tokenizer}, with a vocabulary of {vocabulary:,}".format(**result)}
+        facts |= {s: f"{result['tokens'][s]:,} tokens: {t}" for s, t in result["splits"].items()}
+    _facts(source=result["source"], **facts)
+
+
+def blocks(result: Record) -> None:
+    rows = [
+        [b["letter"], b["name"], "yes" if b["causal"] else "no", ", ".join(b["options"])]
+        for b in result["blocks"]
+    ]
+    _table(Table("Blocks", ["letter", "name", "causal", "options"], rows))
+
+
+def checks(result: Record) -> None:
+    columns = ["block", "model", "check", "status"]
+    _table(Table("Checks", columns, [[row[key] for key in columns] for row in result["checks"]]))
+    told = [row for row in result["checks"] if row["detail"]]
+    _paragraphs(*("{block}, {model}, {check}: {detail}".format(**row) for row in told))
+
+
+def _table(table: Table) -> None:
+    """Cells are never wrapped or cut, so that a string can be copied whole."""
+    widths = [max(map(len, column)) for column in zip(table.columns, *table.rows, strict=True)]
+    echo(table.title)
+    for row in table.columns, ["-" * width for width in widths], *table.rows:
+        echo("  ".join(map(str.ljust, row, widths)).rstrip())
+    _paragraphs(*filter(None, [table.note]))
+    echo()
+
+
+def _facts(**facts: str) -> None:
+    for name, value in facts.items():
+        echo(f"{name:<{max(map(len, facts))}}  {value}")
+
+
+def _paragraphs(*texts: str) -> None:
+    width = min(100, shutil.get_terminal_size().columns)
+    for paragraph in texts:
+        echo(textwrap.fill(paragraph, width, break_long_words=False, break_on_hyphens=False))

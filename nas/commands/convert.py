@@ -1,0 +1,163 @@
+"""Commands on a finished run: export and plot."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import yaml
+
+from ...evaluate.runtime.extras import require_installed
+from ...evaluate.runtime.files import write_text
+from ...search_spaces import Architecture
+from ...search_spaces.errors import InputError, suggest
+from ...supernet.convert import x_transformers
+from ..config.loading import load_config
+from ..config.schema import Config
+from ..costs.budgets import budget_limit, price, search_space
+from ..costs.table import CostTable
+from ..runs.outputs import input_files, is_marked, require_output
+from ..runs.run import TRAINED, Result, Run, require_picture_format
+
+_FORMATS = ("string", "json", "yaml", "x-transformers", "onnx")
+_MOST_SAMPLES = 100_000
+
+
+def export(
+    run: str | Path,
+    *,
+    budget: str | float | None = None,
+    format: str = "string",
+    samples: int = 0,
+    seed: int = 0,
+    out: str | Path | None = None,
+) -> Result:
+    """A run's architecture, or a search's most probable one within another `budget`.
+
+    `samples` draws strings from a search's distribution. `text` holds the result in `format`.
+    "onnx" writes a trained model to `out`, by default `model.onnx` in its folder.
+    """
+    if format not in _FORMATS:
+        raise InputError(f"There is no format '{format}'. {suggest(format, _FORMATS)}")
+    if not 0 <= samples <= _MOST_SAMPLES or seed < 0:
+        raise InputError(f"Ask for 0 to {_MOST_SAMPLES:,} samples, with a seed of 0 or more.")
+    if samples and format in ("x-transformers", "onnx"):
+        raise InputError(f"The format {format} holds one architecture, so it takes no --samples.")
+    asks_search = budget is not None or samples
+    found = Run.open(run, "search", *(() if asks_search else TRAINED))
+    config, searched = found.config(), found.result["kind"] == "search"
+    if format == "onnx":
+        if searched:
+            raise InputError(f"ONNX needs a trained model. First run 'parsearch train {run}'.")
+        return _export_onnx(found, config, out)
+    if out is not None:
+        require_output(Path(out), input_files(config))
+    architecture = Architecture(found.result["architecture"])
+    result, warnings = _name(architecture), list[str]()
+    if searched:
+        result, warnings = _solve(found, config, budget, samples, seed)
+    if format == "x-transformers":
+        arguments = x_transformers.decoder_arguments(
+            Architecture(result["architecture"]), config.model
+        )
+        result |= {"arguments": arguments, "activation": config.model.activation}
+        text = x_transformers.as_python(arguments, config.model)
+        warnings += x_transformers.differences(config.model)
+    else:
+        text = {
+            "string": "\n".join(
+                result.get("samples", [result.get("kept", result["architecture"])])
+            ),
+            "json": json.dumps(result, indent=2),
+            "yaml": yaml.safe_dump(result, sort_keys=False).rstrip(),
+        }[format]
+    if out is not None:
+        write_text(Path(out), text + "\n")
+    return result | {"text": text, "warnings": warnings}
+
+
+def _name(architecture: Architecture) -> Result:
+    """Only a search has a cost table."""
+    blocks = [str(spec) for spec in architecture]
+    return {"architecture": str(architecture), "blocks": blocks, "cost": None}
+
+
+def _export_onnx(found: Run, config: Config, out: str | Path | None) -> Result:
+    path = Path(out or found.folder / "model.onnx")
+    if path.suffix.lower() != ".onnx":
+        raise InputError(f"Cannot write ONNX to {path}: its name must end in .onnx.")
+    inputs = input_files(config)
+    require_output(path, inputs, named=out is not None)
+    # Large weights go into a second file, which is ours if the graph beside it is.
+    require_output(path.with_name(f"{path.name}.data"), inputs, named=is_marked(path))
+    for spec in Architecture(found.result["architecture"]):
+        if not spec.kind.exportable(config.model):
+            raise InputError(
+                f"'{spec}' ({spec.kind.name}) of this model cannot be exported to ONNX."
+            )
+    for library in "onnx", "onnxscript", "onnxruntime":
+        require_installed(library, "onnx", "The format onnx")
+    from ..jobs.exporting import export_onnx
+
+    result = export_onnx(found, config, path)
+    named = _name(Architecture(found.result["architecture"]))
+    return named | result | {"text": "\n".join(result["files"]), "warnings": []}
+
+
+def _solve(
+    found: Run, config: Config, budget: str | float | None, samples: int, seed: int
+) -> tuple[Result, list[str]]:
+    settings = searched = config.search
+    if budget is not None:
+        settings = load_config(config, {"search.budget": budget}).search
+    table, logits = CostTable.load(found.folder / "costs.json"), np.array(found.result["logits"])
+    blocks = [candidate["block"] for candidate in found.result["candidates"]]
+    if (len(logits), blocks) != (searched.slots, list(map(str, searched.candidates))):
+        raise InputError(
+            f"{found.folder} searched {len(logits)} slots with the blocks {''.join(blocks)}, but "
+            f"its config.yaml has search.slots={searched.slots} and search.blocks="
+            f"{searched.blocks}. Put those back."
+        )
+    space, warnings = search_space(table, settings), []
+    architecture = Architecture(found.result["architecture"])
+    path = found.result["path"]
+    as_searched = space.limit == budget_limit(table, searched)
+    if not as_searched:
+        path = space.best(logits)[0]
+        architecture = space.architecture(path)
+        warnings.append(
+            f"Not yet verified: the search had another budget, so {architecture} has been neither "
+            "trained nor timed. Check it with 'parsearch compare'."
+        )
+    result = _name(architecture) | {
+        **price(table, architecture, settings),
+        "metric": table.metric,
+        "budget": settings.budget,
+        "as_searched": as_searched,
+    }
+    if settings.within:
+        result["kept"] = space.spell(path)
+    if samples:
+        draw, random = space.sampler(logits), np.random.default_rng(seed)
+        spell = space.spell if settings.within else space.architecture
+        result["samples"] = [str(spell(draw(random))) for _ in range(samples)]
+    return result, warnings
+
+
+def plot(run: str | Path, *, out: str | Path | None = None) -> Result:
+    """Draw the heatmap into `out`, and its evolution and the curves beside it."""
+    found = Run.open(run, "search", "prune")
+    first = found.folder / "heatmap.png" if out is None else Path(out)
+    require_picture_format(first)
+    from ..reporting.drawing import save  # matplotlib takes a second to load.
+    from ..reporting.search_figures import pruning_figures, search_figures
+
+    draw = search_figures if found.result["kind"] == "search" else pruning_figures
+    figures, files = draw(found.result, found.metrics()), {}
+    for name in figures:
+        stem = name if out is None else f"{first.stem}-{name}"
+        files[name] = first if name == "heatmap" else first.with_stem(stem)
+        named = out is not None and name == "heatmap"
+        require_output(files[name], [], named=named, renews=[found.folder / f"{name}.png"])
+    for name, figure in figures.items():
+        save(figure, files[name])
+    return {"files": [str(file) for file in files.values()]}

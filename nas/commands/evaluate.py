@@ -1,0 +1,171 @@
+"""Commands on one model: eval, analyze, generate and import."""
+
+import math
+from itertools import islice, takewhile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ...evaluate.data import load_corpus, load_tokenizer
+from ...evaluate.runtime.ownership import RECORD, claim, owned_files, require_free
+from ...evaluate.tasks import DOWNSTREAM
+from ...search_spaces import InputError
+from ..config.loading import ConfigSource, Overrides, flatten, load_config
+from ..config.schema import Config
+from ..runs.new_run import new_run
+from ..runs.outputs import input_files, require_output
+from ..runs.pretrained import Start
+from ..runs.run import TRAINED, Result, Run, model_config
+from .finetune import scored_examples
+
+_MOST_ANALYZED = 2**20
+_ANALYSIS = "entropy.png", "entropy.csv", "divergence.png", "divergence.csv"
+_MOST_GENERATED = 1_000_000
+_FILE_ENDINGS = ".pt", ".pth", ".bin", ".ckpt", ".safetensors"
+
+
+def evaluate(run: str | Path, overrides: Overrides = None, *, split: str | None = None) -> Result:
+    """Score a trained model on "train", "valid", "test" or "all" of its own or other data.
+
+    The default is "valid", but "all" for other data that does not come in splits. With another
+    `eval.precision` than float32, `loss_change` is what that costs on this text.
+    """
+    opened = Run.open(run, *TRAINED)
+    settings = model_config(opened, overrides)
+    if settings.task in DOWNSTREAM:
+        dataset = scored_examples(opened, settings, overrides, split)
+        from ..jobs import finetune as finetuning
+
+        return finetuning.evaluate(opened, dataset, settings)
+    tokens, described = _scored_text(opened, settings, split)
+    from ..jobs import train as models
+
+    return models.evaluate(opened, tokens, settings) | described
+
+
+def analyze(
+    run: str | Path,
+    overrides: Overrides = None,
+    *,
+    tokens: int = 4096,
+    out: str | Path | None = None,
+) -> Result:
+    """Each head's entropy, and its divergence from the same head of the attention before it.
+
+    They are taken on the first `tokens` of what `evaluate` would score, and written to the folder
+    `out`, by default `analysis` in the run's.
+    """
+    if not 1 <= tokens <= _MOST_ANALYZED:
+        raise InputError(f"Ask for 1 to {_MOST_ANALYZED:,} tokens.")
+    opened = Run.open(run, *TRAINED)
+    settings = model_config(opened, overrides)
+    folder, usual = Path(out or Path(run, "analysis")), Path(run, "analysis")
+    inputs = input_files(settings)
+    for name in _ANALYSIS:
+        require_output(folder / name, inputs, named=False, renews=[usual / name])
+    items: Any
+    if settings.task in DOWNSTREAM:
+        [items] = scored_examples(opened, settings, overrides, None).splits.values()
+    else:
+        items = _scored_text(opened, settings, None)[0]
+    from ..jobs import analyzing
+
+    def destination(name: str) -> Path:
+        if folder.resolve() != opened.folder.resolve() / "analysis" or (folder / name).exists():
+            return folder / name
+        # They describe this model, so they go when it is replaced.
+        require_free(opened.folder, [RECORD], owned_files(opened.folder))
+        return claim(opened.folder, f"analysis/{name}")
+
+    return analyzing.analyze(opened, items, settings, tokens, destination)
+
+
+def _scored_text(run: Run, config: Config, split: str | None) -> tuple[np.ndarray, Result]:
+    """The tokens, and what a result says of them."""
+    if config.data.source is None:
+        raise InputError(f"{run.folder} was imported without data. Name a text with --data.")
+    corpus, own = load_corpus(config.data, load_tokenizer(run.folder)), run.result.get("data")
+    is_own = own is not None and own["source"] == corpus.source
+    split = split or ("valid" if is_own or corpus.comes_in_splits else "all")
+    tokens = corpus.whole() if split == "all" else corpus.tokens(split)
+    warnings = []
+    stored = own["fingerprints"].get(split) if own and is_own else None
+    if stored and stored != corpus.fingerprint(split):
+        warnings.append(f"The {split} text is no longer the one that {run.folder} was made with.")
+    data = {"source": corpus.source, "notes": corpus.notes}
+    return tokens, {"split": split, "data": data, "warnings": warnings}
+
+
+def generate(
+    run: str | Path,
+    prompt: str,
+    overrides: Overrides = None,
+    *,
+    tokens: int = 200,
+    temperature: float = 1.0,
+    top_k: int | None = None,
+    top_p: float = 1.0,
+    stop: bool = True,
+) -> Result:
+    """Continue `prompt`. A temperature of 0 always takes the likeliest token.
+
+    With `stop`, a model that was trained with `data.end_of_document` ends at that token.
+    """
+    if not 1 <= tokens <= _MOST_GENERATED or (top_k is not None and top_k < 1):
+        raise InputError(f"Ask for 1 to {_MOST_GENERATED:,} tokens, and a top-k of 1 or more.")
+    if not 0 <= temperature < math.inf or not 0 < top_p <= 1:
+        raise InputError("The temperature must be 0 or more, and top-p above 0 and at most 1.")
+    opened = Run.open(run, *TRAINED)
+    settings, tokenizer = model_config(opened, overrides), load_tokenizer(opened.folder)
+    if settings.model.encoder:
+        raise InputError(f"{run} is an encoder, which cannot continue a text. Try 'finetune'.")
+    given = tokenizer.encode(prompt)
+    if not len(given):
+        raise InputError("The prompt has no tokens. Give a character or word to start from.")
+    from ..jobs import train as models
+
+    endless = models.generate(opened, given, settings, temperature, top_k, top_p)
+    end = tokenizer.end_of_document if stop else None
+    sampled = list(takewhile(lambda token: token != end, islice(endless, tokens)))
+    unknown = int((given == tokenizer.unknown).sum())
+    return {
+        "text": tokenizer.decode([*given, *sampled]),
+        "stopped": len(sampled) < tokens,
+        "warnings": [f"The model does not know {unknown} of the prompt's tokens."] * (unknown > 0),
+    }
+
+
+def import_checkpoint(
+    checkpoint: str | Path,
+    config: ConfigSource = None,
+    overrides: Overrides = None,
+    *,
+    vocabulary: str | Path | None = None,
+    out: str | Path | None = None,
+    overwrite: bool = False,
+) -> Result:
+    """Turn a Transformer-XL state dict, or a Hugging Face BERT by name or folder, into a run.
+
+    A Transformer-XL's words come from `vocabulary` (one a line), the checkpoint, or the training
+    text in `data.source`. Without any, texts are token ids.
+    """
+    given = flatten(overrides or {})
+    path = Path(checkpoint).expanduser()
+    if path.is_dir() or not (path.exists() or path.suffix in _FILE_ENDINGS):
+        if vocabulary is not None:
+            raise InputError("A BERT brings its tokenizer: leave --vocabulary out.")
+        if out is not None and Path(out).resolve() == path.resolve():
+            raise InputError(f"{out} is the model's own folder. Choose another --out.")
+        start = Start.of_bert(str(path) if path.is_dir() else str(checkpoint))
+        with new_run("import", out, overwrite) as run:
+            from ..jobs import convert as importing
+
+            return importing.import_bert(run, start, config, given)
+    asked = load_config(config, {"model.positions": "relative", "model.d_head": 2} | given)
+    if not Path(checkpoint).is_file():
+        raise InputError(f"There is no checkpoint file {checkpoint}.")
+    with new_run("import", out, overwrite, inputs=[checkpoint, vocabulary]) as run:
+        from ..jobs import convert as importing
+
+        return importing.import_checkpoint(run, Path(checkpoint), asked, config, given, vocabulary)

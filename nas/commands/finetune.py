@@ -1,0 +1,116 @@
+"""Commands on encoders: finetune and predict."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ...evaluate.runtime.world import join_team
+from ...evaluate.tasks.classify.data import Example
+from ...evaluate.tasks.examples import Dataset, Reader
+from ...evaluate.tasks.span.data import Question
+from ...search_spaces import InputError
+from ..config.loading import ConfigSource, Overrides, flatten, load_config
+from ..config.schema import Config
+from ..reporting.predictions import require_format
+from ..runs.finetune_config import Tuning
+from ..runs.manifest import config_to_resume
+from ..runs.new_run import new_run
+from ..runs.outputs import input_files, require_output
+from ..runs.run import TRAINED, Result, Run, model_config, run_config
+
+
+def finetune(
+    run: str | Path,
+    config: ConfigSource = None,
+    overrides: Overrides = None,
+    *,
+    out: str | Path | None = None,
+    overwrite: bool = False,
+    resume: bool = False,
+) -> Result:
+    """Fine-tune an encoder's run, or a Hugging Face BERT, on `data.source` for `task`.
+
+    After a search on a downstream task, it fine-tunes the blocks that the search has kept.
+    """
+    config, origin = config_to_resume(config, out, resume), {"pretrained": str(run)}
+    if Path(run, "result.json").is_file():
+        found = Run.open(run, "search", *TRAINED).result
+        if found["kind"] == "search":
+            searched = run_config(run)
+            if searched.pretrained is None:
+                raise InputError(
+                    f"{run} has no weights to tune. First run 'parsearch train {run}'."
+                )
+            config = config or searched
+            origin = {"pretrained": searched.pretrained, "finetune.keep": _kept(found, run)}
+    tuning = Tuning.open(config, origin | flatten(overrides or {}))
+    settings, start = tuning.config, tuning.start
+    if out is not None and Path(out).resolve() in (Path(start.name), Path(run).resolve()):
+        raise InputError(f"{out} is the folder that it starts from. Choose another --out.")
+    kept = start.kept(settings.finetune.keep)
+    settings.require_fit(kept.values())
+    dataset = Reader(settings.task, settings.data, settings.finetune).dataset()
+    with new_run("finetune", out, overwrite, resume, join_team()) as new:
+        from ..jobs import finetune as finetuning
+
+        return finetuning.finetune(new, tuning, dataset, kept)
+
+
+def predict(
+    run: str | Path,
+    texts: Sequence[str | Sequence[str]] = (),
+    overrides: Overrides = None,
+    *,
+    out: str | Path | None = None,
+) -> Result:
+    """A fine-tuned model's predictions for `texts`, or else for the table in `data.source`.
+
+    Each of `texts` is a string, a pair of them, or a question and its context. `out` is a
+    .jsonl, .json or .csv file.
+    """
+    opened, given = Run.open(run, "finetune"), flatten(overrides or {})
+    settings = model_config(opened, given)
+    if bool(texts) == ("data.source" in given):
+        raise InputError("Give either texts (--text, or --question and --context) or --data.")
+    if out is not None:
+        require_format(Path(out))
+        require_output(Path(out), input_files(settings) + input_files(opened.config()))
+    notes: list[str] = []
+    if texts:
+        rows = [texts] if isinstance(texts, str) else texts
+        examples = [_example(settings.task, k, row) for k, row in enumerate(rows, 1)]
+    else:
+        reader = Reader(settings.task, settings.data, settings.finetune)
+        found = reader.split("test" if "test" in reader.source.files else "all", labelled=False)
+        [examples], notes = found.splits.values(), found.notes
+    from ..jobs import finetune as finetuning
+
+    return finetuning.predict(opened, examples, settings, out) | {"data": {"notes": notes}}
+
+
+def scored_examples(run: Run, config: Config, given: Overrides, split: str | None) -> Dataset:
+    """One split of a fine-tuned model's own or other data."""
+    keys = flatten(given or {})
+    if other := "data.source" in keys:
+        own = dict.fromkeys(["finetune.valid", "finetune.max_scored"])
+        config = load_config(config, own | keys)
+    reader = Reader(config.task, config.data, config.finetune)
+    other &= reader.source.name != run.result["data"]["source"]
+    return reader.split(
+        split or ("all" if other and "valid" not in reader.source.files else "valid")
+    )
+
+
+def _kept(result: Result, run: str | Path) -> str:
+    if not isinstance(result.get("kept"), str):
+        raise InputError(f"{Path(run, 'result.json')} is damaged: it has no 'kept'.")
+    return result["kept"]
+
+
+def _example(task: str, number: int, row: str | Sequence[str]) -> Any:
+    parts = (row,) if isinstance(row, str) else tuple(row)
+    if task == "classify":
+        return Example(str(number), tuple(part.strip() for part in parts))
+    if len(parts) != 2 or not all(part.strip() for part in parts):
+        raise InputError("This model answers questions: give --question and --context.")
+    return Question(str(number), *parts[:2])

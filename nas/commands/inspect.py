@@ -1,0 +1,180 @@
+"""Commands that train nothing: blocks, check, show, profile, costs and data."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from ...evaluate.data import load_corpus
+from ...evaluate.tasks import DOWNSTREAM
+from ...evaluate.tasks.examples import Reader
+from ...search_spaces import InputError
+from ...search_spaces.parser import parse_blocks
+from ...search_spaces.plugins import all_kinds
+from ..config.loading import ConfigSource, Overrides, load_config
+from ..config.schema import Config
+from ..runs.designs import Given, resolve
+from ..runs.outputs import input_files, require_output
+from ..runs.run import Result, require_picture_format
+from .search import vocabulary_of
+
+_MOST_POINTS = 64
+
+
+def blocks(config: ConfigSource = None, overrides: Overrides = None) -> Result:
+    """The blocks, those of the config's `plugins` included, with their options' defaults."""
+    load_config(config, overrides)
+    return {
+        "blocks": [
+            {
+                "letter": letter,
+                "name": block.name,
+                "causal": block.causal,
+                "options": block.Options().model_dump(mode="json"),
+            }
+            for letter, block in all_kinds().items()
+        ]
+    }
+
+
+def check(
+    blocks: str,
+    config: ConfigSource = None,
+    overrides: Overrides = None,
+    *,
+    naive: Callable[[Any, Any], Any] | None = None,
+) -> Result:
+    """Put each block of the string `blocks` through the checks that the built-in ones pass.
+
+    `naive(block, x)` is a plain formula for the output of one row (n, d). By default it is the
+    block's own method of that name.
+    """
+    settings = load_config(config, overrides)
+    specs = dict.fromkeys(parse_blocks(blocks))
+    from ...evaluate.measure.block_checks import check_block
+
+    conventions = settings.model.model_dump(include={"norm", "activation"})
+    checks = [
+        {"block": str(spec)} | outcome._asdict()
+        for spec in specs
+        for outcome in check_block(spec, naive, **conventions)
+    ]
+    return {"passed": all(each["status"] != "failed" for each in checks), "checks": checks}
+
+
+def show(
+    architecture: Given,
+    config: ConfigSource = None,
+    overrides: Overrides = None,
+) -> Result:
+    """The canonical string and the size. No weights are allocated."""
+    given = resolve(architecture, config, overrides)
+    [found], settings = given.architectures, given.config
+    vocabulary = _vocabulary(settings, overrides)
+    from ...evaluate.measure.sizes import measure_size
+
+    lengths = settings.profile_lengths
+    size = measure_size(found, settings.model, vocabulary, lengths, settings.eval.precision)
+    return {
+        "architecture": str(found),
+        "blocks": [str(spec) for spec in found],
+        "counts": dict(Counter(spec.letter for spec in found)),
+        "parameters": size.parameters,
+        "flops": size.flops,
+        "cache_bytes": size.cache_bytes,
+        "vocabulary": vocabulary,
+        "settings": lengths.model_dump(),
+    }
+
+
+def profile(
+    architectures: Sequence[Given] | Given,
+    config: ConfigSource = None,
+    overrides: Overrides = None,
+    *,
+    cache: bool = True,
+    batch_sizes: Sequence[int] = (),
+    contexts: Sequence[int] = (),
+    out: str | Path | None = None,
+) -> Result:
+    """Time a whole segment and one decoded token of each architecture, in turn.
+
+    Without `cache`, the memory is projected again for every segment, as Transformer-XL does.
+    `batch_sizes` and `contexts` (lengths of the memory, or of an encoder's rows) add a sweep,
+    which `out` draws.
+    """
+    given = resolve(architectures, config, overrides, own_models=config is None)
+    settings = given.config
+    lengths, plot = settings.profile_lengths, None if out is None else Path(out)
+    if not cache and settings.eval.precision == "int8":
+        raise InputError("--no-cache is the published way, which has no int8. Leave one out.")
+    if settings.model.encoder and not cache:
+        raise InputError("An encoder has no cache: leave --no-cache out.")
+    if plot:
+        require_picture_format(plot)
+        require_output(plot, input_files(settings, config))
+    usual = lengths.memory or lengths.segment
+    if plot and not (batch_sizes or contexts):
+        batch_sizes, contexts = [1, 4, 16], [max(1, usual // 4), usual, 4 * usual]
+    for architecture, model in given.designs:
+        bounded = model.positions == "learned" or any(spec.kind.bounded for spec in architecture)
+        if bounded and max(contexts, default=0) > model.max_length:
+            raise InputError(f"model.max_length is {model.max_length}: give --contexts up to that.")
+    if batch_sizes or contexts:
+        batch_sizes = sorted(set(batch_sizes)) or [lengths.batch_size]
+        contexts = sorted(set(contexts)) or [usual]
+        if min(batch_sizes[0], contexts[0]) < 1 or len(batch_sizes) * len(contexts) > _MOST_POINTS:
+            raise InputError(
+                f"Batch sizes and contexts must be 1 or more, and {_MOST_POINTS} pairs at most."
+            )
+    if _needs_data(settings, overrides) or not all(d.model.vocabulary for d in given.designs):
+        given = given.on_vocabulary(_vocabulary(settings, overrides))
+    from ..jobs import inspect as profiling
+
+    return profiling.profile(given, cache, batch_sizes, contexts, plot)
+
+
+def measure_costs(
+    out: str | Path,
+    config: ConfigSource = None,
+    overrides: Overrides = None,
+    *,
+    overwrite: bool = False,
+) -> Result:
+    """Write the cost table of this machine, for a search on this or another one."""
+    settings = load_config(config, overrides)
+    require_output(Path(out), input_files(settings, config))
+    if Path(out).exists() and not overwrite:
+        raise InputError(f"{out} exists already. Choose another --out, or add --overwrite.")
+    vocabulary = _vocabulary(settings, overrides)
+    from ...evaluate.runtime.device import hardware, pick_device
+    from ..costs.pricing import make_table, table_warnings
+
+    device = pick_device(settings.device)
+    table = make_table(settings, vocabulary, device)
+    table.save(Path(out))
+    warnings = table_warnings(table, hardware(device, settings.eval.precision))
+    return table.model_dump(mode="json") | {"out": str(out), "warnings": warnings}
+
+
+def prepare_data(
+    source: str | Path, config: ConfigSource = None, overrides: Overrides = None
+) -> Result:
+    """Tokenize a corpus into the cache, or read a downstream task's examples, and say how."""
+    settings = load_config(config, {**(overrides or {}), "data.source": str(source)})
+    if settings.task in DOWNSTREAM:
+        return Reader(settings.task, settings.data, settings.finetune).dataset().describe()
+    return load_corpus(settings.data).describe()
+
+
+def _vocabulary(config: Config, overrides: Overrides) -> int:
+    """The size that the config states, unless other data is asked for."""
+    if config.model.vocabulary and not _needs_data(config, overrides):
+        return config.model.vocabulary
+    return vocabulary_of(config, load_corpus(config.data))
+
+
+def _needs_data(config: Config, overrides: Overrides) -> bool:
+    keys = overrides or {}
+    other_data = "model.vocabulary" not in keys and any(key.startswith("data") for key in keys)
+    return other_data or not config.model.vocabulary

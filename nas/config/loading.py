@@ -1,0 +1,149 @@
+"""Builds a config from defaults, then a preset, a YAML file or a run, then single overrides."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import BaseModel, ValidationError
+
+from ...evaluate.config import TrainConfig
+from ...evaluate.runtime.files import require_version, write_text
+from ...evaluate.runtime.ownership import complete_replacement
+from ...search_spaces.errors import InputError, suggest
+from ...search_spaces.plugins import StoredName, looks_like_a_run
+from .schema import Config, module_names
+from .yaml_limits import read_yaml
+
+FORMAT_VERSION = 1
+PRESETS = Path(__file__).parents[2] / "experiments" / "configs"
+_MOST_BYTES = 2**20
+
+ConfigSource = Config | str | Path | None
+Overrides = Mapping[str, Any] | None
+
+
+def load_config(source: ConfigSource = None, overrides: Overrides = None) -> Config:
+    """`source` is a preset's name, a YAML file, a run folder or a config.
+
+    `overrides` has dotted keys, as in `{"model.d_model": 128}`.
+    """
+    values, given = read_settings(source), flatten(overrides or {})
+    if "task" in given:  # These two follow it.
+        values = {k: v for k, v in values.items() if k not in ("model.encoder", "model.head")}
+    try:
+        return Config.model_validate(_nest(values | given))
+    except ValidationError as error:
+        raise InputError("\n".join(dict.fromkeys(map(_explain, error.errors())))) from None
+
+
+def read_settings(source: ConfigSource) -> dict[str, Any]:
+    """What `source` states, by dotted key, unchecked."""
+    if isinstance(source, Config):
+        return flatten(source.model_dump()) | {"plugins": source.plugins}
+    return _read(source or "tiny")
+
+
+def as_stored(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    """Settings from the run in `folder`, whose `plugins` are then not imported unasked."""
+    names = module_names(values.get("plugins"))
+    if isinstance(names, list | tuple) and all(isinstance(name, str) for name in names):
+        return {**values, "plugins": [StoredName.of(name, folder) for name in names]}
+    raise InputError(f"The plugins of the run in {folder} are not a list of names.")
+
+
+def save_config(config: Config, path: Path) -> None:
+    values = {"format_version": FORMAT_VERSION} | config.model_dump(mode="json")
+    write_text(path, yaml.safe_dump(values, sort_keys=False, allow_unicode=True))
+
+
+def _read(source: str | Path) -> dict[str, Any]:
+    """The settings of a preset or a file, by dotted key, with those of the preset it names."""
+    presets = {path.stem: path for path in sorted(PRESETS.glob("*.yaml"))}
+    path = presets.get(str(source), Path(source))
+    if is_folder := path.is_dir():
+        complete_replacement(path)
+        path /= "config.yaml"
+    if not path.is_file():
+        raise InputError(
+            f"'{path}' is neither a preset nor a file. {suggest(str(source), presets)}"
+        )
+    values = _parse(path)
+    if is_folder or (path.name == "config.yaml" and looks_like_a_run(path.parent)):
+        values = as_stored(values, path.parent)
+    require_version(values.pop("format_version", FORMAT_VERSION), FORMAT_VERSION, path)
+    if "preset" not in values:
+        return flatten(values)
+    if (parent := str(values.pop("preset"))) not in presets:
+        raise InputError(f"{path} names the unknown preset '{parent}'. {suggest(parent, presets)}")
+    return _read(parent) | flatten(values)
+
+
+def _parse(path: Path) -> dict[str, Any]:
+    if path.stat().st_size > _MOST_BYTES:
+        raise InputError(f"{path} is too large for a config: the limit is 1 MB.")
+    try:
+        with path.open("rb") as file:
+            values = read_yaml(file)
+    except ValueError as error:
+        raise InputError(f"{path} is not valid YAML: {error}") from None
+    if not isinstance(values, dict | None):
+        raise InputError(f"{path} must hold settings by name, as in 'train: {{steps: 500}}'.")
+    return values or {}
+
+
+def _keys(schema: type[BaseModel], prefix: str = "") -> Iterator[str]:
+    for name, field in schema.model_fields.items():
+        if isinstance(field.default, BaseModel):
+            yield from _keys(type(field.default), f"{prefix}{name}.")
+        elif f"{prefix}{name}" == "search.recipe":
+            own = TrainConfig.model_fields.keys() - {"steps", "second_phase"}
+            yield from (f"search.recipe.{key}" for key in sorted(own))
+        else:
+            yield prefix + name
+
+
+KEYS = tuple(_keys(Config))
+
+
+def flatten(values: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for name, value in values.items():
+        key = f"{prefix}{name}"
+        inside = [known for known in KEYS if known.startswith(f"{key}.")]
+        if key in KEYS:
+            flat[key] = value
+        elif not inside:
+            raise InputError(f"There is no setting '{key}'. {_nearest(key)}")
+        elif isinstance(value, Mapping | None):
+            flat |= flatten(value or {}, f"{key}.")
+        else:
+            raise InputError(f"'{key}' is a group of settings, such as '{inside[0]}'.")
+    return flat
+
+
+def _nearest(key: str) -> str:
+    section, _, name = key.rpartition(".")
+    groups = dict.fromkeys(known.rpartition(".")[0] for known in KEYS if "." in known)
+    namesakes = [known for known in KEYS if known.endswith(f".{name}")]
+    if namesakes and (not section or section in groups):
+        return f"Did you mean {' or '.join(map(repr, namesakes))}?"
+    return suggest(key, [*KEYS, *groups])
+
+
+def _nest(flat: Mapping[str, Any]) -> dict[str, Any]:
+    nested: dict[str, Any] = {}
+    for key, value in flat.items():
+        *sections, name = key.split(".")
+        place = nested
+        for section in sections:
+            place = place.setdefault(section, {})
+        place[name] = value
+    return nested
+
+
+def _explain(error: Any) -> str:
+    key, message = ".".join(map(str, error["loc"])), error["msg"].removeprefix("Value error, ")
+    if error["type"] != "value_error" and isinstance(error["input"], str | int | float):
+        message += f", not {error['input']!r}"
+    return f"{key}: {message}" if key else message

@@ -1,0 +1,174 @@
+"""The one config: every setting of every command."""
+
+import re
+from collections.abc import Iterable
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, PlainValidator, field_validator, model_validator
+
+from ...evaluate.config import (
+    CheckpointConfig,
+    EvalConfig,
+    FinetuneConfig,
+    HealConfig,
+    Lengths,
+    ProfileConfig,
+    TrainConfig,
+)
+from ...evaluate.data import DataConfig
+from ...evaluate.tasks import DOWNSTREAM
+from ...search_spaces import InputError
+from ...search_spaces.plugins import load_modules
+from ...search_spaces.settings import Settings
+from ...search_spaces.spec import BlockSpec
+from ...supernet import ModelConfig
+from .search import SearchConfig
+
+_HEADS = {"classify": "label", "span": "span"}
+_SHORTEST_ROW = 5  # of an encoder: three marks and two tokens
+
+
+def module_names(given: Any) -> Any:
+    """The setting `plugins` as a list. It may be one text, with commas or spaces."""
+    return given.replace(",", " ").split() if isinstance(given, str) else given or ()
+
+
+def _keep_name(name: Any) -> str:
+    """pydantic's own check would turn a `StoredName` into a plain, trusted one."""
+    if not isinstance(name, str):
+        raise ValueError("give the names of modules")
+    return name
+
+
+class PruneConfig(Settings):
+    """For pretrained models. The budget and its metric are `search.budget` and `search.cost`."""
+
+    method: Literal["gates", "greedy", "cosine", "last"] = "gates"
+    drop_attention: int | None = Field(default=None, ge=1)  # in place of a budget
+    window: int = Field(default=128, ge=4)  # tokens
+    windows: int = Field(default=8, ge=1)  # that judge a choice
+    steps: int | None = Field(default=None, ge=1)  # of the gates
+    scored_windows: int = Field(default=64, ge=1)
+    repeats: int = Field(default=10, ge=3, le=10**6)  # timed rounds
+    heal: HealConfig = HealConfig()
+
+
+class Config(Settings):
+    task: Literal["lm", "mlm", "mpnet", "classify", "span"] = "lm"
+    pretrained: str | None = None  # a run or a Hugging Face BERT, for the last two tasks
+    plugins: tuple[Annotated[str, PlainValidator(_keep_name)], ...] = ()  # modules with blocks
+    seed: int = Field(default=0, ge=0, lt=2**32)
+    device: str = "auto"
+    workers: int | None = Field(default=None, ge=1, le=1024)  # trainings side by side
+    tensorboard: bool = False
+    data: DataConfig = DataConfig()
+    model: ModelConfig = ModelConfig()
+    train: TrainConfig = TrainConfig()
+    eval: EvalConfig = EvalConfig()
+    profile: ProfileConfig = ProfileConfig()
+    search: SearchConfig = SearchConfig()
+    finetune: FinetuneConfig = FinetuneConfig()
+    prune: PruneConfig = PruneConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+
+    @property
+    def supernet_recipe(self) -> TrainConfig:
+        steps = self.search.steps or max(2, self.train.steps)
+        return self.train.phases[0].model_copy(update=self.search.recipe | {"steps": steps})
+
+    @property
+    def eval_lengths(self) -> Lengths:
+        return self.eval.lengths(self.train)
+
+    @property
+    def profile_lengths(self) -> Lengths:
+        return self.eval_lengths.model_copy(update={"batch_size": self.profile.batch_size})
+
+    def require_fit(self, blocks: Iterable[BlockSpec]) -> None:
+        """Refuse a block that cannot work with this model, task or length."""
+        recipes = *self.train.phases, self.supernet_recipe
+        longest = max(self.eval_lengths.keys, *(each.segment + each.memory for each in recipes))
+        for spec in dict.fromkeys(blocks):
+            spec.require_fit(self.model)
+            if self.task == "mpnet" and spec.kind.attends and not spec.kind.any_mask:
+                raise InputError(f"'{spec}' needs its tokens in order, and mpnet permutes them.")
+            if spec.kind.bounded and longest > self.model.max_length:
+                raise InputError(
+                    f"'{spec}' has weights for {self.model.max_length} positions, and the context "
+                    f"has {longest}. Raise model.max_length."
+                )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _load_plugins(cls, values: Any) -> Any:
+        """Before anything else, because other settings may name their blocks."""
+        if not isinstance(values, dict):
+            return values
+        names = module_names(values.get("plugins"))
+        if not isinstance(names, list | tuple):
+            raise ValueError("plugins: give a list of the names of modules")
+        load_modules(name for name in names if isinstance(name, str))
+        return values | {"plugins": names}
+
+    @field_validator("device")
+    @classmethod
+    def _check_device(cls, name: str) -> str:
+        if not re.fullmatch(r"auto|cpu|mps|cuda(:[0-9]{1,2})?", name):
+            raise ValueError(f"'{name}' is not a device. Choose auto, cpu, cuda, cuda:N or mps")
+        return name
+
+    @model_validator(mode="before")
+    @classmethod
+    def _follow_task(cls, values: Any) -> Any:
+        """Every task but `lm` takes an encoder, which is BERT's unless the settings differ."""
+        if not isinstance(values, dict) or values.get("task", "lm") == "lm":
+            return values
+        head = _HEADS.get(str(values["task"]), "tokens")
+        usual = {"encoder": True, "head": head, "positions": "learned", "activation": "gelu"}
+        model = values.get("model", {})
+        return values | {"model": usual | model if isinstance(model, dict) else model}
+
+    @model_validator(mode="after")
+    def _check_task(self) -> "Config":
+        task, model = self.task, self.model
+        if (model.encoder, model.head) != (task != "lm", _HEADS.get(task, "tokens")):
+            raise ValueError("model.encoder and model.head follow the task: set task instead")
+        if self.pretrained and task not in DOWNSTREAM:
+            raise ValueError("pretrained weights are for the tasks classify and span")
+        self.require_fit(self.search.candidates)
+        if task == "lm":
+            return self
+        if self.train.memory or self.supernet_recipe.memory or self.eval_lengths.memory:
+            raise ValueError("an encoder has no memory: set train.memory and eval.memory to 0")
+        if self.search.cost == "cache":
+            raise ValueError("an encoder has no cache: choose another search.cost")
+        if self.search.cache_budget is not None:
+            raise ValueError("an encoder has no cache: leave search.cache_budget out")
+        if task in DOWNSTREAM and (self.train.compile is True or self.train.second_phase.share):
+            raise ValueError(
+                f"the rows of {task} differ in length: it takes no train.compile or second phase"
+            )
+        recipes = *self.train.phases, self.supernet_recipe
+        lengths = [self.eval_lengths.segment, *(recipe.segment for recipe in recipes)]
+        if min(lengths) < _SHORTEST_ROW:
+            raise ValueError(f"an encoder's segments need {_SHORTEST_ROW} tokens at least")
+        if model.positions == "learned" and max(lengths) > model.max_length:
+            raise ValueError(
+                f"rows of {max(lengths)} tokens are longer than model.max_length "
+                f"({model.max_length}), the positions that are learned"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _check_lengths(self) -> "Config":
+        for recipe in *self.train.phases, self.supernet_recipe:
+            if recipe.accumulation > recipe.batch_size:
+                raise ValueError(
+                    f"train.accumulation ({recipe.accumulation}) cuts a batch into pieces, so it "
+                    f"cannot exceed the batch size ({recipe.batch_size})"
+                )
+        if self.eval.same_length and not self.eval_lengths.memory:
+            raise ValueError("eval.same_length needs eval.memory above 0")
+        if self.eval.clamp_len and self.model.positions != "relative":
+            raise ValueError("eval.clamp_len needs model.positions=relative")
+        return self

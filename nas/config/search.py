@@ -1,0 +1,134 @@
+"""The settings under `search`."""
+
+import re
+from typing import Any, Literal
+
+from pydantic import Field, PositiveFloat, field_validator, model_validator
+
+from ...evaluate.config import TrainConfig
+from ...search_spaces import Architecture
+from ...search_spaces.parser import MAX_BLOCKS, parse_blocks
+from ...search_spaces.patterns import alternating
+from ...search_spaces.settings import Settings
+from ...search_spaces.spec import BlockSpec
+from ..costs.table import Budget, Metric
+
+WARM_UP, WEIGHTS, ARCHITECTURE = "warm-up", "weights", "architecture"  # the phases
+_MOST_CANDIDATES = 32
+
+
+class PhaseConfig(Settings):
+    """When and how fast the logits learn. These defaults are the paper's and FBNet's."""
+
+    frozen: float = Field(default=0.25, ge=0, lt=1)  # the share of steps before the logits move
+    cycles: int = Field(default=3, ge=1)  # pairs of weight and architecture phases after that
+    share: float = Field(default=0.2, gt=0, le=1)  # the architecture phase's share of a cycle
+    lr: float = Field(default=0.01, gt=0)
+    weight_decay: float = Field(default=5e-4, ge=0)
+    temperature: tuple[PositiveFloat, PositiveFloat] = (5.0, 0.087)  # first and last
+
+
+class ParConfig(PhaseConfig):
+    # Stop when the argmax has stood for this share of an architecture phase; null: never.
+    stable: float | None = Field(default=0.75, gt=0, le=1)
+    # Multiply the architecture loss by alpha * ln(expected microseconds) ** beta, as FBNet does.
+    latency_loss: bool = False
+    alpha: float = Field(default=0.2, gt=0)
+    beta: float = Field(default=0.6, gt=0)
+
+
+class RaceConfig(PhaseConfig):
+    frozen: float = Field(default=0.7, ge=0, lt=1)
+    cycles: int = Field(default=5, ge=1)
+    share: float = Field(default=0.4, gt=0, le=1)
+    lr: float = Field(default=0.05, gt=0)
+    temperature: tuple[PositiveFloat, PositiveFloat] = (2.0, 1.0)
+    uniform: float = Field(default=0.5, ge=0, le=1)  # the share of weight steps that ignore logits
+    paths: int = Field(
+        default=4, ge=2, le=10_000
+    )  # compared on each batch of an architecture phase
+    shortlist: int = Field(default=40, ge=1, le=10_000)  # paths that the supernet scores again
+    entrants: int = Field(default=8, ge=1)  # the best of those, which race with the rule-made ones
+    first_round: float = Field(default=0.14, ge=0, le=1)  # a share of search.steps; 0: no race
+
+
+class SearchConfig(Settings):
+    method: Literal["race", "par"] = "race"
+    slots: int = Field(default=12, ge=1, le=MAX_BLOCKS)
+    blocks: str = "sfir"  # the candidates for every slot
+    within: str | None = None  # each slot keeps its block of this architecture, or stays empty
+    budget: float | str | None = None
+    cost: Metric = "latency"
+    cache_budget: float | str | None = None  # a second limit, beside that on `cost`
+    steps: int | None = Field(default=None, ge=2)  # of both phases together; default: train.steps
+    held_out: float = Field(default=0.2, gt=0, lt=1)  # the end of the training text, which judges
+    judging_batches: int = Field(default=16, ge=1)  # how much of it scores a candidate
+    norm: Literal["pre", "post"] | None = None  # the supernet's; default: model.norm
+    recipe: dict[str, Any] = Field(default={})  # settings of `train` that differ for the supernet
+    par: ParConfig = ParConfig()
+    race: RaceConfig = RaceConfig()
+
+    @property
+    def candidates(self) -> tuple[BlockSpec, ...]:
+        return tuple(parse_blocks(self.blocks))
+
+    @property
+    def baseline(self) -> Architecture:
+        """The model that fills the slots: `within`, or else the interleaved one."""
+        return Architecture(self.within) if self.within else alternating(self.slots)
+
+    @property
+    def menu(self) -> list[list[bool]] | None:
+        """(slots, candidates): what each slot may hold, unless that is anything."""
+        if not self.within:
+            return None
+        return [
+            [c.kind.skips or c.takes_over(own) for c in self.candidates] for own in self.baseline
+        ]
+
+    @field_validator("blocks", mode="before")
+    @classmethod
+    def _read_blocks(cls, blocks: Any) -> str:
+        """Also takes a list, and commas between the blocks."""
+        text = "".join(map(str, blocks)) if isinstance(blocks, list | tuple) else str(blocks)
+        specs = parse_blocks(re.sub(r",(?![^\[]*\])", " ", text))
+        if not 2 <= len(set(specs)) == len(specs) <= _MOST_CANDIDATES:
+            raise ValueError(f"give 2 to {_MOST_CANDIDATES} blocks, each once, as in 'sfi'")
+        return "".join(map(str, specs))
+
+    @field_validator("budget", "cache_budget")
+    @classmethod
+    def _check_budget(cls, budget: float | str | None) -> float | str | None:
+        if budget is None:
+            return None
+        parsed = Budget.parse(budget)
+        return budget if parsed.metric else float(parsed.amount)
+
+    @field_validator("recipe")
+    @classmethod
+    def _check_recipe(cls, recipe: dict[str, Any]) -> dict[str, Any]:
+        return TrainConfig(**recipe).model_dump(exclude_unset=True)
+
+    @model_validator(mode="after")
+    def _check_latency_loss(self) -> "SearchConfig":
+        if self.par.latency_loss and (self.method, self.cost) != ("par", "latency"):
+            raise ValueError("par.latency_loss needs search.method=par and search.cost=latency")
+        return self
+
+    @model_validator(mode="after")
+    def _check_cache_budget(self) -> "SearchConfig":
+        if self.cache_budget is None:
+            return self
+        if Budget.parse(self.cache_budget).metric not in (None, "cache"):
+            raise ValueError("cache_budget is a fraction of the baseline's cache, or such as 64MB")
+        if self.cost == "cache":
+            raise ValueError("with cost=cache the budget limits the cache: leave cache_budget out")
+        return self
+
+    @model_validator(mode="after")
+    def _check_within(self) -> "SearchConfig":
+        if len(self.baseline) != self.slots:
+            raise ValueError(f"within has {len(self.baseline)} blocks, so slots must be that too")
+        if self.within and not {*self.baseline, BlockSpec("i")} <= {*self.candidates}:
+            raise ValueError(f"blocks must include i and those of {self.baseline}")
+        return self

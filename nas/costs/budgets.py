@@ -1,0 +1,65 @@
+"""From a search's settings to the space that its budgets allow."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from ...search_spaces import Architecture, InputError
+from ..config.search import SearchConfig
+from .space import OverBudgetError, Space
+from .table import Budget, CostTable
+
+
+def budget_limit(table: CostTable, settings: SearchConfig) -> int | None:
+    if not table.ticks(settings.baseline):
+        raise InputError(f"The cost table gives the baseline {settings.baseline} no cost.")
+    if settings.budget is None:
+        return None
+    return table.limit(Budget.parse(settings.budget), settings.baseline)
+
+
+def cache_limit(table: CostTable, settings: SearchConfig) -> int | None:
+    """In bytes."""
+    if settings.cache_budget is None:
+        return None
+    return table.of_cache.limit(Budget.parse(settings.cache_budget), settings.baseline)
+
+
+def price(table: CostTable, architecture: Architecture, settings: SearchConfig) -> dict[str, Any]:
+    """Its `cost`, and its `cache` if the baseline has one, as fractions of the baseline's."""
+    found = {"cost": table.fraction(architecture, settings.baseline)}
+    if table.cache and table.of_cache.ticks(settings.baseline):
+        found["cache"] = table.of_cache.fraction(architecture, settings.baseline)
+    return found
+
+
+def space_within(
+    table: CostTable, settings: SearchConfig, limit: int | None, packed: bool
+) -> Space:
+    menu, floor, most_cache = settings.menu, 0, cache_limit(table, settings)
+    if menu and limit is not None and most_cache is None:
+        # Paths leave less than one block's cost of the budget unused.
+        dearest = max(table.blocks[str(spec)] for spec in settings.baseline)
+        floor = max(table.base, min(limit, table.ticks(settings.baseline)) - dearest) + 1
+    allowed, packed = None if menu is None else np.array(menu), packed and menu is None
+    try:
+        return Space(
+            settings.candidates, settings.slots, table, limit, packed, allowed, floor, most_cache
+        )
+    except OverBudgetError as error:
+        if error.least is None:
+            raise InputError(
+                f"No architecture fits the cache budget {settings.cache_budget} as well. Raise "
+                "it, or add a block that keeps less, such as w, f or i, to search.blocks."
+            ) from None
+        whole = table.ticks(settings.baseline)
+        raise InputError(
+            f"No architecture fits the budget {settings.budget}. The least possible one is "
+            f"{math.ceil(1000 * error.least / whole) / 1000}, or {table.describe(error.least)}; "
+            f"embedding and head alone take {table.base / whole:.3f} of {settings.baseline}."
+        ) from None
+
+
+def search_space(table: CostTable, settings: SearchConfig) -> Space:
+    return space_within(table, settings, budget_limit(table, settings), settings.method == "race")

@@ -1,0 +1,218 @@
+"""The paths within a budget, as a layered graph.
+
+A node is all that the slots still to come need to know of those before: what they cost, and
+the cache that they keep. Sums and maxima over the graph then give exact samples, marginals and best
+paths without listing any. Where the nodes are too many, a `Grid` gives estimates of them.
+
+In a packed space each architecture has one path: identities stand only at the end, and a block
+that reads scores never stands where there are none, since it would equal its plain twin. Such a
+path ends only when no further block fits. Otherwise any block may stand in any slot.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
+
+from ...search_spaces import Architecture, InputError
+from ...search_spaces.spec import BlockSpec
+from .grid import ENDED, NO_SCORES, START, Grid
+from .table import CostTable
+
+Path = tuple[int, ...]  # for each slot, the index of a candidate
+
+_MOST_NODES = 30_000  # in one layer
+
+
+class OverBudgetError(InputError):
+    def __init__(self, least: int | None) -> None:
+        super().__init__("No architecture fits the budget.")
+        self.least = least  # ticks; None if the limit on the cache may be the cause
+
+
+class Space:
+    """A path's probability is proportional to exp(the sum of its logits).
+
+    `menu` (slots, candidates) says what each slot may hold, and `floor` the fewest ticks to spend.
+    `limit` is in the table's ticks, and `cache_limit` in bytes.
+    """
+
+    def __init__(
+        self,
+        candidates: Sequence[BlockSpec],
+        slots: int,
+        table: CostTable,
+        limit: int | None,
+        packed: bool = True,
+        menu: np.ndarray | None = None,
+        floor: int = 0,
+        cache_limit: int | None = None,
+    ) -> None:
+        self.candidates, self.slots, self.packed = tuple(candidates), slots, packed
+        self.table, self.limit, self.cache_limit = table, limit, cache_limit
+        self.menu = np.ones((slots, len(candidates)), bool) if menu is None else menu
+        self.floor = floor
+        self._skips = [k for k, spec in enumerate(candidates) if spec.kind.skips]
+        if limit is not None and limit < (least := self._least_ticks()):
+            raise OverBudgetError(least)
+        kinds = [spec.kind for spec in candidates]
+        self._flags = np.array([[k.skips, k.reads_scores, k.writes_scores] for k in kinds]).T
+        # Whether a block that reads scores must stand behind one that writes them.
+        self.needs_scores = packed and any(k.writes_scores and not k.reads_scores for k in kinds)
+        # What no budget limits counts as free, so that it makes no nodes.
+        ticks, cache = self._priced(table.blocks, limit), self._priced(table.cache, cache_limit)
+        self.prices = np.column_stack([ticks, cache])
+        self.handovers = self._priced(table.handover, limit)
+        self.edges = self._connect()
+        self.grid = None if self.edges else Grid(self)
+        self.grain, self.cache_grain = self.grid.steps if self.grid else (1, 1)
+        self.size = math.exp(min(700, self._log_size()))
+        if not self.size and cache_limit is not None:
+            raise OverBudgetError(None)
+        if not self.size:  # The handovers or the menu rule out what seemed the least possible.
+            raise OverBudgetError(self._least_ticks() + slots)
+
+    @property
+    def uniform(self) -> np.ndarray:
+        return np.zeros((self.slots, len(self.candidates)))
+
+    def architecture(self, path: Iterable[int]) -> Architecture:
+        return Architecture(self.candidates[choice] for choice in path)
+
+    def spell(self, path: Iterable[int]) -> str:
+        """With its identities, which tell the slots."""
+        return "".join(str(self.candidates[choice]) for choice in path)
+
+    def allows(self, architecture: Architecture) -> bool:
+        """Whether the slots and the budget can hold `architecture`, even with room to spare."""
+        return (
+            set(architecture) <= set(self.candidates)
+            and bool(self.path(architecture))
+            and self.table.within(architecture, self.limit, self.cache_limit)
+        )
+
+    def path(self, architecture: Architecture) -> Path:
+        """Each block in the first slot that may hold it. Empty if the slots cannot hold them."""
+        left, path = [self.candidates.index(spec) for spec in architecture][::-1], []
+        for allowed in self.menu:
+            path += [left.pop()] if left and allowed[left[-1]] else self._skips[:1]
+        return tuple(path) if not left and len(path) == self.slots else ()
+
+    def sampler(self, logits: np.ndarray) -> Callable[[np.random.Generator], Path]:
+        """A function that draws one path, slot by slot, with the Gumbel-max trick."""
+        if self.grid:
+            return self.grid.sampler(logits)
+        ahead, logits = self._ahead(logits, np.logaddexp.reduce), logits.copy()
+
+        def draw(random: np.random.Generator) -> Path:
+            node, path = 0, []
+            for slot, noisy in enumerate(logits + random.gumbel(size=logits.shape)):
+                targets = self.edges[slot][node]
+                path.append(int((noisy + ahead[slot + 1][targets]).argmax()))
+                node = targets[path[-1]]
+            return tuple(path)
+
+        return draw
+
+    def draw_distinct(
+        self, count: int, random: np.random.Generator, logits: np.ndarray | None = None
+    ) -> list[Path]:
+        """`count` different paths, or fewer if the distribution hardly gives that many."""
+        draw = self.sampler(self.uniform if logits is None else logits)
+        paths: dict[Path, None] = {}
+        for _ in range(50 * count):
+            if len(paths) < count:
+                paths[draw(random)] = None
+        return list(paths)
+
+    def marginals(self, logits: np.ndarray) -> np.ndarray:
+        """(slots, candidates): the probability of each block in each slot."""
+        if self.grid:
+            return self.grid.marginals(logits)
+        ahead = self._ahead(logits, np.logaddexp.reduce)
+        mass: np.ndarray = np.ones(1)  # the probability of reaching each node of a layer
+        rows = []
+        for slot, edges in enumerate(self.edges):
+            here = np.nan_to_num(ahead[slot][:-1, None], neginf=0.0)
+            flow = mass[:, None] * np.exp(logits[slot] + ahead[slot + 1][edges] - here)
+            rows.append(flow.sum(0))
+            mass = np.bincount(edges[edges >= 0], flow[edges >= 0], len(ahead[slot + 1]) - 1)
+        return np.array(rows)
+
+    def best(self, logits: np.ndarray, count: int = 1) -> list[Path]:
+        """The most probable paths, best first. The beam is exact: it knows each best ending."""
+        if self.grid:
+            return self.grid.best(logits, count)
+        ahead = self._ahead(logits, np.max)
+        nodes, sums, paths = np.zeros(1, int), np.zeros(1), np.zeros((1, 0), int)
+        for slot, edges in enumerate(self.edges):
+            longer = sums[:, None] + logits[slot]
+            promise = (longer + ahead[slot + 1][edges[nodes]]).ravel()
+            order = np.argsort(-promise, kind="stable")[:count]
+            rows, choices = np.divmod(order[np.isfinite(promise[order])], len(self.candidates))
+            nodes, sums = edges[nodes[rows], choices], longer[rows, choices]
+            paths = np.column_stack([paths[rows], choices])
+        return [tuple(path) for path in paths.tolist()]
+
+    def _least_ticks(self) -> int:
+        """The cost of one cheapest block, or of one in every slot if none can be left empty."""
+        blocks = [spec for spec in self.candidates if not spec.kind.skips]
+        plain = [spec for spec in blocks if not spec.kind.reads_scores]
+        if self.packed and any(spec.kind.writes_scores for spec in plain):
+            blocks = plain
+        count = 1 if self._skips else self.slots
+        return min(self.table.ticks(Architecture([spec] * count)) for spec in blocks)
+
+    def _ahead(self, logits: np.ndarray, combine: Callable[..., np.ndarray]) -> list[np.ndarray]:
+        """For each layer's nodes, the combined logit sums of all ways to the end.
+
+        Each array ends with minus infinity, which is what the missing edges' -1 picks.
+        """
+        layers = [np.append(np.zeros(self.edges[-1].max(initial=-1) + 1), -np.inf)]
+        for edges, row in zip(self.edges[::-1], logits[::-1], strict=True):
+            layers.append(np.append(combine(row + layers[-1][edges], axis=1), -np.inf))
+        return layers[::-1]
+
+    def _log_size(self) -> float:
+        if self.grid:
+            return -math.inf if self.grid.is_empty else self.grid.log_size()
+        return self._ahead(self.uniform, np.logaddexp.reduce)[0][0]
+
+    def _priced(self, by_name: dict[str, int], limit: int | None) -> np.ndarray:
+        prices = [0 if limit is None else by_name.get(str(spec), 0) for spec in self.candidates]
+        return np.array(prices)
+
+    def _connect(self) -> list[np.ndarray]:
+        """For each slot, (nodes, candidates): the next layer's node, or -1. Empty if too many."""
+        nodes, layers = START, []
+        for slot in range(self.slots):
+            targets, allowed = self.follow(nodes, may_end=slot > 0)
+            allowed &= self.menu[slot]
+            if self.floor and slot == self.slots - 1:
+                allowed &= targets[..., 0] >= self.floor - self.table.base
+            nodes, index = np.unique(targets[allowed], axis=0, return_inverse=True)
+            if len(nodes) > _MOST_NODES:
+                return []
+            layers.append(np.full(allowed.shape, -1, np.int32))
+            layers[-1][allowed] = index.ravel()
+        return layers
+
+    def follow(self, nodes: np.ndarray, may_end: bool) -> tuple[np.ndarray, np.ndarray]:
+        """Where each candidate leads (nodes, candidates, 3), and whether it may come next.
+
+        A node is the ticks spent, the handover price of the scores, and the cache kept.
+        """
+        skips, reads, writes = self._flags
+        spent, pending, kept = nodes.T[..., None]
+        spent = spent + self.prices[:, 0] + np.where(reads, pending.clip(min=0), 0)
+        kept = kept + self.prices[:, 1]
+        allowed = ~skips & (pending != ENDED) & (kept <= (self.cache_limit or 0))
+        if self.limit is not None:
+            allowed &= spent <= self.limit - self.table.base
+        targets = np.stack([spent, np.where(writes, self.handovers, pending), kept], -1)
+        if not self.packed:
+            return targets, allowed | skips
+        if self.needs_scores:
+            allowed &= ~reads | (pending != NO_SCORES)
+        targets[:, skips] = 0, ENDED, 0
+        return targets, allowed | (skips & may_end & ~allowed.any(1, keepdims=True))

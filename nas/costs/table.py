@@ -1,0 +1,122 @@
+"""Cost tables, which price any architecture, and the budgets that limit it."""
+
+import math
+import re
+from dataclasses import dataclass
+from fractions import Fraction
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, ValidationError, model_validator
+
+from ...evaluate.runtime.files import read_json, write_json
+from ...search_spaces import Architecture, InputError
+from ...search_spaces.settings import Settings
+
+FORMAT_VERSION = 1
+
+Metric = Literal["latency", "flops", "parameters", "cache"]
+
+# For each metric, the suffixes of an absolute budget. A table counts in the one that is 1.
+_UNITS: dict[Metric, dict[str, float]] = {
+    "latency": {"us": 1e-3, "µs": 1e-3, "ms": 1, "s": 1e3},
+    "flops": {"flops": 1, "kflops": 1e3, "mflops": 1e6, "gflops": 1e9},
+    "parameters": {"params": 1, "kparams": 1e3, "mparams": 1e6, "bparams": 1e9},
+    "cache": {"b": 1, "kb": 1e3, "mb": 1e6, "gb": 1e9, "kib": 2**10, "mib": 2**20, "gib": 2**30},
+}
+
+
+@dataclass(frozen=True)
+class Budget:
+    amount: Fraction
+    metric: Metric | None = None  # None: `amount` is a fraction of the baseline's cost
+
+    @classmethod
+    def parse(cls, text: str | float) -> "Budget":
+        """`0.65`, `65%` or `0.65x` of the baseline; or `12ms`, `3Mflops`, `150Mparams`, `64MB`."""
+        number = r"(?:\d{1,20}\.?\d{0,20}|\.\d{1,20})(?:e[+-]?\d{1,2})?"
+        if match := re.fullmatch(rf"({number})\s*(\S*)", str(text).strip().lower()):
+            amount, unit = Fraction(match[1]), match[2]
+            if unit in ("", "x", "×", "%"):
+                return cls(amount / 100 if unit == "%" else amount)
+            for metric, units in _UNITS.items():
+                if unit in units:
+                    return cls(amount * Fraction(str(units[unit])), metric)
+        raise InputError(
+            f"'{text}' is not a budget. Give a fraction of the baseline's cost, such as 0.65, "
+            "or an amount such as 12ms, 3Mflops, 150Mparams or 64MB."
+        )
+
+
+class CostTable(Settings):
+    """Prices in whole ticks, so that sums and comparisons are exact."""
+
+    metric: Metric
+    tick: PositiveFloat  # in milliseconds, FLOPs, parameters or bytes
+    base: NonNegativeInt  # embedding and head
+    blocks: dict[str, NonNegativeInt]
+    handover: dict[str, NonNegativeInt] = Field(default={})  # extra, when a block's scores are read
+    cache: dict[str, NonNegativeInt] = Field(default={})  # the bytes that each block keeps
+    shapes: dict[str, Any] = Field(default={})  # what the prices hold for
+    hardware: dict[str, Any] | None = None
+    check: dict[str, Any] | None = None  # the error on strings that the table was not fitted to
+
+    @model_validator(mode="after")
+    def _check_record(self) -> "CostTable":
+        """The report quotes these when the search is over, which is too late to refuse them."""
+        needed = {"strings", "mean_error", "max_error", "name", "threads", "dtype"}
+        if self.check and (missing := needed - {*self.check, *(self.hardware or {})}):
+            raise ValueError(f"its check or hardware lacks {', '.join(sorted(missing))}")
+        return self
+
+    @property
+    def of_cache(self) -> "CostTable":
+        return CostTable(metric="cache", tick=1, base=0, blocks=self.cache)
+
+    def ticks(self, architecture: Architecture) -> int:
+        total, pending = self.base, 0
+        for spec in architecture:
+            if str(spec) not in self.blocks:
+                raise InputError(f"The cost table has no price for the block '{spec}'.")
+            total += self.blocks[str(spec)] + pending * spec.kind.reads_scores
+            if spec.kind.writes_scores:
+                pending = self.handover.get(str(spec), 0)
+        return total
+
+    def fraction(self, architecture: Architecture, baseline: Architecture) -> float:
+        return self.ticks(architecture) / self.ticks(baseline)
+
+    def within(self, architecture: Architecture, limit: int | None, cache: int | None) -> bool:
+        """Whether it takes `limit` ticks and `cache` bytes at most. None is no limit."""
+        return (limit is None or self.ticks(architecture) <= limit) and (
+            cache is None or self.of_cache.ticks(architecture) <= cache
+        )
+
+    def limit(self, budget: Budget, baseline: Architecture) -> int:
+        """The most ticks that `budget` allows."""
+        if budget.metric is None:
+            return math.floor(budget.amount * self.ticks(baseline))
+        if budget.metric != self.metric:
+            raise InputError(
+                f"The budget is an amount of {budget.metric}, but cost is {self.metric} here. "
+                f"Give a fraction, or search with --set search.cost={budget.metric}."
+            )
+        return math.floor(budget.amount / Fraction(str(self.tick)))
+
+    def describe(self, ticks: int) -> str:
+        """The amount with its unit, as a budget that allows it."""
+        unit = {"latency": "ms", "flops": "flops", "parameters": "params", "cache": "B"}
+        return f"{ticks * self.tick:.12g}{unit[self.metric]}"
+
+    def save(self, path: Path) -> None:
+        write_json(path, self.model_dump(mode="json"), FORMAT_VERSION)
+
+    @classmethod
+    def load(cls, path: Path) -> "CostTable":
+        content = read_json(path, FORMAT_VERSION)
+        try:
+            return cls.model_validate(content)
+        except ValidationError as error:
+            first = error.errors()[0]
+            key = ".".join(map(str, first["loc"])) or "file"
+            raise InputError(f"{path} is not a cost table: {key}: {first['msg']}.") from None

@@ -1,0 +1,235 @@
+"""Trains and times several architectures: the evidence that one is better than another."""
+
+import time
+from itertools import product
+
+import numpy as np
+import pandas as pd
+
+from ...evaluate.data import Corpus
+from ...evaluate.measure.latency import noise_warnings, time_models
+from ...evaluate.measure.memory import model_footprint
+from ...evaluate.measure.sizes import measure_size
+from ...evaluate.measure.speed import describe_speed, speed_warnings
+from ...evaluate.runtime.device import pick_device
+from ...evaluate.runtime.files import write_text
+from ...evaluate.runtime.progress import Bar
+from ...evaluate.streams import Inference
+from ...search_spaces import InputError
+from ..config.schema import Config
+from ..costs.budgets import budget_limit, cache_limit, space_within
+from ..costs.pricing import make_table, read_table
+from ..costs.rules import RIVALS, replacements, rule_made
+from ..reporting.report import write_comparison
+from ..reporting.statistics import judge, noise_margin, pareto_front
+from ..reporting.tables import describe_model, label
+from ..runs.designs import Design, Designs, differences
+from ..runs.new_run import NewRun
+from ..runs.run import Result, Run
+from ..trials.crew import Crew
+from ..trials.trial import Retraining, Shop
+from .common import open_workspace, provenance, require_memory, text_task
+from .inspect import require_room, timed_models
+
+_FRESH = 1000  # added to the seed, so that no training repeats one of the search's
+
+
+def compare(
+    run: NewRun,
+    given: Designs,
+    config: Config,
+    corpus: Corpus,
+    data: Result,
+    seeds: int,
+    rivals: list[str],
+    random: int,
+) -> Result:
+    started, device, team = time.perf_counter(), pick_device(config.device), run.team
+    texts = {split: corpus.tokens(split) for split in ("train", "valid")}
+    task = text_task(config, corpus.tokenizer)
+    task.batches(texts["train"], config.train, config.seed)  # It refuses too small a corpus.
+    vocabulary, search = task.vocabulary, given.search
+    full = [Design(config.search.baseline, config.model)] if "full" in rivals else []
+    for architecture, model in given.designs + full:
+        footprint = model_footprint(architecture, model, vocabulary, config.train, 1)
+        require_memory(footprint, f"Training {architecture}", device, team)
+    shop = Shop(config, texts, task, device, open_workspace(run, config, device))
+
+    def plan() -> Result:
+        roles, wanted = dict.fromkeys(given.designs, "given"), [RIVALS[name] for name in rivals]
+        if "shallower" in rivals:
+            wanted += replacements(config.search.candidates)
+        warnings = _add_rivals(roles, wanted, random, config, search, vocabulary)
+        return {"rows": _time(roles, shop), "warnings": given.warnings + warnings}
+
+    planned = shop.workspace.once("setup-plan", lambda: team.lead(plan))
+    seed_list = [config.seed + _FRESH + k for k in range(seeds)]
+    rows, metrics = _train(planned["rows"], shop, seed_list)
+
+    margin = noise_margin(np.array([row["losses"] for row in rows]))
+    front = pareto_front([(row["median_ms"], row["loss"]) for row in rows])
+    for row, on_front in zip(rows, front, strict=True):
+        difference = row["loss"] - rows[0]["loss"]
+        verdict = "reference" if row is rows[0] else judge(difference, margin)
+        row.update(difference=difference, verdict=verdict, pareto=on_front)
+    noisy = noise_warnings(max(row["spread"] for row in rows))
+    for row in rows[1:]:
+        noisy = noisy or speed_warnings(row, rows[0], "profile.repeats")
+    result = {
+        "results": rows,
+        "verdict": _verdict(rows),
+        "noise": margin,
+        "seeds": seed_list,
+        "settings": config.eval_lengths.model_dump(),
+        "seconds": time.perf_counter() - started,
+        "data": data,
+        "warnings": planned["warnings"] + noisy + shop.workspace.warnings,
+    }
+
+    def publish() -> Result:
+        draft = run.publishing(config, metrics)
+        by_seed = pd.DataFrame([r["losses"] for r in rows], columns=seed_list).add_prefix("loss_")
+        table = (
+            pd.DataFrame(rows).drop(columns=["losses", "accuracies"], errors="ignore").join(by_seed)
+        )
+        if "model" in table:
+            table["model"] = table["model"].map(describe_model)
+        write_text(draft / "results.csv", table.to_csv(index=False, lineterminator="\n"))
+        write_comparison(draft, result, config, search)
+        return run.finish(result | provenance(run, config, device))
+
+    return team.lead(publish)
+
+
+def _add_rivals(
+    roles: dict[Design, str],
+    wanted: list[str],
+    random: int,
+    config: Config,
+    search: Run | None,
+    vocabulary: int,
+) -> list[str]:
+    """Extend `roles`. Returns what could not be added, and why."""
+    first, baseline = next(iter(roles)), config.search.baseline
+    rivals, strings, warnings = {RIVALS["full"]: baseline}, [], []
+    if random or set(wanted) - set(rivals):
+        try:
+            table = read_table(search.folder, config, vocabulary) if search else None
+        except InputError:  # The shapes, blocks or metric are no longer those of the search.
+            table = None
+        if table is None:
+            table = make_table(config, vocabulary, pick_device(config.device), first.architecture)
+        budget = budget_limit(table, config.search)
+        limit = table.ticks(first.architecture) if budget is None else budget
+        cache = cache_limit(table, config.search)
+        rivals |= rule_made(
+            config.search.slots, lambda a: table.within(a, limit, cache), config.search.candidates
+        )
+        if random:
+            space = space_within(table, config.search, limit, packed=True)
+            paths = space.draw_distinct(random + len(roles) + 4, np.random.default_rng(config.seed))
+            strings = [Design(space.architecture(path), config.model) for path in paths]
+    for role in wanted:
+        if role not in rivals:
+            warnings.append(f"No {role} model fits the budget.")
+        elif roles.setdefault(Design(rivals[role], config.model), role) != role:
+            warnings.append(f"The {role} model is {rivals[role]}, which is compared already.")
+    strings = [string for string in strings if string not in roles][:random]
+    if len(strings) < random:
+        warnings.append(f"The budget leaves only {len(strings)} other strings to draw from.")
+    roles |= dict.fromkeys(strings, "random")
+    return warnings
+
+
+def _time(roles: dict[Design, str], shop: Shop) -> list[Result]:
+    """A row of times and sizes for each architecture. It comes first, while the machine is idle."""
+    config, designs, inference = shop.config, list(roles), Inference.of(shop.config.eval)
+    lengths, rows = config.profile_lengths, []
+    require_room(designs, lengths, shop.device, f"Timing {len(designs)} at once")
+    models = timed_models(designs, shop.device, inference)
+    timings = time_models(models, lengths, config.profile.repeats, inference)
+    for design, own, timing in zip(designs, differences(designs), timings, strict=True):
+        size = measure_size(*design, shop.vocabulary, lengths, config.eval.precision)
+        rows.append(
+            {"architecture": str(design.architecture), "role": roles[design]}
+            | ({"model": own} if own else {})
+            | timing.summary(timings[0])
+            | {"parameters": size.parameters, "flops": size.flops, "cache_bytes": size.cache_bytes}
+        )
+    return rows
+
+
+def _train(timed: list[Result], shop: Shop, seeds: list[int]) -> tuple[list[Result], list[Result]]:
+    """The rows with their losses, and the trainings' logs."""
+    steps = shop.config.train.steps
+    assignments = [
+        Retraining(
+            name=f"training-{k}-{seed}",
+            architecture=row["architecture"],
+            model=row.get("model", {}),
+            seed=seed,
+            steps=steps,
+        )
+        for (k, row), seed in product(enumerate(timed, 1), seeds)
+    ]
+    with (
+        Crew(shop, assignments) as crew,
+        Bar(f"{len(assignments)} trainings", steps * len(assignments)) as bar,
+    ):
+        results = crew.run(assignments, bar)
+    metrics = [
+        {"architecture": assignment.architecture, "seed": assignment.seed}
+        | ({"model": assignment.model} if assignment.model else {})
+        | entry
+        for assignment, result in zip(assignments, results, strict=True)
+        for entry in result["metrics"]
+    ]
+    by_row = np.reshape([result["loss"] for result in results], (len(timed), len(seeds)))
+    rows = [
+        {
+            "architecture": row["architecture"],
+            "role": row["role"],
+            "loss": float(losses.mean()),
+            "loss_sd": float(losses.std(ddof=1)) if len(seeds) > 1 else None,
+            "losses": losses.tolist(),
+            "perplexity": float(np.exp(losses.mean())),
+            "tokens": results[0]["tokens"],
+        }
+        | row
+        for row, losses in zip(timed, by_row, strict=True)
+    ]
+    if "accuracy" in results[0]:
+        for k, row in enumerate(rows):
+            own = [result["accuracy"] for result in results[k * len(seeds) :][: len(seeds)]]
+            spread = float(np.std(own, ddof=1)) if len(seeds) > 1 else None
+            row.update(accuracy=float(np.mean(own)), accuracy_sd=spread, accuracies=own)
+    return rows, metrics
+
+
+def _verdict(rows: list[Result]) -> list[str]:
+    """A sentence on the first architecture against each rival, and one for the random strings."""
+    first, sentences = rows[0], []
+    for row in rows[1:]:
+        if row["role"] == "random":
+            continue
+        change = first["loss"] / row["loss"] - 1
+        certainty = {
+            "within noise": "which is within the noise",
+            "noise unknown": "but one seed cannot tell that from noise",
+        }.get(row["verdict"], "which is more than the noise")
+        name = label(row) + ("" if row["role"] == "given" else f" ({row['role']})")
+        loss = f"loss is {abs(change):.1%} {'higher' if change > 0 else 'lower'}, {certainty}."
+        if speed := describe_speed(first, row):
+            sentences.append(f"Against {name}, {label(first)} takes {speed}, and its {loss}")
+        else:
+            sentences.append(
+                f"Against {name}, {label(first)}'s {loss} The timings are too noisy to say which "
+                "is faster."
+            )
+    if random := [row for row in rows if row["role"] == "random"]:
+        sentences.append(
+            f"{label(first)} has a lower loss than "
+            f"{sum(row['difference'] > 0 for row in random)} of {len(random)} random strings of "
+            f"equal cost, {sum(row['verdict'] == 'worse' for row in random)} beyond the noise."
+        )
+    return sentences

@@ -1,0 +1,167 @@
+"""Fine-tunes a pretrained encoder, scores it, and predicts with it."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from ...evaluate.data import Tokenizer, load_tokenizer
+from ...evaluate.data.tokenization.marks import Marks
+from ...evaluate.measure.memory import model_footprint
+from ...evaluate.runtime.device import pick_device
+from ...evaluate.runtime.progress import Bar, show_warning
+from ...evaluate.streams import Inference
+from ...evaluate.tasks.classify.task import Classification
+from ...evaluate.tasks.examples import Dataset
+from ...evaluate.tasks.finetuning import Downstream, Row
+from ...evaluate.tasks.registry import load_task, save_task
+from ...evaluate.tasks.span.task import Spans
+from ...evaluate.training.model import Training
+from ...search_spaces import Architecture, InputError
+from ...search_spaces.spec import BlockSpec
+from ...supernet import Model
+from ...supernet.inheriting import inherit
+from ..config.loading import load_config
+from ..config.schema import Config
+from ..reporting.predictions import write_predictions
+from ..runs.finetune_config import Tuning
+from ..runs.heads import Head, carry_head
+from ..runs.new_run import NewRun
+from ..runs.pretrained import Start
+from ..runs.run import Result, Run
+from .common import open_workspace, provenance, require_memory, save_model
+
+
+class Prepared(NamedTuple):
+    config: Config  # as it is saved
+    task: Downstream
+    rows: list[Row]  # for training
+    start: Start  # with as much of its head as suits the task
+    head: Head
+
+
+def prepare(tuning: Tuning, dataset: Dataset) -> Prepared:
+    config, tokenizer, examples = tuning.config, tuning.start.tokenizer, dataset.splits["train"]
+    model, settings = config.model, config.finetune
+    shared: dict[str, Any] = {"vocabulary": model.vocabulary, "marks": Marks.of(tokenizer)}
+    shared["segments"] = model.segments
+    found: dict[str, Any] = {"data.source": dataset.source}
+    task: Downstream
+    if config.task == "classify":
+        task = Classification.fit(examples, settings.regression, **shared)
+        found["model.labels"] = len(task.labels) or 1
+    else:
+        if not any(example.answers for example in examples):
+            raise InputError(f"No training question of {dataset.source} has an answer.")
+        abstains = not all(example.answers for example in examples)
+        task = Spans(
+            abstains=abstains, **settings.model_dump(include={"stride", "max_answer"}), **shared
+        )
+    rows = task.encode(examples, tokenizer, config.train.segment)
+    head = carry_head(tuning.start, task)
+    for text in head.warnings:
+        show_warning(text)
+    config = tuning.scheduled(load_config(config, found), len(rows))
+    return Prepared(config, task, rows, replace(tuning.start, head=head.weights), head)
+
+
+def finetune(run: NewRun, tuning: Tuning, dataset: Dataset, kept: dict[int, BlockSpec]) -> Result:
+    (config, task, rows, start, head), data = prepare(tuning, dataset), dataset.describe()
+    if finished := run.identify(config, data, weights=start.fingerprint):
+        return finished
+    device, team, valid = pick_device(config.device), run.team, dataset.splits["valid"]
+    warnings = _cut_warnings(rows, "training", "train.segment") + task.doubts(valid)
+    warnings += head.warnings
+    scored = task.encode(valid, start.tokenizer, config.eval_lengths.segment)
+    architecture = Architecture(kept.values())
+    longest = config.train.model_copy(update={"segment": max(len(row.tokens) for row in rows)})
+    footprint = model_footprint(architecture, config.model, task.vocabulary, longest, team.size)
+    require_memory(footprint, f"Fine-tuning {architecture}", device, team)
+    torch.manual_seed(config.seed)
+    model = Model(architecture, config.model, task.vocabulary)
+    inherit(model, zip(model.each_block(), kept, strict=True), start.body())
+    workspace = open_workspace(run, config, device)
+    training = Training(model.to(device), task.batches(rows, config.train, config.seed), team)
+    with Bar("finetune", config.train.steps) as bar:
+        workspace.drive("train", training, bar)
+    metrics, seconds = training.metrics, training.seconds
+    del training  # Its optimizer is twice the size of the model.
+
+    def publish() -> Result:
+        answers = _answer(model, task, valid, scored, config)
+        draft = run.publishing(config, metrics)
+        save_model(draft, model, start.tokenizer)
+        save_task(task, draft)
+        write_predictions(draft / "predictions.jsonl", answers)
+        if config.task == "span" and len({example.id for example in valid}) == len(valid):
+            write_predictions(draft / "predictions.json", answers)
+        result = {
+            "architecture": str(architecture),
+            "task": config.task,
+            "pretrained": start.name,
+            "head": head.state,
+            **task.judge(valid, answers),
+            "split": "valid",
+            "steps": config.train.steps,
+            "seconds": seconds,
+            "parameters": sum(weight.numel() for weight in model.parameters()),
+            "data": data,
+            "warnings": warnings + workspace.warnings,
+        }
+        return run.finish(result | provenance(run, config, device))
+
+    return team.lead(publish)
+
+
+def evaluate(run: Run, dataset: Dataset, config: Config) -> Result:
+    started, (task, tokenizer) = time.perf_counter(), _open(run, config)
+    [(split, examples)] = dataset.splits.items()
+    warnings = task.doubts(examples)
+    rows = task.encode(examples, tokenizer, config.eval_lengths.segment)
+    answers = _answer(run.model(), task, examples, rows, config)
+    return {
+        "architecture": run.result["architecture"],
+        "task": config.task,
+        **task.judge(examples, answers),
+        "split": split,
+        "seconds": time.perf_counter() - started,
+        "data": dataset.describe(),
+        "warnings": warnings + _cut_warnings(rows, "scored", "eval.segment"),
+    }
+
+
+def predict(run: Run, examples: Sequence[Any], config: Config, out: str | Path | None) -> Result:
+    task, tokenizer = _open(run, config)
+    rows = task.encode(examples, tokenizer, config.eval_lengths.segment)
+    answers = _answer(run.model(), task, examples, rows, config)
+    result: Result = {
+        "predictions": answers,
+        "warnings": _cut_warnings(rows, "given", "eval.segment"),
+    }
+    if out is not None:
+        write_predictions(Path(out), answers)
+        result["files"] = [str(out)]
+    return result
+
+
+def _open(run: Run, config: Config) -> tuple[Downstream, Tokenizer]:
+    task = load_task(config.task, run.folder)
+    if isinstance(task, Spans):  # These two may be changed after the training.
+        task = task.model_copy(update=config.finetune.model_dump(include={"stride", "max_answer"}))
+    return task, load_tokenizer(run.folder)
+
+
+def _answer(
+    model: Model, task: Downstream, examples: Sequence[Any], rows: list[Row], config: Config
+) -> list[Result]:
+    prepared = Inference.of(config.eval).prepare(model.to(pick_device(config.device)))
+    return task.predict(prepared, examples, rows, config.eval.batch_size)
+
+
+def _cut_warnings(rows: Sequence[Row], which: str, setting: str) -> list[str]:
+    count = len({row.example for row in rows if row.cut})
+    text = f"{count:,} {which} examples are too long for {setting}, and lose their ends."
+    return [text] if count else []

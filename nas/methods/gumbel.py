@@ -1,0 +1,106 @@
+"""The search of the PAR paper and FBNet: a soft mixture of all candidates in every slot."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...evaluate.training.checkpoints import State
+from ...evaluate.training.feed import Feed
+from ...evaluate.training.trainer import Trainer
+from ...supernet import Supernet, gumbel_softmax
+from ...supernet.network import Route
+from ..config.search import ParConfig
+from ..costs.space import Space
+from ..costs.table import CostTable
+from .phases import Method
+
+
+class SoftMixture(Method):
+    settings: ParConfig
+    mixes = True
+
+    def __init__(self, supernet: Supernet, space: Space, settings: ParConfig, seed: int) -> None:
+        super().__init__(supernet, space, settings)
+        self.generator = torch.Generator().manual_seed(seed)
+        self.argmax: list[int] = []
+        self.unchanged = 0
+
+    def route(self) -> Route:
+        return self.supernet.mixture(self._weights().detach())
+
+    def judge(self, feed: Feed, trainer: Trainer) -> Tensor:
+        supernet, weights = self.supernet, self._weights()
+        if not supernet.training:
+            supernet.train()
+        # The pieces' gradients meet here, and go on to the logits together.
+        mix, losses = weights.detach().requires_grad_(), []
+        scale = trainer.scaler.scale(mix.new_ones(()))
+        with _frozen(trainer.weights):
+            for piece in feed.next():
+                trainer.seed_dropout(feed, piece)
+                losses.append(trainer.loss(piece, supernet.mixture(mix)))
+                (losses[-1] * self._penalty(mix) * scale).backward()
+        assert mix.grad is not None
+        gradient = trainer.team.sum(mix.grad) / scale
+        if trainer.scaler.is_enabled():  # An overflow of float16 costs this step's gradient.
+            gradient = gradient.where(gradient.isfinite().all(), 0)
+        weights.backward(gradient)
+        return torch.stack(losses).detach().sum()
+
+    def state(self) -> State:
+        return {"random": self.generator.get_state(), "argmax": self.argmax, "for": self.unchanged}
+
+    def restore(self, state: State) -> None:
+        self.generator.set_state(state["random"])
+        self.argmax, self.unchanged = state["argmax"], state["for"]
+
+    def probabilities(self) -> np.ndarray:
+        logits = np.where(self.space.menu, self.logits(), -np.inf)
+        return torch.from_numpy(logits).softmax(-1).numpy()
+
+    def converged(self, phase_steps: int, step_in_phase: int) -> bool:
+        before, self.argmax = self.argmax, self.supernet.allowed_logits.argmax(-1).tolist()
+        self.unchanged = min(self.unchanged, step_in_phase) + 1 if before == self.argmax else 0
+        stable = self.settings.stable
+        return stable is not None and self.unchanged >= stable * phase_steps
+
+    def _weights(self) -> Tensor:
+        return gumbel_softmax(self.supernet.allowed_logits, self.temperature, self.generator)
+
+    def _penalty(self, weights: Tensor) -> Tensor | float:
+        if not self.settings.latency_loss:
+            return 1.0
+        table = self.space.table
+        microseconds = 1000 * table.tick * expected_ticks(table, self.supernet, weights)
+        return self.settings.alpha * microseconds.log() ** self.settings.beta
+
+
+@contextmanager
+def _frozen(weights: Sequence[Tensor]) -> Iterator[None]:
+    """Then neither their gradients are computed, nor the activations kept that only those need."""
+    for weight in weights:
+        weight.requires_grad_(False)
+    try:
+        yield
+    finally:
+        for weight in weights:
+            weight.requires_grad_(True)
+
+
+def expected_ticks(table: CostTable, supernet: Supernet, weights: Tensor) -> Tensor:
+    """The mean cost of the paths that `weights` (slots, candidates) would draw, slot by slot."""
+    specs = supernet.candidates
+    prices, handovers = (
+        weights.new_tensor([by_name.get(str(spec), 0) for spec in specs])
+        for by_name in (table.blocks, table.handover)
+    )
+    reads = weights.new_tensor([spec.kind.reads_scores for spec in specs])
+    writes = weights.new_tensor([spec.kind.writes_scores for spec in specs])
+    total, pending = weights.new_tensor(table.base), weights.new_zeros(())
+    for row in weights:
+        total = total + row @ (prices + reads * pending)
+        pending = row @ (handovers + (1 - writes) * pending)
+    return total

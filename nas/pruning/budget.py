@@ -1,0 +1,155 @@
+"""What a pretrained model's sublayers cost, and which choices of them the budget allows."""
+
+import time
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from ...evaluate.measure.latency import synchronize
+from ...evaluate.runtime.device import hardware
+from ...evaluate.runtime.progress import Bar
+from ...search_spaces import Architecture, InputError
+from ...search_spaces.parser import parse_blocks
+from ...supernet.pretrained.saving import letters
+from ...supernet.pretrained.supernet import Kept, Slots
+from ..config.schema import Config
+from ..costs.budgets import budget_limit
+from ..costs.space import Path, Space
+from ..costs.table import CostTable
+
+CANDIDATES = parse_blocks("sfi")
+EMPTY = 2  # the index of the identity
+_TICKS = 10_000
+_WARM_UP = 2
+
+
+def make_table(slots: Slots, config: Config) -> CostTable:
+    """For one window, with logits at every place."""
+    metric, model = config.search.cost, slots.model
+    shapes = {"batch_size": 1, "segment": slots.length, "memory": 0}
+    if metric == "latency":
+        base, *prices = _milliseconds(slots, config.prune.repeats)
+        tick = float(f"{(base + len(slots.layers) * sum(prices)) / _TICKS:.4g}")
+        blocks = {letter: round(ms / tick) for letter, ms in zip("sf", prices, strict=True)}
+        machine = hardware(model.device, config.eval.precision)
+        return CostTable(
+            metric=metric,
+            tick=tick,
+            base=round(base / tick),
+            blocks=blocks,
+            shapes=shapes,
+            hardware=machine,
+        )
+    weights = [[w for part in slots.modules(k) for w in part.parameters()] for k in (0, 1)]
+    if metric == "parameters":
+        s, f = (sum(weight.numel() for weight in own) for own in weights)
+        base = model.num_parameters() - len(slots.layers) * (s + f)
+    elif metric == "flops":
+        s, f, base = (
+            sum(2 * weight.numel() for weight in own if weight.ndim == 2)
+            for own in (*weights, slots.head.parameters())
+        )
+        s += 4 * model.config.num_attention_heads * _head_width(slots) * slots.length
+    else:
+        s, f, base = cache_bytes(slots), 0, 0
+    return CostTable(metric=metric, tick=1, base=base, blocks={"s": s, "f": f}, shapes=shapes)
+
+
+def cache_bytes(slots: Slots) -> int:
+    """Of one attention sublayer, for one window. An encoder keeps none."""
+    config = slots.model.config
+    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+    numbers = 2 * heads * _head_width(slots) * slots.length
+    return 0 if slots.family.masked else numbers * slots.model.dtype.itemsize
+
+
+def _head_width(slots: Slots) -> int:
+    config = slots.model.config
+    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+
+
+@torch.inference_mode()
+def _milliseconds(slots: Slots, repeats: int) -> list[float]:
+    """Of the two ends, one attention and one feed-forward, each timed in its place in the model."""
+    device, rounds = slots.model.device, []
+    tokens = torch.randint(slots.model.config.vocab_size, (1, slots.length))
+
+    def now() -> float:
+        synchronize(device)
+        return 1000 * time.perf_counter()
+
+    with Bar("latency table", _WARM_UP + repeats) as bar:
+        for _ in range(_WARM_UP + repeats):
+            start, x = now(), slots.embed(tokens)
+            marks = [now()]
+            for slot in range(len(slots)):
+                x = slots.step(slot, x)
+                marks.append(now())
+            slots.head(x)
+            spans = np.diff(marks)
+            rounds.append([now() - start - spans.sum(), spans[::2].mean(), spans[1::2].mean()])
+            bar.advance()
+    return np.median(rounds[_WARM_UP:], axis=0).tolist()
+
+
+@dataclass(frozen=True)
+class Limit:
+    """A choice fits if it costs `ticks` at most, and keeps an attention."""
+
+    table: CostTable
+    ticks: int
+    slots: int
+
+    @classmethod
+    def of(cls, table: CostTable, config: Config) -> "Limit":
+        slots, count = config.search.slots, config.prune.drop_attention
+        if count is not None:
+            counter = CostTable(metric="cache", tick=1, base=0, blocks={"s": 1, "f": 0})
+            return cls(counter, slots // 2 - count, slots)
+        ticks, whole = budget_limit(table, config.search) or 0, table.ticks(config.search.baseline)
+        if ticks < (least := table.ticks(Architecture("s"))):
+            raise InputError(
+                f"No pruned model fits the budget {config.search.budget}. The least possible one "
+                f"is {np.ceil(1000 * least / whole) / 1000}, or {table.describe(least)}; embedding "
+                f"and head alone take {table.base / whole:.3f} of the model."
+            )
+        if ticks >= whole:
+            raise InputError(
+                f"The whole model, at {table.describe(whole)}, fits the budget "
+                f"{config.search.budget}, so nothing need go. Give a lower one, such as 0.8."
+            )
+        return cls(table, ticks, slots)
+
+    def price(self, slot: int) -> int:
+        return self.table.blocks["sf"[slot % 2]]
+
+    def fits(self, kept: Kept) -> bool:
+        return self.table.ticks(Architecture(letters(kept))) <= self.ticks
+
+    def removable(self, kept: Kept) -> list[int]:
+        """The slots that would save something, and are not the last attention."""
+        last = sum(kept[::2]) == 1
+        return [
+            k for k, stays in enumerate(kept) if stays and self.price(k) and (k % 2 or not last)
+        ]
+
+    def space(self, anchor: int) -> Space:
+        """The choices that keep the attention in slot `anchor`, and leave little of the budget."""
+        menu = np.zeros((self.slots, len(CANDIDATES)), bool)
+        for slot, row in enumerate(menu):
+            row[slot % 2], row[EMPTY] = True, slot != anchor and self.price(slot) > 0
+        floor = self.ticks - max(self.table.blocks.values()) + 1
+        return Space(CANDIDATES, self.slots, self.table, self.ticks, False, menu, floor)
+
+
+def as_kept(path: Path) -> Kept:
+    return tuple(choice != EMPTY for choice in path)
+
+
+def as_path(kept: Kept) -> Path:
+    return tuple(slot % 2 if stays else EMPTY for slot, stays in enumerate(kept))
+
+
+def without(kept: Kept, *slots: int) -> Kept:
+    return tuple(stays and slot not in slots for slot, stays in enumerate(kept))

@@ -1,0 +1,1 @@
+"""Run folders: opening a finished one, and writing or resuming a new one."""

@@ -1,0 +1,123 @@
+"""A command's ARCH arguments, which are strings, names or runs, as the networks to build."""
+
+import os
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ...search_spaces import Architecture, InputError
+from ...search_spaces.patterns import NAMED
+from ...supernet import ModelConfig
+from ..config.loading import ConfigSource, Overrides, flatten, load_config
+from ..config.schema import Config
+from .run import TRAINED, Run, run_config
+
+Given = Architecture | str | Path  # an architecture, its string, or a run folder
+
+
+class Design(NamedTuple):
+    architecture: Architecture
+    model: ModelConfig
+
+
+@dataclass(frozen=True)
+class Designs:
+    designs: list[Design]
+    config: Config  # the first run's, unless one was given
+    runs: list[Run]
+    warnings: list[str]
+
+    @property
+    def architectures(self) -> list[Architecture]:
+        return [design.architecture for design in self.designs]
+
+    @property
+    def search(self) -> Run | None:
+        """The first run, if it is a search."""
+        return next((run for run in self.runs[:1] if run.result["kind"] == "search"), None)
+
+    def inputs(self, kind: str) -> list[Path]:
+        """What a new run of `kind` must not replace. A run may be made again in its own place."""
+        return [run.folder / "result.json" for run in self.runs if run.result["kind"] != kind]
+
+    def on_vocabulary(self, size: int | None) -> "Designs":
+        change = {"vocabulary": size}
+        designs = [
+            Design(blocks, model.model_copy(update=change)) for blocks, model in self.designs
+        ]
+        return replace(self, designs=designs)
+
+    def differences(self) -> list[dict[str, Any]]:
+        return differences(self.designs)
+
+
+def differences(designs: Sequence[Design]) -> list[dict[str, Any]]:
+    """For each design, its values of the model settings in which any two differ."""
+    models = [design.model.model_dump(mode="json") for design in designs]
+    names = [name for name in models[0] if any(m[name] != models[0][name] for m in models)]
+    return [{name: model[name] for name in names} for model in models]
+
+
+def resolve(
+    given: Given | Iterable[Given],
+    config: ConfigSource,
+    overrides: Overrides,
+    own_models: bool = False,
+) -> Designs:
+    """With `own_models`, each run keeps its model settings. Strings take those of the config."""
+    items = [given] if isinstance(given, Given) else list(given)
+    if not items:
+        raise InputError("Give at least one architecture, such as '(sf)x6'.")
+    runs, stored, found = {}, {}, {}
+    for k, item in enumerate(items):
+        if not isinstance(item, Architecture) and _names_a_run(item):
+            runs[k] = Run.open(item, "search", *TRAINED)
+            stored[k] = run_config(runs[k].folder)  # It may bring the blocks of the next line.
+            found[k] = Architecture(runs[k].result["architecture"])
+    settings = load_config(config or next(iter(stored.values()), None), overrides)
+    plugins = dict.fromkeys(name for each in (settings, *stored.values()) for name in each.plugins)
+    settings = load_config(settings, {"plugins": tuple(plugins)})
+    designs = []
+    for k, item in enumerate(items):
+        architecture = (
+            found[k] if k in runs else Architecture(NAMED.get(str(item).lower(), str(item)))
+        )
+        own = settings
+        if k in runs and own_models:
+            own = _with_own_model(settings, stored[k], overrides, runs[k].folder)
+        own.require_fit(architecture)
+        designs.append(Design(architecture, own.model))
+    warnings = []
+    shapes = {each.model.model_copy(update={"vocabulary": None}) for each in stored.values()}
+    if not own_models and len(shapes) > 1:
+        warnings.append(
+            "The runs have different model settings, but all are built with those of --config. "
+            "Leave it out, and each keeps its own."
+        )
+    return Designs(designs, settings, list(runs.values()), warnings)
+
+
+def _with_own_model(settings: Config, stored: Config, overrides: Overrides, folder: Path) -> Config:
+    changes = flatten(overrides or {})
+    changes = {key: value for key, value in changes.items() if key.startswith(("model.", "task"))}
+    if "task" in changes:  # These two follow it.
+        changes |= {"model.encoder": settings.model.encoder, "model.head": settings.model.head}
+    elif (stored.model.encoder, stored.model.head) != (settings.model.encoder, settings.model.head):
+        raise InputError(
+            f"{folder} is a model for the task {stored.task}, and the first is for "
+            f"{settings.task}. Give runs of one task."
+        )
+    try:
+        return load_config(settings, flatten({"model": stored.model.model_dump()}) | changes)
+    except InputError as error:
+        raise InputError(f"The model of {folder} does not fit these settings: {error}") from None
+
+
+def _names_a_run(item: str | Path) -> bool:
+    if isinstance(item, Path) or "/" in item or os.sep in item:
+        return True
+    with suppress(OSError, ValueError):  # A long string is no file name.
+        return (Path(item) / "result.json").is_file()
+    return False

@@ -1,0 +1,113 @@
+"""What makes a run this run, and so must not change when it is resumed."""
+
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from ...evaluate.runtime.files import read_json, write_json
+from ...evaluate.runtime.ownership import complete_replacement
+from ...search_spaces import InputError
+from ...search_spaces.settings import Settings
+from ..config.loading import ConfigSource, as_stored, flatten, load_config
+from ..config.schema import Config
+
+FORMAT_VERSION = 1
+FILE = "run.json"
+# Where work in progress is kept. A run that replaces another leaves the other's checkpoints alone.
+CHECKPOINT, REPLACEMENT = "checkpoint", "checkpoint/replacement"
+
+# These change where or how fast the work is done, and not what it computes. The data's settings
+# are free too, because the tokens themselves are compared, and so are pretrained weights.
+_FREE = (
+    "plugins",
+    "pretrained",
+    "device",
+    "workers",
+    "tensorboard",
+    "checkpoint.",
+    "data.",
+    "eval.cuda_graphs",
+)
+_FREE_IN_RECIPES = "accumulation", "activation_checkpointing", "compile"
+_UNUSED_IN_TRAINING = "search.", "profile.", "prune."
+
+
+class Identity(Settings):
+    kind: str
+    config: dict[str, Any]
+    fingerprints: dict[str, str]  # of the tokens, by split
+    arguments: dict[str, Any]
+    finished: bool = False
+
+    @classmethod
+    def of(
+        cls, kind: str, config: Config, data: dict[str, Any], arguments: dict[str, Any]
+    ) -> "Identity":
+        return cls(
+            kind=kind,
+            config=config.model_dump(mode="json"),
+            fingerprints=data["fingerprints"],
+            arguments=arguments,
+        )
+
+    @staticmethod
+    def path(folder: Path) -> Path:
+        """That of the latest run in `folder`."""
+        replacing = folder / REPLACEMENT / FILE
+        return replacing if replacing.is_file() else folder / CHECKPOINT / FILE
+
+    @classmethod
+    def read(cls, folder: Path) -> "Identity":
+        content = read_json(cls.path(folder), FORMAT_VERSION)
+        try:
+            return cls.model_validate(content)
+        except ValidationError:
+            raise InputError(f"{cls.path(folder)} is damaged.") from None
+
+    def write(self, path: Path) -> None:
+        write_json(path, self.model_dump(), FORMAT_VERSION)
+
+    def settings(self, folder: Path) -> Config:
+        """Those that were added since the run began have their defaults."""
+        return load_config(Config(), as_stored(self.config, folder))
+
+    def require_same(self, now: "Identity", folder: Path) -> None:
+        if now.kind != self.kind:
+            raise InputError(f"{folder} holds a run of '{self.kind}', not of '{now.kind}'.")
+        then = flatten(self.settings(folder).model_dump(mode="json")) | self.arguments
+        given = flatten(now.config) | now.arguments
+        changed = [
+            split
+            for split, mark in now.fingerprints.items()
+            if self.fingerprints.get(split) != mark
+        ]
+        differences = [f"the {split} text is not the same" for split in changed] + [
+            f"{key} was {then.get(key, 'not set')} and is now {given.get(key, 'not set')}"
+            for key in then | given
+            if then.get(key) != given.get(key)
+            and (self._binds(key) or (changed and key.startswith("data.")))
+        ]
+        if differences:
+            raise InputError(
+                f"Cannot resume {folder}: {'; '.join(differences)}. Put that back, choose another "
+                "--out, or start again with --overwrite in place of --resume."
+            )
+
+    def _binds(self, key: str) -> bool:
+        trains = self.kind in ("train", "finetune")
+        if trains and key.startswith(_UNUSED_IN_TRAINING):
+            return False
+        if trains and key.startswith("eval.") and not self.finished:
+            return False
+        return not (key.startswith(_FREE) or key.rpartition(".")[2] in _FREE_IN_RECIPES)
+
+
+def config_to_resume(config: ConfigSource, out: str | Path | None, resume: bool) -> ConfigSource:
+    """Without a config of its own, a resumed run has the one that it began with."""
+    if config is not None or not resume or out is None:
+        return config
+    complete_replacement(Path(out))
+    if not Identity.path(Path(out)).exists():
+        return None
+    return Identity.read(Path(out)).settings(Path(out))

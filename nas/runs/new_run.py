@@ -1,0 +1,295 @@
+"""A run's folder while the run goes on: one process at a time, and resumed only as it began.
+
+Results are written into a draft, which takes the place of an earlier run once it is whole.
+"""
+
+import errno
+import os
+import shutil
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from ...evaluate.runtime import interrupts, ownership
+from ...evaluate.runtime.files import (
+    PRIVATE,
+    make_scratch,
+    remove_leftovers,
+    sync,
+    write_json,
+    write_lines,
+)
+from ...evaluate.runtime.ownership import RECORD, owned_files
+from ...evaluate.runtime.progress import show_warning
+from ...evaluate.runtime.unrecorded import RESULT_FILES
+from ...evaluate.runtime.world import ALONE, Team
+from ...search_spaces import InputError
+from ..config.loading import save_config
+from ..config.schema import Config
+from .manifest import CHECKPOINT, FILE, REPLACEMENT, Identity
+from .outputs import input_files, is_among
+from .results import require_whole
+from .run import FORMAT_VERSION, Result, Run
+
+_LIVE = "config.yaml", "metrics.jsonl"  # written from the start, unless another run's are there
+_FULL = errno.ENOSPC, errno.EFBIG, getattr(errno, "EDQUOT", errno.ENOSPC)
+_NO_LOCKS = errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP
+
+
+class NewRun:
+    """A reserved folder. An earlier run in it stands until `finish`."""
+
+    def __init__(
+        self, folder: Path, kind: str, team: Team, resumes: bool, subfolder: str, inputs: list[Path]
+    ) -> None:
+        self.folder, self.kind, self.team = folder, kind, team
+        self.resumes = resumes  # whether a run is there to go on with
+        self.subfolder = subfolder  # for its checkpoints
+        self.inputs = inputs  # besides those that its config names
+        self.identity: Identity | None = None
+        self.began = False
+        self.draft: Path | None = None
+        self._read: set[str] = set()  # the earlier run's files that this one reads
+
+    @property
+    def replaces(self) -> bool:
+        return self.subfolder == REPLACEMENT or (self.folder / "result.json").exists()
+
+    def identify(self, config: Config, data: Result, **arguments: Any) -> Result | None:
+        """Say what this run is. Returns its result if it is resumed and has finished already."""
+        self.identity = Identity.of(self.kind, config, data, arguments)
+        if not self.resumes:
+            return None
+        stored = Identity.read(self.folder)
+        self.team.lead(lambda: None)  # Every rank has read it before the first may change it.
+        stored.require_same(self.identity, self.folder)
+        if not stored.finished:
+            return None
+        result = Run.open(self.folder, self.kind).result
+        require_whole(result, self.folder / "result.json")
+        return result | {"out": str(self.folder)}
+
+    def begin(self, config: Config) -> None:
+        """The first change to the folder. From here on the run can be resumed."""
+
+        def prepare() -> None:
+            self._spare_inputs(config)
+            self.began = True
+            for name in ".", CHECKPOINT, REPLACEMENT:
+                remove_leftovers(self.folder / name)
+            if not self.resumes:
+                self._remove(self._work())
+                assert self.identity is not None
+                self.identity.write(ownership.claim(self.folder, f"{self.subfolder}/{FILE}"))
+            if not self.replaces:
+                ownership.claim(self.folder, "metrics.jsonl").touch()
+                save_config(config, ownership.claim(self.folder, "config.yaml"))
+
+        self.team.lead(prepare)
+        if not all(self.team.gather((self.folder / self.subfolder / FILE).exists())):
+            raise InputError(f"Not every rank sees {self.folder}. Put it on a shared file system.")
+
+    def publishing(self, config: Config, metrics: Iterable[Mapping[str, Any]] = ()) -> Path:
+        """The draft, which the results go into. For the first rank alone, as is `finish`."""
+        self._spare_inputs(config)
+        self.draft = make_scratch(self.folder)
+        save_config(config, self.draft / "config.yaml")
+        write_lines(self.draft / "metrics.jsonl", metrics)
+        return self.draft
+
+    def finish(self, result: Result, keep: Path | None = None) -> Result:
+        """Put the draft in place. `keep` is a checkpoint that stays with the finished run."""
+        folder, draft, result = self.folder, self.draft, {"kind": self.kind} | result
+        assert draft is not None
+        write_json(draft / "result.json", result, FORMAT_VERSION)
+        if self.identity is not None:
+            self.identity.model_copy(update={"finished": True}).write(draft / CHECKPOINT / FILE)
+        # By the name that each file will have, where it is now.
+        sources = {p.relative_to(draft).as_posix(): p for p in draft.rglob("*") if p.is_file()}
+        if keep is not None and keep.exists():
+            sources[f"{CHECKPOINT}/{keep.name}"] = keep
+        ownership.write_record(draft / RECORD, sources)
+        sources[RECORD] = draft / RECORD
+        sources["result.json"] = sources.pop("result.json")  # It comes last.
+        for path in sources.values():
+            sync(path)
+        old = self._replaceable(sources)
+        moves = {
+            path.relative_to(folder).as_posix(): name
+            for name, path in sources.items()
+            if path != folder / name
+        }
+        with interrupts.deferred():
+            ownership.replace_files(folder, moves, old - sources.keys())
+        return result | {"out": str(folder)}
+
+    def abandon(self) -> None:
+        """After a failure: a run that has saved no work leaves no trace."""
+        work, identity = self._work(), f"{self.subfolder}/{FILE}"
+        setup = {name for name in work if name.startswith(f"{self.subfolder}/setup-")}
+        if not self.began or self.resumes or work - setup - {identity}:
+            return
+        live = set() if self.replaces else owned_files(self.folder) & {*_LIVE}
+        self._remove([*setup, *live, *work - setup])
+        if owned_files(self.folder) == {RECORD}:
+            (self.folder / RECORD).unlink()
+
+    def _spare_inputs(self, config: Config) -> None:
+        inputs = self.inputs + input_files(config)
+        self._read = {n for n in owned_files(self.folder) if is_among(self.folder / n, inputs)}
+        if "vocabulary.json" in RESULT_FILES[self.kind]:  # It is written again as it was read.
+            self._read.discard("vocabulary.json")
+        if self.kind == "import":  # A BERT's config names its own folder for the new tokenizer.
+            self._read.discard("tokenizer.json")
+        self._replaceable(_expected(self.kind))
+
+    def _replaceable(self, names: Iterable[str]) -> set[str]:
+        """The files that may go. Refuses if any other has one of `names`."""
+        if clashes := sorted(self._read.intersection(names)):
+            raise InputError(
+                f"{self.folder / clashes[0]} is an input, so it is never replaced. Choose another "
+                "--out."
+            )
+        old = owned_files(self.folder) - self._read
+        ownership.require_free(self.folder, names, old)
+        return old
+
+    def _work(self) -> set[str]:
+        return {name for name in owned_files(self.folder) if name.startswith(f"{self.subfolder}/")}
+
+    def _remove(self, names: Iterable[str]) -> None:
+        for name in names:
+            ownership.remove(self.folder, name)
+
+
+@contextmanager
+def new_run(
+    kind: str,
+    out: str | Path | None,
+    overwrite: bool,
+    resume: bool = False,
+    team: Team = ALONE,
+    inputs: Iterable[str | Path | None] = (),
+) -> Iterator[NewRun]:
+    """Check and lock the folder before the work. By default it is `runs/KIND-1`, then `-2`.
+
+    `inputs` are files that the run reads, besides those that its config names.
+    """
+    if resume and out is None:
+        raise InputError("--resume needs the run's folder: give it with --out.")
+    with interrupts.caught(), ExitStack() as stack:
+
+        def reserve() -> tuple[str, bool, str]:
+            folder = stack.enter_context(_locked(kind, out))
+            return str(folder), *_plan(folder, kind, overwrite, resume)
+
+        name, resumes, subfolder = team.lead(reserve)
+        run = NewRun(Path(name), kind, team, resumes, subfolder, [Path(p) for p in inputs if p])
+        try:
+            yield run
+        except interrupts.Interrupted as stop:
+            stop.folder = run.folder
+            raise
+        except (InputError, OSError) as error:
+            if team.leads and not _committed(run.folder):
+                with suppress(OSError):
+                    run.abandon()
+            if isinstance(error, OSError) and error.errno in _FULL:
+                raise InputError(_disk_is_full(run, error)) from None
+            raise
+        finally:
+            if run.draft and not _committed(run.folder):
+                shutil.rmtree(run.draft, ignore_errors=True)
+
+
+def _committed(folder: Path) -> bool:
+    """Whether a whole draft is on its way into place."""
+    return (folder / ownership.JOURNAL).exists()
+
+
+def _expected(kind: str) -> list[str]:
+    names = ["result.json", *_LIVE, *RESULT_FILES[kind], RECORD]
+    return names if kind == "import" else [*names, f"{CHECKPOINT}/{FILE}"]
+
+
+def _plan(folder: Path, kind: str, overwrite: bool, resume: bool) -> tuple[bool, str]:
+    """Whether to go on with the run in `folder`, and where the checkpoints go."""
+    ownership.complete_replacement(folder)
+    owned = owned_files(folder)
+    begun = [name for name in (REPLACEMENT, CHECKPOINT) if f"{name}/{FILE}" in owned]
+    if RECORD in owned and not begun and "result.json" not in owned:
+        (folder / RECORD).unlink()  # The run was deleted by hand, and its names are free again.
+        owned = set()
+    resumes = False
+    if begun and (resume or not overwrite):
+        finished = Identity.read(folder).finished
+        if not finished and not resume:
+            raise InputError(
+                f"{folder} holds an unfinished run. Add --resume to go on with it, or --overwrite "
+                "to start again."
+            )
+        resumes = resume and not (finished and overwrite)
+    if owned and not (resumes or overwrite):
+        raise InputError(
+            f"{folder} already holds a finished run. Choose another --out, or add --overwrite."
+        )
+    subfolder = begun[0] if resumes else REPLACEMENT if owned else CHECKPOINT
+    ownership.require_free(folder, _expected(kind), owned)
+    return resumes, subfolder
+
+
+@contextmanager
+def _locked(kind: str, out: str | Path | None) -> Iterator[Path]:
+    """The system drops the lock when the process dies, so a killed run leaves none behind."""
+    folder, created = _make_folder(kind, out)
+    if not os.access(folder, os.W_OK):
+        raise InputError(f"Cannot write to the folder {folder}.")
+    made = [folder / name for name in (REPLACEMENT, CHECKPOINT) if not (folder / name).exists()]
+    # filelock's own fallback is a marker file, which outlives a killed job and blocks --resume.
+    lock = FileLock(folder / f"{PRIVATE}lock", timeout=0, fallback_to_soft=False)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise InputError(
+            f"Another parsearch process is working in {folder}. Wait for it, or stop it."
+        ) from None
+    except OSError as error:
+        if error.errno not in _NO_LOCKS:
+            raise
+        show_warning(f"{folder} is on a file system without locks. Start one run in it at a time.")
+    try:
+        yield folder
+    finally:
+        with suppress(OSError):
+            Path(lock.lock_file).unlink()
+        lock.release()
+        for empty in [*made, folder] if created else made:
+            with suppress(OSError):
+                empty.rmdir()
+
+
+def _make_folder(kind: str, out: str | Path | None) -> tuple[Path, bool]:
+    """The folder, and whether it is new. Creating it is what claims a number."""
+    numbered = (Path("runs", f"{kind}-{number}") for number in count(1))
+    for folder in numbered if out is None else [Path(out)]:
+        try:
+            folder.mkdir(parents=True)
+        except OSError as error:
+            if out is None and folder.exists():
+                continue
+            if not folder.is_dir():
+                raise InputError(f"Cannot create the folder {folder}: {error.strerror}.") from None
+            return folder, False
+        break
+    return folder, True
+
+
+def _disk_is_full(run: NewRun, error: OSError) -> str:
+    text = f"There is no room to write in {run.folder}: {error.strerror}. Free some space"
+    if not (run.folder / run.subfolder / FILE).exists():
+        return f"{text}, or choose another --out."
+    return f"{text} or move the folder, and add --resume. The last checkpoint is whole."

@@ -1,0 +1,80 @@
+"""Where a command may write: never over an input, a run's own file, or a file nobody named."""
+
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from ...evaluate.data.files import list_inputs, locate
+from ...evaluate.data.notes import Notes
+from ...evaluate.runtime.ownership import owned_files
+from ...evaluate.runtime.unrecorded import ANALYSIS_HEADER
+from ...search_spaces import InputError
+from ..config.schema import Config
+
+PICTURE_MARK = "Drawn by parsearch"  # in the metadata of every picture
+_MARKS = PICTURE_MARK.encode(), ANALYSIS_HEADER, b'{"format_version": 1, "architecture"'
+_MARKED_BYTES = 2**16  # at either end of a file
+_DEEPEST = 3  # of a run's files within its folder
+
+
+def input_files(config: Config, *others: object) -> list[Path]:
+    """The local files that `config` names, and those of `others` that are files."""
+    files = [Path(f"{name}.py") for name in config.plugins]
+    files += [Path(other) for other in others if isinstance(other, str | Path)]
+    for source in config.data.source, config.finetune.valid:
+        if path := locate(source or ""):
+            with suppress(InputError):  # It is refused where it is read.
+                files += [file.path for file in list_inputs(path, Notes())]
+    if tokenizer := locate(config.data.tokenizer):
+        files += [tokenizer, tokenizer / "tokenizer.json", tokenizer / "vocabulary.json"]
+    if pretrained := locate(config.pretrained or ""):
+        files += pretrained.glob("*")
+    return [file for file in files if os.path.isfile(file)]  # noqa: PTH113
+
+
+def is_among(path: Path, files: Iterable[Path]) -> bool:
+    """Whatever the links or the letter case."""
+    return path.exists() and any(file.exists() and path.samefile(file) for file in files)
+
+
+def require_output(
+    path: Path, inputs: Iterable[Path], *, named: bool = True, renews: Iterable[Path] = ()
+) -> None:
+    """Refuse a `path` that must stay. `renews` are the files of a run that this command makes anew.
+
+    A file that the user has not `named` is replaced only if parsearch has made it.
+    """
+    if not os.path.lexists(path):
+        return
+    if path.is_dir():
+        raise InputError(f"{path} is a folder, and a file is to be written. Choose another --out.")
+    if is_among(path, inputs):
+        raise InputError(f"{path} is an input, so it is never replaced. Choose another --out.")
+    if folder := _owner(path):
+        if not is_among(path, renews):
+            raise InputError(f"{path} belongs to the run in {folder}. Choose another --out.")
+    elif not (named or is_marked(path)):
+        raise InputError(
+            f"{path} is in the way: parsearch did not write it, so it is never replaced. Move it, "
+            "or choose another --out."
+        )
+
+
+def is_marked(path: Path) -> bool:
+    """Whether it is one of our pictures, tables of `analyze` or ONNX graphs, or is empty."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        ends = file.read(_MARKED_BYTES)
+        file.seek(max(0, path.stat().st_size - _MARKED_BYTES))
+        ends += file.read()
+    return not ends or any(mark in ends for mark in _MARKS)
+
+
+def _owner(path: Path) -> Path | None:
+    for place in path.absolute(), path.resolve():
+        for folder in place.parents[:_DEEPEST]:
+            if is_among(path, (folder / name for name in owned_files(folder))):
+                return folder
+    return None

@@ -1,0 +1,123 @@
+"""A pretrained encoder to start from: a run folder, or a Hugging Face BERT by name or folder."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ...evaluate.data import Tokenizer, load_tokenizer
+from ...evaluate.data.files import Input
+from ...evaluate.data.tokenization.marks import Marks
+from ...evaluate.data.tokenization.subwords import read_subwords, read_word_pieces
+from ...search_spaces import Architecture, InputError
+from ...search_spaces.parser import parse_blocks
+from ...search_spaces.patterns import NAMED
+from ...search_spaces.spec import BlockSpec
+from ...supernet import ModelConfig
+from ...supernet.convert import bert
+from ...supernet.pretrained.foreign import read_foreign_config
+from ...supernet.pretrained.hub import find_model, model_file, optional_file, weight_files
+from .manifest import Identity
+from .run import TRAINED, Run, run_config
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Start:
+    name: str  # finds it again from any folder
+    architecture: Architecture
+    config: ModelConfig
+    tokenizer: Tokenizer
+    files: tuple[Path, ...]  # of the weights
+    foreign: bool  # whether the weights have transformers' names
+    plugins: tuple[str, ...] = ()
+    labels: tuple[str, ...] | None = None  # of a Hugging Face classifier, in the order of its head
+    head: Mapping[str, "Tensor"] = field(default_factory=dict)  # what `body` adds for a new task
+
+    @classmethod
+    def open(cls, given: str | Path) -> "Start":
+        folder = Path(name := find_model(given))
+        is_run = (folder / "result.json").exists() or Identity.path(folder).exists()
+        start = cls._of_run(name) if is_run else cls.of_bert(name)
+        if (needed := Marks.of(start.tokenizer).vocabulary) > (start.config.vocabulary or 0):
+            raise InputError(
+                f"The tokenizer of {given} needs {needed:,} ids with [CLS], [SEP], [MASK] and "
+                f"[PAD], and the model has {start.config.vocabulary}."
+            )
+        return start
+
+    @classmethod
+    def _of_run(cls, name: str) -> "Start":
+        run, config = Run.open(name, *TRAINED), run_config(name)
+        if not config.model.encoder:
+            raise InputError(
+                f"{name} is a causal language model. Fine-tuning needs an encoder: train one "
+                "with --set task=mlm, or name a Hugging Face BERT."
+            )
+        architecture, tokenizer = Architecture(run.result["architecture"]), load_tokenizer(name)
+        files = (Path(name, "model.safetensors"),)
+        return cls(name, architecture, config.model, tokenizer, files, False, config.plugins)
+
+    @classmethod
+    def of_bert(cls, name: str) -> "Start":
+        description = model_file(name, "config.json")
+        architecture, config = bert.read_config(description, name)
+        tokenizer, files = _bert_tokenizer(name), tuple(weight_files(name))
+        labels = bert.read_labels(description)
+        return cls(name, architecture, config, tokenizer, files, foreign=True, labels=labels)
+
+    @property
+    def fingerprint(self) -> str:
+        digests = [Input(file.name, file).digest for file in self.files]
+        if len(digests) == 1:
+            return digests[0]
+        return hashlib.sha256("".join(digests).encode()).hexdigest()[: len(digests[0])]
+
+    def stored(self) -> dict[str, "Tensor"]:
+        """Under the names that they have in the files."""
+        from ...supernet.weights import read_tensors  # This loads PyTorch.
+
+        shards = (read_tensors(file)[0] for file in self.files)
+        return {name: tensor for shard in shards for name, tensor in shard.items()}
+
+    def weights(self) -> dict[str, "Tensor"]:
+        return bert.rename(self.stored(), self.config) if self.foreign else self.stored()
+
+    def body(self) -> dict[str, "Tensor"]:
+        from ...supernet.inheriting import body_weights
+
+        return body_weights(self.architecture, self.config, self.weights()) | dict(self.head)
+
+    def kept(self, keep: str | None) -> dict[int, BlockSpec]:
+        """By the number of the pretrained block, the one that starts from it.
+
+        Each block of `keep` takes the next pretrained one that fits, and `i` passes over one.
+        """
+        left, found = enumerate(self.architecture), {}
+        for spec in self.architecture if keep is None else parse_blocks(NAMED.get(keep, keep)):
+            fitting = (k for k, own in left if spec.kind.skips or spec.takes_over(own))
+            if (number := next(fitting, None)) is None:
+                raise InputError(
+                    f"'{keep}' is not a part of the pretrained {self.architecture}: no block is "
+                    f"left for one of its '{spec}'. Keep blocks in their order."
+                )
+            found[number] = spec
+        return {number: spec for number, spec in found.items() if not spec.kind.skips}
+
+
+def _bert_tokenizer(name: str) -> Tokenizer:
+    if file := optional_file(name, "tokenizer.json"):
+        return read_subwords(file)
+    pieces = model_file(name, "vocab.txt", "Save the model's tokenizer beside it.")
+    file = optional_file(name, "tokenizer_config.json")
+    settings = read_foreign_config(file) if file else {}
+    accents = settings.get("strip_accents")
+    return read_word_pieces(  # The defaults are those of transformers.
+        pieces,
+        lowercase=bool(settings.get("do_lower_case", True)),
+        strip_accents=None if accents is None else bool(accents),
+        split_chinese=bool(settings.get("tokenize_chinese_chars", True)),
+    )

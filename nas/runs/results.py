@@ -1,0 +1,117 @@
+"""What a stored result.json and metrics.jsonl must hold for the commands that read them."""
+
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, FiniteFloat, TypeAdapter, ValidationError, model_validator
+
+from ...search_spaces import InputError
+from ..config.search import ARCHITECTURE
+
+Table = list[list[FiniteFloat]]  # (slots, candidates)
+
+
+class _Data(BaseModel):
+    source: str
+    fingerprints: dict[str, str]
+
+
+class _Imported(BaseModel):
+    architecture: str
+
+
+class _Trained(_Imported):
+    data: _Data
+
+
+class _Candidate(BaseModel):
+    block: str
+    name: str
+
+
+class _Choice(_Imported):
+    candidates: list[_Candidate]
+    path: list[int]
+    probabilities: Table
+
+    def fits(self, table: Table) -> bool:
+        return [len(row) for row in table] == [len(self.candidates)] * len(self.path)
+
+    @model_validator(mode="after")
+    def _check_shapes(self) -> "_Choice":
+        known = set(self.path) <= set(range(len(self.candidates)))
+        tables = self.probabilities, getattr(self, "logits", self.probabilities)
+        if not (self.path and known and all(map(self.fits, tables))):
+            raise ValueError("its path, candidates, probabilities and logits do not agree")
+        return self
+
+
+class _Searched(_Choice):
+    logits: Table
+
+
+class _Entry(BaseModel):
+    step: int
+    phase: str
+    loss: float
+    probabilities: Table | None = None
+
+
+class _SearchEntry(_Entry):
+    temperature: float
+    probabilities: Table
+
+
+_SCHEMAS: dict[str, type[BaseModel]] = {
+    "search": _Searched,
+    "prune": _Choice,
+    "train": _Trained,
+    "finetune": _Trained,
+    "import": _Imported,
+}
+# What is printed of a finished run.
+_SHOWN = {
+    "search": "verdict cost race",
+    "prune": "verdict masked stock",
+    "train": "loss bits_per_token perplexity tokens split settings seconds",
+    "finetune": "metrics baseline examples split",
+    "compare": "results verdict noise seeds",
+}
+
+
+def check_result(result: dict[str, Any], path: Path) -> None:
+    if schema := _SCHEMAS.get(result["kind"]):
+        _check(schema, result, path)
+
+
+def require_whole(result: dict[str, Any], path: Path) -> None:
+    if missing := [key for key in _SHOWN[result["kind"]].split() if key not in result]:
+        raise _damaged(path, f"it has no '{missing[0]}'")
+
+
+def check_log(log: list[Any], result: dict[str, Any], path: Path) -> None:
+    """For the pictures of a search or a pruning."""
+    searched = result["kind"] == "search"
+    entries = _check(list[_SearchEntry] if searched else list[_Entry], log, path)
+    choice = _Choice.model_validate(result)
+    drawn = [entry for entry in entries if entry.probabilities is not None]
+    if not all(choice.fits(entry.probabilities) for entry in drawn):
+        raise _damaged(path, "its probabilities are not for the slots and blocks of result.json")
+    moved = any(entry.phase == ARCHITECTURE for entry in drawn)
+    if (searched and len(drawn) < 2) or (drawn and not moved):
+        raise _damaged(path, "it is cut short")
+
+
+def _check(schema: Any, content: Any, path: Path) -> Any:
+    try:
+        return TypeAdapter(schema).validate_python(content)
+    except ValidationError as error:
+        first = error.errors()[0]
+        key, problem = ".".join(map(str, first["loc"])), first["msg"].removeprefix("Value error, ")
+        if first["type"] == "missing":
+            raise _damaged(path, f"it has no '{key}'") from None
+        raise _damaged(path, f"{key}: {problem}" if key else problem) from None
+
+
+def _damaged(path: Path, problem: str) -> InputError:
+    return InputError(f"{path} is damaged: {problem}. Restore it, or make the run again.")

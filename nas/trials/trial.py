@@ -1,0 +1,164 @@
+"""The trainings of a race or a comparison. Each is plain data, so that any process can do it."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from pydantic import Field
+
+from ...evaluate.config import TrainConfig
+from ...evaluate.measure.perplexity import sample_loss
+from ...evaluate.runtime.progress import Bar
+from ...evaluate.streams import Inference
+from ...evaluate.tasks.base import Pretraining, Task
+from ...evaluate.training.checkpointer import Workspace
+from ...evaluate.training.checkpoints import State
+from ...evaluate.training.dataloader import Batches
+from ...evaluate.training.model import Training, train_model
+from ...evaluate.training.trainer import DivergedError
+from ...search_spaces import Architecture
+from ...search_spaces.settings import Settings
+from ...supernet import Model, ModelConfig
+from ...supernet.weights import read_model
+from ..config.schema import Config
+from ..runs.run import Result
+
+_AVERAGED_SHARE = 0.25
+
+
+@dataclass(frozen=True)
+class Shop:
+    """All that an assignment needs besides itself."""
+
+    config: Config
+    texts: dict[str, Any]  # by split: the task's items
+    task: Task
+    device: torch.device
+    workspace: Workspace
+
+    @property
+    def vocabulary(self) -> int:
+        return self.task.vocabulary
+
+    def split(self, seed: int) -> tuple[Batches, Batches]:
+        return split_text(self.task, self.texts["train"], self.config, seed)
+
+
+class Assignment(Settings, ABC):
+    name: str  # of its result in the workspace
+    architecture: str
+    seed: int
+    steps: int  # that it trains for
+
+    @abstractmethod
+    def perform(self, shop: Shop, bar: Bar) -> Result: ...
+
+
+class Retraining(Assignment):
+    """A whole training from scratch, scored on the validation text."""
+
+    model: dict[str, Any] = Field(default={})  # settings in place of the config's
+
+    def perform(self, shop: Shop, bar: Bar) -> Result:
+        config, task = shop.config, shop.task
+        assert isinstance(task, Pretraining)
+        batches = task.batches(shop.texts["train"], config.train, self.seed)
+        try:
+            training = train_model(
+                Architecture(self.architecture),
+                ModelConfig.model_validate(config.model.model_dump() | self.model),
+                shop.vocabulary,
+                batches,
+                shop.device,
+                shop.workspace,
+                bar,
+                self.name,
+            )
+        except DivergedError as error:
+            raise DivergedError(f"{self.architecture}, seed {self.seed}: {error}") from None
+        text = config.eval.scored_part(shop.texts["valid"])
+        found = task.score(training.model, text, config.eval_lengths, Inference.of(config.eval))
+        return found | {"metrics": training.metrics}
+
+
+class Leg(Assignment):
+    """One entrant's round of a race, from its checkpoint or else from the supernet's weights.
+
+    The learning rate stays at its peak, so that a survivor can simply go on. What is judged is the
+    mean of the latest weights, which stands in for the decay and removes much of the noise.
+    """
+
+    entrant: str  # the name of its checkpoints
+    first: int  # the steps of the first round
+    until: int
+
+    def start_file(self, workspace: Workspace) -> Path:
+        """For the supernet's weights, which are about to be written."""
+        return workspace.claim(f"{self.entrant}-start.safetensors")
+
+    def perform(self, shop: Shop, bar: Bar) -> Result:
+        config, start = shop.config, shop.workspace.path(f"{self.entrant}-start.safetensors")
+        fitted, held_out = shop.split(self.seed)
+        batches = replace(fitted, recipe=self._recipe(config.train.phases[0]), seed=self.seed + 1)
+        training = _Averaging(read_model(start).to(shop.device), batches)
+        shop.workspace.remove(start)
+        bar.skip(self.steps - self.until)  # The earlier rounds have been counted.
+        try:
+            shop.workspace.drive(self.entrant, training, bar, self.until)
+        except DivergedError:
+            return {"loss": None}
+        loss = sample_loss(training.averaged(), held_out, config.search.judging_batches)
+        return {"loss": loss if np.isfinite(loss) else None}
+
+    def _recipe(self, train: TrainConfig) -> TrainConfig:
+        warmup = min(train.warmup, self.first // 10)
+        return train.model_copy(
+            update={"warmup": warmup, "final_lr": train.lr, "steps": self.until}
+        )
+
+
+ASSIGNMENTS: dict[str, type[Assignment]] = {"Retraining": Retraining, "Leg": Leg}
+
+
+class _Averaging(Training):
+    """Also keeps the mean of the weights over the last steps."""
+
+    def __init__(self, model: Model, batches: Batches) -> None:
+        super().__init__(model, batches)
+        self.means: list[torch.Tensor] = []
+
+    def step(self) -> None:
+        super().step()
+        count = self.steps_done - int((1 - _AVERAGED_SHARE) * self.last_step)
+        weights = [weight.detach() for weight in self.trainer.weights]
+        if count <= 1:
+            self.means = [weight.clone() for weight in weights if count == 1]
+        else:
+            for mean, weight in zip(self.means, weights, strict=True):
+                mean += (weight - mean) / count
+
+    def averaged(self) -> Model:
+        """The model, which takes the mean weights for its own."""
+        for weight, mean in zip(self.trainer.weights, self.means, strict=True):
+            weight.data = mean
+        return self.model
+
+    def state(self) -> State:
+        return super().state() | {"means": self.means}
+
+    def restore(self, state: State) -> None:
+        super().restore(state)
+        self.means = [mean.to(self.model.device) for mean in state["means"]]
+
+
+def split_text(task: Task, items: Any, config: Config, seed: int) -> tuple[Batches, Batches]:
+    """Batches of the two parts of the training text: for the weights, and for judging."""
+    cut, recipe = round(len(items) * (1 - config.search.held_out)), config.supernet_recipe
+    cut = min(max(1, cut), len(items) - 1)
+    return (
+        task.batches(items[:cut], recipe, seed, "part of the training text that the weights get"),
+        task.batches(items[cut:], recipe, seed, "held-out part of the training text"),
+    )

@@ -1,0 +1,231 @@
+"""Self-attention, and RealFormer's residual attention.
+
+Shapes: B batch, H heads, n tokens in this segment, k keys (memory and segment), w head width.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import dropout, linear, scaled_dot_product_attention
+
+from ...config import Shape
+from ...context import Carried, Context
+from ...kinds import AttentionKind, ResidualAttentionKind
+from ...windows import Window
+from ..base import Block, Sublayer
+from ..registry import register
+from . import triangle
+
+_CACHED = {"k": "keys", "v": "values"}
+
+
+@register
+class Attention(AttentionKind, Sublayer):
+    def __init__(self, shape: Shape, options: Block.Options) -> None:
+        super().__init__(shape, options)
+        self.width = shape.n_heads * shape.head_width
+        self.scale = shape.head_width**-0.5
+        self.projected = self.projections()
+        self.relative = shape.positions == "relative" and "k" in self.projected
+        self.qkv = nn.Linear(shape.d_model, len(self.projected) * self.width, bias=shape.encoder)
+        self.out = nn.Linear(self.width, shape.d_model, bias=shape.encoder)
+        if self.relative:
+            self.distance = nn.Linear(shape.d_model, self.width, bias=False)
+
+    def projections(self) -> str:
+        """Those of queries, keys and values that it has matrices for: a part of "qkv"."""
+        return "qkv"
+
+    @property
+    def lookback(self) -> int | None:
+        """The most tokens before a segment that it can use."""
+        return None
+
+    def transform(self, x: Tensor, context: Context) -> Tensor:
+        query, key, value = context.once(self.qkv, lambda: self._project(x, context))
+        reads = self.reads_scores and context.carried is not None
+        if context.scores_wanted or reads or context.placement.watched is not None:
+            scores = context.once((self.qkv, "scores"), lambda: self._scores(query, key, context))
+            weights = (self.exchange(scores, context) + context.placement.mask).softmax(-1)
+            return self._merge(self._weigh(weights, value, context))
+        return context.once(self.out, lambda: self._merge(self._attend(query, key, value, context)))
+
+    def exchange(self, scores: Tensor, context: Context) -> Tensor:
+        """Hand scores (B, H, n, k) on to later blocks, and return those to attend with."""
+        context.carried = Carried(scores, 1.0)
+        return scores
+
+    @property
+    def _dropout(self) -> float:
+        return self.shape.attention_dropout if self.training else 0.0
+
+    def _merge(self, heads: Tensor) -> Tensor:
+        return self.out(heads.transpose(1, 2).flatten(2))
+
+    def _weigh(self, weights: Tensor, value: Tensor, context: Context) -> Tensor:
+        if context.placement.watched is not None:
+            context.placement.watched.append(weights)
+        return dropout(weights, self._dropout) @ value
+
+    def _project(self, x: Tensor, context: Context) -> list[Tensor]:
+        """Queries (B, H, n, w), and keys and values (B, H, k, w) that include the memory."""
+        parts, asks = self._heads(self.qkv(x), context), self.projected.startswith("q")
+        pasts: Sequence[Tensor | None] = [None] * (len(parts) - asks)
+        if (past := context.past) is not None:
+            # In a soft slot, other blocks may use these projections too.
+            past = past if context.shared is not None else past[:, -(self.lookback or 0) :]
+            past = linear(self.prepare(past), self.qkv.weight[asks * self.width :])
+            pasts = self._heads(past, context, remembered=True)
+        kept = zip(self.projected[asks:], parts[asks:], pasts, strict=True)
+        return parts[:asks] + [self._behind_memory(_CACHED[k], a, b, context) for k, a, b in kept]
+
+    def _heads(self, projected: Tensor, context: Context, remembered: bool = False) -> list[Tensor]:
+        """(B, t, parts · H · w) to (B, H, t, w) for each part, turned if positions are rotary."""
+        projected = projected.unflatten(-1, (-1, self.shape.n_heads, self.shape.head_width))
+        if self.shape.positions == "rotary" and "k" in self.projected:
+            first = self.projected == "kv" and not remembered
+            parts = None if self.projected == "qkv" else slice(first, first + projected.shape[2])
+            projected = context.placement.rotate(projected, remembered, parts)
+        return [part.transpose(1, 2) for part in projected.unbind(2)]
+
+    def _behind_memory(
+        self, name: str, new: Tensor, past: Tensor | None, context: Context
+    ) -> Tensor:
+        if past is not None:
+            return torch.cat([past.transpose(1, 2), new.transpose(1, 2)], 1).transpose(1, 2)
+        if (cache := context.cache) is None:
+            return new
+        if name not in cache:
+            memory = context.placement.span.memory
+            cache[name] = Window(min(memory, self.lookback or memory))
+        return cache[name].extend(new)
+
+    def _scores(self, query: Tensor, key: Tensor, context: Context) -> Tensor:
+        """(B, H, n, k), scaled and unmasked."""
+        if not self.relative:
+            return (query * self.scale) @ key.mT
+        by_distance = self._distance_scores(query, context, context.placement.keys)
+        return (self._for_content(query, context) * self.scale) @ key.mT + by_distance
+
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor, context: Context) -> Tensor:
+        """(B, H, n, w), where no other block needs the scores."""
+        placement, drop = context.placement, self._dropout
+        if placement.unmasked:
+            return fused_attention(query, key, value, None, drop)
+        if not self.relative and placement.plainly_causal:
+            if not drop and triangle.pays(query):
+                return triangle.TriangleAttention.apply(query, key, value, placement.mask)
+            return fused_attention(query, key, value, None, drop, causal=True)
+        # The kernel's own causal mask is aligned wrongly when keys outnumber queries.
+        mask = placement.mask
+        if self.relative:
+            if context.cache is not None and not drop and _plain_cpu_inference(query):
+                return self._attend_in_place(query, key, value, context)
+            mask = self._distance_scores(query, context, placement.keys) + mask
+            query = self._for_content(query, context)
+        return fused_attention(query, key, value, mask, drop)
+
+    def _attend_in_place(
+        self, query: Tensor, key: Tensor, value: Tensor, context: Context
+    ) -> Tensor:
+        """The position term fills a whole score matrix anyway, so all the rest is done in that."""
+        placement = context.placement
+        scores, mask, clamp = placement.scratch, placement.mask, placement.span.clamp
+        # Keys beyond the clamp for every query share one position term, which is the next key's.
+        far = max(0, placement.keys - placement.queries - clamp) if clamp else 0
+        near = self._distance_scores(query, context, placement.keys - far)
+        torch.add(near, mask[:, far:], out=scores[..., far:])
+        torch.add(near[..., :1], mask[:, :far], out=scores[..., :far])
+        query = self._for_content(query, context).flatten(0, 1)
+        scores.flatten(0, 1).baddbmm_(query, key.flatten(0, 1).mT, alpha=self.scale)
+        return torch.softmax(scores, -1, out=scores) @ value
+
+    def _for_content(self, query: Tensor, context: Context) -> Tensor:
+        return query + context.placement.positions.content_bias[:, None]
+
+    def _distance_scores(self, query: Tensor, context: Context, keys: int) -> Tensor:
+        """Transformer-XL's scaled position term (B, H, n, keys), for the last `keys` keys."""
+        placement = context.placement
+        cache = {} if context.cache is None else context.cache
+        if "distances" not in cache or cache["distances"].shape[-1] <= keys:
+            projected = self.distance(placement.distances).unflatten(-1, (self.shape.n_heads, -1))
+            cache["distances"] = projected.permute(1, 2, 0).contiguous()
+        query = (query + placement.positions.position_bias[:, None]) * self.scale
+        by_distance = query @ cache["distances"][..., -keys - 1 :]
+        # Column c holds the distance k - c, so row i is wanted from column n - i on.
+        # Reading rows of k + 1 as rows of k shifts each by that much, without a copy.
+        queries = placement.queries
+        return by_distance.flatten(2)[..., queries:].unflatten(2, (queries, keys))
+
+    def flops(self, keys: int) -> int:
+        return 2 * self.width * (4 * self.shape.d_model + (2 + self.relative) * keys)
+
+    def cache_size(self, keys: int) -> int:
+        return 2 * self.width * keys
+
+    def activations(self, queries: int, keys: int) -> int:
+        kept = 2 * self.shape.d_model * keys + self.width * (3 * queries + 2 * keys)
+        # The fused kernel keeps no scores, but it has no gradient for a position term.
+        matrices = max(self.relative, 2 * self.explicit, 3 * bool(self.shape.attention_dropout))
+        return kept + matrices * self.shape.n_heads * queries * keys
+
+    def spared_on_cuda(self, queries: int, keys: int) -> int:
+        # The fused kernels draw the dropout mask again for the gradient. They need aligned heads.
+        if self.explicit or not self.shape.attention_dropout or self.shape.head_width % 8:
+            return 0
+        return (3 - self.relative) * self.shape.n_heads * queries * keys
+
+
+class AttentionVariant(Attention):
+    """The base of other kinds of attention. They hand on the scores for an `r` untouched."""
+
+    writes_scores = traceable = any_mask = False
+
+    def transform(self, x: Tensor, context: Context) -> Tensor:
+        query, key, value = context.once(self.qkv, lambda: self._project(x, context))
+        return self._merge(self.attend(query, key, value, context))
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, context: Context) -> Tensor:
+        """Queries (B, H, n, w), and keys and values (B, H, k, w), to (B, H, n, w)."""
+        if context.placement.watched is None:
+            return self._attend(query, key, value, context)
+        weights = (self._scores(query, key, context) + context.placement.mask).softmax(-1)
+        return self._weigh(weights, value, context)
+
+    def spared_on_cuda(self, queries: int, keys: int) -> int:
+        return 0  # A variant may hold scores of its own.
+
+
+@register
+class ResidualAttention(ResidualAttentionKind, Attention):
+    def exchange(self, scores: Tensor, context: Context) -> Tensor:
+        if context.carried is None:
+            return super().exchange(scores, context)
+        total = Carried(context.carried.scores + scores, context.carried.depth + 1)
+        context.carried = total
+        return total.scores / total.depth if self.options.mean else total.scores
+
+
+def fused_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    drop: float,
+    causal: bool = False,
+) -> Tensor:
+    """PyTorch's kernel, on every device. `mask` is added to the scores."""
+    if not (drop and query.is_mps):
+        return scaled_dot_product_attention(query, key, value, mask, drop, is_causal=causal)
+    # The MPS kernel refuses dropout unless an input needs a gradient, as none does in a search's
+    # first slot while the weights are frozen.
+    scores = (query * query.shape[-1] ** -0.5) @ key.mT
+    if causal:
+        mask = scores.new_full(scores.shape[-2:], -torch.inf).triu(1)
+    return dropout((scores if mask is None else scores + mask).softmax(-1), drop) @ value
+
+
+def _plain_cpu_inference(x: Tensor) -> bool:
+    eager = not (torch.compiler.is_compiling() or torch.is_grad_enabled())
+    return eager and x.is_cpu and x.dtype == torch.float32

@@ -1,0 +1,98 @@
+"""ETC's global-local attention (Ainslie et al.).
+
+The g global tokens are a second sequence. It passes from one such block to the next, and each adds
+learned vectors to it. Labels on the pairs of tokens take the place of positions.
+"""
+
+from typing import Any
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+from torch.nn.functional import dropout, pad
+
+from ...config import Shape
+from ...context import Context
+from ..base import Block
+from ..registry import register
+from .dense import AttentionVariant
+from .tiles import Geometry
+from .window import window
+
+
+@register
+class GlobalLocal(AttentionVariant):
+    letter = "e"
+    name = "global-local attention"
+    causal = False
+    family = None
+
+    class Options(Block.Options):
+        radius: int = Field(default=16, ge=1, le=2**12)
+        globals: int = Field(default=8, ge=1, le=2**12)
+        residual: bool = False  # add the scores of the last block with the same options
+
+    def __init__(self, shape: Shape, options: Options) -> None:
+        super().__init__(shape, options)
+        self.seeds = nn.Parameter(torch.randn(options.globals, shape.d_model))
+        # One for each distance; then for a token and its own global one, in both directions.
+        size = shape.n_heads, 2 * options.radius + 3, shape.head_width
+        self.labels = nn.Parameter(torch.randn(size) * 0.5)
+        self.label_bias = nn.Parameter(torch.zeros(size[0] * size[1]))  # flat, and so not decayed
+
+    @classmethod
+    def objection(cls, options: Any, shape: Shape) -> str | None:
+        if not shape.encoder:
+            return "its global tokens tell every token of the whole row, so it cannot be causal"
+        return None
+
+    def transform(self, x: Tensor, context: Context) -> Tensor:
+        radius, count, length = self.options.radius, self.options.globals, x.shape[1]
+        name, real = f"{count} global tokens", context.placement.arrangement.real
+        state = context.parcels.get(name, 0) + self.seeds.expand(len(x), -1, -1)
+        both = self.qkv(torch.cat([x, self.prepare(state)], 1))
+        query, key, value = both.unflatten(-1, (3, self.shape.n_heads, -1)).permute(2, 0, 3, 1, 4)
+        long, top = (query * self.scale).split([length, count], 2)
+        geometry = Geometry(length, length, False, None, 0, long.dtype, x.device)
+        tiles = context.placement.table(window, geometry, radius)
+        # Stretches of `radius` tokens belong to the global tokens in turn.
+        owners = torch.arange(length, device=x.device) // radius % count
+        own = owners[:, None] == torch.arange(count, device=x.device)
+
+        bias = self.scale * self.label_bias.view(self.shape.n_heads, 1, -1)
+        labelled, for_own = long @ self.labels.mT + bias, (top @ self.labels.mT + bias)[..., -1:]
+        by_distance, index = tiles.of_queries(labelled), tiles.distances.clamp(-radius, radius)
+        near = tiles.of_queries(long) @ tiles.of_keys(key[:, :, :length]).mT
+        near = near + by_distance.gather(-1, (index + radius).expand_as(near))
+        up = tiles.of_queries(long @ key[:, :, length:].mT + labelled[..., -2:-1] * own)
+        down = top @ key.mT + for_own * pad(own.T, (0, count))
+        scores = self._carry("long", torch.cat([near, up], -1), context)
+        down = self._carry("global", down, context)
+        weights = (scores + pad(tiles.padded_mask(real), (0, count))).softmax(-1)
+        if real is not None:
+            down = down.where(pad(real, (0, count), value=True)[:, None, None], -torch.inf)
+        if context.placement.watched is not None:
+            parts = tiles.dense(weights[..., :-count]), tiles.join(weights[..., -count:])
+            context.placement.watched.append(torch.cat(parts, -1))
+        near, up = dropout(weights, self._dropout).split([near.shape[-1], count], -1)
+        heads = (
+            tiles.join(near @ tiles.of_keys(value[:, :, :length]))
+            + tiles.join(up) @ value[:, :, length:]
+        )
+        state = state + self.drop(self._merge(dropout(down.softmax(-1), self._dropout) @ value))
+        context.hand_on(name, state if self.shape.norm == "pre" else self.norm(state))
+        return self._merge(heads)
+
+    def _carry(self, which: str, scores: Tensor, context: Context) -> Tensor:
+        if self.options.residual:
+            name = f"{which} scores of {self.options.radius}, {self.options.globals}"
+            context.hand_on(name, scores := scores + context.parcels.get(name, 0))
+        return scores
+
+    def flops(self, keys: int) -> int:
+        near = min(keys, 2 * self.options.radius + 1)
+        return super().flops(near + near // 2 + 2 * self.options.globals)
+
+    def activations(self, queries: int, keys: int) -> int:
+        seen = min(keys, 32 + 3 * self.options.radius) + 2 * self.options.globals
+        return queries * (2 * self.shape.d_model + 10 * self.width + 4 * self.shape.n_heads * seen)

@@ -1,0 +1,64 @@
+"""The Sparse Transformer's strided and fixed patterns (Child et al.), both parts in every head."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Literal
+
+import torch
+from pydantic import Field, model_validator
+
+from ...config import Shape
+from ..base import Block
+from ..registry import register
+from .sparse import SparseAttention
+from .tiles import Geometry, Tiles, band
+from .window import window
+
+
+@register
+class StridedAttention(SparseAttention):
+    letter = "t"
+    name = "strided or fixed attention"
+
+    class Options(Block.Options):
+        pattern: Literal["strided", "fixed"] = "strided"
+        stride: int = Field(default=8, ge=2, le=2**12)  # cheapest near the root of the context
+        summary: int = Field(default=1, ge=1)  # the last tokens of each chunk, which all can see
+
+        @model_validator(mode="after")
+        def _check_summary(self) -> "StridedAttention.Options":
+            if self.summary > (self.stride if self.pattern == "fixed" else 1):
+                raise ValueError("summary is for pattern=fixed, and at most the stride")
+            return self
+
+    def __init__(self, shape: Shape, options: Options) -> None:
+        super().__init__(shape, options)
+        self.period = options.stride if options.pattern == "fixed" else 1
+        self.replayable = self.period == 1
+
+    def parts(self, geometry: Geometry) -> Sequence[Tiles]:
+        if self.options.pattern == "fixed":
+            return _fixed(geometry, self.options.stride, self.options.summary)
+        return _strided(geometry, self.options.stride)
+
+    def seen_keys(self, keys: int) -> int:
+        stride, both_sides = self.options.stride, self.shape.encoder and self.period == 1
+        return min(keys, (1 + both_sides) * stride + keys * self.options.summary // stride)
+
+
+@lru_cache(maxsize=16)
+def _strided(geometry: Geometry, stride: int) -> list[Tiles]:
+    steps = geometry.keys // stride
+    far = band(*geometry[:2], steps, 0 if geometry.causal else steps, stride)
+    return [window(geometry, stride - 1), Tiles.of(far, geometry, lambda query, key: query != key)]
+
+
+@lru_cache(maxsize=16)
+def _fixed(geometry: Geometry, stride: int, summary: int) -> list[Tiles]:
+    near = band(*geometry[:2], stride - 1, 0 if geometry.causal else stride - 1)
+    parts = [Tiles.of(near, geometry, lambda query, key: query // stride == key // stride)]
+    keys = torch.arange(geometry.keys)
+    if len(keys := keys[(keys + geometry.origin) % stride >= stride - summary]):
+        far = torch.arange(geometry.queries)[None], keys[None]
+        parts.append(Tiles.of(far, geometry, lambda query, key: query // stride != key // stride))
+    return parts

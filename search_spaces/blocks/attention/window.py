@@ -1,0 +1,98 @@
+"""Longformer's attention (Beltagy et al.): a sliding or dilated window, and global tokens."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+from torch.nn.functional import dropout, scaled_dot_product_attention
+
+from ...config import Shape
+from ...context import Context
+from ..base import Block
+from ..registry import register
+from .sparse import SparseAttention
+from .tiles import Geometry, Tiles, band
+
+
+@register
+class WindowAttention(SparseAttention):
+    letter = "w"
+    name = "window attention"
+
+    class Options(Block.Options):
+        size: int = Field(default=16, ge=1, le=2**20)  # keys on each side
+        dilation: int = Field(default=1, ge=1, le=2**10)
+        globals: int = Field(default=0, ge=0, le=2**10)  # the first tokens of a row
+
+    def __init__(self, shape: Shape, options: Options) -> None:
+        super().__init__(shape, options)
+        if options.globals:  # What the global queries' own projections add to the ordinary ones.
+            self.global_change = nn.Linear(shape.d_model, 3 * self.width)
+
+    @classmethod
+    def objection(cls, options: Any, shape: Shape) -> str | None:
+        if options.globals and not shape.encoder:
+            return "a global token sees all others, later ones too, so it needs an encoder"
+        return None
+
+    @classmethod
+    def exportable(cls, shape: Shape) -> bool:
+        return not shape.encoder and shape.positions == "rotary"
+
+    def initialise(self, shared: dict[Any, Any]) -> None:
+        if self.options.globals:
+            nn.init.zeros_(self.global_change.weight)
+
+    @property
+    def lookback(self) -> int:
+        return self.options.size * self.options.dilation
+
+    def parts(self, geometry: Geometry) -> Sequence[Tiles]:
+        return [window(geometry, self.options.size, self.options.dilation, self.options.globals)]
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, context: Context) -> Tensor:
+        if not torch.compiler.is_compiling():
+            return super().attend(query, key, value, context)
+        # In ONNX a call has few tokens and the cache is the window, so one tile holds them all.
+        places, span = torch.arange(key.shape[2], device=key.device), context.placement.span
+        distance = places[key.shape[2] - query.shape[2] :, None] - places
+        reach = min(self.lookback, span.memory - 1) if span.same_length else self.lookback
+        allowed = (distance >= 0) & (distance <= reach) & (distance % self.options.dilation == 0)
+        return scaled_dot_product_attention(query, key, value, allowed)
+
+    def transform(self, x: Tensor, context: Context) -> Tensor:
+        y, count, placement = super().transform(x, context), self.options.globals, context.placement
+        if not count:
+            return y
+        query, key, value = self._heads(self.qkv(x) + self.global_change(x), context)
+        weights = (query[:, :, :count] * self.scale @ key.mT + placement.mask).softmax(-1)
+        if placement.watched:
+            placement.watched[-1][:, :, :count] = weights
+        return torch.cat([self._merge(dropout(weights, self._dropout) @ value), y[:, count:]], 1)
+
+    def seen_keys(self, keys: int) -> int:
+        return min(keys, (1 + self.shape.encoder) * self.options.size + 1 + self.options.globals)
+
+    def flops(self, keys: int) -> int:
+        count = self.options.globals
+        return super().flops(keys) + bool(count) * 4 * self.width * (3 * self.shape.d_model + count)
+
+    def cache_size(self, keys: int) -> int:
+        return super().cache_size(min(keys, self.lookback + 1))
+
+
+@lru_cache(maxsize=16)
+def window(geometry: Geometry, size: int, dilation: int = 1, globals: int = 0) -> Tiles:
+    """The first `globals` keys stand in every tile, and so are taken out of the band."""
+    rows, columns = band(*geometry[:2], size, 0 if geometry.causal else size, dilation)
+    if globals:
+        everywhere = torch.arange(globals).expand(len(rows), -1)
+        columns = torch.cat([columns.where(columns >= globals, -1), everywhere], 1)
+
+    def rule(query: Tensor, key: Tensor) -> Tensor:
+        return ((query - key).abs() <= size * dilation) | (key < globals)
+
+    return Tiles.of((rows, columns), geometry, rule)

@@ -1,0 +1,65 @@
+"""GShard's mixture of experts (Lepikhin et al.): each token takes its best two feed-forwards.
+
+An expert has no capacity limit: with one, a token's output would depend on later tokens.
+"""
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+
+from ..config import Shape
+from ..context import Context
+from .base import Block, Sublayer, activation
+from .registry import register
+
+
+@register
+class Experts(Sublayer):
+    letter = "m"
+    name = "mixture of experts"
+    traceable = False
+
+    class Options(Block.Options):
+        experts: int = Field(default=4, ge=2, le=1024)
+        inner: int | None = Field(default=None, ge=1, le=2**20)  # default: half the model's d_inner
+        balance: float = Field(default=0.01, ge=0)  # the weight of the balancing loss
+
+    def __init__(self, shape: Shape, options: Options) -> None:
+        super().__init__(shape, options)
+        self.inner, width = options.inner or max(1, shape.inner_width // 2), shape.d_model
+        self.router = nn.Linear(width, options.experts, bias=False)
+        self.experts = nn.ModuleList(
+            nn.Sequential(
+                nn.Linear(width, self.inner),
+                activation(shape),
+                nn.Dropout(shape.dropout),
+                nn.Linear(self.inner, width),
+            )
+            for _ in range(options.experts)
+        )
+
+    def transform(self, x: Tensor, context: Context) -> Tensor:
+        rows, count = x.flatten(0, 1), len(self.experts)
+        gates = self.router(rows).softmax(-1)
+        best, chosen = gates.topk(2)
+        if self.training:
+            context.penalise(self._imbalance(gates, chosen[:, 0], context))
+        order = chosen.flatten().argsort(stable=True)
+        sizes = chosen.flatten().bincount(minlength=count).tolist()
+        groups = zip(self.experts, rows.index_select(0, order // 2).split(sizes), strict=True)
+        outputs = torch.cat([expert(group) for expert, group in groups if len(group)])
+        pairs = outputs.index_select(0, order.argsort()).unflatten(0, (-1, 2))
+        return (pairs * (best / best.sum(1, keepdim=True))[..., None]).sum(1).view_as(x)
+
+    def _imbalance(self, gates: Tensor, first: Tensor, context: Context) -> Tensor:
+        """`balance` when all experts are chosen first equally often."""
+        if (real := context.placement.arrangement.real) is not None:
+            gates, first = gates[real.flatten()], first[real.flatten()]
+        shares = first.bincount(minlength=len(self.experts)) / len(first)
+        return self.options.balance * len(self.experts) * (shares * gates.mean(0)).sum()
+
+    def flops(self, keys: int) -> int:
+        return 2 * self.shape.d_model * (len(self.experts) + 4 * self.inner)
+
+    def activations(self, queries: int, keys: int) -> int:
+        return queries * (6 * self.shape.d_model + 2 * self.inner)

@@ -1,0 +1,1 @@
+"""Models from and to other libraries' formats, one format to a module."""

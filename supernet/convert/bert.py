@@ -1,0 +1,115 @@
+"""A Hugging Face BERT's config and weights in this package's terms. The first needs no PyTorch."""
+
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from pydantic import ValidationError
+
+from ...search_spaces import Architecture, InputError, interleaved
+from ..config import ModelConfig
+from ..pretrained.foreign import read_foreign_config
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+# Ours, then transformers' name and default.
+_SETTINGS = {
+    "vocabulary": ("vocab_size", 30522),
+    "d_model": ("hidden_size", 768),
+    "n_heads": ("num_attention_heads", 12),
+    "d_inner": ("intermediate_size", 3072),
+    "activation": ("hidden_act", "gelu"),
+    "dropout": ("hidden_dropout_prob", 0.1),
+    "attention_dropout": ("attention_probs_dropout_prob", 0.1),
+    "max_length": ("max_position_embeddings", 512),
+    "segments": ("type_vocab_size", 2),
+    "init_std": ("initializer_range", 0.02),
+    "norm_eps": ("layer_norm_eps", 1e-12),
+    "tie_embeddings": ("tie_word_embeddings", True),
+}
+_ENDS = {
+    "embeddings.word_embeddings.weight": "embedding.tables.0",
+    "embeddings.position_embeddings.weight": "embedding.places",
+    "embeddings.token_type_embeddings.weight": "embedding.segments",
+    "embeddings.LayerNorm": "embedding.norm",
+    "pooler.dense": "head.pooler",
+    "cls.predictions.transform.dense": "head.transform.0",
+    "cls.predictions.transform.LayerNorm": "head.transform.2",
+    "cls.predictions.decoder.weight": "head.tables.0",
+    "cls.predictions.decoder.bias": "head.bias",
+    "cls.predictions.bias": "head.bias",
+}
+# A layer's parts: whether they go to its attention (0) or its feed-forward (1), and as what.
+_PARTS = {
+    "attention.self.query": (0, "query"),
+    "attention.self.key": (0, "key"),
+    "attention.self.value": (0, "value"),
+    "attention.output.dense": (0, "out"),
+    "attention.output.LayerNorm": (0, "norm"),
+    "intermediate.dense": (1, "expand"),
+    "output.dense": (1, "contract"),
+    "output.LayerNorm": (1, "norm"),
+}
+
+
+def read_config(path: Path, name: str) -> tuple[Architecture, ModelConfig]:
+    """From the config.json of the model `name`."""
+    content = read_foreign_config(path)
+    kind = content.get("model_type")
+    if kind != "bert":
+        raise InputError(f"{name} is a model of the type '{kind}'. Only 'bert' can be read here.")
+    usual = {
+        "is_decoder": False,
+        "position_embedding_type": "absolute",
+        "quantization_config": None,
+    }
+    for key, value in usual.items():
+        if (content.get(key) or value) != value:
+            raise InputError(f"{name} has {key}={content[key]}, which cannot be imported.")
+    found = {ours: content.get(*theirs) for ours, theirs in _SETTINGS.items()}
+    try:
+        config = ModelConfig(encoder=True, norm="post", positions="learned", **found)
+    except ValidationError as error:
+        first = error.errors()[0]
+        key = "".join(f"{_SETTINGS[str(part)][0]}: " for part in first["loc"][:1])
+        raise InputError(f"{path}: {key}{first['msg']}.") from None
+    if not isinstance(layers := content.get("num_hidden_layers", 12), int):
+        raise InputError(f"{path} does not say how many layers the model has.")
+    return interleaved(layers), config
+
+
+def read_labels(path: Path) -> tuple[str, ...] | None:
+    """A sequence classifier's, from its config.json. A regression has one.
+
+    None for another kind of model, such as a tagger, whose head has the same name.
+    """
+    content = read_foreign_config(path)
+    if (kinds := content.get("architectures")) and "SequenceClassification" not in str(kinds):
+        return None
+    if not isinstance(names := content.get("id2label"), dict):
+        return ()
+    return tuple(str(names.get(str(number), f"LABEL_{number}")) for number in range(len(names)))
+
+
+def rename(state: dict[str, "Tensor"], config: ModelConfig) -> dict[str, "Tensor"]:
+    """The encoder, its pooler and its masked-LM head, as far as they are there."""
+    import torch
+
+    ours = {}
+    for name, tensor in sorted(state.items()):
+        name = name.removeprefix("bert.").replace(".gamma", ".weight").replace(".beta", ".bias")
+        part, _, leaf = name.rpartition(".")
+        layer = re.fullmatch(r"encoder\.layer\.(\d+)\.(.+)", part)
+        if layer and layer[2] in _PARTS:
+            offset, own = _PARTS[layer[2]]
+            ours[f"blocks.{2 * int(layer[1]) + offset}.{own}.{leaf}"] = tensor.float()
+        elif name in _ENDS or part in _ENDS:
+            ours[_ENDS.get(name) or f"{_ENDS[part]}.{leaf}"] = tensor.float()
+    for name in [name for name in ours if ".query." in name]:
+        thirds = [name.replace("query", third) for third in ("query", "key", "value")]
+        if all(third in ours and ours[third].shape == ours[name].shape for third in thirds):
+            ours[name.replace("query", "qkv")] = torch.cat([ours.pop(third) for third in thirds])
+    if config.tie_embeddings:
+        ours.pop("head.tables.0", None)
+    return ours
