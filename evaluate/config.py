@@ -6,7 +6,7 @@ import numpy as np
 from pydantic import Field
 
 from ..search_spaces import Span
-from ..search_spaces.settings import Settings
+from ..search_spaces.config import Settings
 from ..supernet.config import Precision
 
 MASKED_SHARE = 0.15  # of the tokens, in masked language modelling

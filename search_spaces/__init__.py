@@ -3,15 +3,15 @@
 from typing import TYPE_CHECKING
 
 from .architecture import Architecture
+from .config import Span
 from .errors import InputError
 from .lazy import on_first_use
 from .patterns import interleaved, par, sandwich
-from .span import Span
 
 if TYPE_CHECKING:
-    from .arrangement import Arrangement
     from .blocks import BLOCKS, Block, Sublayer, register
-    from .context import Context
+    from .blocks.base import Context
+    from .positions import Arrangement
 
 __all__ = [
     "BLOCKS",
@@ -31,8 +31,8 @@ __all__ = [
 __getattr__ = on_first_use(
     __name__,
     {
-        ".arrangement": ["Arrangement"],
+        ".positions": ["Arrangement"],
         ".blocks": ["BLOCKS", "Block", "Sublayer", "register"],
-        ".context": ["Context"],
+        ".blocks.base": ["Context"],
     },
 )

@@ -1,10 +1,208 @@
-"""An architecture: the blocks of one network, in order."""
+"""Architecture strings such as `(sfff)x6(f)x8`: their blocks, parser and canonical form.
 
+sequence := item+
+item     := (letter ["[" options "]"] | "(" sequence ")") [("x" | "×" | "*") count]
+"""
+
+import re
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any, NoReturn
 
-from .parser import parse_blocks
-from .printer import format_blocks
-from .spec import BlockSpec
+from pydantic import ValidationError
+
+from .config import Shape
+from .errors import InputError, suggest
+from .kinds import KINDS, Kind
+from .plugins import find_kind, refusals
+
+if TYPE_CHECKING:
+    from .blocks import Block
+
+
+@dataclass(frozen=True, order=True)
+class BlockSpec:
+    letter: str
+    options: tuple[tuple[str, Any], ...] = ()  # sorted by name, without defaults
+
+    @property
+    def kind(self) -> type[Kind]:
+        if (kind := find_kind(self.letter)) is None:
+            raise InputError(f"'{self.letter}' is not a block.")
+        return kind
+
+    @property
+    def settings(self) -> Any:
+        return self.kind.Options(**dict(self.options))
+
+    def require_fit(self, shape: Shape) -> None:
+        reason = self.kind.objection(self.settings, shape)
+        if not (reason or shape.encoder or self.kind.causal):
+            reason = "it cannot be causal, so it would see its own targets"
+        if reason:
+            raise InputError(f"'{self}' does not fit this model: {reason}.")
+
+    def takes_over(self, other: "BlockSpec") -> bool:
+        """Whether it can start from the weights of `other`."""
+        return self == other or (self.kind.family or self) == other.kind.family
+
+    def build(self, shape: Shape) -> "Block":
+        from .blocks import BLOCKS  # This loads PyTorch.
+
+        self.require_fit(shape)
+        return BLOCKS[self.letter](shape, self.settings)
+
+    def __str__(self) -> str:
+        options = ",".join(f"{name}={str(value).lower()}" for name, value in self.options)
+        return f"{self.letter}[{options}]" if options else self.letter
+
+
+MAX_BLOCKS = 1024
+MAX_DEPTH = 16
+MAX_CHARACTERS = 65536
+
+_OPTION = re.compile(r"\s*([a-z_]\w*)\s*(?:=\s*([\w.+-]+)\s*)?", re.ASCII | re.IGNORECASE)
+_COUNT = re.compile("[0-9]+")
+
+
+def parse_blocks(text: str) -> list[BlockSpec]:
+    """Every block of `text` in order, identities included."""
+    if len(text) > MAX_CHARACTERS:
+        raise InputError(f"An architecture string has at most {MAX_CHARACTERS:,} characters.")
+    parser = _Parser(text)
+    blocks = parser.sequence(depth=0)
+    if parser.peek():
+        parser.fail("This ')' closes nothing.")
+    return blocks
+
+
+class _Parser:
+    def __init__(self, text: str) -> None:
+        self.text = text
+        self.at = 0
+
+    def peek(self) -> str:
+        """The next character that is not a space, in lower case; empty at the end."""
+        while self.text[self.at : self.at + 1].isspace():
+            self.at += 1
+        return self.text[self.at : self.at + 1].lower()
+
+    def fail(self, problem: str, at: int | None = None) -> NoReturn:
+        at = self.at if at is None else at
+        start = max(0, at - 40)
+        excerpt = "".join(c if c.isprintable() else " " for c in self.text[start : at + 30])
+        raise InputError(
+            f"Bad architecture string at character {at + 1}. {problem}\n"
+            f"  {excerpt}\n  {' ' * (at - start)}^"
+        )
+
+    def sequence(self, depth: int) -> list[BlockSpec]:
+        blocks: list[BlockSpec] = []
+        while self.peek() not in ("", ")"):
+            start = self.at
+            body = self.group(depth + 1) if self.peek() == "(" else [self.block()]
+            count = self.count()
+            if len(blocks) + len(body) * count > MAX_BLOCKS:
+                self.fail(f"This makes more than {MAX_BLOCKS:,} blocks, the limit.", start)
+            blocks += body * count
+        if not blocks:
+            self.fail("Expected a block, as in '(sf)x6'.")
+        return blocks
+
+    def group(self, depth: int) -> list[BlockSpec]:
+        opened = self.at
+        if depth > MAX_DEPTH:
+            self.fail(f"Groups nest at most {MAX_DEPTH} deep.")
+        self.at += 1
+        blocks = self.sequence(depth)
+        if self.peek() != ")":
+            self.fail("This '(' is never closed.", opened)
+        self.at += 1
+        return blocks
+
+    def count(self) -> int:
+        if self.peek() not in ("x", "×", "*"):
+            return 1
+        self.at += 1
+        self.peek()
+        digits = _COUNT.match(self.text, self.at)
+        # Nine digits are past the limit already, and int() refuses thousands of them.
+        count = int(digits[0].lstrip("0")[:9] or 0) if digits else 0
+        if not digits or not count:
+            self.fail("Expected a repeat count of 1 or more.")
+        self.at = digits.end()
+        return count
+
+    def block(self) -> BlockSpec:
+        letter = self.peek()
+        if find_kind(letter) is None:
+            usual = ", ".join(f"{key} ({KINDS[key].name})" for key in "sfir")
+            hints = refusals() or [f"The usual ones are {usual}; 'parsearch blocks' lists all."]
+            self.fail(f"{self.text[self.at]!r} is not a block. {' '.join(hints)}")
+        self.at += 1
+        return self.options(letter) if self.peek() == "[" else BlockSpec(letter)
+
+    def options(self, letter: str) -> BlockSpec:
+        schema, opened = KINDS[letter].Options, self.at
+        values: dict[str, str] = {}
+        places: dict[object, int] = {}
+        while not values or self.peek() == ",":
+            self.at += 1
+            option = _OPTION.match(self.text, self.at)
+            if not option:
+                self.fail("Expected an option, as in 'f[inner=1024]'.")
+            name = option[1].lower()
+            if name not in schema.model_fields:
+                hint = suggest(name, schema.model_fields)
+                self.fail(f"'{letter}' has no option '{name}'. {hint}", option.start(1))
+            if name in values:
+                self.fail(f"The option '{name}' is given twice.", option.start(1))
+            values[name], places[name] = (option[2] or "true").lower(), option.start(1)
+            self.at = option.end()
+        if self.peek() != "]":
+            self.fail("Expected ',' or ']'.")
+        self.at += 1
+        try:
+            chosen = schema.model_validate(values).model_dump(exclude_defaults=True)
+        except ValidationError as error:
+            first = error.errors()[0]
+            problem = first["msg"].removeprefix("Value error, ")
+            self.fail(f"{problem}.", places.get(next(iter(first["loc"]), None), opened))
+        return BlockSpec(letter, tuple(sorted(chosen.items())))
+
+
+_LONGEST_GROUP = 64
+
+
+@lru_cache(maxsize=4096)
+def format_blocks(blocks: tuple[BlockSpec, ...], nested: bool = False) -> str:
+    """A short string, found back to front by dynamic programming.
+
+    A string's price is its length, with every count taken as one digit. Ties go to groups, except
+    inside a group, and mixed groups that begin with attention are preferred.
+    """
+    names = [str(block) for block in blocks]
+    size = len(names)
+    best = [(0.0, "")] * (size + 1)
+    matching = [0] * (_LONGEST_GROUP + 1)  # by period: how far the blocks repeat from `start`
+    for start in reversed(range(size)):
+        price, rest = best[start + 1]
+        choices = [(price + len(names[start]), names[start] + rest)]
+        for period in range(1, min(_LONGEST_GROUP, size - start - 1) + 1):
+            matching[period] = (matching[period] + 1) * (names[start] == names[start + period])
+            most = matching[period] // period + 1
+            if most < 2:
+                continue
+            body = format_blocks(blocks[start : start + period], nested=True)
+            own = len(body) + (4.01 if nested else 3.99)
+            own += 1.5 * (period > 1 and not blocks[start].kind.attends)
+            # The last repeats may serve the next group better.
+            for count in range(most, max(1, most - 3), -1):
+                price, rest = best[start + period * count]
+                choices.append((round(price + own, 2), f"({body})x{count}{rest}"))
+        best[start] = min(choices, key=lambda choice: choice[0])
+    return best[0][1]
 
 
 class Architecture:

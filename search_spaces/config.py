@@ -1,10 +1,15 @@
-"""The sizes and conventions that all blocks of one network share."""
+"""The base of all settings, and those that every block of a network shares."""
 
+from dataclasses import dataclass
 from typing import Literal
 
-from pydantic import Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from .settings import Settings
+
+class Settings(BaseModel):
+    """Typed, immutable settings that refuse unknown keys."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
 
 class Shape(Settings):
@@ -54,3 +59,10 @@ class Shape(Settings):
         if self.positions == "learned" and not self.encoder:
             raise ValueError("learned positions are for encoders: set task=mlm, or take rotary")
         return self
+
+
+@dataclass(frozen=True)
+class Span:
+    memory: int = 0  # tokens remembered from earlier segments
+    clamp: int = 0  # relative distances beyond this count as this; 0 for no limit
+    same_length: bool = False  # every token sees `memory` keys at most, itself included

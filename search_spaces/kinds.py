@@ -7,8 +7,7 @@ from typing import Any, ClassVar
 
 from pydantic import Field
 
-from .config import Shape
-from .settings import Settings
+from .config import Settings, Shape
 
 
 class Kind:

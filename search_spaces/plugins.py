@@ -14,7 +14,7 @@ from .errors import InputError
 from .kinds import KINDS, Kind
 
 GROUP = "parsearch.blocks"  # of the entry points
-LETTERS = "abehklmptwy"  # of the blocks that declare themselves in `blocks/`
+LETTERS = "wabpmehlkty"  # of the blocks that declare themselves in `blocks/`, as they are listed
 
 
 class StoredName(str):
@@ -55,7 +55,7 @@ def refusals() -> list[str]:
 def all_kinds() -> dict[str, type[Kind]]:
     import_module(".blocks", __package__)
     _load_entry_points()
-    return KINDS
+    return {letter: KINDS[letter] for letter in (*"sfir", *LETTERS, *KINDS)}
 
 
 def found_anywhere(letter: str) -> bool:

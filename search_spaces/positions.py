@@ -1,19 +1,34 @@
-"""Where a segment's tokens stand: the mask, and rotary or Transformer-XL positions."""
+"""Where a segment's tokens stand: padding, the attention mask and the position tables."""
 
 import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import dropout
 
-from .arrangement import PLAIN, Arrangement
-from .config import Shape
-from .span import Span
+from .config import Shape, Span
 from .transfer import beside
+
+
+class Arrangement(NamedTuple):
+    """Without one, a row is a single text that fills it, and every token sees every other."""
+
+    real: Tensor | None = None  # (B, n): False for padding, which stands at the end of a row
+    segments: Tensor | None = None  # (B, n): 0 in the first text of a pair, 1 in the second
+    places: Tensor | None = None  # (B, n): each token's position, if they are not in order
+    visible: Tensor | None = None  # (n, n): the keys that each query may see
+
+    def beside(self, other: Tensor) -> "Arrangement":
+        """On the device of `other`."""
+        return Arrangement(*(part if part is None else beside(part, other) for part in self))
+
+
+PLAIN = Arrangement()
+
 
 T = TypeVar("T")
 _TURNS_AHEAD = 256

@@ -7,10 +7,8 @@ from .config import ModelConfig
 
 if TYPE_CHECKING:
     from .inference import for_inference
-    from .memory import Memory
-    from .network import Model
-    from .sampling import gumbel_softmax
-    from .supernet import Supernet
+    from .network import Memory, Model
+    from .supernet import Supernet, gumbel_softmax
 
 __all__ = ["Memory", "Model", "ModelConfig", "Supernet", "for_inference", "gumbel_softmax"]
 
@@ -18,9 +16,7 @@ __getattr__ = on_first_use(
     __name__,
     {
         ".inference": ["for_inference"],
-        ".memory": ["Memory"],
-        ".network": ["Model"],
-        ".sampling": ["gumbel_softmax"],
-        ".supernet": ["Supernet"],
+        ".network": ["Memory", "Model"],
+        ".supernet": ["Supernet", "gumbel_softmax"],
     },
 )

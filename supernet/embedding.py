@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn.functional import embedding, linear
 
 from ..search_spaces import InputError
-from ..search_spaces.arrangement import PLAIN, Arrangement
+from ..search_spaces.positions import PLAIN, Arrangement
 from ..search_spaces.transfer import beside
 from .config import ModelConfig
 

@@ -1,7 +1,8 @@
-"""The one network: embedding, slots of weighted blocks, and head."""
+"""The one network: embedding, slots of weighted blocks, head, and its memory between segments."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -9,14 +10,48 @@ from torch import Tensor, nn
 from torch.nn.functional import dropout
 
 from ..search_spaces import Architecture, Block, Context
-from ..search_spaces.arrangement import PLAIN, Arrangement
-from ..search_spaces.context import PENALTY, Carried
-from ..search_spaces.positions import Placement, Positions
+from ..search_spaces.blocks.base import PENALTY, Carried
+from ..search_spaces.config import Span
+from ..search_spaces.positions import PLAIN, Arrangement, Placement, Positions
 from .config import ModelConfig
 from .embedding import Embedding, EncoderEmbedding
-from .heads import Head
-from .memory import Memory
-from .readouts import LabelHead, Readout, SpanHead
+from .heads import Head, LabelHead, Readout, SpanHead
+
+
+@dataclass
+class Memory:
+    """Pass one to consecutive calls of a network, which updates it in place.
+
+    Without `cached` it holds each slot's inputs, which attention projects again for every
+    segment, as training must. With `cached`, for fixed weights and a fixed architecture, blocks
+    keep their keys, values and projected positions. The outputs are the same.
+    """
+
+    span: Span = field(default_factory=Span)
+    cached: bool = False
+    seen: int = 0  # tokens so far
+    inputs: dict[int, Tensor] = field(default_factory=dict)  # by slot: (B, m, d)
+    caches: dict[int, dict[str, Any]] = field(default_factory=dict)  # by slot
+    forgotten: Tensor | None = None  # for a recorded graph; see `Placement`
+
+    def enter(self, slot: int, x: Tensor) -> tuple[Tensor | None, dict[str, Any] | None]:
+        """Note that `x` (B, n, d) enters a slot. Returns its earlier inputs, or else its cache."""
+        if not self.span.memory:
+            return None, None
+        if self.cached:
+            return None, self.caches.setdefault(slot, {})
+        past = self.inputs.get(slot)
+        joined = x.detach() if past is None else torch.cat([past, x.detach()], 1)
+        self.inputs[slot] = joined[:, -self.span.memory :]
+        return past, None
+
+    def advance(self, tokens: int) -> None:
+        if self.span.memory:
+            self.seen += tokens
+
+    def fork(self) -> "Memory":
+        """An independent copy of a memory that is not `cached`."""
+        return replace(self, inputs=dict(self.inputs))
 
 
 class Slot(NamedTuple):

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from ..search_spaces import Architecture, Block, Sublayer
-from ..search_spaces.spec import BlockSpec
+from ..search_spaces.architecture import BlockSpec
+from ..search_spaces.transfer import beside
 from .config import ModelConfig
 from .network import Model, Network, Route, Slot
 
@@ -116,3 +117,14 @@ class Supernet(Network):
 def _weights_key(block: Block, spec: BlockSpec) -> Hashable:
     """Equal for blocks that can use the same weights."""
     return block.family or spec, tuple((name, p.shape) for name, p in block.named_parameters())
+
+
+def gumbel_like(logits: Tensor, generator: torch.Generator) -> Tensor:
+    """Finite float32 noise. Drawn on the CPU, so that a seed means the same on every device."""
+    uniform = torch.rand(logits.shape, generator=generator, dtype=torch.float32)
+    return beside(-(-uniform.clamp(1e-20, 1 - 1e-7).log()).log(), logits)
+
+
+def gumbel_softmax(logits: Tensor, temperature: float, generator: torch.Generator) -> Tensor:
+    """Soft one-hot rows (slots, candidates), in float32 even under autocast."""
+    return ((logits.float() + gumbel_like(logits, generator)) / temperature).softmax(-1)

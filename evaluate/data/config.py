@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import Field, field_validator, model_validator
 
-from ...search_spaces.settings import Settings
+from ...search_spaces.config import Settings
 
 SPLITS = ("train", "valid", "test")
 

@@ -7,10 +7,10 @@ from ...search_spaces.errors import InputError
 from ..runtime.progress import is_showing, show_note
 from .config import SPLITS, DataConfig
 from .decoding import find_encoding
-from .fields import choose_fields, table_text
 from .files import Input
 from .notes import Notes, excerpt, listing
 from .tables.reader import is_table, open_table
+from .text import choose_fields, table_text
 
 _MOST_FILES = 200
 

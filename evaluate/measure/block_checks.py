@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.testing import assert_close
 
 from ...search_spaces import Architecture, Arrangement, Block, Context, InputError, Span
+from ...search_spaces.architecture import BlockSpec
 from ...search_spaces.positions import Placement
-from ...search_spaces.spec import BlockSpec
 from ...supernet import Memory, Model, ModelConfig, Supernet
 from ...supernet.network import N
 from ...supernet.weights import read_model, write_network

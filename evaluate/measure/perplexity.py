@@ -14,8 +14,7 @@ from ...supernet.network import Network, Route
 from ..config import Lengths
 from ..runtime.world import ALONE, Team
 from ..streams import DEFAULT, Inference
-from ..training.dataloader import Batches
-from ..training.feed import Feed
+from ..training.dataloader import Batches, Feed
 
 _MEMORIES_A_STREAM = 10
 

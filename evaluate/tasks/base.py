@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ...search_spaces.settings import Settings
+from ...search_spaces.config import Settings
 from ...supernet.network import Network
 from ..config import Lengths, TrainConfig
 from ..runtime.progress import Bar

@@ -19,8 +19,15 @@ from ..data.preview import show_files
 from ..data.sources import open_source
 from ..data.tables.reader import open_table
 from ..runtime.progress import show_note, show_warning
-from .classify.data import Columns, Example, as_label, read_examples
-from .classify.unlabelled import Verdict, judge_labels, may_be_absent
+from .classify.data import (
+    Columns,
+    Example,
+    Verdict,
+    as_label,
+    judge_labels,
+    may_be_absent,
+    read_examples,
+)
 from .span.data import read_questions
 
 _OWN_NAMES = "train", "dev", "valid", "validation", "test"

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ...search_spaces.arrangement import Arrangement
+from ...search_spaces.positions import Arrangement
 from ...supernet.network import Network
 from ..config import Lengths, TrainConfig
 from ..data import Tokenizer
-from ..data.tokenization.marks import Marks
+from ..data.tokenization.special import Marks
 from ..runtime.progress import Bar
 from ..training.dataloader import Batch, Batches
 from .base import Record, Task

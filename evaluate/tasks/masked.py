@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from ...search_spaces import InputError
-from ...search_spaces.arrangement import Arrangement
+from ...search_spaces.positions import Arrangement
 from ...search_spaces.transfer import beside
 from ...supernet import Memory
+from ...supernet.heads import MOST_LOGITS
 from ...supernet.network import Network, Route
-from ...supernet.softmax import MOST_LOGITS
 from ..config import MASKED_SHARE, Lengths, TrainConfig
-from ..data.tokenization.marks import Marks
+from ..data.tokenization.special import Marks
 from ..measure.perplexity import Score
 from ..runtime.progress import Bar
 from ..runtime.world import ALONE, Team

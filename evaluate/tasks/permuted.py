@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...search_spaces.arrangement import Arrangement
+from ...search_spaces.positions import Arrangement
 from .masked import MaskedBatch, MaskedLM, masked_count
 
 

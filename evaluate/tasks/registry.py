@@ -6,7 +6,7 @@ from pydantic import ValidationError
 
 from ...search_spaces import InputError
 from ..data import Tokenizer
-from ..data.tokenization.marks import Marks
+from ..data.tokenization.special import Marks
 from ..runtime.files import read_json, write_json
 from .base import Pretraining, Task
 from .causal import CausalLM

@@ -1,4 +1,4 @@
-"""Work that survives being stopped.
+"""Checkpoints, and work that survives being stopped.
 
 A resumed run starts again from the top. What `once` has computed comes back at once, and `drive`
 takes a loop up at its last checkpoint, so no code has to know where the run stood.
@@ -6,6 +6,7 @@ takes a loop up at its last checkpoint, so no code has to know where the run sto
 
 import json
 import re
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,15 +14,84 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from ...search_spaces import InputError
+from ...supernet.weights import read_tensors, write_tensors
 from ..runtime import interrupts, ownership
 from ..runtime.extras import require
-from ..runtime.files import require_version, write_json, write_lines
+from ..runtime.files import atomic, require_version, write_json, write_lines
 from ..runtime.progress import Bar, show_warning
 from ..runtime.world import ALONE, Team
-from .checkpoints import DamagedError, NotFiniteError, State, read_checkpoint, write_checkpoint
 
-FORMAT_VERSION = 1  # of what `once` keeps
+FORMAT_VERSION = 1
+
+State = dict[str, Any]
+
+
+class DamagedError(InputError):
+    pass
+
+
+class NotFiniteError(ValueError):
+    """Its text says what is not; the loop adds the likely cause."""
+
+
+def write_checkpoint(path: Path, state: State) -> None:
+    """Refuses a state that no training could go on from."""
+    tensors: dict[str, Tensor] = {}
+    outline = json.dumps(_set_aside(state, "", tensors))
+    for name, tensor in tensors.items():
+        # Either bound is NaN if any number is, and no tensor of flags is needed.
+        if tensor.numel() and not torch.stack(tensor.aminmax()).isfinite().all():
+            raise NotFiniteError(f"{name[1:]} is not finite")
+    metadata = {
+        "format_version": str(FORMAT_VERSION),
+        "state": outline,
+        "checksum": _checksum(outline, tensors),
+    }
+    with atomic(path) as temporary:
+        write_tensors(tensors, temporary, metadata)
+
+
+def read_checkpoint(path: Path) -> State:
+    try:
+        tensors, metadata = read_tensors(path)
+        version = int(metadata["format_version"])
+    except (InputError, KeyError, ValueError):
+        raise DamagedError(f"{path} is cut short or damaged.") from None
+    require_version(version, FORMAT_VERSION, path)
+    if metadata.get("checksum") != _checksum(metadata.get("state", ""), tensors):
+        raise DamagedError(f"{path} is damaged: its checksum is wrong.")
+    # Copies, because these tensors may map the file, which is deleted while they are in use.
+    return json.loads(
+        metadata["state"],
+        object_hook=lambda node: tensors.pop(node["tensor"]).clone() if "tensor" in node else node,
+    )
+
+
+def _set_aside(node: Any, name: str, tensors: dict[str, Tensor]) -> Any:
+    """`node` with the name of each tensor in its place. Keys become text."""
+    if isinstance(node, Tensor):
+        tensors[name] = node.detach().cpu().contiguous()
+        return {"tensor": name}
+    if isinstance(node, dict):
+        return {key: _set_aside(value, f"{name}/{key}", tensors) for key, value in node.items()}
+    if isinstance(node, list | tuple):
+        return [_set_aside(value, f"{name}/{k}", tensors) for k, value in enumerate(node)]
+    return node
+
+
+def _checksum(outline: str, tensors: dict[str, Tensor]) -> str:
+    total = zlib.crc32(outline.encode())
+    for name in sorted(tensors):
+        if tensors[name].numel():
+            total = zlib.crc32(tensors[name].flatten().view(torch.uint8).numpy().data, total)
+    return f"{total:08x}"
+
+
+VALUE_VERSION = 1  # of what `once` keeps
 _KEPT = 2  # checkpoints of each loop
 
 Entry = dict[str, Any]
@@ -86,7 +156,7 @@ class Workspace:
         return value
 
     def remember(self, name: str, value: Any) -> None:
-        write_json(self.claim(f"{name}.json"), {"value": value}, FORMAT_VERSION)
+        write_json(self.claim(f"{name}.json"), {"value": value}, VALUE_VERSION)
 
     def recall(self, name: str) -> Any:
         """None if there is no such value."""
@@ -99,7 +169,7 @@ class Workspace:
         except (ValueError, KeyError, TypeError):
             self.warn(f"{path} is cut short or damaged, so its work is done again.")
             return None
-        require_version(version, FORMAT_VERSION, path)
+        require_version(version, VALUE_VERSION, path)
         return value
 
     def drive(self, name: str, loop: Loop, bar: Bar, until: int | None = None) -> None:

@@ -12,8 +12,8 @@ from torch.utils.checkpoint import checkpoint
 
 from ...search_spaces import Context, InputError
 from ...search_spaces.positions import Placement
-from ...supernet.memory import Memory
 from ...supernet.network import (
+    Memory,
     Network,
     Passed,
     Route,

@@ -1,9 +1,10 @@
-"""The one training step, for fixed models and supernets alike.
+"""The one training step and loop, for pretraining, fine-tuning, supernets, the race and healing.
 
 Autocast, DDP, compilation and activation checkpointing are all applied here, outside the network.
 """
 
 import math
+import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
@@ -13,14 +14,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ...search_spaces import InputError
-from ...supernet import Supernet
+from ...search_spaces import Architecture, InputError
+from ...supernet import Model, ModelConfig, Supernet, admin
 from ...supernet.network import Network, Route, run_route
+from ..runtime.progress import Bar
 from ..runtime.world import ALONE, Team
-from .checkpoints import NotFiniteError, State
+from .checkpointer import Entry, Loop, NotFiniteError, State, Workspace
 from .compile import route_runner
-from .dataloader import Batches
-from .feed import Feed, Piece
+from .dataloader import Batches, Feed, Piece
 from .optim import build_optimizer, learning_rate, optimizer_state, restore_optimizer
 
 
@@ -209,3 +210,67 @@ class LossLog:
         if not math.isfinite(mean := losses.mean().item()):
             raise NotFiniteError(f"the loss is {mean}")
         return losses
+
+
+_PROFILED_ROWS = 16
+
+
+class Training(Loop):
+    def __init__(self, model: Model, batches: Batches, team: Team = ALONE) -> None:
+        self.model = model
+        self.trainer = Trainer(model, batches, team)
+        self.log = LossLog(model.device, team)
+        self.last_step = batches.recipe.steps
+        self.steps_done, self.metrics = 0, []
+        self.seconds = 0.0  # in steps, over all sittings
+
+    @property
+    def finished(self) -> bool:
+        return self.steps_done >= self.last_step
+
+    def step(self) -> None:
+        started = time.perf_counter()
+        self.log.add(self.trainer.step())
+        self.steps_done += 1
+        if self.log.due(self.steps_done, self.last_step):
+            rate = self.trainer.learning_rate
+            self.metrics.append({"step": self.steps_done, "loss": self.log.take(), "lr": rate})
+        self.seconds += time.perf_counter() - started
+
+    def state(self) -> State:
+        own = {"losses": self.log.state(), "metrics": self.metrics, "seconds": self.seconds}
+        return own | self.trainer.state()
+
+    def restore(self, state: State) -> None:
+        self.trainer.restore(state)
+        self.log.restore(state["losses"])
+        self.steps_done, self.metrics = state["step"], state["metrics"]
+        self.seconds = state["seconds"]
+
+    def describe(self, entry: Entry) -> str:
+        return f"loss {entry['loss']:.3f}  {self.model.architecture}"
+
+    def diverged(self, what: str) -> InputError:
+        return self.trainer.diverged(what, self.steps_done)
+
+
+def train_model(
+    architecture: Architecture,
+    config: ModelConfig,
+    vocabulary: int,
+    batches: Batches,
+    device: torch.device,
+    workspace: Workspace,
+    bar: Bar,
+    name: str = "train",
+) -> Training:
+    """From scratch, with the seed and the recipe of `batches`."""
+    torch.manual_seed(batches.seed)
+    model = Model(architecture, config, vocabulary).to(device)
+    if config.admin:
+        first = batches.take(0, slice(0, min(batches.recipe.batch_size, _PROFILED_ROWS)))
+        admin.profile(model, lambda: first.losses(model))
+    training = Training(model, batches, workspace.team)
+    workspace.drive(name, training, bar)
+    training.model.eval()
+    return training

@@ -11,7 +11,7 @@ from functools import partial
 import numpy as np
 import torch
 
-from ...evaluate.measure.profiling import TensorBytes
+from ...evaluate.measure.latency import TensorBytes
 from ...supernet import Model, ModelConfig, for_inference
 from .harness import Calls, Record, main, side_by_side
 

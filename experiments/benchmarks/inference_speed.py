@@ -15,13 +15,12 @@ import torch
 from x_transformers import AutoregressiveWrapper
 
 from ... import nas
-from ...evaluate.generation import continue_tokens
 from ...evaluate.measure.latency import Segments, random_models
-from ...evaluate.measure.sizes import measure_size
-from ...evaluate.streams import Inference
+from ...evaluate.measure.memory import measure_size
+from ...evaluate.streams import Inference, continue_tokens
 from ...search_spaces import Architecture, Span
 from ...supernet import Memory, Model, ModelConfig, for_inference
-from ...supernet.replay import Replay
+from ...supernet.inference import Replay
 from .harness import SEEDS, Calls, Record, main, side_by_side
 from .rival import VOCABULARY, x_transformer
 

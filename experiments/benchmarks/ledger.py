@@ -19,11 +19,11 @@ from ...evaluate.runtime.progress import Bar
 from ...evaluate.tasks.causal import CausalLM
 from ...evaluate.training.checkpointer import Workspace
 from ...evaluate.training.dataloader import TextBatches
-from ...evaluate.training.model import train_model
+from ...evaluate.training.trainer import train_model
 from ...nas.config.schema import Config
 from ...nas.costs.budgets import search_space
 from ...nas.costs.pricing import make_table
-from ...nas.methods.searcher import Searcher
+from ...nas.jobs.search import Searcher
 from ...nas.trials.trial import Shop
 from ...search_spaces import Architecture
 

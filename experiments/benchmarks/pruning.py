@@ -25,14 +25,12 @@ from ...evaluate.runtime.allocator import keep_freed_memory
 from ...evaluate.runtime.device import hardware
 from ...evaluate.runtime.files import write_text
 from ...evaluate.runtime.progress import Bar
-from ...evaluate.tasks.distill import Healing
-from ...evaluate.tasks.excerpts import path_losses
+from ...evaluate.tasks.distill import Healing, path_losses
 from ...evaluate.training.checkpointer import Workspace
 from ...nas.config.schema import Config
 from ...nas.costs.table import CostTable
-from ...nas.jobs.prune import open_texts
+from ...nas.jobs.prune import choose, open_texts
 from ...nas.pruning.budget import Limit, make_table
-from ...nas.pruning.choosing import choose
 from ...nas.pruning.evaluator import Judge
 from ...search_spaces import Architecture
 from ...supernet.pretrained import loading

@@ -24,11 +24,10 @@ from ...evaluate.runtime.files import write_text
 from ...evaluate.tasks.causal import CausalLM
 from ...evaluate.training.checkpointer import Workspace
 from ...nas.config.loading import load_config
-from ...nas.costs.budgets import search_space
+from ...nas.costs.budgets import rule_made, search_space
 from ...nas.costs.pricing import make_table
-from ...nas.costs.rules import rule_made
 from ...nas.costs.table import CostTable
-from ...nas.methods.searcher import Searcher
+from ...nas.jobs.search import Searcher
 from ...nas.trials.trial import Shop
 from ...search_spaces import Architecture
 from .ledger import CPU, Ledger, scratch_workspace

@@ -18,8 +18,8 @@ import torch
 from torch.nn.functional import cross_entropy
 
 from ... import nas
-from ...evaluate.measure.profiling import TensorBytes
-from ...evaluate.measure.sizes import measure_size
+from ...evaluate.measure.latency import TensorBytes
+from ...evaluate.measure.memory import measure_size
 from ...evaluate.training.dataloader import TextBatches
 from ...evaluate.training.trainer import Trainer
 from ...nas.config.search import ARCHITECTURE, WEIGHTS

@@ -1,12 +1,11 @@
-"""The `parsearch` command. Each module calls the functions of its namesake in `commands`."""
+"""The `parsearch` command. Each subcommand is a thin call of a function in `commands`."""
 
 from importlib.metadata import version
 from typing import Annotated
 
 import typer
 
-from . import encoders, exporting, models, pruning, training
-from . import tools as inspection
+from . import runs, tools
 
 app = typer.Typer(
     help="Find which Transformer layers need attention, on your data and your hardware.",
@@ -15,7 +14,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for group in training, exporting, models, encoders, pruning, inspection:
+for group in runs, tools:
     app.add_typer(group.app)
 
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from ..config.yaml_limits import read_yaml
+from ..config.loading import read_yaml
 
 _ARCH = "An architecture string such as '(sfff)x6(f)x8', a name such as par-bert, or a run folder."
 

@@ -1,4 +1,4 @@
-"""The commands that train nothing."""
+"""The commands that use a run, or need none."""
 
 from pathlib import Path
 from typing import Annotated
@@ -7,8 +7,7 @@ import typer
 from typer import Argument, Option
 
 from ... import nas
-from . import output as printing
-from .answering import answer
+from . import output
 from .options import (
     Arch,
     Archs,
@@ -17,13 +16,119 @@ from .options import (
     Device,
     Json,
     Precision,
+    RunFolder,
+    Seed,
     Sets,
     TaskName,
     numbers,
     overrides,
 )
+from .output import answer
 
 app = typer.Typer()
+
+
+@app.command()
+def export(
+    run: RunFolder,
+    budget: Annotated[
+        str | None, Option(help="Give the likeliest string within this one instead.")
+    ] = None,
+    form: Annotated[
+        str, Option("--format", help="string, json, yaml, x-transformers or onnx.")
+    ] = "string",
+    samples: Annotated[int, Option(help="Draw this many strings from the learned odds.")] = 0,
+    seed: Seed = None,
+    out: Annotated[Path | None, Option(metavar="FILE", help="Write to this file too.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Print a run's architecture, or write its model as ONNX."""
+    answer(
+        lambda: nas.export(
+            run, budget=budget, format=form, samples=samples, seed=seed or 0, out=out
+        ),
+        output.text,
+        as_json,
+    )
+
+
+@app.command()
+def plot(
+    run: RunFolder,
+    out: Annotated[
+        Path | None, Option(metavar="FILE", help="The heatmap's file: .png, .svg or .pdf.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Draw a search's heatmap and curves again."""
+    answer(lambda: nas.plot(run, out=out), output.files, as_json)
+
+
+@app.command("eval")
+def evaluate(
+    run: RunFolder,
+    split: Annotated[
+        str | None, Option(help="train, valid, test or all; default: valid, but all of a new file.")
+    ] = None,
+    sets: Sets = None,
+    data: Data = None,
+    device: Device = None,
+    precision: Precision = None,
+    as_json: Json = False,
+) -> None:
+    """Score a trained, imported or fine-tuned model."""
+    given = overrides(sets, data=data, device=device, precision=precision)
+    answer(lambda: nas.evaluate(run, given, split=split), output.score, as_json)
+
+
+@app.command()
+def generate(
+    run: RunFolder,
+    prompt: Annotated[str, Option(help="The text to continue.")],
+    tokens: Annotated[int, Option(help="How many tokens to add.")] = 200,
+    temperature: Annotated[float, Option(help="0 always takes the likeliest token.")] = 1.0,
+    top_k: Annotated[int | None, Option(help="Draw from the k likeliest tokens.")] = None,
+    top_p: Annotated[float, Option(help="Draw from the fewest tokens with this mass.")] = 1.0,
+    stop: Annotated[bool, Option(help="End at the model's end-of-document token.")] = True,
+    sets: Sets = None,
+    seed: Seed = None,
+    device: Device = None,
+    precision: Precision = None,
+    as_json: Json = False,
+) -> None:
+    """Sample text from a trained model."""
+    given = overrides(sets, seed=seed, device=device, precision=precision)
+    answer(
+        lambda: nas.generate(
+            run,
+            prompt,
+            given,
+            tokens=tokens,
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            stop=stop,
+        ),
+        output.text,
+        as_json,
+    )
+
+
+@app.command()
+def analyze(
+    run: RunFolder,
+    tokens: Annotated[int, Option(help="How many tokens to look at.")] = 4096,
+    data: Data = None,
+    out: Annotated[
+        Path | None, Option(metavar="DIR", help="Where the files go; default: RUN/analysis.")
+    ] = None,
+    sets: Sets = None,
+    device: Device = None,
+    as_json: Json = False,
+) -> None:
+    """Draw attention's entropy, and its change from layer to layer."""
+    given = overrides(sets, data=data, device=device)
+    answer(lambda: nas.analyze(run, given, tokens=tokens, out=out), output.files, as_json)
 
 
 @app.command()
@@ -36,7 +141,7 @@ def show(
 ) -> None:
     """Print an architecture's canonical string, diagram and size."""
     given = overrides(sets, data=data)
-    answer(lambda: nas.show(arch, config, given), printing.show, as_json)
+    answer(lambda: nas.show(arch, config, given), output.show, as_json)
 
 
 @app.command()
@@ -69,7 +174,7 @@ def profile(
         lambda: nas.profile(
             archs, config, given, cache=not no_cache, batch_sizes=sizes, contexts=lengths, out=out
         ),
-        printing.profile,
+        output.profile,
         as_json,
     )
 
@@ -87,7 +192,7 @@ def costs(
     """Measure this machine's cost table, for a search elsewhere."""
     given = overrides(sets, data=data, device=device)
     answer(
-        lambda: nas.measure_costs(out, config, given, overwrite=overwrite), printing.costs, as_json
+        lambda: nas.measure_costs(out, config, given, overwrite=overwrite), output.costs, as_json
     )
 
 
@@ -100,14 +205,14 @@ def data(
 ) -> None:
     """Prepare a corpus, and say how it was read."""
     given = overrides(sets)
-    answer(lambda: nas.prepare_data(source, config, given), printing.data, as_json)
+    answer(lambda: nas.prepare_data(source, config, given), output.data, as_json)
 
 
 @app.command()
 def blocks(config: ConfigName = None, sets: Sets = None, as_json: Json = False) -> None:
     """List the blocks."""
     given = overrides(sets)
-    answer(lambda: nas.blocks(config, given), printing.blocks, as_json)
+    answer(lambda: nas.blocks(config, given), output.blocks, as_json)
 
 
 @app.command()
@@ -119,5 +224,35 @@ def check(
 ) -> None:
     """Test blocks for leaks, and their gradients, caches and storage."""
     given = overrides(sets)
-    if not answer(lambda: nas.check(names, config, given), printing.checks, as_json)["passed"]:
+    if not answer(lambda: nas.check(names, config, given), output.checks, as_json)["passed"]:
         raise typer.Exit(1)
+
+
+@app.command()
+def predict(
+    run: RunFolder,
+    text: Annotated[
+        list[str] | None, Option("--text", "--question", help="A text or question; repeatable.")
+    ] = None,
+    pair: Annotated[
+        list[str] | None,
+        Option("--pair", "--context", help="The second text or the context: for each, or for all."),
+    ] = None,
+    data: Annotated[
+        str | None, Option(metavar="PATH", help="A table or SQuAD's JSON; it needs no labels.")
+    ] = None,
+    out: Annotated[
+        Path | None, Option(metavar="FILE", help="Write to a .jsonl, .json or .csv file.")
+    ] = None,
+    sets: Sets = None,
+    device: Device = None,
+    precision: Precision = None,
+    as_json: Json = False,
+) -> None:
+    """Predict with a fine-tuned model."""
+    given, firsts = overrides(sets, data=data, device=device, precision=precision), text or []
+    seconds = pair * len(firsts) if pair and len(pair) == 1 else pair
+    if seconds is not None and (len(seconds) != len(firsts) or not firsts):
+        raise typer.BadParameter("give one for each text, or one for all.", param_hint="--pair")
+    texts = list(zip(firsts, seconds, strict=True)) if seconds else firsts
+    answer(lambda: nas.predict(run, texts, given, out=out), output.predictions, as_json)

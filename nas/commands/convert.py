@@ -96,7 +96,7 @@ def _export_onnx(found: Run, config: Config, out: str | Path | None) -> Result:
             )
     for library in "onnx", "onnxscript", "onnxruntime":
         require_installed(library, "onnx", "The format onnx")
-    from ..jobs.exporting import export_onnx
+    from ..jobs.convert import export_onnx
 
     result = export_onnx(found, config, path)
     named = _name(Architecture(found.result["architecture"]))

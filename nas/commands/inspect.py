@@ -9,7 +9,7 @@ from ...evaluate.data import load_corpus
 from ...evaluate.tasks import DOWNSTREAM
 from ...evaluate.tasks.examples import Reader
 from ...search_spaces import InputError
-from ...search_spaces.parser import parse_blocks
+from ...search_spaces.architecture import parse_blocks
 from ...search_spaces.plugins import all_kinds
 from ..config.loading import ConfigSource, Overrides, load_config
 from ..config.schema import Config
@@ -71,7 +71,7 @@ def show(
     given = resolve(architecture, config, overrides)
     [found], settings = given.architectures, given.config
     vocabulary = _vocabulary(settings, overrides)
-    from ...evaluate.measure.sizes import measure_size
+    from ...evaluate.measure.memory import measure_size
 
     lengths = settings.profile_lengths
     size = measure_size(found, settings.model, vocabulary, lengths, settings.eval.precision)

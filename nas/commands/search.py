@@ -7,14 +7,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ...evaluate.data import Corpus, load_corpus
-from ...evaluate.data.tokenization.marks import Marks
+from ...evaluate.data.tokenization.special import Marks
 from ...evaluate.runtime.world import Team, join_team
 from ...evaluate.tasks import DOWNSTREAM
 from ...evaluate.tasks.examples import Reader
 from ...search_spaces.errors import InputError, suggest
 from ..config.loading import ConfigSource, Overrides, flatten, load_config, read_settings
 from ..config.schema import Config
-from ..costs.rules import RIVALS
+from ..costs.budgets import RIVALS
 from ..runs.designs import Given, resolve
 from ..runs.finetune_config import Tuning
 from ..runs.manifest import Identity, config_to_resume

@@ -18,9 +18,9 @@ from ...evaluate.config import (
 from ...evaluate.data import DataConfig
 from ...evaluate.tasks import DOWNSTREAM
 from ...search_spaces import InputError
+from ...search_spaces.architecture import BlockSpec
+from ...search_spaces.config import Settings
 from ...search_spaces.plugins import load_modules
-from ...search_spaces.settings import Settings
-from ...search_spaces.spec import BlockSpec
 from ...supernet import ModelConfig
 from .search import SearchConfig
 

@@ -7,10 +7,9 @@ from pydantic import Field, PositiveFloat, field_validator, model_validator
 
 from ...evaluate.config import TrainConfig
 from ...search_spaces import Architecture
-from ...search_spaces.parser import MAX_BLOCKS, parse_blocks
+from ...search_spaces.architecture import MAX_BLOCKS, BlockSpec, parse_blocks
+from ...search_spaces.config import Settings
 from ...search_spaces.patterns import alternating
-from ...search_spaces.settings import Settings
-from ...search_spaces.spec import BlockSpec
 from ..costs.table import Budget, Metric
 
 WARM_UP, WEIGHTS, ARCHITECTURE = "warm-up", "weights", "architecture"  # the phases

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 if TYPE_CHECKING:
-    from .space import Path, Space
+    from .space import Space, SupernetPath
 
 # A state is the ticks spent, the handover price of the scores or one of these, and the cache kept.
 NO_SCORES, ENDED = -1, -2
@@ -64,7 +64,7 @@ class Grid:
         ahead = self._ahead(self.space.uniform, _log_sum)
         return float(_interpolate(ahead[0], self._locate(0, START))[0])
 
-    def sampler(self, logits: np.ndarray) -> Callable[[np.random.Generator], "Path"]:
+    def sampler(self, logits: np.ndarray) -> Callable[[np.random.Generator], "SupernetPath"]:
         logits = np.maximum(logits, _NEVER)
         ahead = self._ahead(logits, _log_sum)
         return lambda random: tuple(self._walk(logits, ahead, random, 1)[0][0].tolist())
@@ -75,7 +75,7 @@ class Grid:
         ahead = self._ahead(logits, _log_sum)
         return self._walk(logits, ahead, np.random.default_rng(0), _WALKS)[1]
 
-    def best(self, logits: np.ndarray, count: int) -> list["Path"]:
+    def best(self, logits: np.ndarray, count: int) -> list["SupernetPath"]:
         """A beam search, wider than `count` because it only estimates each best ending."""
         logits = np.maximum(logits, _NEVER)
         ahead = self._ahead(logits, lambda worth: worth.max(1))

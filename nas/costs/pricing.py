@@ -10,13 +10,12 @@ import numpy as np
 import torch
 
 from ...evaluate.measure.latency import Segments, noise_warnings, time_in_turn
-from ...evaluate.measure.memory import inference_footprint
-from ...evaluate.measure.sizes import measure_size
+from ...evaluate.measure.memory import inference_footprint, measure_size
 from ...evaluate.runtime.device import hardware
 from ...evaluate.runtime.progress import Bar
 from ...evaluate.streams import Inference
 from ...search_spaces import Architecture, InputError
-from ...search_spaces.spec import BlockSpec
+from ...search_spaces.architecture import BlockSpec
 from ...supernet import Supernet
 from ..config.schema import Config
 from .table import CostTable, Metric

@@ -15,11 +15,11 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 
 from ...search_spaces import Architecture, InputError
-from ...search_spaces.spec import BlockSpec
+from ...search_spaces.architecture import BlockSpec
 from .grid import ENDED, NO_SCORES, START, Grid
 from .table import CostTable
 
-Path = tuple[int, ...]  # for each slot, the index of a candidate
+SupernetPath = tuple[int, ...]  # for each slot, the index of a candidate
 
 _MOST_NODES = 30_000  # in one layer
 
@@ -91,20 +91,20 @@ class Space:
             and self.table.within(architecture, self.limit, self.cache_limit)
         )
 
-    def path(self, architecture: Architecture) -> Path:
+    def path(self, architecture: Architecture) -> SupernetPath:
         """Each block in the first slot that may hold it. Empty if the slots cannot hold them."""
         left, path = [self.candidates.index(spec) for spec in architecture][::-1], []
         for allowed in self.menu:
             path += [left.pop()] if left and allowed[left[-1]] else self._skips[:1]
         return tuple(path) if not left and len(path) == self.slots else ()
 
-    def sampler(self, logits: np.ndarray) -> Callable[[np.random.Generator], Path]:
+    def sampler(self, logits: np.ndarray) -> Callable[[np.random.Generator], SupernetPath]:
         """A function that draws one path, slot by slot, with the Gumbel-max trick."""
         if self.grid:
             return self.grid.sampler(logits)
         ahead, logits = self._ahead(logits, np.logaddexp.reduce), logits.copy()
 
-        def draw(random: np.random.Generator) -> Path:
+        def draw(random: np.random.Generator) -> SupernetPath:
             node, path = 0, []
             for slot, noisy in enumerate(logits + random.gumbel(size=logits.shape)):
                 targets = self.edges[slot][node]
@@ -116,10 +116,10 @@ class Space:
 
     def draw_distinct(
         self, count: int, random: np.random.Generator, logits: np.ndarray | None = None
-    ) -> list[Path]:
+    ) -> list[SupernetPath]:
         """`count` different paths, or fewer if the distribution hardly gives that many."""
         draw = self.sampler(self.uniform if logits is None else logits)
-        paths: dict[Path, None] = {}
+        paths: dict[SupernetPath, None] = {}
         for _ in range(50 * count):
             if len(paths) < count:
                 paths[draw(random)] = None
@@ -139,7 +139,7 @@ class Space:
             mass = np.bincount(edges[edges >= 0], flow[edges >= 0], len(ahead[slot + 1]) - 1)
         return np.array(rows)
 
-    def best(self, logits: np.ndarray, count: int = 1) -> list[Path]:
+    def best(self, logits: np.ndarray, count: int = 1) -> list[SupernetPath]:
         """The most probable paths, best first. The beam is exact: it knows each best ending."""
         if self.grid:
             return self.grid.best(logits, count)

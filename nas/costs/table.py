@@ -11,7 +11,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, ValidationError, mode
 
 from ...evaluate.runtime.files import read_json, write_json
 from ...search_spaces import Architecture, InputError
-from ...search_spaces.settings import Settings
+from ...search_spaces.config import Settings
 
 FORMAT_VERSION = 1
 

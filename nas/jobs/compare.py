@@ -8,8 +8,7 @@ import pandas as pd
 
 from ...evaluate.data import Corpus
 from ...evaluate.measure.latency import noise_warnings, time_models
-from ...evaluate.measure.memory import model_footprint
-from ...evaluate.measure.sizes import measure_size
+from ...evaluate.measure.memory import measure_size, model_footprint
 from ...evaluate.measure.speed import describe_speed, speed_warnings
 from ...evaluate.runtime.device import pick_device
 from ...evaluate.runtime.files import write_text
@@ -17,16 +16,15 @@ from ...evaluate.runtime.progress import Bar
 from ...evaluate.streams import Inference
 from ...search_spaces import InputError
 from ..config.schema import Config
-from ..costs.budgets import budget_limit, cache_limit, space_within
+from ..costs.budgets import RIVALS, budget_limit, cache_limit, replacements, rule_made, space_within
 from ..costs.pricing import make_table, read_table
-from ..costs.rules import RIVALS, replacements, rule_made
 from ..reporting.report import write_comparison
 from ..reporting.statistics import judge, noise_margin, pareto_front
 from ..reporting.tables import describe_model, label
 from ..runs.designs import Design, Designs, differences
 from ..runs.new_run import NewRun
 from ..runs.run import Result, Run
-from ..trials.crew import Crew
+from ..trials.pool import Crew
 from ..trials.trial import Retraining, Shop
 from .common import open_workspace, provenance, require_memory, text_task
 from .inspect import require_room, timed_models

@@ -1,6 +1,7 @@
-"""Turns the weights of a Transformer-XL or a BERT into a run folder."""
+"""Imports a Transformer-XL or a BERT as a run, and exports a run to ONNX."""
 
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from pydantic import ValidationError
@@ -10,6 +11,7 @@ from ...evaluate.data.decoding import open_text
 from ...evaluate.data.files import Input
 from ...evaluate.data.notes import Notes
 from ...evaluate.data.sources import find_source
+from ...evaluate.runtime.files import PRIVATE
 from ...search_spaces import InputError
 from ...supernet import Model
 from ...supernet.convert.transformer_xl import Checkpoint, convert, read_checkpoint
@@ -18,7 +20,7 @@ from ..config.loading import ConfigSource, flatten, load_config
 from ..config.schema import Config
 from ..runs.new_run import NewRun
 from ..runs.pretrained import Start
-from ..runs.run import Result
+from ..runs.run import Result, Run
 from .common import provenance, save_model
 
 # Where the lengths of an imported model's own config go.
@@ -122,3 +124,23 @@ def _read_words(path: Path) -> list[str]:
     if not text.strip():
         raise InputError(f"The vocabulary {path} is empty.")
     return [line.split()[0] for line in text.splitlines() if line.strip()]
+
+
+_LONGEST = 256  # tokens in one call, unless the model's segments are longer
+
+
+def export_onnx(run: Run, config: Config, path: Path) -> Result:
+    from ...supernet.convert.onnx import write_encoder_onnx, write_onnx  # It needs an extra.
+
+    lengths = config.eval_lengths
+    path.parent.mkdir(parents=True, exist_ok=True)
+    # In a folder of its own until it is checked, because it names its data file.
+    with TemporaryDirectory(prefix=PRIVATE, dir=path.parent) as folder:
+        draft = Path(folder, path.name)
+        if config.model.encoder:
+            facts = write_encoder_onnx(run.model(), config.model.max_length, draft)
+        else:
+            facts = write_onnx(run.model(), lengths.window, max(_LONGEST, lengths.segment), draft)
+        drafts = sorted(draft.parent.iterdir(), reverse=True)  # the graph last
+        files = [str(file.replace(path.with_name(file.name))) for file in drafts]
+    return facts | {"files": files[::-1]}

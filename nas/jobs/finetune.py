@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ...evaluate.data import Tokenizer, load_tokenizer
-from ...evaluate.data.tokenization.marks import Marks
+from ...evaluate.data.tokenization.special import Marks
 from ...evaluate.measure.memory import model_footprint
 from ...evaluate.runtime.device import pick_device
 from ...evaluate.runtime.progress import Bar, show_warning
@@ -19,11 +19,11 @@ from ...evaluate.tasks.examples import Dataset
 from ...evaluate.tasks.finetuning import Downstream, Row
 from ...evaluate.tasks.registry import load_task, save_task
 from ...evaluate.tasks.span.task import Spans
-from ...evaluate.training.model import Training
+from ...evaluate.training.trainer import Training
 from ...search_spaces import Architecture, InputError
-from ...search_spaces.spec import BlockSpec
+from ...search_spaces.architecture import BlockSpec
 from ...supernet import Model
-from ...supernet.inheriting import inherit
+from ...supernet.weights import inherit
 from ..config.loading import load_config
 from ..config.schema import Config
 from ..reporting.predictions import write_predictions

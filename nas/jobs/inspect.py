@@ -14,12 +14,12 @@ from ...evaluate.measure.latency import (
     Decoding,
     Segments,
     noise_warnings,
+    peak_bytes,
     random_models,
     time_in_turn,
+    time_shares,
 )
-from ...evaluate.measure.memory import inference_footprint
-from ...evaluate.measure.profiling import peak_bytes, time_shares
-from ...evaluate.measure.sizes import measure_size
+from ...evaluate.measure.memory import inference_footprint, measure_size
 from ...evaluate.runtime.device import hardware, pick_device
 from ...evaluate.runtime.progress import Bar
 from ...evaluate.streams import Inference

@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from ...evaluate.data import load_corpus
@@ -15,8 +16,7 @@ from ...evaluate.data.tokenization.subwords import SubwordTokenizer
 from ...evaluate.measure.latency import time_in_turn
 from ...evaluate.runtime.device import pick_device
 from ...evaluate.runtime.progress import Bar
-from ...evaluate.tasks.distill import Healing
-from ...evaluate.tasks.excerpts import Excerpts, path_losses
+from ...evaluate.tasks.distill import Excerpts, Healing, path_losses
 from ...evaluate.training.checkpointer import Workspace
 from ...search_spaces import Architecture, InputError
 from ...supernet.pretrained import loading
@@ -26,9 +26,10 @@ from ...supernet.pretrained.supernet import Kept, Slots
 from ..config.loading import load_config
 from ..config.schema import Config
 from ..costs.table import CostTable
-from ..pruning.budget import Limit, cache_bytes, make_table
-from ..pruning.choosing import choose
+from ..pruning.budget import CANDIDATES, Limit, as_path, cache_bytes, make_table
 from ..pruning.evaluator import Judge
+from ..pruning.gates import Gates
+from ..pruning.heuristics import RULES
 from ..pruning.memory import pruning_footprint
 from ..reporting import model_card as card
 from ..reporting.report import write_pruning
@@ -232,3 +233,24 @@ def _check_saved(folder: Path, tokens: torch.Tensor, expected: torch.Tensor) -> 
             f"Read back, the pruned model's logits are off by {error:.1%}, so it was not kept. "
             "This version of transformers may not be supported."
         )
+
+
+def choose(judge: Judge, limit: Limit, config: Config) -> tuple[Kept, Result, list[Result]]:
+    """The choice, what the heatmap and the report need of it, and the log."""
+    started = time.perf_counter()
+    if config.prune.method == "gates":
+        gates = Gates(judge, limit, config.prune, config.seed)
+        kept = gates.run()
+        probabilities, race, metrics = gates.probabilities, gates.standings, gates.metrics
+    else:
+        kept = RULES[config.prune.method](judge, limit)
+        probabilities, race, metrics = np.eye(len(CANDIDATES))[list(as_path(kept))], [], []
+    description = {
+        "candidates": [{"block": str(spec), "name": spec.kind.name} for spec in CANDIDATES],
+        "path": list(as_path(kept)),
+        "probabilities": probabilities.tolist(),
+        "finalists": race,
+        # Measurements count for what they took, also in an earlier sitting.
+        "search_seconds": time.perf_counter() - started + judge.seconds_recalled,
+    }
+    return kept, description, metrics

@@ -1,32 +1,42 @@
-"""Searches from each seed, and writes the run of the commonest result."""
+"""A search, from top to bottom: price the blocks, train the supernet, race, and write the run."""
 
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from ...evaluate.data import Corpus
-from ...evaluate.measure.memory import model_footprint
+from ...evaluate.measure.memory import Footprint, model_footprint, training_footprint
+from ...evaluate.measure.perplexity import sample_loss
 from ...evaluate.runtime.device import pick_device
 from ...evaluate.runtime.files import atomic
+from ...evaluate.runtime.progress import Bar
 from ...evaluate.tasks.base import Task
 from ...evaluate.tasks.examples import Dataset
 from ...search_spaces import Architecture, InputError
 from ...supernet import Supernet
-from ...supernet.weights import write_network
+from ...supernet.network import Route
+from ...supernet.weights import inherit, write_network
 from ..config.schema import Config
-from ..costs.budgets import search_space
+from ..costs.budgets import price, rule_made, search_space
 from ..costs.pricing import make_table, read_table, table_warnings
+from ..costs.space import Space, SupernetPath
 from ..costs.table import CostTable
-from ..methods.searcher import Searcher, search_footprint
+from ..methods.gumbel import SoftMixture
+from ..methods.halving import Entrant, race, total_steps
+from ..methods.phases import Alternation, Method
+from ..methods.single_path import SinglePaths
 from ..reporting import verdict
 from ..reporting.report import write_search
 from ..runs.finetune_config import Tuning
 from ..runs.new_run import NewRun
 from ..runs.pretrained import Start
 from ..runs.run import Result
-from ..trials.trial import Shop, split_text
+from ..trials.pool import Crew
+from ..trials.trial import Leg, Shop, split_text
 from .common import (
     open_workspace,
     provenance,
@@ -142,3 +152,166 @@ def _save(
     with atomic(draft / "checkpoint" / "supernet.safetensors") as temporary:
         write_network(supernet, temporary, blocks=config.search.blocks, sharing=supernet.sharing)
     write_search(draft, result, config, metrics, table)
+
+
+_SUPERNET = "supernet"
+
+
+def build_supernet(config: Config, vocabulary: int) -> Supernet:
+    settings = config.search
+    model = config.model.model_copy(update={"norm": settings.norm or config.model.norm})
+    sharing: Any = "slot" if settings.method == "par" or settings.within else "role"
+    return Supernet(settings.candidates, settings.slots, model, vocabulary, sharing, settings.menu)
+
+
+def search_footprint(config: Config, vocabulary: int, ranks: int) -> Footprint:
+    with torch.device("meta"):
+        supernet = build_supernet(config, vocabulary)
+    if config.search.method == "par":
+        route = supernet.mixture(supernet.logits)
+    elif config.search.within:
+        route = supernet.single([supernet.candidates.index(s) for s in config.search.baseline])
+    else:  # Paths differ. This one takes the candidates in turn, which is the middle of them.
+        blocks = [k for k, spec in enumerate(supernet.candidates) if not spec.kind.skips]
+        route = supernet.single([blocks[slot % len(blocks)] for slot in range(len(supernet.grid))])
+    return training_footprint(supernet, route, config.supernet_recipe, ranks)
+
+
+class Searcher:
+    """Sees the training text alone."""
+
+    def __init__(self, shop: Shop, space: Space, seed: int, start: Start | None = None) -> None:
+        self.shop, self.config, self.space, self.seed = shop, shop.config, space, seed
+        self.workspace, self.team = shop.workspace, shop.workspace.team
+        self.fitted, self.held_out = shop.split(seed)
+        settings = self.config.search
+        torch.manual_seed(seed)
+        self.supernet = build_supernet(self.config, shop.vocabulary).to(shop.device)
+        if start:
+            sources = ((block, k) for k, row in enumerate(self.supernet.grid) for block in row)
+            inherit(self.supernet, sources, start.body())
+        self.method: Method = (
+            SoftMixture(self.supernet, space, settings.par, seed)
+            if settings.method == "par"
+            else SinglePaths(self.supernet, space, settings.race, seed)
+        )
+        self.alternation = Alternation(self.method, self.fitted, self.held_out, self.team)
+
+    @property
+    def metrics(self) -> list[dict[str, Any]]:
+        """The log. Its last step is short of the plan's if the method converged."""
+        return self.alternation.metrics
+
+    def run(self) -> dict[str, Any]:
+        started = time.perf_counter()
+        ranked = self.train_supernet()
+        trained = time.perf_counter()
+        standings = self.race(ranked)
+        times = {"supernet": trained - started, "race": time.perf_counter() - trained}
+        return self._describe(ranked[0], standings) | {"times": times}
+
+    def train_supernet(self) -> list[SupernetPath]:
+        """Returns the paths that the supernet proposes, its first choice first."""
+        name = f"search-{self.seed}"
+        with Bar("supernet", self.alternation.steps) as bar:
+            self.workspace.drive(name, self.alternation, bar)
+        self.alternation.trainer.optimizer.state.clear()  # It is twice the size of the supernet.
+        return [tuple(path) for path in self.workspace.once(name, self._propose)]
+
+    def _propose(self) -> list[SupernetPath]:
+        if not isinstance(self.method, SinglePaths):
+            return self.space.best(self.method.logits())
+        ranked = sorted(self.method.shortlist(), key=self.path_loss)
+        # Paths that use the same weights in the same order are near twins: one speaks for them.
+        kinds: dict[object, SupernetPath] = {}
+        for path in ranked:
+            kinds.setdefault(tuple(self.supernet.owners[choice] for choice in path), path)
+        return list(kinds.values())
+
+    def race(self, proposals: Iterable[SupernetPath]) -> list[Entrant]:
+        """The first proposals and the rule-made strings, winner first."""
+        settings, space = self.config.search, self.space
+        paths = list(proposals)[: settings.race.entrants]
+        if settings.method == "par" or not settings.race.first_round:
+            return [Entrant(paths[0], _SUPERNET)]
+        origins = dict.fromkeys(paths, _SUPERNET)
+        for name, architecture in rule_made(space.slots, space.allows, space.candidates).items():
+            path = space.path(architecture)
+            origins[path] = f"{origins[path]} and {name}" if path in origins else name
+        first = max(1, round(settings.race.first_round * self.alternation.steps))
+        return self._race([Entrant(path, origin) for path, origin in origins.items()], first)
+
+    def _race(self, entrants: list[Entrant], first: int) -> list[Entrant]:
+        """All start from the supernet's weights, and train on the same batches."""
+        names = {entrant: f"race-{self.seed}-{k}" for k, entrant in enumerate(entrants, 1)}
+        paths = {name: entrant.path for entrant, name in names.items()}
+
+        def legs(running: list[Entrant], until: int) -> list[Leg]:
+            return [
+                Leg(
+                    name=f"{names[entrant]}-to-{until}",
+                    entrant=names[entrant],
+                    architecture=str(self.space.architecture(entrant.path)),
+                    seed=self.seed,
+                    steps=until - entrant.steps,
+                    first=first,
+                    until=until,
+                )
+                for entrant in running
+            ]
+
+        def write_start(leg: Any) -> None:
+            model, path = self.supernet.extract(paths[leg.entrant]), leg.start_file(self.workspace)
+            with atomic(path) as temporary:
+                write_network(model, temporary, architecture=leg.architecture)
+
+        def train(running: list[Entrant], until: int) -> list[float | None]:
+            return [result["loss"] for result in crew.run(legs(running, until), bar, write_start)]
+
+        def retire(entrant: Entrant) -> None:
+            self.team.lead(lambda: self.workspace.discard(names[entrant]))
+
+        total = total_steps(len(entrants), first)
+        with Crew(self.shop, legs(entrants, first)) as crew, Bar("race", total) as bar:
+            return race(entrants, first, train, retire)
+
+    def path_loss(self, path: SupernetPath) -> float:
+        """The held-out loss of `path` with the supernet's weights."""
+        return self._held_out_loss(self.supernet.single(path))
+
+    def _held_out_loss(self, route: Route) -> float:
+        count = self.config.search.judging_batches
+        return sample_loss(self.supernet, self.held_out, count, route, self.team)
+
+    def _describe(self, choice: SupernetPath, standings: list[Entrant]) -> dict[str, Any]:
+        space, winner = self.space, standings[0]
+        probabilities = self.method.probabilities()
+
+        def priced(path: Iterable[int]) -> dict[str, Any]:
+            architecture = space.architecture(path)
+            costs = price(space.table, architecture, self.config.search)
+            kept = {"kept": space.spell(path)} if self.config.search.within else {}
+            return {"architecture": str(architecture)} | costs | kept
+
+        losses = {"discrete": self.path_loss(winner.path)}
+        if isinstance(self.method, SoftMixture):
+            weights = torch.from_numpy(probabilities).to(self.supernet.logits)
+            losses["soft"] = self._held_out_loss(self.supernet.mixture(weights))
+        return priced(winner.path) | {
+            "origin": winner.origin,
+            "supernet_choice": str(space.architecture(choice)),
+            "argmax": str(space.architecture(probabilities.argmax(1))),
+            "supernet_loss": losses,
+            "seed": self.seed,
+            "steps": self.metrics[-1]["step"],
+            "converged": self.metrics[-1]["step"] < self.alternation.steps,
+            "race": [
+                priced(e.path) | {"origin": e.origin, "steps": e.steps, "losses": e.losses}
+                for e in standings
+                if e.losses
+            ],
+            "candidates": [{"block": str(s), "name": s.kind.name} for s in space.candidates],
+            "path": list(winner.path),
+            "probabilities": probabilities.tolist(),
+            "logits": self.method.logits().tolist(),
+        }

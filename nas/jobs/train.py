@@ -8,14 +8,13 @@ import torch
 
 from ...evaluate.config import Lengths
 from ...evaluate.data import Corpus, load_tokenizer
-from ...evaluate.generation import PROMPT_SEGMENT, continue_tokens
 from ...evaluate.measure.memory import inference_footprint, model_footprint
 from ...evaluate.runtime.device import pick_device
 from ...evaluate.runtime.progress import Bar
 from ...evaluate.runtime.world import ALONE, Team
-from ...evaluate.streams import Inference
+from ...evaluate.streams import PROMPT_SEGMENT, Inference, continue_tokens
 from ...evaluate.tasks.base import Pretraining
-from ...evaluate.training.model import train_model
+from ...evaluate.training.trainer import train_model
 from ...search_spaces import Architecture
 from ...supernet import Model
 from ..config.schema import Config

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...evaluate.training.checkpoints import State
-from ...evaluate.training.feed import Feed
+from ...evaluate.training.checkpointer import State
+from ...evaluate.training.dataloader import Feed
 from ...evaluate.training.trainer import Trainer
 from ...supernet import Supernet, gumbel_softmax
 from ...supernet.network import Route

@@ -4,12 +4,12 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from ..costs.space import Path
+from ..costs.space import SupernetPath
 
 
 @dataclass(eq=False)
 class Entrant:
-    path: Path
+    path: SupernetPath
     origin: str
     losses: list[float | None] = field(default_factory=list)  # by round; None if it diverged
     steps: int = 0

@@ -9,10 +9,8 @@ import torch
 from torch import Tensor
 
 from ...evaluate.runtime.world import ALONE, Team
-from ...evaluate.training.checkpointer import Entry, Loop
-from ...evaluate.training.checkpoints import NotFiniteError, State
-from ...evaluate.training.dataloader import Batches
-from ...evaluate.training.feed import Feed
+from ...evaluate.training.checkpointer import Entry, Loop, NotFiniteError, State
+from ...evaluate.training.dataloader import Batches, Feed
 from ...evaluate.training.optim import optimizer_state, restore_optimizer
 from ...evaluate.training.trainer import LossLog, Trainer
 from ...search_spaces import InputError

@@ -10,13 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...evaluate.training.checkpoints import State
-from ...evaluate.training.feed import Feed
+from ...evaluate.training.checkpointer import State
+from ...evaluate.training.dataloader import Feed
 from ...evaluate.training.trainer import Trainer
 from ...supernet import Supernet
 from ...supernet.network import Route
 from ..config.search import RaceConfig
-from ..costs.space import Path, Space
+from ..costs.space import Space, SupernetPath
 from .phases import Method
 
 
@@ -66,13 +66,13 @@ class SinglePaths(Method):
     def probabilities(self) -> np.ndarray:
         return self.space.marginals(self.logits())
 
-    def shortlist(self) -> list[Path]:
+    def shortlist(self) -> list[SupernetPath]:
         """The most probable paths, and as many drawn ones: logits know nothing of neighbours."""
         logits, size = self.logits(), self.settings.shortlist
         best = self.space.best(logits, (size + 1) // 2)
         drawn = self.space.draw_distinct(size, self.random, logits)
         return list(dict.fromkeys(best + drawn))[:size]
 
-    def _sampler(self) -> Callable[[np.random.Generator], Path]:
+    def _sampler(self) -> Callable[[np.random.Generator], SupernetPath]:
         logits = self.logits()
         return self.space.sampler(logits / self.temperature) if logits.any() else self.uniform

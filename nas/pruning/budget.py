@@ -10,12 +10,12 @@ from ...evaluate.measure.latency import synchronize
 from ...evaluate.runtime.device import hardware
 from ...evaluate.runtime.progress import Bar
 from ...search_spaces import Architecture, InputError
-from ...search_spaces.parser import parse_blocks
+from ...search_spaces.architecture import parse_blocks
 from ...supernet.pretrained.saving import letters
 from ...supernet.pretrained.supernet import Kept, Slots
 from ..config.schema import Config
 from ..costs.budgets import budget_limit
-from ..costs.space import Path, Space
+from ..costs.space import Space, SupernetPath
 from ..costs.table import CostTable
 
 CANDIDATES = parse_blocks("sfi")
@@ -143,11 +143,11 @@ class Limit:
         return Space(CANDIDATES, self.slots, self.table, self.ticks, False, menu, floor)
 
 
-def as_kept(path: Path) -> Kept:
+def as_kept(path: SupernetPath) -> Kept:
     return tuple(choice != EMPTY for choice in path)
 
 
-def as_path(kept: Kept) -> Path:
+def as_path(kept: Kept) -> SupernetPath:
     return tuple(slot % 2 if stays else EMPTY for slot, stays in enumerate(kept))
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from ...evaluate.data.cache import digest
-from ...evaluate.tasks.excerpts import Excerpts, path_damage, path_losses
+from ...evaluate.tasks.distill import Excerpts, path_damage, path_losses
 from ...evaluate.training.checkpointer import Workspace
 from ...search_spaces import InputError
 from ...supernet.pretrained.supernet import Kept, Slots

@@ -10,7 +10,7 @@ from ...evaluate.runtime.progress import Bar
 from ...supernet.pretrained.supernet import Kept
 from ..config.schema import PruneConfig
 from ..config.search import ARCHITECTURE
-from ..costs.space import Path
+from ..costs.space import SupernetPath
 from ..methods.halving import Entrant, race, total_steps
 from ..runs.run import Result
 from .budget import CANDIDATES, EMPTY, Limit, as_kept, as_path, without
@@ -64,7 +64,7 @@ class Gates:
         least = own[np.array(self.space.best(logits)[0]) == EMPTY].sum()
         return logits / (_TEMPERATURE * least)
 
-    def _propose(self, count: int) -> list[Path]:
+    def _propose(self, count: int) -> list[SupernetPath]:
         """The best paths under `count` damages that the trials allow, each path once.
 
         Logits know nothing of neighbours, so the gates' draws are only where each search starts.
@@ -107,7 +107,7 @@ class Gates:
         gone = self.space.best(self._logits())[0].count(EMPTY)
         return max(2, round(gone * (free - gone / 2) * self.judge.windows / (6 * _PATHS)))
 
-    def _race(self, paths: list[Path]) -> Kept:
+    def _race(self, paths: list[SupernetPath]) -> Kept:
         """Successive halving, on more windows each round."""
         entrants = [Entrant(path, "gates") for path in paths]
         sums = dict.fromkeys(entrants, np.zeros(2))

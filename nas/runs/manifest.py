@@ -8,7 +8,7 @@ from pydantic import ValidationError
 from ...evaluate.runtime.files import read_json, write_json
 from ...evaluate.runtime.ownership import complete_replacement
 from ...search_spaces import InputError
-from ...search_spaces.settings import Settings
+from ...search_spaces.config import Settings
 from ..config.loading import ConfigSource, as_stored, flatten, load_config
 from ..config.schema import Config
 

@@ -8,15 +8,14 @@ from typing import TYPE_CHECKING
 
 from ...evaluate.data import Tokenizer, load_tokenizer
 from ...evaluate.data.files import Input
-from ...evaluate.data.tokenization.marks import Marks
+from ...evaluate.data.tokenization.special import Marks
 from ...evaluate.data.tokenization.subwords import read_subwords, read_word_pieces
 from ...search_spaces import Architecture, InputError
-from ...search_spaces.parser import parse_blocks
+from ...search_spaces.architecture import BlockSpec, parse_blocks
 from ...search_spaces.patterns import NAMED
-from ...search_spaces.spec import BlockSpec
 from ...supernet import ModelConfig
 from ...supernet.convert import bert
-from ...supernet.pretrained.foreign import read_foreign_config
+from ...supernet.pretrained.families import read_foreign_config
 from ...supernet.pretrained.hub import find_model, model_file, optional_file, weight_files
 from .manifest import Identity
 from .run import TRAINED, Run, run_config
@@ -87,7 +86,7 @@ class Start:
         return bert.rename(self.stored(), self.config) if self.foreign else self.stored()
 
     def body(self) -> dict[str, "Tensor"]:
-        from ...supernet.inheriting import body_weights
+        from ...supernet.weights import body_weights
 
         return body_weights(self.architecture, self.config, self.weights()) | dict(self.head)
 

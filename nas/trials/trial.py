@@ -14,13 +14,11 @@ from ...evaluate.measure.perplexity import sample_loss
 from ...evaluate.runtime.progress import Bar
 from ...evaluate.streams import Inference
 from ...evaluate.tasks.base import Pretraining, Task
-from ...evaluate.training.checkpointer import Workspace
-from ...evaluate.training.checkpoints import State
+from ...evaluate.training.checkpointer import State, Workspace
 from ...evaluate.training.dataloader import Batches
-from ...evaluate.training.model import Training, train_model
-from ...evaluate.training.trainer import DivergedError
+from ...evaluate.training.trainer import DivergedError, Training, train_model
 from ...search_spaces import Architecture
-from ...search_spaces.settings import Settings
+from ...search_spaces.config import Settings
 from ...supernet import Model, ModelConfig
 from ...supernet.weights import read_model
 from ..config.schema import Config

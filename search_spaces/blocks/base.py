@@ -1,14 +1,60 @@
-"""The interface of every block, and the usual residual wrapper."""
+"""The interface of every block: what it is given, what it implements, and how it is registered.
 
-from typing import Any
+Shapes: B batch, H heads, n tokens in this segment, m remembered tokens, k = m + n keys.
+"""
+
+import re
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field
+from types import MappingProxyType
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import dropout
 
 from ..config import Shape
-from ..context import Context
-from ..kinds import Kind
+from ..kinds import KINDS, IdentityKind, Kind
+from ..positions import Placement
+
+T = TypeVar("T")
+PENALTY = "penalty"  # the parcel that training adds to the loss
+
+
+class Carried(NamedTuple):
+    """Attention scores on their way to a residual-attention block."""
+
+    scores: Tensor  # (B, H, n, k), scaled and unmasked
+    depth: Tensor | float  # how many blocks' scores were summed; fractional after a soft slot
+
+
+@dataclass
+class Context:
+    """One slot's surroundings, for one segment."""
+
+    placement: Placement
+    past: Tensor | None = None  # (B, m, d): this slot's earlier inputs, when there is no cache
+    cache: dict[str, Any] | None = None  # the block's own store, kept between segments
+    carried: Carried | None = None  # a block that writes scores replaces this
+    scores_wanted: bool = False  # whether a later block reads what this one would hand on
+    shared: dict[Hashable, Any] | None = None  # in a soft slot: what its blocks have computed
+    # What earlier blocks have handed on. A soft slot mixes them, and counts a missing one as 0.
+    parcels: dict[str, Tensor] = field(default_factory=dict)
+
+    def hand_on(self, name: str, tensor: Tensor) -> None:
+        self.parcels = self.parcels | {name: tensor}
+
+    def penalise(self, amount: Tensor) -> None:
+        """Add to the loss that trains the weights. No reported loss includes it."""
+        self.hand_on(PENALTY, amount + self.parcels.get(PENALTY, 0))
+
+    def once(self, key: Hashable, compute: Callable[[], T]) -> T:
+        """Compute once for all blocks of a slot. The key names the weights that are used."""
+        if self.shared is None:
+            return compute()
+        if key not in self.shared:
+            self.shared[key] = compute()
+        return self.shared[key]
 
 
 def activation(shape: Shape) -> nn.Module:
@@ -82,3 +128,29 @@ class Sublayer(Block):
         shortcut = x if self.shortcut is None else x * self.shortcut
         y = shortcut + self.drop(self.transform(prepared, context))
         return y if self.shape.norm == "pre" else self.norm(y)
+
+
+_blocks: dict[str, type[Block]] = {}
+BLOCKS: Mapping[str, type[Block]] = MappingProxyType(_blocks)
+
+B = TypeVar("B", bound=type[Block])
+
+
+def register(block: B) -> B:
+    """Class decorator: makes a block available under its letter, in strings and in searches."""
+    if not re.fullmatch("[a-wyz]", block.letter):
+        raise ValueError(f"A block's letter is one of a to z except x, not {block.letter!r}.")
+    taken = KINDS.setdefault(block.letter, block)
+    if block.letter in _blocks or not issubclass(block, taken):
+        raise ValueError(f"The letter '{block.letter}' already stands for {taken.name}.")
+    _blocks[block.letter] = block
+    return block
+
+
+@register
+class Identity(IdentityKind, Block):
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        return x
+
+    def activations(self, queries: int, keys: int) -> int:
+        return 0

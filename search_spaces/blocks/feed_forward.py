@@ -3,10 +3,8 @@
 from torch import Tensor, nn
 
 from ..config import Shape
-from ..context import Context
 from ..kinds import FeedForwardKind
-from .base import Sublayer, activation
-from .registry import register
+from .base import Context, Sublayer, activation, register
 
 
 @register

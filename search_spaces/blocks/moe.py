@@ -8,9 +8,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from ..config import Shape
-from ..context import Context
-from .base import Block, Sublayer, activation
-from .registry import register
+from .base import Block, Context, Sublayer, activation, register
 
 
 @register

@@ -6,10 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from ..config import Shape
-from ..context import Context
 from ..windows import Window
-from .base import Sublayer
-from .registry import register
+from .base import Context, Sublayer, register
 
 
 @register

@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from ...search_spaces import Architecture, InputError, interleaved
 from ..config import ModelConfig
-from ..pretrained.foreign import read_foreign_config
+from ..pretrained.families import read_foreign_config
 
 if TYPE_CHECKING:
     from torch import Tensor

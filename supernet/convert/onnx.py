@@ -15,8 +15,7 @@ from torch import Tensor, nn
 
 from ...search_spaces import Arrangement, InputError, Span
 from ...search_spaces.windows import JoiningWindow, Window
-from ..memory import Memory
-from ..network import Model
+from ..network import Memory, Model
 
 FORMAT_VERSION = 1
 _TOLERANCE = 1e-3  # in log-probabilities, beyond which it is no matter of rounding

@@ -1,12 +1,24 @@
-"""The models that can be pruned, and how to tell one before its weights are fetched."""
+"""The Hugging Face models that can be pruned, told by config.json before weights are fetched."""
 
+import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ...search_spaces import InputError
-from ...search_spaces.parser import MAX_BLOCKS
-from .foreign import read_foreign_config
+from ...search_spaces.architecture import MAX_BLOCKS
+
+
+def read_foreign_config(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    except (ValueError, RecursionError):
+        content = None
+    if not isinstance(content, dict):
+        raise InputError(f"{path} is not a model's config: it must hold a JSON object.")
+    return content
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import re
 from pathlib import Path
 
 from ...search_spaces import InputError
-from .foreign import read_foreign_config
+from .families import read_foreign_config
 
 HUB_PREFIX = "hf:"
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)

@@ -16,10 +16,9 @@ from safetensors import safe_open
 from torch import Tensor
 
 from ...search_spaces import InputError
-from ...search_spaces.parser import MAX_BLOCKS
+from ...search_spaces.architecture import MAX_BLOCKS
 from . import modeling_pruned
-from .families import Family, describe_model, model_type
-from .foreign import read_foreign_config
+from .families import Family, describe_model, model_type, read_foreign_config
 from .hub import HUB_PREFIX, model_file, optional_file, reason, weight_files
 
 # Keys of a config.json that name code or files, or change what a forward pass returns.

@@ -9,8 +9,8 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.compilers import nop
 
 from parsearch.evaluate.config import TrainConfig
+from parsearch.evaluate.measure.latency import TensorBytes
 from parsearch.evaluate.measure.memory import model_footprint
-from parsearch.evaluate.measure.profiling import TensorBytes
 from parsearch.evaluate.runtime import device as machine
 from parsearch.evaluate.runtime.progress import show_progress
 from parsearch.evaluate.training import compile as compiling

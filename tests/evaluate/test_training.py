@@ -8,15 +8,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from parsearch.evaluate.config import Lengths, TrainConfig
-from parsearch.evaluate.generation import continue_tokens, next_token_probabilities
 from parsearch.evaluate.measure.latency import Segments, time_in_turn
 from parsearch.evaluate.measure.perplexity import score
 from parsearch.evaluate.runtime.progress import Bar
-from parsearch.evaluate.streams import Inference, Stream
-from parsearch.evaluate.training.dataloader import TextBatches
-from parsearch.evaluate.training.feed import Feed
-from parsearch.evaluate.training.model import train_model
-from parsearch.evaluate.training.trainer import Trainer
+from parsearch.evaluate.streams import Inference, Stream, continue_tokens, next_token_probabilities
+from parsearch.evaluate.training.dataloader import Feed, TextBatches
+from parsearch.evaluate.training.trainer import Trainer, train_model
 from parsearch.experiments.benchmarks.ledger import scratch_workspace
 from parsearch.search_spaces import Architecture, InputError, Span
 from parsearch.supernet import Model, ModelConfig

@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 from safetensors.numpy import load_file
 
 from parsearch import nas
-from parsearch.evaluate.training.model import Training
+from parsearch.evaluate.training.trainer import Training
 from parsearch.nas.methods.phases import Alternation
 
 # Counted costs, so that no result depends on how busy the machine is.

@@ -10,7 +10,7 @@ import pytest
 
 from parsearch import nas
 from parsearch.search_spaces import InputError, Sublayer, kinds
-from parsearch.search_spaces.blocks import registry
+from parsearch.search_spaces.blocks import base as registry
 
 DOCS = Path(__file__).parents[2] / "docs"
 

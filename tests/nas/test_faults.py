@@ -11,10 +11,10 @@ from safetensors.torch import save_file
 
 from parsearch import nas
 from parsearch.evaluate.runtime.progress import Bar
-from parsearch.evaluate.training import checkpoints
+from parsearch.evaluate.training import checkpointer as checkpoints
 from parsearch.evaluate.training.checkpointer import Workspace
 from parsearch.evaluate.training.trainer import Trainer
-from parsearch.nas.trials import crew
+from parsearch.nas.trials import pool as crew
 from parsearch.nas.trials.trial import Retraining, Shop
 from parsearch.search_spaces import InputError
 

@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from parsearch import nas
-from parsearch.nas.methods.searcher import Searcher
+from parsearch.nas.jobs.search import Searcher
 
 STILL = {"train": {"steps": 1, "lr": 1e-12, "batch_size": 4}}
 TOKENS = torch.tensor([[2, 5, 7, 3], [2, 6, 9, 3]])

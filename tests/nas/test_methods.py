@@ -14,10 +14,10 @@ from parsearch.evaluate.training.checkpointer import Workspace
 from parsearch.nas.config.search import PhaseConfig
 from parsearch.nas.costs.budgets import search_space
 from parsearch.nas.costs.table import CostTable
+from parsearch.nas.jobs.search import Searcher
 from parsearch.nas.methods.gumbel import expected_ticks
 from parsearch.nas.methods.halving import Entrant, race, rounds
 from parsearch.nas.methods.phases import ARCHITECTURE, WARM_UP, WEIGHTS, plan
-from parsearch.nas.methods.searcher import Searcher
 from parsearch.nas.trials.trial import Shop
 from parsearch.search_spaces import Architecture
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from parsearch import nas
-from parsearch.evaluate.measure.profiling import TensorBytes
+from parsearch.evaluate.measure.latency import TensorBytes
 from parsearch.search_spaces.blocks.attention.dense import Attention
 from parsearch.search_spaces.blocks.feed_forward import FeedForward
 from parsearch.supernet.embedding import Embedding

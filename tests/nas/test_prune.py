@@ -20,15 +20,13 @@ from typer.testing import CliRunner
 
 from parsearch import nas
 from parsearch.evaluate.config import HealConfig
-from parsearch.evaluate.tasks.distill import Healing
-from parsearch.evaluate.tasks.excerpts import Excerpts, path_damage, path_losses
+from parsearch.evaluate.tasks.distill import Excerpts, Healing, path_damage, path_losses
 from parsearch.evaluate.training.checkpointer import Workspace
 from parsearch.nas.cli import app
 from parsearch.nas.costs.table import CostTable
-from parsearch.nas.jobs.prune import open_texts
+from parsearch.nas.jobs.prune import choose, open_texts
 from parsearch.nas.pruning import heuristics as rules
 from parsearch.nas.pruning.budget import Limit, as_kept, cache_bytes, without
-from parsearch.nas.pruning.choosing import choose
 from parsearch.nas.pruning.evaluator import Judge
 from parsearch.nas.pruning.gates import Gates
 from parsearch.nas.pruning.surrogate import Belief, Damage

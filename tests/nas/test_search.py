@@ -12,7 +12,7 @@ import yaml
 from parsearch import nas
 from parsearch.nas.reporting.statistics import judge, noise_margin, pareto_front, t_critical
 from parsearch.search_spaces import Architecture, Block, InputError, register
-from parsearch.search_spaces.blocks import registry
+from parsearch.search_spaces.blocks import base as registry
 
 FLOPS = {"search.cost": "flops"}
 TEXT = "".join(f"line {k} of the text\n" for k in range(200))

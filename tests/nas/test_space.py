@@ -11,7 +11,7 @@ from parsearch.nas.costs import space as spaces
 from parsearch.nas.costs.space import Space
 from parsearch.nas.costs.table import CostTable
 from parsearch.search_spaces import Architecture, InputError
-from parsearch.search_spaces.parser import parse_blocks
+from parsearch.search_spaces.architecture import parse_blocks
 
 LETTERS = "sfir"
 KEPT = {"s": 3, "f": 1, "r": 2}

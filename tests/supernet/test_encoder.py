@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from parsearch.search_spaces import Architecture, Arrangement, InputError
-from parsearch.search_spaces.parser import parse_blocks
+from parsearch.search_spaces.architecture import parse_blocks
 from parsearch.supernet import Model, ModelConfig, Supernet, admin
 
 positions = pytest.mark.parametrize("positions", ["learned", "rotary"])

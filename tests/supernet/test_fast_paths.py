@@ -6,12 +6,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn.functional import cross_entropy, linear, scaled_dot_product_attention
 
-from parsearch.evaluate.measure.profiling import TensorBytes
+from parsearch.evaluate.measure.latency import TensorBytes
 from parsearch.evaluate.streams import Stream
 from parsearch.search_spaces import InputError, Span
 from parsearch.search_spaces.blocks.attention import triangle
 from parsearch.search_spaces.windows import Window
-from parsearch.supernet import Memory, Model, ModelConfig, for_inference, softmax
+from parsearch.supernet import Memory, Model, ModelConfig, for_inference
+from parsearch.supernet import heads as softmax
 from parsearch.supernet.inference import PackedLinear, weight_bytes
 
 positions = pytest.mark.parametrize("positions", ["rotary", "relative"])

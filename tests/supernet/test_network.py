@@ -7,7 +7,7 @@ from torch.nn.functional import layer_norm
 from torch.utils.flop_counter import FlopCounterMode
 
 from parsearch.evaluate.config import Lengths
-from parsearch.evaluate.measure.sizes import measure_size
+from parsearch.evaluate.measure.memory import measure_size
 from parsearch.search_spaces import Architecture, Span
 from parsearch.supernet import Memory, Model, ModelConfig
 from parsearch.supernet.network import scores_wanted

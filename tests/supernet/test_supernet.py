@@ -6,7 +6,7 @@ import torch
 from torch.nn.functional import one_hot
 
 from parsearch.search_spaces import Context, Span
-from parsearch.search_spaces.parser import parse_blocks
+from parsearch.search_spaces.architecture import parse_blocks
 from parsearch.search_spaces.positions import Placement
 from parsearch.supernet import Memory, ModelConfig, Supernet, gumbel_softmax
 

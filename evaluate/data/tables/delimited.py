@@ -11,8 +11,8 @@ from ....search_spaces.errors import InputError
 from ..decoding import LONGEST_ROW, read_lines
 from ..files import Input
 from ..notes import Notes
+from .base import Sheet, extent, find_header, no_header
 from .columns import SAMPLE_ROWS, is_prose
-from .sheets import Sheet, extent, find_header, no_header
 
 _SEPARATORS = {",": "commas", "\t": "tabs", ";": "semicolons", "|": "bars"}
 _ONE_COLUMN = "\x1f"  # A separator that text does not hold, so that each row is one cell.

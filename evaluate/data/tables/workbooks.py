@@ -9,8 +9,8 @@ from typing import Any
 from ....search_spaces.errors import InputError
 from ..files import Input
 from ..notes import Notes
+from .base import Sheet, extent, find_header, no_header
 from .columns import SAMPLE_ROWS, is_prose
-from .sheets import Sheet, extent, find_header, no_header
 
 
 class Workbook(Sheet):

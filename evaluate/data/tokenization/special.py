@@ -1,14 +1,15 @@
-"""The end-of-document token, for a tokenizer of any kind."""
+"""Special tokens: the end of a document, and the four that an encoder needs."""
 
 import json
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from itertools import groupby
+from itertools import count, groupby
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from ....search_spaces.config import Settings
 from .tokenizer import Tokenizer
 
 # Stands for the token in the stream of text. No decoded text holds a lone surrogate.
@@ -73,3 +74,33 @@ def own_end(tokenizer: Tokenizer, folder: Path | None = None) -> int | None:
             stated = json.loads((folder / "tokenizer_config.json").read_bytes())["eos_token"]
             names.insert(0, str(stated["content"] if isinstance(stated, dict) else stated))
     return next((found for name in names if (found := tokenizer.special(name)) is not None), None)
+
+
+# As BERT and as RoBERTa spell them.
+_NAMES = {
+    "start": ("[CLS]", "<s>"),
+    "separator": ("[SEP]", "</s>"),
+    "mask": ("[MASK]", "<mask>"),
+    "padding": ("[PAD]", "<pad>"),
+}
+
+
+class Marks(Settings):
+    start: int
+    separator: int
+    mask: int
+    padding: int
+    ordinary: int  # the tokenizer's own ids are those below
+
+    @classmethod
+    def of(cls, tokenizer: Tokenizer) -> "Marks":
+        """The tokenizer's own, and for each that it lacks the next id after its last."""
+        spare, ids = count(tokenizer.size), {}
+        for role, names in _NAMES.items():
+            own = [found for name in names if (found := tokenizer.special(name)) is not None]
+            ids[role] = own[0] if own else next(spare)
+        return cls(ordinary=tokenizer.size, **ids)
+
+    @property
+    def vocabulary(self) -> int:
+        return max(self.ordinary - 1, self.start, self.separator, self.mask, self.padding) + 1

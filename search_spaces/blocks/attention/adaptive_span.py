@@ -8,11 +8,8 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from ...config import Shape
-from ...context import Context
-from ..base import Block
-from ..registry import register
-from .sparse import SparseAttention
-from .tiles import Geometry, Tiles, hiding
+from ..base import Block, Context, register
+from .sparse import Geometry, SparseAttention, Tiles, hiding
 from .window import window
 
 _GRAIN = 16  # of the computed width, so that tiles last for many steps

@@ -10,11 +10,9 @@ from torch import Tensor, nn
 from torch.nn.functional import dropout, linear, scaled_dot_product_attention
 
 from ...config import Shape
-from ...context import Carried, Context
 from ...kinds import AttentionKind, ResidualAttentionKind
 from ...windows import Window
-from ..base import Block, Sublayer
-from ..registry import register
+from ..base import Block, Carried, Context, Sublayer, register
 from . import triangle
 
 _CACHED = {"k": "keys", "v": "values"}

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ...config import Shape
-from ...context import Context
-from ..registry import register
+from ..base import Context, register
 from .dense import AttentionVariant
 
 _LEAST_ALPHA = 1.01  # The formulas divide by alpha - 1.

@@ -12,11 +12,9 @@ from torch import Tensor, nn
 from torch.nn.functional import dropout, pad
 
 from ...config import Shape
-from ...context import Context
-from ..base import Block
-from ..registry import register
+from ..base import Block, Context, register
 from .dense import AttentionVariant
-from .tiles import Geometry
+from .sparse import Geometry
 from .window import window
 
 

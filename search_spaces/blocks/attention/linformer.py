@@ -8,9 +8,7 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize
 
 from ...config import Shape
-from ...context import Context
-from ..base import Block
-from ..registry import register
+from ..base import Block, Context, register
 from .dense import AttentionVariant, fused_attention
 
 

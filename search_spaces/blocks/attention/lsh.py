@@ -13,12 +13,10 @@ from torch import Tensor, nn
 from torch.nn.functional import dropout, normalize
 
 from ...config import Shape
-from ...context import Context
 from ...positions import Placement
-from ..base import Block
-from ..registry import register
+from ..base import Block, Context, register
 from .dense import AttentionVariant
-from .tiles import Grid, band, hiding, softmax_and_mass
+from .sparse import Grid, band, hiding, softmax_and_mass
 
 _LAST_RESORT = -1e4  # added to a token's score with itself
 

@@ -11,9 +11,7 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from ...config import Shape
-from ...context import Context
-from ..base import Block, activation
-from ..registry import register
+from ..base import Block, Context, activation, register
 from .dense import AttentionVariant
 
 

@@ -1,14 +1,139 @@
-"""The base of attention whose pattern depends on places alone."""
+"""The base of attention whose pattern depends on positions alone: block-sparse attention.
 
-from collections.abc import Sequence
+A pattern is cut into tiles: G groups of a queries, each with the b keys that it may need. Only the
+tiles' scores are computed, so the work is G·a·b and not n·k.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import dropout
 
-from ...context import Context
+from ..base import Context
 from .dense import AttentionVariant, fused_attention
-from .tiles import Geometry, Tiles, softmax_and_mass
+
+Grid = tuple[Tensor, Tensor]  # queries (G, a) and keys (G, b); those out of range are ignored
+Rule = Callable[[Tensor, Tensor], Tensor]  # from a query's and a key's place, whether it may look
+
+_TILE_SIZES = 32, 128
+
+
+class Geometry(NamedTuple):
+    """All that tiles depend on. The queries are the last of the keys."""
+
+    queries: int
+    keys: int
+    causal: bool
+    reach: int | None  # keys at this distance and beyond are hidden
+    origin: int  # the place of the first key
+    dtype: torch.dtype
+    device: torch.device
+
+
+def hiding(dtype: torch.dtype) -> float:
+    """Added to hidden scores. It is finite, so that a row with nothing to see gives no NaN."""
+    return torch.finfo(dtype).min / 4
+
+
+def band(queries: int, keys: int, back: int, ahead: int, dilation: int = 1) -> Grid:
+    """Covers `back` steps of `dilation` before each query, and `ahead` behind it."""
+    before = keys - queries
+    low, high = -before // dilation, -(-queries // dilation)  # in steps from the first query
+    size = min(high, max(_TILE_SIZES[0], min(_TILE_SIZES[1], (back + ahead) // 2)))
+    if dilation == 1:
+        low = max(low, -back)
+    width = min(size + back + ahead, high - low)
+    size = high if width == high - low else size
+    firsts, residues = torch.arange(0, high, size), torch.arange(min(dilation, queries))
+
+    def spread(starts: Tensor, count: int) -> Tensor:
+        steps = starts[:, None] + torch.arange(count)
+        return (residues[:, None, None] + dilation * steps).flatten(0, 1)
+
+    return spread(firsts, size), before + spread((firsts - back).clamp(low, high - width), width)
+
+
+@dataclass(frozen=True, eq=False)
+class Tiles:
+    queries: Tensor  # (G, a)
+    keys: Tensor  # (G, b)
+    mask: Tensor  # (G, 1, a, b), to be added
+    homes: Tensor  # (n,): where each query stands among the G·a
+    geometry: Geometry
+    in_order: tuple[bool, bool]  # whether the queries, and the keys, are simply all in turn
+
+    @classmethod
+    @torch.inference_mode(False)  # They are kept, and training may follow.
+    def of(cls, grid: Grid, geometry: Geometry, rule: Rule) -> "Tiles":
+        (rows, columns), (n, k) = (part.clone() for part in grid), geometry[:2]
+        query, key = (rows + k - n)[:, :, None], columns[:, None]
+        allowed = (key >= 0) & (key < k) & rule(query + geometry.origin, key + geometry.origin)
+        if geometry.causal:
+            allowed &= key <= query
+        if geometry.reach is not None:
+            allowed &= query - key < geometry.reach
+        mask = torch.zeros(allowed.shape, dtype=geometry.dtype)
+        mask.masked_fill_(~allowed, hiding(geometry.dtype))
+        parts = rows.clamp(max=n - 1), columns.clamp(0, k - 1), mask[:, None]
+        queries, keys, mask = (part.to(geometry.device) for part in parts)
+        homes = rows.flatten().argsort()[:n].to(geometry.device)
+        in_order = rows.flatten().equal(torch.arange(n)), columns.flatten().equal(torch.arange(k))
+        return cls(queries, keys, mask, homes, geometry, in_order)
+
+    @cached_property
+    @torch.inference_mode(False)
+    def distances(self) -> Tensor:
+        """(G, 1, a, b), from each key to its query."""
+        before = self.geometry.keys - self.geometry.queries
+        return (self.queries + before)[:, None, :, None] - self.keys[:, None, None]
+
+    @cached_property
+    @torch.inference_mode(False)
+    def distinct_distances(self) -> tuple[Tensor, Tensor]:
+        """Those of the pairs that are allowed, and (G, 1, a, b) which of them each pair has."""
+        return self.distances.where(self.mask == 0, 0).unique(return_inverse=True)
+
+    def of_queries(self, x: Tensor) -> Tensor:
+        """(B, H, n, ·) to (B, G, H, a, ·)."""
+        return _take(x, self.queries, self.in_order[0])
+
+    def of_keys(self, x: Tensor) -> Tensor:
+        """(B, H, k, ·) to (B, G, H, b, ·)."""
+        return _take(x, self.keys, self.in_order[1])
+
+    def join(self, x: Tensor) -> Tensor:
+        """(B, G, H, a, ·) to (B, H, n, ·)."""
+        rows = x.transpose(2, 3).flatten(1, 2)
+        return (rows if self.in_order[0] else rows.index_select(1, self.homes)).transpose(1, 2)
+
+    def padded_mask(self, real: Tensor | None) -> Tensor:
+        """(B or 1, G, 1, a, b)."""
+        if real is None:
+            return self.mask[None]
+        return self.mask.where(real[:, self.keys][:, :, None, None], hiding(self.mask.dtype))
+
+    def dense(self, weights: Tensor) -> Tensor:
+        """(B, G, H, a, b) to (B, H, n, k)."""
+        whole = weights.new_zeros(*weights.shape[:-1], self.geometry.keys)
+        return self.join(
+            whole.scatter_add(-1, self.keys[:, None, None].expand_as(weights), weights)
+        )
+
+
+def _take(x: Tensor, places: Tensor, in_order: bool) -> Tensor:
+    rows = x.transpose(1, 2)
+    rows = rows if in_order else rows.index_select(1, places.flatten())
+    return rows.unflatten(1, places.shape).transpose(2, 3)
+
+
+def softmax_and_mass(scores: Tensor) -> tuple[Tensor, Tensor]:
+    """The softmax, and the log-sum-exp (..., 1) with which parts of one softmax are joined."""
+    weights = scores.softmax(-1)
+    return weights, scores.amax(-1, keepdim=True) - weights.amax(-1, keepdim=True).log()
 
 
 class SparseAttention(AttentionVariant):

@@ -8,10 +8,8 @@ import torch
 from pydantic import Field, model_validator
 
 from ...config import Shape
-from ..base import Block
-from ..registry import register
-from .sparse import SparseAttention
-from .tiles import Geometry, Tiles, band
+from ..base import Block, register
+from .sparse import Geometry, SparseAttention, Tiles, band
 from .window import window
 
 

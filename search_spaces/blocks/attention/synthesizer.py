@@ -8,9 +8,7 @@ from pydantic import Field, model_validator
 from torch import Tensor, nn
 
 from ...config import Shape
-from ...context import Context
-from ..base import Block
-from ..registry import register
+from ..base import Block, Context, register
 from .dense import AttentionVariant
 
 

@@ -10,11 +10,8 @@ from torch import Tensor, nn
 from torch.nn.functional import dropout, scaled_dot_product_attention
 
 from ...config import Shape
-from ...context import Context
-from ..base import Block
-from ..registry import register
-from .sparse import SparseAttention
-from .tiles import Geometry, Tiles, band
+from ..base import Block, Context, register
+from .sparse import Geometry, SparseAttention, Tiles, band
 
 
 @register

@@ -11,16 +11,16 @@ from torch.utils._pytree import tree_leaves
 
 from parsearch.evaluate.config import TrainConfig
 from parsearch.evaluate.measure.attention_maps import observe
-from parsearch.evaluate.measure.profiling import TensorBytes
+from parsearch.evaluate.measure.latency import TensorBytes
 from parsearch.evaluate.streams import Stream
 from parsearch.evaluate.training.dataloader import Batch, TextBatches
 from parsearch.evaluate.training.trainer import Trainer
 from parsearch.search_spaces import Arrangement, Span, positions
+from parsearch.search_spaces.architecture import parse_blocks
 from parsearch.search_spaces.blocks.attention import lsh as hashing
 from parsearch.search_spaces.blocks.attention import strided, window
 from parsearch.search_spaces.blocks.attention.entmax import entmax
-from parsearch.search_spaces.blocks.attention.tiles import band
-from parsearch.search_spaces.parser import parse_blocks
+from parsearch.search_spaces.blocks.attention.sparse import band
 from parsearch.supernet import Memory, Model, ModelConfig, Supernet, for_inference
 
 TOKENS = torch.randint(9, (2, 96), generator=torch.Generator().manual_seed(0))

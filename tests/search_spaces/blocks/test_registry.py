@@ -8,7 +8,7 @@ from torch.nn.functional import linear, rms_norm
 
 from parsearch.evaluate.measure.block_checks import check_block
 from parsearch.search_spaces import BLOCKS
-from parsearch.search_spaces.parser import parse_blocks
+from parsearch.search_spaces.architecture import parse_blocks
 from parsearch.search_spaces.plugins import LETTERS
 from parsearch.supernet import Model, ModelConfig
 

@@ -1,0 +1,224 @@
+"""The commands that write a run folder."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from ... import nas
+from . import output
+from .options import (
+    Arch,
+    Archs,
+    Budget,
+    CacheBudget,
+    ConfigName,
+    Data,
+    Device,
+    Json,
+    Out,
+    Overwrite,
+    Resume,
+    Seed,
+    Sets,
+    TaskName,
+    overrides,
+)
+from .output import answer
+
+app = typer.Typer()
+
+
+@app.command()
+def search(
+    budget: Budget = None,
+    cache_budget: CacheBudget = None,
+    seeds: Annotated[int, Option(help="Search this often, and report the agreement.")] = 1,
+    costs: Annotated[
+        Path | None, Option(metavar="FILE", help="Use this cost table, or that of this run.")
+    ] = None,
+    task: Annotated[
+        str | None, Option(help="lm (default), mlm or mpnet; with --from, classify or span.")
+    ] = None,
+    pretrained: Annotated[
+        str | None,
+        Option("--from", metavar="RUN", help="Search within this encoder or Hugging Face BERT."),
+    ] = None,
+    config: ConfigName = None,
+    sets: Sets = None,
+    data: Data = None,
+    seed: Seed = None,
+    device: Device = None,
+    out: Out = None,
+    overwrite: Overwrite = False,
+    resume: Resume = False,
+    as_json: Json = False,
+) -> None:
+    """Train a supernet and recommend an architecture."""
+    asked = {"budget": budget, "cache_budget": cache_budget, "task": task, "pretrained": pretrained}
+    given = overrides(sets, data=data, seed=seed, device=device, **asked)
+    answer(
+        lambda: nas.search(
+            config, given, seeds=seeds, costs=costs, out=out, overwrite=overwrite, resume=resume
+        ),
+        output.search,
+        as_json,
+    )
+
+
+@app.command()
+def train(
+    arch: Arch,
+    task: TaskName = None,
+    config: ConfigName = None,
+    sets: Sets = None,
+    data: Data = None,
+    seed: Seed = None,
+    device: Device = None,
+    out: Out = None,
+    overwrite: Overwrite = False,
+    resume: Resume = False,
+    as_json: Json = False,
+) -> None:
+    """Train an architecture from scratch, and score it."""
+    given = overrides(sets, task=task, data=data, seed=seed, device=device)
+    answer(
+        lambda: nas.train(arch, config, given, out=out, overwrite=overwrite, resume=resume),
+        output.score,
+        as_json,
+    )
+
+
+@app.command()
+def compare(
+    archs: Archs,
+    seeds: Annotated[int, Option(help="Trainings of each architecture.")] = 3,
+    add: Annotated[
+        list[str] | None, Option(help="Rivals: full, shallower, sandwich, par or all; repeatable.")
+    ] = None,
+    random: Annotated[int, Option(help="Add this many random strings of equal cost.")] = 0,
+    task: TaskName = None,
+    budget: Budget = None,
+    config: ConfigName = None,
+    sets: Sets = None,
+    data: Data = None,
+    seed: Seed = None,
+    device: Device = None,
+    out: Out = None,
+    overwrite: Overwrite = False,
+    resume: Resume = False,
+    as_json: Json = False,
+) -> None:
+    """Train and time architectures, and judge each against the first."""
+    given = overrides(sets, task=task, data=data, seed=seed, device=device, budget=budget)
+    rivals = [name.strip() for names in add or [] for name in names.split(",")]
+    answer(
+        lambda: nas.compare(
+            archs,
+            config,
+            given,
+            seeds=seeds,
+            add=rivals,
+            random=random,
+            out=out,
+            overwrite=overwrite,
+            resume=resume,
+        ),
+        output.compare,
+        as_json,
+    )
+
+
+@app.command()
+def finetune(
+    run: Annotated[
+        str,
+        Argument(metavar="RUN", help="An encoder's run, a Hugging Face BERT, or a search on one."),
+    ],
+    task: Annotated[str | None, Option(help="classify or span.")] = None,
+    data: Annotated[
+        str | None, Option(metavar="PATH", help="A table, SQuAD's JSON, or a folder of splits.")
+    ] = None,
+    valid: Annotated[str | None, Option(metavar="FILE", help="Score on this file.")] = None,
+    keep: Annotated[
+        str | None, Option(metavar="STRING", help="Keep only these pretrained blocks.")
+    ] = None,
+    config: ConfigName = None,
+    sets: Sets = None,
+    seed: Seed = None,
+    device: Device = None,
+    out: Out = None,
+    overwrite: Overwrite = False,
+    resume: Resume = False,
+    as_json: Json = False,
+) -> None:
+    """Fine-tune an encoder on labelled texts or on questions."""
+    given = overrides(sets, task=task, data=data, valid=valid, keep=keep, seed=seed, device=device)
+    answer(
+        lambda: nas.finetune(run, config, given, out=out, overwrite=overwrite, resume=resume),
+        output.score,
+        as_json,
+    )
+
+
+@app.command()
+def prune(
+    model: Annotated[str, Argument(metavar="MODEL", help="A Hugging Face model's name or folder.")],
+    budget: Annotated[
+        str | None, Option(help="A fraction of the model's cost (0.8), or an amount (120ms).")
+    ] = None,
+    drop_attention: Annotated[
+        int | None, Option(metavar="N", help="Remove this many attention sublayers instead.")
+    ] = None,
+    method: Annotated[str | None, Option(help="gates (default), greedy, cosine or last.")] = None,
+    heal: Annotated[
+        int | None, Option(metavar="STEPS", help="Distil from the original afterwards.")
+    ] = None,
+    config: ConfigName = None,
+    sets: Sets = None,
+    data: Data = None,
+    seed: Seed = None,
+    device: Device = None,
+    precision: Annotated[str | None, Option(help="float32 or bfloat16, to compute in.")] = None,
+    out: Out = None,
+    overwrite: Overwrite = False,
+    resume: Resume = False,
+    as_json: Json = False,
+) -> None:
+    """Remove the sublayers that a pretrained model can do without."""
+    choice = {"budget": budget, "drop": drop_attention, "method": method, "heal": heal}
+    given = overrides(sets, data=data, seed=seed, device=device, precision=precision, **choice)
+    answer(
+        lambda: nas.prune(model, config, given, out=out, overwrite=overwrite, resume=resume),
+        output.prune,
+        as_json,
+    )
+
+
+@app.command("import")
+def import_checkpoint(
+    checkpoint: Annotated[
+        str, Argument(help="A Transformer-XL state dict, or a BERT's name or folder.")
+    ],
+    vocabulary: Annotated[
+        Path | None, Option(metavar="FILE", help="The model's words in order, one a line.")
+    ] = None,
+    config: ConfigName = None,
+    sets: Sets = None,
+    data: Annotated[
+        str | None, Option(metavar="PATH_OR_NAME", help="The text that it was trained on.")
+    ] = None,
+    out: Out = None,
+    overwrite: Overwrite = False,
+    as_json: Json = False,
+) -> None:
+    """Turn a Transformer-XL or a Hugging Face BERT into a run folder."""
+    given = overrides(sets, data=data)
+    answer(
+        lambda: nas.import_checkpoint(
+            checkpoint, config, given, vocabulary=vocabulary, out=out, overwrite=overwrite
+        ),
+        output.imported,
+        as_json,
+    )
