@@ -10,12 +10,14 @@ from ..search_spaces.lazy import on_first_use
 if TYPE_CHECKING:
     from ..evaluate.runtime.interrupts import Interrupted
     from ..evaluate.runtime.progress import show_progress
-    from .commands.convert import export, plot
-    from .commands.evaluate import analyze, evaluate, generate, import_checkpoint
+    from .commands.compare import compare
+    from .commands.convert import export, import_checkpoint
+    from .commands.evaluate import analyze, evaluate, generate
     from .commands.finetune import finetune, predict
-    from .commands.inspect import blocks, check, measure_costs, prepare_data, profile, show
+    from .commands.inspect import blocks, check, measure_costs, plot, prepare_data, profile, show
     from .commands.prune import load_pruned, prune
-    from .commands.search import compare, search, train
+    from .commands.search import search
+    from .commands.train import train
     from .config.loading import load_config
     from .config.schema import Config
     from .runs.run import load_model
@@ -52,21 +54,24 @@ __getattr__ = on_first_use(
     {
         "..evaluate.runtime.interrupts": ["Interrupted"],
         "..evaluate.runtime.progress": ["show_progress"],
+        ".commands.compare": ["compare"],
+        ".commands.convert": ["export", "import_checkpoint"],
+        ".commands.evaluate": ["analyze", "evaluate", "generate"],
         ".commands.finetune": ["finetune", "predict"],
-        ".commands.convert": ["export", "plot"],
         ".commands.inspect": [
             "blocks",
             "check",
             "measure_costs",
+            "plot",
             "prepare_data",
             "profile",
             "show",
         ],
-        ".commands.evaluate": ["analyze", "evaluate", "generate", "import_checkpoint"],
         ".commands.prune": ["load_pruned", "prune"],
-        ".commands.search": ["compare", "search", "train"],
-        ".config.schema": ["Config"],
+        ".commands.search": ["search"],
+        ".commands.train": ["train"],
         ".config.loading": ["load_config"],
+        ".config.schema": ["Config"],
         ".runs.run": ["load_model"],
     },
 )

@@ -1,4 +1,4 @@
-"""Commands on a finished run: export and plot."""
+"""Commands between runs and other formats: export and import."""
 
 import json
 from pathlib import Path
@@ -11,12 +11,14 @@ from ...evaluate.runtime.files import write_text
 from ...search_spaces import Architecture
 from ...search_spaces.errors import InputError, suggest
 from ...supernet.convert import x_transformers
-from ..config.loading import load_config
+from ..config.loading import ConfigSource, Overrides, flatten, load_config
 from ..config.schema import Config
 from ..costs.budgets import budget_limit, price, search_space
 from ..costs.table import CostTable
+from ..runs.new_run import new_run
 from ..runs.outputs import input_files, is_marked, require_output
-from ..runs.run import TRAINED, Result, Run, require_picture_format
+from ..runs.pretrained import Start
+from ..runs.run import TRAINED, Result, Run
 
 _FORMATS = ("string", "json", "yaml", "x-transformers", "onnx")
 _MOST_SAMPLES = 100_000
@@ -143,21 +145,39 @@ def _solve(
     return result, warnings
 
 
-def plot(run: str | Path, *, out: str | Path | None = None) -> Result:
-    """Draw the heatmap into `out`, and its evolution and the curves beside it."""
-    found = Run.open(run, "search", "prune")
-    first = found.folder / "heatmap.png" if out is None else Path(out)
-    require_picture_format(first)
-    from ..reporting.drawing import save  # matplotlib takes a second to load.
-    from ..reporting.search_figures import pruning_figures, search_figures
+_FILE_ENDINGS = ".pt", ".pth", ".bin", ".ckpt", ".safetensors"
 
-    draw = search_figures if found.result["kind"] == "search" else pruning_figures
-    figures, files = draw(found.result, found.metrics()), {}
-    for name in figures:
-        stem = name if out is None else f"{first.stem}-{name}"
-        files[name] = first if name == "heatmap" else first.with_stem(stem)
-        named = out is not None and name == "heatmap"
-        require_output(files[name], [], named=named, renews=[found.folder / f"{name}.png"])
-    for name, figure in figures.items():
-        save(figure, files[name])
-    return {"files": [str(file) for file in files.values()]}
+
+def import_checkpoint(
+    checkpoint: str | Path,
+    config: ConfigSource = None,
+    overrides: Overrides = None,
+    *,
+    vocabulary: str | Path | None = None,
+    out: str | Path | None = None,
+    overwrite: bool = False,
+) -> Result:
+    """Turn a Transformer-XL state dict, or a Hugging Face BERT by name or folder, into a run.
+
+    A Transformer-XL's words come from `vocabulary` (one a line), the checkpoint, or the training
+    text in `data.source`. Without any, texts are token ids.
+    """
+    given = flatten(overrides or {})
+    path = Path(checkpoint).expanduser()
+    if path.is_dir() or not (path.exists() or path.suffix in _FILE_ENDINGS):
+        if vocabulary is not None:
+            raise InputError("A BERT brings its tokenizer: leave --vocabulary out.")
+        if out is not None and Path(out).resolve() == path.resolve():
+            raise InputError(f"{out} is the model's own folder. Choose another --out.")
+        start = Start.of_bert(str(path) if path.is_dir() else str(checkpoint))
+        with new_run("import", out, overwrite) as run:
+            from ..jobs import convert as job
+
+            return job.import_bert(run, start, config, given)
+    asked = load_config(config, {"model.positions": "relative", "model.d_head": 2} | given)
+    if not Path(checkpoint).is_file():
+        raise InputError(f"There is no checkpoint file {checkpoint}.")
+    with new_run("import", out, overwrite, inputs=[checkpoint, vocabulary]) as run:
+        from ..jobs import convert as job
+
+        return job.import_checkpoint(run, Path(checkpoint), asked, config, given, vocabulary)

@@ -1,4 +1,4 @@
-"""Commands on one model: eval, analyze, generate and import."""
+"""Commands on one model: eval, analyze and generate."""
 
 import math
 from itertools import islice, takewhile
@@ -11,18 +11,15 @@ from ...evaluate.data import load_corpus, load_tokenizer
 from ...evaluate.runtime.ownership import RECORD, claim, owned_files, require_free
 from ...evaluate.tasks import DOWNSTREAM
 from ...search_spaces import InputError
-from ..config.loading import ConfigSource, Overrides, flatten, load_config
+from ..config.loading import Overrides
 from ..config.schema import Config
-from ..runs.new_run import new_run
 from ..runs.outputs import input_files, require_output
-from ..runs.pretrained import Start
 from ..runs.run import TRAINED, Result, Run, model_config
 from .finetune import scored_examples
 
 _MOST_ANALYZED = 2**20
 _ANALYSIS = "entropy.png", "entropy.csv", "divergence.png", "divergence.csv"
 _MOST_GENERATED = 1_000_000
-_FILE_ENDINGS = ".pt", ".pth", ".bin", ".ckpt", ".safetensors"
 
 
 def evaluate(run: str | Path, overrides: Overrides = None, *, split: str | None = None) -> Result:
@@ -35,13 +32,13 @@ def evaluate(run: str | Path, overrides: Overrides = None, *, split: str | None 
     settings = model_config(opened, overrides)
     if settings.task in DOWNSTREAM:
         dataset = scored_examples(opened, settings, overrides, split)
-        from ..jobs import finetune as finetuning
+        from ..jobs.finetune import evaluate as evaluate_examples
 
-        return finetuning.evaluate(opened, dataset, settings)
+        return evaluate_examples(opened, dataset, settings)
     tokens, described = _scored_text(opened, settings, split)
-    from ..jobs import train as models
+    from ..jobs import evaluate as job
 
-    return models.evaluate(opened, tokens, settings) | described
+    return job.evaluate(opened, tokens, settings) | described
 
 
 def analyze(
@@ -69,7 +66,7 @@ def analyze(
         [items] = scored_examples(opened, settings, overrides, None).splits.values()
     else:
         items = _scored_text(opened, settings, None)[0]
-    from ..jobs import analyzing
+    from ..jobs import analyze as job
 
     def destination(name: str) -> Path:
         if folder.resolve() != opened.folder.resolve() / "analysis" or (folder / name).exists():
@@ -78,7 +75,7 @@ def analyze(
         require_free(opened.folder, [RECORD], owned_files(opened.folder))
         return claim(opened.folder, f"analysis/{name}")
 
-    return analyzing.analyze(opened, items, settings, tokens, destination)
+    return job.analyze(opened, items, settings, tokens, destination)
 
 
 def _scored_text(run: Run, config: Config, split: str | None) -> tuple[np.ndarray, Result]:
@@ -123,9 +120,9 @@ def generate(
     given = tokenizer.encode(prompt)
     if not len(given):
         raise InputError("The prompt has no tokens. Give a character or word to start from.")
-    from ..jobs import train as models
+    from ..jobs import evaluate as job
 
-    endless = models.generate(opened, given, settings, temperature, top_k, top_p)
+    endless = job.generate(opened, given, settings, temperature, top_k, top_p)
     end = tokenizer.end_of_document if stop else None
     sampled = list(takewhile(lambda token: token != end, islice(endless, tokens)))
     unknown = int((given == tokenizer.unknown).sum())
@@ -134,38 +131,3 @@ def generate(
         "stopped": len(sampled) < tokens,
         "warnings": [f"The model does not know {unknown} of the prompt's tokens."] * (unknown > 0),
     }
-
-
-def import_checkpoint(
-    checkpoint: str | Path,
-    config: ConfigSource = None,
-    overrides: Overrides = None,
-    *,
-    vocabulary: str | Path | None = None,
-    out: str | Path | None = None,
-    overwrite: bool = False,
-) -> Result:
-    """Turn a Transformer-XL state dict, or a Hugging Face BERT by name or folder, into a run.
-
-    A Transformer-XL's words come from `vocabulary` (one a line), the checkpoint, or the training
-    text in `data.source`. Without any, texts are token ids.
-    """
-    given = flatten(overrides or {})
-    path = Path(checkpoint).expanduser()
-    if path.is_dir() or not (path.exists() or path.suffix in _FILE_ENDINGS):
-        if vocabulary is not None:
-            raise InputError("A BERT brings its tokenizer: leave --vocabulary out.")
-        if out is not None and Path(out).resolve() == path.resolve():
-            raise InputError(f"{out} is the model's own folder. Choose another --out.")
-        start = Start.of_bert(str(path) if path.is_dir() else str(checkpoint))
-        with new_run("import", out, overwrite) as run:
-            from ..jobs import convert as importing
-
-            return importing.import_bert(run, start, config, given)
-    asked = load_config(config, {"model.positions": "relative", "model.d_head": 2} | given)
-    if not Path(checkpoint).is_file():
-        raise InputError(f"There is no checkpoint file {checkpoint}.")
-    with new_run("import", out, overwrite, inputs=[checkpoint, vocabulary]) as run:
-        from ..jobs import convert as importing
-
-        return importing.import_checkpoint(run, Path(checkpoint), asked, config, given, vocabulary)

@@ -51,9 +51,9 @@ def finetune(
     settings.require_fit(kept.values())
     dataset = Reader(settings.task, settings.data, settings.finetune).dataset()
     with new_run("finetune", out, overwrite, resume, join_team()) as new:
-        from ..jobs import finetune as finetuning
+        from ..jobs import finetune as job
 
-        return finetuning.finetune(new, tuning, dataset, kept)
+        return job.finetune(new, tuning, dataset, kept)
 
 
 def predict(
@@ -83,9 +83,9 @@ def predict(
         reader = Reader(settings.task, settings.data, settings.finetune)
         found = reader.split("test" if "test" in reader.source.files else "all", labelled=False)
         [examples], notes = found.splits.values(), found.notes
-    from ..jobs import finetune as finetuning
+    from ..jobs import finetune as job
 
-    return finetuning.predict(opened, examples, settings, out) | {"data": {"notes": notes}}
+    return job.predict(opened, examples, settings, out) | {"data": {"notes": notes}}
 
 
 def scored_examples(run: Run, config: Config, given: Overrides, split: str | None) -> Dataset:

@@ -1,4 +1,4 @@
-"""Commands that train nothing: blocks, check, show, profile, costs and data."""
+"""Commands that train nothing: blocks, check, show, profile, costs, data and plot."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -8,15 +8,15 @@ from typing import Any
 from ...evaluate.data import load_corpus
 from ...evaluate.tasks import DOWNSTREAM
 from ...evaluate.tasks.examples import Reader
-from ...search_spaces import InputError
 from ...search_spaces.architecture import parse_blocks
+from ...search_spaces.errors import InputError
 from ...search_spaces.plugins import all_kinds
 from ..config.loading import ConfigSource, Overrides, load_config
 from ..config.schema import Config
 from ..runs.designs import Given, resolve
 from ..runs.outputs import input_files, require_output
-from ..runs.run import Result, require_picture_format
-from .search import vocabulary_of
+from ..runs.run import Result, Run, require_picture_format
+from .common import vocabulary_of
 
 _MOST_POINTS = 64
 
@@ -129,9 +129,9 @@ def profile(
             )
     if _needs_data(settings, overrides) or not all(d.model.vocabulary for d in given.designs):
         given = given.on_vocabulary(_vocabulary(settings, overrides))
-    from ..jobs import inspect as profiling
+    from ..jobs import inspect as job
 
-    return profiling.profile(given, cache, batch_sizes, contexts, plot)
+    return job.profile(given, cache, batch_sizes, contexts, plot)
 
 
 def measure_costs(
@@ -178,3 +178,23 @@ def _needs_data(config: Config, overrides: Overrides) -> bool:
     keys = overrides or {}
     other_data = "model.vocabulary" not in keys and any(key.startswith("data") for key in keys)
     return other_data or not config.model.vocabulary
+
+
+def plot(run: str | Path, *, out: str | Path | None = None) -> Result:
+    """Draw the heatmap into `out`, and its evolution and the curves beside it."""
+    found = Run.open(run, "search", "prune")
+    first = found.folder / "heatmap.png" if out is None else Path(out)
+    require_picture_format(first)
+    from ..reporting.drawing import save  # matplotlib takes a second to load.
+    from ..reporting.search_figures import pruning_figures, search_figures
+
+    draw = search_figures if found.result["kind"] == "search" else pruning_figures
+    figures, files = draw(found.result, found.metrics()), {}
+    for name in figures:
+        stem = name if out is None else f"{first.stem}-{name}"
+        files[name] = first if name == "heatmap" else first.with_stem(stem)
+        named = out is not None and name == "heatmap"
+        require_output(files[name], [], named=named, renews=[found.folder / f"{name}.png"])
+    for name, figure in figures.items():
+        save(figure, files[name])
+    return {"files": [str(file) for file in files.values()]}

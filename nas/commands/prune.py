@@ -52,9 +52,9 @@ def prune(
     settings = load_config(settings, {"search.slots": 2 * layers, "search.blocks": "sfi"})
     inputs = [file for file in Path(name).glob("*") if file.is_file()]
     with new_run("prune", out, overwrite, resume, inputs=inputs) as run:
-        from ..jobs import prune as pruning
+        from ..jobs import prune as job
 
-        return pruning.prune(run, name, family, settings)
+        return job.prune(run, name, family, settings)
 
 
 def load_pruned(run: str | Path) -> tuple[Any, Any]:

@@ -1,0 +1,37 @@
+"""What the commands that train share."""
+
+from ...evaluate.data import Corpus, load_corpus
+from ...evaluate.data.tokenization.special import Marks
+from ...evaluate.runtime.world import Team
+from ...evaluate.tasks import DOWNSTREAM
+from ...search_spaces.errors import InputError
+from ..config.loading import load_config
+from ..config.schema import Config
+from ..runs.run import Result
+
+_MOST_SEEDS = 1000
+
+
+def require_seeds(seeds: int) -> None:
+    if not 1 <= seeds <= _MOST_SEEDS:
+        raise InputError(f"Give at least one seed, and {_MOST_SEEDS:,} at most.")
+
+
+def open_corpus(config: Config, splits: list[str], team: Team) -> tuple[Config, Corpus, Result]:
+    """The config as it is saved, which finds the data from any folder and knows the vocabulary."""
+    if config.task in DOWNSTREAM:
+        raise InputError(
+            f"The task {config.task} needs pretrained weights: use 'parsearch finetune'."
+        )
+    if team.size > 1:  # The first rank fills the cache for those that share it.
+        team.lead(lambda: load_corpus(config.data).describe(splits))
+    corpus = load_corpus(config.data)
+    data = corpus.describe(splits)
+    if any(marks != data["fingerprints"] for marks in team.gather(data["fingerprints"])):
+        raise InputError(f"The ranks find different texts in {corpus.source}. Give all one copy.")
+    found = {"data.source": corpus.source, "model.vocabulary": vocabulary_of(config, corpus)}
+    return load_config(config, found), corpus, data
+
+
+def vocabulary_of(config: Config, corpus: Corpus) -> int:
+    return Marks.of(corpus.tokenizer).vocabulary if config.model.encoder else corpus.tokenizer.size

@@ -1,0 +1,66 @@
+"""The compare command."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from ...evaluate.runtime.world import join_team
+from ...search_spaces.errors import InputError, suggest
+from ..config.loading import ConfigSource, Overrides
+from ..costs.budgets import RIVALS
+from ..runs.designs import Given, resolve
+from ..runs.manifest import Identity, config_to_resume
+from ..runs.new_run import new_run
+from ..runs.run import Result
+from .common import open_corpus, require_seeds
+
+_MOST_TRAININGS = 10_000  # of a comparison
+
+
+def compare(
+    architectures: Sequence[Given] | Given,
+    config: ConfigSource = None,
+    overrides: Overrides = None,
+    *,
+    seeds: int = 3,
+    add: Sequence[str] = (),
+    random: int = 0,
+    out: str | Path | None = None,
+    overwrite: bool = False,
+    resume: bool = False,
+) -> Result:
+    """Train and time architectures with one recipe, and judge each against the first.
+
+    Unless `config` is given, each run folder keeps its own model settings.
+    `add` names rivals: "full", "shallower", "sandwich", "par" or "all". They and the `random`
+    strings keep within `search.budget`, or without one within the first architecture's cost.
+    """
+    require_seeds(seeds)
+    if random < 0:
+        raise InputError("The number of random strings cannot be negative.")
+    if unknown := set(add) - {*RIVALS, "all"}:
+        wrong = min(unknown)
+        raise InputError(f"There is no rival '{wrong}'. {suggest(wrong, [*RIVALS, 'all'])}")
+    rivals = [name for name in RIVALS if name in add or "all" in add]
+    resumed = config_to_resume(config, out, resume)
+    own_models = config is None
+    if out is not None and resumed is not config:
+        own_models = "models" in Identity.read(Path(out)).arguments
+    given = resolve(architectures, resumed, overrides, own_models)
+    if (trainings := seeds * (len(given.designs) + len(rivals) + random)) > _MOST_TRAININGS:
+        raise InputError(
+            f"That makes {trainings:,} trainings, and the limit is {_MOST_TRAININGS:,}. Lower "
+            "--seeds or --random."
+        )
+    with new_run("compare", out, overwrite, resume, join_team(), given.inputs("compare")) as run:
+        settings, corpus, data = open_corpus(given.config, ["train", "valid"], run.team)
+        given = given.on_vocabulary(settings.model.vocabulary)
+        asked: Result = {"architectures": list(map(str, given.architectures))}
+        if any(differences := given.differences()):
+            asked["models"] = differences
+        if finished := run.identify(
+            settings, data, seeds=seeds, add=rivals, random=random, **asked
+        ):
+            return finished
+        from ..jobs import compare as job
+
+        return job.compare(run, given, settings, corpus, data, seeds, rivals, random)

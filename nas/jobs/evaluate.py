@@ -1,0 +1,78 @@
+"""Scores and samples a trained model."""
+
+import time
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from ...evaluate.config import Lengths
+from ...evaluate.data import load_tokenizer
+from ...evaluate.measure.memory import inference_footprint
+from ...evaluate.runtime.device import pick_device
+from ...evaluate.runtime.progress import Bar
+from ...evaluate.runtime.world import ALONE, Team
+from ...evaluate.streams import PROMPT_SEGMENT, Inference, continue_tokens
+from ...evaluate.tasks.base import Pretraining
+from ...search_spaces import Architecture
+from ...supernet import Model
+from ..config.schema import Config
+from ..runs.run import Result, Run
+from .common import text_task
+
+
+def evaluate(run: Run, tokens: np.ndarray, config: Config) -> Result:
+    started, device = time.perf_counter(), pick_device(config.device)
+    architecture = Architecture(run.result["architecture"])
+    require_scoring_memory(architecture, config, config.model.vocabulary or 1, device)
+    model, task = run.model().to(device), text_task(config, load_tokenizer(run.folder))
+    result = score_text(task, model, tokens, config, Inference.of(config.eval))
+    result["seconds"] = time.perf_counter() - started
+    if config.eval.precision != "float32":
+        exact = Inference(cuda_graphs=config.eval.cuda_graphs)
+        result["loss_change"] = (
+            result["loss"] - score_text(task, model, tokens, config, exact)["loss"]
+        )
+    return {"architecture": str(architecture)} | result
+
+
+def generate(
+    run: Run,
+    prompt: np.ndarray,
+    config: Config,
+    temperature: float,
+    top_k: int | None,
+    top_p: float,
+) -> Iterator[int]:
+    inference, device = Inference.of(config.eval), pick_device(config.device)
+    architecture, lengths = Architecture(run.result["architecture"]), config.eval_lengths
+    segment = min(len(prompt), PROMPT_SEGMENT)
+    shape = Lengths(batch_size=1, segment=segment, memory=lengths.window.memory)
+    footprint = inference_footprint(
+        [architecture], config.model, config.model.vocabulary or 1, shape
+    )
+    footprint.require(device, f"Generating behind {shape.memory:,} tokens")
+    model = inference.prepare(run.model().to(device))
+    stream = inference.stream(model, lengths.window)
+    return continue_tokens(stream, torch.tensor(prompt), config.seed, temperature, top_k, top_p)
+
+
+def score_text(
+    task: Pretraining,
+    model: Model,
+    tokens: np.ndarray,
+    config: Config,
+    inference: Inference,
+    team: Team = ALONE,
+) -> Result:
+    tokens = config.eval.scored_part(tokens)
+    with Bar("score", len(tokens) - (not model.config.encoder)) as bar:
+        found = task.score(model, tokens, config.eval_lengths, inference, team, bar)
+    return found | {"task": config.task, "precision": inference.precision}
+
+
+def require_scoring_memory(
+    architecture: Architecture, config: Config, vocabulary: int, device: torch.device
+) -> None:
+    footprint = inference_footprint([architecture], config.model, vocabulary, config.eval_lengths)
+    footprint.require(device, f"Scoring {architecture}")
