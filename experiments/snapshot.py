@@ -25,7 +25,7 @@ from tokenizers import Tokenizer, models
 from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
 
 from .. import nas
-from ..evaluate.training.checkpointer import Loop, Workspace
+from ..evaluate.training.checkpointer import Checkpointer, Loop
 from ..supernet.weights import read_tensors
 
 Record = dict[str, Any]
@@ -88,9 +88,9 @@ def write_inputs() -> None:
 
 def interrupt(command: Callable[..., Record], out: str) -> None:
     """Stop four steps into the first loop, or into the race if there is one, for a checkpoint."""
-    drive = Workspace.drive
+    run_loop = Checkpointer.run_loop
 
-    def stopping(workspace: Workspace, name: str, loop: Loop, *rest: Any) -> None:
+    def stopping(checkpointer: Checkpointer, name: str, loop: Loop, *rest: Any) -> None:
         step, steps = loop.step, count(1)
 
         def counted() -> None:
@@ -99,9 +99,9 @@ def interrupt(command: Callable[..., Record], out: str) -> None:
                 signal.raise_signal(signal.SIGTERM)
 
         with patch.object(loop, "step", counted):
-            drive(workspace, name, loop, *rest)
+            run_loop(checkpointer, name, loop, *rest)
 
-    with patch.object(Workspace, "drive", stopping), suppress(nas.Interrupted):
+    with patch.object(Checkpointer, "run_loop", stopping), suppress(nas.Interrupted):
         command(out=out)
 
 

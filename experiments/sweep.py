@@ -16,7 +16,7 @@ import pandas as pd
 from .. import nas
 from ..evaluate.data import load_corpus
 from ..evaluate.runtime.files import write_text
-from ..evaluate.runtime.world import join_team
+from ..evaluate.runtime.world import join_world
 from ..nas.cli.options import overrides
 from ..search_spaces import Architecture, InputError
 
@@ -64,7 +64,7 @@ def sweep(config: nas.Config, seeds: int, out: Path) -> None:
             folder = out / f"string-{number}-seed-{seed}"
             trained = nas.train(text, config, {"seed": seed}, out=folder, resume=True)
             runs[text].append(trained["out"])
-    if not join_team().leads:
+    if not join_world().is_rank0:
         return
     timed = nas.profile(list(PUBLISHED), config)
     rows: list[dict[str, Any]] = []

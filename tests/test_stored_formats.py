@@ -53,8 +53,8 @@ def test_a_search(stored):
 def test_a_pruned_model(stored):
     model, tokenizer = nas.load_pruned("prune")
     _, scoring, _ = open_texts(nas.load_config("prune"), tokenizer, FAMILIES["gpt2"])
-    excerpt = scoring.get(range(stored("prune")["scored"]["windows"]))
-    loss = cross_entropy(model(excerpt.tokens).logits[excerpt.scored], excerpt.targets)
+    batch = scoring.get(range(stored("prune")["scored"]["windows"]))
+    loss = cross_entropy(model(batch.tokens).logits[batch.scored], batch.targets)
     assert loss.exp().item() == pytest.approx(stored("prune")["perplexity_after"], 1e-4)
 
 

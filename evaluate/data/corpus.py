@@ -19,14 +19,14 @@ from .notes import Notes, listing
 from .preview import show_files, show_start
 from .sources import Source, open_source, sift_corpus
 from .tables.reader import FORMATS, is_table, open_table
-from .text import Reader, whole_words, window
+from .text import TextReader, slice_text, whole_words
 from .tokenization.special import BOUNDARY, DocumentTokenizer, own_end
 from .tokenization.tokenizer import Tokenizer, Unit
 from .tokenization.vocabulary import LEARNED, existing_tokenizer, learn, load_tokenizer
 
 
 @dataclass(frozen=True)
-class Passage:
+class SplitRange:
     """The text of `files` from the fraction `start` of its length to the fraction `stop`."""
 
     files: Sequence[Input]
@@ -62,9 +62,9 @@ class Passage:
         # Cuts go by the decoded text, so that they fall alike however the file was saved.
         survey = cache.remember("lengths", self._content(reader), lambda: self._survey(reader))
         if not survey["length"]:
-            raise Passage(self.files).lacks_text()
+            raise SplitRange(self.files).lacks_text()
         start, stop = (round(share * survey["length"]) for share in (self.start, self.stop))
-        yield from window(chunks, start, stop, keep_words=unit == "word")
+        yield from slice_text(chunks, start, stop, keep_words=unit == "word")
         remarks += survey["notes"]
 
     def lacks_text(self) -> InputError:
@@ -74,30 +74,30 @@ class Passage:
             )
         return InputError(f"{self} is empty: it has no text. Add text, or give another file.")
 
-    def _content(self, reader: Reader) -> list[object]:
+    def _content(self, reader: TextReader) -> list[object]:
         return [[(file.name, file.digest) for file in self.files], asdict(reader)]
 
-    def _survey(self, reader: Reader) -> cache.Record:
+    def _survey(self, reader: TextReader) -> cache.Record:
         notes = Notes()
         length = sum(map(len, reader.read(self.files, notes)))
         return {"length": length, "notes": notes.lines()}
 
 
-def _reader(config: DataConfig, unit: Unit) -> Reader:
-    return Reader(unit == "byte", config.encoding, config.column, config.end_of_document)
+def _reader(config: DataConfig, unit: Unit) -> TextReader:
+    return TextReader(unit == "byte", config.encoding, config.column, config.end_of_document)
 
 
-def plan_splits(source: Source, config: DataConfig) -> dict[str, Passage]:
+def plan_splits(source: Source, config: DataConfig) -> dict[str, SplitRange]:
     """Each split's own files; one that has none is cut from the end of the training text."""
-    passages = {split: Passage(files) for split, files in source.files.items()}
+    ranges = {split: SplitRange(files) for split, files in source.files.items()}
     if training := source.files.get("train"):
         stop = 1.0
         for split, share in (("test", config.test_fraction), ("valid", config.valid_fraction)):
-            if split not in passages and share:
-                passages[split] = Passage(training, stop - share, stop)
+            if split not in ranges and share:
+                ranges[split] = SplitRange(training, stop - share, stop)
                 stop -= share
-        passages["train"] = Passage(training, 0, stop)
-    return {split: passages[split] for split in SPLITS if split in passages}
+        ranges["train"] = SplitRange(training, 0, stop)
+    return {split: ranges[split] for split in SPLITS if split in ranges}
 
 
 @dataclass(frozen=True)
@@ -115,7 +115,7 @@ class Corpus:
         self.source = source.name
         self._config = config
         self._source = source
-        self._passages = plan_splits(source, config)
+        self._ranges = plan_splits(source, config)
         self._prepared: dict[str, _Prepared] = {}
 
     def tokens(self, split: str) -> np.ndarray:
@@ -124,7 +124,7 @@ class Corpus:
 
     def whole(self) -> np.ndarray:
         """The ids of all the source's text, uncut and in the order of the splits."""
-        return self._prepare("whole", Passage(self._source.all_files)).tokens
+        return self._prepare("whole", SplitRange(self._source.all_files)).tokens
 
     @property
     def comes_in_splits(self) -> bool:
@@ -134,7 +134,7 @@ class Corpus:
     @property
     def splits(self) -> list[str]:
         """Those of "train", "valid" and "test" that there are."""
-        return list(self._passages)
+        return list(self._ranges)
 
     def fingerprint(self, split: str) -> str:
         """A hash of the split's ids and of what they stand for."""
@@ -150,7 +150,7 @@ class Corpus:
 
     def describe(self, splits: Sequence[str] = SPLITS) -> dict[str, Any]:
         """Prepare `splits` and report on them. One that the source lacks has 0 tokens."""
-        present = [split for split in splits if split in self._passages or split not in SPLITS]
+        present = [split for split in splits if split in self._ranges or split not in SPLITS]
         return {
             "source": self.source,
             "tokenizer": self.tokenizer.kind,
@@ -158,7 +158,7 @@ class Corpus:
             "tokens": {
                 split: len(self.tokens(split)) if split in present else 0 for split in splits
             },
-            "splits": {split: str(self._passages[split]) for split in present},
+            "splits": {split: str(self._ranges[split]) for split in present},
             "fingerprints": {split: self.fingerprint(split) for split in present},
             "notes": self.notes,
         }
@@ -166,34 +166,34 @@ class Corpus:
     def _split(self, split: str) -> _Prepared:
         if split not in SPLITS:
             raise InputError(f"There is no split '{split}'. {suggest(split, SPLITS)}")
-        if split not in self._passages:
+        if split not in self._ranges:
             raise _no_split(self._source, split)
-        return self._prepare(split, self._passages[split])
+        return self._prepare(split, self._ranges[split])
 
-    def _prepare(self, name: str, passage: Passage) -> _Prepared:
+    def _prepare(self, name: str, part: SplitRange) -> _Prepared:
         if name in self._prepared:
             return self._prepared[name]
         tokenizer, left_out = self.tokenizer, Notes()
-        if any(file.name in self._source.unchecked for file in passage.files):
-            files = {file.name for file in sift_corpus(passage.files, self._config, left_out)}
+        if any(file.name in self._source.unchecked for file in part.files):
+            files = {file.name for file in sift_corpus(part.files, self._config, left_out)}
             # If none holds text, reading them says why.
-            kept = [file for file in passage.files if file.name in files] or passage.files
-            passage = replace(passage, files=kept)
-        if name == "test" and not passage.is_cut:
-            show_start(passage.files, self._config)
-        key = [passage.key(self._config, tokenizer.unit), tokenizer.fingerprint]
+            kept = [file for file in part.files if file.name in files] or part.files
+            part = replace(part, files=kept)
+        if name == "test" and not part.is_cut:
+            show_start(part.files, self._config)
+        key = [part.key(self._config, tokenizer.unit), tokenizer.fingerprint]
         path = cache.entry("tokens", key).with_suffix(".bin")
         dtype = _narrowest(tokenizer.size)
         record = cache.remember(
             "tokens",
             key,
-            lambda: self._encode(passage, path, dtype),
+            lambda: self._encode(part, path, dtype),
             intact=lambda record: path.stat().st_size == record["count"] * dtype.itemsize,
         )
         count, unknown, notes = record["count"], record["unknown"], record["notes"]
         notes += left_out.lines()
         if not count:
-            raise passage.lacks_text()
+            raise part.lacks_text()
         if unknown:
             notes.append(f"Unknown tokens in {name}: {unknown:,} of {count:,}.")
         for note in notes:
@@ -202,18 +202,18 @@ class Corpus:
         self._prepared[name] = _Prepared(np.memmap(path, dtype, "r"), fingerprint, notes)
         return self._prepared[name]
 
-    def _encode(self, passage: Passage, path: Path, dtype: np.dtype) -> cache.Record:
+    def _encode(self, part: SplitRange, path: Path, dtype: np.dtype) -> cache.Record:
         tokenizer = self.tokenizer
         record: cache.Record = {"unknown": 0, "notes": []}
 
         def arrays(chunks: Iterator[str]) -> Iterator[np.ndarray]:
-            for ids in tokenizer.encode_corpus(chunks, ends=passage.stop == 1):
+            for ids in tokenizer.encode_corpus(chunks, ends=part.stop == 1):
                 if tokenizer.unknown is not None:
                     record["unknown"] += int(np.count_nonzero(ids == tokenizer.unknown))
                 yield ids
 
         with Bar("tokenize", None) as bar:
-            chunks = bar.reading(passage.read(self._config, tokenizer.unit, record["notes"]))
+            chunks = bar.reading(part.read(self._config, tokenizer.unit, record["notes"]))
             return cache.write_tokens(path, arrays(chunks), dtype) | record
 
 
@@ -259,8 +259,8 @@ def _announce(source: Source, config: DataConfig) -> None:
 
 
 def _source_notes(source: Source, config: DataConfig) -> list[str]:
-    notes, passages = list(source.notes), plan_splits(source, config)
-    if cuts := [f"{split} {part.share}" for split, part in passages.items() if part.is_cut]:
+    notes, ranges = list(source.notes), plan_splits(source, config)
+    if cuts := [f"{split} {part.share}" for split, part in ranges.items() if part.is_cut]:
         notes.append(f"Cut from one text, by its length: {', '.join(cuts)}.")
     if config.column is not None and not any(map(is_table, source.all_files)):
         notes.append(f"data.column is not used: no file ends in {', '.join(FORMATS)}.")

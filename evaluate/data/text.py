@@ -97,7 +97,7 @@ _WORD_END = re.compile(r"(?<=\S)\s")
 
 
 @dataclass(frozen=True)
-class Reader:
+class TextReader:
     """How to read files. With `raw`, each character stands for one byte, as in Latin-1."""
 
     raw: bool
@@ -159,7 +159,7 @@ def whole_words(chunks: Iterable[str], size: int = PIECE) -> Iterator[str]:
         yield text
 
 
-def window(chunks: Iterable[str], start: int, stop: int, *, keep_words: bool) -> Iterator[str]:
+def slice_text(chunks: Iterable[str], start: int, stop: int, *, keep_words: bool) -> Iterator[str]:
     """The characters from `start` to `stop`; with `keep_words`, both move on to a word's end."""
 
     def place(chunk: str, index: int) -> int:

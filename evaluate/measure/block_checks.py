@@ -47,12 +47,16 @@ def check_block(
             block = spec.build(config)
         if sum(weight.numel() for weight in block.parameters()) > _MOST_WEIGHTS:
             raise InputError(f"'{spec}' is too large to check. Give it smaller options.")
-        trial = _Trial(spec, config, naive or getattr(spec.kind, "naive", None))
-        own = [trial.padding] if config.encoder else [trial.later_tokens, trial.memory, trial.cache]
-        own += [trial.replay] * block.replayable
-        for check in trial.formula, trial.gradients, *own, trial.supernet, trial.storage:
+        checks = _Checks(spec, config, naive or getattr(spec.kind, "naive", None))
+        own = (
+            [checks.padding]
+            if config.encoder
+            else [checks.later_tokens, checks.memory, checks.cache]
+        )
+        own += [checks.replay] * block.replayable
+        for check in checks.formula, checks.gradients, *own, checks.supernet, checks.storage:
             name = check.__name__.replace("_", " ")
-            if check == trial.formula and trial.naive is None:
+            if check == checks.formula and checks.naive is None:
                 yield Outcome(model, name, "skipped", "The block has no method 'naive'.")
                 continue
             try:
@@ -78,7 +82,7 @@ def _disturbed(network: N) -> N:
     return network.eval()
 
 
-class _Trial:
+class _Checks:
     def __init__(self, spec: BlockSpec, config: ModelConfig, naive: Naive | None) -> None:
         self.spec, self.config, self.naive = spec, config, naive
         generator = torch.Generator().manual_seed(0)

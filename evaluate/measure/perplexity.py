@@ -12,9 +12,9 @@ from ...search_spaces import InputError
 from ...search_spaces.transfer import beside
 from ...supernet.network import Network, Route
 from ..config import Lengths
-from ..runtime.world import ALONE, Team
+from ..runtime.world import SINGLE_PROCESS, World
 from ..streams import DEFAULT, Inference
-from ..training.dataloader import Batches, Feed
+from ..training.dataloader import Batches, DataLoader
 
 _MEMORIES_A_STREAM = 10
 
@@ -40,7 +40,7 @@ def score(
     tokens: np.ndarray,
     lengths: Lengths,
     inference: Inference = DEFAULT,
-    team: Team = ALONE,
+    world: World = SINGLE_PROCESS,
     advance: Callable[[int], None] = lambda tokens: None,
 ) -> Score:
     """Score every token but the first exactly once.
@@ -55,7 +55,7 @@ def score(
     rows_used = min(lengths.batch_size, max(1, count // (_MEMORIES_A_STREAM * lengths.memory or 1)))
     length = math.ceil(count / (rows_used * segment)) * segment
     starts = np.arange(0, count, length)[:, None]
-    own = starts[team.rank :: team.size]
+    own = starts[world.rank :: world.size]
     stream = inference.stream(inference.prepare(network), lengths.span)
     # MPS has no float64.
     home = torch.device("cpu") if network.device.type == "mps" else network.device
@@ -67,20 +67,24 @@ def score(
         real = beside(torch.from_numpy(places[:, 1:] <= count), losses)
         total += losses.where(real, 0).sum(dtype=torch.float64)
         advance(int((starts + offset + np.arange(segment) < count).sum()))
-    loss = team.sum(total.cpu()).item() / count
+    loss = world.sum(total.cpu()).item() / count
     return Score(loss, count, lengths.model_copy(update={"batch_size": len(starts)}))
 
 
 @torch.inference_mode()
 def sample_loss(
-    network: Network, batches: Batches, count: int, route: Route | None = None, team: Team = ALONE
+    network: Network,
+    batches: Batches,
+    count: int,
+    route: Route | None = None,
+    world: World = SINGLE_PROCESS,
 ) -> float:
     """The mean loss on the first `count` batches, or on one epoch if that is less."""
     if network.training:
         network.eval()
-    feed = Feed(batches, team)
+    loader = DataLoader(batches, world)
     losses = torch.zeros(min(count, batches.per_epoch), device=network.device)
     for loss in losses:
-        for piece in feed.next():
-            loss += piece.loss(network, route)
-    return team.sum(losses).mean().item()
+        for micro_batch in loader.next():
+            loss += micro_batch.loss(network, route)
+    return world.sum(losses).mean().item()

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch import distributed as dist
 
 from ...search_spaces import InputError
-from .world import Team
+from .world import World
 
 T = TypeVar("T")
 
@@ -25,10 +25,10 @@ _PATIENCE = timedelta(days=14)
 _PATIENCE_AT_EXIT = timedelta(seconds=20)
 
 
-class Ranks(Team):
+class ProcessGroup(World):
     def __init__(self) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        self.on_this_node = int(os.getenv("LOCAL_WORLD_SIZE", 1))
+        self.local_size = int(os.getenv("LOCAL_WORLD_SIZE", 1))
         # Messages travel between the hosts, so that none of them waits for a GPU.
         self.hosts = dist.new_group(backend="gloo", timeout=_PATIENCE)
 
@@ -42,7 +42,7 @@ class Ranks(Team):
         dist.all_reduce(largest, dist.ReduceOp.MAX, self.hosts)
         return int(largest)
 
-    def join(self, rows: Tensor) -> Tensor:
+    def concatenate(self, rows: Tensor) -> Tensor:
         counts = [torch.tensor(0) for _ in range(self.size)]
         dist.all_gather(counts, torch.tensor(len(rows)), self.hosts)
         parts = [torch.empty(int(count), *rows.shape[1:], dtype=rows.dtype) for count in counts]
@@ -53,11 +53,11 @@ class Ranks(Team):
 
     def gather(self, value: Any) -> list[Any]:
         line = torch.frombuffer(bytearray(json.dumps(value) + "\n", "ascii"), dtype=torch.uint8)
-        return [json.loads(text) for text in self.join(line).numpy().tobytes().splitlines()]
+        return [json.loads(text) for text in self.concatenate(line).numpy().tobytes().splitlines()]
 
-    def lead(self, work: Callable[[], T]) -> T:
+    def on_rank0(self, work: Callable[[], T]) -> T:
         try:
-            result = work() if self.leads else None
+            result = work() if self.is_rank0 else None
         except (InputError, OSError) as error:
             self.gather({"error": str(error)})
             raise
@@ -68,7 +68,7 @@ class Ranks(Team):
 
 
 @cache
-def connect() -> Ranks:
+def connect() -> ProcessGroup:
     if not dist.is_initialized():
         on_gpus = torch.cuda.is_available() and dist.is_nccl_available()
         store, rank, size = next(dist.rendezvous("env://"))
@@ -76,7 +76,7 @@ def connect() -> Ranks:
         backend = "cpu:gloo,cuda:nccl" if on_gpus else "gloo"
         dist.init_process_group(backend, store=store, rank=rank, world_size=size)
         atexit.register(_disconnect, store, rank, size)
-    return Ranks()
+    return ProcessGroup()
 
 
 def _disconnect(store: dist.Store, rank: int, size: int) -> None:

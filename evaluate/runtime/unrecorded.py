@@ -32,16 +32,16 @@ _LARGEST_READ = 2**26
 
 
 def infer_files(folder: Path) -> set[str]:
-    result, identity = _stored(folder / "result.json"), _stored(folder / "checkpoint" / "run.json")
+    result, manifest = _stored(folder / "result.json"), _stored(folder / "checkpoint" / "run.json")
     names = _results(folder, result) if result else set()
-    if "fingerprints" not in identity:
+    if "fingerprints" not in manifest:
         return names
-    if not identity.get("finished"):
+    if not manifest.get("finished"):
         names |= {*_EVERY_RUN} | _work_in_progress(folder)
     elif not result:  # Its result.json is damaged.
-        names = _results(folder, identity)
-    if identity["kind"] == "train":
-        train = identity.get("config", {}).get("train", {})
+        names = _results(folder, manifest)
+    if manifest["kind"] == "train":
+        train = manifest.get("config", {}).get("train", {})
         names.add(f"checkpoint/train.{train.get('steps')}.safetensors")
     return names | {"checkpoint/run.json"}
 

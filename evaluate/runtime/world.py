@@ -10,15 +10,15 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
-class Team:
-    """One process. `distributed.Ranks` does the same for several, which must all make each call."""
+class World:
+    """One process. `ProcessGroup` does the same for several, which must all make each call."""
 
     rank = 0
     size = 1
-    on_this_node = 1
+    local_size = 1
 
     @property
-    def leads(self) -> bool:
+    def is_rank0(self) -> bool:
         return self.rank == 0
 
     def sum(self, tensor: "Tensor") -> "Tensor":
@@ -27,7 +27,7 @@ class Team:
     def max(self, number: int) -> int:
         return number
 
-    def join(self, rows: "Tensor") -> "Tensor":
+    def concatenate(self, rows: "Tensor") -> "Tensor":
         """The rows of all ranks, in the order of the ranks."""
         return rows
 
@@ -35,12 +35,12 @@ class Team:
         """Every rank's value, which JSON must be able to hold."""
         return [value]
 
-    def lead(self, work: Callable[[], T]) -> T:
+    def on_rank0(self, work: Callable[[], T]) -> T:
         """Only the first rank does `work`. All get its result, or its failure."""
         return work()
 
 
-ALONE = Team()
+SINGLE_PROCESS = World()
 
 
 def launched_rank() -> int | None:
@@ -49,9 +49,9 @@ def launched_rank() -> int | None:
     return int(os.environ["RANK"]) if launched and int(os.getenv("WORLD_SIZE", 1)) > 1 else None
 
 
-def join_team() -> Team:
+def join_world() -> World:
     if launched_rank() is None:
-        return ALONE
+        return SINGLE_PROCESS
     from .distributed import connect  # This loads PyTorch.
 
     return connect()

@@ -10,7 +10,7 @@ from ...search_spaces.config import Settings
 from ...supernet.network import Network
 from ..config import Lengths, TrainConfig
 from ..runtime.progress import Bar
-from ..runtime.world import ALONE, Team
+from ..runtime.world import SINGLE_PROCESS, World
 from ..streams import Inference
 from ..training.dataloader import Batch, Batches
 
@@ -30,7 +30,7 @@ class Task(Settings, ABC):
         """All of `items` once, the same for every seed."""
 
 
-class Pretraining(Task):
+class PretrainingTask(Task):
     """Its items are the tokens of a text."""
 
     @abstractmethod
@@ -40,7 +40,7 @@ class Pretraining(Task):
         tokens: np.ndarray,
         lengths: Lengths,
         inference: Inference,
-        team: Team = ALONE,
+        world: World = SINGLE_PROCESS,
         bar: Bar | None = None,
     ) -> Record:
         """At least what `Score.as_dict` holds. `bar` counts the tokens."""

@@ -10,13 +10,13 @@ from ...supernet.network import Network
 from ..config import Lengths, TrainConfig
 from ..measure.perplexity import score
 from ..runtime.progress import Bar
-from ..runtime.world import ALONE, Team
+from ..runtime.world import SINGLE_PROCESS, World
 from ..streams import Inference
 from ..training.dataloader import Batch, Batches, TextBatches
-from .base import Pretraining, Record
+from .base import PretrainingTask, Record
 
 
-class CausalLM(Pretraining):
+class CausalLM(PretrainingTask):
     def batches(
         self, items: Any, recipe: TrainConfig, seed: int, name: str = "training text"
     ) -> Batches:
@@ -34,8 +34,8 @@ class CausalLM(Pretraining):
         tokens: np.ndarray,
         lengths: Lengths,
         inference: Inference,
-        team: Team = ALONE,
+        world: World = SINGLE_PROCESS,
         bar: Bar | None = None,
     ) -> Record:
         advance = bar.advance if bar else lambda count: None
-        return score(network, tokens, lengths, inference, team, advance).as_dict()
+        return score(network, tokens, lengths, inference, world, advance).as_dict()

@@ -18,9 +18,9 @@ from transformers.pytorch_utils import Conv1D
 from ...search_spaces import InputError
 from ...supernet.heads import precise
 from ...supernet.pretrained.loading import cast
-from ...supernet.pretrained.supernet import Kept, Slots
+from ...supernet.pretrained.supernet import Kept, PretrainedSupernet
 from ..config import MASKED_SHARE, HealConfig, TrainConfig
-from ..runtime.world import ALONE
+from ..runtime.world import SINGLE_PROCESS
 from ..training.checkpointer import Entry, Loop, State
 from ..training.optim import build_optimizer, learning_rate, optimizer_state, restore_optimizer
 from ..training.trainer import DivergedError, LossLog
@@ -28,13 +28,13 @@ from ..training.trainer import DivergedError, LossLog
 _TOKENS_AT_ONCE = 512
 
 
-class Excerpt(NamedTuple):
+class WindowBatch(NamedTuple):
     tokens: Tensor  # (B, n), as the model gets them
     scored: Tensor  # (B, n): where it predicts
     targets: Tensor  # one for each of those places
 
 
-class Excerpts:
+class TextWindows:
     """Windows that do not overlap, in an order that `seed` fixes. Numbers past the last wrap round.
 
     Each has `length` tokens, with the special ones that the tokenizer puts round a text.
@@ -63,14 +63,14 @@ class Excerpts:
             )
         self.order = np.random.default_rng(seed).permutation(self.count)
 
-    def get(self, numbers: Sequence[int]) -> Excerpt:
+    def get(self, numbers: Sequence[int]) -> WindowBatch:
         rows = [self._window(number) for number in numbers]
         tokens, scored, targets = (
             torch.from_numpy(np.stack(part)) for part in zip(*rows, strict=True)
         )
-        return Excerpt(tokens, scored, targets[scored])
+        return WindowBatch(tokens, scored, targets[scored])
 
-    def batches(self, numbers: range) -> Iterator[Excerpt]:
+    def batches(self, numbers: range) -> Iterator[WindowBatch]:
         size = max(1, _TOKENS_AT_ONCE // self.length)
         return (self.get(numbers[k : k + size]) for k in range(0, len(numbers), size))
 
@@ -86,48 +86,48 @@ class Excerpts:
         return np.where(scored, self.mask, row), scored, row
 
 
-def log_probabilities(slots: Slots, hidden: Tensor, excerpt: Excerpt) -> Tensor:
+def log_probabilities(supernet: PretrainedSupernet, hidden: Tensor, batch: WindowBatch) -> Tensor:
     """(targets, vocabulary)."""
-    return precise(slots.head(hidden[excerpt.scored.to(hidden.device)])).log_softmax(-1)
+    return precise(supernet.head(hidden[batch.scored.to(hidden.device)])).log_softmax(-1)
 
 
-def target_loss(found: Tensor, excerpt: Excerpt) -> Tensor:
-    return torch.nn.functional.nll_loss(found, excerpt.targets.to(found.device))
+def target_loss(found: Tensor, batch: WindowBatch) -> Tensor:
+    return torch.nn.functional.nll_loss(found, batch.targets.to(found.device))
 
 
 @torch.inference_mode()
 def path_losses(
-    slots: Slots, excerpts: Excerpts, numbers: range, paths: Sequence[Kept]
+    supernet: PretrainedSupernet, text_windows: TextWindows, numbers: range, paths: Sequence[Kept]
 ) -> list[float]:
     """Each path's loss on the windows `numbers`, in nats a token."""
     totals = np.zeros(len(paths))
-    for excerpt in excerpts.batches(numbers):
-        for index, hidden in slots.each_hidden(excerpt.tokens, paths):
-            loss = target_loss(log_probabilities(slots, hidden, excerpt), excerpt)
-            totals[index] += loss.item() * len(excerpt.tokens)
+    for batch in text_windows.batches(numbers):
+        for index, hidden in supernet.each_hidden(batch.tokens, paths):
+            loss = target_loss(log_probabilities(supernet, hidden, batch), batch)
+            totals[index] += loss.item() * len(batch.tokens)
     return (totals / len(numbers)).tolist()
 
 
 @torch.inference_mode()
 def path_damage(
-    slots: Slots, excerpts: Excerpts, numbers: range, paths: Sequence[Kept]
+    supernet: PretrainedSupernet, text_windows: TextWindows, numbers: range, paths: Sequence[Kept]
 ) -> list[list[float]]:
     """For each path, how far its loss is above the whole model's, and its divergence from it."""
     totals = np.zeros((1 + len(paths), 2))
-    for excerpt in excerpts.batches(numbers):
-        for index, hidden in slots.each_hidden(excerpt.tokens, [slots.whole, *paths]):
-            found = log_probabilities(slots, hidden, excerpt)
+    for batch in text_windows.batches(numbers):
+        for index, hidden in supernet.each_hidden(batch.tokens, [supernet.whole, *paths]):
+            found = log_probabilities(supernet, hidden, batch)
             if index == 0:
                 original = found.exp()
             # Row by row, because one long sum in float32 would drown the small differences.
             crossed = -(original[:, None] @ found[..., None]).mean()
-            totals[index] += len(excerpt.tokens) * np.array(
-                [target_loss(found, excerpt).item(), crossed.item()]
+            totals[index] += len(batch.tokens) * np.array(
+                [target_loss(found, batch).item(), crossed.item()]
             )
     return ((totals[1:] - totals[0]) / len(numbers)).tolist()
 
 
-class _Adapter(nn.Module):
+class LoRA(nn.Module):
     def __init__(self, layer: nn.Linear | Conv1D, rank: int) -> None:
         super().__init__()
         self.transposed = isinstance(layer, nn.Linear)  # GPT-2's matrices are (inputs, outputs).
@@ -143,24 +143,28 @@ class _Adapter(nn.Module):
         return change.T if self.transposed else change
 
 
-def _predict(slots: Slots, kept: Kept, excerpt: Excerpt) -> Tensor:
-    return log_probabilities(slots, slots.hidden(excerpt.tokens, kept), excerpt)
+def _predict(supernet: PretrainedSupernet, kept: Kept, batch: WindowBatch) -> Tensor:
+    return log_probabilities(supernet, supernet.hidden(batch.tokens, kept), batch)
 
 
 class Healing(Loop):
     """The teacher stays as it is. The student shares its matrices, so the model is held once."""
 
     def __init__(
-        self, teacher: Slots, kept: Kept, excerpts: Excerpts, settings: HealConfig
+        self,
+        teacher: PretrainedSupernet,
+        kept: Kept,
+        text_windows: TextWindows,
+        settings: HealConfig,
     ) -> None:
-        self.teacher, self.kept, self.excerpts = teacher, kept, excerpts
+        self.teacher, self.kept, self.text_windows = teacher, kept, text_windows
         model = teacher.model
         matrices = {id(weight): weight for weight in model.parameters() if weight.ndim > 1}
-        self.student = student = Slots(copy.deepcopy(model, matrices), teacher.length)
+        self.student = student = PretrainedSupernet(copy.deepcopy(model, matrices), teacher.length)
         used = nn.ModuleList(m for k, stays in enumerate(kept) if stays for m in student.modules(k))
         self.layers = [m for m in used.modules() if isinstance(m, nn.Linear | Conv1D)]
-        torch.manual_seed(excerpts.seed)
-        self.adapters = [_Adapter(layer, settings.rank).to(model.device) for layer in self.layers]
+        torch.manual_seed(text_windows.seed)
+        self.adapters = [LoRA(layer, settings.rank).to(model.device) for layer in self.layers]
         pairs = zip(self.layers, self.adapters, strict=True)
         self.hooks = [layer.register_forward_hook(adapter.add) for layer, adapter in pairs]
         vectors = [w for w in used.append(student.head).parameters() if w.ndim == 1]
@@ -176,7 +180,7 @@ class Healing(Loop):
             weight_decay=0,
         )
         self.optimizer = build_optimizer(list(self.learned.parameters()), self.recipe)
-        self.log = LossLog(model.device, ALONE)
+        self.log = LossLog(model.device, SINGLE_PROCESS)
         self.steps_done, self.metrics, self.seconds = 0, [], 0.0
 
     @property
@@ -188,11 +192,11 @@ class Healing(Loop):
         rate, model = learning_rate(self.recipe, self.steps_done), teacher.model
         for group in self.optimizer.param_groups:
             group["lr"] = rate
-        excerpt = self.excerpts.get(range(self.steps_done * size, (self.steps_done + 1) * size))
+        batch = self.text_windows.get(range(self.steps_done * size, (self.steps_done + 1) * size))
         with torch.no_grad():
-            wanted = _predict(teacher, teacher.whole, excerpt)
+            wanted = _predict(teacher, teacher.whole, batch)
         with torch.autocast(model.device.type, torch.bfloat16, model.dtype == torch.bfloat16):
-            found = _predict(self.student, self.kept, excerpt)
+            found = _predict(self.student, self.kept, batch)
         loss = kl_div(found, wanted, reduction="batchmean", log_target=True)
         loss.backward()
         nn.utils.clip_grad_norm_(self.learned.parameters(), self.recipe.clip)
@@ -211,7 +215,7 @@ class Healing(Loop):
         self.seconds += time.perf_counter() - started
 
     @torch.no_grad()
-    def merged(self) -> Slots:
+    def merged(self) -> PretrainedSupernet:
         """The student as a plain model. No step can follow."""
         dtype = self.teacher.model.dtype
         for layer, adapter, hook in zip(self.layers, self.adapters, self.hooks, strict=True):

@@ -53,7 +53,7 @@ class Dataset:
         }
 
 
-class Reader:
+class ExampleReader:
     """Reads the source of `data` for `task`, which is "classify" or "span"."""
 
     def __init__(self, task: str, data: DataConfig, settings: FinetuneConfig) -> None:

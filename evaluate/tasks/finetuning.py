@@ -14,7 +14,7 @@ from ...search_spaces.positions import Arrangement
 from ...supernet.network import Network
 from ..config import Lengths, TrainConfig
 from ..data import Tokenizer
-from ..data.tokenization.special import Marks
+from ..data.tokenization.special import SpecialTokens
 from ..runtime.progress import Bar
 from ..training.dataloader import Batch, Batches
 from .base import Record, Task
@@ -31,10 +31,10 @@ class Row(NamedTuple):
     offsets: np.ndarray | None = None  # (tokens of the context, 2), in its characters
 
 
-class Downstream(Task):
+class FinetuningTask(Task):
     """Its items are lists of `Row`."""
 
-    marks: Marks
+    marks: SpecialTokens
     segments: int  # that the model tells apart
 
     @abstractmethod
@@ -98,7 +98,7 @@ class Downstream(Task):
                 bar.advance(len(chosen))
         return self.answers(examples, rows, [outputs[k] for k in range(len(rows))])
 
-    def judge(self, examples: Sequence[Any], answers: Sequence[Record]) -> Record:
+    def report(self, examples: Sequence[Any], answers: Sequence[Record]) -> Record:
         name, trivial = self.baseline(examples)
         return {
             "metrics": self.metrics(examples, [answer["prediction"] for answer in answers]),
@@ -111,7 +111,7 @@ class Downstream(Task):
 class _RowBatches(Batches):
     """An epoch has every row, and as many again as fill its last batch."""
 
-    task: Downstream = field(kw_only=True)
+    task: FinetuningTask = field(kw_only=True)
 
     @property
     def per_epoch(self) -> int:

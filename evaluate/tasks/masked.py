@@ -15,13 +15,13 @@ from ...supernet import Memory
 from ...supernet.heads import MOST_LOGITS
 from ...supernet.network import Network, Route
 from ..config import MASKED_SHARE, Lengths, TrainConfig
-from ..data.tokenization.special import Marks
+from ..data.tokenization.special import SpecialTokens
 from ..measure.perplexity import Score
 from ..runtime.progress import Bar
-from ..runtime.world import ALONE, Team
+from ..runtime.world import SINGLE_PROCESS, World
 from ..streams import Inference
 from ..training.dataloader import Batch, Batches, TextBatches
-from .base import Pretraining, Record
+from .base import PretrainingTask, Record
 
 _SHORT, _PAIRED = 0.1, 0.5  # shares of the training rows
 _VALIDATION = 2**32  # a seed that no run has
@@ -48,10 +48,10 @@ def masked_count(tokens: Any) -> Any:
     return np.maximum(1, np.rint(MASKED_SHARE * tokens)).astype(np.int64)
 
 
-class MaskedLM(Pretraining):
+class MaskedLM(PretrainingTask):
     """A row is `start A separator`, or `start A separator B separator` with B the text after A."""
 
-    marks: Marks
+    marks: SpecialTokens
 
     def batches(
         self, items: Any, recipe: TrainConfig, seed: int, name: str = "training text"
@@ -115,7 +115,7 @@ class MaskedLM(Pretraining):
         tokens: np.ndarray,
         lengths: Lengths,
         inference: Inference,
-        team: Team = ALONE,
+        world: World = SINGLE_PROCESS,
         bar: Bar | None = None,
     ) -> Record:
         if not len(tokens):
@@ -124,15 +124,15 @@ class MaskedLM(Pretraining):
         counts = torch.zeros(self.vocabulary, dtype=torch.float64)
         sums = torch.zeros(4, dtype=torch.float64)
         for number, batch in enumerate(self.in_order(tokens, lengths)):
-            if number % team.size == team.rank:
+            if number % world.size == world.rank:
                 losses, right = _predictions(network, batch)
                 masked = batch.tokens.flatten()[batch.scored] == self.marks.mask
                 sums += torch.stack([losses, right, masked, right & masked]).double().sum(1)
                 counts += batch.targets.bincount(minlength=self.vocabulary)
             if bar:
                 bar.advance(min(lengths.batch_size * (lengths.segment - 2), len(tokens) - bar.done))
-        counts = team.sum(counts)
-        (loss, right, masked, right_masked), count = team.sum(sums).tolist(), int(counts.sum())
+        counts = world.sum(counts)
+        (loss, right, masked, right_masked), count = world.sum(sums).tolist(), int(counts.sum())
         return Score(loss / count, count, lengths).as_dict() | {
             "accuracy": right / count,
             "mask_accuracy": right_masked / max(1, masked),

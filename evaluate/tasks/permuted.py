@@ -41,8 +41,8 @@ class PermutedLM(MaskedLM):
 
 def two_streams(length: int, targets: int) -> Tensor:
     """(length + 2 * targets,) squared. Each token sees the first targets, then placeholders."""
-    turns, none = torch.arange(targets), torch.zeros(length, dtype=torch.long)
-    revealed = torch.cat([none[targets:], turns + 1, none[:targets], turns])
-    known = turns < revealed[:, None]
+    steps, none = torch.arange(targets), torch.zeros(length, dtype=torch.long)
+    revealed = torch.cat([none[targets:], steps + 1, none[:targets], steps])
+    known = steps < revealed[:, None]
     others = torch.ones(len(revealed), length - targets, dtype=torch.bool)
     return torch.cat([others, known, ~known, torch.zeros_like(known)], 1)

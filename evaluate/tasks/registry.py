@@ -6,12 +6,12 @@ from pydantic import ValidationError
 
 from ...search_spaces import InputError
 from ..data import Tokenizer
-from ..data.tokenization.special import Marks
+from ..data.tokenization.special import SpecialTokens
 from ..runtime.files import read_json, write_json
-from .base import Pretraining, Task
+from .base import PretrainingTask, Task
 from .causal import CausalLM
 from .classify.task import Classification
-from .finetuning import Downstream
+from .finetuning import FinetuningTask
 from .masked import MaskedLM
 from .permuted import PermutedLM
 from .span.task import Spans
@@ -26,22 +26,22 @@ TASKS: dict[str, type[Task]] = {
 }
 
 
-def pretraining(name: str, tokenizer: Tokenizer, vocabulary: int) -> Pretraining:
-    marks = {} if name == "lm" else {"marks": Marks.of(tokenizer)}
+def pretraining(name: str, tokenizer: Tokenizer, vocabulary: int) -> PretrainingTask:
+    marks = {} if name == "lm" else {"marks": SpecialTokens.of(tokenizer)}
     task = TASKS[name].model_validate({"vocabulary": vocabulary} | marks)
-    assert isinstance(task, Pretraining)
+    assert isinstance(task, PretrainingTask)
     return task
 
 
-def save_task(task: Downstream, folder: Path) -> None:
+def save_task(task: FinetuningTask, folder: Path) -> None:
     write_json(folder / "task.json", {"task": task.model_dump(mode="json")}, FORMAT_VERSION)
 
 
-def load_task(name: str, folder: Path) -> Downstream:
+def load_task(name: str, folder: Path) -> FinetuningTask:
     content = read_json(folder / "task.json", FORMAT_VERSION)
     try:
         task = TASKS[name].model_validate(content.get("task"))
     except ValidationError:
         raise InputError(f"{folder / 'task.json'} is damaged.") from None
-    assert isinstance(task, Downstream)
+    assert isinstance(task, FinetuningTask)
     return task

@@ -1,6 +1,6 @@
 """Checkpoints, and work that survives being stopped.
 
-A resumed run starts again from the top. What `once` has computed comes back at once, and `drive`
+A resumed run starts again from the top. What `once` has computed comes back at once, and `run_loop`
 takes a loop up at its last checkpoint, so no code has to know where the run stood.
 """
 
@@ -23,7 +23,7 @@ from ..runtime import interrupts, ownership
 from ..runtime.extras import require
 from ..runtime.files import atomic, require_version, write_json, write_lines
 from ..runtime.progress import Bar, show_warning
-from ..runtime.world import ALONE, Team
+from ..runtime.world import SINGLE_PROCESS, World
 
 FORMAT_VERSION = 1
 
@@ -126,10 +126,10 @@ class Loop(ABC):
 
 
 @dataclass
-class Workspace:
+class Checkpointer:
     folder: Path  # of the run
     every: int = 0  # steps between checkpoints; with 0, only at the end and on a signal
-    team: Team = ALONE
+    world: World = SINGLE_PROCESS
     tensorboard: bool = False
     live_metrics: bool = False  # whether each checkpoint also renews metrics.jsonl
     subfolder: str = "checkpoint"  # for everything but the logs
@@ -150,9 +150,9 @@ class Workspace:
 
     def once(self, name: str, compute: Callable[[], Any]) -> Any:
         """What `compute` returns, now or in an earlier sitting. All ranks compute it."""
-        if (value := self.team.lead(lambda: self.recall(name))) is None:
+        if (value := self.world.on_rank0(lambda: self.recall(name))) is None:
             value = json.loads(json.dumps(compute()))
-            self.team.lead(lambda: self.remember(name, value))
+            self.world.on_rank0(lambda: self.remember(name, value))
         return value
 
     def remember(self, name: str, value: Any) -> None:
@@ -172,7 +172,7 @@ class Workspace:
         require_version(version, VALUE_VERSION, path)
         return value
 
-    def drive(self, name: str, loop: Loop, bar: Bar, until: int | None = None) -> None:
+    def run_loop(self, name: str, loop: Loop, bar: Bar, until: int | None = None) -> None:
         """Run `loop` to its end, from its last checkpoint that is not past the step `until`."""
         start = loop.steps_done
         self._restore(name, loop, until)
@@ -186,12 +186,12 @@ class Workspace:
                     bar.status = loop.describe(entry)
                     record(entry)
                 bar.advance()
-                signal = self.team.max(interrupts.requested())
+                signal = self.world.max(interrupts.requested())
                 if signal or loop.finished or (self.every and loop.steps_done % self.every == 0):
                     self._save(name, loop, saved)
                 if signal:
                     raise interrupts.Interrupted(signal)
-        if signal := self.team.max(interrupts.requested()):  # It came during the last save.
+        if signal := self.world.max(interrupts.requested()):  # It came during the last save.
             raise interrupts.Interrupted(signal)
 
     def discard(self, name: str) -> None:
@@ -235,7 +235,7 @@ class Workspace:
                 self.remove(bad)  # Or it would count as one of the two that are kept.
             return None if state is None else path.name
 
-        if chosen := self.team.lead(choose):
+        if chosen := self.world.on_rank0(choose):
             loop.restore(state or read_checkpoint(self.path(chosen)))
 
     def _save(self, name: str, loop: Loop, saved: list[Path]) -> None:
@@ -252,11 +252,11 @@ class Workspace:
             if self.live_metrics:
                 write_lines(self.folder / "metrics.jsonl", loop.metrics)
 
-        self.team.lead(write)
+        self.world.on_rank0(write)
 
     @contextmanager
     def _board(self, name: str, step: int) -> Iterator[Callable[[Entry], None]]:
-        if not (self.tensorboard and self.team.leads):
+        if not (self.tensorboard and self.world.is_rank0):
             yield lambda entry: None
             return
         board = require("torch.utils.tensorboard", "tensorboard", "The setting tensorboard")

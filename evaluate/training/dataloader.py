@@ -15,7 +15,7 @@ from ...search_spaces.positions import PLAIN, Arrangement
 from ...supernet import Memory
 from ...supernet.network import Network, Route
 from ..config import TrainConfig
-from ..runtime.world import ALONE, Team
+from ..runtime.world import SINGLE_PROCESS, World
 from .checkpointer import State
 
 
@@ -94,7 +94,7 @@ def _starts(length: int, steps: int, recipe: TrainConfig, seed: int, epoch: int)
     return starts.reshape(recipe.batch_size, steps)
 
 
-class Piece(NamedTuple):
+class MicroBatch(NamedTuple):
     """Some rows of a batch, with their memory."""
 
     batch: Batch
@@ -106,33 +106,37 @@ class Piece(NamedTuple):
         return self.batch.losses(network, self.memory, route).mean() * self.batch.share
 
 
-class Feed:
-    def __init__(self, batches: Batches, team: Team = ALONE) -> None:
-        self.batches, self.team = batches, team
+class DataLoader:
+    def __init__(self, batches: Batches, world: World = SINGLE_PROCESS) -> None:
+        self.batches, self.world = batches, world
         size, each = batches.recipe.batch_size, batches.recipe.accumulation
-        if size < (pieces := each * team.size):
+        if size < (micro_batches := each * world.size):
             raise InputError(
-                f"A batch of {size} rows cannot be cut into {each} pieces for each of {team.size} "
+                f"A batch of {size} rows cannot be cut into {each} pieces for each of {world.size} "
                 "processes. train.batch_size is their total: raise it, or lower train.accumulation."
             )
-        cuts = [size * k // pieces for k in range(team.rank * each, (team.rank + 1) * each + 1)]
+        cuts = [
+            size * k // micro_batches for k in range(world.rank * each, (world.rank + 1) * each + 1)
+        ]
         self.rows = [slice(start, end) for start, end in pairwise(cuts)]
         self.taken = 0
         self.memories = self._empty()
 
-    def next(self) -> list[Piece]:
+    def next(self) -> list[MicroBatch]:
         if self.taken % self.batches.per_epoch == 0:  # The streams start somewhere else.
             self.memories = self._empty()
         self.taken += 1
         return [
-            Piece(self.batches.take(self.taken - 1, rows), memory, rows.start)
+            MicroBatch(self.batches.take(self.taken - 1, rows), memory, rows.start)
             for rows, memory in zip(self.rows, self.memories, strict=True)
         ]
 
     def state(self) -> State:
         """With the memory of the whole batch, so that it can be cut up differently later."""
         inputs = {
-            slot: self.team.join(torch.cat([memory.inputs[slot] for memory in self.memories]))
+            slot: self.world.concatenate(
+                torch.cat([memory.inputs[slot] for memory in self.memories])
+            )
             for slot in self.memories[0].inputs
         }
         return {"taken": self.taken, "seen": self.memories[0].seen, "inputs": inputs}

@@ -18,10 +18,10 @@ from ...search_spaces import Architecture, InputError
 from ...supernet import Model, ModelConfig, Supernet, admin
 from ...supernet.network import Network, Route, run_route
 from ..runtime.progress import Bar
-from ..runtime.world import ALONE, Team
-from .checkpointer import Entry, Loop, NotFiniteError, State, Workspace
+from ..runtime.world import SINGLE_PROCESS, World
+from .checkpointer import Checkpointer, Entry, Loop, NotFiniteError, State
 from .compile import route_runner
-from .dataloader import Batches, Feed, Piece
+from .dataloader import Batches, DataLoader, MicroBatch
 from .optim import build_optimizer, learning_rate, optimizer_state, restore_optimizer
 
 
@@ -33,11 +33,17 @@ class Trainer:
     """Trains a network's weights. A supernet's logits are left to the search's own optimizer."""
 
     def __init__(
-        self, network: Network, batches: Batches, team: Team = ALONE, all_blocks: bool = True
+        self,
+        network: Network,
+        batches: Batches,
+        world: World = SINGLE_PROCESS,
+        all_blocks: bool = True,
     ) -> None:
         """`all_blocks` says whether every step's route runs every block."""
-        self.network, self.recipe, self.team = network, batches.recipe, team
-        self.feeds = [Feed(replace(batches, recipe=phase), team) for phase in self.recipe.phases]
+        self.network, self.recipe, self.world = network, batches.recipe, world
+        self.loaders = [
+            DataLoader(replace(batches, recipe=phase), world) for phase in self.recipe.phases
+        ]
         self.weights = (
             network.weights() if isinstance(network, Supernet) else list(network.parameters())
         )
@@ -47,7 +53,7 @@ class Trainer:
         )
         self.run_route = route_runner(network, self.recipe)
         self.objective: nn.Module = _Objective(self)
-        if team.size > 1:
+        if world.size > 1:
             blocks = network.each_block()
             # Without attention, the position weights get no gradient, nor does a kept pooler.
             certain = all(b.static for b in blocks) and any(b.attends for b in blocks)
@@ -58,15 +64,15 @@ class Trainer:
         self.steps_done = 0
 
     @property
-    def feed(self) -> Feed:
+    def loader(self) -> DataLoader:
         """That of the last step's phase."""
-        return self.feeds[0 if self.steps_done <= self.feeds[0].batches.recipe.steps else -1]
+        return self.loaders[0 if self.steps_done <= self.loaders[0].batches.recipe.steps else -1]
 
     @property
     def learning_rate(self) -> float:
         """That of the last step."""
-        before = 0 if self.feed is self.feeds[0] else self.feeds[0].batches.recipe.steps
-        return learning_rate(self.feed.batches.recipe, self.steps_done - before - 1)
+        before = 0 if self.loader is self.loaders[0] else self.loaders[0].batches.recipe.steps
+        return learning_rate(self.loader.batches.recipe, self.steps_done - before - 1)
 
     def step(self, route: Route | None = None) -> Tensor:
         """One update. Returns this rank's share of the batch's mean loss, and waits for nothing."""
@@ -75,13 +81,13 @@ class Trainer:
         self.steps_done += 1
         for group in self.optimizer.param_groups:
             group["lr"] = self.learning_rate
-        pieces, losses = self.feed.next(), []
-        for piece in pieces:
-            with self._exchanging(piece is pieces[-1]), self.matmul_precision():
-                self.seed_dropout(self.feed, piece)
-                losses.append(self.objective(piece, route))
+        micro_batches, losses = self.loader.next(), []
+        for micro_batch in micro_batches:
+            with self._exchanging(micro_batch is micro_batches[-1]), self.matmul_precision():
+                self.seed_dropout(self.loader, micro_batch)
+                losses.append(self.objective(micro_batch, route))
                 # DDP takes the mean over the ranks, and the shares are meant to be summed.
-                self.scaler.scale(losses[-1] * self.team.size).backward()
+                self.scaler.scale(losses[-1] * self.world.size).backward()
         if self.recipe.clip:
             self.scaler.unscale_(self.optimizer)
             nn.utils.clip_grad_norm_(self.weights, self.recipe.clip)
@@ -91,7 +97,7 @@ class Trainer:
         self.network.constrain()
         return torch.stack(losses).detach().sum()
 
-    def loss(self, piece: Piece, route: Route | None, penalised: bool = False) -> Tensor:
+    def loss(self, micro_batch: MicroBatch, route: Route | None, penalised: bool = False) -> Tensor:
         """The piece's share of its batch's mean loss, in the recipe's precision.
 
         The blocks' penalties go into the gradient if it is `penalised`, and never into the value.
@@ -101,10 +107,10 @@ class Trainer:
         if precision != "float32":
             casting = torch.autocast(network.device.type, getattr(torch, precision))
         with network.routed_by(self.run_route if torch.is_grad_enabled() else run_route), casting:
-            loss = piece.loss(network, route)
+            loss = micro_batch.loss(network, route)
         if (penalty := network.take_penalty()) is None or not penalised:
             return loss
-        return loss + (penalty - penalty.detach()) * piece.batch.share
+        return loss + (penalty - penalty.detach()) * micro_batch.batch.share
 
     @contextmanager
     def matmul_precision(self) -> Iterator[None]:
@@ -119,9 +125,9 @@ class Trainer:
         finally:
             matmul.allow_tf32 = before
 
-    def seed_dropout(self, feed: Feed, piece: Piece) -> None:
+    def seed_dropout(self, loader: DataLoader, micro_batch: MicroBatch) -> None:
         """By the place in the data, so that neither resuming nor the ranks need its state."""
-        place = feed.batches.seed, feed.taken, piece.first_row, feed is self.feed
+        place = loader.batches.seed, loader.taken, micro_batch.first_row, loader is self.loader
         seed, device = hash(place) % 2**63, self.network.device
         torch.default_generator.manual_seed(seed)
         if device.type in ("cuda", "mps"):
@@ -134,7 +140,7 @@ class Trainer:
             "network": dict(named),
             "optimizer": optimizer_state(self.optimizer, self.network),
             "scaler": self.scaler.state_dict(),
-            "feed": self.feed.state(),
+            "feed": self.loader.state(),
         }
 
     def restore(self, state: State) -> None:
@@ -144,7 +150,7 @@ class Trainer:
                 tensor.copy_(state["network"][name])
         restore_optimizer(self.optimizer, self.network, state["optimizer"])
         self.scaler.load_state_dict(state["scaler"])
-        self.feed.restore(state["feed"], self.network.device)
+        self.loader.restore(state["feed"], self.network.device)
 
     def diverged(self, what: str, step: int) -> DivergedError:
         recipe = self.recipe
@@ -175,15 +181,15 @@ class _Objective(nn.Module):
         self.weights = nn.ParameterList(trainer.weights)
         self.loss = WeakMethod(trainer.loss)  # A cycle would keep a finished training in memory.
 
-    def forward(self, piece: Piece, route: Route | None) -> Tensor:
-        return self.loss()(piece, route, True)  # type: ignore[misc]
+    def forward(self, micro_batch: MicroBatch, route: Route | None) -> Tensor:
+        return self.loss()(micro_batch, route, True)  # type: ignore[misc]
 
 
 class LossLog:
     """Averages losses between log entries, so that the device is waited for only then."""
 
-    def __init__(self, device: torch.device, team: Team) -> None:
-        self.device, self.team = device, team
+    def __init__(self, device: torch.device, world: World) -> None:
+        self.device, self.world = device, world
         self.losses: list[Tensor] = []  # this rank's shares
 
     def add(self, loss: Tensor) -> None:
@@ -203,10 +209,10 @@ class LossLog:
         return self._whole().tolist() if self.losses else []
 
     def restore(self, state: list[float]) -> None:
-        self.losses = list(torch.tensor(state, device=self.device) * self.team.leads)
+        self.losses = list(torch.tensor(state, device=self.device) * self.world.is_rank0)
 
     def _whole(self) -> Tensor:
-        losses = self.team.sum(torch.stack(self.losses))
+        losses = self.world.sum(torch.stack(self.losses))
         if not math.isfinite(mean := losses.mean().item()):
             raise NotFiniteError(f"the loss is {mean}")
         return losses
@@ -216,10 +222,10 @@ _PROFILED_ROWS = 16
 
 
 class Training(Loop):
-    def __init__(self, model: Model, batches: Batches, team: Team = ALONE) -> None:
+    def __init__(self, model: Model, batches: Batches, world: World = SINGLE_PROCESS) -> None:
         self.model = model
-        self.trainer = Trainer(model, batches, team)
-        self.log = LossLog(model.device, team)
+        self.trainer = Trainer(model, batches, world)
+        self.log = LossLog(model.device, world)
         self.last_step = batches.recipe.steps
         self.steps_done, self.metrics = 0, []
         self.seconds = 0.0  # in steps, over all sittings
@@ -260,7 +266,7 @@ def train_model(
     vocabulary: int,
     batches: Batches,
     device: torch.device,
-    workspace: Workspace,
+    checkpointer: Checkpointer,
     bar: Bar,
     name: str = "train",
 ) -> Training:
@@ -270,7 +276,7 @@ def train_model(
     if config.admin:
         first = batches.take(0, slice(0, min(batches.recipe.batch_size, _PROFILED_ROWS)))
         admin.profile(model, lambda: first.losses(model))
-    training = Training(model, batches, workspace.team)
-    workspace.drive(name, training, bar)
+    training = Training(model, batches, checkpointer.world)
+    checkpointer.run_loop(name, training, bar)
     training.model.eval()
     return training

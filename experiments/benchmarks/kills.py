@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from ... import nas
-from ...evaluate.training.checkpointer import Loop, Workspace
+from ...evaluate.training.checkpointer import Checkpointer, Loop
 from ...supernet.weights import read_tensors
 from .harness import Record, main
 
@@ -35,9 +35,9 @@ _KEYS = "architecture", "logits", "race", "supernet_loss", "probabilities"
 def _search(settings: Record, folder: Path, trace: Path) -> None:
     """Goes on with the search, and writes a line for every step that it completes."""
     torch.set_num_threads(1)
-    drive, lines = Workspace.drive, os.open(trace, os.O_WRONLY | os.O_APPEND)
+    run_loop, lines = Checkpointer.run_loop, os.open(trace, os.O_WRONLY | os.O_APPEND)
 
-    def traced(workspace: Workspace, name: str, loop: Loop, *rest: Any) -> None:
+    def traced(checkpointer: Checkpointer, name: str, loop: Loop, *rest: Any) -> None:
         step = loop.step
 
         def step_and_tell() -> None:
@@ -45,9 +45,9 @@ def _search(settings: Record, folder: Path, trace: Path) -> None:
             os.write(lines, f"{name} {loop.steps_done}\n".encode())
 
         loop.step = step_and_tell  # type: ignore[method-assign]
-        drive(workspace, name, loop, *rest)
+        run_loop(checkpointer, name, loop, *rest)
 
-    Workspace.drive = traced  # type: ignore[method-assign, assignment]
+    Checkpointer.run_loop = traced  # type: ignore[method-assign, assignment]
     nas.search("smoke", settings, out=folder, resume=True)
 
 

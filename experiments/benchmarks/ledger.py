@@ -17,32 +17,38 @@ from ...evaluate.measure.perplexity import score
 from ...evaluate.runtime.files import write_text
 from ...evaluate.runtime.progress import Bar
 from ...evaluate.tasks.causal import CausalLM
-from ...evaluate.training.checkpointer import Workspace
+from ...evaluate.training.checkpointer import Checkpointer
 from ...evaluate.training.dataloader import TextBatches
 from ...evaluate.training.trainer import train_model
 from ...nas.config.schema import Config
 from ...nas.costs.budgets import search_space
 from ...nas.costs.pricing import make_table
 from ...nas.jobs.search import Searcher
-from ...nas.trials.trial import Shop
+from ...nas.trials.trial import TrialContext
 from ...search_spaces import Architecture
 
 CPU = torch.device("cpu")
 
 
 @contextmanager
-def scratch_workspace() -> Iterator[Workspace]:
+def scratch_workspace() -> Iterator[Checkpointer]:
     with TemporaryDirectory() as folder:
-        yield Workspace(Path(folder))
+        yield Checkpointer(Path(folder))
 
 
 def language_searcher(
-    config: Config, text: np.ndarray, vocabulary: int, device: torch.device, workspace: Workspace
+    config: Config,
+    text: np.ndarray,
+    vocabulary: int,
+    device: torch.device,
+    checkpointer: Checkpointer,
 ) -> Searcher:
     """For benchmarks that take a search's steps themselves."""
     space = search_space(make_table(config, vocabulary, device), config.search)
-    shop = Shop(config, {"train": text}, CausalLM(vocabulary=vocabulary), device, workspace)
-    return Searcher(shop, space, config.seed)
+    context = TrialContext(
+        config, {"train": text}, CausalLM(vocabulary=vocabulary), device, checkpointer
+    )
+    return Searcher(context, space, config.seed)
 
 
 @dataclass(frozen=True)
@@ -63,14 +69,14 @@ class Ledger:
             torch.set_num_threads(1)
             config, corpus = self.config, load_corpus(self.config.data)
             started = time.process_time()
-            with scratch_workspace() as workspace:
+            with scratch_workspace() as checkpointer:
                 trained = train_model(
                     Architecture(architecture),
                     config.model,
                     corpus.tokenizer.size,
                     TextBatches(corpus.tokens("train"), config.train, seed),
                     CPU,
-                    workspace,
+                    checkpointer,
                     Bar("train", config.train.steps),
                 )
             seconds = time.process_time() - started

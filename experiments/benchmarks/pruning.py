@@ -26,17 +26,17 @@ from ...evaluate.runtime.device import hardware
 from ...evaluate.runtime.files import write_text
 from ...evaluate.runtime.progress import Bar
 from ...evaluate.tasks.distill import Healing, path_losses
-from ...evaluate.training.checkpointer import Workspace
+from ...evaluate.training.checkpointer import Checkpointer
 from ...nas.config.schema import Config
 from ...nas.costs.table import CostTable
 from ...nas.jobs.prune import choose, open_texts
-from ...nas.pruning.budget import Limit, make_table
-from ...nas.pruning.evaluator import Judge
+from ...nas.pruning.budget import PruningBudget, make_table
+from ...nas.pruning.evaluator import Evaluator
 from ...search_spaces import Architecture
 from ...supernet.pretrained import loading
 from ...supernet.pretrained.families import FAMILIES
 from ...supernet.pretrained.saving import build_pruned, letters
-from ...supernet.pretrained.supernet import Kept, Slots
+from ...supernet.pretrained.supernet import Kept, PretrainedSupernet
 from .harness import SEEDS, Record
 
 BUDGETS = 0.9, 0.8, 0.7
@@ -45,16 +45,20 @@ METHODS = "gates", "greedy", "cosine", "last"
 
 class Benchmark:
     def __init__(self, name: str, corpus: str, work: Path, scored_windows: int) -> None:
-        self.work, self.workspace, self.scored = work, Workspace(work, every=25), scored_windows
+        self.work, self.checkpointer, self.scored = (
+            work,
+            Checkpointer(work, every=25),
+            scored_windows,
+        )
         self.family = FAMILIES[AutoConfig.from_pretrained(name).model_type]
         self.tokenizer = loading.load_tokenizer(name)
         model = loading.cast(loading.load_original(name, self.family), torch.float32)
-        self.slots = Slots(model, Config().prune.window)
+        self.slots = PretrainedSupernet(model, Config().prune.window)
         self.config = nas.load_config(
             None, {"data.source": corpus, "search.slots": len(self.slots)}
         )
         self.scoring = open_texts(self.config, self.tokenizer, self.family)[1]
-        priced = self.workspace.once(
+        priced = self.checkpointer.once(
             "costs", lambda: make_table(self.slots, self.config).model_dump()
         )
         self.table = CostTable.model_validate(priced)
@@ -64,8 +68,10 @@ class Benchmark:
         config = nas.load_config(self.config, given)
         choosing = open_texts(config, self.tokenizer, self.family)[0]
         # Greedy's steps for one budget begin those for the next. Each is charged for all it uses.
-        judge = Judge(self.slots, choosing, config.prune.windows, Workspace(self.work / str(seed)))
-        kept, choice, _ = choose(judge, Limit.of(self.table, config), config)
+        evaluator = Evaluator(
+            self.slots, choosing, config.prune.windows, Checkpointer(self.work / str(seed))
+        )
+        kept, choice, _ = choose(evaluator, PruningBudget.of(self.table, config), config)
         architecture = Architecture(letters(kept))
         return {
             "method": method,
@@ -78,7 +84,7 @@ class Benchmark:
         }
 
     def perplexity(self, kept: str) -> float:
-        return self.workspace.once(
+        return self.checkpointer.once(
             f"score-{self.scored}-{kept}", partial(self._score, self.slots, kept)
         )
 
@@ -90,7 +96,7 @@ class Benchmark:
             choosing = open_texts(config, self.tokenizer, self.family)[0]
             healing = Healing(self.slots, _kept(row["kept"]), choosing, config.prune.heal)
             with Bar("healing", steps) as bar:
-                self.workspace.drive(name, healing, bar)
+                self.checkpointer.run_loop(name, healing, bar)
             return {
                 "steps": steps,
                 "seconds": healing.seconds,
@@ -99,7 +105,7 @@ class Benchmark:
                 "perplexity": self._score(healing.merged(), row["kept"]),
             }
 
-        healed = self.workspace.once(f"{name}-{self.scored}", compute)
+        healed = self.checkpointer.once(f"{name}-{self.scored}", compute)
         lost = np.log(row["perplexity"] / self.perplexity("sf" * len(self.slots.layers)))
         return healed | {"won_back": np.log(row["perplexity"] / healed["perplexity"]) / lost}
 
@@ -116,7 +122,7 @@ class Benchmark:
         found = dict(zip(kinds, map(whole.relative_to, timings), strict=True))
         return [found[size] for size in sizes]
 
-    def _score(self, slots: Slots, kept: str) -> float:
+    def _score(self, slots: PretrainedSupernet, kept: str) -> float:
         return float(np.exp(path_losses(slots, self.scoring, range(self.scored), [_kept(kept)])[0]))
 
 

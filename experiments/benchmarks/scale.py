@@ -107,9 +107,9 @@ def flat(_: Namespace) -> Record:
         torch.set_num_threads(1)
         search = {"method": method, "cost": "flops", "steps": 4000, "par": {"stable": None}}
         config = nas.load_config("smoke", {"search": search, "train.memory": 16})
-        with scratch_workspace() as workspace:
-            workspace.every, sizes = 100, []
-            searcher = language_searcher(config, _TEXT, _VOCABULARY, CPU, workspace)
+        with scratch_workspace() as checkpointer:
+            checkpointer.every, sizes = 100, []
+            searcher = language_searcher(config, _TEXT, _VOCABULARY, CPU, checkpointer)
             loop, step = searcher.alternation, searcher.alternation.step
 
             def step_and_measure() -> None:

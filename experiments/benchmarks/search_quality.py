@@ -22,13 +22,13 @@ from ...evaluate.data import load_corpus
 from ...evaluate.runtime.device import hardware
 from ...evaluate.runtime.files import write_text
 from ...evaluate.tasks.causal import CausalLM
-from ...evaluate.training.checkpointer import Workspace
+from ...evaluate.training.checkpointer import Checkpointer
 from ...nas.config.loading import load_config
 from ...nas.costs.budgets import rule_made, search_space
 from ...nas.costs.pricing import make_table
 from ...nas.costs.table import CostTable
 from ...nas.jobs.search import Searcher
-from ...nas.trials.trial import Shop
+from ...nas.trials.trial import TrialContext
 from ...search_spaces import Architecture
 from .ledger import CPU, Ledger, scratch_workspace
 
@@ -52,18 +52,18 @@ class Benchmark:
         self.shallower = str(rule_made(space.slots, space.allows)["shallower interleaved"])
 
     def search(self, method: str, seed: int) -> dict[str, Any]:
-        with scratch_workspace() as workspace:
+        with scratch_workspace() as checkpointer:
             name = f"searches/{method}-{seed}"
-            return self.ledger.once(name, lambda: self._search(method, seed, workspace))
+            return self.ledger.once(name, lambda: self._search(method, seed, checkpointer))
 
-    def _search(self, method: str, seed: int, workspace: Workspace) -> dict[str, Any]:
+    def _search(self, method: str, seed: int, checkpointer: Checkpointer) -> dict[str, Any]:
         torch.set_num_threads(1)
         config = load_config(self.ledger.config, {"search.method": method})
         corpus, space = load_corpus(config.data), search_space(self.table, config.search)
         started = time.process_time()
         task = CausalLM(vocabulary=corpus.tokenizer.size)
-        shop = Shop(config, {"train": corpus.tokens("train")}, task, CPU, workspace)
-        searcher = Searcher(shop, space, seed)
+        context = TrialContext(config, {"train": corpus.tokens("train")}, task, CPU, checkpointer)
+        searcher = Searcher(context, space, seed)
         proposals = searcher.train_supernet()
         trained = time.process_time()
         winner = searcher.race(proposals)[0]
@@ -80,7 +80,7 @@ class Benchmark:
             drawn = space.draw_distinct(
                 config.search.race.entrants, np.random.default_rng([7, seed])
             )
-            workspace.folder /= "random"  # Or this race would be taken for the first one.
+            checkpointer.folder /= "random"  # Or this race would be taken for the first one.
             paths |= {
                 "supernet's choice": proposals[0],
                 "random race": searcher.race(drawn)[0].path,

@@ -90,7 +90,7 @@ def slots(arguments: Namespace) -> Record:
     def searcher(method: str, size: int, seed: int) -> Callable[[], object]:
         chosen = {"method": method, "slots": size, "cost": "flops", "budget": 0.65}
         config = nas.load_config(None, {"search": chosen, "train.lr": 1e-4, "seed": seed})
-        built = language_searcher(config, _TEXT, VOCABULARY, arguments.device, workspace)
+        built = language_searcher(config, _TEXT, VOCABULARY, arguments.device, checkpointer)
         update = built.alternation.update
         return lambda: (update(WEIGHTS), update(ARCHITECTURE))
 
@@ -108,7 +108,7 @@ def slots(arguments: Namespace) -> Record:
         times = side_by_side(build, 4, arguments.device)
         return times | {"peak_bytes": {size: peak(method, size) for size in (120, 12)}}
 
-    with scratch_workspace() as workspace:
+    with scratch_workspace() as checkpointer:
         return {method: measure(method) for method in ("race", "par")}
 
 

@@ -1,8 +1,8 @@
 """What the commands that train share."""
 
 from ...evaluate.data import Corpus, load_corpus
-from ...evaluate.data.tokenization.special import Marks
-from ...evaluate.runtime.world import Team
+from ...evaluate.data.tokenization.special import SpecialTokens
+from ...evaluate.runtime.world import World
 from ...evaluate.tasks import DOWNSTREAM
 from ...search_spaces.errors import InputError
 from ..config.loading import load_config
@@ -17,21 +17,25 @@ def require_seeds(seeds: int) -> None:
         raise InputError(f"Give at least one seed, and {_MOST_SEEDS:,} at most.")
 
 
-def open_corpus(config: Config, splits: list[str], team: Team) -> tuple[Config, Corpus, Result]:
+def open_corpus(config: Config, splits: list[str], world: World) -> tuple[Config, Corpus, Result]:
     """The config as it is saved, which finds the data from any folder and knows the vocabulary."""
     if config.task in DOWNSTREAM:
         raise InputError(
             f"The task {config.task} needs pretrained weights: use 'parsearch finetune'."
         )
-    if team.size > 1:  # The first rank fills the cache for those that share it.
-        team.lead(lambda: load_corpus(config.data).describe(splits))
+    if world.size > 1:  # The first rank fills the cache for those that share it.
+        world.on_rank0(lambda: load_corpus(config.data).describe(splits))
     corpus = load_corpus(config.data)
     data = corpus.describe(splits)
-    if any(marks != data["fingerprints"] for marks in team.gather(data["fingerprints"])):
+    if any(marks != data["fingerprints"] for marks in world.gather(data["fingerprints"])):
         raise InputError(f"The ranks find different texts in {corpus.source}. Give all one copy.")
     found = {"data.source": corpus.source, "model.vocabulary": vocabulary_of(config, corpus)}
     return load_config(config, found), corpus, data
 
 
 def vocabulary_of(config: Config, corpus: Corpus) -> int:
-    return Marks.of(corpus.tokenizer).vocabulary if config.model.encoder else corpus.tokenizer.size
+    return (
+        SpecialTokens.of(corpus.tokenizer).vocabulary
+        if config.model.encoder
+        else corpus.tokenizer.size
+    )

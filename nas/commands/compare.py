@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from ...evaluate.runtime.world import join_team
+from ...evaluate.runtime.world import join_world
 from ...search_spaces.errors import InputError, suggest
 from ..config.loading import ConfigSource, Overrides
 from ..costs.budgets import RIVALS
 from ..runs.designs import Given, resolve
-from ..runs.manifest import Identity, config_to_resume
+from ..runs.manifest import Manifest, config_to_resume
 from ..runs.new_run import new_run
 from ..runs.run import Result
 from .common import open_corpus, require_seeds
@@ -44,15 +44,15 @@ def compare(
     resumed = config_to_resume(config, out, resume)
     own_models = config is None
     if out is not None and resumed is not config:
-        own_models = "models" in Identity.read(Path(out)).arguments
+        own_models = "models" in Manifest.read(Path(out)).arguments
     given = resolve(architectures, resumed, overrides, own_models)
     if (trainings := seeds * (len(given.designs) + len(rivals) + random)) > _MOST_TRAININGS:
         raise InputError(
             f"That makes {trainings:,} trainings, and the limit is {_MOST_TRAININGS:,}. Lower "
             "--seeds or --random."
         )
-    with new_run("compare", out, overwrite, resume, join_team(), given.inputs("compare")) as run:
-        settings, corpus, data = open_corpus(given.config, ["train", "valid"], run.team)
+    with new_run("compare", out, overwrite, resume, join_world(), given.inputs("compare")) as run:
+        settings, corpus, data = open_corpus(given.config, ["train", "valid"], run.world)
         given = given.on_vocabulary(settings.model.vocabulary)
         asked: Result = {"architectures": list(map(str, given.architectures))}
         if any(differences := given.differences()):

@@ -17,7 +17,7 @@ from ..costs.budgets import budget_limit, price, search_space
 from ..costs.table import CostTable
 from ..runs.new_run import new_run
 from ..runs.outputs import input_files, is_marked, require_output
-from ..runs.pretrained import Start
+from ..runs.pretrained import PretrainedEncoder
 from ..runs.run import TRAINED, Result, Run
 
 _FORMATS = ("string", "json", "yaml", "x-transformers", "onnx")
@@ -169,11 +169,11 @@ def import_checkpoint(
             raise InputError("A BERT brings its tokenizer: leave --vocabulary out.")
         if out is not None and Path(out).resolve() == path.resolve():
             raise InputError(f"{out} is the model's own folder. Choose another --out.")
-        start = Start.of_bert(str(path) if path.is_dir() else str(checkpoint))
+        pretrained = PretrainedEncoder.of_bert(str(path) if path.is_dir() else str(checkpoint))
         with new_run("import", out, overwrite) as run:
             from ..jobs import convert as job
 
-            return job.import_bert(run, start, config, given)
+            return job.import_bert(run, pretrained, config, given)
     asked = load_config(config, {"model.positions": "relative", "model.d_head": 2} | given)
     if not Path(checkpoint).is_file():
         raise InputError(f"There is no checkpoint file {checkpoint}.")

@@ -4,15 +4,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ...evaluate.runtime.world import join_team
+from ...evaluate.runtime.world import join_world
 from ...evaluate.tasks.classify.data import Example
-from ...evaluate.tasks.examples import Dataset, Reader
+from ...evaluate.tasks.examples import Dataset, ExampleReader
 from ...evaluate.tasks.span.data import Question
 from ...search_spaces import InputError
 from ..config.loading import ConfigSource, Overrides, flatten, load_config
 from ..config.schema import Config
 from ..reporting.predictions import require_format
-from ..runs.finetune_config import Tuning
+from ..runs.finetune_config import FinetuneSetup
 from ..runs.manifest import config_to_resume
 from ..runs.new_run import new_run
 from ..runs.outputs import input_files, require_output
@@ -43,17 +43,17 @@ def finetune(
                 )
             config = config or searched
             origin = {"pretrained": searched.pretrained, "finetune.keep": _kept(found, run)}
-    tuning = Tuning.open(config, origin | flatten(overrides or {}))
-    settings, start = tuning.config, tuning.start
-    if out is not None and Path(out).resolve() in (Path(start.name), Path(run).resolve()):
+    setup = FinetuneSetup.open(config, origin | flatten(overrides or {}))
+    settings, pretrained = setup.config, setup.pretrained
+    if out is not None and Path(out).resolve() in (Path(pretrained.name), Path(run).resolve()):
         raise InputError(f"{out} is the folder that it starts from. Choose another --out.")
-    kept = start.kept(settings.finetune.keep)
+    kept = pretrained.kept(settings.finetune.keep)
     settings.require_fit(kept.values())
-    dataset = Reader(settings.task, settings.data, settings.finetune).dataset()
-    with new_run("finetune", out, overwrite, resume, join_team()) as new:
+    dataset = ExampleReader(settings.task, settings.data, settings.finetune).dataset()
+    with new_run("finetune", out, overwrite, resume, join_world()) as new:
         from ..jobs import finetune as job
 
-        return job.finetune(new, tuning, dataset, kept)
+        return job.finetune(new, setup, dataset, kept)
 
 
 def predict(
@@ -80,7 +80,7 @@ def predict(
         rows = [texts] if isinstance(texts, str) else texts
         examples = [_example(settings.task, k, row) for k, row in enumerate(rows, 1)]
     else:
-        reader = Reader(settings.task, settings.data, settings.finetune)
+        reader = ExampleReader(settings.task, settings.data, settings.finetune)
         found = reader.split("test" if "test" in reader.source.files else "all", labelled=False)
         [examples], notes = found.splits.values(), found.notes
     from ..jobs import finetune as job
@@ -94,7 +94,7 @@ def scored_examples(run: Run, config: Config, given: Overrides, split: str | Non
     if other := "data.source" in keys:
         own = dict.fromkeys(["finetune.valid", "finetune.max_scored"])
         config = load_config(config, own | keys)
-    reader = Reader(config.task, config.data, config.finetune)
+    reader = ExampleReader(config.task, config.data, config.finetune)
     other &= reader.source.name != run.result["data"]["source"]
     return reader.split(
         split or ("all" if other and "valid" not in reader.source.files else "valid")

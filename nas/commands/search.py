@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from ...evaluate.runtime.world import join_team
+from ...evaluate.runtime.world import join_world
 from ...evaluate.tasks import DOWNSTREAM
-from ...evaluate.tasks.examples import Reader
+from ...evaluate.tasks.examples import ExampleReader
 from ...search_spaces.errors import InputError
 from ..config.loading import ConfigSource, Overrides, flatten, load_config, read_settings
-from ..runs.finetune_config import Tuning
+from ..runs.finetune_config import FinetuneSetup
 from ..runs.manifest import config_to_resume
 from ..runs.new_run import new_run
 from ..runs.run import Result
@@ -36,25 +36,25 @@ def search(
     config = config_to_resume(config, out, resume)
     asked = read_settings(config) | flatten(overrides or {})
     if asked.get("pretrained") or asked.get("task") in DOWNSTREAM:
-        tuning = Tuning.open(config, overrides)
-        settings = tuning.config
+        setup = FinetuneSetup.open(config, overrides)
+        settings = setup.config
         if settings.search.method == "race" and settings.search.budget is None:
             raise InputError("Say how much of the pretrained model may stay, as in --budget 0.7.")
         if settings.finetune.keep is not None:
             raise InputError("The search chooses the blocks to keep: leave finetune.keep out.")
-        dataset = Reader(settings.task, settings.data, settings.finetune).dataset()
-        with new_run("search", out, overwrite, resume, join_team()) as run:
+        dataset = ExampleReader(settings.task, settings.data, settings.finetune).dataset()
+        with new_run("search", out, overwrite, resume, join_world()) as run:
             from ..jobs import search as job
 
-            return job.search_downstream(run, tuning, dataset, seeds, costs)
+            return job.search_downstream(run, setup, dataset, seeds, costs)
     settings = load_config(config, overrides)
     if settings.supernet_recipe.steps > _MOST_STEPS:
         raise InputError(f"A search takes {_MOST_STEPS:,} steps at most. Lower search.steps.")
     if settings.search.method == "race" and settings.search.budget is None:
         # It fills whatever it is given, and nobody searches for a dearer model unasked.
         settings = load_config(settings, {"search.budget": 1})
-    with new_run("search", out, overwrite, resume, join_team()) as run:
-        settings, corpus, data = open_corpus(settings, ["train"], run.team)
+    with new_run("search", out, overwrite, resume, join_world()) as run:
+        settings, corpus, data = open_corpus(settings, ["train"], run.world)
         if finished := run.identify(settings, data, seeds=seeds):
             return finished
         from ..jobs import search as job

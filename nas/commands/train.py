@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from ...evaluate.runtime.world import join_team
+from ...evaluate.runtime.world import join_world
 from ..config.loading import ConfigSource, Overrides
 from ..runs.designs import Given, resolve
 from ..runs.manifest import config_to_resume
@@ -23,8 +23,8 @@ def train(
     """Train from scratch, score on the validation text, and write a run folder."""
     given = resolve(architecture, config_to_resume(config, out, resume), overrides)
     [found], settings = given.architectures, given.config
-    with new_run("train", out, overwrite, resume, join_team(), given.inputs("train")) as run:
-        settings, corpus, data = open_corpus(settings, ["train", "valid"], run.team)
+    with new_run("train", out, overwrite, resume, join_world(), given.inputs("train")) as run:
+        settings, corpus, data = open_corpus(settings, ["train", "valid"], run.world)
         if finished := run.identify(settings, data, architecture=str(found)):
             return finished
         from ..jobs import train as job

@@ -11,11 +11,11 @@ from ...evaluate.measure.memory import Footprint, inference_footprint
 from ...evaluate.runtime.device import hardware, versions
 from ...evaluate.runtime.extras import require
 from ...evaluate.runtime.files import atomic, write_text
-from ...evaluate.runtime.world import Team
+from ...evaluate.runtime.world import World
 from ...evaluate.streams import Inference
-from ...evaluate.tasks.base import Pretraining
+from ...evaluate.tasks.base import PretrainingTask
 from ...evaluate.tasks.registry import pretraining
-from ...evaluate.training.checkpointer import Workspace
+from ...evaluate.training.checkpointer import Checkpointer
 from ...search_spaces import Architecture
 from ...supernet import Model
 from ...supernet.inference import require_precision
@@ -26,36 +26,38 @@ from ..runs.new_run import NewRun
 from ..runs.run import Result
 
 
-def open_workspace(run: NewRun, config: Config, device: torch.device) -> Workspace:
+def open_checkpointer(run: NewRun, config: Config, device: torch.device) -> Checkpointer:
     """Call it after the last check, because it is what changes the folder."""
     require_precision(config.eval.precision, device)
     if config.tensorboard:
         require("tensorboard", "tensorboard", "The setting tensorboard")
     run.begin(config)
     live = run.kind != "compare" and not run.replaces
-    workspace = Workspace(
-        run.folder, config.checkpoint.every, run.team, config.tensorboard, live, run.subfolder
+    checkpointer = Checkpointer(
+        run.folder, config.checkpoint.every, run.world, config.tensorboard, live, run.subfolder
     )
     recipe = config.train.model_dump(include={"accumulation", "compile"})
-    now = hardware(device) | {"ranks": run.team.size, "workers": config.workers} | recipe
-    first = workspace.once("setup-machine", lambda: now)
+    now = hardware(device) | {"ranks": run.world.size, "workers": config.workers} | recipe
+    first = checkpointer.once("setup-machine", lambda: now)
     if changed := [f"{key} was {first.get(key)}" for key in now if first.get(key) != now[key]]:
-        workspace.warn(
+        checkpointer.warn(
             f"The run began differently ({', '.join(changed)}), so its result may differ in "
             "rounding from one that was never stopped."
         )
     if _asks_for_tf32(run, config) and not _has_tf32(device):
-        workspace.warn("train.tf32 has no effect here: it needs an NVIDIA GPU of Ampere or later.")
-    return workspace
+        checkpointer.warn(
+            "train.tf32 has no effect here: it needs an NVIDIA GPU of Ampere or later."
+        )
+    return checkpointer
 
 
-def text_task(config: Config, tokenizer: Tokenizer) -> Pretraining:
+def text_task(config: Config, tokenizer: Tokenizer) -> PretrainingTask:
     return pretraining(config.task, tokenizer, config.model.vocabulary or tokenizer.size)
 
 
-def require_memory(footprint: Footprint, what: str, device: torch.device, team: Team) -> None:
+def require_memory(footprint: Footprint, what: str, device: torch.device, world: World) -> None:
     # A node's ranks share its main memory, but each has a GPU.
-    footprint.require(device, what, team.on_this_node if device.type == "cpu" else 1)
+    footprint.require(device, what, world.local_size if device.type == "cpu" else 1)
 
 
 def require_timing_memory(
@@ -95,7 +97,7 @@ def save_choice(folder: Path, result: Result, table: CostTable) -> None:
 def provenance(run: NewRun, config: Config, device: torch.device) -> Result:
     return {
         "resumed": run.resumes,
-        "ranks": run.team.size,
+        "ranks": run.world.size,
         "hardware": hardware(device, config.eval.precision),
         "tf32": _asks_for_tf32(run, config) and _has_tf32(device),
         "versions": versions(),

@@ -19,14 +19,14 @@ from ..config.schema import Config
 from ..costs.budgets import RIVALS, budget_limit, cache_limit, replacements, rule_made, space_within
 from ..costs.pricing import make_table, read_table
 from ..reporting.report import write_comparison
-from ..reporting.statistics import judge, noise_margin, pareto_front
+from ..reporting.statistics import compare_losses, noise_margin, pareto_front
 from ..reporting.tables import describe_model, label
 from ..runs.designs import Design, Designs, differences
 from ..runs.new_run import NewRun
 from ..runs.run import Result, Run
-from ..trials.pool import Crew
-from ..trials.trial import Retraining, Shop
-from .common import open_workspace, provenance, require_memory, text_task
+from ..trials.pool import TrialRunner
+from ..trials.trial import FullTraining, TrialContext
+from .common import open_checkpointer, provenance, require_memory, text_task
 from .inspect import require_room, timed_models
 
 _FRESH = 1000  # added to the seed, so that no training repeats one of the search's
@@ -42,7 +42,7 @@ def compare(
     rivals: list[str],
     random: int,
 ) -> Result:
-    started, device, team = time.perf_counter(), pick_device(config.device), run.team
+    started, device, world = time.perf_counter(), pick_device(config.device), run.world
     texts = {split: corpus.tokens(split) for split in ("train", "valid")}
     task = text_task(config, corpus.tokenizer)
     task.batches(texts["train"], config.train, config.seed)  # It refuses too small a corpus.
@@ -50,25 +50,25 @@ def compare(
     full = [Design(config.search.baseline, config.model)] if "full" in rivals else []
     for architecture, model in given.designs + full:
         footprint = model_footprint(architecture, model, vocabulary, config.train, 1)
-        require_memory(footprint, f"Training {architecture}", device, team)
-    shop = Shop(config, texts, task, device, open_workspace(run, config, device))
+        require_memory(footprint, f"Training {architecture}", device, world)
+    context = TrialContext(config, texts, task, device, open_checkpointer(run, config, device))
 
     def plan() -> Result:
         roles, wanted = dict.fromkeys(given.designs, "given"), [RIVALS[name] for name in rivals]
         if "shallower" in rivals:
             wanted += replacements(config.search.candidates)
         warnings = _add_rivals(roles, wanted, random, config, search, vocabulary)
-        return {"rows": _time(roles, shop), "warnings": given.warnings + warnings}
+        return {"rows": _time(roles, context), "warnings": given.warnings + warnings}
 
-    planned = shop.workspace.once("setup-plan", lambda: team.lead(plan))
+    planned = context.checkpointer.once("setup-plan", lambda: world.on_rank0(plan))
     seed_list = [config.seed + _FRESH + k for k in range(seeds)]
-    rows, metrics = _train(planned["rows"], shop, seed_list)
+    rows, metrics = _train(planned["rows"], context, seed_list)
 
     margin = noise_margin(np.array([row["losses"] for row in rows]))
     front = pareto_front([(row["median_ms"], row["loss"]) for row in rows])
     for row, on_front in zip(rows, front, strict=True):
         difference = row["loss"] - rows[0]["loss"]
-        verdict = "reference" if row is rows[0] else judge(difference, margin)
+        verdict = "reference" if row is rows[0] else compare_losses(difference, margin)
         row.update(difference=difference, verdict=verdict, pareto=on_front)
     noisy = noise_warnings(max(row["spread"] for row in rows))
     for row in rows[1:]:
@@ -81,7 +81,7 @@ def compare(
         "settings": config.eval_lengths.model_dump(),
         "seconds": time.perf_counter() - started,
         "data": data,
-        "warnings": planned["warnings"] + noisy + shop.workspace.warnings,
+        "warnings": planned["warnings"] + noisy + context.checkpointer.warnings,
     }
 
     def publish() -> Result:
@@ -96,7 +96,7 @@ def compare(
         write_comparison(draft, result, config, search)
         return run.finish(result | provenance(run, config, device))
 
-    return team.lead(publish)
+    return world.on_rank0(publish)
 
 
 def _add_rivals(
@@ -139,15 +139,15 @@ def _add_rivals(
     return warnings
 
 
-def _time(roles: dict[Design, str], shop: Shop) -> list[Result]:
+def _time(roles: dict[Design, str], context: TrialContext) -> list[Result]:
     """A row of times and sizes for each architecture. It comes first, while the machine is idle."""
-    config, designs, inference = shop.config, list(roles), Inference.of(shop.config.eval)
+    config, designs, inference = context.config, list(roles), Inference.of(context.config.eval)
     lengths, rows = config.profile_lengths, []
-    require_room(designs, lengths, shop.device, f"Timing {len(designs)} at once")
-    models = timed_models(designs, shop.device, inference)
+    require_room(designs, lengths, context.device, f"Timing {len(designs)} at once")
+    models = timed_models(designs, context.device, inference)
     timings = time_models(models, lengths, config.profile.repeats, inference)
     for design, own, timing in zip(designs, differences(designs), timings, strict=True):
-        size = measure_size(*design, shop.vocabulary, lengths, config.eval.precision)
+        size = measure_size(*design, context.vocabulary, lengths, config.eval.precision)
         rows.append(
             {"architecture": str(design.architecture), "role": roles[design]}
             | ({"model": own} if own else {})
@@ -157,11 +157,13 @@ def _time(roles: dict[Design, str], shop: Shop) -> list[Result]:
     return rows
 
 
-def _train(timed: list[Result], shop: Shop, seeds: list[int]) -> tuple[list[Result], list[Result]]:
+def _train(
+    timed: list[Result], context: TrialContext, seeds: list[int]
+) -> tuple[list[Result], list[Result]]:
     """The rows with their losses, and the trainings' logs."""
-    steps = shop.config.train.steps
-    assignments = [
-        Retraining(
+    steps = context.config.train.steps
+    trials = [
+        FullTraining(
             name=f"training-{k}-{seed}",
             architecture=row["architecture"],
             model=row.get("model", {}),
@@ -171,15 +173,15 @@ def _train(timed: list[Result], shop: Shop, seeds: list[int]) -> tuple[list[Resu
         for (k, row), seed in product(enumerate(timed, 1), seeds)
     ]
     with (
-        Crew(shop, assignments) as crew,
-        Bar(f"{len(assignments)} trainings", steps * len(assignments)) as bar,
+        TrialRunner(context, trials) as runner,
+        Bar(f"{len(trials)} trainings", steps * len(trials)) as bar,
     ):
-        results = crew.run(assignments, bar)
+        results = runner.run(trials, bar)
     metrics = [
-        {"architecture": assignment.architecture, "seed": assignment.seed}
-        | ({"model": assignment.model} if assignment.model else {})
+        {"architecture": trial.architecture, "seed": trial.seed}
+        | ({"model": trial.model} if trial.model else {})
         | entry
-        for assignment, result in zip(assignments, results, strict=True)
+        for trial, result in zip(trials, results, strict=True)
         for entry in result["metrics"]
     ]
     by_row = np.reshape([result["loss"] for result in results], (len(timed), len(seeds)))

@@ -19,7 +19,7 @@ from ...supernet.weights import assemble
 from ..config.loading import ConfigSource, flatten, load_config
 from ..config.schema import Config
 from ..runs.new_run import NewRun
-from ..runs.pretrained import Start
+from ..runs.pretrained import PretrainedEncoder
 from ..runs.run import Result, Run
 from .common import provenance, save_model
 
@@ -62,15 +62,17 @@ def import_checkpoint(
     return _publish(run, model, tokenizer, settings, warnings)
 
 
-def import_bert(run: NewRun, start: Start, config: ConfigSource, given: dict[str, Any]) -> Result:
-    weights = start.weights()
+def import_bert(
+    run: NewRun, pretrained: PretrainedEncoder, config: ConfigSource, given: dict[str, Any]
+) -> Result:
+    weights = pretrained.weights()
     if "head.transform.0.weight" not in weights:
         raise InputError(
-            f"{start.name} has no masked-LM head, so it is no whole language model. "
+            f"{pretrained.name} has no masked-LM head, so it is no whole language model. "
             "'parsearch finetune' takes it as it is."
         )
-    shape = start.config.model_copy(update={"pooler": "head.pooler.weight" in weights})
-    model = assemble(str(start.architecture), shape, shape.vocabulary or 0, weights)
+    shape = pretrained.config.model_copy(update={"pooler": "head.pooler.weight" in weights})
+    model = assemble(str(pretrained.architecture), shape, shape.vocabulary or 0, weights)
     found: dict[str, Any] = {
         "task": "mlm",
         "model": shape.model_dump(),
@@ -80,10 +82,10 @@ def import_bert(run: NewRun, start: Start, config: ConfigSource, given: dict[str
         found |= {"train.segment": min(128, shape.max_length), "search.slots": len(model.blocks)}
     settings = load_config(config, flatten(found) | given)
     if settings.model != shape:
-        raise InputError(f"{start.name} has its own sizes: leave the keys under 'model' out.")
+        raise InputError(f"{pretrained.name} has its own sizes: leave the keys under 'model' out.")
     if settings.data.source is not None:
         settings = load_config(settings, {"data.source": find_source(settings.data.source).name})
-    return _publish(run, model, start.tokenizer, settings, [])
+    return _publish(run, model, pretrained.tokenizer, settings, [])
 
 
 def _publish(

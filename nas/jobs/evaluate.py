@@ -11,9 +11,9 @@ from ...evaluate.data import load_tokenizer
 from ...evaluate.measure.memory import inference_footprint
 from ...evaluate.runtime.device import pick_device
 from ...evaluate.runtime.progress import Bar
-from ...evaluate.runtime.world import ALONE, Team
+from ...evaluate.runtime.world import SINGLE_PROCESS, World
 from ...evaluate.streams import PROMPT_SEGMENT, Inference, continue_tokens
-from ...evaluate.tasks.base import Pretraining
+from ...evaluate.tasks.base import PretrainingTask
 from ...search_spaces import Architecture
 from ...supernet import Model
 from ..config.schema import Config
@@ -58,16 +58,16 @@ def generate(
 
 
 def score_text(
-    task: Pretraining,
+    task: PretrainingTask,
     model: Model,
     tokens: np.ndarray,
     config: Config,
     inference: Inference,
-    team: Team = ALONE,
+    world: World = SINGLE_PROCESS,
 ) -> Result:
     tokens = config.eval.scored_part(tokens)
     with Bar("score", len(tokens) - (not model.config.encoder)) as bar:
-        found = task.score(model, tokens, config.eval_lengths, inference, team, bar)
+        found = task.score(model, tokens, config.eval_lengths, inference, world, bar)
     return found | {"task": config.task, "precision": inference.precision}
 
 

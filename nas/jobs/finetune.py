@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 import torch
 
 from ...evaluate.data import Tokenizer, load_tokenizer
-from ...evaluate.data.tokenization.special import Marks
+from ...evaluate.data.tokenization.special import SpecialTokens
 from ...evaluate.measure.memory import model_footprint
 from ...evaluate.runtime.device import pick_device
 from ...evaluate.runtime.progress import Bar, show_warning
 from ...evaluate.streams import Inference
 from ...evaluate.tasks.classify.task import Classification
 from ...evaluate.tasks.examples import Dataset
-from ...evaluate.tasks.finetuning import Downstream, Row
+from ...evaluate.tasks.finetuning import FinetuningTask, Row
 from ...evaluate.tasks.registry import load_task, save_task
 from ...evaluate.tasks.span.task import Spans
 from ...evaluate.training.trainer import Training
@@ -27,29 +27,29 @@ from ...supernet.weights import inherit
 from ..config.loading import load_config
 from ..config.schema import Config
 from ..reporting.predictions import write_predictions
-from ..runs.finetune_config import Tuning
+from ..runs.finetune_config import FinetuneSetup
 from ..runs.heads import Head, carry_head
 from ..runs.new_run import NewRun
-from ..runs.pretrained import Start
+from ..runs.pretrained import PretrainedEncoder
 from ..runs.run import Result, Run
-from .common import open_workspace, provenance, require_memory, save_model
+from .common import open_checkpointer, provenance, require_memory, save_model
 
 
 class Prepared(NamedTuple):
     config: Config  # as it is saved
-    task: Downstream
+    task: FinetuningTask
     rows: list[Row]  # for training
-    start: Start  # with as much of its head as suits the task
+    pretrained: PretrainedEncoder  # with as much of its head as suits the task
     head: Head
 
 
-def prepare(tuning: Tuning, dataset: Dataset) -> Prepared:
-    config, tokenizer, examples = tuning.config, tuning.start.tokenizer, dataset.splits["train"]
+def prepare(setup: FinetuneSetup, dataset: Dataset) -> Prepared:
+    config, tokenizer, examples = setup.config, setup.pretrained.tokenizer, dataset.splits["train"]
     model, settings = config.model, config.finetune
-    shared: dict[str, Any] = {"vocabulary": model.vocabulary, "marks": Marks.of(tokenizer)}
+    shared: dict[str, Any] = {"vocabulary": model.vocabulary, "marks": SpecialTokens.of(tokenizer)}
     shared["segments"] = model.segments
     found: dict[str, Any] = {"data.source": dataset.source}
-    task: Downstream
+    task: FinetuningTask
     if config.task == "classify":
         task = Classification.fit(examples, settings.regression, **shared)
         found["model.labels"] = len(task.labels) or 1
@@ -61,39 +61,41 @@ def prepare(tuning: Tuning, dataset: Dataset) -> Prepared:
             abstains=abstains, **settings.model_dump(include={"stride", "max_answer"}), **shared
         )
     rows = task.encode(examples, tokenizer, config.train.segment)
-    head = carry_head(tuning.start, task)
+    head = carry_head(setup.pretrained, task)
     for text in head.warnings:
         show_warning(text)
-    config = tuning.scheduled(load_config(config, found), len(rows))
-    return Prepared(config, task, rows, replace(tuning.start, head=head.weights), head)
+    config = setup.scheduled(load_config(config, found), len(rows))
+    return Prepared(config, task, rows, replace(setup.pretrained, head=head.weights), head)
 
 
-def finetune(run: NewRun, tuning: Tuning, dataset: Dataset, kept: dict[int, BlockSpec]) -> Result:
-    (config, task, rows, start, head), data = prepare(tuning, dataset), dataset.describe()
-    if finished := run.identify(config, data, weights=start.fingerprint):
+def finetune(
+    run: NewRun, setup: FinetuneSetup, dataset: Dataset, kept: dict[int, BlockSpec]
+) -> Result:
+    (config, task, rows, pretrained, head), data = prepare(setup, dataset), dataset.describe()
+    if finished := run.identify(config, data, weights=pretrained.fingerprint):
         return finished
-    device, team, valid = pick_device(config.device), run.team, dataset.splits["valid"]
+    device, world, valid = pick_device(config.device), run.world, dataset.splits["valid"]
     warnings = _cut_warnings(rows, "training", "train.segment") + task.doubts(valid)
     warnings += head.warnings
-    scored = task.encode(valid, start.tokenizer, config.eval_lengths.segment)
+    scored = task.encode(valid, pretrained.tokenizer, config.eval_lengths.segment)
     architecture = Architecture(kept.values())
     longest = config.train.model_copy(update={"segment": max(len(row.tokens) for row in rows)})
-    footprint = model_footprint(architecture, config.model, task.vocabulary, longest, team.size)
-    require_memory(footprint, f"Fine-tuning {architecture}", device, team)
+    footprint = model_footprint(architecture, config.model, task.vocabulary, longest, world.size)
+    require_memory(footprint, f"Fine-tuning {architecture}", device, world)
     torch.manual_seed(config.seed)
     model = Model(architecture, config.model, task.vocabulary)
-    inherit(model, zip(model.each_block(), kept, strict=True), start.body())
-    workspace = open_workspace(run, config, device)
-    training = Training(model.to(device), task.batches(rows, config.train, config.seed), team)
+    inherit(model, zip(model.each_block(), kept, strict=True), pretrained.body())
+    checkpointer = open_checkpointer(run, config, device)
+    training = Training(model.to(device), task.batches(rows, config.train, config.seed), world)
     with Bar("finetune", config.train.steps) as bar:
-        workspace.drive("train", training, bar)
+        checkpointer.run_loop("train", training, bar)
     metrics, seconds = training.metrics, training.seconds
     del training  # Its optimizer is twice the size of the model.
 
     def publish() -> Result:
         answers = _answer(model, task, valid, scored, config)
         draft = run.publishing(config, metrics)
-        save_model(draft, model, start.tokenizer)
+        save_model(draft, model, pretrained.tokenizer)
         save_task(task, draft)
         write_predictions(draft / "predictions.jsonl", answers)
         if config.task == "span" and len({example.id for example in valid}) == len(valid):
@@ -101,19 +103,19 @@ def finetune(run: NewRun, tuning: Tuning, dataset: Dataset, kept: dict[int, Bloc
         result = {
             "architecture": str(architecture),
             "task": config.task,
-            "pretrained": start.name,
+            "pretrained": pretrained.name,
             "head": head.state,
-            **task.judge(valid, answers),
+            **task.report(valid, answers),
             "split": "valid",
             "steps": config.train.steps,
             "seconds": seconds,
             "parameters": sum(weight.numel() for weight in model.parameters()),
             "data": data,
-            "warnings": warnings + workspace.warnings,
+            "warnings": warnings + checkpointer.warnings,
         }
         return run.finish(result | provenance(run, config, device))
 
-    return team.lead(publish)
+    return world.on_rank0(publish)
 
 
 def evaluate(run: Run, dataset: Dataset, config: Config) -> Result:
@@ -125,7 +127,7 @@ def evaluate(run: Run, dataset: Dataset, config: Config) -> Result:
     return {
         "architecture": run.result["architecture"],
         "task": config.task,
-        **task.judge(examples, answers),
+        **task.report(examples, answers),
         "split": split,
         "seconds": time.perf_counter() - started,
         "data": dataset.describe(),
@@ -147,7 +149,7 @@ def predict(run: Run, examples: Sequence[Any], config: Config, out: str | Path |
     return result
 
 
-def _open(run: Run, config: Config) -> tuple[Downstream, Tokenizer]:
+def _open(run: Run, config: Config) -> tuple[FinetuningTask, Tokenizer]:
     task = load_task(config.task, run.folder)
     if isinstance(task, Spans):  # These two may be changed after the training.
         task = task.model_copy(update=config.finetune.model_dump(include={"stride", "max_answer"}))
@@ -155,7 +157,7 @@ def _open(run: Run, config: Config) -> tuple[Downstream, Tokenizer]:
 
 
 def _answer(
-    model: Model, task: Downstream, examples: Sequence[Any], rows: list[Row], config: Config
+    model: Model, task: FinetuningTask, examples: Sequence[Any], rows: list[Row], config: Config
 ) -> list[Result]:
     prepared = Inference.of(config.eval).prepare(model.to(pick_device(config.device)))
     return task.predict(prepared, examples, rows, config.eval.batch_size)

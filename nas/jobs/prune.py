@@ -16,26 +16,26 @@ from ...evaluate.data.tokenization.subwords import SubwordTokenizer
 from ...evaluate.measure.latency import time_in_turn
 from ...evaluate.runtime.device import pick_device
 from ...evaluate.runtime.progress import Bar
-from ...evaluate.tasks.distill import Excerpts, Healing, path_losses
-from ...evaluate.training.checkpointer import Workspace
+from ...evaluate.tasks.distill import Healing, TextWindows, path_losses
+from ...evaluate.training.checkpointer import Checkpointer
 from ...search_spaces import Architecture, InputError
 from ...supernet.pretrained import loading
 from ...supernet.pretrained.families import Family
 from ...supernet.pretrained.saving import build_pruned, is_stock, letters, save_pruned
-from ...supernet.pretrained.supernet import Kept, Slots
+from ...supernet.pretrained.supernet import Kept, PretrainedSupernet
 from ..config.loading import load_config
 from ..config.schema import Config
 from ..costs.table import CostTable
-from ..pruning.budget import CANDIDATES, Limit, as_path, cache_bytes, make_table
-from ..pruning.evaluator import Judge
+from ..pruning.budget import CANDIDATES, PruningBudget, as_path, cache_bytes, make_table
+from ..pruning.evaluator import Evaluator
 from ..pruning.gates import Gates
-from ..pruning.heuristics import RULES
+from ..pruning.heuristics import HEURISTICS
 from ..pruning.memory import pruning_footprint
-from ..reporting import model_card as card
+from ..reporting import model_card
 from ..reporting.report import write_pruning
 from ..runs.new_run import NewRun
 from ..runs.run import Result
-from .common import open_workspace, provenance, save_choice
+from .common import open_checkpointer, provenance, save_choice
 
 _SCORING_SEED = 0  # so that all seeds and methods are scored on the same windows
 
@@ -75,7 +75,7 @@ def prune(run: NewRun, name: str, family: Family, config: Config) -> Result:
     del pruned
     gc.collect()
     _check_saved(draft, sample, expected)
-    (draft / "README.md").write_text(card.readme(result), encoding="utf-8")
+    (draft / "README.md").write_text(model_card.readme(result), encoding="utf-8")
     result["files"] = sorted(file.name for file in set(draft.iterdir()) - others)
     save_choice(draft, result, table)
     write_pruning(draft, result, config, metrics, table)
@@ -88,8 +88,8 @@ def _reduce(
     name: str,
     model: Any,
     config: Config,
-    choosing: Excerpts,
-    scoring: Excerpts,
+    choosing: TextWindows,
+    scoring: TextWindows,
     data: Result,
 ) -> _Reduced:
     """Choose, heal, score and time."""
@@ -97,25 +97,27 @@ def _reduce(
     dtype, stored_dtype = getattr(torch, config.eval.precision), model.dtype
     loading.cast(model, dtype).to(device)
     with loading.refusing(f"Cannot run {name}"):
-        original = Slots(model, settings.window)
+        original = PretrainedSupernet(model, settings.window)
 
-    workspace = open_workspace(run, config, device)
-    priced = workspace.once(
+    checkpointer = open_checkpointer(run, config, device)
+    priced = checkpointer.once(
         "setup-costs", lambda: make_table(original, config).model_dump(mode="json")
     )
     table = CostTable.model_validate(priced)
-    judge = Judge(original, choosing, settings.windows, workspace)
-    limit = Limit.of(table, config)
-    stays, choice, metrics = workspace.once("prune-choice", lambda: choose(judge, limit, config))
+    evaluator = Evaluator(original, choosing, settings.windows, checkpointer)
+    budget = PruningBudget.of(table, config)
+    stays, choice, metrics = checkpointer.once(
+        "prune-choice", lambda: choose(evaluator, budget, config)
+    )
     kept = tuple(stays)
 
-    score = partial(perplexities, excerpts=scoring, windows=settings.scored_windows)
-    before, unhealed = workspace.once(
+    score = partial(perplexities, text_windows=scoring, windows=settings.scored_windows)
+    before, unhealed = checkpointer.once(
         "prune-scores", lambda: score(original, [original.whole, kept])
     )
     student, after, healing = original, unhealed, None
     if settings.heal.steps:
-        student, healing, log = _heal(original, kept, choosing, config, workspace)
+        student, healing, log = _heal(original, kept, choosing, config, checkpointer)
         # What is scored must be what is saved, and the original may be stored in 16 bits.
         loading.cast(loading.cast(student.model, stored_dtype), dtype)
         [after], metrics = score(student, [kept]), metrics + log
@@ -150,15 +152,17 @@ def _reduce(
         "stock": is_stock(kept),
         "data": data,
     }
-    result["verdict"] = card.verdict(result)
-    result["warnings"] = card.warnings(result) + workspace.warnings
+    result["verdict"] = model_card.verdict(result)
+    result["warnings"] = model_card.warnings(result) + checkpointer.warnings
     sample = scoring.get([0]).tokens
     with torch.inference_mode():
         expected = student.head(student.hidden(sample, kept))
     return _Reduced(pruned, result, metrics, table, sample, expected)
 
 
-def open_texts(config: Config, tokenizer: Any, family: Family) -> tuple[Excerpts, Excerpts, Result]:
+def open_texts(
+    config: Config, tokenizer: Any, family: Family
+) -> tuple[TextWindows, TextWindows, Result]:
     """The first split chooses and heals, the next one scores."""
     corpus = load_corpus(config.data, SubwordTokenizer(tokenizer.backend_tokenizer.to_str()))
     if len(splits := corpus.splits[:2]) < 2:
@@ -168,15 +172,19 @@ def open_texts(config: Config, tokenizer: Any, family: Family) -> tuple[Excerpts
         )
     data = corpus.describe(splits) | {"chosen_on": splits[0], "scored_on": splits[1]}
     choosing, scoring = (
-        Excerpts(corpus.tokens(split), tokenizer, config.prune.window, family.masked, seed, split)
+        TextWindows(
+            corpus.tokens(split), tokenizer, config.prune.window, family.masked, seed, split
+        )
         for split, seed in zip(splits, (config.seed, _SCORING_SEED), strict=True)
     )
     return choosing, scoring, data
 
 
-def perplexities(slots: Slots, paths: list[Kept], excerpts: Excerpts, windows: int) -> list[float]:
+def perplexities(
+    supernet: PretrainedSupernet, paths: list[Kept], text_windows: TextWindows, windows: int
+) -> list[float]:
     with Bar("score", None):
-        losses = path_losses(slots, excerpts, range(min(windows, excerpts.count)), paths)
+        losses = path_losses(supernet, text_windows, range(min(windows, text_windows.count)), paths)
     return [math.exp(min(loss, 700)) for loss in losses]
 
 
@@ -191,11 +199,18 @@ def time_pair(pruned: Any, original: Any, config: Config) -> Result:
 
 
 def _heal(
-    original: Slots, kept: Kept, excerpts: Excerpts, config: Config, workspace: Workspace
-) -> tuple[Slots, Result, list[Result]]:
-    healing, steps = Healing(original, kept, excerpts, config.prune.heal), config.prune.heal.steps
+    original: PretrainedSupernet,
+    kept: Kept,
+    text_windows: TextWindows,
+    config: Config,
+    checkpointer: Checkpointer,
+) -> tuple[PretrainedSupernet, Result, list[Result]]:
+    healing, steps = (
+        Healing(original, kept, text_windows, config.prune.heal),
+        config.prune.heal.steps,
+    )
     with Bar("healing", steps) as bar:
-        workspace.drive("prune-healing", healing, bar)
+        checkpointer.run_loop("prune-healing", healing, bar)
     learned = sum(weight.numel() for weight in healing.learned.parameters())
     facts = {"steps": steps, "parameters": learned, "seconds": healing.seconds}
     return healing.merged(), facts, healing.metrics
@@ -235,15 +250,17 @@ def _check_saved(folder: Path, tokens: torch.Tensor, expected: torch.Tensor) -> 
         )
 
 
-def choose(judge: Judge, limit: Limit, config: Config) -> tuple[Kept, Result, list[Result]]:
+def choose(
+    evaluator: Evaluator, budget: PruningBudget, config: Config
+) -> tuple[Kept, Result, list[Result]]:
     """The choice, what the heatmap and the report need of it, and the log."""
     started = time.perf_counter()
     if config.prune.method == "gates":
-        gates = Gates(judge, limit, config.prune, config.seed)
+        gates = Gates(evaluator, budget, config.prune, config.seed)
         kept = gates.run()
         probabilities, race, metrics = gates.probabilities, gates.standings, gates.metrics
     else:
-        kept = RULES[config.prune.method](judge, limit)
+        kept = HEURISTICS[config.prune.method](evaluator, budget)
         probabilities, race, metrics = np.eye(len(CANDIDATES))[list(as_path(kept))], [], []
     description = {
         "candidates": [{"block": str(spec), "name": spec.kind.name} for spec in CANDIDATES],
@@ -251,6 +268,6 @@ def choose(judge: Judge, limit: Limit, config: Config) -> tuple[Kept, Result, li
         "probabilities": probabilities.tolist(),
         "finalists": race,
         # Measurements count for what they took, also in an earlier sitting.
-        "search_seconds": time.perf_counter() - started + judge.seconds_recalled,
+        "search_seconds": time.perf_counter() - started + evaluator.seconds_recalled,
     }
     return kept, description, metrics

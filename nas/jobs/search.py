@@ -31,14 +31,14 @@ from ..methods.phases import Alternation, Method
 from ..methods.single_path import SinglePaths
 from ..reporting import verdict
 from ..reporting.report import write_search
-from ..runs.finetune_config import Tuning
+from ..runs.finetune_config import FinetuneSetup
 from ..runs.new_run import NewRun
-from ..runs.pretrained import Start
+from ..runs.pretrained import PretrainedEncoder
 from ..runs.run import Result
-from ..trials.pool import Crew
-from ..trials.trial import Leg, Shop, split_text
+from ..trials.pool import TrialRunner
+from ..trials.trial import Rung, TrialContext, split_text
 from .common import (
-    open_workspace,
+    open_checkpointer,
     provenance,
     require_memory,
     save_choice,
@@ -56,14 +56,14 @@ def search_text(
 
 
 def search_downstream(
-    run: NewRun, tuning: Tuning, dataset: Dataset, seeds: int, costs: str | Path | None
+    run: NewRun, setup: FinetuneSetup, dataset: Dataset, seeds: int, costs: str | Path | None
 ) -> Result:
-    (config, task, rows, start, head), data = prepare(tuning, dataset), dataset.describe()
-    if finished := run.identify(config, data, seeds=seeds, weights=start.fingerprint):
+    (config, task, rows, pretrained, head), data = prepare(setup, dataset), dataset.describe()
+    if finished := run.identify(config, data, seeds=seeds, weights=pretrained.fingerprint):
         return finished
     if len(rows) < 2:
         raise InputError("A search needs two training examples at least.")
-    return _search(run, config, task, rows, data, seeds, costs, start, head.warnings)
+    return _search(run, config, task, rows, data, seeds, costs, pretrained, head.warnings)
 
 
 def _search(
@@ -74,34 +74,36 @@ def _search(
     data: Result,
     seeds: int,
     costs: str | Path | None,
-    start: Start | None = None,
+    pretrained: PretrainedEncoder | None = None,
     warnings: Sequence[str] = (),
 ) -> Result:
-    started, device, team = time.perf_counter(), pick_device(config.device), run.team
+    started, device, world = time.perf_counter(), pick_device(config.device), run.world
     vocabulary = task.vocabulary
     split_text(task, text, config, config.seed)  # Too small a corpus is refused before any timing.
-    require_memory(search_footprint(config, vocabulary, team.size), "The supernet", device, team)
+    require_memory(search_footprint(config, vocabulary, world.size), "The supernet", device, world)
     if config.search.method == "race" and config.search.race.first_round:
         entrant = model_footprint(config.search.baseline, config.model, vocabulary, config.train, 1)
-        require_memory(entrant, "An entrant of the race", device, team)
+        require_memory(entrant, "An entrant of the race", device, world)
     given = None if costs is None else read_table(Path(costs), config, vocabulary)
-    workspace = open_workspace(run, config, device)
+    checkpointer = open_checkpointer(run, config, device)
 
     def price() -> Result:
         return (given or make_table(config, vocabulary, device)).model_dump(mode="json")
 
-    table = CostTable.model_validate(workspace.once("setup-costs", lambda: team.lead(price)))
+    table = CostTable.model_validate(
+        checkpointer.once("setup-costs", lambda: world.on_rank0(price))
+    )
     if given and given != table:
         raise InputError(
             f"Cannot resume {run.folder}: it began with another cost table than {costs}."
         )
     space = search_space(table, config.search)
-    shop = Shop(config, {"train": text}, task, device, workspace)
+    context = TrialContext(config, {"train": text}, task, device, checkpointer)
 
     results = []
     firsts: dict[str, tuple[Result, list[Result], Supernet]] = {}
     for seed in range(config.seed, config.seed + seeds):
-        searcher = Searcher(shop, space, seed, start)
+        searcher = Searcher(context, space, seed, pretrained)
         results.append(found := searcher.run())
         firsts.setdefault(found["architecture"], (found, searcher.metrics, searcher.supernet.cpu()))
         del searcher
@@ -131,12 +133,12 @@ def _search(
             *verdict.warnings(result, space, table.hardware == origin["hardware"]),
             *table_warnings(table, origin["hardware"]),
             *warnings,
-            *workspace.warnings,
+            *checkpointer.warnings,
         ]
         _save(run, result, config, metrics, supernet, table)
         return run.finish(result | {"seconds": time.perf_counter() - started} | origin)
 
-    return team.lead(publish)
+    return world.on_rank0(publish)
 
 
 def _save(
@@ -180,22 +182,28 @@ def search_footprint(config: Config, vocabulary: int, ranks: int) -> Footprint:
 class Searcher:
     """Sees the training text alone."""
 
-    def __init__(self, shop: Shop, space: Space, seed: int, start: Start | None = None) -> None:
-        self.shop, self.config, self.space, self.seed = shop, shop.config, space, seed
-        self.workspace, self.team = shop.workspace, shop.workspace.team
-        self.fitted, self.held_out = shop.split(seed)
+    def __init__(
+        self,
+        context: TrialContext,
+        space: Space,
+        seed: int,
+        pretrained: PretrainedEncoder | None = None,
+    ) -> None:
+        self.context, self.config, self.space, self.seed = context, context.config, space, seed
+        self.checkpointer, self.world = context.checkpointer, context.checkpointer.world
+        self.fitted, self.held_out = context.split(seed)
         settings = self.config.search
         torch.manual_seed(seed)
-        self.supernet = build_supernet(self.config, shop.vocabulary).to(shop.device)
-        if start:
+        self.supernet = build_supernet(self.config, context.vocabulary).to(context.device)
+        if pretrained:
             sources = ((block, k) for k, row in enumerate(self.supernet.grid) for block in row)
-            inherit(self.supernet, sources, start.body())
+            inherit(self.supernet, sources, pretrained.body())
         self.method: Method = (
             SoftMixture(self.supernet, space, settings.par, seed)
             if settings.method == "par"
             else SinglePaths(self.supernet, space, settings.race, seed)
         )
-        self.alternation = Alternation(self.method, self.fitted, self.held_out, self.team)
+        self.alternation = Alternation(self.method, self.fitted, self.held_out, self.world)
 
     @property
     def metrics(self) -> list[dict[str, Any]]:
@@ -214,9 +222,9 @@ class Searcher:
         """Returns the paths that the supernet proposes, its first choice first."""
         name = f"search-{self.seed}"
         with Bar("supernet", self.alternation.steps) as bar:
-            self.workspace.drive(name, self.alternation, bar)
+            self.checkpointer.run_loop(name, self.alternation, bar)
         self.alternation.trainer.optimizer.state.clear()  # It is twice the size of the supernet.
-        return [tuple(path) for path in self.workspace.once(name, self._propose)]
+        return [tuple(path) for path in self.checkpointer.once(name, self._propose)]
 
     def _propose(self) -> list[SupernetPath]:
         if not isinstance(self.method, SinglePaths):
@@ -246,9 +254,9 @@ class Searcher:
         names = {entrant: f"race-{self.seed}-{k}" for k, entrant in enumerate(entrants, 1)}
         paths = {name: entrant.path for entrant, name in names.items()}
 
-        def legs(running: list[Entrant], until: int) -> list[Leg]:
+        def rungs(running: list[Entrant], until: int) -> list[Rung]:
             return [
-                Leg(
+                Rung(
                     name=f"{names[entrant]}-to-{until}",
                     entrant=names[entrant],
                     architecture=str(self.space.architecture(entrant.path)),
@@ -260,19 +268,24 @@ class Searcher:
                 for entrant in running
             ]
 
-        def write_start(leg: Any) -> None:
-            model, path = self.supernet.extract(paths[leg.entrant]), leg.start_file(self.workspace)
+        def write_start(rung: Any) -> None:
+            model, path = (
+                self.supernet.extract(paths[rung.entrant]),
+                rung.start_file(self.checkpointer),
+            )
             with atomic(path) as temporary:
-                write_network(model, temporary, architecture=leg.architecture)
+                write_network(model, temporary, architecture=rung.architecture)
 
         def train(running: list[Entrant], until: int) -> list[float | None]:
-            return [result["loss"] for result in crew.run(legs(running, until), bar, write_start)]
+            return [
+                result["loss"] for result in runner.run(rungs(running, until), bar, write_start)
+            ]
 
         def retire(entrant: Entrant) -> None:
-            self.team.lead(lambda: self.workspace.discard(names[entrant]))
+            self.world.on_rank0(lambda: self.checkpointer.discard(names[entrant]))
 
         total = total_steps(len(entrants), first)
-        with Crew(self.shop, legs(entrants, first)) as crew, Bar("race", total) as bar:
+        with TrialRunner(self.context, rungs(entrants, first)) as runner, Bar("race", total) as bar:
             return race(entrants, first, train, retire)
 
     def path_loss(self, path: SupernetPath) -> float:
@@ -281,7 +294,7 @@ class Searcher:
 
     def _held_out_loss(self, route: Route) -> float:
         count = self.config.search.judging_batches
-        return sample_loss(self.supernet, self.held_out, count, route, self.team)
+        return sample_loss(self.supernet, self.held_out, count, route, self.world)
 
     def _describe(self, choice: SupernetPath, standings: list[Entrant]) -> dict[str, Any]:
         space, winner = self.space, standings[0]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...evaluate.training.checkpointer import State
-from ...evaluate.training.dataloader import Feed
+from ...evaluate.training.dataloader import DataLoader
 from ...evaluate.training.trainer import Trainer
 from ...supernet import Supernet, gumbel_softmax
 from ...supernet.network import Route
@@ -31,7 +31,7 @@ class SoftMixture(Method):
     def route(self) -> Route:
         return self.supernet.mixture(self._weights().detach())
 
-    def judge(self, feed: Feed, trainer: Trainer) -> Tensor:
+    def logits_gradient(self, loader: DataLoader, trainer: Trainer) -> Tensor:
         supernet, weights = self.supernet, self._weights()
         if not supernet.training:
             supernet.train()
@@ -39,12 +39,12 @@ class SoftMixture(Method):
         mix, losses = weights.detach().requires_grad_(), []
         scale = trainer.scaler.scale(mix.new_ones(()))
         with _frozen(trainer.weights):
-            for piece in feed.next():
-                trainer.seed_dropout(feed, piece)
-                losses.append(trainer.loss(piece, supernet.mixture(mix)))
+            for micro_batch in loader.next():
+                trainer.seed_dropout(loader, micro_batch)
+                losses.append(trainer.loss(micro_batch, supernet.mixture(mix)))
                 (losses[-1] * self._penalty(mix) * scale).backward()
         assert mix.grad is not None
-        gradient = trainer.team.sum(mix.grad) / scale
+        gradient = trainer.world.sum(mix.grad) / scale
         if trainer.scaler.is_enabled():  # An overflow of float16 costs this step's gradient.
             gradient = gradient.where(gradient.isfinite().all(), 0)
         weights.backward(gradient)

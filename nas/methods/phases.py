@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...evaluate.runtime.world import ALONE, Team
+from ...evaluate.runtime.world import SINGLE_PROCESS, World
 from ...evaluate.training.checkpointer import Entry, Loop, NotFiniteError, State
-from ...evaluate.training.dataloader import Batches, Feed
+from ...evaluate.training.dataloader import Batches, DataLoader
 from ...evaluate.training.optim import optimizer_state, restore_optimizer
 from ...evaluate.training.trainer import LossLog, Trainer
 from ...search_spaces import InputError
@@ -35,8 +35,8 @@ class Method(ABC):
         """A route for one step on the weights."""
 
     @abstractmethod
-    def judge(self, feed: Feed, trainer: Trainer) -> Tensor:
-        """Set the gradient of the logits, and of nothing else, from the next batch of `feed`.
+    def logits_gradient(self, loader: DataLoader, trainer: Trainer) -> Tensor:
+        """Set the gradient of the logits, and of nothing else, from the next batch of `loader`.
 
         All ranks get the same gradient. Returns this rank's share of the batch's loss.
         """
@@ -77,20 +77,20 @@ class Alternation(Loop):
     """The two optimizers of a search, which take turns."""
 
     def __init__(
-        self, method: Method, fitted: Batches, held_out: Batches, team: Team = ALONE
+        self, method: Method, fitted: Batches, held_out: Batches, world: World = SINGLE_PROCESS
     ) -> None:
         self.method, settings, supernet = method, method.settings, method.supernet
         self.steps = fitted.recipe.steps
         phases = plan(self.steps, settings)
-        self.turns = [(phase, length, k) for phase, length in phases for k in range(length)]
+        self.schedule = [(phase, length, k) for phase, length in phases for k in range(length)]
         weight_steps = sum(length for phase, length in phases if phase != ARCHITECTURE)
         recipe = fitted.recipe.model_copy(update={"steps": weight_steps})
-        self.trainer = Trainer(supernet, replace(fitted, recipe=recipe), team, method.mixes)
-        self.feed = Feed(held_out, team)
+        self.trainer = Trainer(supernet, replace(fitted, recipe=recipe), world, method.mixes)
+        self.loader = DataLoader(held_out, world)
         self.optimizer = torch.optim.Adam(
             [supernet.logits], settings.lr, weight_decay=settings.weight_decay
         )
-        self.log = LossLog(supernet.device, team)
+        self.log = LossLog(supernet.device, world)
         self.steps_done, self.metrics, self.converged = 0, [], False
 
     @property
@@ -98,7 +98,7 @@ class Alternation(Loop):
         return self.converged or self.steps_done == self.steps
 
     def step(self) -> None:
-        method, (phase, length, k) = self.method, self.turns[self.steps_done]
+        method, (phase, length, k) = self.method, self.schedule[self.steps_done]
         first, last = method.settings.temperature
         method.temperature = first * (last / first) ** (self.steps_done / (self.steps - 1))
         self.log.add(self.update(phase))
@@ -111,7 +111,7 @@ class Alternation(Loop):
         if phase != ARCHITECTURE:
             return self.trainer.step(self.method.route())
         with self.trainer.matmul_precision():
-            loss = self.method.judge(self.feed, self.trainer)
+            loss = self.method.logits_gradient(self.loader, self.trainer)
         self.optimizer.step()
         self.optimizer.zero_grad()
         self.method.host_logits = None
@@ -127,7 +127,7 @@ class Alternation(Loop):
             "metrics": self.metrics,
             "weights": self.trainer.state(),
             "optimizer": optimizer_state(self.optimizer, self.method.supernet),
-            "feed": self.feed.state(),
+            "feed": self.loader.state(),
             "method": self.method.state(),
             "temperature": self.method.temperature,
         }
@@ -139,7 +139,7 @@ class Alternation(Loop):
         self.metrics = state["metrics"]
         self.trainer.restore(state["weights"])
         restore_optimizer(self.optimizer, method.supernet, state["optimizer"])
-        self.feed.restore(state["feed"], method.supernet.device)
+        self.loader.restore(state["feed"], method.supernet.device)
         method.restore(state["method"])
         method.temperature, method.host_logits = state["temperature"], None
 

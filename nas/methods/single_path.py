@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ...evaluate.training.checkpointer import State
-from ...evaluate.training.dataloader import Feed
+from ...evaluate.training.dataloader import DataLoader
 from ...evaluate.training.trainer import Trainer
 from ...supernet import Supernet
 from ...supernet.network import Route
@@ -33,7 +33,7 @@ class SinglePaths(Method):
         return self.supernet.single((self.uniform if fair else self._sampler())(self.random))
 
     @torch.no_grad()
-    def judge(self, feed: Feed, trainer: Trainer) -> Tensor:
+    def logits_gradient(self, loader: DataLoader, trainer: Trainer) -> Tensor:
         """Move towards the paths that did better than the others on the same batch.
 
         This is the score-function gradient. The relaxation's own gradient tells what a small dose
@@ -44,11 +44,11 @@ class SinglePaths(Method):
         if supernet.training:
             supernet.eval()
         shares = supernet.logits.new_zeros(len(paths))
-        for piece in feed.next():
-            copies = [piece._replace(memory=piece.memory.fork()) for _ in paths[1:]]
-            turns = zip([*copies, piece], paths, strict=True)
-            shares += torch.stack([trainer.loss(p, supernet.single(path)) for p, path in turns])
-        losses = trainer.team.sum(shares)
+        for micro_batch in loader.next():
+            copies = [micro_batch._replace(memory=micro_batch.memory.fork()) for _ in paths[1:]]
+            pairs = zip([*copies, micro_batch], paths, strict=True)
+            shares += torch.stack([trainer.loss(p, supernet.single(path)) for p, path in pairs])
+        losses = trainer.world.sum(shares)
         # Standardised, so that the good paths are still told apart once the bad ones are gone.
         excess = (losses - losses.mean()) / (losses.std() + 1e-5)
         chosen = torch.eye(len(supernet.candidates))[torch.tensor(paths)].to(excess)

@@ -12,7 +12,7 @@ from ...evaluate.runtime.progress import Bar
 from ...search_spaces import Architecture, InputError
 from ...search_spaces.architecture import parse_blocks
 from ...supernet.pretrained.saving import letters
-from ...supernet.pretrained.supernet import Kept, Slots
+from ...supernet.pretrained.supernet import Kept, PretrainedSupernet
 from ..config.schema import Config
 from ..costs.budgets import budget_limit
 from ..costs.space import Space, SupernetPath
@@ -24,13 +24,13 @@ _TICKS = 10_000
 _WARM_UP = 2
 
 
-def make_table(slots: Slots, config: Config) -> CostTable:
+def make_table(supernet: PretrainedSupernet, config: Config) -> CostTable:
     """For one window, with logits at every place."""
-    metric, model = config.search.cost, slots.model
-    shapes = {"batch_size": 1, "segment": slots.length, "memory": 0}
+    metric, model = config.search.cost, supernet.model
+    shapes = {"batch_size": 1, "segment": supernet.length, "memory": 0}
     if metric == "latency":
-        base, *prices = _milliseconds(slots, config.prune.repeats)
-        tick = float(f"{(base + len(slots.layers) * sum(prices)) / _TICKS:.4g}")
+        base, *prices = _milliseconds(supernet, config.prune.repeats)
+        tick = float(f"{(base + len(supernet.layers) * sum(prices)) / _TICKS:.4g}")
         blocks = {letter: round(ms / tick) for letter, ms in zip("sf", prices, strict=True)}
         machine = hardware(model.device, config.eval.precision)
         return CostTable(
@@ -41,39 +41,39 @@ def make_table(slots: Slots, config: Config) -> CostTable:
             shapes=shapes,
             hardware=machine,
         )
-    weights = [[w for part in slots.modules(k) for w in part.parameters()] for k in (0, 1)]
+    weights = [[w for part in supernet.modules(k) for w in part.parameters()] for k in (0, 1)]
     if metric == "parameters":
         s, f = (sum(weight.numel() for weight in own) for own in weights)
-        base = model.num_parameters() - len(slots.layers) * (s + f)
+        base = model.num_parameters() - len(supernet.layers) * (s + f)
     elif metric == "flops":
         s, f, base = (
             sum(2 * weight.numel() for weight in own if weight.ndim == 2)
-            for own in (*weights, slots.head.parameters())
+            for own in (*weights, supernet.head.parameters())
         )
-        s += 4 * model.config.num_attention_heads * _head_width(slots) * slots.length
+        s += 4 * model.config.num_attention_heads * _head_width(supernet) * supernet.length
     else:
-        s, f, base = cache_bytes(slots), 0, 0
+        s, f, base = cache_bytes(supernet), 0, 0
     return CostTable(metric=metric, tick=1, base=base, blocks={"s": s, "f": f}, shapes=shapes)
 
 
-def cache_bytes(slots: Slots) -> int:
+def cache_bytes(supernet: PretrainedSupernet) -> int:
     """Of one attention sublayer, for one window. An encoder keeps none."""
-    config = slots.model.config
+    config = supernet.model.config
     heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-    numbers = 2 * heads * _head_width(slots) * slots.length
-    return 0 if slots.family.masked else numbers * slots.model.dtype.itemsize
+    numbers = 2 * heads * _head_width(supernet) * supernet.length
+    return 0 if supernet.family.masked else numbers * supernet.model.dtype.itemsize
 
 
-def _head_width(slots: Slots) -> int:
-    config = slots.model.config
+def _head_width(supernet: PretrainedSupernet) -> int:
+    config = supernet.model.config
     return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
 
 
 @torch.inference_mode()
-def _milliseconds(slots: Slots, repeats: int) -> list[float]:
+def _milliseconds(supernet: PretrainedSupernet, repeats: int) -> list[float]:
     """Of the two ends, one attention and one feed-forward, each timed in its place in the model."""
-    device, rounds = slots.model.device, []
-    tokens = torch.randint(slots.model.config.vocab_size, (1, slots.length))
+    device, rounds = supernet.model.device, []
+    tokens = torch.randint(supernet.model.config.vocab_size, (1, supernet.length))
 
     def now() -> float:
         synchronize(device)
@@ -81,12 +81,12 @@ def _milliseconds(slots: Slots, repeats: int) -> list[float]:
 
     with Bar("latency table", _WARM_UP + repeats) as bar:
         for _ in range(_WARM_UP + repeats):
-            start, x = now(), slots.embed(tokens)
+            start, x = now(), supernet.embed(tokens)
             marks = [now()]
-            for slot in range(len(slots)):
-                x = slots.step(slot, x)
+            for slot in range(len(supernet)):
+                x = supernet.step(slot, x)
                 marks.append(now())
-            slots.head(x)
+            supernet.head(x)
             spans = np.diff(marks)
             rounds.append([now() - start - spans.sum(), spans[::2].mean(), spans[1::2].mean()])
             bar.advance()
@@ -94,7 +94,7 @@ def _milliseconds(slots: Slots, repeats: int) -> list[float]:
 
 
 @dataclass(frozen=True)
-class Limit:
+class PruningBudget:
     """A choice fits if it costs `ticks` at most, and keeps an attention."""
 
     table: CostTable
@@ -102,7 +102,7 @@ class Limit:
     slots: int
 
     @classmethod
-    def of(cls, table: CostTable, config: Config) -> "Limit":
+    def of(cls, table: CostTable, config: Config) -> "PruningBudget":
         slots, count = config.search.slots, config.prune.drop_attention
         if count is not None:
             counter = CostTable(metric="cache", tick=1, base=0, blocks={"s": 1, "f": 0})

@@ -8,30 +8,38 @@ import numpy as np
 import torch
 
 from ...evaluate.data.cache import digest
-from ...evaluate.tasks.distill import Excerpts, path_damage, path_losses
-from ...evaluate.training.checkpointer import Workspace
+from ...evaluate.tasks.distill import TextWindows, path_damage, path_losses
+from ...evaluate.training.checkpointer import Checkpointer
 from ...search_spaces import InputError
-from ...supernet.pretrained.supernet import Kept, Slots
+from ...supernet.pretrained.supernet import Kept, PretrainedSupernet
 
 
-class Judge:
+class Evaluator:
     """Every measurement is kept in the workspace, so a resumed search replays its way back."""
 
     def __init__(
-        self, slots: Slots, excerpts: Excerpts, windows: int, workspace: Workspace
+        self,
+        supernet: PretrainedSupernet,
+        text_windows: TextWindows,
+        windows: int,
+        checkpointer: Checkpointer,
     ) -> None:
-        self.slots, self.excerpts, self.workspace = slots, excerpts, workspace
-        self.windows = min(windows, excerpts.count)
+        self.supernet, self.text_windows, self.checkpointer = supernet, text_windows, checkpointer
+        self.windows = min(windows, text_windows.count)
         self.seconds_recalled = 0.0  # that measurements took in earlier sittings
 
     def losses(self, paths: Sequence[Kept], numbers: range) -> list[float]:
         key = ["loss", paths, numbers.start, numbers.stop]
-        return self._once(key, lambda: path_losses(self.slots, self.excerpts, numbers, paths))
+        return self._once(
+            key, lambda: path_losses(self.supernet, self.text_windows, numbers, paths)
+        )
 
     def damage(self, paths: Sequence[Kept], numbers: range) -> np.ndarray:
         """(paths, 2): the rise in loss, and the divergence from the whole model's predictions."""
         key = ["damage", paths, numbers.start, numbers.stop]
-        found = self._once(key, lambda: path_damage(self.slots, self.excerpts, numbers, paths))
+        found = self._once(
+            key, lambda: path_damage(self.supernet, self.text_windows, numbers, paths)
+        )
         return np.array(found)
 
     def likeness(self) -> list[float]:
@@ -39,15 +47,15 @@ class Judge:
 
         @torch.inference_mode()
         def measure() -> list[float]:
-            totals = np.zeros(len(self.slots))
-            for excerpt in self.excerpts.batches(range(self.windows)):
-                x = self.slots.embed(excerpt.tokens)
-                for slot in range(len(self.slots)):
-                    x, before = self.slots.step(slot, x), x
+            totals = np.zeros(len(self.supernet))
+            for batch in self.text_windows.batches(range(self.windows)):
+                x = self.supernet.embed(batch.tokens)
+                for slot in range(len(self.supernet)):
+                    x, before = self.supernet.step(slot, x), x
                     totals[slot] += (
                         torch.cosine_similarity(x.float(), before.float(), -1).sum().item()
                     )
-            return (totals / self.windows / self.slots.length).tolist()
+            return (totals / self.windows / self.supernet.length).tolist()
 
         return self._once(["likeness"], measure)
 
@@ -61,8 +69,8 @@ class Judge:
             return {"found": found, "seconds": time.perf_counter() - started}
 
         name = f"prune-{digest(key)[:16]}"
-        if record := self.workspace.recall(name):
+        if record := self.checkpointer.recall(name):
             self.seconds_recalled += record["seconds"]
         else:
-            self.workspace.remember(name, record := timed())
+            self.checkpointer.remember(name, record := timed())
         return record["found"]

@@ -13,9 +13,9 @@ from ..config.search import ARCHITECTURE
 from ..costs.space import SupernetPath
 from ..methods.halving import Entrant, race, total_steps
 from ..runs.run import Result
-from .budget import CANDIDATES, EMPTY, Limit, as_kept, as_path, without
-from .evaluator import Judge
-from .surrogate import Belief, Trial
+from .budget import CANDIDATES, EMPTY, PruningBudget, as_kept, as_path, without
+from .evaluator import Evaluator
+from .surrogate import Measurement, Posterior
 
 _SURVEY_WINDOWS = 2
 _PATHS = 6  # measured on each window
@@ -26,21 +26,23 @@ _LEAST = 1e-9
 
 
 class Gates:
-    def __init__(self, judge: Judge, limit: Limit, settings: PruneConfig, seed: int) -> None:
-        self.judge, self.limit, self.settings = judge, limit, settings
+    def __init__(
+        self, evaluator: Evaluator, budget: PruningBudget, settings: PruneConfig, seed: int
+    ) -> None:
+        self.evaluator, self.budget, self.settings = evaluator, budget, settings
         self.random = np.random.default_rng(seed)
         self.windows_used = 0
         self.alone = self._survey()
-        self.space = limit.space(anchor=2 * int(self.alone[::2].argmax()))
-        self.belief = Belief(self.alone, [], judge.excerpts.targets)
-        self.probabilities = np.zeros((limit.slots, len(CANDIDATES)))  # among the last proposals
+        self.space = budget.space(anchor=2 * int(self.alone[::2].argmax()))
+        self.posterior = Posterior(self.alone, [], evaluator.text_windows.targets)
+        self.probabilities = np.zeros((budget.slots, len(CANDIDATES)))  # among the last proposals
         self.metrics: list[Result] = []
         self.standings: list[Result] = []
 
     def run(self) -> Kept:
         self._learn()
         proposals = self._propose(20 * _ENTRANTS)
-        damage = self.belief.likeliest.of(np.array(proposals) == EMPTY)
+        damage = self.posterior.likeliest.of(np.array(proposals) == EMPTY)
         return self._race([proposals[k] for k in damage.argsort(kind="stable")[:_ENTRANTS]])
 
     def _fresh(self, count: int) -> range:
@@ -48,18 +50,18 @@ class Gates:
         return range(self.windows_used - count, self.windows_used)
 
     def _measure(self, paths: list[Kept], windows: int) -> np.ndarray:
-        rise, divergence = self.judge.damage(paths, self._fresh(windows)).T
+        rise, divergence = self.evaluator.damage(paths, self._fresh(windows)).T
         return np.maximum((rise + divergence) / 2, divergence / 4).clip(min=_LEAST)
 
     def _survey(self) -> np.ndarray:
         """Each slot's damage when it alone is empty."""
-        whole, damage = self.judge.slots.whole, np.full(self.limit.slots, _LEAST)
-        free = self.limit.removable(whole)
+        whole, damage = self.evaluator.supernet.whole, np.full(self.budget.slots, _LEAST)
+        free = self.budget.removable(whole)
         damage[free] = self._measure([without(whole, slot) for slot in free], _SURVEY_WINDOWS)
         return damage
 
     def _logits(self) -> np.ndarray:
-        logits, own = self.space.uniform, self.belief.likeliest.own
+        logits, own = self.space.uniform, self.posterior.likeliest.own
         logits[:, EMPTY] = -own
         least = own[np.array(self.space.best(logits)[0]) == EMPTY].sum()
         return logits / (_TEMPERATURE * least)
@@ -73,7 +75,7 @@ class Gates:
         drawn = self.space.best(logits) + self.space.draw_distinct(_STARTS, self.random, logits)
         starts, movable = np.array(drawn) == EMPTY, self.space.menu[:, EMPTY]
         for _ in range(count):
-            damage = self.belief.draw(self.random)
+            damage = self.posterior.draw(self.random)
             nearest = starts[damage.of(starts).argsort()[:_IMPROVED]]
             best = min((damage.improve(start, movable) for start in nearest), key=damage.of)
             proposals.append(as_path(tuple(~best)))
@@ -83,13 +85,15 @@ class Gates:
     def _learn(self) -> None:
         """Measure some proposals on a new window, fit the damage to all trials, and so on."""
         steps = self.settings.steps or self._usual_steps()
-        trials: list[Trial] = []
+        measurements: list[Measurement] = []
         with Bar("gates", steps) as bar:
             for step in range(1, steps + 1):
                 paths = self._propose(4 * _PATHS)[:_PATHS]
                 found = self._measure(list(map(as_kept, paths)), 1)
-                trials.append((np.array(paths) == EMPTY, found))
-                self.belief = Belief(self.alone, trials, self.judge.excerpts.targets)
+                measurements.append((np.array(paths) == EMPTY, found))
+                self.posterior = Posterior(
+                    self.alone, measurements, self.evaluator.text_windows.targets
+                )
                 self.metrics.append(
                     {
                         "step": step,
@@ -105,17 +109,17 @@ class Gates:
         """A sixth of the measurements that greedy removal takes, which share more of their work."""
         free = self.space.menu[:, EMPTY].sum()
         gone = self.space.best(self._logits())[0].count(EMPTY)
-        return max(2, round(gone * (free - gone / 2) * self.judge.windows / (6 * _PATHS)))
+        return max(2, round(gone * (free - gone / 2) * self.evaluator.windows / (6 * _PATHS)))
 
     def _race(self, paths: list[SupernetPath]) -> Kept:
         """Successive halving, on more windows each round."""
         entrants = [Entrant(path, "gates") for path in paths]
         sums = dict.fromkeys(entrants, np.zeros(2))
-        first = max(1, self.judge.windows // 8)
+        first = max(1, self.evaluator.windows // 8)
 
         def measure(running: list[Entrant], windows: int) -> list[float | None]:
             added = windows - running[0].steps
-            found = self.judge.damage([as_kept(e.path) for e in running], self._fresh(added))
+            found = self.evaluator.damage([as_kept(e.path) for e in running], self._fresh(added))
             for entrant, pair in zip(running, found, strict=True):
                 sums[entrant] = sums[entrant] + added * pair
                 bar.advance(added)

@@ -8,7 +8,7 @@ from ...evaluate.measure.memory import Footprint
 from ..config.schema import PruneConfig
 
 _FLOAT = 4
-_TOKENS_AT_ONCE = 512  # in a batch of `Excerpts`
+_TOKENS_AT_ONCE = 512  # in a batch of `TextWindows`
 
 
 def pruning_footprint(outline: Any, settings: PruneConfig, dtype: torch.dtype) -> Footprint:

@@ -17,16 +17,18 @@ _DAMAGE_ERROR, _COUPLING_ERROR, _NOISE = 0.4, 1.0, 0.15
 _ENOUGH_TARGETS = 128  # in a window, for those errors; with fewer they grow
 _ITERATIONS = 8
 
-Trial = tuple[np.ndarray, np.ndarray]  # on one window: the empty slots (paths, slots), and damages
+Measurement = tuple[
+    np.ndarray, np.ndarray
+]  # on one window: the empty slots (paths, slots), and damages
 
 
 @dataclass(frozen=True)
-class Damage:
+class Surrogate:
     own: np.ndarray  # (slots,)
     couplings: np.ndarray  # (distances,)
 
     @classmethod
-    def from_logarithms(cls, values: np.ndarray) -> "Damage":
+    def from_logarithms(cls, values: np.ndarray) -> "Surrogate":
         return cls(*np.split(np.exp(values), [-len(_COUPLINGS)]))
 
     @cached_property
@@ -60,14 +62,14 @@ class Damage:
             empty[back], empty[away] = False, True
 
 
-class Belief:
+class Posterior:
     """What the trials say of the damage's parameters: a normal distribution of their logarithms.
 
     Windows differ by a factor, so paths are compared within each. The damages `alone` hold in place
     whatever the trials say little about. `targets` are the tokens that a window scores.
     """
 
-    def __init__(self, alone: np.ndarray, trials: list[Trial], targets: int) -> None:
+    def __init__(self, alone: np.ndarray, measurements: list[Measurement], targets: int) -> None:
         guess = np.log(np.concatenate([alone, _COUPLINGS]))
         growth = max(1, _ENOUGH_TARGETS / targets) ** 0.5
         noise = growth * _NOISE
@@ -75,19 +77,21 @@ class Belief:
         self.mean = guess.copy()
         for _ in range(_ITERATIONS):  # Gauss-Newton
             curvature, slope = np.diag(errors**-2.0), (guess - self.mean) / errors**2
-            model = Damage.from_logarithms(self.mean)
-            for empty, found in trials:
+            model = Surrogate.from_logarithms(self.mean)
+            for empty, found in measurements:
                 predicted = model.of(empty)
                 slopes = model.slopes(empty) / predicted[:, None]
                 slopes -= slopes.mean(0)
                 curvature += slopes.T @ slopes / noise**2
                 slope += slopes.T @ np.log(found / predicted) / noise**2
             self.mean += np.linalg.solve(curvature, slope).clip(-0.5, 0.5)
-        self.likeliest = Damage.from_logarithms(self.mean)
+        self.likeliest = Surrogate.from_logarithms(self.mean)
         self.spread = np.linalg.cholesky(np.linalg.inv(curvature))
 
-    def draw(self, random: np.random.Generator) -> Damage:
-        return Damage.from_logarithms(self.mean + self.spread @ random.normal(size=len(self.mean)))
+    def draw(self, random: np.random.Generator) -> Surrogate:
+        return Surrogate.from_logarithms(
+            self.mean + self.spread @ random.normal(size=len(self.mean))
+        )
 
 
 def _distances(slots: int) -> np.ndarray:

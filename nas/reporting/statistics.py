@@ -25,7 +25,7 @@ def noise_margin(losses: np.ndarray) -> float | None:
     return t_critical(architectures * (seeds - 1)) * math.sqrt(2 * variance / seeds)
 
 
-def judge(difference: float, margin: float | None) -> str:
+def compare_losses(difference: float, margin: float | None) -> str:
     """How a loss that is higher by `difference` compares."""
     if margin is None:
         return "noise unknown"

@@ -12,22 +12,22 @@ from ...search_spaces import InputError
 from ...supernet.pretrained.hub import find_model
 from ..config.loading import ConfigSource, Overrides, flatten, load_config, read_settings
 from ..config.schema import Config
-from .pretrained import Start
+from .pretrained import PretrainedEncoder
 
 _FREE = "model.dropout", "model.attention_dropout"  # the others belong to the pretrained weights
 _LENGTHS = {"classify": 128, "span": 384}
 
 
 @dataclass(frozen=True)
-class Tuning:
+class FinetuneSetup:
     """`stated` are the settings of the preset, file or run, and `given` the overrides."""
 
-    start: Start
+    pretrained: PretrainedEncoder
     stated: dict[str, Any]
     given: dict[str, Any]
 
     @classmethod
-    def open(cls, config: ConfigSource, overrides: Overrides) -> "Tuning":
+    def open(cls, config: ConfigSource, overrides: Overrides) -> "FinetuneSetup":
         stated, given = read_settings(config), flatten(overrides or {})
         asked = stated | given
         name = None if asked.get("pretrained") is None else find_model(str(asked["pretrained"]))
@@ -40,14 +40,14 @@ class Tuning:
             raise InputError(
                 f"The task {asked['task']} starts from a pretrained encoder. Name one with --from."
             )
-        return cls(Start.open(name), stated, given)
+        return cls(PretrainedEncoder.open(name), stated, given)
 
     @cached_property
     def config(self) -> Config:
         """BERT's recipe, then what the user says. The steps wait for `scheduled`."""
-        own, asked = self.start.config, self.stated | self.given
+        own, asked = self.pretrained.config, self.stated | self.given
         longest = own.max_length if own.positions == "learned" else math.inf
-        blocks = "".join(map(str, dict.fromkeys(self.start.architecture)))
+        blocks = "".join(map(str, dict.fromkeys(self.pretrained.architecture)))
         defaults = {
             "train.batch_size": 32 if asked["task"] == "classify" else 12,
             "train.segment": min(_LENGTHS[asked["task"]], longest),
@@ -56,15 +56,15 @@ class Tuning:
             "train.hold": 0,
             "eval.batch_size": 32,
             "profile.batch_size": 1,
-            "plugins": self.start.plugins,
+            "plugins": self.pretrained.plugins,
             "search.blocks": f"{blocks}i",
         }
         model = flatten({"model": own.model_dump(exclude={"head", "labels", "pooler"})})
         stated = {k: v for k, v in self.stated.items() if k in _FREE or not k.startswith("model.")}
         found = {
-            "pretrained": self.start.name,
-            "search.within": str(self.start.architecture),
-            "search.slots": max(1, len(self.start.architecture)),
+            "pretrained": self.pretrained.name,
+            "search.within": str(self.pretrained.architecture),
+            "search.slots": max(1, len(self.pretrained.architecture)),
         }
         if valid := locate(str(asked.get("finetune.valid") or "")):
             found["finetune.valid"] = str(valid)
@@ -72,7 +72,7 @@ class Tuning:
         for name, value in config.model:
             if (key := f"model.{name}") in model and key not in _FREE and value != model[key]:
                 raise InputError(
-                    f"{self.start.name} was built with {key}={model[key]}, not {value}."
+                    f"{self.pretrained.name} was built with {key}={model[key]}, not {value}."
                 )
         if config.data.tokenizer != "auto" and "data.tokenizer" in self.given:
             raise InputError("A pretrained model keeps its tokenizer: leave data.tokenizer out.")

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from ...evaluate.data.notes import listing
 from ...evaluate.tasks.classify.task import Classification
-from ...evaluate.tasks.finetuning import Downstream
+from ...evaluate.tasks.finetuning import FinetuningTask
 from ...evaluate.tasks.registry import load_task
-from .pretrained import Start
+from .pretrained import PretrainedEncoder
 
 _OURS = "head.output"
 _FARTHEST = 10  # times by which two regressions' scales may differ, and still be one
@@ -30,35 +30,37 @@ class _Trained(NamedTuple):
     standard: tuple[float, float] | None = None  # the mean and scale of a regression of ours
 
 
-def carry_head(start: Start, task: Downstream) -> Head:
-    if (old := _trained_head(start)) is None:
+def carry_head(pretrained: PretrainedEncoder, task: FinetuningTask) -> Head:
+    if (old := _trained_head(pretrained)) is None:
         return Head("new", {}, [])  # as is to be expected of a pretrained encoder
     wanted = "spans"
     if isinstance(task, Classification):
         wanted = "labels" if task.labels else "numbers"
     if old.predicts != wanted:
-        return _new(f"that of {start.name} predicts {old.predicts}, and this task {wanted}")
+        return _new(f"that of {pretrained.name} predicts {old.predicts}, and this task {wanted}")
     if not isinstance(task, Classification):
         return Head("kept", _named(old.weight, old.bias), [])
-    return _for_labels(old, task, start) if task.labels else _for_numbers(old, task, start)
+    return (
+        _for_labels(old, task, pretrained) if task.labels else _for_numbers(old, task, pretrained)
+    )
 
 
-def _trained_head(start: Start) -> _Trained | None:
-    stored = start.stored()
-    for name in ("classifier", "qa_outputs") if start.foreign else (_OURS,):
+def _trained_head(pretrained: PretrainedEncoder) -> _Trained | None:
+    stored = pretrained.stored()
+    for name in ("classifier", "qa_outputs") if pretrained.foreign else (_OURS,):
         if f"{name}.weight" in stored and f"{name}.bias" in stored:
             weight, bias = (stored[f"{name}.{part}"].float() for part in ("weight", "bias"))
             break
     else:
         return None
     unusable = _Trained("something else", weight, bias)
-    if bias.ndim != 1 or weight.shape != (len(bias), start.config.d_model):
+    if bias.ndim != 1 or weight.shape != (len(bias), pretrained.config.d_model):
         return unusable
-    if name == "qa_outputs" or start.config.head == "span":
+    if name == "qa_outputs" or pretrained.config.head == "span":
         return _Trained("spans", weight, bias) if len(bias) == 2 else unusable
-    labels, standard = start.labels, None
-    if not start.foreign:
-        task = load_task("classify", Path(start.name))
+    labels, standard = pretrained.labels, None
+    if not pretrained.foreign:
+        task = load_task("classify", Path(pretrained.name))
         assert isinstance(task, Classification)
         labels, standard = task.labels, (task.mean, task.scale)
     if labels is None or len(labels) not in (0, len(bias)):
@@ -68,9 +70,9 @@ def _trained_head(start: Start) -> _Trained | None:
     return _Trained("labels", weight, bias, labels or _unnamed(len(bias)))
 
 
-def _for_labels(old: _Trained, task: Classification, start: Start) -> Head:
+def _for_labels(old: _Trained, task: Classification, pretrained: PretrainedEncoder) -> Head:
     places, warnings = task.places_among(old.labels), []
-    if not places and start.foreign:
+    if not places and pretrained.foreign:
         # Hugging Face's data sets give a label as its number in the model's id2label.
         numbered = task.places_among([str(number) for number in range(len(old.labels))])
         if len(numbered) == len(task.labels) and old.labels == _unnamed(len(old.labels)):
@@ -81,7 +83,7 @@ def _for_labels(old: _Trained, task: Classification, start: Start) -> Head:
             warnings = [f"The head stays, with the labels taken as its numbers: {meanings}."]
     if not places:
         return _new(
-            f"the labels of {start.name} are {listing(map(repr, old.labels))}, and those here "
+            f"the labels of {pretrained.name} are {listing(map(repr, old.labels))}, and those here "
             f"{listing(map(repr, task.labels))}"
         )
     # A label that it never saw starts as the mean of the others, as a new token's embedding does.
@@ -95,14 +97,14 @@ def _for_labels(old: _Trained, task: Classification, start: Start) -> Head:
     return Head("kept", _named(weight, bias), warnings)
 
 
-def _for_numbers(old: _Trained, task: Classification, start: Start) -> Head:
+def _for_numbers(old: _Trained, task: Classification, pretrained: PretrainedEncoder) -> Head:
     """It predicts what it did before, though the new targets are standardised differently."""
     mean, scale = old.standard or (0.0, 1.0)  # transformers predicts the number itself.
     shift, stretch = (mean - task.mean) / task.scale, scale / task.scale
     alike = 1 / _FARTHEST < stretch < _FARTHEST and abs(shift) < 2 * (1 + stretch)
     if old.standard and not alike:
         return _new(
-            f"{start.name} was trained on numbers of {mean:.3g} ± {scale:.3g}, and those here are "
+            f"{pretrained.name} was trained on numbers of {mean:.3g} ± {scale:.3g}, and those here are "
             f"{task.mean:.3g} ± {task.scale:.3g}"
         )
     return Head("kept", _named(old.weight * stretch, old.bias * stretch + shift), [])

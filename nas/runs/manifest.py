@@ -33,7 +33,7 @@ _FREE_IN_RECIPES = "accumulation", "activation_checkpointing", "compile"
 _UNUSED_IN_TRAINING = "search.", "profile.", "prune."
 
 
-class Identity(Settings):
+class Manifest(Settings):
     kind: str
     config: dict[str, Any]
     fingerprints: dict[str, str]  # of the tokens, by split
@@ -43,7 +43,7 @@ class Identity(Settings):
     @classmethod
     def of(
         cls, kind: str, config: Config, data: dict[str, Any], arguments: dict[str, Any]
-    ) -> "Identity":
+    ) -> "Manifest":
         return cls(
             kind=kind,
             config=config.model_dump(mode="json"),
@@ -58,7 +58,7 @@ class Identity(Settings):
         return replacing if replacing.is_file() else folder / CHECKPOINT / FILE
 
     @classmethod
-    def read(cls, folder: Path) -> "Identity":
+    def read(cls, folder: Path) -> "Manifest":
         content = read_json(cls.path(folder), FORMAT_VERSION)
         try:
             return cls.model_validate(content)
@@ -72,7 +72,7 @@ class Identity(Settings):
         """Those that were added since the run began have their defaults."""
         return load_config(Config(), as_stored(self.config, folder))
 
-    def require_same(self, now: "Identity", folder: Path) -> None:
+    def require_same(self, now: "Manifest", folder: Path) -> None:
         if now.kind != self.kind:
             raise InputError(f"{folder} holds a run of '{self.kind}', not of '{now.kind}'.")
         then = flatten(self.settings(folder).model_dump(mode="json")) | self.arguments
@@ -108,6 +108,6 @@ def config_to_resume(config: ConfigSource, out: str | Path | None, resume: bool)
     if config is not None or not resume or out is None:
         return config
     complete_replacement(Path(out))
-    if not Identity.path(Path(out)).exists():
+    if not Manifest.path(Path(out)).exists():
         return None
-    return Identity.read(Path(out)).settings(Path(out))
+    return Manifest.read(Path(out)).settings(Path(out))

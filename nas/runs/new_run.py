@@ -26,11 +26,11 @@ from ...evaluate.runtime.files import (
 from ...evaluate.runtime.ownership import RECORD, owned_files
 from ...evaluate.runtime.progress import show_warning
 from ...evaluate.runtime.unrecorded import RESULT_FILES
-from ...evaluate.runtime.world import ALONE, Team
+from ...evaluate.runtime.world import SINGLE_PROCESS, World
 from ...search_spaces import InputError
 from ..config.loading import save_config
 from ..config.schema import Config
-from .manifest import CHECKPOINT, FILE, REPLACEMENT, Identity
+from .manifest import CHECKPOINT, FILE, REPLACEMENT, Manifest
 from .outputs import input_files, is_among
 from .results import require_whole
 from .run import FORMAT_VERSION, Result, Run
@@ -44,13 +44,19 @@ class NewRun:
     """A reserved folder. An earlier run in it stands until `finish`."""
 
     def __init__(
-        self, folder: Path, kind: str, team: Team, resumes: bool, subfolder: str, inputs: list[Path]
+        self,
+        folder: Path,
+        kind: str,
+        world: World,
+        resumes: bool,
+        subfolder: str,
+        inputs: list[Path],
     ) -> None:
-        self.folder, self.kind, self.team = folder, kind, team
+        self.folder, self.kind, self.world = folder, kind, world
         self.resumes = resumes  # whether a run is there to go on with
         self.subfolder = subfolder  # for its checkpoints
         self.inputs = inputs  # besides those that its config names
-        self.identity: Identity | None = None
+        self.manifest: Manifest | None = None
         self.began = False
         self.draft: Path | None = None
         self._read: set[str] = set()  # the earlier run's files that this one reads
@@ -61,12 +67,12 @@ class NewRun:
 
     def identify(self, config: Config, data: Result, **arguments: Any) -> Result | None:
         """Say what this run is. Returns its result if it is resumed and has finished already."""
-        self.identity = Identity.of(self.kind, config, data, arguments)
+        self.manifest = Manifest.of(self.kind, config, data, arguments)
         if not self.resumes:
             return None
-        stored = Identity.read(self.folder)
-        self.team.lead(lambda: None)  # Every rank has read it before the first may change it.
-        stored.require_same(self.identity, self.folder)
+        stored = Manifest.read(self.folder)
+        self.world.on_rank0(lambda: None)  # Every rank has read it before the first may change it.
+        stored.require_same(self.manifest, self.folder)
         if not stored.finished:
             return None
         result = Run.open(self.folder, self.kind).result
@@ -83,14 +89,14 @@ class NewRun:
                 remove_leftovers(self.folder / name)
             if not self.resumes:
                 self._remove(self._work())
-                assert self.identity is not None
-                self.identity.write(ownership.claim(self.folder, f"{self.subfolder}/{FILE}"))
+                assert self.manifest is not None
+                self.manifest.write(ownership.claim(self.folder, f"{self.subfolder}/{FILE}"))
             if not self.replaces:
                 ownership.claim(self.folder, "metrics.jsonl").touch()
                 save_config(config, ownership.claim(self.folder, "config.yaml"))
 
-        self.team.lead(prepare)
-        if not all(self.team.gather((self.folder / self.subfolder / FILE).exists())):
+        self.world.on_rank0(prepare)
+        if not all(self.world.gather((self.folder / self.subfolder / FILE).exists())):
             raise InputError(f"Not every rank sees {self.folder}. Put it on a shared file system.")
 
     def publishing(self, config: Config, metrics: Iterable[Mapping[str, Any]] = ()) -> Path:
@@ -106,8 +112,8 @@ class NewRun:
         folder, draft, result = self.folder, self.draft, {"kind": self.kind} | result
         assert draft is not None
         write_json(draft / "result.json", result, FORMAT_VERSION)
-        if self.identity is not None:
-            self.identity.model_copy(update={"finished": True}).write(draft / CHECKPOINT / FILE)
+        if self.manifest is not None:
+            self.manifest.model_copy(update={"finished": True}).write(draft / CHECKPOINT / FILE)
         # By the name that each file will have, where it is now.
         sources = {p.relative_to(draft).as_posix(): p for p in draft.rglob("*") if p.is_file()}
         if keep is not None and keep.exists():
@@ -129,9 +135,9 @@ class NewRun:
 
     def abandon(self) -> None:
         """After a failure: a run that has saved no work leaves no trace."""
-        work, identity = self._work(), f"{self.subfolder}/{FILE}"
+        work, manifest = self._work(), f"{self.subfolder}/{FILE}"
         setup = {name for name in work if name.startswith(f"{self.subfolder}/setup-")}
-        if not self.began or self.resumes or work - setup - {identity}:
+        if not self.began or self.resumes or work - setup - {manifest}:
             return
         live = set() if self.replaces else owned_files(self.folder) & {*_LIVE}
         self._remove([*setup, *live, *work - setup])
@@ -172,7 +178,7 @@ def new_run(
     out: str | Path | None,
     overwrite: bool,
     resume: bool = False,
-    team: Team = ALONE,
+    world: World = SINGLE_PROCESS,
     inputs: Iterable[str | Path | None] = (),
 ) -> Iterator[NewRun]:
     """Check and lock the folder before the work. By default it is `runs/KIND-1`, then `-2`.
@@ -187,15 +193,15 @@ def new_run(
             folder = stack.enter_context(_locked(kind, out))
             return str(folder), *_plan(folder, kind, overwrite, resume)
 
-        name, resumes, subfolder = team.lead(reserve)
-        run = NewRun(Path(name), kind, team, resumes, subfolder, [Path(p) for p in inputs if p])
+        name, resumes, subfolder = world.on_rank0(reserve)
+        run = NewRun(Path(name), kind, world, resumes, subfolder, [Path(p) for p in inputs if p])
         try:
             yield run
         except interrupts.Interrupted as stop:
             stop.folder = run.folder
             raise
         except (InputError, OSError) as error:
-            if team.leads and not _committed(run.folder):
+            if world.is_rank0 and not _committed(run.folder):
                 with suppress(OSError):
                     run.abandon()
             if isinstance(error, OSError) and error.errno in _FULL:
@@ -226,7 +232,7 @@ def _plan(folder: Path, kind: str, overwrite: bool, resume: bool) -> tuple[bool,
         owned = set()
     resumes = False
     if begun and (resume or not overwrite):
-        finished = Identity.read(folder).finished
+        finished = Manifest.read(folder).finished
         if not finished and not resume:
             raise InputError(
                 f"{folder} holds an unfinished run. Add --resume to go on with it, or --overwrite "

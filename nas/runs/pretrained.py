@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from ...evaluate.data import Tokenizer, load_tokenizer
 from ...evaluate.data.files import Input
-from ...evaluate.data.tokenization.special import Marks
+from ...evaluate.data.tokenization.special import SpecialTokens
 from ...evaluate.data.tokenization.subwords import read_subwords, read_word_pieces
 from ...search_spaces import Architecture, InputError
 from ...search_spaces.architecture import BlockSpec, parse_blocks
@@ -17,7 +17,7 @@ from ...supernet import ModelConfig
 from ...supernet.convert import bert
 from ...supernet.pretrained.families import read_foreign_config
 from ...supernet.pretrained.hub import find_model, model_file, optional_file, weight_files
-from .manifest import Identity
+from .manifest import Manifest
 from .run import TRAINED, Run, run_config
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Start:
+class PretrainedEncoder:
     name: str  # finds it again from any folder
     architecture: Architecture
     config: ModelConfig
@@ -37,19 +37,21 @@ class Start:
     head: Mapping[str, "Tensor"] = field(default_factory=dict)  # what `body` adds for a new task
 
     @classmethod
-    def open(cls, given: str | Path) -> "Start":
+    def open(cls, given: str | Path) -> "PretrainedEncoder":
         folder = Path(name := find_model(given))
-        is_run = (folder / "result.json").exists() or Identity.path(folder).exists()
-        start = cls._of_run(name) if is_run else cls.of_bert(name)
-        if (needed := Marks.of(start.tokenizer).vocabulary) > (start.config.vocabulary or 0):
+        is_run = (folder / "result.json").exists() or Manifest.path(folder).exists()
+        pretrained = cls._of_run(name) if is_run else cls.of_bert(name)
+        if (needed := SpecialTokens.of(pretrained.tokenizer).vocabulary) > (
+            pretrained.config.vocabulary or 0
+        ):
             raise InputError(
                 f"The tokenizer of {given} needs {needed:,} ids with [CLS], [SEP], [MASK] and "
-                f"[PAD], and the model has {start.config.vocabulary}."
+                f"[PAD], and the model has {pretrained.config.vocabulary}."
             )
-        return start
+        return pretrained
 
     @classmethod
-    def _of_run(cls, name: str) -> "Start":
+    def _of_run(cls, name: str) -> "PretrainedEncoder":
         run, config = Run.open(name, *TRAINED), run_config(name)
         if not config.model.encoder:
             raise InputError(
@@ -61,7 +63,7 @@ class Start:
         return cls(name, architecture, config.model, tokenizer, files, False, config.plugins)
 
     @classmethod
-    def of_bert(cls, name: str) -> "Start":
+    def of_bert(cls, name: str) -> "PretrainedEncoder":
         description = model_file(name, "config.json")
         architecture, config = bert.read_config(description, name)
         tokenizer, files = _bert_tokenizer(name), tuple(weight_files(name))

@@ -11,7 +11,7 @@ from ...evaluate.runtime.ownership import complete_replacement
 from ...search_spaces import Architecture, InputError
 from ..config.loading import Overrides, load_config
 from ..config.schema import Config
-from .manifest import Identity
+from .manifest import Manifest
 from .results import check_log, check_result
 
 if TYPE_CHECKING:
@@ -37,8 +37,8 @@ class Run:
         complete_replacement(folder)
         if not (folder / "result.json").is_file():
             cause = "it has no result.json" if folder.is_dir() else "there is no such folder"
-            if Identity.path(folder).exists():
-                cause = f"go on with 'parsearch {Identity.read(folder).kind} … --resume'"
+            if Manifest.path(folder).exists():
+                cause = f"go on with 'parsearch {Manifest.read(folder).kind} … --resume'"
             raise InputError(f"{folder} is not a finished run: {cause}.")
         result = read_json(folder / "result.json", FORMAT_VERSION)
         if result.get("kind") not in kinds:

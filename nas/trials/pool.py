@@ -22,11 +22,11 @@ import torch
 from ...evaluate.measure.memory import available_bytes, measure_size, model_footprint
 from ...evaluate.runtime import interrupts
 from ...evaluate.runtime.progress import Bar
-from ...evaluate.runtime.world import ALONE
+from ...evaluate.runtime.world import SINGLE_PROCESS
 from ...search_spaces import Architecture, InputError
 from ...search_spaces.plugins import found_anywhere
 from ..runs.run import Result
-from .trial import Assignment, Shop
+from .trial import Trial, TrialContext
 
 Message = dict[str, Any]
 
@@ -41,9 +41,9 @@ class _Process:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env=os.environ | {"OMP_NUM_THREADS": str(threads), "MKL_NUM_THREADS": str(threads)},
-            start_new_session=True,  # Ctrl-C reaches it through `Workers` alone.
+            start_new_session=True,  # Ctrl-C reaches it through `WorkerPool` alone.
         )
-        self.assignment: Assignment | None = None
+        self.trial: Trial | None = None
         threading.Thread(target=self._listen, args=[inbox], daemon=True).start()
 
     def send(self, message: Message) -> None:
@@ -67,27 +67,27 @@ class _Process:
         inbox.put((self, {"exit": self.process.wait()}))
 
 
-class Workers:
-    def __init__(self, shop: Shop, devices: Sequence[str]) -> None:
-        self.workspace = shop.workspace
+class WorkerPool:
+    def __init__(self, context: TrialContext, devices: Sequence[str]) -> None:
+        self.checkpointer = context.checkpointer
         self.inbox: SimpleQueue[tuple[_Process, Message]] = SimpleQueue()
         threads = max(1, torch.get_num_threads() // len(devices))
         self.processes = [_Process(self.inbox, threads) for _ in devices]
-        texts: dict[str, Any] = shop.texts
-        imported = [name for name in shop.config.plugins if name in sys.modules]
+        texts: dict[str, Any] = context.texts
+        imported = [name for name in context.config.plugins if name in sys.modules]
         for process, device in zip(self.processes, devices, strict=True):
             process.send(
                 {
-                    "config": shop.config.model_dump(mode="json") | {"plugins": imported},
+                    "config": context.config.model_dump(mode="json") | {"plugins": imported},
                     "texts": {k: [str(text.filename), text.dtype.str] for k, text in texts.items()},
-                    "task": shop.task.model_dump(mode="json"),
+                    "task": context.task.model_dump(mode="json"),
                     "device": device,
-                    "folder": str(shop.workspace.folder),
-                    "subfolder": shop.workspace.subfolder,
+                    "folder": str(context.checkpointer.folder),
+                    "subfolder": context.checkpointer.subfolder,
                 }
             )
 
-    def __enter__(self) -> "Workers":
+    def __enter__(self) -> "WorkerPool":
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -96,22 +96,22 @@ class Workers:
 
     def run(
         self,
-        assignments: Sequence[Assignment],
+        trials: Sequence[Trial],
         bar: Bar,
-        prepare: Callable[[Assignment], None],
-        keep: Callable[[Assignment, Result], None],
+        prepare: Callable[[Trial], None],
+        keep: Callable[[Trial, Result], None],
     ) -> None:
         """After a signal or a failure, every worker saves its training before this raises."""
-        waiting = list(assignments)
+        waiting = list(trials)
         failure: BaseException | None = None
         with interrupts.deferred():
-            while (waiting and not failure) or any(each.assignment for each in self.processes):
+            while (waiting and not failure) or any(each.trial for each in self.processes):
                 for process in self.processes:
-                    if waiting and not failure and not process.assignment:
-                        process.assignment = assignment = waiting.pop(0)
-                        prepare(assignment)
-                        kind = type(assignment).__name__
-                        process.send({"kind": kind, "assignment": assignment.model_dump()})
+                    if waiting and not failure and not process.trial:
+                        process.trial = trial = waiting.pop(0)
+                        prepare(trial)
+                        kind = type(trial).__name__
+                        process.send({"kind": kind, "trial": trial.model_dump()})
                 found = self._receive(bar, keep)
                 if signal := interrupts.requested():
                     found = interrupts.Interrupted(signal)
@@ -122,9 +122,7 @@ class Workers:
         if failure:
             raise failure
 
-    def _receive(
-        self, bar: Bar, keep: Callable[[Assignment, Result], None]
-    ) -> BaseException | None:
+    def _receive(self, bar: Bar, keep: Callable[[Trial, Result], None]) -> BaseException | None:
         try:
             process, message = self.inbox.get(timeout=0.1)
         except Empty:
@@ -134,11 +132,11 @@ class Workers:
             bar.skip(message["skip"])
             bar.advance(message["advance"])
             return None
-        assignment, process.assignment = process.assignment, None
+        trial, process.trial = process.trial, None
         for warning in message.get("warnings", []):
-            self.workspace.warn(warning)
-        if "result" in message and assignment:
-            keep(assignment, message["result"])
+            self.checkpointer.warn(warning)
+        if "result" in message and trial:
+            keep(trial, message["result"])
             return None
         return _failure(message)
 
@@ -162,34 +160,39 @@ _SECONDS_A_BLOCK, _FLOPS_A_SECOND = 1e-3, 5e10
 _PROCESS_BYTES = 500_000_000
 
 
-class Crew(ExitStack):
+class TrialRunner(ExitStack):
     """`first` are the work of the first call of `run`. Later calls may not have more."""
 
-    def __init__(self, shop: Shop, first: Sequence[Assignment]) -> None:
+    def __init__(self, context: TrialContext, first: Sequence[Trial]) -> None:
         super().__init__()
-        self.workspace, self.team = shop.workspace, shop.workspace.team
-        self.shop = replace(shop, workspace=replace(shop.workspace, team=ALONE, live_metrics=False))
-        self.devices = _worker_devices(shop, first) if self.team.size == 1 else []
-        self.workers: Workers | None = None
+        self.checkpointer, self.world = context.checkpointer, context.checkpointer.world
+        self.context = replace(
+            context,
+            checkpointer=replace(context.checkpointer, world=SINGLE_PROCESS, live_metrics=False),
+        )
+        self.devices = _worker_devices(context, first) if self.world.size == 1 else []
+        self.workers: WorkerPool | None = None
 
     def run(
         self,
-        work: Sequence[Assignment],
+        work: Sequence[Trial],
         bar: Bar,
-        prepare: Callable[[Assignment], None] = lambda item: None,
+        prepare: Callable[[Trial], None] = lambda item: None,
     ) -> list[Result]:
         """Each item's result. `prepare` is called just before one starts, unless it is done."""
-        workspace, team = self.workspace, self.team
-        results = team.lead(lambda: {item.name: workspace.recall(item.name) for item in work})
+        checkpointer, world = self.checkpointer, self.world
+        results = world.on_rank0(
+            lambda: {item.name: checkpointer.recall(item.name) for item in work}
+        )
         # The deepest first, so that no long one is left to run alone at the end.
         pending = [item for item in work if results[item.name] is None]
         pending.sort(key=lambda item: -len(Architecture(item.architecture)))
-        own, done = pending[team.rank :: team.size], {}
+        own, done = pending[world.rank :: world.size], {}
         bar.skip(sum(item.steps for item in work if item not in own))
 
-        def keep(item: Assignment, result: Result) -> None:
-            workspace.remember(item.name, result)
-            workspace.discard(item.name)
+        def keep(item: Trial, result: Result) -> None:
+            checkpointer.remember(item.name, result)
+            checkpointer.discard(item.name)
             done[item.name] = result
 
         if len(self.devices) > 1 and own:
@@ -198,26 +201,26 @@ class Crew(ExitStack):
         else:
             for item in own:
                 prepare(item)
-                keep(item, item.perform(self.shop, bar))
-        for part in team.gather(done):
+                keep(item, item.perform(self.context, bar))
+        for part in world.gather(done):
             results |= part
         return [results[item.name] for item in work]
 
-    def _start_workers(self) -> Workers:
-        if self.shop.device.type == "cuda":
+    def _start_workers(self) -> WorkerPool:
+        if self.context.device.type == "cuda":
             # A worker shares this process's GPU, where the allocator holds the supernet's peak.
             gc.collect()
             torch.cuda.empty_cache()
-        return self.enter_context(Workers(self.shop, self.devices))
+        return self.enter_context(WorkerPool(self.context, self.devices))
 
 
-def _worker_devices(shop: Shop, work: Sequence[Assignment]) -> list[str]:
+def _worker_devices(context: TrialContext, work: Sequence[Trial]) -> list[str]:
     """One for each process to start."""
-    config, device = shop.config, shop.device
+    config, device = context.config, context.device
     architectures = [Architecture(item.architecture) for item in work]
     # Another process knows neither a block that was registered here, nor a text that is no file.
     portable = all(found_anywhere(spec.letter) for each in architectures for spec in each) and all(
-        isinstance(text, np.memmap) for text in shop.texts.values()
+        isinstance(text, np.memmap) for text in context.texts.values()
     )
     if not portable or len(work) < 2 or config.workers == 1:
         return []
@@ -227,20 +230,22 @@ def _worker_devices(shop: Shop, work: Sequence[Assignment]) -> list[str]:
     count = config.workers
     if count is None:
         deepest = max(architectures, key=len)
-        if _guess_seconds(shop, deepest) * sum(item.steps for item in work) < _WORTH_SECONDS:
+        if _guess_seconds(context, deepest) * sum(item.steps for item in work) < _WORTH_SECONDS:
             return []
         count = len(names)
         if device.type == "cpu":
-            needed = model_footprint(deepest, config.model, shop.vocabulary, config.train, 1).total
+            needed = model_footprint(
+                deepest, config.model, context.vocabulary, config.train, 1
+            ).total
             count = min(
                 torch.get_num_threads(), available_bytes(device) // (needed + _PROCESS_BYTES)
             )
     return [names[k % len(names)] for k in range(min(count, len(work)))]
 
 
-def _guess_seconds(shop: Shop, architecture: Architecture) -> float:
+def _guess_seconds(context: TrialContext, architecture: Architecture) -> float:
     """Of one step on one core."""
-    config = shop.config
-    flops = measure_size(architecture, config.model, shop.vocabulary, config.eval_lengths).flops
+    config = context.config
+    flops = measure_size(architecture, config.model, context.vocabulary, config.eval_lengths).flops
     tokens = config.train.batch_size * config.train.segment
     return len(architecture) * _SECONDS_A_BLOCK + 3 * flops * tokens / _FLOPS_A_SECOND

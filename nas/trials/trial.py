@@ -13,8 +13,8 @@ from ...evaluate.config import TrainConfig
 from ...evaluate.measure.perplexity import sample_loss
 from ...evaluate.runtime.progress import Bar
 from ...evaluate.streams import Inference
-from ...evaluate.tasks.base import Pretraining, Task
-from ...evaluate.training.checkpointer import State, Workspace
+from ...evaluate.tasks.base import PretrainingTask, Task
+from ...evaluate.training.checkpointer import Checkpointer, State
 from ...evaluate.training.dataloader import Batches
 from ...evaluate.training.trainer import DivergedError, Training, train_model
 from ...search_spaces import Architecture
@@ -28,14 +28,14 @@ _AVERAGED_SHARE = 0.25
 
 
 @dataclass(frozen=True)
-class Shop:
+class TrialContext:
     """All that an assignment needs besides itself."""
 
     config: Config
     texts: dict[str, Any]  # by split: the task's items
     task: Task
     device: torch.device
-    workspace: Workspace
+    checkpointer: Checkpointer
 
     @property
     def vocabulary(self) -> int:
@@ -45,44 +45,44 @@ class Shop:
         return split_text(self.task, self.texts["train"], self.config, seed)
 
 
-class Assignment(Settings, ABC):
+class Trial(Settings, ABC):
     name: str  # of its result in the workspace
     architecture: str
     seed: int
     steps: int  # that it trains for
 
     @abstractmethod
-    def perform(self, shop: Shop, bar: Bar) -> Result: ...
+    def perform(self, context: TrialContext, bar: Bar) -> Result: ...
 
 
-class Retraining(Assignment):
+class FullTraining(Trial):
     """A whole training from scratch, scored on the validation text."""
 
     model: dict[str, Any] = Field(default={})  # settings in place of the config's
 
-    def perform(self, shop: Shop, bar: Bar) -> Result:
-        config, task = shop.config, shop.task
-        assert isinstance(task, Pretraining)
-        batches = task.batches(shop.texts["train"], config.train, self.seed)
+    def perform(self, context: TrialContext, bar: Bar) -> Result:
+        config, task = context.config, context.task
+        assert isinstance(task, PretrainingTask)
+        batches = task.batches(context.texts["train"], config.train, self.seed)
         try:
             training = train_model(
                 Architecture(self.architecture),
                 ModelConfig.model_validate(config.model.model_dump() | self.model),
-                shop.vocabulary,
+                context.vocabulary,
                 batches,
-                shop.device,
-                shop.workspace,
+                context.device,
+                context.checkpointer,
                 bar,
                 self.name,
             )
         except DivergedError as error:
             raise DivergedError(f"{self.architecture}, seed {self.seed}: {error}") from None
-        text = config.eval.scored_part(shop.texts["valid"])
+        text = config.eval.scored_part(context.texts["valid"])
         found = task.score(training.model, text, config.eval_lengths, Inference.of(config.eval))
         return found | {"metrics": training.metrics}
 
 
-class Leg(Assignment):
+class Rung(Trial):
     """One entrant's round of a race, from its checkpoint or else from the supernet's weights.
 
     The learning rate stays at its peak, so that a survivor can simply go on. What is judged is the
@@ -93,19 +93,22 @@ class Leg(Assignment):
     first: int  # the steps of the first round
     until: int
 
-    def start_file(self, workspace: Workspace) -> Path:
+    def start_file(self, checkpointer: Checkpointer) -> Path:
         """For the supernet's weights, which are about to be written."""
-        return workspace.claim(f"{self.entrant}-start.safetensors")
+        return checkpointer.claim(f"{self.entrant}-start.safetensors")
 
-    def perform(self, shop: Shop, bar: Bar) -> Result:
-        config, start = shop.config, shop.workspace.path(f"{self.entrant}-start.safetensors")
-        fitted, held_out = shop.split(self.seed)
+    def perform(self, context: TrialContext, bar: Bar) -> Result:
+        config, start = (
+            context.config,
+            context.checkpointer.path(f"{self.entrant}-start.safetensors"),
+        )
+        fitted, held_out = context.split(self.seed)
         batches = replace(fitted, recipe=self._recipe(config.train.phases[0]), seed=self.seed + 1)
-        training = _Averaging(read_model(start).to(shop.device), batches)
-        shop.workspace.remove(start)
+        training = WeightAveraging(read_model(start).to(context.device), batches)
+        context.checkpointer.remove(start)
         bar.skip(self.steps - self.until)  # The earlier rounds have been counted.
         try:
-            shop.workspace.drive(self.entrant, training, bar, self.until)
+            context.checkpointer.run_loop(self.entrant, training, bar, self.until)
         except DivergedError:
             return {"loss": None}
         loss = sample_loss(training.averaged(), held_out, config.search.judging_batches)
@@ -118,10 +121,10 @@ class Leg(Assignment):
         )
 
 
-ASSIGNMENTS: dict[str, type[Assignment]] = {"Retraining": Retraining, "Leg": Leg}
+TRIALS: dict[str, type[Trial]] = {"FullTraining": FullTraining, "Rung": Rung}
 
 
-class _Averaging(Training):
+class WeightAveraging(Training):
     """Also keeps the mean of the weights over the last steps."""
 
     def __init__(self, model: Model, batches: Batches) -> None:

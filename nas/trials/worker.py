@@ -1,4 +1,4 @@
-"""The program behind `Workers`: reads a shop, then assignments, and reports on them."""
+"""The program behind `WorkerPool`: reads a shop, then assignments, and reports on them."""
 
 import _thread
 import json
@@ -18,11 +18,11 @@ from ...evaluate.runtime.allocator import keep_freed_memory
 from ...evaluate.runtime.device import pick_device
 from ...evaluate.runtime.progress import Bar
 from ...evaluate.tasks.registry import TASKS
-from ...evaluate.training.checkpointer import Workspace
+from ...evaluate.training.checkpointer import Checkpointer
 from ...search_spaces import InputError
 from ..config.schema import Config
 from .pool import Message
-from .trial import ASSIGNMENTS, Shop
+from .trial import TRIALS, TrialContext
 
 
 class _Relay(Bar):
@@ -56,19 +56,19 @@ def _listen(inbox: "SimpleQueue[Message]") -> None:
     os._exit(1)  # The parent is dead, and its folder may already have a new owner.
 
 
-def _open_shop(setup: Message) -> Shop:
+def _open_context(setup: Message) -> TrialContext:
     config = Config.model_validate(setup["config"])
     texts: dict[str, np.ndarray] = {
         split: np.memmap(path, dtype, "r") for split, (path, dtype) in setup["texts"].items()
     }
-    workspace = Workspace(
+    checkpointer = Checkpointer(
         Path(setup["folder"]),
         config.checkpoint.every,
         tensorboard=config.tensorboard,
         subfolder=setup["subfolder"],
     )
     task = TASKS[config.task].model_validate(setup["task"])
-    return Shop(config, texts, task, pick_device(setup["device"]), workspace)
+    return TrialContext(config, texts, task, pick_device(setup["device"]), checkpointer)
 
 
 def main() -> None:
@@ -80,11 +80,11 @@ def main() -> None:
     try:
         with interrupts.caught():
             threading.Thread(target=_listen, args=[inbox], daemon=True).start()
-            shop = _open_shop(inbox.get())
-            while "assignment" in (message := inbox.get()):
-                result = ASSIGNMENTS[message["kind"]](**message["assignment"]).perform(shop, relay)
+            context = _open_context(inbox.get())
+            while "trial" in (message := inbox.get()):
+                result = TRIALS[message["kind"]](**message["trial"]).perform(context, relay)
                 relay.flush()
-                relay.send({"result": result, "warnings": shop.workspace.warnings})
+                relay.send({"result": result, "warnings": context.checkpointer.warnings})
     except interrupts.Interrupted as stop:
         relay.send({"signal": stop.number})
     except (InputError, OSError) as error:

@@ -13,7 +13,7 @@ from transformers import GenerationConfig
 from . import modeling_pruned
 from .loading import auto_class, load_whole, quietly
 from .modeling_pruned import feed_forward_parts, pruned_class
-from .supernet import Kept, Slots
+from .supernet import Kept, PretrainedSupernet
 
 _BY_LAYER = "layer_types", "no_rope_layers"  # lists in a config, which describe the attention
 _CODE = Path(modeling_pruned.__file__)
@@ -28,9 +28,9 @@ def is_stock(kept: Kept) -> bool:
     return not letters(kept).replace("sf", "")
 
 
-def build_pruned(slots: Slots, kept: Kept) -> Any:
+def build_pruned(supernet: PretrainedSupernet, kept: Kept) -> Any:
     """A model of the kept sublayers, among them an attention. It may share their weights."""
-    model, attention = slots.model, [k for k, stays in enumerate(kept[::2]) if stays]
+    model, attention = supernet.model, [k for k, stays in enumerate(kept[::2]) if stays]
     settings = model.config.to_dict()
     for name in "auto_map", "model_type", "architectures", "_name_or_path":
         settings.pop(name, None)
@@ -42,19 +42,19 @@ def build_pruned(slots: Slots, kept: Kept) -> Any:
     kind = type(model)
     if not is_stock(kept):
         kind = pruned_class(kind.__name__)
-        classes = {"AutoConfig": kind.config_class, auto_class(slots.family).__name__: kind}
+        classes = {"AutoConfig": kind.config_class, auto_class(supernet.family).__name__: kind}
         settings |= {
             "sublayers": letters(kept),
             "sublayers_version": modeling_pruned.FORMAT_VERSION,
             "auto_map": {auto: f"{_CODE.stem}.{own.__name__}" for auto, own in classes.items()},
         }
-    inside = f"{slots.family.layers}."
+    inside = f"{supernet.family.layers}."
     state = {name: t for name, t in model.state_dict().items() if not name.startswith(inside)}
     for name, source in model.all_tied_weights_keys.items():
         # Given under both names, older versions of transformers would leave them untied.
         if model.get_parameter(name) is model.get_parameter(source):
             del state[name]
-    state |= {inside + name: tensor for name, tensor in _layer_weights(slots, kept)}
+    state |= {inside + name: tensor for name, tensor in _layer_weights(supernet, kept)}
     config = kind.config_class(**settings)
     pruned = load_whole(kind, config, state, "The pruned model", model.dtype)
     if model.can_generate():
@@ -62,9 +62,9 @@ def build_pruned(slots: Slots, kept: Kept) -> Any:
     return pruned.to(model.device)
 
 
-def _layer_weights(slots: Slots, kept: Kept) -> Iterator[tuple[str, Tensor]]:
+def _layer_weights(supernet: PretrainedSupernet, kept: Kept) -> Iterator[tuple[str, Tensor]]:
     """Under the names that `modeling_pruned` gives them, which for a stock model are the usual."""
-    family, parts = slots.family, feed_forward_parts(slots.layers[0])
+    family, parts = supernet.family, feed_forward_parts(supernet.layers[0])
     layer, behind = -1, 0  # the last attention so far, and the feed-forwards since
     for slot in (slot for slot, stays in enumerate(kept) if stays):
         if slot % 2 == 0:
@@ -78,9 +78,12 @@ def _layer_weights(slots: Slots, kept: Kept) -> Iterator[tuple[str, Tensor]]:
             place = f"0.before.{behind}" if layer < 0 else f"{layer}.after.{behind - 1}"
             names = [f"{place}.first", f"{place}.second"]
         behind += slot % 2
-        for name, module in zip(names, slots.modules(slot), strict=True):
+        for name, module in zip(names, supernet.modules(slot), strict=True):
             for key, tensor in module.state_dict().items():
-                if key.startswith("c_attn.") and slots.model.config.scale_attn_by_inverse_layer_idx:
+                if (
+                    key.startswith("c_attn.")
+                    and supernet.model.config.scale_attn_by_inverse_layer_idx
+                ):
                     # Such a GPT-2 divides its scores by the layer's number, which has changed.
                     tensor = tensor.clone()
                     tensor[..., : tensor.shape[-1] // 3] *= (layer + 1) / (slot // 2 + 1)

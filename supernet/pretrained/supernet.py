@@ -20,7 +20,7 @@ class _StopError(Exception):
     pass
 
 
-class Slots:
+class PretrainedSupernet:
     """For texts of one length, without padding. It uses the model's modules, and changes none."""
 
     def __init__(self, model: Any, length: int) -> None:

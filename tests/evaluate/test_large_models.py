@@ -43,8 +43,8 @@ def peak(**settings):
 
 
 @pytest.mark.parametrize("pieces", [2, 5])
-def test_accumulation_gives_the_whole_batchs_step(pieces):
-    torch.testing.assert_close(steps(trainer(accumulation=pieces)), steps(trainer()))
+def test_accumulation_gives_the_whole_batchs_step(micro_batches):
+    torch.testing.assert_close(steps(trainer(accumulation=micro_batches)), steps(trainer()))
 
 
 @devices

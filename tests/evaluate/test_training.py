@@ -12,7 +12,7 @@ from parsearch.evaluate.measure.latency import Segments, time_in_turn
 from parsearch.evaluate.measure.perplexity import score
 from parsearch.evaluate.runtime.progress import Bar
 from parsearch.evaluate.streams import Inference, Stream, continue_tokens, next_token_probabilities
-from parsearch.evaluate.training.dataloader import Feed, TextBatches
+from parsearch.evaluate.training.dataloader import DataLoader, TextBatches
 from parsearch.evaluate.training.trainer import Trainer, train_model
 from parsearch.experiments.benchmarks.ledger import scratch_workspace
 from parsearch.search_spaces import Architecture, InputError, Span
@@ -41,8 +41,8 @@ def test_an_epoch_repeats_no_token_and_streams_go_on(length, memory, seed):
 
 
 def test_memory_is_emptied_where_the_streams_jump():
-    feed = Feed(TextBatches(TEXT, TrainConfig(batch_size=4, segment=20, memory=5), 0))
-    first, second, third = (feed.next()[0].memory for _ in range(3))
+    loader = DataLoader(TextBatches(TEXT, TrainConfig(batch_size=4, segment=20, memory=5), 0))
+    first, second, third = (loader.next()[0].memory for _ in range(3))
     assert first is second is not third
 
 
@@ -73,9 +73,9 @@ def test_scoring_with_enough_memory_equals_one_long_pass():
 
 def fit(text, seed=0, **recipe):
     recipe = TrainConfig(**{"steps": 5, "batch_size": 4, "segment": 8, "warmup": 2} | recipe)
-    with scratch_workspace() as workspace:
+    with scratch_workspace() as checkpointer:
         batches, bar = TextBatches(text, recipe, seed), Bar("", None)
-        return train_model(Architecture("sf"), SMALL, 9, batches, CPU, workspace, bar)
+        return train_model(Architecture("sf"), SMALL, 9, batches, CPU, checkpointer, bar)
 
 
 def test_one_seed_gives_one_result():

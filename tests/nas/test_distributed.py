@@ -172,7 +172,7 @@ team, real = distributed.connect(), dist.destroy_process_group
 attempt = os.environ["TORCHELASTIC_RESTART_COUNT"]
 def destroy(group=None):
     if group is None:
-        Path(f"destroyed-{{attempt}}-{{team.rank}}").touch()
+        Path(f"destroyed-{{attempt}}-{{world.rank}}").touch()
         while len(list(Path().glob(f"destroyed-{{attempt}}-*"))) < 2:
             time.sleep(0.01)
     real(group)

@@ -12,10 +12,10 @@ from safetensors.torch import save_file
 from parsearch import nas
 from parsearch.evaluate.runtime.progress import Bar
 from parsearch.evaluate.training import checkpointer as checkpoints
-from parsearch.evaluate.training.checkpointer import Workspace
+from parsearch.evaluate.training.checkpointer import Checkpointer
 from parsearch.evaluate.training.trainer import Trainer
-from parsearch.nas.trials import pool as crew
-from parsearch.nas.trials.trial import Retraining, Shop
+from parsearch.nas.trials import pool as runner
+from parsearch.nas.trials.trial import FullTraining, TrialContext
 from parsearch.search_spaces import InputError
 
 SETTINGS = {"checkpoint.every": 5}
@@ -188,15 +188,15 @@ def test_an_encoder_trains_with_any_number_of_segments(tmp_path, task, segments)
 def test_the_gpus_cache_is_given_back_before_workers_start(tmp_path, monkeypatch):
     events = []
 
-    def start(shop, devices):
+    def start(context, devices):
         events.append(devices)
         return nullcontext(SimpleNamespace(run=lambda work, bar, prepare, keep: keep(work[0], {})))
 
     monkeypatch.setattr(torch.cuda, "empty_cache", lambda: events.append("emptied"))
-    monkeypatch.setattr(crew, "Workers", start)
-    monkeypatch.setattr(crew, "_worker_devices", lambda shop, work: ["cuda:0", "cuda:1"])
-    shop = Shop(None, {}, None, torch.device("cuda"), Workspace(tmp_path))
-    work = [Retraining(name="one", architecture="sf", seed=0, steps=1)]
-    with crew.Crew(shop, work) as pool, Bar("race", 1) as bar:
+    monkeypatch.setattr(runner, "WorkerPool", start)
+    monkeypatch.setattr(runner, "_worker_devices", lambda context, work: ["cuda:0", "cuda:1"])
+    context = TrialContext(None, {}, None, torch.device("cuda"), Checkpointer(tmp_path))
+    work = [FullTraining(name="one", architecture="sf", seed=0, steps=1)]
+    with runner.TrialRunner(context, work) as pool, Bar("race", 1) as bar:
         pool.run(work, bar)
     assert events == ["emptied", ["cuda:0", "cuda:1"]]

@@ -14,7 +14,7 @@ from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
 from parsearch import nas
 from parsearch.evaluate.data.files import Input
-from parsearch.nas.runs.pretrained import Start
+from parsearch.nas.runs.pretrained import PretrainedEncoder
 from parsearch.search_spaces import InputError
 from parsearch.supernet.pretrained import loading
 from parsearch.supernet.pretrained.families import FAMILIES
@@ -47,7 +47,7 @@ def hub(make_bert, tmp_path, monkeypatch):
 
 
 def lowercases(name="some/bert"):
-    tokenizer = Start.open(name).tokenizer
+    tokenizer = PretrainedEncoder.open(name).tokenizer
     return tokenizer.encode("Good").tolist() == tokenizer.encode("good").tolist()
 
 
@@ -61,7 +61,7 @@ def test_only_a_tokenizer_config_that_does_not_exist_takes_the_default(hub):
 
 
 @pytest.mark.parametrize("file", ["tokenizer_config.json", "tokenizer.json"])
-@pytest.mark.parametrize("read", [Start.open, loading.load_tokenizer])
+@pytest.mark.parametrize("read", [PretrainedEncoder.open, loading.load_tokenizer])
 def test_a_failed_fetch_is_an_error(file, read, hub):
     hub.down.add(file)
     with pytest.raises(InputError, match=f"Cannot fetch the {file}.*connection was reset"):
@@ -108,11 +108,11 @@ def shard(folder):
 
 
 def test_a_sharded_bert_is_read_like_a_whole_one(hub, tmp_path):
-    whole = Start.open(hub.folder)
+    whole = PretrainedEncoder.open(hub.folder)
     assert whole.fingerprint == Input("", hub.folder / "model.safetensors").digest
     expected, model = whole.body(), shard(hub.folder)
     for name in hub.folder, "some/bert":
-        start = Start.open(name)
+        start = PretrainedEncoder.open(name)
         assert len(start.files) > 2
         torch.testing.assert_close(start.body(), expected)
     nas.import_checkpoint(hub.folder, out=tmp_path / "run")
@@ -133,7 +133,7 @@ def test_an_index_names_only_safetensors_beside_it(named, hub, tmp_path):
     folder = shutil.copytree(hub.folder, tmp_path / "model")
     shutil.copy((folder / "model.safetensors").rename(tmp_path / "a.safetensors"), folder / "a.bin")
     (folder / INDEX).write_text(json.dumps({"metadata": {}, "weight_map": {"w": named}}))
-    for read in Start.open, lambda name: loading.load_original(name, FAMILIES["bert"]):
+    for read in PretrainedEncoder.open, lambda name: loading.load_original(name, FAMILIES["bert"]):
         with pytest.raises(InputError, match=INDEX):
             read(str(folder))
 

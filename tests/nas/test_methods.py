@@ -10,7 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from parsearch import nas
 from parsearch.evaluate.tasks.causal import CausalLM
-from parsearch.evaluate.training.checkpointer import Workspace
+from parsearch.evaluate.training.checkpointer import Checkpointer
 from parsearch.nas.config.search import PhaseConfig
 from parsearch.nas.costs.budgets import search_space
 from parsearch.nas.costs.table import CostTable
@@ -18,7 +18,7 @@ from parsearch.nas.jobs.search import Searcher
 from parsearch.nas.methods.gumbel import expected_ticks
 from parsearch.nas.methods.halving import Entrant, race, rounds
 from parsearch.nas.methods.phases import ARCHITECTURE, WARM_UP, WEIGHTS, plan
-from parsearch.nas.trials.trial import Shop
+from parsearch.nas.trials.trial import TrialContext
 from parsearch.search_spaces import Architecture
 
 TABLE = CostTable(
@@ -35,9 +35,11 @@ def searcher(tmp_path_factory):
         config = nas.load_config(
             "smoke", settings | {k.replace("__", "."): v for k, v in overrides.items()}
         )
-        workspace = Workspace(tmp_path_factory.mktemp("search"))
-        shop = Shop(config, {"train": text}, CausalLM(vocabulary=8), torch.device("cpu"), workspace)
-        return Searcher(shop, search_space(TABLE, config.search), seed)
+        checkpointer = Checkpointer(tmp_path_factory.mktemp("search"))
+        context = TrialContext(
+            config, {"train": text}, CausalLM(vocabulary=8), torch.device("cpu"), checkpointer
+        )
+        return Searcher(context, search_space(TABLE, config.search), seed)
 
     return build
 

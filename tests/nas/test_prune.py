@@ -20,21 +20,21 @@ from typer.testing import CliRunner
 
 from parsearch import nas
 from parsearch.evaluate.config import HealConfig
-from parsearch.evaluate.tasks.distill import Excerpts, Healing, path_damage, path_losses
-from parsearch.evaluate.training.checkpointer import Workspace
+from parsearch.evaluate.tasks.distill import Healing, TextWindows, path_damage, path_losses
+from parsearch.evaluate.training.checkpointer import Checkpointer
 from parsearch.nas.cli import app
 from parsearch.nas.costs.table import CostTable
 from parsearch.nas.jobs.prune import choose, open_texts
 from parsearch.nas.pruning import heuristics as rules
-from parsearch.nas.pruning.budget import Limit, as_kept, cache_bytes, without
-from parsearch.nas.pruning.evaluator import Judge
+from parsearch.nas.pruning.budget import PruningBudget, as_kept, cache_bytes, without
+from parsearch.nas.pruning.evaluator import Evaluator
 from parsearch.nas.pruning.gates import Gates
-from parsearch.nas.pruning.surrogate import Belief, Damage
+from parsearch.nas.pruning.surrogate import Posterior, Surrogate
 from parsearch.search_spaces import InputError
 from parsearch.supernet.pretrained import loading
 from parsearch.supernet.pretrained.families import FAMILIES
 from parsearch.supernet.pretrained.saving import build_pruned, save_pruned
-from parsearch.supernet.pretrained.supernet import Slots
+from parsearch.supernet.pretrained.supernet import PretrainedSupernet
 
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *"abcdefghijklmnopqrstuvwxyz"]
 TOKENS = torch.randint(5, len(WORDS), (2, 12), generator=torch.Generator().manual_seed(0))
@@ -86,9 +86,9 @@ def tokenizer():
     )
 
 
-def excerpts(masked=False, seed=0):
+def text_windows(masked=False, seed=0):
     text = np.random.default_rng(0).integers(5, len(WORDS), size=3000)
-    return Excerpts(text, tokenizer(), 12, masked, seed, "test")
+    return TextWindows(text, tokenizer(), 12, masked, seed, "test")
 
 
 @pytest.fixture(scope="module")
@@ -136,7 +136,7 @@ def silenced(kind, removed):
 @families
 @pytest.mark.parametrize("removal", REMOVALS)
 def test_the_supernet_and_the_smaller_model_equal_the_silenced_one(kind, removal):
-    slots = Slots(tiny(kind), 12)
+    slots = PretrainedSupernet(tiny(kind), 12)
     kept = without(slots.whole, *REMOVALS[removal])
     expected, pruned = silenced(kind, REMOVALS[removal])(TOKENS).logits, build_pruned(slots, kept)
     for found in slots.head(slots.hidden(TOKENS, kept)), pruned(TOKENS).logits:
@@ -155,7 +155,7 @@ def test_the_supernet_and_the_smaller_model_equal_the_silenced_one(kind, removal
 
 
 def test_the_cache_is_counted_as_transformers_fills_it():
-    slots = Slots(tiny("llama"), 12)
+    slots = PretrainedSupernet(tiny("llama"), 12)
     layer = slots.model(TOKENS[:1], use_cache=True).past_key_values.layers[0]
     assert cache_bytes(slots) == layer.keys.nbytes + layer.values.nbytes
 
@@ -163,7 +163,7 @@ def test_the_cache_is_counted_as_transformers_fills_it():
 def test_every_family_loads_in_a_process_without_parsearch(tmp_path):
     expected = {}
     for kind, removal in product(FAMILIES, ["first", "layers"]):
-        slots = Slots(tiny(kind), 12)
+        slots = PretrainedSupernet(tiny(kind), 12)
         pruned = build_pruned(slots, without(slots.whole, *REMOVALS[removal]))
         save_pruned(pruned, tokenizer(), tmp_path / f"{kind}_{removal}")
         expected[f"{kind}_{removal}"] = pruned(TOKENS).logits
@@ -192,32 +192,34 @@ json.dump(logits, open("logits.json", "w"))
 
 @pytest.mark.parametrize("kind", ["gpt2", "bert"])
 def test_losses_are_those_of_transformers(kind):
-    slots, windows = Slots(tiny(kind), 12), excerpts(FAMILIES[kind].masked)
+    slots, windows = PretrainedSupernet(tiny(kind), 12), text_windows(FAMILIES[kind].masked)
     paths = [
         without(slots.whole, 5),
         slots.whole,
         without(slots.whole, 0, 5),
         without(slots.whole, 5, 6),
     ]
-    excerpt, rows = windows.get(range(3)), []
-    assert (excerpt.tokens[:, 0] == 2).all()
-    assert ((excerpt.tokens == 4) == excerpt.scored).all() == (kind == "bert")
+    batch, rows = windows.get(range(3)), []
+    assert (batch.tokens[:, 0] == 2).all()
+    assert ((batch.tokens == 4) == batch.scored).all() == (kind == "bert")
     for removed in (5,), (), (0, 5), (5, 6):
-        rows.append(silenced(kind, removed)(excerpt.tokens).logits[excerpt.scored].log_softmax(1))
-    losses = [torch.nn.functional.nll_loss(row, excerpt.targets).item() for row in rows]
+        rows.append(silenced(kind, removed)(batch.tokens).logits[batch.scored].log_softmax(1))
+    losses = [torch.nn.functional.nll_loss(row, batch.targets).item() for row in rows]
     assert path_losses(slots, windows, range(3), paths) == pytest.approx(losses, abs=1e-4)
     divergences = [(rows[1].exp() * (rows[1] - row)).sum(1).mean().item() for row in rows]
     expected = np.column_stack([np.subtract(losses, losses[1]), divergences])
     np.testing.assert_allclose(path_damage(slots, windows, range(3), paths), expected, atol=1e-4)
 
 
-def limit(ticks, s=2, f=3):
-    return Limit(CostTable(metric="flops", tick=1, base=1, blocks={"s": s, "f": f}), ticks, 8)
+def budget(ticks, s=2, f=3):
+    return PruningBudget(
+        CostTable(metric="flops", tick=1, base=1, blocks={"s": s, "f": f}), ticks, 8
+    )
 
 
 @pytest.mark.parametrize("ticks", [3, 9, 14, 20])
 def test_the_space_is_every_choice_that_leaves_less_than_a_sublayer_unused(ticks):
-    space = limit(ticks).space(anchor=2)
+    space = budget(ticks).space(anchor=2)
     expected = {
         kept
         for kept in product([True, False], repeat=8)
@@ -239,7 +241,7 @@ def test_the_damage_is_recovered_from_windows_of_any_difficulty():
 
     *empties, unseen = random.random((200, 6, 10)).argsort(2) < 4
     trials = [(rows, np.array(list(map(naive, rows))) * random.lognormal()) for rows in empties]
-    found = Belief(own * random.lognormal(0, 0.4, 10), trials, 128).likeliest
+    found = Posterior(own * random.lognormal(0, 0.4, 10), trials, 128).likeliest
     ratios = found.of(unseen) / list(map(naive, unseen))
     assert ratios.std() / ratios.mean() < 0.03
     assert found.couplings[2] > found.couplings[1] > found.couplings[3]
@@ -248,7 +250,7 @@ def test_the_damage_is_recovered_from_windows_of_any_difficulty():
 @given(st.integers(0, 999))
 def test_swaps_keep_the_cost_and_end_where_none_helps(seed):
     random = np.random.default_rng(seed)
-    damage, movable = Damage(random.lognormal(size=8), random.random(6)), np.arange(8) != 2
+    damage, movable = Surrogate(random.lognormal(size=8), random.random(6)), np.arange(8) != 2
     start = (random.permutation(8) < 4) & movable
     found = damage.improve(start, movable)
     assert (found[::2].sum(), found[1::2].sum(), found[2]) == (
@@ -261,35 +263,37 @@ def test_swaps_keep_the_cost_and_end_where_none_helps(seed):
 
 
 def test_methods_find_the_sublayers_that_do_nothing(tmp_path):
-    slots, idle = Slots(tiny("llama"), 12), (2, 5)
+    slots, idle = PretrainedSupernet(tiny("llama"), 12), (2, 5)
     for slot in idle:
         list(slots.modules(slot)[-1].parameters())[-1 if slot % 2 == 0 else 2].mul_(1e-3)
-    judge = Judge(slots, excerpts(), 8, Workspace(tmp_path))
-    assert rules.cosine(judge, limit(16)) == without(slots.whole, *idle)
-    gates = Gates(judge, limit(16), nas.Config().prune.model_copy(update={"windows": 1}), 0)
+    evaluator = Evaluator(slots, text_windows(), 8, Checkpointer(tmp_path))
+    assert rules.cosine(evaluator, budget(16)) == without(slots.whole, *idle)
+    gates = Gates(evaluator, budget(16), nas.Config().prune.model_copy(update={"windows": 1}), 0)
     gates.run()
     assert (gates.probabilities[idle, 2] > 0.9).all()
-    assert rules.last(judge, limit(15)) == without(slots.whole, 4, 5, 6, 7)
-    assert rules.last(judge, limit(3, 1, 0)) == without(slots.whole, 4, 6)
+    assert rules.last(evaluator, budget(15)) == without(slots.whole, 4, 5, 6, 7)
+    assert rules.last(evaluator, budget(3, 1, 0)) == without(slots.whole, 4, 6)
     [best] = min(
         combinations(range(0, 8, 2), 1),
-        key=lambda k: judge.losses([without(slots.whole, *k)], range(8)),
+        key=lambda k: evaluator.losses([without(slots.whole, *k)], range(8)),
     )
-    assert rules.greedy(judge, limit(4, 1, 0)) == without(slots.whole, best)
+    assert rules.greedy(evaluator, budget(4, 1, 0)) == without(slots.whole, best)
 
 
 @pytest.mark.parametrize("method", ["gates", "greedy", "cosine", "last"])
 @pytest.mark.parametrize("ticks", [3, 12])
 def test_every_method_keeps_the_budget_and_an_attention(method, ticks, tmp_path):
-    judge = Judge(Slots(tiny("gpt2"), 12), excerpts(), 1, Workspace(tmp_path))
+    evaluator = Evaluator(
+        PretrainedSupernet(tiny("gpt2"), 12), text_windows(), 1, Checkpointer(tmp_path)
+    )
     config = nas.load_config(None, {"prune.method": method})
-    kept, _, _ = choose(judge, limit(ticks), config)
-    assert limit(ticks).fits(kept) and any(kept[::2])
+    kept, _, _ = choose(evaluator, budget(ticks), config)
+    assert budget(ticks).fits(kept) and any(kept[::2])
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "qwen3", "roberta"])
 def test_healing_nears_the_original_and_leaves_it_alone(kind):
-    teacher, windows = Slots(tiny(kind), 12), excerpts(FAMILIES[kind].masked)
+    teacher, windows = PretrainedSupernet(tiny(kind), 12), text_windows(FAMILIES[kind].masked)
     kept, before = without(teacher.whole, 2, 5), teacher.model(TOKENS).logits
     healing = Healing(teacher, kept, windows, HealConfig(steps=40, batch_size=16, lr=0.01))
     while not healing.finished:
@@ -315,9 +319,9 @@ def test_the_folder_holds_the_smaller_model_that_was_scored(kind, precision, she
     model, words = nas.load_pruned(tmp_path / "run")
     assert model.num_parameters() == result["parameters_after"] < result["parameters_before"]
     _, scoring, _ = open_texts(nas.load_config(tmp_path / "run"), words, FAMILIES[kind])
-    excerpt = scoring.get(range(4))
-    logits = loading.cast(model, torch.float32)(excerpt.tokens).logits[excerpt.scored]
-    loss = torch.nn.functional.cross_entropy(logits, excerpt.targets).item()
+    batch = scoring.get(range(4))
+    logits = loading.cast(model, torch.float32)(batch.tokens).logits[batch.scored]
+    loss = torch.nn.functional.cross_entropy(logits, batch.targets).item()
     assert math.exp(loss) == pytest.approx(
         result["perplexity_after"], 1e-4 if kind == "llama" else 0.1
     )
@@ -346,7 +350,7 @@ def test_the_command_and_the_line_that_it_prints(shelf, tmp_path, monkeypatch):
 def test_a_stopped_pruning_ends_the_same(shelf, tmp_path, monkeypatch):
     settings = {"search__budget": 0.7, "prune__heal__steps": 9, "checkpoint__every": 4}
     whole = prune(shelf, "gpt2", tmp_path / "whole", **settings)
-    for kind, name, calls in (Judge, "damage", 3), (Healing, "step", 6):
+    for kind, name, calls in (Evaluator, "damage", 3), (Healing, "step", 6):
         real, left = getattr(kind, name), iter(range(calls))
         with monkeypatch.context() as patch, pytest.raises(StopIteration):
             patch.setattr(kind, name, lambda *a, real=real, left=left: (next(left), real(*a))[1])

@@ -10,7 +10,12 @@ import pytest
 import yaml
 
 from parsearch import nas
-from parsearch.nas.reporting.statistics import judge, noise_margin, pareto_front, t_critical
+from parsearch.nas.reporting.statistics import (
+    compare_losses,
+    noise_margin,
+    pareto_front,
+    t_critical,
+)
 from parsearch.search_spaces import Architecture, Block, InputError, register
 from parsearch.search_spaces.blocks import base as registry
 
@@ -60,7 +65,7 @@ def test_search_reads_the_training_file_alone_and_names_stay_text(tmp_path):
     page, tags = (tmp_path / "run" / "report.html").read_text(), []
     parser = HTMLParser()
     parser.handle_starttag = lambda tag, attributes: tags.append((tag, dict(attributes)))
-    parser.feed(page)
+    parser.loader(page)
     assert "&lt;script&gt;alert(1)" in page
     assert not {"script", "link", "a"} & {tag for tag, _ in tags}
     assert [found["src"][:14] for _, found in tags if "src" in found] == ["data:image/png"] * 3
@@ -177,7 +182,7 @@ def test_one_seed_claims_no_difference(tmp_path):
 
 def test_equal_architectures_differ_beyond_the_noise_one_time_in_twenty():
     trials = np.random.default_rng(0).normal(size=(4000, 3, 2))
-    verdicts = Counter(judge(t[0].mean() - t[1].mean(), noise_margin(t)) for t in trials)
+    verdicts = Counter(compare_losses(t[0].mean() - t[1].mean(), noise_margin(t)) for t in trials)
     assert verdicts["within noise"] / 4000 == pytest.approx(0.95, abs=0.01)
     assert [t_critical(n) for n in (10, 20, 120)] == pytest.approx([2.228, 2.086, 1.980], abs=0.002)
 

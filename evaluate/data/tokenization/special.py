@@ -85,7 +85,7 @@ _NAMES = {
 }
 
 
-class Marks(Settings):
+class SpecialTokens(Settings):
     start: int
     separator: int
     mask: int
@@ -93,7 +93,7 @@ class Marks(Settings):
     ordinary: int  # the tokenizer's own ids are those below
 
     @classmethod
-    def of(cls, tokenizer: Tokenizer) -> "Marks":
+    def of(cls, tokenizer: Tokenizer) -> "SpecialTokens":
         """The tokenizer's own, and for each that it lacks the next id after its last."""
         spare, ids = count(tokenizer.size), {}
         for role, names in _NAMES.items():

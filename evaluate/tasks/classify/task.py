@@ -19,7 +19,7 @@ from ...data import Tokenizer
 from ...data.notes import listing
 from ...training.dataloader import Batch
 from ..base import Record
-from ..finetuning import Downstream, Row
+from ..finetuning import FinetuningTask, Row
 from ..metrics import classification_metrics, regression_metrics
 from .data import Example, as_number
 
@@ -37,7 +37,7 @@ class _LabelBatch(Batch):
         return cross_entropy(outputs, targets, reduction="none")
 
 
-class Classification(Downstream):
+class Classification(FinetuningTask):
     """Without `labels` it is a regression, on numbers standardised by `mean` and `scale`."""
 
     paired: bool

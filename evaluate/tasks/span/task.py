@@ -17,7 +17,7 @@ from ....supernet.network import Network, Route
 from ...data import Tokenizer
 from ...training.dataloader import Batch
 from ..base import Record
-from ..finetuning import Downstream, Row
+from ..finetuning import FinetuningTask, Row
 from ..metrics import answer_words, squad_metrics
 from .data import Question
 
@@ -34,7 +34,7 @@ class _SpanBatch(Batch):
         return cross_entropy(logits, beside(self.targets, logits), reduction="none").mean(1)
 
 
-class Spans(Downstream):
+class Spans(FinetuningTask):
     """A row is the question and one window of its context."""
 
     abstains: bool  # whether it was trained on questions without an answer

@@ -12,7 +12,7 @@ from pydantic import ValidationError
 
 from parsearch.evaluate.data import DataConfig, load_corpus, word_tokenizer
 from parsearch.evaluate.data.files import Input
-from parsearch.evaluate.data.text import Reader, whole_words, window
+from parsearch.evaluate.data.text import TextReader, slice_text, whole_words
 from parsearch.search_spaces.errors import InputError
 
 SPLITS = ("train", "valid", "test")
@@ -63,7 +63,7 @@ def test_cuts_neither_overlap_nor_break_a_word(words, one, other):
     text = "".join(words)
     first, second = sorted(round(share * len(text)) for share in (one, other))
     parts = [
-        "".join(window(whole_words([text], 8), start, stop, keep_words=True))
+        "".join(slice_text(whole_words([text], 8), start, stop, keep_words=True))
         for start, stop in [(0, first), (first, second), (second, len(text))]
     ]
     assert "".join(parts) == text
@@ -139,7 +139,7 @@ def test_the_source_is_found_from_another_folder(write, load, prose, tmp_path, m
 def test_a_second_load_reads_no_text(write, load, prose, monkeypatch):
     path = write("a.txt", prose.replace("\n", "\r\n"))
     first = load(path, tokenizer="word").describe()
-    monkeypatch.setattr(Reader, "_chunks", None)
+    monkeypatch.setattr(TextReader, "_chunks", None)
     assert load(path, tokenizer="word").describe() == first
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import zstandard
 
-from parsearch.evaluate.data.text import Reader
+from parsearch.evaluate.data.text import TextReader
 from parsearch.evaluate.runtime.ownership import claim
 from parsearch.evaluate.runtime.progress import show_progress
 from parsearch.nas.cli.output import remarks
@@ -185,7 +185,7 @@ def test_the_data_is_described_before_any_work_and_once(write, load, tmp_path, m
 
     monkeypatch.setattr(Path, "open", spy)
     with monkeypatch.context() as patch, show_progress(), pytest.raises(TypeError):
-        patch.setattr(Reader, "read", None)
+        patch.setattr(TextReader, "read", None)
         load(tmp_path)
     before = capsys.readouterr().err
     for part in f"Reading {tmp_path}.", "dev.jsonl (valid)", "column 'body'", r"\x1b[2J Is the":

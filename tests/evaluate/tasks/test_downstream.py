@@ -9,7 +9,7 @@ from torchmetrics.functional.text import squad
 
 from parsearch.evaluate.config import TrainConfig
 from parsearch.evaluate.data import word_tokenizer
-from parsearch.evaluate.data.tokenization.special import Marks
+from parsearch.evaluate.data.tokenization.special import SpecialTokens
 from parsearch.evaluate.data.tokenization.tokenizer import ByteTokenizer
 from parsearch.evaluate.tasks import metrics
 from parsearch.evaluate.tasks.classify.data import Example
@@ -23,7 +23,7 @@ WORDS = word_tokenizer([*map(str, range(100)), "<unk>"])
 
 
 def shared(tokenizer=WORDS):
-    marks = Marks.of(tokenizer)
+    marks = SpecialTokens.of(tokenizer)
     return {"vocabulary": marks.vocabulary, "marks": marks, "segments": 2}
 
 
