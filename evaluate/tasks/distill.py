@@ -5,8 +5,9 @@ Healing trains the gains, the biases and a LoRA for each matrix, which is merged
 """
 
 import copy
-import time
+import math
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,10 +21,9 @@ from ...supernet.heads import precise
 from ...supernet.pretrained.loading import cast
 from ...supernet.pretrained.supernet import Kept, PretrainedSupernet
 from ..config import MASKED_SHARE, HealConfig, TrainConfig
-from ..runtime.world import SINGLE_PROCESS
-from ..training.checkpointer import Entry, Loop, State
-from ..training.optim import build_optimizer, learning_rate, optimizer_state, restore_optimizer
-from ..training.trainer import DivergedError, LossLog
+from ..training.checkpointer import Entry, State
+from ..training.dataloader import Batch, Batches
+from ..training.trainer import DivergedError, ModuleTrainer, Training
 
 _TOKENS_AT_ONCE = 512
 
@@ -147,31 +147,76 @@ def _predict(supernet: PretrainedSupernet, kept: Kept, batch: WindowBatch) -> Te
     return log_probabilities(supernet, supernet.hidden(batch.tokens, kept), batch)
 
 
-class Healing(Loop):
-    """The teacher stays as it is. The student shares its matrices, so the model is held once."""
+class Student(nn.ModuleList):
+    """The pruned model. Its submodules are only what healing trains.
 
-    def __init__(
-        self,
-        teacher: PretrainedSupernet,
-        kept: Kept,
-        text_windows: TextWindows,
-        settings: HealConfig,
-    ) -> None:
-        self.teacher, self.kept, self.text_windows = teacher, kept, text_windows
+    It shares the teacher's matrices, which stay as they are, so the model is held once.
+    """
+
+    def __init__(self, teacher: PretrainedSupernet, kept: Kept, rank: int) -> None:
         model = teacher.model
         matrices = {id(weight): weight for weight in model.parameters() if weight.ndim > 1}
-        self.student = student = PretrainedSupernet(copy.deepcopy(model, matrices), teacher.length)
+        student = PretrainedSupernet(copy.deepcopy(model, matrices), teacher.length)
         used = nn.ModuleList(m for k, stays in enumerate(kept) if stays for m in student.modules(k))
-        self.layers = [m for m in used.modules() if isinstance(m, nn.Linear | Conv1D)]
-        torch.manual_seed(text_windows.seed)
-        self.adapters = [LoRA(layer, settings.rank).to(model.device) for layer in self.layers]
-        pairs = zip(self.layers, self.adapters, strict=True)
-        self.hooks = [layer.register_forward_hook(adapter.add) for layer, adapter in pairs]
+        layers = [m for m in used.modules() if isinstance(m, nn.Linear | Conv1D)]
+        adapters = [LoRA(layer, rank).to(model.device) for layer in layers]
         vectors = [w for w in used.append(student.head).parameters() if w.ndim == 1]
         for vector in vectors:
             vector.data = vector.data.float()
-        self.learned = nn.ModuleList([*self.adapters, nn.ParameterList(vectors)]).requires_grad_()
-        self.recipe = TrainConfig(
+        super().__init__([*adapters, nn.ParameterList(vectors)])
+        self.requires_grad_()
+        self.teacher, self.supernet, self.kept = teacher, student, kept
+        self.hooked = [
+            (layer, adapter, layer.register_forward_hook(adapter.add))
+            for layer, adapter in zip(layers, adapters, strict=True)
+        ]
+
+    def forward(self, batch: WindowBatch) -> Tensor:
+        """The mean KL divergence of its predictions from the teacher's."""
+        teacher, model = self.teacher, self.teacher.model
+        with torch.no_grad():
+            wanted = _predict(teacher, teacher.whole, batch)
+        with torch.autocast(model.device.type, torch.bfloat16, model.dtype == torch.bfloat16):
+            found = _predict(self.supernet, self.kept, batch)
+        return kl_div(found, wanted, reduction="batchmean", log_target=True)
+
+    @torch.no_grad()
+    def merged(self) -> PretrainedSupernet:
+        """As a plain model, with each LoRA merged into its matrix. No step can follow."""
+        dtype = self.teacher.model.dtype
+        for layer, adapter, hook in self.hooked:
+            hook.remove()
+            layer.weight = nn.Parameter((layer.weight + adapter.change()).to(dtype))
+        cast(self.supernet.model, dtype).requires_grad_(False)
+        return self.supernet
+
+
+@dataclass(frozen=True)
+class _DistillationBatch(Batch):
+    scored: Tensor = field(kw_only=True)
+
+    def losses(self, network: Any, memory: Any = None, route: Any = None) -> Tensor:
+        return network(WindowBatch(self.tokens, self.scored, self.targets))[None]
+
+
+class _DistillationBatches(Batches):
+    """Its items are `TextWindows`."""
+
+    @property
+    def per_epoch(self) -> int:
+        return math.ceil(self.items.count / self.recipe.batch_size)
+
+    def take(self, step: int, rows: slice) -> Batch:
+        size = self.recipe.batch_size
+        tokens, scored, targets = self.items.get(range(step * size, (step + 1) * size)[rows])
+        return _DistillationBatch(tokens, targets, len(tokens) / size, scored=scored)
+
+
+class Healing(Training[Student]):
+    def __init__(
+        self, teacher: PretrainedSupernet, kept: Kept, windows: TextWindows, settings: HealConfig
+    ) -> None:
+        recipe = TrainConfig(
             steps=settings.steps,
             batch_size=settings.batch_size,
             lr=settings.lr,
@@ -179,67 +224,23 @@ class Healing(Loop):
             hold=0,
             weight_decay=0,
         )
-        self.optimizer = build_optimizer(list(self.learned.parameters()), self.recipe)
-        self.log = LossLog(model.device, SINGLE_PROCESS)
-        self.steps_done, self.metrics, self.seconds = 0, [], 0.0
+        torch.manual_seed(windows.seed)
+        student = Student(teacher, kept, settings.rank)
+        batches = _DistillationBatches(windows, recipe, windows.seed)
+        super().__init__(ModuleTrainer(student, list(student.parameters()), batches))
 
-    @property
-    def finished(self) -> bool:
-        return self.steps_done == self.recipe.steps
-
-    def step(self) -> None:
-        started, size, teacher = time.perf_counter(), self.recipe.batch_size, self.teacher
-        rate, model = learning_rate(self.recipe, self.steps_done), teacher.model
-        for group in self.optimizer.param_groups:
-            group["lr"] = rate
-        batch = self.text_windows.get(range(self.steps_done * size, (self.steps_done + 1) * size))
-        with torch.no_grad():
-            wanted = _predict(teacher, teacher.whole, batch)
-        with torch.autocast(model.device.type, torch.bfloat16, model.dtype == torch.bfloat16):
-            found = _predict(self.student, self.kept, batch)
-        loss = kl_div(found, wanted, reduction="batchmean", log_target=True)
-        loss.backward()
-        nn.utils.clip_grad_norm_(self.learned.parameters(), self.recipe.clip)
-        self.optimizer.step()
-        self.optimizer.zero_grad()
-        self.log.add(loss.detach())
-        self.steps_done += 1
-        if self.log.due(self.steps_done, self.recipe.steps):
-            entry = {
-                "step": self.steps_done,
-                "phase": "healing",
-                "loss": self.log.take(),
-                "lr": rate,
-            }
-            self.metrics.append(entry)
-        self.seconds += time.perf_counter() - started
-
-    @torch.no_grad()
-    def merged(self) -> PretrainedSupernet:
-        """The student as a plain model. No step can follow."""
-        dtype = self.teacher.model.dtype
-        for layer, adapter, hook in zip(self.layers, self.adapters, self.hooks, strict=True):
-            hook.remove()
-            layer.weight = nn.Parameter((layer.weight + adapter.change()).to(dtype))
-        cast(self.student.model, dtype).requires_grad_(False)
-        return self.student
+    def log_entry(self) -> Entry:
+        return {"step": self.steps_done, "phase": "healing"} | super().log_entry()
 
     def state(self) -> State:
-        return {
-            "step": self.steps_done,
-            "weights": self.learned.state_dict(),
-            "optimizer": optimizer_state(self.optimizer, self.learned),
-            "losses": self.log.state(),
-            "metrics": self.metrics,
-            "seconds": self.seconds,
-        }
+        """The stored format has no loss scale or data position: the step tells both."""
+        state = super().state()
+        del state["scaler"], state["feed"]
+        return {"step": state.pop("step"), "weights": state.pop("network")} | state
 
     def restore(self, state: State) -> None:
-        self.learned.load_state_dict(state["weights"])
-        restore_optimizer(self.optimizer, self.learned, state["optimizer"])
-        self.log.restore(state["losses"])
-        self.steps_done, self.metrics = state["step"], state["metrics"]
-        self.seconds = state["seconds"]
+        position = {"taken": state["step"], "seen": 0, "inputs": {}}
+        super().restore(state | {"network": state["weights"], "scaler": {}, "feed": position})
 
     def describe(self, entry: Entry) -> str:
         return f"divergence from the original {entry['loss']:.3f}"
@@ -247,5 +248,5 @@ class Healing(Loop):
     def diverged(self, what: str) -> InputError:
         return DivergedError(
             f"Healing diverged by step {self.steps_done}: {what}. Most likely prune.heal.lr "
-            f"({self.recipe.lr:g}) is too high."
+            f"({self.trainer.recipe.lr:g}) is too high."
         )

@@ -101,7 +101,7 @@ class MicroBatch(NamedTuple):
     memory: Memory
     first_row: int
 
-    def loss(self, network: Network, route: Route | None) -> Tensor:
+    def loss(self, network: Any, route: Route | None) -> Tensor:
         """Its share of the whole batch's mean loss."""
         return self.batch.losses(network, self.memory, route).mean() * self.batch.share
 

@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
+from typing import Generic, TypeVar
 from weakref import WeakMethod
 
 import torch
@@ -16,7 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ...search_spaces import Architecture, InputError
 from ...supernet import Model, ModelConfig, Supernet, admin
-from ...supernet.network import Network, Route, run_route
+from ...supernet.network import N, Route, run_route
 from ..runtime.progress import Bar
 from ..runtime.world import SINGLE_PROCESS, World
 from .checkpointer import Checkpointer, Entry, Loop, NotFiniteError, State
@@ -24,42 +25,38 @@ from .compile import route_runner
 from .dataloader import Batches, DataLoader, MicroBatch
 from .optim import build_optimizer, learning_rate, optimizer_state, restore_optimizer
 
+M = TypeVar("M", bound=nn.Module)
+
 
 class DivergedError(InputError):
     pass
 
 
-class Trainer:
-    """Trains a network's weights. A supernet's logits are left to the search's own optimizer."""
+class ModuleTrainer(Generic[M]):
+    """The training step for any module. Its batches know their own loss."""
 
     def __init__(
         self,
-        network: Network,
+        network: M,
+        weights: list[nn.Parameter],
         batches: Batches,
         world: World = SINGLE_PROCESS,
-        all_blocks: bool = True,
+        unused_weights: bool = False,
     ) -> None:
-        """`all_blocks` says whether every step's route runs every block."""
-        self.network, self.recipe, self.world = network, batches.recipe, world
+        """`unused_weights` says whether a step may leave some without a gradient."""
+        self.network, self.weights, self.world = network, weights, world
+        self.recipe, self.device = batches.recipe, weights[0].device
         self.loaders = [
             DataLoader(replace(batches, recipe=phase), world) for phase in self.recipe.phases
         ]
-        self.weights = (
-            network.weights() if isinstance(network, Supernet) else list(network.parameters())
-        )
         self.optimizer = build_optimizer(self.weights, self.recipe)
         self.scaler = torch.amp.GradScaler(
-            network.device.type, enabled=self.recipe.precision == "float16"
+            self.device.type, enabled=self.recipe.precision == "float16"
         )
-        self.run_route = route_runner(network, self.recipe)
         self.objective: nn.Module = _Objective(self)
         if world.size > 1:
-            blocks = network.each_block()
-            # Without attention, the position weights get no gradient, nor does a kept pooler.
-            certain = all(b.static for b in blocks) and any(b.attends for b in blocks)
-            certain &= all_blocks and not network.config.pooler
             self.objective = DistributedDataParallel(
-                self.objective, find_unused_parameters=not certain
+                self.objective, find_unused_parameters=unused_weights
             )
         self.steps_done = 0
 
@@ -94,23 +91,15 @@ class Trainer:
         self.scaler.step(self.optimizer)
         self.scaler.update()
         self.optimizer.zero_grad()
-        self.network.constrain()
         return torch.stack(losses).detach().sum()
 
     def loss(self, micro_batch: MicroBatch, route: Route | None, penalised: bool = False) -> Tensor:
-        """The piece's share of its batch's mean loss, in the recipe's precision.
-
-        The blocks' penalties go into the gradient if it is `penalised`, and never into the value.
-        """
-        network, precision = self.network, self.recipe.precision
+        """The micro-batch's share of its batch's mean loss, in the recipe's precision."""
         casting: AbstractContextManager = nullcontext()
-        if precision != "float32":
-            casting = torch.autocast(network.device.type, getattr(torch, precision))
-        with network.routed_by(self.run_route if torch.is_grad_enabled() else run_route), casting:
-            loss = micro_batch.loss(network, route)
-        if (penalty := network.take_penalty()) is None or not penalised:
-            return loss
-        return loss + (penalty - penalty.detach()) * micro_batch.batch.share
+        if (precision := self.recipe.precision) != "float32":
+            casting = torch.autocast(self.device.type, getattr(torch, precision))
+        with casting:
+            return micro_batch.loss(self.network, route)
 
     @contextmanager
     def matmul_precision(self) -> Iterator[None]:
@@ -128,7 +117,7 @@ class Trainer:
     def seed_dropout(self, loader: DataLoader, micro_batch: MicroBatch) -> None:
         """By the place in the data, so that neither resuming nor the ranks need its state."""
         place = loader.batches.seed, loader.taken, micro_batch.first_row, loader is self.loader
-        seed, device = hash(place) % 2**63, self.network.device
+        seed, device = hash(place) % 2**63, self.device
         torch.default_generator.manual_seed(seed)
         if device.type in ("cuda", "mps"):
             getattr(torch, device.type).manual_seed(seed)
@@ -150,22 +139,13 @@ class Trainer:
                 tensor.copy_(state["network"][name])
         restore_optimizer(self.optimizer, self.network, state["optimizer"])
         self.scaler.load_state_dict(state["scaler"])
-        self.loader.restore(state["feed"], self.network.device)
+        self.loader.restore(state["feed"], self.device)
 
     def diverged(self, what: str, step: int) -> DivergedError:
-        recipe = self.recipe
-        mend = f"Most likely train.lr ({recipe.lr:g}) is too high."
-        if recipe.precision == "float16":
-            mend = (
-                "Most likely float16 overflowed: set train.precision=bfloat16, or lower train.lr."
-            )
-        elif not recipe.clip:
-            mend += " Lower it, or limit the gradient with train.clip=1."
-        elif self.steps_done <= max(100, recipe.warmup):
-            mend += " Lower it, or raise train.warmup."
-        elif self.network.config.norm == "post":
-            mend += " Lower it, or set model.admin=true or model.norm=pre, which are more stable."
-        return DivergedError(f"Training diverged by step {step}: {what}. {mend}")
+        return DivergedError(f"Training diverged by step {step}: {what}. {self._advice()}")
+
+    def _advice(self) -> str:
+        return f"Most likely train.lr ({self.recipe.lr:g}) is too high."
 
     def _exchanging(self, wanted: bool) -> AbstractContextManager:
         if isinstance(self.objective, DistributedDataParallel) and not wanted:
@@ -173,10 +153,57 @@ class Trainer:
         return nullcontext()
 
 
+class Trainer(ModuleTrainer[N]):
+    """For a network of blocks: adds compilation, and the blocks' penalties and constraints.
+
+    A supernet's logits are left to the search's own optimizer.
+    """
+
+    def __init__(
+        self, network: N, batches: Batches, world: World = SINGLE_PROCESS, all_blocks: bool = True
+    ) -> None:
+        """`all_blocks` says whether every step's route runs every block."""
+        weights = network.weights() if isinstance(network, Supernet) else list(network.parameters())
+        blocks = network.each_block()
+        # Without attention, the position weights get no gradient, nor does a kept pooler.
+        all_used = all(block.static for block in blocks) and any(block.attends for block in blocks)
+        all_used &= all_blocks and not network.config.pooler
+        super().__init__(network, weights, batches, world, unused_weights=not all_used)
+        self.run_route = route_runner(network, self.recipe)
+
+    def step(self, route: Route | None = None) -> Tensor:
+        loss = super().step(route)
+        self.network.constrain()
+        return loss
+
+    def loss(self, micro_batch: MicroBatch, route: Route | None, penalised: bool = False) -> Tensor:
+        """If `penalised`, the blocks' auxiliary losses go into the gradient, but not the value."""
+        with self.network.routed_by(self.run_route if torch.is_grad_enabled() else run_route):
+            loss = super().loss(micro_batch, route)
+        if (penalty := self.network.take_penalty()) is None or not penalised:
+            return loss
+        return loss + (penalty - penalty.detach()) * micro_batch.batch.share
+
+    def _advice(self) -> str:
+        recipe, cause = self.recipe, super()._advice()
+        if recipe.precision == "float16":
+            return (
+                "Most likely float16 overflowed: set train.precision=bfloat16, or lower train.lr."
+            )
+        if not recipe.clip:
+            return f"{cause} Lower it, or limit the gradient with train.clip=1."
+        if self.steps_done <= max(100, recipe.warmup):
+            return f"{cause} Lower it, or raise train.warmup."
+        if self.network.config.norm == "post":
+            stable = "model.admin=true or model.norm=pre, which are more stable"
+            return f"{cause} Lower it, or set {stable}."
+        return cause
+
+
 class _Objective(nn.Module):
     """What DDP wraps: the weights without a supernet's logits, and the loss as `forward`."""
 
-    def __init__(self, trainer: Trainer) -> None:
+    def __init__(self, trainer: ModuleTrainer) -> None:
         super().__init__()
         self.weights = nn.ParameterList(trainer.weights)
         self.loss = WeakMethod(trainer.loss)  # A cycle would keep a finished training in memory.
@@ -221,12 +248,13 @@ class LossLog:
 _PROFILED_ROWS = 16
 
 
-class Training(Loop):
-    def __init__(self, model: Model, batches: Batches, world: World = SINGLE_PROCESS) -> None:
-        self.model = model
-        self.trainer = Trainer(model, batches, world)
-        self.log = LossLog(model.device, world)
-        self.last_step = batches.recipe.steps
+class Training(Loop, Generic[M]):
+    """A trainer's steps with their log, as a loop that the checkpointer can run."""
+
+    def __init__(self, trainer: ModuleTrainer[M]) -> None:
+        self.trainer, self.model = trainer, trainer.network
+        self.log = LossLog(trainer.device, trainer.world)
+        self.last_step = trainer.recipe.steps
         self.steps_done, self.metrics = 0, []
         self.seconds = 0.0  # in steps, over all sittings
 
@@ -239,9 +267,11 @@ class Training(Loop):
         self.log.add(self.trainer.step())
         self.steps_done += 1
         if self.log.due(self.steps_done, self.last_step):
-            rate = self.trainer.learning_rate
-            self.metrics.append({"step": self.steps_done, "loss": self.log.take(), "lr": rate})
+            self.metrics.append(self.log_entry())
         self.seconds += time.perf_counter() - started
+
+    def log_entry(self) -> Entry:
+        return {"step": self.steps_done, "loss": self.log.take(), "lr": self.trainer.learning_rate}
 
     def state(self) -> State:
         own = {"losses": self.log.state(), "metrics": self.metrics, "seconds": self.seconds}
@@ -254,7 +284,7 @@ class Training(Loop):
         self.seconds = state["seconds"]
 
     def describe(self, entry: Entry) -> str:
-        return f"loss {entry['loss']:.3f}  {self.model.architecture}"
+        return f"loss {entry['loss']:.3f}  {getattr(self.model, 'architecture', '')}"
 
     def diverged(self, what: str) -> InputError:
         return self.trainer.diverged(what, self.steps_done)
@@ -269,14 +299,14 @@ def train_model(
     checkpointer: Checkpointer,
     bar: Bar,
     name: str = "train",
-) -> Training:
+) -> Training[Model]:
     """From scratch, with the seed and the recipe of `batches`."""
     torch.manual_seed(batches.seed)
     model = Model(architecture, config, vocabulary).to(device)
     if config.admin:
         first = batches.take(0, slice(0, min(batches.recipe.batch_size, _PROFILED_ROWS)))
         admin.profile(model, lambda: first.losses(model))
-    training = Training(model, batches, checkpointer.world)
+    training = Training(Trainer(model, batches, checkpointer.world))
     checkpointer.run_loop(name, training, bar)
     training.model.eval()
     return training

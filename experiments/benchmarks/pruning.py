@@ -101,8 +101,8 @@ class Benchmark:
                 "steps": steps,
                 "seconds": healing.seconds,
                 "threads": torch.get_num_threads(),
-                "parameters": sum(weight.numel() for weight in healing.learned.parameters()),
-                "perplexity": self._score(healing.merged(), row["kept"]),
+                "parameters": sum(weight.numel() for weight in healing.model.parameters()),
+                "perplexity": self._score(healing.model.merged(), row["kept"]),
             }
 
         healed = self.checkpointer.once(f"{name}-{self.scored}", compute)

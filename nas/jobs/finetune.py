@@ -19,7 +19,7 @@ from ...evaluate.tasks.examples import Dataset
 from ...evaluate.tasks.finetuning import FinetuningTask, Row
 from ...evaluate.tasks.registry import load_task, save_task
 from ...evaluate.tasks.span.task import Spans
-from ...evaluate.training.trainer import Training
+from ...evaluate.training.trainer import Trainer, Training
 from ...search_spaces import Architecture, InputError
 from ...search_spaces.architecture import BlockSpec
 from ...supernet import Model
@@ -86,7 +86,8 @@ def finetune(
     model = Model(architecture, config.model, task.vocabulary)
     inherit(model, zip(model.each_block(), kept, strict=True), pretrained.body())
     checkpointer = open_checkpointer(run, config, device)
-    training = Training(model.to(device), task.batches(rows, config.train, config.seed), world)
+    batches = task.batches(rows, config.train, config.seed)
+    training = Training(Trainer(model.to(device), batches, world))
     with Bar("finetune", config.train.steps) as bar:
         checkpointer.run_loop("train", training, bar)
     metrics, seconds = training.metrics, training.seconds

@@ -211,9 +211,9 @@ def _heal(
     )
     with Bar("healing", steps) as bar:
         checkpointer.run_loop("prune-healing", healing, bar)
-    learned = sum(weight.numel() for weight in healing.learned.parameters())
+    learned = sum(weight.numel() for weight in healing.model.parameters())
     facts = {"steps": steps, "parameters": learned, "seconds": healing.seconds}
-    return healing.merged(), facts, healing.metrics
+    return healing.model.merged(), facts, healing.metrics
 
 
 def _check_fit(model: Any, tokenizer: Any, window: int, name: str) -> None:

@@ -16,7 +16,7 @@ from ...evaluate.streams import Inference
 from ...evaluate.tasks.base import PretrainingTask, Task
 from ...evaluate.training.checkpointer import Checkpointer, State
 from ...evaluate.training.dataloader import Batches
-from ...evaluate.training.trainer import DivergedError, Training, train_model
+from ...evaluate.training.trainer import DivergedError, Trainer, Training, train_model
 from ...search_spaces import Architecture
 from ...search_spaces.config import Settings
 from ...supernet import Model, ModelConfig
@@ -124,11 +124,11 @@ class Rung(Trial):
 TRIALS: dict[str, type[Trial]] = {"FullTraining": FullTraining, "Rung": Rung}
 
 
-class WeightAveraging(Training):
+class WeightAveraging(Training[Model]):
     """Also keeps the mean of the weights over the last steps."""
 
     def __init__(self, model: Model, batches: Batches) -> None:
-        super().__init__(model, batches)
+        super().__init__(Trainer(model, batches))
         self.means: list[torch.Tensor] = []
 
     def step(self) -> None:

@@ -301,8 +301,8 @@ def test_healing_nears_the_original_and_leaves_it_alone(kind):
     losses = [entry["loss"] for entry in healing.metrics]
     assert np.mean(losses[-5:]) < 0.85 * np.mean(losses[:3])
     with torch.no_grad():
-        adapted = healing.student.head(healing.student.hidden(TOKENS, kept))
-    merged = build_pruned(healing.merged(), kept)
+        adapted = healing.model.supernet.head(healing.model.supernet.hidden(TOKENS, kept))
+    merged = build_pruned(healing.model.merged(), kept)
     torch.testing.assert_close(merged(TOKENS).logits, adapted, atol=1e-3, rtol=1e-3)
     assert torch.equal(teacher.model(TOKENS).logits, before)
 
