@@ -1,3 +1,1 @@
-"""What a network learns. A task supplies batches, their losses and the scores."""
-
-DOWNSTREAM = "classify", "span"  # the tasks that start from pretrained weights
+"""What a network learns. A task owns its data, its loss and its metrics; `registry` lists all."""

@@ -9,6 +9,7 @@ import numpy as np
 from ...search_spaces.config import Settings
 from ...supernet.network import Network
 from ..config import Lengths, TrainConfig
+from ..data import Tokenizer
 from ..runtime.progress import Bar
 from ..runtime.world import SINGLE_PROCESS, World
 from ..streams import Inference
@@ -32,6 +33,14 @@ class Task(Settings, ABC):
 
 class PretrainingTask(Task):
     """Its items are the tokens of a text."""
+
+    @classmethod
+    def of(cls, tokenizer: Tokenizer, vocabulary: int) -> "PretrainingTask":
+        return cls(vocabulary=vocabulary)
+
+    def in_use(self) -> "PretrainingTask":
+        """The task whose inputs are like those that the trained model gets."""
+        return self
 
     @abstractmethod
     def score(

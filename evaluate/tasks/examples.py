@@ -1,11 +1,10 @@
 """The examples that a model is fine-tuned and scored on."""
 
 import math
-import re
-from collections import Counter
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -17,26 +16,14 @@ from ..data.files import Input
 from ..data.notes import Notes, excerpt, listing
 from ..data.preview import show_files
 from ..data.sources import open_source
-from ..data.tables.reader import open_table
 from ..runtime.progress import show_note, show_warning
-from .classify.data import (
-    Columns,
-    Example,
-    Verdict,
-    as_label,
-    judge_labels,
-    may_be_absent,
-    read_examples,
-)
-from .span.data import read_questions
 
 _OWN_NAMES = "train", "dev", "valid", "validation", "test"
-_SQUAD_VERSION = re.compile(r"v[12]\.[01]")
 
 
 @dataclass(frozen=True)
 class Dataset:
-    """`Example`s or `Question`s. Those of "train" are shuffled, the same way for every seed."""
+    """Each split's examples. Those of "train" are shuffled, the same way for every seed."""
 
     source: str
     splits: dict[str, list[Any]]
@@ -53,15 +40,44 @@ class Dataset:
         }
 
 
-class ExampleReader:
-    """Reads the source of `data` for `task`, which is "classify" or "span"."""
+class ExampleReader(ABC):
+    """Reads the source of `data`. Each fine-tuning task has a subclass, which needs no PyTorch."""
 
-    def __init__(self, task: str, data: DataConfig, settings: FinetuneConfig) -> None:
+    batch_size: ClassVar[int]  # BERT's, for fine-tuning on such examples
+    segment: ClassVar[int]
+
+    def __init__(self, data: DataConfig, settings: FinetuneConfig) -> None:
         if data.source is None:
-            raise InputError(f"The task {task} needs labelled examples. Name them with --data.")
-        self.task, self.data, self.settings, self.notes = task, data, settings, Notes()
+            raise InputError("This task needs labelled examples. Name them with --data.")
+        self.data, self.settings, self.notes = data, settings, Notes()
         self.source = open_source(data.source, data, labelled=True)
         self.warnings: list[str] = []
+
+    @abstractmethod
+    def read_file(self, file: Input, labelled: bool, notes: Notes) -> list[Any]: ...
+
+    @staticmethod
+    @abstractmethod
+    def from_texts(name: str, texts: tuple[str, ...]) -> Any:
+        """An example without a label, from what `predict` is given."""
+
+    @staticmethod
+    @abstractmethod
+    def texts(example: Any) -> tuple[str, ...]: ...
+
+    def group(self, example: Any) -> Hashable:
+        """Examples of one group fall on the same side when a validation split is cut off."""
+        return self.texts(example)
+
+    def own_files(self, files: list[Input]) -> list[Input]:
+        """Of those that are named for a split. GLUE's folders also hold their raw material."""
+        return [file for file in files if file.plain_name.stem in _OWN_NAMES] or files
+
+    def without_unlabelled(
+        self, found: dict[str, list[Any]], names: dict[str, str]
+    ) -> dict[str, list[Any]]:
+        """`found` are each split's examples, and `names` its files."""
+        return found
 
     def dataset(self) -> Dataset:
         """For training. Without validation files, `data.valid_fraction` is cut off."""
@@ -104,15 +120,7 @@ class ExampleReader:
         if not files:
             found = listing(file.name for file in self.source.all_files)
             raise InputError(f"{self.source.name} has no {split} split, only {found}.")
-        # GLUE's folders also hold what their files were made from, and SQuAD's both versions.
-        kept = [file for file in files if file.plain_name.stem in _OWN_NAMES] or files
-        versions = {v for f in self.source.files.get("train", []) for v in _versions(f)}
-        if self.task == "span" and len(versions) > 1:
-            raise InputError(
-                f"{self.source.name} holds two versions of SQuAD. Give the training file of one "
-                "with --data, and its development file with --valid."
-            )
-        kept = [file for file in kept if versions & _versions(file)] or kept
+        kept = self.own_files(files)
         for file in files:
             if file not in kept:
                 self.notes.add(f"Left out, as no part of the {split} split", file.name)
@@ -127,11 +135,10 @@ class ExampleReader:
         found = {split: self._read(part, labelled, self.notes) for split, part in files.items()}
         filled = [split for split in found if found[split]]
         if filled:
-            first = found[filled[0]][0]
-            texts = (first.question, first.context) if self.task == "span" else first.texts
+            texts = self.texts(found[filled[0]][0])
             show_note(f"The first example: {' and '.join(map(excerpt, texts))}")
-        if labelled and self.task != "span":
-            found = self._without_unlabelled(found, names)
+        if labelled:
+            found = self.without_unlabelled(found, names)
         empty = [split for split in found if not found[split]]
         if empty and (each or len(empty) == len(found)):
             what = "labelled examples" if labelled else "examples"
@@ -142,57 +149,10 @@ class ExampleReader:
         return found
 
     def _read(self, files: Sequence[Input], labelled: bool, notes: Notes) -> list[Any]:
-        data, settings, found = self.data, self.settings, list[Any]()
-        for file in files:
-            hint = "question" if self.task == "span" else data.column
-            records = list(open_table(file, data.encoding, hint, notes).records())
-            if self.task == "span":
-                found += read_questions(records, labelled)
-                notes.add("Read as questions, with their contexts and answers", file.name)
-            elif records:
-                named = Columns(data.column, settings.pair_column, settings.label_column)
-                found += read_examples(file.name, records, named, notes, labelled)
-        return found
-
-    def _without_unlabelled(
-        self, found: dict[str, list[Example]], names: dict[str, str]
-    ) -> dict[str, list[Example]]:
-        labels = {split: Counter(str(e.label) for e in part) for split, part in found.items()}
-        verdict, kept = self._judge(labels), {}
-        for split, counts in labels.items():
-            absent = verdict.absent & counts.keys()
-            # Hugging Face hides the labels of a test split, whatever -1 means in the others.
-            if split == "test" and self.data.unlabelled is None and counts.keys() == {"-1"}:
-                absent = {"-1"}
-            for label in sorted(absent):
-                remark = f"Rows with the label {label!r} left out as unlabelled (data.unlabelled)"
-                self.notes.add(remark, f"{names[split]} ({counts[label]:,})")
-            kept[split] = [example for example in found[split] if example.label not in absent]
-        for label in sorted(verdict.doubtful):
-            count = sum(example.label == label for part in kept.values() for example in part)
-            warning = (
-                f"The label {label!r} of {count:,} rows is taken as real, but may mean 'no label'. "
-                f"To leave them out, set data.unlabelled=[{label}]; to keep them without this "
-                "warning, data.unlabelled=[]."
-            )
-            if count and warning not in self.warnings:
-                self.warnings.append(warning)
-        return kept
-
-    def _judge(self, labels: dict[str, Counter[str]]) -> Verdict:
-        seen = {label for counts in labels.values() for label in counts}
-        if self.data.unlabelled is not None:
-            stated = {str(as_label(label)).casefold() for label in self.data.unlabelled}
-            return Verdict({label for label in seen if label.casefold() in stated}, set())
-        training = set(labels.get("train", ()))
-        # A held-out split that is read alone must be judged as it was in training.
-        if not training and "train" in self.source.files and any(map(may_be_absent, seen)):
-            training = {e.label for e in self._read(self._files("train"), True, Notes())}
-        return judge_labels(training, seen)
+        return [example for file in files for example in self.read_file(file, labelled, notes)]
 
     def _cut(self, examples: list[Any]) -> tuple[list[Any], list[Any]]:
-        """Repeated texts, and the questions on one context, all fall on the same side."""
-        keys = [e.context if self.task == "span" else e.texts for e in examples]
+        keys = list(map(self.group, examples))
         groups = list(dict.fromkeys(keys))
         if len(groups) < 2:
             raise InputError("One text is too few to train and score on. Give more, or --valid.")
@@ -207,7 +167,3 @@ class ExampleReader:
     def _scored(self, examples: list[Any]) -> list[Any]:
         chosen = np.random.default_rng(0).permutation(len(examples))[: self.settings.max_scored]
         return [examples[k] for k in sorted(chosen)]
-
-
-def _versions(file: Input) -> set[str]:
-    return set(_SQUAD_VERSION.findall(file.plain_name.name))

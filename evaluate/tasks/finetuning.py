@@ -1,24 +1,25 @@
-"""What classification and spans share: rows of differing lengths, padded a batch at a time."""
+"""What the fine-tuning tasks share: rows of differing lengths, padded a batch at a time."""
 
 import math
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
 
 from ...search_spaces.positions import Arrangement
 from ...supernet.network import Network
-from ..config import Lengths, TrainConfig
+from ..config import FinetuneConfig, Lengths, TrainConfig
 from ..data import Tokenizer
 from ..data.tokenization.special import SpecialTokens
 from ..runtime.progress import Bar
 from ..training.dataloader import Batch, Batches
 from .base import Record, Task
 
+HEAD = "head.output"  # the name of its output layer
 _POOL = 8  # batches whose rows are sorted by length together, to save padding
 
 
@@ -31,11 +32,50 @@ class Row(NamedTuple):
     offsets: np.ndarray | None = None  # (tokens of the context, 2), in its characters
 
 
+class TrainedHead(NamedTuple):
+    """The output layer of a model that was fine-tuned before."""
+
+    predicts: str  # "labels", "numbers", "spans" or "something else"
+    weight: torch.Tensor  # (outputs, d)
+    bias: torch.Tensor
+    labels: tuple[str, ...] = ()
+    standard: tuple[float, float] | None = None  # the mean and scale of a regression of ours
+    foreign: bool = False  # whether it is a Hugging Face model's
+
+
+class CarriedHead(NamedTuple):
+    """As much of a `TrainedHead` as suits a new task."""
+
+    state: Literal["kept", "partly kept", "new"]
+    weights: dict[str, torch.Tensor]
+    warnings: list[str]
+
+    @classmethod
+    def new(cls, cause: str) -> "CarriedHead":
+        return cls("new", {}, [f"The head is new: {cause}."])
+
+
+def head_weights(weight: torch.Tensor, bias: torch.Tensor) -> dict[str, torch.Tensor]:
+    return {f"{HEAD}.weight": weight, f"{HEAD}.bias": bias}
+
+
 class FinetuningTask(Task):
     """Its items are lists of `Row`."""
 
     marks: SpecialTokens
     segments: int  # that the model tells apart
+
+    @classmethod
+    @abstractmethod
+    def fit(
+        cls, examples: Sequence[Any], settings: FinetuneConfig, **shared: Any
+    ) -> "FinetuningTask":
+        """The task for these training examples. `shared` are the fields of this class."""
+
+    @property
+    @abstractmethod
+    def predicts(self) -> str:
+        """As in `TrainedHead`."""
 
     @abstractmethod
     def encode(self, examples: Sequence[Any], tokenizer: Tokenizer, length: int) -> list[Row]: ...
@@ -59,6 +99,33 @@ class FinetuningTask(Task):
     @abstractmethod
     def doubts(self, examples: Sequence[Any]) -> list[str]:
         """Warnings about scoring on `examples`."""
+
+    def model_settings(self) -> dict[str, Any]:
+        """Those that follow from the data."""
+        return {}
+
+    def with_settings(self, settings: FinetuneConfig) -> "FinetuningTask":
+        """With those that may still be changed after the training."""
+        return self
+
+    def prediction_files(self, examples: Sequence[Any]) -> list[str]:
+        return ["predictions.jsonl"]
+
+    def trained_head(self, weight: torch.Tensor, bias: torch.Tensor) -> TrainedHead:
+        return TrainedHead(self.predicts, weight, bias)
+
+    def carry_head(self, old: TrainedHead | None, source: str) -> CarriedHead:
+        """What to start from, if the model `source` has the head `old`."""
+        if old is None:
+            return CarriedHead("new", {}, [])  # as is to be expected of a pretrained encoder
+        if old.predicts != self.predicts:
+            cause = f"that of {source} predicts {old.predicts}, and this task {self.predicts}"
+            return CarriedHead.new(cause)
+        return self.adapt_head(old, source)
+
+    def adapt_head(self, old: TrainedHead, source: str) -> CarriedHead:
+        """`old` predicts the same kind of thing."""
+        return CarriedHead("kept", head_weights(old.weight, old.bias), [])
 
     def batches(
         self, items: Any, recipe: TrainConfig, seed: int, name: str = "training text"

@@ -15,6 +15,7 @@ from ...supernet import Memory
 from ...supernet.heads import MOST_LOGITS
 from ...supernet.network import Network, Route
 from ..config import MASKED_SHARE, Lengths, TrainConfig
+from ..data import Tokenizer
 from ..data.tokenization.special import SpecialTokens
 from ..measure.perplexity import Score
 from ..runtime.progress import Bar
@@ -52,6 +53,10 @@ class MaskedLM(PretrainingTask):
     """A row is `start A separator`, or `start A separator B separator` with B the text after A."""
 
     marks: SpecialTokens
+
+    @classmethod
+    def of(cls, tokenizer: Tokenizer, vocabulary: int) -> "MaskedLM":
+        return cls(vocabulary=vocabulary, marks=SpecialTokens.of(tokenizer))
 
     def batches(
         self, items: Any, recipe: TrainConfig, seed: int, name: str = "training text"

@@ -16,6 +16,10 @@ from .masked import MaskedBatch, MaskedLM, masked_count
 
 
 class PermutedLM(MaskedLM):
+    def in_use(self) -> MaskedLM:
+        """The two streams are only a way to train: the model is used as BERT is."""
+        return MaskedLM(vocabulary=self.vocabulary, marks=self.marks)
+
     def sizes(self, rows: int, length: int, random: np.random.Generator) -> np.ndarray:
         """Full rows, which can share one mask."""
         return np.tile([length - 2, 0], (rows, 1))

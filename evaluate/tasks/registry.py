@@ -1,47 +1,70 @@
-"""Tasks by the names that the config gives them."""
+"""The tasks, by the names that the config gives them. Nothing else branches on those names.
 
+An entry says what a config must know of a task before PyTorch is loaded.
+"""
+
+from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
 
 from ...search_spaces import InputError
 from ..data import Tokenizer
-from ..data.tokenization.special import SpecialTokens
 from ..runtime.files import read_json, write_json
-from .base import PretrainingTask, Task
-from .causal import CausalLM
-from .classify.task import Classification
-from .finetuning import FinetuningTask
-from .masked import MaskedLM
-from .permuted import PermutedLM
-from .span.task import Spans
+from .classify.data import LabelReader
+from .examples import ExampleReader
+from .span.data import QuestionReader
+
+if TYPE_CHECKING:
+    from .base import PretrainingTask
+    from .finetuning import FinetuningTask
 
 FORMAT_VERSION = 1  # of task.json
-TASKS: dict[str, type[Task]] = {
-    "lm": CausalLM,
-    "mlm": MaskedLM,
-    "mpnet": PermutedLM,
-    "classify": Classification,
-    "span": Spans,
+
+
+@dataclass(frozen=True)
+class TaskKind:
+    implementation: str  # module:class, which loads PyTorch
+    encoder: bool = True
+    head: str = "tokens"  # the model's
+    permutes: bool = False  # whether the tokens of a row may stand in any order
+    reader: type[ExampleReader] | None = None  # of a task that fine-tunes on examples
+
+    @property
+    def finetunes(self) -> bool:
+        return self.reader is not None
+
+    def load(self) -> Any:
+        module, name = self.implementation.split(":")
+        return getattr(import_module(module, __package__), name)
+
+
+TASKS = {
+    "lm": TaskKind(".causal:CausalLM", encoder=False),
+    "mlm": TaskKind(".masked:MaskedLM"),
+    "mpnet": TaskKind(".permuted:PermutedLM", permutes=True),
+    "classify": TaskKind(".classify.task:Classification", head="label", reader=LabelReader),
+    "span": TaskKind(".span.task:Spans", head="span", reader=QuestionReader),
 }
 
 
-def pretraining(name: str, tokenizer: Tokenizer, vocabulary: int) -> PretrainingTask:
-    marks = {} if name == "lm" else {"marks": SpecialTokens.of(tokenizer)}
-    task = TASKS[name].model_validate({"vocabulary": vocabulary} | marks)
-    assert isinstance(task, PretrainingTask)
-    return task
+def finetuning_tasks() -> list[str]:
+    return [name for name, kind in TASKS.items() if kind.finetunes]
 
 
-def save_task(task: FinetuningTask, folder: Path) -> None:
+def pretraining(name: str, tokenizer: Tokenizer, vocabulary: int) -> "PretrainingTask":
+    return TASKS[name].load().of(tokenizer, vocabulary)
+
+
+def save_task(task: "FinetuningTask", folder: Path) -> None:
     write_json(folder / "task.json", {"task": task.model_dump(mode="json")}, FORMAT_VERSION)
 
 
-def load_task(name: str, folder: Path) -> FinetuningTask:
+def load_task(name: str, folder: Path) -> "FinetuningTask":
     content = read_json(folder / "task.json", FORMAT_VERSION)
     try:
-        task = TASKS[name].model_validate(content.get("task"))
+        return TASKS[name].load().model_validate(content.get("task"))
     except ValidationError:
         raise InputError(f"{folder / 'task.json'} is damaged.") from None
-    assert isinstance(task, FinetuningTask)
-    return task

@@ -17,7 +17,7 @@ from ...evaluate.runtime.allocator import keep_freed_memory
 from ...evaluate.runtime.interrupts import Interrupted
 from ...evaluate.runtime.progress import printable
 from ...evaluate.runtime.world import launched_rank
-from ...evaluate.tasks import DOWNSTREAM
+from ...evaluate.tasks.registry import finetuning_tasks
 from ...search_spaces import InputError
 from ..reporting import tables
 from ..reporting.model_card import loading_lines
@@ -81,7 +81,7 @@ def search(result: Record) -> None:
     echo(f"{result.get('kept', result['architecture'])}\n")
     _paragraphs(*result["verdict"])
     echo(f"\nReport: {result['out']}/report.html")
-    tuned = result.get("task") in DOWNSTREAM
+    tuned = result.get("task") in finetuning_tasks()
     step = "finetune {out}" if tuned else "compare {out} --add full,shallower"
     echo(f"Next:   parsearch {step.format(**result)}")
 

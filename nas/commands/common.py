@@ -3,7 +3,6 @@
 from ...evaluate.data import Corpus, load_corpus
 from ...evaluate.data.tokenization.special import SpecialTokens
 from ...evaluate.runtime.world import World
-from ...evaluate.tasks import DOWNSTREAM
 from ...search_spaces.errors import InputError
 from ..config.loading import load_config
 from ..config.schema import Config
@@ -19,7 +18,7 @@ def require_seeds(seeds: int) -> None:
 
 def open_corpus(config: Config, splits: list[str], world: World) -> tuple[Config, Corpus, Result]:
     """The config as it is saved, which finds the data from any folder and knows the vocabulary."""
-    if config.task in DOWNSTREAM:
+    if config.task_kind.finetunes:
         raise InputError(
             f"The task {config.task} needs pretrained weights: use 'parsearch finetune'."
         )

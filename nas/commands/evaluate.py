@@ -9,7 +9,6 @@ import numpy as np
 
 from ...evaluate.data import load_corpus, load_tokenizer
 from ...evaluate.runtime.ownership import RECORD, claim, owned_files, require_free
-from ...evaluate.tasks import DOWNSTREAM
 from ...search_spaces import InputError
 from ..config.loading import Overrides
 from ..config.schema import Config
@@ -30,7 +29,7 @@ def evaluate(run: str | Path, overrides: Overrides = None, *, split: str | None 
     """
     opened = Run.open(run, *TRAINED)
     settings = model_config(opened, overrides)
-    if settings.task in DOWNSTREAM:
+    if settings.task_kind.finetunes:
         dataset = scored_examples(opened, settings, overrides, split)
         from ..jobs.finetune import evaluate as evaluate_examples
 
@@ -62,7 +61,7 @@ def analyze(
     for name in _ANALYSIS:
         require_output(folder / name, inputs, named=False, renews=[usual / name])
     items: Any
-    if settings.task in DOWNSTREAM:
+    if settings.task_kind.finetunes:
         [items] = scored_examples(opened, settings, overrides, None).splits.values()
     else:
         items = _scored_text(opened, settings, None)[0]

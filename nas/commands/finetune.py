@@ -2,12 +2,9 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from ...evaluate.runtime.world import join_world
-from ...evaluate.tasks.classify.data import Example
-from ...evaluate.tasks.examples import Dataset, ExampleReader
-from ...evaluate.tasks.span.data import Question
+from ...evaluate.tasks.examples import Dataset
 from ...search_spaces import InputError
 from ..config.loading import ConfigSource, Overrides, flatten, load_config
 from ..config.schema import Config
@@ -49,7 +46,7 @@ def finetune(
         raise InputError(f"{out} is the folder that it starts from. Choose another --out.")
     kept = pretrained.kept(settings.finetune.keep)
     settings.require_fit(kept.values())
-    dataset = ExampleReader(settings.task, settings.data, settings.finetune).dataset()
+    dataset = settings.example_reader().dataset()
     with new_run("finetune", out, overwrite, resume, join_world()) as new:
         from ..jobs import finetune as job
 
@@ -78,9 +75,14 @@ def predict(
     notes: list[str] = []
     if texts:
         rows = [texts] if isinstance(texts, str) else texts
-        examples = [_example(settings.task, k, row) for k, row in enumerate(rows, 1)]
+        kind = settings.task_kind.reader
+        assert kind is not None
+        examples = [
+            kind.from_texts(str(number), (row,) if isinstance(row, str) else tuple(row))
+            for number, row in enumerate(rows, 1)
+        ]
     else:
-        reader = ExampleReader(settings.task, settings.data, settings.finetune)
+        reader = settings.example_reader()
         found = reader.split("test" if "test" in reader.source.files else "all", labelled=False)
         [examples], notes = found.splits.values(), found.notes
     from ..jobs import finetune as job
@@ -94,7 +96,7 @@ def scored_examples(run: Run, config: Config, given: Overrides, split: str | Non
     if other := "data.source" in keys:
         own = dict.fromkeys(["finetune.valid", "finetune.max_scored"])
         config = load_config(config, own | keys)
-    reader = ExampleReader(config.task, config.data, config.finetune)
+    reader = config.example_reader()
     other &= reader.source.name != run.result["data"]["source"]
     return reader.split(
         split or ("all" if other and "valid" not in reader.source.files else "valid")
@@ -105,12 +107,3 @@ def _kept(result: Result, run: str | Path) -> str:
     if not isinstance(result.get("kept"), str):
         raise InputError(f"{Path(run, 'result.json')} is damaged: it has no 'kept'.")
     return result["kept"]
-
-
-def _example(task: str, number: int, row: str | Sequence[str]) -> Any:
-    parts = (row,) if isinstance(row, str) else tuple(row)
-    if task == "classify":
-        return Example(str(number), tuple(part.strip() for part in parts))
-    if len(parts) != 2 or not all(part.strip() for part in parts):
-        raise InputError("This model answers questions: give --question and --context.")
-    return Question(str(number), *parts[:2])

@@ -6,8 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from ...evaluate.data import load_corpus
-from ...evaluate.tasks import DOWNSTREAM
-from ...evaluate.tasks.examples import ExampleReader
 from ...search_spaces.architecture import parse_blocks
 from ...search_spaces.errors import InputError
 from ...search_spaces.plugins import all_kinds
@@ -162,8 +160,8 @@ def prepare_data(
 ) -> Result:
     """Tokenize a corpus into the cache, or read a downstream task's examples, and say how."""
     settings = load_config(config, {**(overrides or {}), "data.source": str(source)})
-    if settings.task in DOWNSTREAM:
-        return ExampleReader(settings.task, settings.data, settings.finetune).dataset().describe()
+    if settings.task_kind.finetunes:
+        return settings.example_reader().dataset().describe()
     return load_corpus(settings.data).describe()
 
 

@@ -29,7 +29,7 @@ def prune(
     """
     name = find_model(model)
     settings = load_config(config_to_resume(config, out, resume), overrides)
-    if settings.task != "lm":
+    if settings.task_kind.encoder:
         raise InputError("prune takes its loss from the model: leave task out.")
     count = settings.prune.drop_attention
     if (count is None) == (settings.search.budget is None):

@@ -3,8 +3,7 @@
 from pathlib import Path
 
 from ...evaluate.runtime.world import join_world
-from ...evaluate.tasks import DOWNSTREAM
-from ...evaluate.tasks.examples import ExampleReader
+from ...evaluate.tasks.registry import finetuning_tasks
 from ...search_spaces.errors import InputError
 from ..config.loading import ConfigSource, Overrides, flatten, load_config, read_settings
 from ..runs.finetune_config import FinetuneSetup
@@ -35,14 +34,14 @@ def search(
     require_seeds(seeds)
     config = config_to_resume(config, out, resume)
     asked = read_settings(config) | flatten(overrides or {})
-    if asked.get("pretrained") or asked.get("task") in DOWNSTREAM:
+    if asked.get("pretrained") or asked.get("task") in finetuning_tasks():
         setup = FinetuneSetup.open(config, overrides)
         settings = setup.config
         if settings.search.method == "race" and settings.search.budget is None:
             raise InputError("Say how much of the pretrained model may stay, as in --budget 0.7.")
         if settings.finetune.keep is not None:
             raise InputError("The search chooses the blocks to keep: leave finetune.keep out.")
-        dataset = ExampleReader(settings.task, settings.data, settings.finetune).dataset()
+        dataset = settings.example_reader().dataset()
         with new_run("search", out, overwrite, resume, join_world()) as run:
             from ..jobs import search as job
 

@@ -16,15 +16,16 @@ from ...evaluate.config import (
     TrainConfig,
 )
 from ...evaluate.data import DataConfig
-from ...evaluate.tasks import DOWNSTREAM
+from ...evaluate.tasks.examples import ExampleReader
+from ...evaluate.tasks.registry import TASKS, TaskKind, finetuning_tasks
 from ...search_spaces import InputError
 from ...search_spaces.architecture import BlockSpec
 from ...search_spaces.config import Settings
+from ...search_spaces.errors import suggest
 from ...search_spaces.plugins import load_modules
 from ...supernet import ModelConfig
 from .search import SearchConfig
 
-_HEADS = {"classify": "label", "span": "span"}
 _SHORTEST_ROW = 5  # of an encoder: three marks and two tokens
 
 
@@ -54,8 +55,8 @@ class PruneConfig(Settings):
 
 
 class Config(Settings):
-    task: Literal["lm", "mlm", "mpnet", "classify", "span"] = "lm"
-    pretrained: str | None = None  # a run or a Hugging Face BERT, for the last two tasks
+    task: str = "lm"
+    pretrained: str | None = None  # a run or a Hugging Face BERT, for a task that fine-tunes
     plugins: tuple[Annotated[str, PlainValidator(_keep_name)], ...] = ()  # modules with blocks
     seed: int = Field(default=0, ge=0, lt=2**32)
     device: str = "auto"
@@ -70,6 +71,15 @@ class Config(Settings):
     finetune: FinetuneConfig = FinetuneConfig()
     prune: PruneConfig = PruneConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
+
+    @property
+    def task_kind(self) -> TaskKind:
+        return TASKS[self.task]
+
+    def example_reader(self) -> ExampleReader:
+        """For a task that fine-tunes."""
+        assert self.task_kind.reader is not None
+        return self.task_kind.reader(self.data, self.finetune)
 
     @property
     def supernet_recipe(self) -> TrainConfig:
@@ -90,8 +100,10 @@ class Config(Settings):
         longest = max(self.eval_lengths.keys, *(each.segment + each.memory for each in recipes))
         for spec in dict.fromkeys(blocks):
             spec.require_fit(self.model)
-            if self.task == "mpnet" and spec.kind.attends and not spec.kind.any_mask:
-                raise InputError(f"'{spec}' needs its tokens in order, and mpnet permutes them.")
+            if self.task_kind.permutes and spec.kind.attends and not spec.kind.any_mask:
+                raise InputError(
+                    f"'{spec}' needs its tokens in order, and {self.task} permutes them."
+                )
             if spec.kind.bounded and longest > self.model.max_length:
                 raise InputError(
                     f"'{spec}' has weights for {self.model.max_length} positions, and the context "
@@ -110,6 +122,13 @@ class Config(Settings):
         load_modules(name for name in names if isinstance(name, str))
         return values | {"plugins": names}
 
+    @field_validator("task")
+    @classmethod
+    def _check_task_name(cls, name: str) -> str:
+        if name not in TASKS:
+            raise ValueError(f"'{name}' is not a task. {suggest(name, TASKS)}")
+        return name
+
     @field_validator("device")
     @classmethod
     def _check_device(cls, name: str) -> str:
@@ -120,23 +139,25 @@ class Config(Settings):
     @model_validator(mode="before")
     @classmethod
     def _follow_task(cls, values: Any) -> Any:
-        """Every task but `lm` takes an encoder, which is BERT's unless the settings differ."""
-        if not isinstance(values, dict) or values.get("task", "lm") == "lm":
+        """An encoder is BERT's, unless the settings differ."""
+        kind = TASKS.get(str(values.get("task"))) if isinstance(values, dict) else None
+        if kind is None or not kind.encoder:
             return values
-        head = _HEADS.get(str(values["task"]), "tokens")
-        usual = {"encoder": True, "head": head, "positions": "learned", "activation": "gelu"}
+        usual = {"encoder": True, "head": kind.head, "positions": "learned", "activation": "gelu"}
         model = values.get("model", {})
         return values | {"model": usual | model if isinstance(model, dict) else model}
 
     @model_validator(mode="after")
     def _check_task(self) -> "Config":
-        task, model = self.task, self.model
-        if (model.encoder, model.head) != (task != "lm", _HEADS.get(task, "tokens")):
+        task, kind, model = self.task, self.task_kind, self.model
+        if (model.encoder, model.head) != (kind.encoder, kind.head):
             raise ValueError("model.encoder and model.head follow the task: set task instead")
-        if self.pretrained and task not in DOWNSTREAM:
-            raise ValueError("pretrained weights are for the tasks classify and span")
+        if self.pretrained and not kind.finetunes:
+            raise ValueError(
+                f"pretrained weights are for the tasks {' and '.join(finetuning_tasks())}"
+            )
         self.require_fit(self.search.candidates)
-        if task == "lm":
+        if not kind.encoder:
             return self
         if self.train.memory or self.supernet_recipe.memory or self.eval_lengths.memory:
             raise ValueError("an encoder has no memory: set train.memory and eval.memory to 0")
@@ -144,7 +165,7 @@ class Config(Settings):
             raise ValueError("an encoder has no cache: choose another search.cost")
         if self.search.cache_budget is not None:
             raise ValueError("an encoder has no cache: leave search.cache_budget out")
-        if task in DOWNSTREAM and (self.train.compile is True or self.train.second_phase.share):
+        if kind.finetunes and (self.train.compile is True or self.train.second_phase.share):
             raise ValueError(
                 f"the rows of {task} differ in length: it takes no train.compile or second phase"
             )

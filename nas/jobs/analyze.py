@@ -12,7 +12,6 @@ from ...evaluate.measure.attention_maps import Samples, observe
 from ...evaluate.measure.memory import Footprint
 from ...evaluate.runtime.device import pick_device
 from ...evaluate.runtime.files import write_text
-from ...evaluate.tasks import DOWNSTREAM
 from ...evaluate.tasks.base import Task
 from ...evaluate.tasks.registry import load_task, pretraining
 from ...search_spaces import InputError
@@ -35,11 +34,11 @@ def analyze(
     Footprint(0, 32 * rows * row, advice).require(device, "Holding the attention of two layers")
     model, tokenizer = run.model().to(device), load_tokenizer(run.folder)
     task: Task
-    if config.task in DOWNSTREAM:
+    if config.task_kind.finetunes:
         task = load_task(config.task, run.folder)
         items = task.encode(items[:tokens], tokenizer, lengths.segment)
-    else:  # MPNet's two streams are only a way to train: it is used as BERT is.
-        task = pretraining("mlm" if model.config.encoder else "lm", tokenizer, model.vocabulary)
+    else:
+        task = pretraining(config.task, tokenizer, model.vocabulary).in_use()
     batches = task.in_order(items, lengths.model_copy(update={"batch_size": rows}))
     found = observe(model, batches, lengths.span, tokens)
     if not found[0]:

@@ -14,13 +14,11 @@ from ...evaluate.measure.memory import model_footprint
 from ...evaluate.runtime.device import pick_device
 from ...evaluate.runtime.progress import Bar, show_warning
 from ...evaluate.streams import Inference
-from ...evaluate.tasks.classify.task import Classification
 from ...evaluate.tasks.examples import Dataset
-from ...evaluate.tasks.finetuning import FinetuningTask, Row
+from ...evaluate.tasks.finetuning import CarriedHead, FinetuningTask, Row
 from ...evaluate.tasks.registry import load_task, save_task
-from ...evaluate.tasks.span.task import Spans
 from ...evaluate.training.trainer import Trainer, Training
-from ...search_spaces import Architecture, InputError
+from ...search_spaces import Architecture
 from ...search_spaces.architecture import BlockSpec
 from ...supernet import Model
 from ...supernet.weights import inherit
@@ -28,7 +26,6 @@ from ..config.loading import load_config
 from ..config.schema import Config
 from ..reporting.predictions import write_predictions
 from ..runs.finetune_config import FinetuneSetup
-from ..runs.heads import Head, carry_head
 from ..runs.new_run import NewRun
 from ..runs.pretrained import PretrainedEncoder
 from ..runs.run import Result, Run
@@ -40,28 +37,21 @@ class Prepared(NamedTuple):
     task: FinetuningTask
     rows: list[Row]  # for training
     pretrained: PretrainedEncoder  # with as much of its head as suits the task
-    head: Head
+    head: CarriedHead
 
 
 def prepare(setup: FinetuneSetup, dataset: Dataset) -> Prepared:
     config, tokenizer, examples = setup.config, setup.pretrained.tokenizer, dataset.splits["train"]
-    model, settings = config.model, config.finetune
-    shared: dict[str, Any] = {"vocabulary": model.vocabulary, "marks": SpecialTokens.of(tokenizer)}
-    shared["segments"] = model.segments
-    found: dict[str, Any] = {"data.source": dataset.source}
-    task: FinetuningTask
-    if config.task == "classify":
-        task = Classification.fit(examples, settings.regression, **shared)
-        found["model.labels"] = len(task.labels) or 1
-    else:
-        if not any(example.answers for example in examples):
-            raise InputError(f"No training question of {dataset.source} has an answer.")
-        abstains = not all(example.answers for example in examples)
-        task = Spans(
-            abstains=abstains, **settings.model_dump(include={"stride", "max_answer"}), **shared
-        )
+    task: FinetuningTask = config.task_kind.load().fit(
+        examples,
+        config.finetune,
+        vocabulary=config.model.vocabulary,
+        marks=SpecialTokens.of(tokenizer),
+        segments=config.model.segments,
+    )
+    found = {"data.source": dataset.source, "model": task.model_settings()}
     rows = task.encode(examples, tokenizer, config.train.segment)
-    head = carry_head(setup.pretrained, task)
+    head = task.carry_head(setup.pretrained.trained_head(), setup.pretrained.name)
     for text in head.warnings:
         show_warning(text)
     config = setup.scheduled(load_config(config, found), len(rows))
@@ -98,9 +88,8 @@ def finetune(
         draft = run.publishing(config, metrics)
         save_model(draft, model, pretrained.tokenizer)
         save_task(task, draft)
-        write_predictions(draft / "predictions.jsonl", answers)
-        if config.task == "span" and len({example.id for example in valid}) == len(valid):
-            write_predictions(draft / "predictions.json", answers)
+        for name in task.prediction_files(valid):
+            write_predictions(draft / name, answers)
         result = {
             "architecture": str(architecture),
             "task": config.task,
@@ -151,9 +140,7 @@ def predict(run: Run, examples: Sequence[Any], config: Config, out: str | Path |
 
 
 def _open(run: Run, config: Config) -> tuple[FinetuningTask, Tokenizer]:
-    task = load_task(config.task, run.folder)
-    if isinstance(task, Spans):  # These two may be changed after the training.
-        task = task.model_copy(update=config.finetune.model_dump(include={"stride", "max_answer"}))
+    task = load_task(config.task, run.folder).with_settings(config.finetune)
     return task, load_tokenizer(run.folder)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ...evaluate.measure.speed import describe_speed, speed_warnings, timed_pair
-from ...evaluate.tasks import DOWNSTREAM
+from ...evaluate.tasks.registry import finetuning_tasks
 from ...search_spaces import Architecture
 from ..costs.space import Space
 from ..runs.run import Result
@@ -65,7 +65,7 @@ def verdict(result: Result) -> list[str]:
         )
     if "kept" in result:
         sentences.append(f"Each i is a slot left empty. Without them it is {found}.")
-    command = "finetune" if result["task"] in DOWNSTREAM else "compare"
+    command = "finetune" if result["task"] in finetuning_tasks() else "compare"
     return [*sentences, f"It has not been trained in full yet: 'parsearch {command}' does that."]
 
 

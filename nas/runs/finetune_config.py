@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ...evaluate.data.files import locate
-from ...evaluate.tasks import DOWNSTREAM
+from ...evaluate.tasks.registry import TASKS, finetuning_tasks
 from ...search_spaces import InputError
 from ...supernet.pretrained.hub import find_model
 from ..config.loading import ConfigSource, Overrides, flatten, load_config, read_settings
@@ -15,7 +15,6 @@ from ..config.schema import Config
 from .pretrained import PretrainedEncoder
 
 _FREE = "model.dropout", "model.attention_dropout"  # the others belong to the pretrained weights
-_LENGTHS = {"classify": 128, "span": 384}
 
 
 @dataclass(frozen=True)
@@ -31,11 +30,12 @@ class FinetuneSetup:
         stated, given = read_settings(config), flatten(overrides or {})
         asked = stated | given
         name = None if asked.get("pretrained") is None else find_model(str(asked["pretrained"]))
-        if asked.get("task") not in DOWNSTREAM:
+        if asked.get("task") not in finetuning_tasks():
             which = "A pretrained model"
             if name and not Path(name).is_absolute():
                 which = f"There is no run folder {name}. If it is a model on the hub, it"
-            raise InputError(f"{which} needs its task: add --task classify or span.")
+            choices = " or ".join(finetuning_tasks())
+            raise InputError(f"{which} needs its task: add --task {choices}.")
         if name is None:
             raise InputError(
                 f"The task {asked['task']} starts from a pretrained encoder. Name one with --from."
@@ -46,11 +46,13 @@ class FinetuneSetup:
     def config(self) -> Config:
         """BERT's recipe, then what the user says. The steps wait for `scheduled`."""
         own, asked = self.pretrained.config, self.stated | self.given
+        reader = TASKS[asked["task"]].reader
+        assert reader is not None
         longest = own.max_length if own.positions == "learned" else math.inf
         blocks = "".join(map(str, dict.fromkeys(self.pretrained.architecture)))
         defaults = {
-            "train.batch_size": 32 if asked["task"] == "classify" else 12,
-            "train.segment": min(_LENGTHS[asked["task"]], longest),
+            "train.batch_size": reader.batch_size,
+            "train.segment": min(reader.segment, longest),
             # 3e-5 suits BERT Base, and narrower models need far more.
             "train.lr": float(f"{3e-5 * (768 / own.d_model) ** 1.5:.2g}"),
             "train.hold": 0,

@@ -10,6 +10,7 @@ from ...evaluate.data import Tokenizer, load_tokenizer
 from ...evaluate.data.files import Input
 from ...evaluate.data.tokenization.special import SpecialTokens
 from ...evaluate.data.tokenization.subwords import read_subwords, read_word_pieces
+from ...evaluate.tasks.registry import load_task
 from ...search_spaces import Architecture, InputError
 from ...search_spaces.architecture import BlockSpec, parse_blocks
 from ...search_spaces.patterns import NAMED
@@ -23,6 +24,8 @@ from .run import TRAINED, Run, run_config
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from ...evaluate.tasks.finetuning import TrainedHead
+
 
 @dataclass(frozen=True)
 class PretrainedEncoder:
@@ -31,7 +34,7 @@ class PretrainedEncoder:
     config: ModelConfig
     tokenizer: Tokenizer
     files: tuple[Path, ...]  # of the weights
-    foreign: bool  # whether the weights have transformers' names
+    task: str | None  # that of a run; None for a Hugging Face model
     plugins: tuple[str, ...] = ()
     labels: tuple[str, ...] | None = None  # of a Hugging Face classifier, in the order of its head
     head: Mapping[str, "Tensor"] = field(default_factory=dict)  # what `body` adds for a new task
@@ -60,7 +63,7 @@ class PretrainedEncoder:
             )
         architecture, tokenizer = Architecture(run.result["architecture"]), load_tokenizer(name)
         files = (Path(name, "model.safetensors"),)
-        return cls(name, architecture, config.model, tokenizer, files, False, config.plugins)
+        return cls(name, architecture, config.model, tokenizer, files, config.task, config.plugins)
 
     @classmethod
     def of_bert(cls, name: str) -> "PretrainedEncoder":
@@ -68,7 +71,12 @@ class PretrainedEncoder:
         architecture, config = bert.read_config(description, name)
         tokenizer, files = _bert_tokenizer(name), tuple(weight_files(name))
         labels = bert.read_labels(description)
-        return cls(name, architecture, config, tokenizer, files, foreign=True, labels=labels)
+        return cls(name, architecture, config, tokenizer, files, task=None, labels=labels)
+
+    @property
+    def foreign(self) -> bool:
+        """Whether the weights have transformers' names."""
+        return self.task is None
 
     @property
     def fingerprint(self) -> str:
@@ -91,6 +99,32 @@ class PretrainedEncoder:
         from ...supernet.weights import body_weights
 
         return body_weights(self.architecture, self.config, self.weights()) | dict(self.head)
+
+    def trained_head(self) -> "TrainedHead | None":
+        """The output layer, if the model has been fine-tuned before."""
+        from ...evaluate.tasks.finetuning import HEAD, TrainedHead
+
+        stored = self.stored()
+        for name in ("classifier", "qa_outputs") if self.foreign else (HEAD,):
+            if f"{name}.weight" in stored and f"{name}.bias" in stored:
+                weight, bias = (stored[f"{name}.{part}"].float() for part in ("weight", "bias"))
+                break
+        else:
+            return None
+        head = TrainedHead("something else", weight, bias, foreign=self.foreign)
+        if bias.ndim != 1 or weight.shape != (len(bias), self.config.d_model):
+            return head
+        if self.task is not None:
+            return load_task(self.task, Path(self.name)).trained_head(weight, bias)
+        if name == "qa_outputs":
+            return head._replace(predicts="spans") if len(bias) == 2 else head
+        if self.labels is None or len(self.labels) not in (0, len(bias)):
+            return head
+        if len(bias) == 1:
+            return head._replace(predicts="numbers")
+        return head._replace(
+            predicts="labels", labels=self.labels or bert.unnamed_labels(len(bias))
+        )
 
     def kept(self, keep: str | None) -> dict[int, BlockSpec]:
         """By the number of the pretrained block, the one that starts from it.

@@ -17,7 +17,6 @@ from ...evaluate.runtime import interrupts
 from ...evaluate.runtime.allocator import keep_freed_memory
 from ...evaluate.runtime.device import pick_device
 from ...evaluate.runtime.progress import Bar
-from ...evaluate.tasks.registry import TASKS
 from ...evaluate.training.checkpointer import Checkpointer
 from ...search_spaces import InputError
 from ..config.schema import Config
@@ -67,7 +66,7 @@ def _open_context(setup: Message) -> TrialContext:
         tensorboard=config.tensorboard,
         subfolder=setup["subfolder"],
     )
-    task = TASKS[config.task].model_validate(setup["task"])
+    task = config.task_kind.load().model_validate(setup["task"])
     return TrialContext(config, texts, task, pick_device(setup["device"]), checkpointer)
 
 

@@ -113,3 +113,8 @@ def rename(state: dict[str, "Tensor"], config: ModelConfig) -> dict[str, "Tensor
     if config.tie_embeddings:
         ours.pop("head.tables.0", None)
     return ours
+
+
+def unnamed_labels(count: int) -> tuple[str, ...]:
+    """What transformers calls labels that were given no names."""
+    return tuple(f"LABEL_{number}" for number in range(count))

@@ -2,13 +2,17 @@
 
 import math
 import re
+from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from ....search_spaces.errors import InputError
+from ...data.files import Input
 from ...data.notes import Notes
 from ...data.tables.base import LINE_END, Record
 from ...data.tables.columns import SAMPLE_ROWS, holds_identifiers, listed, plain, text_columns
+from ...data.tables.reader import open_table
+from ..examples import ExampleReader
 
 _PAIRS = (
     ("sentence1", "sentence2"),
@@ -171,3 +175,56 @@ def _is_absent(label: str, others: set[str]) -> bool | None:
     if label == "NA" and all(name.isupper() and len(name) <= 5 for name in names):
         return None  # North America, beside EU and APAC
     return True
+
+
+class LabelReader(ExampleReader):
+    batch_size, segment = 32, 128
+
+    def read_file(self, file: Input, labelled: bool, notes: Notes) -> list[Example]:
+        records = list(open_table(file, self.data.encoding, self.data.column, notes).records())
+        named = Columns(self.data.column, self.settings.pair_column, self.settings.label_column)
+        return read_examples(file.name, records, named, notes, labelled) if records else []
+
+    @staticmethod
+    def from_texts(name: str, texts: tuple[str, ...]) -> Example:
+        return Example(name, tuple(text.strip() for text in texts))
+
+    @staticmethod
+    def texts(example: Example) -> tuple[str, ...]:
+        return example.texts
+
+    def without_unlabelled(
+        self, found: dict[str, list[Example]], names: dict[str, str]
+    ) -> dict[str, list[Example]]:
+        labels = {split: Counter(str(e.label) for e in part) for split, part in found.items()}
+        verdict, kept = self._judge(labels), {}
+        for split, counts in labels.items():
+            absent = verdict.absent & counts.keys()
+            # Hugging Face hides the labels of a test split, whatever -1 means in the others.
+            if split == "test" and self.data.unlabelled is None and counts.keys() == {"-1"}:
+                absent = {"-1"}
+            for label in sorted(absent):
+                remark = f"Rows with the label {label!r} left out as unlabelled (data.unlabelled)"
+                self.notes.add(remark, f"{names[split]} ({counts[label]:,})")
+            kept[split] = [example for example in found[split] if example.label not in absent]
+        for label in sorted(verdict.doubtful):
+            count = sum(example.label == label for part in kept.values() for example in part)
+            warning = (
+                f"The label {label!r} of {count:,} rows is taken as real, but may mean 'no label'. "
+                f"To leave them out, set data.unlabelled=[{label}]; to keep them without this "
+                "warning, data.unlabelled=[]."
+            )
+            if count and warning not in self.warnings:
+                self.warnings.append(warning)
+        return kept
+
+    def _judge(self, labels: dict[str, Counter[str]]) -> Verdict:
+        seen = {label for counts in labels.values() for label in counts}
+        if self.data.unlabelled is not None:
+            stated = {str(as_label(label)).casefold() for label in self.data.unlabelled}
+            return Verdict({label for label in seen if label.casefold() in stated}, set())
+        training = set(labels.get("train", ()))
+        # A held-out split that is read alone must be judged as it was in training.
+        if not training and "train" in self.source.files and any(map(may_be_absent, seen)):
+            training = {e.label for e in self._read(self._files("train"), True, Notes())}
+        return judge_labels(training, seen)

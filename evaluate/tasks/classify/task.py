@@ -1,5 +1,6 @@
-"""A label, or a number, for a text or a pair of texts."""
+"""Classification and regression: a label or a number for a text or a pair, with GLUE's metrics."""
 
+import math
 import unicodedata
 from collections import Counter
 from collections.abc import Sequence
@@ -14,16 +15,18 @@ from torch.nn.functional import cross_entropy
 from ....search_spaces import InputError
 from ....search_spaces.transfer import beside
 from ....supernet import Memory
+from ....supernet.convert.bert import unnamed_labels
 from ....supernet.network import Network, Route
+from ...config import FinetuneConfig
 from ...data import Tokenizer
 from ...data.notes import listing
 from ...training.dataloader import Batch
 from ..base import Record
-from ..finetuning import FinetuningTask, Row
-from ..metrics import classification_metrics, regression_metrics
+from ..finetuning import CarriedHead, FinetuningTask, Row, TrainedHead, head_weights
 from .data import Example, as_number
 
 _MOST_LABELS = 10_000
+_FARTHEST = 10  # times by which two regressions' scales may differ, and still be one
 
 
 class _LabelBatch(Batch):
@@ -48,8 +51,9 @@ class Classification(FinetuningTask):
 
     @classmethod
     def fit(
-        cls, examples: Sequence[Example], regression: bool | None, **shared: Any
+        cls, examples: Sequence[Example], settings: FinetuneConfig, **shared: Any
     ) -> "Classification":
+        regression = settings.regression
         counts, usual = Counter[str](), dict[str, str]()
         for label, count in Counter(str(example.label) for example in examples).most_common():
             counts[usual.setdefault(_key(label), label)] += count
@@ -72,6 +76,19 @@ class Classification(FinetuningTask):
             )
         labels = sorted(counts, key=lambda label: (numbers[label] if numeric else 0, label))
         return cls(labels=tuple(labels), majority=counts.most_common(1)[0][0], **shared)
+
+    @property
+    def predicts(self) -> str:
+        return "labels" if self.labels else "numbers"
+
+    def model_settings(self) -> dict[str, Any]:
+        return {"labels": len(self.labels) or 1}
+
+    def trained_head(self, weight: Tensor, bias: Tensor) -> TrainedHead:
+        return TrainedHead(self.predicts, weight, bias, self.labels, (self.mean, self.scale))
+
+    def adapt_head(self, old: TrainedHead, source: str) -> CarriedHead:
+        return (_head_for_labels if self.labels else _head_for_numbers)(old, self, source)
 
     @cached_property
     def _classes(self) -> dict[str, int]:
@@ -165,6 +182,46 @@ class Classification(FinetuningTask):
         return "always the mean", [self.mean] * len(examples)
 
 
+def _head_for_labels(old: TrainedHead, task: Classification, source: str) -> CarriedHead:
+    places, warnings = task.places_among(old.labels), []
+    if not places and old.foreign:
+        # Hugging Face's data sets give a label as its number in the model's id2label.
+        numbered = task.places_among([str(number) for number in range(len(old.labels))])
+        if len(numbered) == len(task.labels) and old.labels == unnamed_labels(len(old.labels)):
+            places = numbered
+        elif len(numbered) == len(task.labels) == len(old.labels):
+            places = numbered
+            meanings = listing(f"{label} for {old.labels[k]!r}" for label, k in places.items())
+            warnings = [f"The head stays, with the labels taken as its numbers: {meanings}."]
+    if not places:
+        return CarriedHead.new(
+            f"the labels of {source} are {listing(map(repr, old.labels))}, and those here "
+            f"{listing(map(repr, task.labels))}"
+        )
+    # A label that it never saw starts as the mean of the others, as a new token's embedding does.
+    weight, bias = (
+        torch.stack([rows[places[own]] if own in places else rows.mean(0) for own in task.labels])
+        for rows in (old.weight, old.bias)
+    )
+    if others := [repr(label) for label in task.labels if label not in places]:
+        text = f"The head is new for {listing(others)}. For the other labels it stays."
+        return CarriedHead("partly kept", head_weights(weight, bias), [text])
+    return CarriedHead("kept", head_weights(weight, bias), warnings)
+
+
+def _head_for_numbers(old: TrainedHead, task: Classification, source: str) -> CarriedHead:
+    """It predicts what it did before, though the new targets are standardised differently."""
+    mean, scale = old.standard or (0.0, 1.0)  # transformers predicts the number itself.
+    shift, stretch = (mean - task.mean) / task.scale, scale / task.scale
+    alike = 1 / _FARTHEST < stretch < _FARTHEST and abs(shift) < 2 * (1 + stretch)
+    if old.standard and not alike:
+        return CarriedHead.new(
+            f"{source} was trained on numbers of {mean:.3g} ± {scale:.3g}, and those here are "
+            f"{task.mean:.3g} ± {task.scale:.3g}"
+        )
+    return CarriedHead("kept", head_weights(old.weight * stretch, old.bias * stretch + shift), [])
+
+
 def _key(label: str) -> str:
     """Labels that differ only in case or in Unicode's form are one."""
     return unicodedata.normalize("NFKC", label).casefold()
@@ -177,3 +234,44 @@ def _number(example: Example) -> float:
             "number. Mend it, or set finetune.regression=false."
         )
     return number
+
+
+_POSITIVE = {"1", "true", "yes", "positive", "pos", "spam", "entailment", "duplicate", "equivalent"}
+
+
+def positive_label(labels: Sequence[str]) -> str:
+    """Of two labels, the one whose F1 is given: that which says yes, or else the last."""
+    return next((label for label in labels[::-1] if label.lower() in _POSITIVE), labels[-1])
+
+
+def classification_metrics(
+    truths: Sequence[str], predictions: Sequence[str], labels: Sequence[str]
+) -> dict[str, float]:
+    true, predicted, size = Counter(truths), Counter(predictions), len(truths)
+    right = Counter(t for t, p in zip(truths, predictions, strict=True) if t == p)
+    f1 = {label: 2 * right[label] / count for label, count in (true + predicted).items()}
+    macro = sum(f1.values()) / len(f1)
+    covariance = right.total() * size - sum(true[label] * predicted[label] for label in true)
+    spread = math.prod(size**2 - sum(n * n for n in side.values()) for side in (true, predicted))
+    return {
+        "accuracy": right.total() / size,
+        "f1": f1.get(positive_label(labels), 0.0) if len(labels) == 2 else macro,
+        "macro_f1": macro,
+        "matthews": covariance / math.sqrt(spread) if spread else 0.0,
+    }
+
+
+def regression_metrics(truths: Sequence[float], predictions: Sequence[float]) -> dict[str, float]:
+    from scipy.stats import rankdata  # It takes a second to load.
+
+    true, predicted = np.array(truths), np.array(predictions)
+    return {
+        "pearson": _correlation(true, predicted),
+        "spearman": _correlation(rankdata(true), rankdata(predicted)),
+        "rmse": float(np.sqrt(np.mean((true - predicted) ** 2))),
+    }
+
+
+def _correlation(first: np.ndarray, second: np.ndarray) -> float:
+    """0 where one side is constant."""
+    return float(np.corrcoef(first, second)[0, 1]) if np.ptp(first) and np.ptp(second) else 0.0

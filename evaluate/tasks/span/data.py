@@ -5,8 +5,14 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ....search_spaces.errors import InputError
+from ...data.files import Input
+from ...data.notes import Notes
 from ...data.tables.base import Record
 from ...data.tables.literals import unpack
+from ...data.tables.reader import open_table
+from ..examples import ExampleReader
+
+_SQUAD_VERSION = re.compile(r"v[12]\.[01]")
 
 
 class Question(NamedTuple):
@@ -15,6 +21,44 @@ class Question(NamedTuple):
     context: str
     answers: tuple[str, ...] | None = None  # empty if the context holds none; None if not known
     start: int = 0  # the first answer's first character
+
+
+class QuestionReader(ExampleReader):
+    batch_size, segment = 12, 384
+
+    def read_file(self, file: Input, labelled: bool, notes: Notes) -> list[Question]:
+        records = list(open_table(file, self.data.encoding, "question", notes).records())
+        questions = read_questions(records, labelled)
+        notes.add("Read as questions, with their contexts and answers", file.name)
+        return questions
+
+    @staticmethod
+    def from_texts(name: str, texts: tuple[str, ...]) -> Question:
+        if len(texts) != 2 or not all(text.strip() for text in texts):
+            raise InputError("This model answers questions: give --question and --context.")
+        return Question(name, texts[0], texts[1])
+
+    @staticmethod
+    def texts(example: Question) -> tuple[str, ...]:
+        return example.question, example.context
+
+    def group(self, example: Question) -> str:
+        return example.context
+
+    def own_files(self, files: list[Input]) -> list[Input]:
+        """SQuAD's folders hold both its versions: that of the training file is taken."""
+        versions = {v for file in self.source.files.get("train", []) for v in _versions(file)}
+        if len(versions) > 1:
+            raise InputError(
+                f"{self.source.name} holds two versions of SQuAD. Give the training file of one "
+                "with --data, and its development file with --valid."
+            )
+        files = super().own_files(files)
+        return [file for file in files if versions & _versions(file)] or files
+
+
+def _versions(file: Input) -> set[str]:
+    return set(_SQUAD_VERSION.findall(file.plain_name.name))
 
 
 def read_questions(records: Sequence[Record], labelled: bool) -> list[Question]:

@@ -1,6 +1,8 @@
 """The stretch of a context that answers a question, as in SQuAD."""
 
 import re
+import string
+from collections import Counter
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import groupby
@@ -11,14 +13,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
+from ....search_spaces import InputError
 from ....search_spaces.transfer import beside
 from ....supernet import Memory
 from ....supernet.network import Network, Route
+from ...config import FinetuneConfig
 from ...data import Tokenizer
 from ...training.dataloader import Batch
 from ..base import Record
 from ..finetuning import FinetuningTask, Row
-from ..metrics import answer_words, squad_metrics
 from .data import Question
 
 _NO_ANSWER = 0, 0  # the start mark
@@ -40,6 +43,29 @@ class Spans(FinetuningTask):
     abstains: bool  # whether it was trained on questions without an answer
     stride: int
     max_answer: int
+
+    @classmethod
+    def fit(cls, examples: Sequence[Question], settings: FinetuneConfig, **shared: Any) -> "Spans":
+        if not any(example.answers for example in examples):
+            raise InputError("No training question has an answer.")
+        abstains = not all(example.answers for example in examples)
+        return cls(
+            abstains=abstains, stride=settings.stride, max_answer=settings.max_answer, **shared
+        )
+
+    @property
+    def predicts(self) -> str:
+        return "spans"
+
+    def with_settings(self, settings: FinetuneConfig) -> "Spans":
+        return self.model_copy(update=settings.model_dump(include={"stride", "max_answer"}))
+
+    def prediction_files(self, examples: Sequence[Question]) -> list[str]:
+        """Also the one that SQuAD's own scorer reads, if the ids allow it."""
+        names = super().prediction_files(examples)
+        if len({example.id for example in examples}) == len(examples):
+            names.append("predictions.json")
+        return names
 
     def encode(self, examples: Sequence[Question], tokenizer: Tokenizer, length: int) -> list[Row]:
         rows, locate = [], lru_cache(maxsize=4096)(tokenizer.locate)
@@ -123,3 +149,34 @@ def _nearest_sentence(example: Question) -> str:
     asked = set(answer_words(example.question))
     sentences = re.split(r"(?<=[.!?])\s+", example.context)
     return max(sentences, key=lambda sentence: len(asked & set(answer_words(sentence))))
+
+
+_WITHOUT_PUNCTUATION = str.maketrans("", "", string.punctuation)
+
+
+def answer_words(text: str) -> list[str]:
+    """As SQuAD compares answers: in lower case, without punctuation and articles."""
+    return re.sub(r"\b(a|an|the)\b", " ", text.lower().translate(_WITHOUT_PUNCTUATION)).split()
+
+
+def squad_metrics(answers: Sequence[Sequence[str]], predictions: Sequence[str]) -> dict[str, float]:
+    """Each prediction counts by the answer that suits it best."""
+    rows = []
+    for accepted, prediction in zip(answers, predictions, strict=True):
+        found, wanted = answer_words(prediction), list(filter(None, map(answer_words, accepted)))
+        rows.append(np.max([(found == w, _overlap(found, w)) for w in wanted or [[]]], axis=0))
+    scores, answerable = np.array(rows), np.array([bool(accepted) for accepted in answers])
+    groups = {"": scores}
+    if 0 < answerable.sum() < len(answers):
+        groups |= {"answerable_": scores[answerable], "unanswerable_": scores[~answerable]}
+    return {
+        prefix + name: float(mean)
+        for prefix, part in groups.items()
+        for name, mean in zip(("exact_match", "f1"), part.mean(0), strict=True)
+    }
+
+
+def _overlap(found: list[str], wanted: list[str]) -> float:
+    if not (found and wanted):
+        return float(found == wanted)
+    return 2 * (Counter(found) & Counter(wanted)).total() / (len(found) + len(wanted))

@@ -11,7 +11,7 @@ from parsearch.evaluate.config import FinetuneConfig
 from parsearch.evaluate.data import DataConfig, Message, read_conversations, render
 from parsearch.evaluate.data.conversations import ToolCall
 from parsearch.evaluate.data.tables.literals import unpack
-from parsearch.evaluate.tasks.examples import ExampleReader
+from parsearch.evaluate.tasks.registry import TASKS
 from parsearch.search_spaces import InputError
 
 SYSTEM, ASKED, CONTEXT, REPLY = "Be brief.", "Is the ferry late?", "It's 9.", 'Yes, "a bit".'
@@ -150,7 +150,7 @@ def test_identifiers_are_text_only_when_named(write, read, name):
     with pytest.raises(InputError, match=r"data\.column"):
         read(path)
     with pytest.raises(InputError, match=r"data\.column"):
-        ExampleReader("classify", DataConfig(source=str(path)), FinetuneConfig()).dataset()
+        TASKS["classify"].reader(DataConfig(source=str(path)), FinetuneConfig()).dataset()
     assert read(write("b.jsonl", lines(row | {"said": "Hi"} for row in rows))) == "Hi\n" * 5
 
 

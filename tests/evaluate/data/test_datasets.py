@@ -11,15 +11,15 @@ from hypothesis import strategies as st
 from parsearch.evaluate.config import FinetuneConfig
 from parsearch.evaluate.data import DataConfig
 from parsearch.evaluate.runtime.progress import show_progress
-from parsearch.evaluate.tasks.examples import ExampleReader
+from parsearch.evaluate.tasks.registry import TASKS
 from parsearch.search_spaces import InputError
 
 ROWS = [('A "fine" film, all in all', "good"), ("Très dull;\nslow", "bad"), ("=1+1", "good")]
 
 
 def reader(path, task="classify", column=None, **settings):
-    return ExampleReader(
-        task, DataConfig(source=str(path), column=column), FinetuneConfig(**settings)
+    return TASKS[task].reader(
+        DataConfig(source=str(path), column=column), FinetuneConfig(**settings)
     )
 
 
@@ -214,7 +214,7 @@ def labelled(folder, unlabelled=None, **splits):
         rows = [(f"text {k} of {split}", label) for k, label in enumerate(labels.split())]
         (folder / f"{split}.csv").write_text(sheet([("text", "label"), *rows]))
     data = DataConfig(source=str(folder), unlabelled=unlabelled)
-    return ExampleReader("classify", data, FinetuneConfig())
+    return TASKS["classify"].reader(data, FinetuneConfig())
 
 
 @pytest.mark.parametrize(

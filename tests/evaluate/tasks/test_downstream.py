@@ -7,11 +7,11 @@ from scipy import stats
 from sklearn import metrics as sklearn
 from torchmetrics.functional.text import squad
 
-from parsearch.evaluate.config import TrainConfig
+from parsearch.evaluate.config import FinetuneConfig, TrainConfig
 from parsearch.evaluate.data import word_tokenizer
 from parsearch.evaluate.data.tokenization.special import SpecialTokens
 from parsearch.evaluate.data.tokenization.tokenizer import ByteTokenizer
-from parsearch.evaluate.tasks import metrics
+from parsearch.evaluate.tasks.classify import task as metrics
 from parsearch.evaluate.tasks.classify.data import Example
 from parsearch.evaluate.tasks.classify.task import Classification
 from parsearch.evaluate.tasks.span.data import Question
@@ -79,7 +79,7 @@ def test_squad_scores_are_those_of_torchmetrics(answers, prediction):
 
 def test_a_label_in_another_case_is_the_same_label():
     examples = labelled("GOOD", "good", "good", "bad")
-    task = Classification.fit(examples, None, **shared())
+    task = Classification.fit(examples, FinetuneConfig(), **shared())
     assert [row.target for row in task.encode(examples, WORDS, 16)] == [1, 1, 1, 0]
     assert task.metrics(examples, ["good"] * 4)["accuracy"] == 0.75
     assert task.doubts(labelled("Bad", "so-so")) == [
@@ -88,13 +88,18 @@ def test_a_label_in_another_case_is_the_same_label():
 
 
 def test_labels_decide_between_classes_and_regression():
-    assert Classification.fit(labelled("10", "2", "2"), None, **shared()).labels == ("2", "10")
-    assert Classification.fit(labelled("1", "2.5"), None, **shared()).mean == 1.75
-    assert not Classification.fit(labelled("1", "2"), True, **shared()).labels
+    assert Classification.fit(labelled("10", "2", "2"), FinetuneConfig(), **shared()).labels == (
+        "2",
+        "10",
+    )
+    assert Classification.fit(labelled("1", "2.5"), FinetuneConfig(), **shared()).mean == 1.75
+    assert not Classification.fit(
+        labelled("1", "2"), FinetuneConfig(regression=True), **shared()
+    ).labels
     with pytest.raises(InputError, match="'n/a', and a regression needs a number"):
-        Classification.fit(labelled("0.5", "1.5", "n/a"), None, **shared())
+        Classification.fit(labelled("0.5", "1.5", "n/a"), FinetuneConfig(), **shared())
     with pytest.raises(InputError, match="Every training example"):
-        Classification.fit(labelled("a", "a"), None, **shared())
+        Classification.fit(labelled("a", "a"), FinetuneConfig(), **shared())
 
 
 @pytest.mark.parametrize(("sizes", "left"), [((2, 3), (2, 3)), ((20, 2), (7, 2)), ((9, 9), (5, 4))])
@@ -108,7 +113,7 @@ def test_the_longer_text_of_a_pair_is_cut(sizes, left):
 @given(st.integers(2, 60), st.integers(1, 9))
 def test_an_epoch_has_every_row(count, size):
     examples = labelled(*map(str, range(count)))
-    task = Classification.fit(examples, False, **shared())
+    task = Classification.fit(examples, FinetuneConfig(regression=False), **shared())
     batches = task.batches(task.encode(examples, WORDS, 16), TrainConfig(batch_size=size), 0)
     found = [batches.take(step, slice(None)).targets for step in range(batches.per_epoch)]
     assert set(torch.cat(found).tolist()) == set(range(count))
