@@ -45,10 +45,11 @@ endif
 gpu-check:
 	$(CHECK_PYTHON) -m parsearch.experiments.gpu_check --device $(DEVICE) --out "$(RESULTS)" $(STEPS)
 
-# mypy finds a package by its folder's name, so it reads the checkout through a link.
+# mypy and import-linter find a package by its folder's name, so they read the checkout by a link.
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	dir=$$(mktemp -d) && trap 'rm -r "$$dir"' EXIT && ln -s "$(CURDIR)" "$$dir/parsearch" && \
 	cd "$$dir" && "$(CURDIR)/$(BIN)/mypy" --config-file "$(CURDIR)/pyproject.toml" \
-		--cache-dir "$(CURDIR)/.mypy_cache" $(PACKAGES:%=-p parsearch.%)
+		--cache-dir "$(CURDIR)/.mypy_cache" $(PACKAGES:%=-p parsearch.%) && \
+	PYTHONPATH=. "$(CURDIR)/$(BIN)/lint-imports" --config "$(CURDIR)/pyproject.toml" --no-cache

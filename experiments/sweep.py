@@ -16,8 +16,8 @@ import pandas as pd
 from .. import nas
 from ..evaluate.data import load_corpus
 from ..evaluate.runtime.files import write_text
-from ..evaluate.runtime.world import join_world
 from ..nas.cli.options import overrides
+from ..nas.commands.common import join_world
 from ..search_spaces import Architecture, InputError
 
 # Test perplexities from Mandava, Migacz and Fit Florea (2020). The baseline comes first.

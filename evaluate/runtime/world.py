@@ -47,11 +47,3 @@ def launched_rank() -> int | None:
     """This process's rank, if it is one of several."""
     launched = {"RANK", "MASTER_ADDR"} <= os.environ.keys()
     return int(os.environ["RANK"]) if launched and int(os.getenv("WORLD_SIZE", 1)) > 1 else None
-
-
-def join_world() -> World:
-    if launched_rank() is None:
-        return SINGLE_PROCESS
-    from .distributed import connect  # This loads PyTorch.
-
-    return connect()

@@ -2,7 +2,7 @@
 
 from ...evaluate.data import Corpus, load_corpus
 from ...evaluate.data.tokenization.special import SpecialTokens
-from ...evaluate.runtime.world import World
+from ...evaluate.runtime.world import SINGLE_PROCESS, World, launched_rank
 from ...search_spaces.errors import InputError
 from ..config.loading import load_config
 from ..config.schema import Config
@@ -38,3 +38,11 @@ def vocabulary_of(config: Config, corpus: Corpus) -> int:
         if config.model.encoder
         else corpus.tokenizer.size
     )
+
+
+def join_world() -> World:
+    if launched_rank() is None:
+        return SINGLE_PROCESS
+    from ...evaluate.runtime.distributed import connect  # This loads PyTorch.
+
+    return connect()

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from ...evaluate.runtime.world import join_world
 from ...search_spaces.errors import InputError, suggest
 from ..config.loading import ConfigSource, Overrides
 from ..costs.budgets import RIVALS
@@ -11,7 +10,7 @@ from ..runs.designs import Given, resolve
 from ..runs.manifest import Manifest, config_to_resume
 from ..runs.new_run import new_run
 from ..runs.run import Result
-from .common import open_corpus, require_seeds
+from .common import join_world, open_corpus, require_seeds
 
 _MOST_TRAININGS = 10_000  # of a comparison
 

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from ...evaluate.runtime.world import join_world
 from ...evaluate.tasks.examples import Dataset
 from ...search_spaces import InputError
 from ..config.loading import ConfigSource, Overrides, flatten, load_config
@@ -14,6 +13,7 @@ from ..runs.manifest import config_to_resume
 from ..runs.new_run import new_run
 from ..runs.outputs import input_files, require_output
 from ..runs.run import TRAINED, Result, Run, model_config, run_config
+from .common import join_world
 
 
 def finetune(

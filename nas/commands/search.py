@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-from ...evaluate.runtime.world import join_world
 from ...evaluate.tasks.registry import finetuning_tasks
 from ...search_spaces.errors import InputError
 from ..config.loading import ConfigSource, Overrides, flatten, load_config, read_settings
@@ -10,7 +9,7 @@ from ..runs.finetune_config import FinetuneSetup
 from ..runs.manifest import config_to_resume
 from ..runs.new_run import new_run
 from ..runs.run import Result
-from .common import open_corpus, require_seeds
+from .common import join_world, open_corpus, require_seeds
 
 _MOST_STEPS = 10_000_000  # of a search, whose schedule is held in memory
 

@@ -2,13 +2,12 @@
 
 from pathlib import Path
 
-from ...evaluate.runtime.world import join_world
 from ..config.loading import ConfigSource, Overrides
 from ..runs.designs import Given, resolve
 from ..runs.manifest import config_to_resume
 from ..runs.new_run import new_run
 from ..runs.run import Result
-from .common import open_corpus
+from .common import join_world, open_corpus
 
 
 def train(

@@ -10,9 +10,9 @@ import numpy as np
 from ...search_spaces import Architecture, InputError, par, sandwich
 from ...search_spaces.architecture import BlockSpec
 from ...search_spaces.patterns import alternating
-from ..config.search import SearchConfig
+from ..config.search import Budget, SearchConfig
 from .space import OverBudgetError, Space
-from .table import Budget, CostTable
+from .table import CostTable
 
 
 def budget_limit(table: CostTable, settings: SearchConfig) -> int | None:

@@ -18,7 +18,8 @@ from ...search_spaces import Architecture, InputError
 from ...search_spaces.architecture import BlockSpec
 from ...supernet import Supernet
 from ..config.schema import Config
-from .table import CostTable, Metric
+from ..config.search import Metric
+from .table import CostTable
 
 _BASELINE_TICKS = 2000  # a tick is far below the noise, and few enough to keep the space small
 _UNSEEN = 20

@@ -1,51 +1,18 @@
-"""Cost tables, which price any architecture, and the budgets that limit it."""
+"""Cost tables, which price any architecture."""
 
 import math
-import re
-from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, ValidationError, model_validator
 
 from ...evaluate.runtime.files import read_json, write_json
 from ...search_spaces import Architecture, InputError
 from ...search_spaces.config import Settings
+from ..config.search import Budget, Metric
 
 FORMAT_VERSION = 1
-
-Metric = Literal["latency", "flops", "parameters", "cache"]
-
-# For each metric, the suffixes of an absolute budget. A table counts in the one that is 1.
-_UNITS: dict[Metric, dict[str, float]] = {
-    "latency": {"us": 1e-3, "µs": 1e-3, "ms": 1, "s": 1e3},
-    "flops": {"flops": 1, "kflops": 1e3, "mflops": 1e6, "gflops": 1e9},
-    "parameters": {"params": 1, "kparams": 1e3, "mparams": 1e6, "bparams": 1e9},
-    "cache": {"b": 1, "kb": 1e3, "mb": 1e6, "gb": 1e9, "kib": 2**10, "mib": 2**20, "gib": 2**30},
-}
-
-
-@dataclass(frozen=True)
-class Budget:
-    amount: Fraction
-    metric: Metric | None = None  # None: `amount` is a fraction of the baseline's cost
-
-    @classmethod
-    def parse(cls, text: str | float) -> "Budget":
-        """`0.65`, `65%` or `0.65x` of the baseline; or `12ms`, `3Mflops`, `150Mparams`, `64MB`."""
-        number = r"(?:\d{1,20}\.?\d{0,20}|\.\d{1,20})(?:e[+-]?\d{1,2})?"
-        if match := re.fullmatch(rf"({number})\s*(\S*)", str(text).strip().lower()):
-            amount, unit = Fraction(match[1]), match[2]
-            if unit in ("", "x", "×", "%"):
-                return cls(amount / 100 if unit == "%" else amount)
-            for metric, units in _UNITS.items():
-                if unit in units:
-                    return cls(amount * Fraction(str(units[unit])), metric)
-        raise InputError(
-            f"'{text}' is not a budget. Give a fraction of the baseline's cost, such as 0.65, "
-            "or an amount such as 12ms, 3Mflops, 150Mparams or 64MB."
-        )
 
 
 class CostTable(Settings):

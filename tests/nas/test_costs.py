@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 
 from parsearch import nas
 from parsearch.evaluate.measure.latency import Segments
+from parsearch.nas.config.search import Budget
 from parsearch.nas.costs.pricing import make_table
-from parsearch.nas.costs.table import Budget, CostTable
+from parsearch.nas.costs.table import CostTable
 from parsearch.search_spaces import Architecture, InputError
 from parsearch.supernet.network import scores_wanted
 
