@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn.functional import embedding, linear
 
 from ..search_spaces import InputError
+from ..search_spaces.blocks.base import build_norm
 from ..search_spaces.positions import PLAIN, Arrangement
 from ..search_spaces.transfer import beside
 from .config import ModelConfig
@@ -63,7 +64,7 @@ class EncoderEmbedding(Embedding):
         width, learned = config.d_model, config.positions == "learned"
         self.segments = nn.Parameter(torch.empty(config.segments, width))
         self.places = nn.Parameter(torch.empty(config.max_length, width)) if learned else None
-        self.norm = nn.LayerNorm(width, config.norm_eps)
+        self.norm = build_norm(config)
 
     def forward(self, tokens: Tensor, arrangement: Arrangement = PLAIN) -> Tensor:
         segments, places = arrangement.segments, arrangement.places

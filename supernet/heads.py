@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, linear
 
-from ..search_spaces.blocks.base import activation
+from ..search_spaces.blocks.base import activation, build_norm
 from ..search_spaces.transfer import beside
 from .config import ModelConfig
 from .embedding import Embedding, matrices, rows_between
@@ -184,8 +184,7 @@ class Head(nn.Module):
 
 def _bert_transform(config: ModelConfig) -> nn.Module:
     width = config.d_model
-    norm = nn.LayerNorm(width, config.norm_eps)
-    return nn.Sequential(nn.Linear(width, width), activation(config), norm)
+    return nn.Sequential(nn.Linear(width, width), activation(config), build_norm(config))
 
 
 class Readout(nn.Module):

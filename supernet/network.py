@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.functional import dropout
 
 from ..search_spaces import Architecture, Block, Context
-from ..search_spaces.blocks.base import PENALTY, Carried
+from ..search_spaces.blocks.base import PENALTY, Carried, build_norm, is_norm
 from ..search_spaces.config import Span
 from ..search_spaces.positions import PLAIN, Arrangement, Placement, Positions
 from .config import ModelConfig
@@ -91,7 +91,7 @@ class Network(nn.Module):
             else {"label": LabelHead, "span": SpanHead}[config.head](config)
         )
         normed = config.norm == "pre" and config.final_norm
-        self.final_norm = nn.LayerNorm(config.d_model, config.norm_eps) if normed else nn.Identity()
+        self.final_norm = build_norm(config) if normed else nn.Identity()
         self.blocks = nn.ModuleList(blocks)
         self.run_route: RouteRunner = run_route
         self.penalty: Tensor | None = None  # of the last pass in training, until it is taken
@@ -107,9 +107,10 @@ class Network(nn.Module):
             nn.init.normal_(weight, std=0.01 if self.config.init_std else std)
         for weight in self.embedding.parameters(recurse=False):  # an encoder's segments and places
             nn.init.normal_(weight, std=std)
+        module: Any
         for module in self.modules():
-            if isinstance(module, nn.Linear | nn.LayerNorm):
-                nn.init.normal_(module.weight, float(isinstance(module, nn.LayerNorm)), std)
+            if isinstance(module, nn.Linear) or is_norm(module):
+                nn.init.normal_(module.weight, mean=1.0 if is_norm(module) else 0.0, std=std)
                 if module.bias is not None:
                     nn.init.zeros_(module.bias)
         shared: dict[Any, Any] = {}

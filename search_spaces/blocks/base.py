@@ -57,6 +57,15 @@ class Context:
         return self.shared[key]
 
 
+def build_norm(shape: Shape) -> nn.Module:
+    """Every norm of a network is built here."""
+    return nn.LayerNorm(shape.d_model, shape.norm_eps)
+
+
+def is_norm(module: nn.Module) -> bool:
+    return isinstance(module, nn.LayerNorm)
+
+
 def activation(shape: Shape) -> nn.Module:
     """It may overwrite its input."""
     return nn.GELU() if shape.activation == "gelu" else nn.ReLU(inplace=True)
@@ -110,7 +119,7 @@ class Sublayer(Block):
 
     def __init__(self, shape: Shape, options: Any) -> None:
         super().__init__(shape, options)
-        self.norm = nn.LayerNorm(shape.d_model, shape.norm_eps)
+        self.norm = build_norm(shape)
         self.shortcut = nn.Parameter(torch.ones(shape.d_model)) if shape.admin else None
 
     def transform(self, x: Tensor, context: Context) -> Tensor:
