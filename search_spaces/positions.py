@@ -1,6 +1,5 @@
 """Where a segment's tokens stand: padding, the attention mask and the position tables."""
 
-import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import dropout
 
+from . import rope
 from .config import Shape, Span
 from .transfer import beside
 
@@ -31,7 +31,6 @@ PLAIN = Arrangement()
 
 
 T = TypeVar("T")
-_TURNS_AHEAD = 256
 
 
 class Positions(nn.Module):
@@ -63,7 +62,7 @@ class Placement:
     penalty: Tensor | None = field(default=None, init=False)  # what the blocks have asked for
     _mask: Tensor | None = field(default=None, init=False)
     _distances: Tensor | None = field(default=None, init=False)
-    _past_turns: Tensor | None = field(default=None, init=False)
+    _past_rotations: Tensor | None = field(default=None, init=False)
     _scratch: Tensor | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
@@ -77,15 +76,15 @@ class Placement:
         real, _, places, visible = self.arrangement
         self.unmasked = shape.encoder and real is None and visible is None
         if shape.positions == "rotary":
-            self._turns = self._turns_of(self.keys - self.queries, self.queries)
-            self._turns = self._turns if places is None else self._turns[places]
+            self._rotations = self._rotations_of(self.keys - self.queries, self.queries)
+            self._rotations = self._rotations if places is None else self._rotations[places]
         if shape.encoder and not self.unmasked:
             self._mask = _encoder_mask(self.arrangement, self.like)
         # In training, blocks may be compiled or computed twice, so they must find these ready.
         if self.positions.training and shape.positions == "relative":
             self._distances = self.distances
         elif self.positions.training and self.keys > self.queries:
-            self._past_turns = self.past_turns
+            self._past_rotations = self.past_rotations
 
     def table(self, build: Callable[..., T], *given: Hashable) -> T:
         """`build(*given)`, for constants that come from the host.
@@ -136,48 +135,27 @@ class Placement:
         return self._scratch
 
     def rotate(self, x: Tensor, remembered: bool = False, parts: slice | None = None) -> Tensor:
-        """Turn queries and keys by their positions, in one product that leaves the values.
+        """RoPE on packed QKV.
 
         `x` is (B, n, 3, H, w): this segment's queries, keys and values. If `remembered`, it is
         (B, m, 2, H, w): the last keys and values of the memory. Or it is `parts` of those.
         """
-        turns = self.past_turns[-x.shape[1] :] if remembered else self._turns
-        turns = turns if parts is None else turns[..., parts, :, :, :]
-        pairs = x.to(torch.promote_types(x.dtype, torch.float32)).unflatten(-1, (-1, 2))
-        turns = turns if pairs.dtype == turns.dtype else turns.to(pairs.dtype)
-        if torch.compiler.is_compiling():  # Neither the compiler nor ONNX has complex numbers.
-            (a, b), (cos, sin) = pairs.unbind(-1), turns.unbind(-1)
-            turned = torch.stack([a * cos - b * sin, a * sin + b * cos], -1)
-        else:
-            turned = torch.view_as_real(torch.view_as_complex(pairs) * torch.view_as_complex(turns))
-        return turned.flatten(-2).to(x.dtype)
+        table = self.past_rotations[-x.shape[1] :] if remembered else self._rotations
+        return rope.apply(x, table if parts is None else table[..., parts, :, :, :])
 
     @property
-    def past_turns(self) -> Tensor:
-        if self._past_turns is None:
-            self._past_turns = self._turns_of(0, self.keys - self.queries)[:, 1:]
-        return self._past_turns
+    def past_rotations(self) -> Tensor:
+        if self._past_rotations is None:
+            self._past_rotations = self._rotations_of(0, self.keys - self.queries)[:, 1:]
+        return self._past_rotations
 
-    def _turns_of(self, first_key: int, count: int) -> Tensor:
+    def _rotations_of(self, first_key: int, count: int) -> Tensor:
         shape, device = self.positions.shape, self.like.device
         if self.forgotten is not None:
             places = torch.arange(count, device=device) + (self.forgotten + first_key)
-            angles = _angles(places, shape.head_width)
-            return _turns((angles - (angles / math.tau).floor() * math.tau).float(), shape.n_heads)
+            return rope.rotations_at(places, shape.head_width, shape.n_heads)
         first = self.seen + self.queries - self.keys + first_key
-        start = first - first % _TURNS_AHEAD  # so that many steps share one table
-        table = _turn_table(start, count + _TURNS_AHEAD, shape.head_width, shape.n_heads, device)
-        return table[first - start : first - start + count]
-
-
-def _turns(angles: Tensor, heads: int) -> Tensor:
-    """(t, w / 2) to cosines and sines (t, 3, H, w / 2, 2), for queries, keys and values.
-
-    Values turn by 0. Written out like this, one product over contiguous memory does it all.
-    """
-    angles = torch.stack([angles, angles, torch.zeros_like(angles)], 1)[:, :, None]
-    pairs = torch.stack([angles.cos(), angles.sin()], -1).float()
-    return pairs.expand(-1, -1, heads, -1, -1).contiguous()
+        return rope.rotations(first, count, shape.head_width, shape.n_heads, device)
 
 
 def _causal_mask(
@@ -197,25 +175,12 @@ def _encoder_mask(arrangement: Arrangement, like: Tensor) -> Tensor:
     return torch.zeros_like(visible, dtype=like.dtype).masked_fill_(~visible, -torch.inf)
 
 
-def _angles(positions: Tensor, width: int) -> Tensor:
-    # In float64, because positions in a long stream outgrow float32's precision.
-    planes = torch.arange(0, width, 2, dtype=torch.float64, device=positions.device)
-    return positions[:, None].double() * 10000 ** (-planes / width)
-
-
 # The tables outlive the call, so they must stay usable when training follows inference.
 _kept_mask = lru_cache(maxsize=8)(torch.inference_mode(False)(_causal_mask))
 
 
 @lru_cache(maxsize=8)
 @torch.inference_mode(False)
-def _turn_table(start: int, count: int, width: int, heads: int, device: torch.device) -> Tensor:
-    angles = _angles(torch.arange(start, start + count), width)
-    return beside(_turns(angles, heads), device)
-
-
-@lru_cache(maxsize=8)
-@torch.inference_mode(False)
 def _sinusoids(farthest: int, clamp: int, width: int, device: torch.device) -> Tensor:
-    angles = _angles(torch.arange(farthest, -1, -1).clamp(max=clamp or farthest), width)
+    angles = rope.angles(torch.arange(farthest, -1, -1).clamp(max=clamp or farthest), width)
     return torch.cat([angles.sin(), angles.cos()], dim=-1).float().to(device)

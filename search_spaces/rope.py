@@ -1,0 +1,61 @@
+"""RoPE: rotary position embeddings (Su et al., "RoFormer", 2021).
+
+It is applied to packed QKV in one product, in which V gets the angle 0. Neighbouring channels make
+a pair. Shapes: B batch, t tokens, H heads, w head width.
+"""
+
+import math
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from .transfer import beside
+
+_BASE = 10000
+_AHEAD = 256  # positions by which a cached table is longer, so that many steps share it
+
+
+def angles(positions: Tensor, width: int) -> Tensor:
+    """(t,) to (t, width / 2). In float64, as positions in a long stream outgrow float32."""
+    planes = torch.arange(0, width, 2, dtype=torch.float64, device=positions.device)
+    return positions[:, None].double() * _BASE ** (-planes / width)
+
+
+def rotations(first: int, count: int, width: int, heads: int, device: torch.device) -> Tensor:
+    """Cosines and sines (count, 3, H, w / 2, 2) for Q, K and V, from the position `first` on."""
+    start = first - first % _AHEAD
+    table = _table(start, count + _AHEAD, width, heads, device)
+    return table[first - start : first - start + count]
+
+
+def rotations_at(positions: Tensor, width: int, heads: int) -> Tensor:
+    """The same for positions on the device, as in a CUDA graph or in ONNX."""
+    unbounded = angles(positions, width)
+    return _cos_sin((unbounded - (unbounded / math.tau).floor() * math.tau).float(), heads)
+
+
+def apply(x: Tensor, cos_sin: Tensor) -> Tensor:
+    """Rotate `x` (B, t, parts, H, w) by `cos_sin` (t, parts, H, w / 2, 2)."""
+    pairs = x.to(torch.promote_types(x.dtype, torch.float32)).unflatten(-1, (-1, 2))
+    cos_sin = cos_sin if pairs.dtype == cos_sin.dtype else cos_sin.to(pairs.dtype)
+    if torch.compiler.is_compiling():  # Neither the compiler nor ONNX has complex numbers.
+        (a, b), (cos, sin) = pairs.unbind(-1), cos_sin.unbind(-1)
+        rotated = torch.stack([a * cos - b * sin, a * sin + b * cos], -1)
+    else:
+        rotated = torch.view_as_real(torch.view_as_complex(pairs) * torch.view_as_complex(cos_sin))
+    return rotated.flatten(-2).to(x.dtype)
+
+
+def _cos_sin(theta: Tensor, heads: int) -> Tensor:
+    """Expanded over parts and heads, so that the product runs over contiguous memory."""
+    theta = torch.stack([theta, theta, torch.zeros_like(theta)], 1)[:, :, None]
+    pairs = torch.stack([theta.cos(), theta.sin()], -1).float()
+    return pairs.expand(-1, -1, heads, -1, -1).contiguous()
+
+
+# It outlives the call, so it must stay usable when training follows inference.
+@lru_cache(maxsize=8)
+@torch.inference_mode(False)
+def _table(start: int, count: int, width: int, heads: int, device: torch.device) -> Tensor:
+    return beside(_cos_sin(angles(torch.arange(start, start + count), width), heads), device)
