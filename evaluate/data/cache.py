@@ -3,13 +3,13 @@
 import hashlib
 import json
 import os
-import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from platformdirs import user_cache_path
 
 from ...search_spaces.errors import InputError
 from ..runtime.files import atomic, read_json, write_json
@@ -23,10 +23,7 @@ Record = dict[str, Any]
 def cache_folder() -> Path:
     if chosen := os.environ.get("PARSEARCH_CACHE"):
         return Path(chosen).expanduser().absolute()
-    if sys.platform == "darwin":
-        return Path.home() / "Library" / "Caches" / "parsearch"
-    variable = "LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME"
-    return Path(os.environ.get(variable) or Path.home() / ".cache") / "parsearch"
+    return user_cache_path("parsearch", appauthor=False, opinion=False)
 
 
 def digest(content: object) -> str:

@@ -6,20 +6,17 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import chardet
+
 from ...search_spaces.errors import InputError
 from .files import BLOCK, Input
 from .notes import Notes
 
 LONGEST_ROW = 1 << 26
 _HEAD = 1 << 13
-# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
+# No legacy encoding is guessed: most bytes are valid in all of them, so a wrong guess is silent.
+_WITH_BOM = "utf-8-sig", "utf-16", "utf-32"
+_UTF_FAMILY = *_WITH_BOM, "utf-8", "utf-16-le", "utf-16-be"
 _CONTROLS = re.compile("[\x00-\x08\x0e-\x1a\x1c-\x1f]")
 BINARY_ENDINGS = {".bin", ".npy", ".npz", ".pt", ".pth", ".pkl", ".safetensors", ".arrow", ".pyc"}
 
@@ -29,45 +26,43 @@ class BinaryError(InputError):
 
 
 def find_encoding(file: Input, declared: str | None) -> str:
-    """The encoding by the byte-order mark, else as declared, else by the look of the start."""
+    """The encoding by the byte-order mark, else as declared, else as chardet finds, or UTF-8."""
     with file.open() as stream:
         head = stream.read(_HEAD)
-    for mark, encoding in _MARKS.items():
-        if head.startswith(mark):
-            return encoding
-    if declared:
-        if _is_binary(file, head, declared):
-            raise _binary(file)
-        return declared
-    if _is_text(head.decode("latin-1")) and not head.startswith(b"%PDF-"):
-        return "utf-8"
-    # In UTF-16, spaces, line ends and Latin letters put zeros on one side of each pair of bytes.
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    if max(even, odd) > max(8 * min(even, odd), len(head) // 32):
-        encoding = "utf-16-le" if odd > even else "utf-16-be"
-        if _is_text(head.decode(encoding, "replace")):
-            return encoding
-    raise _binary(file)
+    sample = head * 16 if len(head) < 64 else head  # chardet does not judge a few bytes.
+    found = chardet.detect(
+        sample, include_encodings=_UTF_FAMILY, no_match_encoding="utf-8", compat_names=False
+    )["encoding"]
+    if found in _WITH_BOM:
+        return found
+    encoding = declared or found or "utf-8"
+    if not _is_text(file, head, encoding, declared=bool(declared)):
+        raise _binary(file)
+    return encoding
 
 
-def _is_binary(file: Input, head: bytes, declared: str) -> bool:
-    """A named encoding excuses a stray zero, but makes no text of numbers."""
+def _is_text(file: Input, head: bytes, encoding: str, declared: bool) -> bool:
+    """Our rule of what can be a corpus. Terminal logs and a few control characters can."""
     # Most pairs of bytes are some letter in UTF-16, so token ids must be told byte by byte.
-    encoding = "latin-1" if file.plain_name.suffix in BINARY_ENDINGS else declared
-    text = head.decode(encoding, "replace")
-    return head.startswith(b"%PDF-") or not _is_text(text.replace("\0", "\1"))
+    by_bytes = encoding == "utf-8" or file.plain_name.suffix in BINARY_ENDINGS
+    text = head.decode("latin-1" if by_bytes else encoding, "replace")
+    if head.startswith(b"%PDF-") or len(_CONTROLS.findall(text)) > 1 + len(text) // 20:
+        return False
+    if declared:  # That excuses a stray zero.
+        return True
+    latin = sum(character < "\u0100" for character in text)  # Spaces and line ends are among them.
+    return "\0" not in text and (by_bytes or 16 * latin > len(text))
 
 
 def _binary(file: Input) -> BinaryError:
-    return BinaryError(
+    text = (
         f"{file.name} is a binary file: it holds zero or control bytes, or is a PDF. Export it as "
         "UTF-8 text without such bytes, or unpack it. If it holds token ids, as nanoGPT's "
         "train.bin does, give the text that they were made from, such as input.txt."
     )
-
-
-def _is_text(head: str) -> bool:
-    return "\0" not in head and len(_CONTROLS.findall(head)) <= 1 + len(head) // 20
+    if file.plain_name.suffix not in BINARY_ENDINGS:
+        text += " If it is UTF-16 without a byte-order mark, set data.encoding=utf-16-le or -be."
+    return BinaryError(text)
 
 
 @contextmanager

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from scipy.optimize import nnls
 
 from ...evaluate.measure.latency import Segments, noise_warnings, time_in_turn
 from ...evaluate.measure.memory import inference_footprint, measure_size
@@ -194,11 +195,5 @@ def _time(
 
 
 def _fit(counts: np.ndarray, times: np.ndarray) -> np.ndarray:
-    """Least squares on relative errors. A price that noise makes negative is held at 0."""
-    free = np.ones(counts.shape[1], bool)
-    while True:
-        relative = counts * free / times[:, None]
-        prices = np.linalg.lstsq(relative, np.ones(len(times)), rcond=None)[0] * free
-        if prices.min() >= 0:
-            return prices
-        free[prices.argmin()] = False
+    """Non-negative least squares on relative errors: noise must not make a price negative."""
+    return nnls(counts / times[:, None], np.ones(len(times)))[0]

@@ -4,13 +4,12 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-
-# Student's t, two-sided at 95%, for 1 to 9 degrees of freedom.
-_T = (12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262)
+from scipy.special import stdtrit
 
 
 def t_critical(freedom: int) -> float:
-    return _T[freedom - 1] if freedom <= len(_T) else 1.96 + 2.37 / freedom + 3.1 / freedom**2
+    """Student's t, two-sided at 95%, to the three decimals of a printed table."""
+    return round(float(stdtrit(freedom, 0.975)), 3)
 
 
 def noise_margin(losses: np.ndarray) -> float | None:
