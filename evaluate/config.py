@@ -109,7 +109,7 @@ class EvalConfig(Settings):
 
 class ProfileConfig(Settings):
     batch_size: int = Field(default=16, ge=1)  # the lengths are those of evaluation
-    repeats: int = Field(default=20, ge=3)
+    repeats: int = Field(default=20, ge=3, le=10**6)
 
 
 class Lengths(Settings):

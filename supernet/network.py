@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.functional import dropout
 
 from ..search_spaces import Architecture, Block, Context
-from ..search_spaces.blocks.base import PENALTY, Carried, build_norm, is_norm
+from ..search_spaces.blocks.base import PENALTY, Carried, build_norm
 from ..search_spaces.config import Span
 from ..search_spaces.positions import PLAIN, Arrangement, Placement, Positions
 from .config import ModelConfig
@@ -107,10 +107,10 @@ class Network(nn.Module):
             nn.init.normal_(weight, std=0.01 if self.config.init_std else std)
         for weight in self.embedding.parameters(recurse=False):  # an encoder's segments and places
             nn.init.normal_(weight, std=std)
-        module: Any
         for module in self.modules():
-            if isinstance(module, nn.Linear) or is_norm(module):
-                nn.init.normal_(module.weight, mean=1.0 if is_norm(module) else 0.0, std=std)
+            if isinstance(module, nn.Linear | nn.LayerNorm):
+                mean = 1.0 if isinstance(module, nn.LayerNorm) else 0.0
+                nn.init.normal_(module.weight, mean, std)
                 if module.bias is not None:
                     nn.init.zeros_(module.bias)
         shared: dict[Any, Any] = {}

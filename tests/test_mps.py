@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 from parsearch import nas
-from parsearch.search_spaces import positions
+from parsearch.search_spaces import positions, rope
 from parsearch.search_spaces.blocks.attention import dense as attention
 from parsearch.search_spaces.blocks.attention import lsh as hashing
 from parsearch.search_spaces.blocks.attention import strided, window
@@ -101,7 +101,7 @@ class StrictMPS(TorchFunctionMode):
 @pytest.fixture
 def mac(monkeypatch):
     def forget_tables():
-        caches = positions._turn_table, positions._sinusoids, positions._kept_mask
+        caches = rope._table, positions._sinusoids, positions._kept_mask
         for cache in *caches, window.window, strided._strided, hashing._band:
             cache.cache_clear()
 

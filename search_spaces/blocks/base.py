@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from types import MappingProxyType
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -57,13 +57,9 @@ class Context:
         return self.shared[key]
 
 
-def build_norm(shape: Shape) -> nn.Module:
+def build_norm(shape: Shape, kind: Literal["layer", "rms"] = "layer") -> nn.Module:
     """Every norm of a network is built here."""
-    return nn.LayerNorm(shape.d_model, shape.norm_eps)
-
-
-def is_norm(module: nn.Module) -> bool:
-    return isinstance(module, nn.LayerNorm)
+    return (nn.RMSNorm if kind == "rms" else nn.LayerNorm)(shape.d_model, shape.norm_eps)
 
 
 def activation(shape: Shape) -> nn.Module:

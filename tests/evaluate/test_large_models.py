@@ -42,7 +42,7 @@ def peak(**settings):
     return tensors.peak
 
 
-@pytest.mark.parametrize("pieces", [2, 5])
+@pytest.mark.parametrize("micro_batches", [2, 5])
 def test_accumulation_gives_the_whole_batchs_step(micro_batches):
     torch.testing.assert_close(steps(trainer(accumulation=micro_batches)), steps(trainer()))
 

@@ -39,7 +39,7 @@ RUNS = {
 SCRIPT = """
 import json, os, sys
 from parsearch import nas
-from parsearch.nas.methods.searcher import Searcher
+from parsearch.nas.jobs.search import Searcher
 
 run, held = Searcher.run, []
 def watched(searcher):
@@ -166,9 +166,9 @@ import os, sys, time
 from datetime import timedelta
 from pathlib import Path
 from torch import distributed as dist
-from parsearch.evaluate import distributed
+from parsearch.evaluate.runtime import distributed
 
-team, real = distributed.connect(), dist.destroy_process_group
+world, real = distributed.connect(), dist.destroy_process_group
 attempt = os.environ["TORCHELASTIC_RESTART_COUNT"]
 def destroy(group=None):
     if group is None:
@@ -179,7 +179,7 @@ def destroy(group=None):
 dist.destroy_process_group, dist.get_backend = destroy, lambda: "{NCCL}"
 if attempt == "0":
     distributed._PATIENCE_AT_EXIT = timedelta(seconds=1)
-    exec(sys.argv[1]) if team.rank else time.sleep(600)
+    exec(sys.argv[1]) if world.rank else time.sleep(600)
 """
 
 

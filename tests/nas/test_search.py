@@ -65,7 +65,7 @@ def test_search_reads_the_training_file_alone_and_names_stay_text(tmp_path):
     page, tags = (tmp_path / "run" / "report.html").read_text(), []
     parser = HTMLParser()
     parser.handle_starttag = lambda tag, attributes: tags.append((tag, dict(attributes)))
-    parser.loader(page)
+    parser.feed(page)
     assert "&lt;script&gt;alert(1)" in page
     assert not {"script", "link", "a"} & {tag for tag, _ in tags}
     assert [found["src"][:14] for _, found in tags if "src" in found] == ["data:image/png"] * 3

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from ...config import Shape
-from ..base import Block, Context, activation, register
+from ..base import Block, Context, activation, build_norm, register
 from .dense import AttentionVariant
 
 
@@ -38,7 +38,7 @@ class Skipless(AttentionVariant):
     def __init__(self, shape: Shape, options: Options) -> None:
         super().__init__(shape, options)
         width, skipinit = shape.d_model, options.form == "skipinit"
-        self.norm, self.shortcut = nn.RMSNorm(width, shape.norm_eps), None  # type: ignore[assignment]
+        self.norm, self.shortcut = build_norm(shape, "rms"), None
         # One flat vector for each kind of gain, so that none is decayed.
         self.own = nn.Parameter(torch.ones(shape.n_heads))
         self.attended = nn.Parameter(torch.full([shape.n_heads], float(not skipinit)))
@@ -51,7 +51,7 @@ class Skipless(AttentionVariant):
             self.contract = nn.Linear(shape.inner_width, width)
             self.forward_gain = nn.Parameter(torch.full([1], options.gain))
         if options.form == "sas":
-            self.second_norm = nn.RMSNorm(width, shape.norm_eps)
+            self.second_norm = build_norm(shape, "rms")
             self.skip_gain = nn.Parameter(torch.ones(1))
         if options.values:
             self.value_change = nn.Parameter(torch.zeros(width, width))

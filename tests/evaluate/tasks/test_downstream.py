@@ -15,7 +15,7 @@ from parsearch.evaluate.tasks.classify import task as metrics
 from parsearch.evaluate.tasks.classify.data import Example
 from parsearch.evaluate.tasks.classify.task import Classification
 from parsearch.evaluate.tasks.span.data import Question
-from parsearch.evaluate.tasks.span.task import Spans
+from parsearch.evaluate.tasks.span.task import Spans, squad_metrics
 from parsearch.search_spaces import InputError
 from parsearch.supernet import Model, ModelConfig
 
@@ -74,7 +74,7 @@ def test_squad_scores_are_those_of_torchmetrics(answers, prediction):
         {"prediction_text": prediction, "id": "1"}, {"answers": {"text": gold}, "id": "1"}
     )
     expected = {name: value.item() / 100 for name, value in theirs.items()}
-    assert metrics.squad_metrics([answers], [prediction]) == pytest.approx(expected, abs=1e-6)
+    assert squad_metrics([answers], [prediction]) == pytest.approx(expected, abs=1e-6)
 
 
 def test_a_label_in_another_case_is_the_same_label():
