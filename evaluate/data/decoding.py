@@ -50,8 +50,8 @@ def _is_text(file: Input, head: bytes, encoding: str, declared: bool) -> bool:
         return False
     if declared:  # That excuses a stray zero.
         return True
-    latin = sum(character < "\u0100" for character in text)  # Spaces and line ends are among them.
-    return "\0" not in text and (by_bytes or 16 * latin > len(text))
+    in_ascii = sum(map(str.isascii, text))  # Spaces and line ends are among them.
+    return "\0" not in text and (by_bytes or 16 * in_ascii > len(text))
 
 
 def _binary(file: Input) -> BinaryError:

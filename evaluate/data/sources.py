@@ -77,7 +77,7 @@ def sift_labelled(files: Sequence[Input], config: DataConfig, notes: Notes) -> l
 
 
 def sift_unopened(files: Sequence[Input], notes: Notes) -> list[Input]:
-    """By their endings alone, for the test split's files, which a search must not open."""
+    """By their endings alone, for the held-out files, which a search must not open."""
     for file in files:
         if file.plain_name.suffix in BINARY_ENDINGS:
             _leave_out(file, notes)
@@ -153,7 +153,7 @@ class Source:
     layout: Layout | None = None
     notes: list[str] = field(default_factory=list)
     path: Path | None = None  # None for the built-in corpora
-    unchecked: frozenset[str] = frozenset()  # the test's files, not yet known to hold text
+    unchecked: frozenset[str] = frozenset()  # held-out files, not yet known to hold text
 
     @property
     def all_files(self) -> list[Input]:
@@ -203,15 +203,15 @@ def _local(name: str, path: Path, config: DataConfig | None, labelled: bool) -> 
     unchecked = set[str]()
     # A file that is named directly is never left out.
     if config and (path.is_dir() or len(files) > 1):
-        tests = [file for file in files if split_of(file) == "test"]
+        held_out = [file for file in files if split_of(file) in ("valid", "test")]
         if labelled:
             files = sift_labelled(files, config, notes)
-        elif rule != "cut" and (rest := _sift_all_but(tests, files, config, notes)):
-            tests = sift_unopened(tests, notes)
-            unchecked = {file.name for file in tests}
-            files = sorted(rest + tests, key=lambda file: file.name)
+        elif rule != "cut" and (rest := _sift_all_but(held_out, files, config, notes)):
+            held_out = sift_unopened(held_out, notes)
+            unchecked = {file.name for file in held_out}
+            files = sorted(rest + held_out, key=lambda file: file.name)
         else:
-            files = sift_corpus(files if rule == "cut" else tests, config, notes)
+            files = sift_corpus(files if rule == "cut" else held_out, config, notes)
     if not files:
         raise InputError(
             " ".join([f"{path} is empty: it holds no text files.", *notes.lines(), "Add some."])
@@ -227,9 +227,9 @@ def _local(name: str, path: Path, config: DataConfig | None, labelled: bool) -> 
 
 
 def _sift_all_but(
-    tests: list[Input], files: list[Input], config: DataConfig, notes: Notes
+    held_out: list[Input], files: list[Input], config: DataConfig, notes: Notes
 ) -> list[Input]:
-    names = {file.name for file in tests}
+    names = {file.name for file in held_out}
     return sift_corpus([file for file in files if file.name not in names], config, notes)
 
 

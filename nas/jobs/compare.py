@@ -218,13 +218,13 @@ def _verdict(rows: list[Result]) -> list[str]:
             "noise unknown": "but one seed cannot tell that from noise",
         }.get(row["verdict"], "which is more than the noise")
         name = label(row) + ("" if row["role"] == "given" else f" ({row['role']})")
-        loss = f"loss is {abs(change):.1%} {'higher' if change > 0 else 'lower'}, {certainty}."
+        loss = f"is {abs(change):.1%} {'higher' if change > 0 else 'lower'}, {certainty}."
         if speed := describe_speed(first, row):
-            sentences.append(f"Against {name}, {label(first)} takes {speed}, and its {loss}")
+            sentences.append(f"Against {name}, {label(first)} takes {speed}, and its loss {loss}")
         else:
             sentences.append(
-                f"Against {name}, {label(first)}'s {loss} The timings are too noisy to say which "
-                "is faster."
+                f"Against {name}, the loss of {label(first)} {loss} The timings are too noisy to "
+                "say which is faster."
             )
     if random := [row for row in rows if row["role"] == "random"]:
         sentences.append(

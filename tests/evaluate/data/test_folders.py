@@ -126,7 +126,7 @@ def test_a_damaged_part_of_the_corpus_is_refused(
     write("part-1.jsonl", json.dumps({"text": prose}))
     write(name, content)
     with pytest.raises(InputError, match=message):
-        load(tmp_path)
+        load(tmp_path).describe()
 
 
 def test_a_json_file_for_each_document_is_a_corpus(write, read, tmp_path):
