@@ -1,4 +1,7 @@
-"""What can be built: blocks, architecture strings and the named patterns."""
+"""What can be built: blocks, architecture strings and the named patterns.
+
+Start with `blocks/base.py`, the interface of every block, and `architecture.py`, the strings.
+"""
 
 from typing import TYPE_CHECKING
 

@@ -20,9 +20,19 @@ from .plugins import find_kind, refusals
 if TYPE_CHECKING:
     from .blocks import Block
 
+MAX_BLOCKS = 1024
+MAX_DEPTH = 16
+MAX_CHARACTERS = 65536
+_LONGEST_GROUP = 64  # in blocks: the longest repeat that `format_blocks` looks for
+
+_OPTION = re.compile(r"\s*([a-z_]\w*)\s*(?:=\s*([\w.+-]+)\s*)?", re.ASCII | re.IGNORECASE)
+_COUNT = re.compile("[0-9]+")
+
 
 @dataclass(frozen=True, order=True)
 class BlockSpec:
+    """One block of a string, such as `f[inner=1024]`, before it is built."""
+
     letter: str
     options: tuple[tuple[str, Any], ...] = ()  # sorted by name, without defaults
 
@@ -45,7 +55,9 @@ class BlockSpec:
 
     def takes_over(self, other: "BlockSpec") -> bool:
         """Whether it can start from the weights of `other`."""
-        return self == other or (self.kind.family or self) == other.kind.family
+        if self == other:
+            return True
+        return bool(self.kind.family) and self.kind.family == other.kind.family
 
     def build(self, shape: Shape) -> "Block":
         from .blocks import BLOCKS  # This loads PyTorch.
@@ -56,14 +68,6 @@ class BlockSpec:
     def __str__(self) -> str:
         options = ",".join(f"{name}={str(value).lower()}" for name, value in self.options)
         return f"{self.letter}[{options}]" if options else self.letter
-
-
-MAX_BLOCKS = 1024
-MAX_DEPTH = 16
-MAX_CHARACTERS = 65536
-
-_OPTION = re.compile(r"\s*([a-z_]\w*)\s*(?:=\s*([\w.+-]+)\s*)?", re.ASCII | re.IGNORECASE)
-_COUNT = re.compile("[0-9]+")
 
 
 def parse_blocks(text: str) -> list[BlockSpec]:
@@ -78,6 +82,8 @@ def parse_blocks(text: str) -> list[BlockSpec]:
 
 
 class _Parser:
+    """Recursive descent over the grammar at the top of this file. `at` indexes the text."""
+
     def __init__(self, text: str) -> None:
         self.text = text
         self.at = 0
@@ -91,10 +97,10 @@ class _Parser:
     def fail(self, problem: str, at: int | None = None) -> NoReturn:
         at = self.at if at is None else at
         start = max(0, at - 40)
-        excerpt = "".join(c if c.isprintable() else " " for c in self.text[start : at + 30])
+        nearby = "".join(c if c.isprintable() else " " for c in self.text[start : at + 30])
         raise InputError(
             f"Bad architecture string at character {at + 1}. {problem}\n"
-            f"  {excerpt}\n  {' ' * (at - start)}^"
+            f"  {nearby}\n  {' ' * (at - start)}^"
         )
 
     def sequence(self, depth: int) -> list[BlockSpec]:
@@ -144,7 +150,8 @@ class _Parser:
         return self.options(letter) if self.peek() == "[" else BlockSpec(letter)
 
     def options(self, letter: str) -> BlockSpec:
-        schema, opened = KINDS[letter].Options, self.at
+        schema = KINDS[letter].Options
+        opened = self.at
         values: dict[str, str] = {}
         places: dict[object, int] = {}
         while not values or self.peek() == ",":
@@ -158,7 +165,8 @@ class _Parser:
                 self.fail(f"'{letter}' has no option '{name}'. {hint}", option.start(1))
             if name in values:
                 self.fail(f"The option '{name}' is given twice.", option.start(1))
-            values[name], places[name] = (option[2] or "true").lower(), option.start(1)
+            values[name] = (option[2] or "true").lower()
+            places[name] = option.start(1)
             self.at = option.end()
         if self.peek() != "]":
             self.fail("Expected ',' or ']'.")
@@ -172,41 +180,42 @@ class _Parser:
         return BlockSpec(letter, tuple(sorted(chosen.items())))
 
 
-_LONGEST_GROUP = 64
-
-
 @lru_cache(maxsize=4096)
 def format_blocks(blocks: tuple[BlockSpec, ...], nested: bool = False) -> str:
     """A short string, found back to front by dynamic programming.
 
-    A string's price is its length, with every count taken as one digit. Ties go to groups, except
+    A string's cost is its length, with every count taken as one digit. Ties go to groups, except
     inside a group, and mixed groups that begin with attention are preferred.
     """
     names = [str(block) for block in blocks]
     size = len(names)
-    best = [(0.0, "")] * (size + 1)
+    best = [(0.0, "")] * (size + 1)  # by start: the cost and the string of the blocks from there on
     matching = [0] * (_LONGEST_GROUP + 1)  # by period: how far the blocks repeat from `start`
     for start in reversed(range(size)):
-        price, rest = best[start + 1]
-        choices = [(price + len(names[start]), names[start] + rest)]
+        cost, rest = best[start + 1]
+        choices = [(cost + len(names[start]), names[start] + rest)]
         for period in range(1, min(_LONGEST_GROUP, size - start - 1) + 1):
-            matching[period] = (matching[period] + 1) * (names[start] == names[start + period])
+            if names[start] == names[start + period]:
+                matching[period] += 1
+            else:
+                matching[period] = 0
             most = matching[period] // period + 1
             if most < 2:
                 continue
             body = format_blocks(blocks[start : start + period], nested=True)
-            own = len(body) + (4.01 if nested else 3.99)
-            own += 1.5 * (period > 1 and not blocks[start].kind.attends)
+            group_cost = len(body) + (4.01 if nested else 3.99)  # "()x2" has 4 characters.
+            if period > 1 and not blocks[start].kind.attends:
+                group_cost += 1.5
             # The last repeats may serve the next group better.
             for count in range(most, max(1, most - 3), -1):
-                price, rest = best[start + period * count]
-                choices.append((round(price + own, 2), f"({body})x{count}{rest}"))
+                cost, rest = best[start + period * count]
+                choices.append((round(cost + group_cost, 2), f"({body})x{count}{rest}"))
         best[start] = min(choices, key=lambda choice: choice[0])
     return best[0][1]
 
 
 class Architecture:
-    """Made from a string such as `(sfff)x6(f)x8`, or from blocks. Identities are dropped.
+    """A sequence of blocks, from a string such as `(sfff)x6(f)x8`. Identities are dropped.
 
     `str()` gives the canonical string; that of the empty architecture is `i`.
     """

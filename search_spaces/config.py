@@ -13,16 +13,18 @@ class Settings(BaseModel):
 
 
 class Shape(Settings):
+    """The model's sizes and conventions, as far as blocks need them."""
+
     d_model: int = Field(default=64, ge=2)
     n_heads: int = Field(default=2, ge=1)
     d_head: int | None = Field(default=None, ge=1)  # default: d_model / n_heads
     d_inner: int | None = Field(default=None, ge=1)  # default: 4 * d_model
     norm: Literal["pre", "post"] = "pre"
     norm_eps: float = Field(default=1e-5, gt=0)
-    admin: bool = False  # post-norm, with a learned weight on each shortcut
-    encoder: bool = False  # attention looks both ways, and biases and ends are BERT's
-    positions: Literal["rotary", "relative", "learned"] = "rotary"
-    max_length: int = Field(default=512, ge=1, le=2**20)  # of weights that belong to positions
+    admin: bool = False  # ADMIN: post-norm, with a learned weight on each residual connection
+    encoder: bool = False  # bidirectional attention, with BERT's biases, embedding and head
+    positions: Literal["rotary", "relative", "learned"] = "rotary"  # RoPE, Transformer-XL or BERT
+    max_length: int = Field(default=512, ge=1, le=2**20)  # positions that have learned weights
     activation: Literal["relu", "gelu"] = "relu"
     dropout: float = Field(default=0.0, ge=0, lt=1)
     attention_dropout: float = Field(default=0.0, ge=0, lt=1)
@@ -63,6 +65,8 @@ class Shape(Settings):
 
 @dataclass(frozen=True)
 class Span:
+    """How far back a decoder attends: Transformer-XL's mem_len, clamp_len and same_length."""
+
     memory: int = 0  # tokens remembered from earlier segments
     clamp: int = 0  # relative distances beyond this count as this; 0 for no limit
     same_length: bool = False  # every token sees `memory` keys at most, itself included

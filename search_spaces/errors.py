@@ -1,11 +1,11 @@
-"""The one exception for mistakes that a user can mend."""
+"""The one exception for mistakes that a user can fix."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
 
 
 class InputError(ValueError):
-    """Bad input. The message names the cause and the mend; the command line exits with 2."""
+    """Bad input. The message names the cause and the fix; the command line exits with 2."""
 
 
 def suggest(wrong: str, known: Iterable[str]) -> str:

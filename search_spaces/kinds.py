@@ -1,6 +1,8 @@
-"""What blocks declare. Strings, budgets and `export` need no more, and so start without PyTorch.
+"""What a block declares about itself: its letter, options and flags.
 
-The four usual blocks declare themselves here and compute in `blocks/`. Others do both in one class.
+Architecture strings, budgets and `export` need no more than this, so they start without PyTorch.
+For that reason `s`, `f`, `i` and `r` are declared here and implemented in `blocks/`. Every other
+block does both in one class.
 """
 
 from typing import Any, ClassVar
@@ -11,24 +13,26 @@ from .config import Settings, Shape
 
 
 class Kind:
+    """The part of a `Block` that needs no PyTorch."""
+
     letter: ClassVar[str]
     name: ClassVar[str]
     causal: ClassVar[bool] = True  # it can keep later tokens from changing earlier outputs
     attends: ClassVar[bool] = False  # it mixes tokens, and so needs memory of earlier segments
     skips: ClassVar[bool] = False  # it returns its input, and so is left out of strings
-    reads_scores: ClassVar[bool] = False
-    writes_scores: ClassVar[bool] = False
+    reads_scores: ClassVar[bool] = False  # it uses earlier attention scores, `Context.carried`
+    writes_scores: ClassVar[bool] = False  # it replaces them with its own
     family: ClassVar[str | None] = None  # blocks of one family may share weights in a supernet
-    # Its work depends on shapes alone, and what changes in its cache is in `Window`s. Only then
-    # can a step be recorded once and replayed.
+    # It can be captured in a CUDA graph: its work depends on shapes alone, and all that changes
+    # in its cache is in `Window`s.
     replayable: bool = False
-    traceable: ClassVar[bool] = True  # the compiler may try to trace it
-    any_mask: ClassVar[bool] = False  # it attends as `placement.mask` says, in whatever order
-    bounded: ClassVar[bool] = False  # it has weights for `max_length` positions
-    explicit: ClassVar[bool] = False  # it builds the whole score matrix
+    traceable: ClassVar[bool] = True  # torch.compile may try to trace it
+    any_mask: ClassVar[bool] = False  # it follows any `placement.mask`, with tokens in any order
+    bounded: ClassVar[bool] = False  # it has weights for `max_length` positions, and no more
+    explicit: ClassVar[bool] = False  # it materialises the whole score matrix
 
     class Options(Settings):
-        """What may stand in brackets behind the letter."""
+        """The options in brackets after the letter, as in `f[inner=1024]`."""
 
     @classmethod
     def objection(cls, options: Any, shape: Shape) -> str | None:
@@ -58,7 +62,7 @@ class ResidualAttentionKind(AttentionKind):
     explicit = True
 
     class Options(Kind.Options):
-        mean: bool = False  # attend with the running mean of the scores; their sum still travels
+        mean: bool = False  # attend with the running mean of the scores; still pass on their sum
 
 
 class FeedForwardKind(Kind):

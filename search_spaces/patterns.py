@@ -1,4 +1,8 @@
-"""Architectures made by rule."""
+"""Architectures made by rule: interleaved, sandwich and PAR.
+
+Press et al., "Improving Transformer Models by Reordering their Sublayers", 2020, arXiv:1911.03864.
+Mandava et al., "Pay Attention when Required" (PAR), 2020, arXiv:2009.04534.
+"""
 
 from .architecture import Architecture
 from .errors import InputError
@@ -40,7 +44,8 @@ def par(sublayers: int, ratio: float = 5) -> Architecture:
     """PAR's rule: one sublayer in `ratio` attends, evenly spaced over the first two thirds."""
     if not 1 < ratio <= sublayers:
         raise InputError(f"The PAR ratio must be above 1 and at most {sublayers}, not {ratio}.")
-    attention, front = int(sublayers // ratio), 2 * sublayers // 3
+    attention = int(sublayers // ratio)
+    front = 2 * sublayers // 3
     stride = max(1, (front + front // attention) // attention)
     # With a single attention block the stride can pass the end.
     return Architecture(("s".ljust(stride, "f") * attention).ljust(sublayers, "f")[:sublayers])

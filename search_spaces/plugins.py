@@ -13,12 +13,16 @@ from pathlib import Path
 from .errors import InputError
 from .kinds import KINDS, Kind
 
-GROUP = "parsearch.blocks"  # of the entry points
-LETTERS = "wabpmehlkty"  # of the blocks that declare themselves in `blocks/`, as they are listed
+GROUP = "parsearch.blocks"  # the entry-point group
+LETTERS = "wabpmehlkty"  # the built-in blocks outside `kinds`, in the order of `parsearch blocks`
+
+_found_anywhere: set[str] = {*KINDS, *LETTERS}  # letters that another process would know too
+_waiting: list["StoredName"] = []  # the latest config's stored modules, not yet imported
+_refusals: list[str] = []  # why some of them could not be imported
 
 
 class StoredName(str):
-    """A module that a stored run names. Its author may be anyone, so it is imported on need."""
+    """A module that a stored run names. A run is untrusted, so it is imported only if needed."""
 
     folder: Path
 
@@ -29,12 +33,8 @@ class StoredName(str):
         return stored
 
 
-_found_anywhere: set[str] = {*KINDS, *LETTERS}
-_waiting: list[StoredName] = []  # those of the latest config
-_refusals: list[str] = []  # why some of them were not imported
-
-
 def find_kind(letter: str) -> type[Kind] | None:
+    """The block of this letter, after importing whatever may register it."""
     if letter not in KINDS and letter in LETTERS:
         import_module(".blocks", __package__)  # This loads PyTorch.
     elif letter not in KINDS:
@@ -77,7 +77,7 @@ def load_modules(names: Iterable[str]) -> None:
 
 @contextmanager
 def _findable(name: str) -> Iterator[None]:
-    """A module is installed, or a file NAME.py in the working directory, unless that is a run's."""
+    """Let `import` find NAME.py in the working directory, unless that is a run's folder."""
     if not all(part.isidentifier() and not part.startswith("__") for part in name.split(".")):
         raise InputError(f"'{name}' is not a module's name. For my_blocks.py, give my_blocks.")
     local = Path(f"{name}.py").is_file() and not Path("result.json").exists()
@@ -126,7 +126,7 @@ def _lies_in_a_run(file: Path, run: Path) -> bool:
 
 
 def looks_like_a_run(folder: Path) -> bool:
-    """By the names alone, as the content is whatever its author likes."""
+    """Decided by file names alone, because their content cannot be trusted."""
     if (folder / "checkpoint" / "run.json").exists():
         return True
     return (folder / "result.json").exists() and (folder / "config.yaml").exists()

@@ -1,4 +1,15 @@
-"""Where a segment's tokens stand: padding, the attention mask and the position tables."""
+"""The attention mask and the position encodings of one forward pass.
+
+- `Arrangement` is what the caller says of an encoder's batch: padding, token types and positions.
+- `Positions` holds the learned position weights that all layers share.
+- `Placement` is built from both for each segment. Blocks get it as `context.placement`.
+
+Positions are rotary (see rope.py), relative as in Transformer-XL, or learned. Learned ones belong
+to the embedding, and need nothing here.
+
+Shapes: B batch, H heads, d model width, w head width, n tokens in this segment, m tokens in the
+memory, k = m + n keys.
+"""
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
@@ -13,13 +24,20 @@ from . import rope
 from .config import Shape, Span
 from .transfer import beside
 
+T = TypeVar("T")
+
+_LARGEST_CACHED_MASK = 2**20  # in elements
+
 
 class Arrangement(NamedTuple):
-    """Without one, a row is a single text that fills it, and every token sees every other."""
+    """An encoder's inputs beside its tokens: attention mask, token type ids and position ids.
+
+    By default a row is a single text without padding, and every token sees every other.
+    """
 
     real: Tensor | None = None  # (B, n): False for padding, which stands at the end of a row
-    segments: Tensor | None = None  # (B, n): 0 in the first text of a pair, 1 in the second
-    places: Tensor | None = None  # (B, n): each token's position, if they are not in order
+    segments: Tensor | None = None  # (B, n): token types, 0 or 1 for the two texts of a pair
+    places: Tensor | None = None  # (B, n): position ids, if the tokens are not in order
     visible: Tensor | None = None  # (n, n): the keys that each query may see
 
     def beside(self, other: Tensor) -> "Arrangement":
@@ -30,16 +48,13 @@ class Arrangement(NamedTuple):
 PLAIN = Arrangement()
 
 
-T = TypeVar("T")
-
-
 class Positions(nn.Module):
-    """Owns Transformer-XL's u and v, which all layers share. Rotary positions need no weights."""
+    """Transformer-XL's biases u and v, which all layers share. RoPE needs no weights."""
 
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         self.shape = shape
-        self.recorded: dict[Hashable, Any] = {}  # see `Placement.table`
+        self.graph_constants: dict[Hashable, Any] = {}  # see `Placement.table`
         if shape.positions == "relative":
             self.content_bias = nn.Parameter(torch.zeros(shape.n_heads, shape.head_width))
             self.position_bias = nn.Parameter(torch.zeros(shape.n_heads, shape.head_width))
@@ -47,60 +62,70 @@ class Positions(nn.Module):
 
 @dataclass
 class Placement:
-    """One segment's mask and position tables, each built at most once for all its blocks."""
+    """One segment's attention mask and position encodings, built once for all its blocks."""
 
     positions: Positions
     span: Span
-    queries: int
-    seen: int  # tokens before this segment, remembered or not
-    like: Tensor  # gives the device and the type
-    # In a recorded graph, `seen` counts the remembered tokens and this tensor those before them.
+    queries: int  # n
+    seen: int  # tokens before this segment, whether or not they are still in the memory
+    like: Tensor  # the embeddings (B, n, d), for their batch size, device and dtype
+    # Set only in a CUDA graph or an ONNX graph, where a position that grows must be a tensor.
+    # It counts the tokens that have left the memory, and `seen` then counts only those in it.
     forgotten: Tensor | None = None
     arrangement: Arrangement = PLAIN
-    watched: list[Tensor] | None = None  # if set, attention adds its probabilities (B, H, n, k)
-    keys: int = field(init=False)
-    penalty: Tensor | None = field(default=None, init=False)  # what the blocks have asked for
+    watched: list[Tensor] | None = None  # if set, attention appends its probabilities (B, H, n, k)
+    keys: int = field(init=False)  # k
+    penalty: Tensor | None = field(default=None, init=False)  # the blocks' summed auxiliary loss
     _mask: Tensor | None = field(default=None, init=False)
     _distances: Tensor | None = field(default=None, init=False)
     _past_rotations: Tensor | None = field(default=None, init=False)
     _scratch: Tensor | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
-        recorded, shape = self.forgotten is not None, self.positions.shape
-        self.keys = (self.seen if recorded else min(self.seen, self.span.memory)) + self.queries
-        # Whether the mask is the lower triangle that fused kernels apply by themselves.
-        self.plainly_causal = not (shape.encoder or (recorded and self.span.memory)) and (
-            self.keys == self.queries
-            and not (self.span.same_length and self.keys > self.span.memory)
+        shape, span = self.positions.shape, self.span
+        in_graph = self.forgotten is not None
+        remembered = self.seen if in_graph else min(self.seen, span.memory)
+        self.keys = remembered + self.queries
+        # Whether the mask is the lower triangle that fused kernels apply with `is_causal`.
+        self.plainly_causal = (
+            not shape.encoder
+            and not (in_graph and span.memory)
+            and self.keys == self.queries
+            and not (span.same_length and self.keys > span.memory)
         )
         real, _, places, visible = self.arrangement
+        # Whether every query sees every key.
         self.unmasked = shape.encoder and real is None and visible is None
         if shape.positions == "rotary":
             self._rotations = self._rotations_of(self.keys - self.queries, self.queries)
-            self._rotations = self._rotations if places is None else self._rotations[places]
+            if places is not None:
+                self._rotations = self._rotations[places]
         if shape.encoder and not self.unmasked:
             self._mask = _encoder_mask(self.arrangement, self.like)
-        # In training, blocks may be compiled or computed twice, so they must find these ready.
+        # Training builds these now and not on first use, because a block may be compiled, or run
+        # twice under activation checkpointing.
         if self.positions.training and shape.positions == "relative":
             self._distances = self.distances
         elif self.positions.training and self.keys > self.queries:
             self._past_rotations = self.past_rotations
 
     def table(self, build: Callable[..., T], *given: Hashable) -> T:
-        """`build(*given)`, for constants that come from the host.
+        """`build(*given)`, for constants that are made on the host.
 
-        A recorded graph can copy nothing from there, and reads its constants again on every replay.
-        So those that its first steps build are kept for as long as the network.
+        A CUDA graph cannot copy from the host, and reads its constants again on every replay. So
+        those that its warm-up steps build are kept for as long as the network.
         """
         if self.forgotten is None or torch.compiler.is_compiling():
             return build(*given)
-        if (key := (build, given)) not in (kept := self.positions.recorded):
-            kept[key] = build(*given)
-        return kept[key]
+        constants = self.positions.graph_constants
+        key = build, given
+        if key not in constants:
+            constants[key] = build(*given)
+        return constants[key]
 
     @property
     def mask(self) -> Tensor:
-        """To be added to scores: 0 where a query may look, minus infinity elsewhere.
+        """The additive attention mask: 0 where a query may look, minus infinity elsewhere.
 
         (n, k), or with padding (B, 1, n or 1, k).
         """
@@ -108,18 +133,20 @@ class Placement:
             return self.like.new_zeros(1, self.keys)
         if self._mask is None:
             span, like = self.span, self.like
-            # A recorded graph must own its mask, and a large one is not worth keeping.
-            own = self.forgotten is not None or torch.compiler.is_compiling()
-            make = _causal_mask if own or self.queries * self.keys > 2**20 else _kept_mask
+            # A graph must own its mask, and a large one is not worth caching.
+            in_graph = self.forgotten is not None or torch.compiler.is_compiling()
+            uncached = in_graph or self.queries * self.keys > _LARGEST_CACHED_MASK
+            make = _causal_mask if uncached else _kept_mask
             reach = span.memory if span.same_length else None
             self._mask = make(self.queries, self.keys, reach, like.dtype, like.device)
         return self._mask
 
     @property
     def distances(self) -> Tensor:
-        """(memory + n + 1, d): encodings of the distances from memory + n down to 0."""
+        """(memory + n + 1, d): Transformer-XL's sinusoids, from distance memory + n down to 0."""
         if self._distances is None:
-            shape, farthest = self.positions.shape, self.span.memory + self.queries
+            shape = self.positions.shape
+            farthest = self.span.memory + self.queries
             table = self.table(
                 _sinusoids, farthest, self.span.clamp, shape.d_model, self.like.device
             )
@@ -128,7 +155,7 @@ class Placement:
 
     @property
     def scratch(self) -> Tensor:
-        """(B, H, n, k) for any block to overwrite. Fresh memory for each would cost page faults."""
+        """A buffer (B, H, n, k) for any block to overwrite. New ones would cost page faults."""
         if self._scratch is None:
             heads = self.positions.shape.n_heads
             self._scratch = self.like.new_empty(len(self.like), heads, self.queries, self.keys)
@@ -137,19 +164,21 @@ class Placement:
     def rotate(self, x: Tensor, remembered: bool = False, parts: slice | None = None) -> Tensor:
         """RoPE on packed QKV.
 
-        `x` is (B, n, 3, H, w): this segment's queries, keys and values. If `remembered`, it is
-        (B, m, 2, H, w): the last keys and values of the memory. Or it is `parts` of those.
+        `x` is (B, n, 3, H, w): this segment's Q, K and V. If `remembered`, it is (B, m, 2, H, w):
+        K and V of the memory's last tokens. If `x` holds only some of those, `parts` says which.
         """
         table = self.past_rotations[-x.shape[1] :] if remembered else self._rotations
         return rope.apply(x, table if parts is None else table[..., parts, :, :, :])
 
     @property
     def past_rotations(self) -> Tensor:
+        """RoPE's cosines and sines for the memory's K and V."""
         if self._past_rotations is None:
             self._past_rotations = self._rotations_of(0, self.keys - self.queries)[:, 1:]
         return self._past_rotations
 
     def _rotations_of(self, first_key: int, count: int) -> Tensor:
+        """For `count` tokens. `first_key` counts from the start of the memory."""
         shape, device = self.positions.shape, self.like.device
         if self.forgotten is not None:
             places = torch.arange(count, device=device) + (self.forgotten + first_key)
@@ -161,6 +190,7 @@ class Placement:
 def _causal_mask(
     queries: int, keys: int, reach: int | None, dtype: torch.dtype, device: torch.device
 ) -> Tensor:
+    """(n, k). Hides later keys, and those at the distance `reach` or beyond."""
     places = torch.arange(queries, device=device) + (keys - queries)
     distance = places[:, None] - torch.arange(keys, device=device)
     hidden = distance < 0 if reach is None else (distance < 0) | (distance >= reach)
@@ -175,7 +205,7 @@ def _encoder_mask(arrangement: Arrangement, like: Tensor) -> Tensor:
     return torch.zeros_like(visible, dtype=like.dtype).masked_fill_(~visible, -torch.inf)
 
 
-# The tables outlive the call, so they must stay usable when training follows inference.
+# These two are built outside inference mode, because training may get the cached tensors later.
 _kept_mask = lru_cache(maxsize=8)(torch.inference_mode(False)(_causal_mask))
 
 

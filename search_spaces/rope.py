@@ -1,7 +1,9 @@
-"""RoPE: rotary position embeddings (Su et al., "RoFormer", 2021).
+"""RoPE: rotary position embeddings.
 
 It is applied to packed QKV in one product, in which V gets the angle 0. Neighbouring channels make
 a pair. Shapes: B batch, t tokens, H heads, w head width.
+
+Su et al., "RoFormer: Enhanced Transformer with Rotary Position Embedding", 2021, arXiv:2104.09864.
 """
 
 import math
@@ -13,7 +15,7 @@ from torch import Tensor
 from .transfer import beside
 
 _BASE = 10000
-_AHEAD = 256  # positions by which a cached table is longer, so that many steps share it
+_AHEAD = 256  # extra positions in a cached table, so that many decoding steps share it
 
 
 def angles(positions: Tensor, width: int) -> Tensor:
@@ -38,8 +40,9 @@ def rotations_at(positions: Tensor, width: int, heads: int) -> Tensor:
 def apply(x: Tensor, cos_sin: Tensor) -> Tensor:
     """Rotate `x` (B, t, parts, H, w) by `cos_sin` (t, parts, H, w / 2, 2)."""
     pairs = x.to(torch.promote_types(x.dtype, torch.float32)).unflatten(-1, (-1, 2))
-    cos_sin = cos_sin if pairs.dtype == cos_sin.dtype else cos_sin.to(pairs.dtype)
-    if torch.compiler.is_compiling():  # Neither the compiler nor ONNX has complex numbers.
+    if cos_sin.dtype != pairs.dtype:
+        cos_sin = cos_sin.to(pairs.dtype)
+    if torch.compiler.is_compiling():  # Neither torch.compile nor ONNX has complex numbers.
         (a, b), (cos, sin) = pairs.unbind(-1), cos_sin.unbind(-1)
         rotated = torch.stack([a * cos - b * sin, a * sin + b * cos], -1)
     else:
@@ -54,7 +57,7 @@ def _cos_sin(theta: Tensor, heads: int) -> Tensor:
     return pairs.expand(-1, -1, heads, -1, -1).contiguous()
 
 
-# It outlives the call, so it must stay usable when training follows inference.
+# Built outside inference mode, because training may get the cached table later.
 @lru_cache(maxsize=8)
 @torch.inference_mode(False)
 def _table(start: int, count: int, width: int, heads: int, device: torch.device) -> Tensor:

@@ -1,11 +1,14 @@
-"""The latest rows of a growing sequence, such as a block's keys."""
+"""Buffers for a sliding KV cache: plain, for ONNX, and for a CUDA graph."""
 
 import torch
 from torch import Tensor
 
 
 class Window:
-    """Appends in place. The kept rows move once each time that `keep` more have arrived."""
+    """The last `keep` rows of a growing sequence, such as the keys in a KV cache.
+
+    It appends in place, and moves the kept rows to the front after every `keep` new ones.
+    """
 
     def __init__(self, keep: int) -> None:
         self.keep = keep
@@ -19,11 +22,13 @@ class Window:
         return self.buffer[..., max(0, self.end - self.keep) : self.end, :]
 
     def extend(self, new: Tensor) -> Tensor:
-        """Append (..., n, width), and return it behind at most `keep` earlier rows."""
-        kept, added = min(self.keep, self.end), new.shape[-2]
+        """Append (..., n, width), and return it preceded by at most `keep` earlier rows."""
+        kept = min(self.keep, self.end)
+        added = new.shape[-2]
         if self.buffer is None or self.end + added > self.buffer.shape[-2]:
             # With this much room, the rows that move never overlap their new place.
-            room, target = 2 * self.keep + added, self.buffer
+            room = 2 * self.keep + added
+            target = self.buffer
             if target is None or target.shape[-2] < room:
                 target = new.new_empty(*new.shape[:-2], room, new.shape[-1])
             if kept:
@@ -35,7 +40,7 @@ class Window:
 
 
 class JoiningWindow(Window):
-    """Changes no tensor, for a graph that takes its cache as input and returns the next one."""
+    """Changes no tensor in place, for an ONNX graph that takes a cache and returns the next one."""
 
     buffer: Tensor
 
@@ -56,7 +61,7 @@ class JoiningWindow(Window):
 
 
 class ShiftingWindow(JoiningWindow):
-    """A full window whose rows stay at one address, for a step that is recorded and replayed."""
+    """A full window whose rows stay at one address, as a CUDA graph needs."""
 
     def _hold(self, rows: Tensor) -> None:
         self.buffer.copy_(rows)

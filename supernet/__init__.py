@@ -1,4 +1,8 @@
-"""Networks made of blocks: the fixed model and the supernet."""
+"""Networks made of blocks: the fixed model and the supernet.
+
+Start with `network.py`, then `supernet.py`. `convert/` reads and writes other libraries' formats,
+and `pretrained/` runs a Hugging Face model as a supernet, for pruning.
+"""
 
 from typing import TYPE_CHECKING
 

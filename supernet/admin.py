@@ -1,4 +1,7 @@
-"""ADMIN (Liu et al.): in a deep post-norm stack, no sublayer may outweigh all those before it."""
+"""ADMIN initialisation: in a deep post-norm stack, no sublayer may outweigh all those before it.
+
+Liu et al., "Understanding the Difficulty of Training Transformers", 2020, arXiv:2004.08249.
+"""
 
 import math
 from collections.abc import Callable
@@ -14,7 +17,10 @@ from .network import Network, Slot, run_route, run_slot
 
 @torch.no_grad()
 def profile(network: Network, run_batch: Callable[[], object]) -> None:
-    """Set each shortcut's weight to the spread of what the sublayer before it has summed."""
+    """Set the weights on the residual connections from one forward pass.
+
+    The first is 1. A sublayer norm(w·x + F(x)) gives the next one √(Var[w·x] + Var[F(x)]).
+    """
     weight = 1.0
 
     def run(slot: Slot, x: Tensor, context: Context) -> Any:

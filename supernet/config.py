@@ -19,11 +19,11 @@ class ModelConfig(Shape):
     tie_projections: bool = True  # the tails' output layers use the embeddings' projections
     final_norm: bool = True  # a pre-norm network ends with a LayerNorm
     init_std: float | None = Field(default=None, gt=0)  # default: 0.8 / sqrt(d_model)
-    segments: int = Field(default=2, ge=1, le=256)  # an encoder's segment embeddings
+    segments: int = Field(default=2, ge=1, le=256)  # an encoder's token types
     # These three come from the task and the imported model.
     head: Literal["tokens", "label", "span"] = "tokens"
     labels: int = Field(default=1, ge=1)
-    pooler: bool = False  # a head for tokens keeps BERT's pooler, for fine-tuning
+    pooler: bool = False  # the masked-LM head keeps BERT's pooler, for fine-tuning
 
     def cluster_edges(self, vocabulary: int) -> list[int]:
         """0, the cutoffs that leave some tokens for their tail, and the vocabulary's size."""

@@ -1,4 +1,8 @@
-"""Token embeddings, plain or adaptive (Baevski and Auli), and an encoder's."""
+"""Input embeddings: plain, adaptive, and BERT's.
+
+Baevski and Auli, "Adaptive Input Representations for Neural Language Modeling", 2018,
+arXiv:1809.10853.
+"""
 
 from itertools import pairwise
 
@@ -35,10 +39,11 @@ class Embedding(nn.Module):
         ]
         self.tables = matrices(shapes)
         projected = config.div_val > 1 or d_embed != config.d_model
-        self.projections = matrices([(config.d_model, width) for _, width in shapes if projected])
+        projections = [(config.d_model, width) for _, width in shapes] if projected else []
+        self.projections = matrices(projections)
 
     def forward(self, tokens: Tensor, arrangement: Arrangement = PLAIN) -> Tensor:
-        """(B, n) to (B, n, d). Tokens on the CPU are sorted into clusters without a wait."""
+        """(B, n) to (B, n, d). Tokens on the CPU are sorted into clusters with no device sync."""
         return self.vectors(tokens) * self.d_model**0.5
 
     def vectors(self, tokens: Tensor) -> Tensor:
@@ -57,11 +62,12 @@ class Embedding(nn.Module):
 
 
 class EncoderEmbedding(Embedding):
-    """BERT's: the normalised sum of a token's, its segment's and its position's vectors."""
+    """BERT's: the normalised sum of the token, token type and position embeddings."""
 
     def __init__(self, config: ModelConfig, vocabulary: int) -> None:
         super().__init__(config, vocabulary)
-        width, learned = config.d_model, config.positions == "learned"
+        width = config.d_model
+        learned = config.positions == "learned"
         self.segments = nn.Parameter(torch.empty(config.segments, width))
         self.places = nn.Parameter(torch.empty(config.max_length, width)) if learned else None
         self.norm = build_norm(config)
@@ -69,9 +75,8 @@ class EncoderEmbedding(Embedding):
     def forward(self, tokens: Tensor, arrangement: Arrangement = PLAIN) -> Tensor:
         segments, places = arrangement.segments, arrangement.places
         if segments is not None and len(self.segments) == 1:
-            segments = segments.clamp(
-                max=0
-            )  # As in RoBERTa, both texts of a pair share the vector.
+            # As in RoBERTa, both texts of a pair share one token type.
+            segments = segments.clamp(max=0)
         x = self.vectors(tokens)
         x = x + (self.segments[0] if segments is None else embedding(segments, self.segments))
         if self.places is None:

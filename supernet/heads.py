@@ -1,4 +1,9 @@
-"""Output layers: the softmax over the vocabulary, and the heads of a fine-tuned encoder."""
+"""Output layers: the softmax over the vocabulary, and the heads of a fine-tuned encoder.
+
+With cutoffs, the softmax is adaptive: Grave et al., "Efficient softmax approximation for GPUs",
+2016, arXiv:1609.04309. The loss over a large vocabulary is a chunked cross-entropy, which never
+holds all logits at once.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
@@ -17,42 +22,45 @@ Product = Callable[[Tensor, Tensor, Tensor], Tensor]  # as `linear`
 Table = tuple[Tensor, Tensor]  # a weight (tokens, width) and its bias
 
 MOST_LOGITS = 2**22  # held at once
-_LEAST_SLAB = 256
+_SMALLEST_CHUNK = 256  # in tokens of the vocabulary
 
 
 def linear_cross_entropy(
     x: Tensor, tables: Sequence[Table], targets: Tensor, product: Product = linear
 ) -> Tensor:
-    """The loss (rows,) of `targets` under the logits of all `tables`, one behind the other."""
-    slab = max(_LEAST_SLAB, MOST_LOGITS // max(1, len(x)))
-    if sum(len(bias) for _, bias in tables) > slab:
-        return _InSlabs.apply(x, targets, slab, product, *(t for table in tables for t in table))
+    """The loss (rows,) of `targets` under the concatenated logits of all `tables`."""
+    chunk = max(_SMALLEST_CHUNK, MOST_LOGITS // max(1, len(x)))
+    if sum(len(bias) for _, bias in tables) > chunk:
+        flat = [tensor for table in tables for tensor in table]
+        return _ChunkedCrossEntropy.apply(x, targets, chunk, product, *flat)
     parts = [product(x, weight, bias) for weight, bias in tables]
     logits = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
     return cross_entropy(precise(logits), targets, reduction="none")
 
 
 def precise(logits: Tensor) -> Tensor:
-    """A softmax in 16 bits would lose more than all the layers before it."""
+    """In float32 at least. A 16-bit softmax would lose more than all the layers before it."""
     return logits.to(torch.promote_types(logits.dtype, torch.float32))
 
 
-class _InSlabs(torch.autograd.Function):
-    """Keeps each row's log-sum-exp alone, and computes the logits again for the gradient."""
+class _ChunkedCrossEntropy(torch.autograd.Function):
+    """Saves only each row's log-sum-exp, and recomputes the logits in the backward pass."""
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, targets: Tensor, slab: int, product: Product, *tables: Tensor
+        ctx: Any, x: Tensor, targets: Tensor, chunk: int, product: Product, *tables: Tensor
     ) -> Tensor:
-        total, chosen = precise(x.new_full([len(x)], -torch.inf)), precise(x.new_zeros(len(x)))
-        for k, part, column, inside in _slabs(tables, slab, targets):
+        total = precise(x.new_full([len(x)], -torch.inf))  # the log-sum-exp so far
+        chosen = precise(x.new_zeros(len(x)))  # the target's logit
+        for k, part, column, inside in _chunks(tables, chunk, targets):
             logits = precise(product(x, tables[k][part], tables[k + 1][part]))
             chosen += (logits.gather(1, column) * inside)[:, 0]
             top = logits.amax(1, keepdim=True)
             total = torch.logaddexp(total, logits.sub_(top).exp_().sum(1).log_() + top[:, 0])
         kind = x.device.type
         casts = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
-        ctx.slab, ctx.dtype = slab, torch.get_autocast_dtype(kind) if casts else x.dtype
+        ctx.chunk = chunk
+        ctx.dtype = torch.get_autocast_dtype(kind) if casts else x.dtype
         ctx.save_for_backward(x, targets, total, *tables)
         return total - chosen
 
@@ -60,32 +68,34 @@ class _InSlabs(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         x, targets, total, *tables = ctx.saved_tensors
-        to_x, x = precise(torch.zeros_like(x)), x.to(ctx.dtype)
+        grad_x = precise(torch.zeros_like(x))
+        x = x.to(ctx.dtype)
         learns = any(ctx.needs_input_grad[4:])
-        to_tables: list[Any] = [torch.empty_like(table) if learns else None for table in tables]
-        for k, part, column, inside in _slabs(tables, ctx.slab, targets):
+        grad_tables: list[Any] = [torch.empty_like(table) if learns else None for table in tables]
+        for k, part, column, inside in _chunks(tables, ctx.chunk, targets):
             weight, bias = tables[k][part].to(ctx.dtype), tables[k + 1][part].to(ctx.dtype)
             error = precise(linear(x, weight, bias)).sub_(total[:, None]).exp_()
             error.scatter_add_(1, column, -inside.to(error.dtype)).mul_(upstream[:, None])
             error = error.to(ctx.dtype)
-            to_x += error @ weight
+            grad_x += error @ weight
             if learns:
-                to_tables[k][part], to_tables[k + 1][part] = error.T @ x, error.sum(0)
-        return to_x, None, None, None, *to_tables
+                grad_tables[k][part] = error.T @ x
+                grad_tables[k + 1][part] = error.sum(0)
+        return grad_x, None, None, None, *grad_tables
 
 
-def _slabs(
-    tables: Sequence[Tensor], slab: int, targets: Tensor
+def _chunks(
+    tables: Sequence[Tensor], chunk: int, targets: Tensor
 ) -> Iterator[tuple[int, slice, Tensor, Tensor]]:
     """`tables` alternates weights and biases.
 
-    Yields a weight's index, a slab of it, each row's column (rows, 1) in that slab, and whether
+    Yields a weight's index, a chunk of it, each row's column (rows, 1) in that chunk, and whether
     the row's target is really there.
     """
     wanted = targets[:, None]
     for k in range(0, len(tables), 2):
-        for start in range(0, len(tables[k]), slab):
-            size = min(slab, len(tables[k]) - start)
+        for start in range(0, len(tables[k]), chunk):
+            size = min(chunk, len(tables[k]) - start)
             column = wanted.clamp(0, size - 1)
             yield k, slice(start, start + size), column, column == wanted
             wanted = wanted - size
@@ -101,8 +111,9 @@ class _Cluster(NamedTuple):
 
 
 class Head(nn.Module):
-    """The first cluster scores the frequent tokens and one gate for each tail of rarer ones.
+    """The language-model head. Without cutoffs it has one cluster, and is a plain softmax.
 
+    The first cluster scores the frequent tokens, and one gate for each tail of rarer ones.
     Tied weights stay with the embedding, which is passed in, so no tensor has two names.
     """
 
@@ -114,11 +125,11 @@ class Head(nn.Module):
         widths = [
             embedding.tables[min(k, len(embedding.tables) - 1)].shape[1] for k in range(tails + 1)
         ]
-        own_projections = widths[: 1 if config.tie_projections else None]
+        own_projections = widths[:1] if config.tie_projections else widths
+        if not embedding.projections:
+            own_projections = []
         self.tables = matrices([] if config.tie_embeddings else [t.shape for t in embedding.tables])
-        self.projections = matrices(
-            [(config.d_model, width) for width in own_projections if embedding.projections]
-        )
+        self.projections = matrices([(config.d_model, width) for width in own_projections])
         self.bias = nn.Parameter(torch.zeros(self.edges[-1]))
         self.gates = nn.Linear(widths[0], tails) if tails else None
         self.product: Product = linear
@@ -158,9 +169,10 @@ class Head(nn.Module):
     def loss(self, x: Tensor, targets: Tensor, embedding: Embedding) -> Tensor:
         """(..., d) and (...) to each token's loss in nats. A tail sees only its own tokens."""
         first, *tails = self._clusters(embedding)
-        x, flat = self.transform(x).flatten(0, -2), targets.flatten()
+        x = self.transform(x).flatten(0, -2)
+        flat = targets.flatten()
         rows = [rows_between(flat, start, end) for start, end in pairwise(self.edges[1:])]
-        top = flat
+        top = flat  # In the first cluster, a rare token's target is its tail's gate.
         for k, inside in enumerate(rows):
             top = top.index_fill(0, inside, self.sizes[0] + k)
         tables = [(first.weight, first.bias)]
@@ -188,6 +200,8 @@ def _bert_transform(config: ModelConfig) -> nn.Module:
 
 
 class Readout(nn.Module):
+    """The base of a fine-tuned encoder's heads."""
+
     def __init__(self, config: ModelConfig, outputs: int) -> None:
         super().__init__()
         self.output = nn.Linear(config.d_model, outputs)
@@ -197,7 +211,7 @@ class Readout(nn.Module):
 
 
 class LabelHead(Readout):
-    """BERT's: (B, n, d) to logits (B, labels), from the first token. One label is a number."""
+    """BERT's classifier: (B, n, d) to (B, labels), from the first token. One label: regression."""
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config, config.labels)

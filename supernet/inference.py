@@ -18,19 +18,20 @@ from .network import Memory, N, Network, Route
 
 # Below this many weights, a call of oneDNN costs more than its product saves.
 _LEAST_PACKED = 2**16
+_WARM_UP = 2  # steps before a CUDA graph is captured, in which libraries set themselves up
 
 
 def for_inference(network: N, precision: Precision = "float32", *, pack: bool = True) -> N:
-    """A faster copy that cannot be trained, moved or saved. Weights that stay are shared.
+    """A faster copy that cannot be trained, moved or saved. It shares the unchanged weights.
 
     In float32 the outputs are the same up to rounding. "int8" applies to the blocks' matrices.
-    Packed weights suit a cached memory; an uncached one has to unpack them.
+    Packed weights suit a KV cache. A memory that is not `cached` has to unpack them.
     """
     require_precision(precision, network.device)
     on_cpu = network.device.type == "cpu"
     dtype = torch.bfloat16 if precision == "bfloat16" else network.embedding.tables[0].dtype
     packs = pack and on_cpu and dtype == torch.float32 and _has_packing()
-    # deepcopy takes what it finds here in place of a copy.
+    # The memo for deepcopy, which takes what it finds here in place of a copy.
     stand_ins: dict[int, Any] = {
         id(weight): nn.Parameter(weight.detach().to(dtype), requires_grad=False)
         for weight in network.parameters()
@@ -75,7 +76,7 @@ class PackedLinear(nn.Module):
 
 
 class Int8Linear(nn.Module):
-    """Weights with a scale for each output, and inputs with one for each token.
+    """Dynamic quantization, with per-channel scales for weights and per-token ones for inputs.
 
     One scale for a whole segment would let later tokens change earlier outputs.
     """
@@ -142,17 +143,17 @@ def _works(replacement: type[nn.Module], tolerance: float) -> bool:
             return False
 
 
-_WARM_UP = 2  # steps before the recording, in which libraries set themselves up
-
-
 class Replay:
-    """Takes over a full, cached memory, for inputs of the shape of `x`.
+    """Runs steps of the shape of `x` as a CUDA graph. It takes over a full KV cache, `memory`.
 
+    On other devices it runs the same step without capturing it.
     Steps of other shapes may still go through the network itself, with the same memory.
     """
 
     def __init__(self, network: Network, memory: Memory, route: Route, x: Tensor) -> None:
-        self.network, self.memory, self.route = network, memory, route
+        self.network = network
+        self.memory = memory
+        self.route = route
         for slot_cache in memory.caches.values():
             for name, kept in slot_cache.items():
                 if type(kept) is Window:
@@ -169,7 +170,7 @@ class Replay:
         self.input.copy_(x)
         self.forgotten.fill_(self.memory.seen - self.memory.span.memory)
         if self.calls == _WARM_UP and x.is_cuda:
-            self.step = self._record()
+            self.step = self._capture()
         self.calls += 1
         self.memory.advance(x.shape[1])
         return self.step()
@@ -179,10 +180,10 @@ class Replay:
         fixed = Memory(span, True, span.memory, caches=self.caches, forgotten=self.forgotten)
         return self.network.transform(self.input, fixed, self.route)
 
-    def _record(self) -> Callable[[], Tensor]:
+    def _capture(self) -> Callable[[], Tensor]:
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.device(self.input.device), torch.cuda.graph(graph):
-            output = self._compute()  # Nothing runs while it is recorded.
+            output = self._compute()  # Nothing runs during the capture.
 
         def replay() -> Tensor:
             graph.replay()

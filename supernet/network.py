@@ -1,4 +1,15 @@
-"""The one network: embedding, slots of weighted blocks, head, and its memory between segments."""
+"""The network: an embedding, a stack of blocks and a head. It is a decoder or an encoder.
+
+`Model` is the network of one architecture, and `Supernet` (in supernet.py) holds every candidate.
+Both run a route: a list of slots, each with one block or a weighted mixture of blocks. A model has
+one route, and a supernet has one for each architecture. A forward pass goes:
+
+    Network.forward -> hidden -> transform -> run_route -> run_slot -> Block.forward
+
+A decoder reads a long text in segments, and `Memory` carries the context from one to the next.
+
+Shapes: B batch, d model width, n tokens in this segment, m tokens in the memory.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -17,14 +28,16 @@ from .config import ModelConfig
 from .embedding import Embedding, EncoderEmbedding
 from .heads import Head, LabelHead, Readout, SpanHead
 
+N = TypeVar("N", bound="Network")
+
 
 @dataclass
 class Memory:
-    """Pass one to consecutive calls of a network, which updates it in place.
+    """What a decoder keeps of earlier segments. Pass one to consecutive calls, which update it.
 
-    Without `cached` it holds each slot's inputs, which attention projects again for every
-    segment, as training must. With `cached`, for fixed weights and a fixed architecture, blocks
-    keep their keys, values and projected positions. The outputs are the same.
+    Without `cached` it is Transformer-XL's memory: each slot's inputs, which attention projects
+    again for every segment, as training must. With `cached` it is a KV cache, for fixed weights and
+    a fixed architecture. Attention gives the same outputs either way.
     """
 
     span: Span = field(default_factory=Span)
@@ -32,10 +45,10 @@ class Memory:
     seen: int = 0  # tokens so far
     inputs: dict[int, Tensor] = field(default_factory=dict)  # by slot: (B, m, d)
     caches: dict[int, dict[str, Any]] = field(default_factory=dict)  # by slot
-    forgotten: Tensor | None = None  # for a recorded graph; see `Placement`
+    forgotten: Tensor | None = None  # in a CUDA graph or an ONNX graph; see `Placement`
 
     def enter(self, slot: int, x: Tensor) -> tuple[Tensor | None, dict[str, Any] | None]:
-        """Note that `x` (B, n, d) enters a slot. Returns its earlier inputs, or else its cache."""
+        """The slot's `Context.past` and `Context.cache`. Without `cached`, it also stores `x`."""
         if not self.span.memory:
             return None, None
         if self.cached:
@@ -55,12 +68,14 @@ class Memory:
 
 
 class Slot(NamedTuple):
+    """One position in the stack: a single block, or a weighted mixture (a soft slot)."""
+
     blocks: Sequence[Block]
     weights: Tensor | None = None  # (blocks,), summing to 1; None for a single block
 
 
 class Passed(NamedTuple):
-    """What leaves a slot."""
+    """A slot's output, and what its `Context` passes to the next slot."""
 
     x: Tensor
     carried: Carried | None
@@ -69,43 +84,43 @@ class Passed(NamedTuple):
 
 Route = Sequence[Slot]
 SlotRunner = Callable[[Slot, Tensor, Context], Passed]
-N = TypeVar("N", bound="Network")
 RouteRunner = Callable[[Route, Tensor, Placement, Memory, bool], Tensor]
 
 
 class Network(nn.Module):
-    """A decoder or an encoder whose blocks run in the order of a route, by default in turn."""
+    """The base of `Model` and `Supernet`. Without a route, it runs all its blocks in order."""
 
-    # Whether a slot may attend on the next segment though it does not on this one.
+    # Whether the route may change between segments. Then every slot needs a memory, because one
+    # that does not attend on this segment may do so on the next.
     routes_vary = False
 
     def __init__(self, blocks: Iterable[Block], config: ModelConfig, vocabulary: int) -> None:
         super().__init__()
         self.config = config
         self.vocabulary = vocabulary
-        self.embedding = (EncoderEmbedding if config.encoder else Embedding)(config, vocabulary)
+        embedding_class = EncoderEmbedding if config.encoder else Embedding
+        self.embedding = embedding_class(config, vocabulary)
         self.positions = Positions(config)
-        self.head: Head | Readout = (
-            Head(config, self.embedding)
-            if config.head == "tokens"
-            else {"label": LabelHead, "span": SpanHead}[config.head](config)
-        )
+        self.head = _build_head(config, self.embedding)
         normed = config.norm == "pre" and config.final_norm
         self.final_norm = build_norm(config) if normed else nn.Identity()
         self.blocks = nn.ModuleList(blocks)
         self.run_route: RouteRunner = run_route
-        self.penalty: Tensor | None = None  # of the last pass in training, until it is taken
+        self.penalty: Tensor | None = None  # the last pass's auxiliary loss; see `take_penalty`
         self._initialise()
 
     def _initialise(self) -> None:
-        """As Transformer-XL does. A block's parameters outside these layers are its own affair."""
+        """Transformer-XL's initialisation. Blocks set what is not a Linear or a LayerNorm."""
         std = self.config.init_std or 0.8 * self.config.d_model**-0.5
-        ends = [end for end in (self.embedding, self.head) if not isinstance(end, Readout)]
-        for weight in (*(t for end in ends for t in end.tables), *self.positions.parameters()):
+        tables, projections = list(self.embedding.tables), list(self.embedding.projections)
+        if not isinstance(self.head, Readout):
+            tables.extend(self.head.tables)
+            projections.extend(self.head.projections)
+        for weight in (*tables, *self.positions.parameters()):
             nn.init.normal_(weight, std=std)
-        for weight in (p for end in ends for p in end.projections):
+        for weight in projections:
             nn.init.normal_(weight, std=0.01 if self.config.init_std else std)
-        for weight in self.embedding.parameters(recurse=False):  # an encoder's segments and places
+        for weight in self.embedding.parameters(recurse=False):  # BERT's token types and positions
             nn.init.normal_(weight, std=std)
         for module in self.modules():
             if isinstance(module, nn.Linear | nn.LayerNorm):
@@ -117,39 +132,12 @@ class Network(nn.Module):
         for block in self.each_block():
             block.initialise(shared)
 
-    def __getstate__(self) -> dict[str, Any]:
-        """For copies. A penalty is part of a graph, which cannot be copied."""
-        return super().__getstate__() | {"penalty": None}
-
-    @contextmanager
-    def routed_by(self, runner: RouteRunner) -> Iterator[None]:
-        """Inside, `runner` takes the blocks: compiled, timed or watched."""
-        self.run_route = runner
-        try:
-            yield
-        finally:
-            self.run_route = run_route
-
-    def each_block(self) -> list[Block]:
-        return [block for block in self.blocks if isinstance(block, Block)]
-
-    def constrain(self) -> None:
-        for block in self.each_block():
-            block.constrain()
-
-    def at_dearest(self: N) -> N:
-        """Itself, for timing: what training could make slower is as slow as it can get."""
-        for block in self.each_block():
-            block.assume_dearest()
-        return self
-
-    def take_penalty(self) -> Tensor | None:
-        penalty, self.penalty = self.penalty, None
-        return penalty
-
     @property
     def device(self) -> torch.device:
         return self.embedding.tables[0].device
+
+    def each_block(self) -> list[Block]:
+        return [block for block in self.blocks if isinstance(block, Block)]
 
     def default_route(self) -> Route:
         return [Slot([block]) for block in self.each_block()]
@@ -163,7 +151,7 @@ class Network(nn.Module):
     ) -> Tensor:
         """Tokens (B, n) to the log-probabilities (B, n, vocabulary) of each next token.
 
-        An encoder gives those of the token in each place, or what its `Readout` does.
+        An encoder gives those of the token at each position, or the logits of its task's head.
         """
         return self.head(self.hidden(tokens, memory, route, arrangement), self.embedding)
 
@@ -208,7 +196,8 @@ class Network(nn.Module):
         """Embeddings (B, n, d) to the final hidden states."""
         memory = memory or Memory()
         route = self.default_route() if route is None else route
-        x, queries = dropout(x, self.config.dropout, self.training), x.shape[1]
+        x = dropout(x, self.config.dropout, self.training)
+        queries = x.shape[1]
         placement = Placement(
             self.positions, memory.span, queries, memory.seen, x, memory.forgotten, arrangement
         )
@@ -216,8 +205,37 @@ class Network(nn.Module):
         memory.advance(queries)
         if placement.penalty is not None:
             self.penalty = placement.penalty
-        learning = self.training and not self.config.encoder  # BERT drops nothing here.
-        return dropout(self.final_norm(x), self.config.dropout, learning)
+        drops = self.training and not self.config.encoder  # BERT has no dropout here.
+        return dropout(self.final_norm(x), self.config.dropout, drops)
+
+    def take_penalty(self) -> Tensor | None:
+        """Return the blocks' auxiliary loss of the last forward pass, and clear it."""
+        penalty, self.penalty = self.penalty, None
+        return penalty
+
+    def constrain(self) -> None:
+        """Call after each optimizer step."""
+        for block in self.each_block():
+            block.constrain()
+
+    def at_dearest(self: N) -> N:
+        """Put each block in its most expensive state, for timing. Returns this network."""
+        for block in self.each_block():
+            block.assume_dearest()
+        return self
+
+    @contextmanager
+    def routed_by(self, runner: RouteRunner) -> Iterator[None]:
+        """Use `runner` in place of `run_route`, to compile, time or inspect the blocks."""
+        self.run_route = runner
+        try:
+            yield
+        finally:
+            self.run_route = run_route
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy gets no auxiliary loss: a tensor in an autograd graph cannot be deep-copied."""
+        return super().__getstate__() | {"penalty": None}
 
 
 class Model(Network):
@@ -230,9 +248,16 @@ class Model(Network):
         super().__init__([spec.build(config) for spec in self.architecture], config, vocabulary)
 
 
+def _build_head(config: ModelConfig, embedding: Embedding) -> Head | Readout:
+    if config.head == "tokens":
+        return Head(config, embedding)
+    return {"label": LabelHead, "span": SpanHead}[config.head](config)
+
+
 def scores_wanted(route: Route) -> list[bool]:
-    """For each slot, whether the scores that leave it can reach a block that reads them."""
-    wanted, later = [], False
+    """For each slot, whether its attention scores can reach a residual-attention block."""
+    wanted = []
+    later = False
     for slot in reversed(route):
         wanted.append(later)
         later = any(b.reads_scores or (later and not b.writes_scores) for b in slot.blocks)
@@ -240,7 +265,8 @@ def scores_wanted(route: Route) -> list[bool]:
 
 
 def run_slot(slot: Slot, x: Tensor, context: Context) -> Passed:
-    # A copy, so that a second call, for the gradient, finds all as the first did.
+    # Blocks change their context. They get a copy, because activation checkpointing calls this
+    # again with the same arguments.
     context = Context(
         context.placement,
         context.past,
@@ -264,6 +290,7 @@ def run_route(
     remember_all: bool,
     run: SlotRunner = run_slot,
 ) -> Tensor:
+    """Run the slots in order on `x` (B, n, d). With `remember_all`, each one gets a memory."""
     carried: Carried | None = None
     parcels: dict[str, Tensor] = {}
     for index, (slot, wanted) in enumerate(zip(route, scores_wanted(route), strict=True)):
@@ -276,11 +303,12 @@ def run_route(
 
 
 def _mix(blocks: Sequence[Block], weights: Tensor, x: Tensor, context: Context) -> Tensor:
-    """The weighted sum of the blocks' outputs. What they hand on is mixed alike."""
-    arriving, output = context.carried, torch.zeros_like(x)
+    """A soft slot: the weighted sum of the blocks' outputs, and of their scores and parcels."""
+    arriving, received = context.carried, context.parcels
+    output = torch.zeros_like(x)
     mixed: Carried | None = None
     parcels: dict[str, Tensor] = {}
-    context.shared, received = {}, context.parcels
+    context.shared = {}
     for block, weight in zip(blocks, weights, strict=True):
         context.carried, context.parcels = arriving, received
         output = torch.addcmul(output, weight, block(x, context))

@@ -1,4 +1,8 @@
-"""The supernet: every candidate block for every slot, and the logits that choose among them."""
+"""The supernet: every candidate block for every slot, and the logits that choose among them.
+
+A path is one candidate's index for each slot. The mixture of candidates under a Gumbel softmax is
+that of Mandava et al., "Pay Attention when Required", 2020, arXiv:2009.04534.
+"""
 
 import math
 from collections import Counter
@@ -18,12 +22,15 @@ from .network import Model, Network, Route, Slot
 class Supernet(Network):
     """Runs one path, or a weighted mixture in each slot; by default the argmax path.
 
-    Blocks of one family, such as `s` and `r`, have the same weights.
-    With `sharing="slot"`, weights belong to a slot. With `"role"` they follow the job that a block
-    does on a path, whatever its slot, and only single paths can run. Attention is then counted
-    from the input and the other blocks from the output. The two ends are jobs of their own: the
-    blocks before any attention, and the attention after all other blocks.
-    `menu` (slots, candidates) says what each slot may hold. The others are not built.
+    Blocks of one family, such as `s` and `r`, share their weights. Beyond that:
+
+    - With `sharing="slot"`, weights belong to a slot.
+    - With `sharing="role"`, they belong to a block's role on the path, whatever its slot, and only
+      single paths can run. Attention is counted from the input ("the second attention"), and the
+      other blocks from the output ("the last feed-forward"). Two groups are roles of their own: the
+      blocks before any attention, and the attention after all other blocks.
+
+    `menu` (slots, candidates) says which candidates each slot allows. The others are not built.
     """
 
     routes_vary = True
@@ -45,30 +52,37 @@ class Supernet(Network):
         self.grid = [self._build_row(allowed, config) for allowed in self.menu]
         super().__init__([block for row in self.grid for block in row], config, vocabulary)
         self.logits = nn.Parameter(torch.zeros(slots, len(candidates)))
-        # ADMIN's later rule, which needs no profile: paths differ too much for one.
+        # ADMIN's closed-form initialisation. Paths differ too much for one profiling pass.
         weight = math.sqrt((slots + 1) / math.log(slots + 1) - 1)
         for block in self.blocks:
             if isinstance(block, Sublayer) and block.shortcut is not None:
                 nn.init.constant_(block.shortcut, weight)
 
     def _build_row(self, allowed: Sequence[bool], config: ModelConfig) -> list[Block]:
-        row, firsts = [], dict[Hashable, Block]()
+        """One slot's candidates, with identities for those that are not allowed."""
+        row = []
+        firsts: dict[Hashable, Block] = {}
         for spec, owner, wanted in zip(self.candidates, self.owners, allowed, strict=True):
-            row.append(block := (spec if wanted else BlockSpec("i")).build(config))
-            first = firsts.setdefault(owner, block) if wanted else block
+            if not wanted:
+                row.append(BlockSpec("i").build(config))
+                continue
+            block = spec.build(config)
+            row.append(block)
+            # Tie its weights to those of the first candidate that can share them.
+            first = firsts.setdefault(owner, block)
             for name, part in *first.named_children(), *first.named_parameters(recurse=False):
                 setattr(block, name, part)
         return row
 
     @property
     def allowed_logits(self) -> Tensor:
-        """The logits, with minus infinity for what is not on the menu."""
+        """The logits, with minus infinity for the candidates that `menu` does not allow."""
         if all(map(all, self.menu)):
             return self.logits
         return self.logits.where(torch.tensor(self.menu, device=self.device), -torch.inf)
 
     def weights(self) -> list[nn.Parameter]:
-        """All parameters but the logits."""
+        """All parameters but the architecture logits."""
         return [parameter for parameter in self.parameters() if parameter is not self.logits]
 
     def default_route(self) -> Route:

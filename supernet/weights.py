@@ -1,4 +1,4 @@
-"""A network's weights: as one safetensors file, and copied from a pretrained network."""
+"""Saves and loads a network as one safetensors file, and copies in pretrained weights."""
 
 import os
 import re
@@ -35,7 +35,7 @@ def write_tensors(tensors: dict[str, Tensor], path: Path, metadata: dict[str, st
         save_file(tensors, path, metadata)
         path.chmod(usual)
     except SafetensorError as error:
-        # A full disk must look as it does in every other write.
+        # Raise a full disk as an OSError, as every other write does.
         if number := re.search(r"os error (\d+)", str(error)):
             raise OSError(int(number[1]), os.strerror(int(number[1])), str(path)) from None
         raise
@@ -69,7 +69,8 @@ def assemble(
     with torch.device("meta"):
         wanted = {n: p.shape for n, p in Model(architecture, config, vocabulary).named_parameters()}
     for name in sorted(wanted.keys() | tensors.keys()):
-        needed, found = wanted.get(name), tensors[name].shape if name in tensors else None
+        needed = wanted.get(name)
+        found = tensors[name].shape if name in tensors else None
         if needed != found:
             raise InputError(
                 f"The weights do not fit {architecture}: for {name} it needs "
@@ -92,10 +93,10 @@ def body_weights(
         if name.startswith("head."):
             continue
         if (tensor := stored.get(firsts[weight])) is None or tensor.shape != weight.shape:
-            stands = "nothing" if tensor is None else list(tensor.shape)
+            stored_shape = "nothing" if tensor is None else list(tensor.shape)
             raise InputError(
                 f"The pretrained weights do not fit their config: for {name} it needs "
-                f"{list(weight.shape)} and finds {stands}."
+                f"{list(weight.shape)} and finds {stored_shape}."
             )
         found[name] = tensor
     return found
@@ -105,8 +106,9 @@ def body_weights(
 def inherit(
     network: Network, sources: Iterable[tuple[Block, int]], weights: Mapping[str, Tensor]
 ) -> None:
-    """`sources` pairs each block with the number of the pretrained one that it starts from.
+    """Copy pretrained `weights` into the network.
 
+    `sources` pairs each block with the index of the pretrained one that it starts from.
     What the pretrained model has no weights for, such as the new head, stays as it is.
     """
     wanted = [(n, p) for n, p in network.named_parameters() if not n.startswith("blocks.")]

@@ -1,4 +1,4 @@
-"""The built-in blocks. Importing a block's module registers it."""
+"""The block interface, in `base`, and the built-in blocks. Importing a block registers it."""
 
 from . import attention, feed_forward, moe, recurrent  # noqa: F401
 from .base import BLOCKS, Block, Sublayer, register

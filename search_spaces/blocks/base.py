@@ -1,6 +1,16 @@
 """The interface of every block: what it is given, what it implements, and how it is registered.
 
-Shapes: B batch, H heads, n tokens in this segment, m remembered tokens, k = m + n keys.
+A block is one letter of an architecture string. It maps hidden states to hidden states, and brings
+its own norm and residual connection. Most blocks subclass `Sublayer`, write `transform`, and are
+decorated with `register`: feed_forward.py is the shortest example. The flags that a block declares,
+such as `attends`, are in ../kinds.py.
+
+A slot is one position in the network's stack. It holds one block, or during a differentiable search
+a weighted sum of all candidates, which is called a soft slot. A segment is the tokens of one
+forward pass, and the memory is what a decoder keeps of earlier segments, as in Transformer-XL.
+
+Shapes: B batch, H heads, d model width, n tokens in this segment, m tokens in the memory,
+k = m + n keys.
 """
 
 import re
@@ -18,11 +28,16 @@ from ..kinds import KINDS, IdentityKind, Kind
 from ..positions import Placement
 
 T = TypeVar("T")
-PENALTY = "penalty"  # the parcel that training adds to the loss
+B = TypeVar("B", bound="type[Block]")
+
+PENALTY = "penalty"  # the key of the auxiliary loss in `Context.parcels`
+
+_blocks: dict[str, type["Block"]] = {}
+BLOCKS: Mapping[str, type["Block"]] = MappingProxyType(_blocks)  # the registry, by letter
 
 
 class Carried(NamedTuple):
-    """Attention scores on their way to a residual-attention block."""
+    """Attention scores that are carried to a later residual-attention block (RealFormer)."""
 
     scores: Tensor  # (B, H, n, k), scaled and unmasked
     depth: Tensor | float  # how many blocks' scores were summed; fractional after a soft slot
@@ -30,26 +45,35 @@ class Carried(NamedTuple):
 
 @dataclass
 class Context:
-    """One slot's surroundings, for one segment."""
+    """What a block gets beside its input, for one slot and one segment.
 
-    placement: Placement
-    past: Tensor | None = None  # (B, m, d): this slot's earlier inputs, when there is no cache
-    cache: dict[str, Any] | None = None  # the block's own store, kept between segments
-    carried: Carried | None = None  # a block that writes scores replaces this
-    scores_wanted: bool = False  # whether a later block reads what this one would hand on
-    shared: dict[Hashable, Any] | None = None  # in a soft slot: what its blocks have computed
-    # What earlier blocks have handed on. A soft slot mixes them, and counts a missing one as 0.
+    A block that mixes tokens finds the memory in `past` during training, and in `cache` during
+    inference. At most one of the two is set.
+    """
+
+    placement: Placement  # the attention mask, the padding and the position encodings
+    past: Tensor | None = None  # (B, m, d): this slot's inputs in earlier segments
+    cache: dict[str, Any] | None = None  # the block's KV cache or recurrent state; it fills this
+    carried: Carried | None = None  # the scores of earlier attention; `writes_scores` replaces them
+    scores_wanted: bool = False  # whether a later block reads the scores that leave this slot
+    shared: dict[Hashable, Any] | None = None  # in a soft slot: the results of `once`
+    # Named tensors that earlier blocks pass to later ones, beside the hidden states.
+    # A soft slot mixes them as it does the outputs, and counts a missing one as 0.
     parcels: dict[str, Tensor] = field(default_factory=dict)
 
     def hand_on(self, name: str, tensor: Tensor) -> None:
+        """Pass a tensor to later blocks, which find it in `context.parcels[name]`."""
         self.parcels = self.parcels | {name: tensor}
 
     def penalise(self, amount: Tensor) -> None:
-        """Add to the loss that trains the weights. No reported loss includes it."""
+        """Add an auxiliary loss. It trains the weights, and no reported loss includes it."""
         self.hand_on(PENALTY, amount + self.parcels.get(PENALTY, 0))
 
     def once(self, key: Hashable, compute: Callable[[], T]) -> T:
-        """Compute once for all blocks of a slot. The key names the weights that are used."""
+        """`compute()`, memoised within a soft slot, whose candidates may share weights.
+
+        The key names the weights that are used: usually it is the module that holds them.
+        """
         if self.shared is None:
             return compute()
         if key not in self.shared:
@@ -59,16 +83,22 @@ class Context:
 
 def build_norm(shape: Shape, kind: Literal["layer", "rms"] = "layer") -> nn.Module:
     """Every norm of a network is built here."""
-    return (nn.RMSNorm if kind == "rms" else nn.LayerNorm)(shape.d_model, shape.norm_eps)
+    norm = nn.RMSNorm if kind == "rms" else nn.LayerNorm
+    return norm(shape.d_model, shape.norm_eps)
 
 
 def activation(shape: Shape) -> nn.Module:
-    """It may overwrite its input."""
+    """The model's activation function. It may work in place."""
     return nn.GELU() if shape.activation == "gelu" else nn.ReLU(inplace=True)
 
 
 class Block(Kind, nn.Module):
-    """Maps hidden states (B, n, d) to hidden states. Subclass it, then `register` the class."""
+    """Maps hidden states (B, n, d) to hidden states. Subclass it, then `register` the class.
+
+    A subclass needs a `letter`, a `name` and `forward`. The other methods are optional: hooks for
+    training, and the estimates from which budgets and the memory check are computed.
+    `shape` is the model's sizes, and `options` an instance of the block's `Options`.
+    """
 
     def __init__(self, shape: Shape, options: Any) -> None:
         super().__init__()
@@ -80,49 +110,60 @@ class Block(Kind, nn.Module):
 
     @property
     def static(self) -> bool:
-        """Whether every step of training runs the same operations, on all its weights."""
+        """Whether every training step runs the same operations and uses all its weights."""
         return self.replayable and self.traceable
 
     def initialise(self, shared: dict[Any, Any]) -> None:
-        """Called after the network has drawn the weights. All its blocks get the same `shared`."""
+        """Set initial weights, after the network's default initialisation.
+
+        All blocks get the same dict `shared`, through which they can tie weights across layers.
+        """
 
     def constrain(self) -> None:
-        """Called after each update of the weights."""
+        """Called after each optimizer step, for example to clamp a weight."""
 
     def assume_dearest(self) -> None:
-        """Called before random weights are timed, if the time depends on what is learned."""
+        """Take the most expensive state that training could reach, such as the longest span.
+
+        Called before an untrained block is timed.
+        """
 
     def flops(self, keys: int) -> int:
         """Twice the multiply-adds for one token that can see `keys` tokens."""
         return sum(2 * m.weight.numel() for m in self.modules() if isinstance(m, nn.Linear))
 
     def cache_size(self, keys: int) -> int:
-        """The numbers kept for one sequence of `keys` tokens."""
+        """The number of elements in its KV cache or state, for one sequence of `keys` tokens."""
         return 0
 
     def activations(self, queries: int, keys: int) -> int:
-        """About how many numbers training keeps for the gradient of one row of a batch."""
+        """About how many elements are saved for the backward pass, for one row of a batch."""
         inputs = sum(m.in_features for m in self.modules() if isinstance(m, nn.Linear))
         return queries * (self.shape.d_model + inputs * (3 if self.shape.dropout else 1))
 
     def spared_on_cuda(self, queries: int, keys: int) -> int:
-        """How many of those `activations` CUDA's fused kernels do without."""
+        """How many of those `activations` CUDA's fused kernels do not save."""
         return 0
 
 
 class Sublayer(Block):
-    """A block of the form x + F(norm(x)) or norm(x + F(x)). Subclasses write F as `transform`."""
+    """A block with a norm, dropout and a residual connection. Subclasses write F as `transform`.
+
+    Pre-norm computes x + F(norm(x)), and post-norm computes norm(x + F(x)).
+    """
 
     def __init__(self, shape: Shape, options: Any) -> None:
         super().__init__(shape, options)
         self.norm = build_norm(shape)
+        # ADMIN's learned weight on the residual connection.
         self.shortcut = nn.Parameter(torch.ones(shape.d_model)) if shape.admin else None
 
     def transform(self, x: Tensor, context: Context) -> Tensor:
+        """F: (B, n, d) to (B, n, d)."""
         raise NotImplementedError
 
     def prepare(self, x: Tensor) -> Tensor:
-        """The input as `transform` receives it."""
+        """The input as `transform` receives it. Apply this to `context.past` too."""
         return self.norm(x) if self.shape.norm == "pre" else x
 
     def drop(self, x: Tensor) -> Tensor:
@@ -130,15 +171,9 @@ class Sublayer(Block):
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         prepared = context.once(self.norm, lambda: self.prepare(x))
-        shortcut = x if self.shortcut is None else x * self.shortcut
-        y = shortcut + self.drop(self.transform(prepared, context))
+        residual = x if self.shortcut is None else x * self.shortcut
+        y = residual + self.drop(self.transform(prepared, context))
         return y if self.shape.norm == "pre" else self.norm(y)
-
-
-_blocks: dict[str, type[Block]] = {}
-BLOCKS: Mapping[str, type[Block]] = MappingProxyType(_blocks)
-
-B = TypeVar("B", bound=type[Block])
 
 
 def register(block: B) -> B:
@@ -154,6 +189,8 @@ def register(block: B) -> B:
 
 @register
 class Identity(IdentityKind, Block):
+    """The candidate that leaves a slot empty."""
+
     def forward(self, x: Tensor, context: Context) -> Tensor:
         return x
 

@@ -17,6 +17,7 @@ class FeedForward(FeedForwardKind, Sublayer):
         self.contract = nn.Linear(inner, shape.d_model)
 
     def transform(self, x: Tensor, context: Context) -> Tensor:
-        # As a matrix, the product is no view, and changing it in place costs backward no copies.
+        # With a 2-D input the result is not a view, so the in-place activation costs the
+        # backward pass no copies.
         inner = self.activation(self.expand(x.flatten(0, 1)))
         return self.contract(self.drop(inner)).view_as(x)

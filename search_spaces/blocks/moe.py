@@ -1,6 +1,9 @@
-"""GShard's mixture of experts (Lepikhin et al.): each token takes its best two feed-forwards.
+"""A mixture of experts with top-2 routing: each token goes through two of the feed-forwards.
 
 An expert has no capacity limit: with one, a token's output would depend on later tokens.
+
+Lepikhin et al., "GShard: Scaling Giant Models with Conditional Computation and Automatic Sharding",
+2020, arXiv:2006.16668.
 """
 
 import torch
@@ -20,11 +23,12 @@ class Experts(Sublayer):
     class Options(Block.Options):
         experts: int = Field(default=4, ge=2, le=1024)
         inner: int | None = Field(default=None, ge=1, le=2**20)  # default: half the model's d_inner
-        balance: float = Field(default=0.01, ge=0)  # the weight of the balancing loss
+        balance: float = Field(default=0.01, ge=0)  # the weight of the load-balancing loss
 
     def __init__(self, shape: Shape, options: Options) -> None:
         super().__init__(shape, options)
-        self.inner, width = options.inner or max(1, shape.inner_width // 2), shape.d_model
+        width = shape.d_model
+        self.inner = options.inner or max(1, shape.inner_width // 2)
         self.router = nn.Linear(width, options.experts, bias=False)
         self.experts = nn.ModuleList(
             nn.Sequential(
@@ -37,20 +41,21 @@ class Experts(Sublayer):
         )
 
     def transform(self, x: Tensor, context: Context) -> Tensor:
-        rows, count = x.flatten(0, 1), len(self.experts)
+        rows = x.flatten(0, 1)
         gates = self.router(rows).softmax(-1)
         best, chosen = gates.topk(2)
         if self.training:
-            context.penalise(self._imbalance(gates, chosen[:, 0], context))
+            context.penalise(self._balancing_loss(gates, chosen[:, 0], context))
+        # Sort the (token, expert) pairs by expert, run each expert once, and undo the sort.
         order = chosen.flatten().argsort(stable=True)
-        sizes = chosen.flatten().bincount(minlength=count).tolist()
+        sizes = chosen.flatten().bincount(minlength=len(self.experts)).tolist()
         groups = zip(self.experts, rows.index_select(0, order // 2).split(sizes), strict=True)
         outputs = torch.cat([expert(group) for expert, group in groups if len(group)])
         pairs = outputs.index_select(0, order.argsort()).unflatten(0, (-1, 2))
         return (pairs * (best / best.sum(1, keepdim=True))[..., None]).sum(1).view_as(x)
 
-    def _imbalance(self, gates: Tensor, first: Tensor, context: Context) -> Tensor:
-        """`balance` when all experts are chosen first equally often."""
+    def _balancing_loss(self, gates: Tensor, first: Tensor, context: Context) -> Tensor:
+        """The auxiliary loss. It equals `balance` if all experts are chosen first equally often."""
         if (real := context.placement.arrangement.real) is not None:
             gates, first = gates[real.flatten()], first[real.flatten()]
         shares = first.bincount(minlength=len(self.experts)) / len(first)

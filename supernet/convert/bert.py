@@ -1,4 +1,4 @@
-"""A Hugging Face BERT's config and weights in this package's terms. The first needs no PyTorch."""
+"""Imports a Hugging Face BERT: its config, which needs no PyTorch, and its weights."""
 
 import re
 from pathlib import Path
@@ -28,6 +28,7 @@ _SETTINGS = {
     "norm_eps": ("layer_norm_eps", 1e-12),
     "tie_embeddings": ("tie_word_embeddings", True),
 }
+# The embeddings and the head: transformers' name, then ours.
 _ENDS = {
     "embeddings.word_embeddings.weight": "embedding.tables.0",
     "embeddings.position_embeddings.weight": "embedding.places",
@@ -80,7 +81,7 @@ def read_config(path: Path, name: str) -> tuple[Architecture, ModelConfig]:
 
 
 def read_labels(path: Path) -> tuple[str, ...] | None:
-    """A sequence classifier's, from its config.json. A regression has one.
+    """A sequence classifier's labels, from its config.json. A regression has one.
 
     None for another kind of model, such as a tagger, whose head has the same name.
     """
@@ -93,7 +94,7 @@ def read_labels(path: Path) -> tuple[str, ...] | None:
 
 
 def rename(state: dict[str, "Tensor"], config: ModelConfig) -> dict[str, "Tensor"]:
-    """The encoder, its pooler and its masked-LM head, as far as they are there."""
+    """The weights of the encoder, and of any pooler and masked-LM head, under our names."""
     import torch
 
     ours = {}

@@ -1,4 +1,4 @@
-"""A model as an ONNX graph. A decoder's takes its cache as input and returns the next one."""
+"""Exports a model to ONNX. A decoder's graph takes its KV cache and returns the next one."""
 
 import json
 import logging
@@ -18,10 +18,12 @@ from ...search_spaces.windows import JoiningWindow, Window
 from ..network import Memory, Model
 
 FORMAT_VERSION = 1
-_TOLERANCE = 1e-3  # in log-probabilities, beyond which it is no matter of rounding
+_TOLERANCE = 1e-3  # in log-probabilities: a larger difference is not from rounding
 
 
 class _Step(nn.Module):
+    """One call of a decoder, with its KV cache as plain tensors among the inputs and outputs."""
+
     def __init__(self, model: Model, span: Span, longest: int) -> None:
         super().__init__()
         self.model, self.span = model, span
@@ -64,8 +66,10 @@ def write_onnx(model: Model, span: Span, longest: int, path: Path) -> dict[str, 
     names = {most: "kept" if most == span.memory else f"kept_of_{most}" for most in step.keeps}
     kept = {most: torch.export.Dim(name, min=0, max=max(3, most)) for most, name in names.items()}
     pasts = step.pasts(2, 2)
-    own = [{0: batch, past.ndim - 2: kept[k]} for past, k in zip(pasts, step.keeps, strict=True)]
-    shapes = {0: batch, 1: length}, None, own
+    past_shapes = [
+        {0: batch, past.ndim - 2: kept[keep]} for past, keep in zip(pasts, step.keeps, strict=True)
+    ]
+    shapes = {0: batch, 1: length}, None, past_shapes
     example = torch.zeros(2, 3, dtype=torch.long), torch.tensor(5), pasts
     facts = {"architecture": str(model.architecture), "window": span.memory, "longest": longest}
     _export(step, example, shapes, inputs, outputs, facts, path)
@@ -83,8 +87,10 @@ class _Encoding(nn.Module):
 
 def write_encoder_onnx(model: Model, longest: int, path: Path) -> dict[str, Any]:
     """As `write_onnx`. The inputs have the names that Hugging Face's tokenizers give them."""
-    step, random = _Encoding(model.eval()).eval(), torch.Generator().manual_seed(0)
-    inputs, outputs = ["input_ids", "attention_mask", "token_type_ids"], ["output"]
+    step = _Encoding(model.eval()).eval()
+    random = torch.Generator().manual_seed(0)
+    inputs = ["input_ids", "attention_mask", "token_type_ids"]
+    outputs = ["output"]
     sizes = {0: torch.export.Dim("batch"), 1: torch.export.Dim("length", max=longest)}
     facts = {"architecture": str(model.architecture), "longest": longest}
     example = tuple(torch.full((2, 3), value) for value in (0, 1, 0))
@@ -147,7 +153,7 @@ def _checked(
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """The exporter's remarks are about its own workings, and the result is checked anyway."""
+    """Silence the exporter. Its warnings are about its internals, and the result is checked."""
     before = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:
@@ -162,7 +168,8 @@ def _quietly() -> Iterator[None]:
 def _largest_difference(step: _Step, longest: int, path: Path, inputs: list[str]) -> float:
     """Over single tokens and segments, from an empty cache until it has overflowed."""
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-    memory, random = Memory(step.span, cached=True), torch.Generator().manual_seed(0)
+    memory = Memory(step.span, cached=True)
+    random = torch.Generator().manual_seed(0)
     state = [np.array(0, np.int64), *(past.numpy() for past in step.pasts(1, 0))]
     differences = []
     for length in [1, 2, *[longest] * (step.span.memory // longest + 1), 1]:

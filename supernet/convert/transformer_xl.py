@@ -1,4 +1,8 @@
-"""Turns the state dict of a Transformer-XL, the authors' or NVIDIA's, into a model."""
+"""Imports the state dict of a Transformer-XL, the authors' or NVIDIA's.
+
+Dai et al., "Transformer-XL: Attentive Language Models Beyond a Fixed-Length Context", 2019,
+arXiv:1901.02860.
+"""
 
 import pickle
 import re
@@ -115,12 +119,15 @@ def convert(
 
 
 def _convert_layer(state: dict[str, Tensor], layer: int) -> dict[str, Tensor]:
-    return {
-        f"blocks.{2 * layer + theirs.startswith('pos_ff')}.{ours}.{part}": state.pop(name)
-        for theirs, ours in _BLOCK_NAMES.items()
-        for part in ("weight", "bias")
-        if (name := f"layers.{layer}.{theirs}.{part}") in state
-    }
+    """Take one layer's weights from `state`. It becomes two blocks, `s` and `f`."""
+    weights = {}
+    for theirs, ours in _BLOCK_NAMES.items():
+        block = 2 * layer + 1 if theirs.startswith("pos_ff") else 2 * layer
+        for part in ("weight", "bias"):
+            name = f"layers.{layer}.{theirs}.{part}"
+            if name in state:
+                weights[f"blocks.{block}.{ours}.{part}"] = state.pop(name)
+    return weights
 
 
 def _convert_vocabulary(
@@ -133,11 +140,10 @@ def _convert_vocabulary(
         return dict(sorted((int(match[1]), state.pop(match[0])) for match in matches if match))
 
     d_embed = state["word_emb.emb_layers.0.weight"].shape[1]
-    tables, projections = (
-        take(r"word_emb.emb_layers.(\d+).weight"),
-        take(r"word_emb.emb_projs.(\d+)"),
-    )
-    outputs, biases = take(r"crit.out_layers.(\d+).weight"), take(r"crit.out_layers.(\d+).bias")
+    tables = take(r"word_emb.emb_layers.(\d+).weight")
+    projections = take(r"word_emb.emb_projs.(\d+)")
+    outputs = take(r"crit.out_layers.(\d+).weight")
+    biases = take(r"crit.out_layers.(\d+).bias")
     output_projections = take(r"crit.out_projs.(\d+)")
     if not biases:
         raise KeyError("crit.out_layers.0.bias")
@@ -146,7 +152,8 @@ def _convert_vocabulary(
     weights = {"head.bias": torch.cat(list(biases.values()))}
     weights |= {f"embedding.tables.{k}": table for k, table in tables.items()}
     weights |= {f"embedding.projections.{k}": matrix for k, matrix in projections.items()}
-    weights |= {f"head.tables.{k}": output for k, output in outputs.items() if not tied}
+    if not tied:
+        weights |= {f"head.tables.{k}": output for k, output in outputs.items()}
     tails = len(state.get("crit.cluster_bias", []))
     if tails:
         # Their first tail takes the last gate.
@@ -157,7 +164,7 @@ def _convert_vocabulary(
     shared = [projections[min(k, len(projections) - 1)] for k in range(tails + 1) if projections]
     own = [output_projections.get(k, matrix) for k, matrix in enumerate(shared)]
     tied_projections = all(map(torch.equal, own[1:], shared[1:]))
-    for k, matrix in enumerate(own[: 1 if tied_projections else None]):
+    for k, matrix in enumerate(own[:1] if tied_projections else own):
         weights[f"head.projections.{k}"] = matrix
 
     if len(tables) > 1 or not tails:

@@ -41,9 +41,9 @@ def decoder_arguments(architecture: Architecture, config: ModelConfig) -> dict[s
 def as_python(arguments: dict[str, Any], config: ModelConfig) -> str:
     """What goes between the brackets of `Decoder(...)`."""
     lines = [f"{name}={value!r}," for name, value in arguments.items()]
-    return "\n".join(
-        lines + ["ff_custom_activation=torch.nn.ReLU(),"] * (config.activation == "relu")
-    )
+    if config.activation == "relu":
+        lines.append("ff_custom_activation=torch.nn.ReLU(),")
+    return "\n".join(lines)
 
 
 def differences(config: ModelConfig) -> list[str]:

@@ -1,4 +1,4 @@
-"""The Hugging Face models that can be pruned, told by config.json before weights are fetched."""
+"""The Hugging Face models that can be pruned, recognised by their config.json alone."""
 
 import json
 from dataclasses import dataclass
@@ -9,18 +9,6 @@ from ...search_spaces import InputError
 from ...search_spaces.architecture import MAX_BLOCKS
 
 
-def read_foreign_config(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
-    except (ValueError, RecursionError):
-        content = None
-    if not isinstance(content, dict):
-        raise InputError(f"{path} is not a model's config: it must hold a JSON object.")
-    return content
-
-
 @dataclass(frozen=True)
 class Family:
     """The names of a model's parts. Those of a layer's feed-forward are in `modeling_pruned`."""
@@ -28,7 +16,7 @@ class Family:
     layers: str
     attention: str  # within a layer
     attention_norm: str | None  # None where the attention has its own norm and residual
-    head: tuple[str, ...]  # from the last layer's output to the logits
+    head: tuple[str, ...]  # the modules from the last layer's output to the logits
     masked: bool = False  # a masked language model, not a causal one
 
 
@@ -39,6 +27,19 @@ FAMILIES = {
     "bert": Family("bert.encoder.layer", "attention", None, ("cls",), masked=True),
     "roberta": Family("roberta.encoder.layer", "attention", None, ("lm_head",), masked=True),
 }
+
+
+def read_foreign_config(path: Path) -> dict[str, Any]:
+    """A JSON object that another library wrote."""
+    try:
+        content = json.loads(path.read_bytes())
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    except (ValueError, RecursionError):
+        content = None
+    if not isinstance(content, dict):
+        raise InputError(f"{path} is not a model's config: it must hold a JSON object.")
+    return content
 
 
 def read_description(path: Path, name: str) -> tuple[Family, int]:

@@ -1,7 +1,7 @@
 """The files of a Hugging Face model, given as a folder or by its name on the hub.
 
-A file that the model does not have is told from one that could not be fetched: only for the first
-may a default stand in.
+A file that the model does not have differs from one that could not be fetched: only the first may
+be replaced by a default.
 """
 
 import os
@@ -22,7 +22,7 @@ class _MissingFileError(InputError):
 
 
 def find_model(given: str | Path) -> str:
-    """A folder's whole path, or else what may be a name on the hub. It looks nothing up."""
+    """A folder's absolute path, or else what may be a name on the hub. It makes no request."""
     name = str(given)
     try:
         if (path := Path(name).expanduser()).is_dir():
@@ -41,14 +41,16 @@ def find_model(given: str | Path) -> str:
     return name
 
 
-def model_file(name: str, file: str, mend: str | None = None) -> Path:
-    """One file that the model must have."""
-    if not Path(name := find_model(name)).is_dir():
+def model_file(name: str, file: str, remedy: str | None = None) -> Path:
+    """One file that the model must have. `remedy` is the advice that ends an error's message."""
+    name = find_model(name)
+    if not Path(name).is_dir():
         either = f"There is no folder {name} here either. Check the name, or give a folder's path."
-        return download_file(name, file, mend or either)
+        return download_file(name, file, remedy or either)
     if not os.path.lexists(path := Path(name, file)):
+        remedy = remedy or "Check the path."
         raise _MissingFileError(
-            f"{name} is no whole Hugging Face model: it has no {file}. {mend or 'Check the path.'}"
+            f"{name} is no whole Hugging Face model: it has no {file}. {remedy}"
         )
     if not path.is_file():
         raise InputError(f"{path} is not a file. If it is a link, what it led to is gone.")
@@ -81,14 +83,14 @@ def weight_files(name: str) -> list[Path]:
     return [model_file(name, shard, f"{_INDEX} lists it.") for shard in sorted({*places.values()})]
 
 
-def download_file(name: str, file: str, mend: str) -> Path:
-    """The hub's client keeps it in its own cache."""
+def download_file(name: str, file: str, remedy: str) -> Path:
+    """Fetch a file into huggingface_hub's cache."""
     try:
         import huggingface_hub as hub
         from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
     except ImportError:
         raise InputError(
-            f"Fetching {name} needs huggingface_hub: pip install 'parsearch[hub]'. {mend}"
+            f"Fetching {name} needs huggingface_hub: pip install 'parsearch[hub]'. {remedy}"
         ) from None
     repository = name.removeprefix(HUB_PREFIX)
     try:
@@ -101,7 +103,7 @@ def download_file(name: str, file: str, mend: str) -> Path:
             noted = hub.try_to_load_from_cache(repository, file) is hub._CACHED_NO_EXIST
             missing = status == 404 or noted
         kind = _MissingFileError if missing else InputError
-        raise kind(f"Cannot fetch the {file} of {name}: {reason(error)}. {mend}") from None
+        raise kind(f"Cannot fetch the {file} of {name}: {reason(error)}. {remedy}") from None
 
 
 def reason(error: Exception) -> str:

@@ -1,4 +1,4 @@
-"""Loads Hugging Face models: from safetensors alone, whole, and without running their code.
+"""Loads Hugging Face models: only from safetensors, with every weight, and running no remote code.
 
 `from_pretrained` gets a config and tensors, never a name or a folder. Given one, it would follow
 what the files there name (hub kernels, adapters, pickles), and for a hub model without safetensors
@@ -42,7 +42,7 @@ _IGNORED = {
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """What transformers would warn of is checked here, and is then an error."""
+    """Silence transformers. What it would warn of is checked here, and is then an error."""
     log = transformers.utils.logging
     level, bars = log.get_verbosity(), log.is_progress_bar_enabled()
     log.set_verbosity_error()
@@ -57,7 +57,7 @@ def quietly() -> Iterator[None]:
 
 @contextmanager
 def refusing(what: str) -> Iterator[None]:
-    """A model's files are checked by many hands, each with errors of its own."""
+    """Raise any error as an InputError. Several libraries read the files, each with its own."""
     try:
         with quietly():
             yield
@@ -72,7 +72,7 @@ def auto_class(family: Family) -> Any:
 
 
 def load_config(name: str) -> Any:
-    """Of a stock model, in a class that its type alone decides."""
+    """The config of a model that transformers defines. Only its model_type selects the class."""
     content = read_foreign_config(model_file(name, "config.json"))
     describe_model(content, name)
     return _build_config(transformers.CONFIG_MAPPING[model_type(content)], content, name)
@@ -85,7 +85,7 @@ def outline(config: Any, family: Family, name: str) -> Any:
 
 
 def load_whole(kind: Any, config: Any, state: dict[str, Tensor], name: str, dtype: Any) -> Any:
-    """Only if no weight stays random. The model shares the tensors of `state`."""
+    """A model that shares the tensors of `state`. It is an error if any weight is missing."""
     with refusing(f"Cannot load the model {name}"):
         model, report = kind.from_pretrained(
             None,
@@ -104,13 +104,13 @@ def load_whole(kind: Any, config: Any, state: dict[str, Tensor], name: str, dtyp
 
 
 def load_original(name: str, family: Family, mapped: bool = True) -> Any:
-    """In the type in which it is stored. See `_read_weights` for `mapped`."""
+    """The unpruned model, in its stored dtype. See `_read_weights` for `mapped`."""
     config = load_config(name)
     return _load(_model_class(config, family), config, name, mapped)
 
 
 def load_pruned(folder: Path, mapped: bool = True) -> Any:
-    """With this package's copy of the code, never the folder's."""
+    """A pruned model, run by this package's `modeling_pruned` and never by the folder's copy."""
     name = str(folder.resolve())
     content = read_foreign_config(model_file(name, "config.json"))
     kind = str(content.get("model_type"))
@@ -126,7 +126,7 @@ def load_pruned(folder: Path, mapped: bool = True) -> Any:
 
 
 def cast(model: Any, dtype: torch.dtype) -> Any:
-    """The weights alone. `model.to` would also round the rotary frequencies."""
+    """Cast the weights alone. `model.to` would also round RoPE's frequencies."""
     for weight in model.parameters():
         weight.data = weight.data.to(dtype)
     return model
@@ -205,7 +205,7 @@ def _load(kind: Any, config: Any, name: str, mapped: bool) -> Any:
 
 
 def _read_weights(files: list[Path], dtype: Any, mapped: bool) -> dict[str, Tensor]:
-    """`mapped` tensors are views of their file, all of which stays resident until the last goes.
+    """With `mapped`, tensors are memory-mapped: a file stays resident until its last one is freed.
 
     Weights that will be cast are better copied, so that each is freed as it is replaced.
     """
@@ -218,7 +218,7 @@ def _read_weights(files: list[Path], dtype: Any, mapped: bool) -> dict[str, Tens
 
 
 def _copy(file: Path, key: str, dtype: Any) -> Tensor:
-    with safe_open(file, "pt") as stored:  # A map of its own, which goes with the view.
+    with safe_open(file, "pt") as stored:  # A memory map of its own, freed with the view.
         view = stored.get_tensor(key)
     return view.to(dtype if dtype and view.is_floating_point() else view.dtype, copy=True)
 

@@ -15,7 +15,7 @@ from .loading import auto_class, load_whole, quietly
 from .modeling_pruned import feed_forward_parts, pruned_class
 from .supernet import Kept, PretrainedSupernet
 
-_BY_LAYER = "layer_types", "no_rope_layers"  # lists in a config, which describe the attention
+_BY_LAYER = "layer_types", "no_rope_layers"  # config lists with an entry for each attention
 _CODE = Path(modeling_pruned.__file__)
 
 
@@ -24,13 +24,14 @@ def letters(kept: Kept) -> str:
 
 
 def is_stock(kept: Kept) -> bool:
-    """Whether what is left still alternates, as it does when only whole layers went."""
+    """Whether the model's own class can hold what is left: it still alternates `s` and `f`."""
     return not letters(kept).replace("sf", "")
 
 
 def build_pruned(supernet: PretrainedSupernet, kept: Kept) -> Any:
-    """A model of the kept sublayers, among them an attention. It may share their weights."""
-    model, attention = supernet.model, [k for k, stays in enumerate(kept[::2]) if stays]
+    """A model of the kept sublayers, which must include an attention. It may share weights."""
+    model = supernet.model
+    attention = [k for k, stays in enumerate(kept[::2]) if stays]
     settings = model.config.to_dict()
     for name in "auto_map", "model_type", "architectures", "_name_or_path":
         settings.pop(name, None)
@@ -63,9 +64,11 @@ def build_pruned(supernet: PretrainedSupernet, kept: Kept) -> Any:
 
 
 def _layer_weights(supernet: PretrainedSupernet, kept: Kept) -> Iterator[tuple[str, Tensor]]:
-    """Under the names that `modeling_pruned` gives them, which for a stock model are the usual."""
-    family, parts = supernet.family, feed_forward_parts(supernet.layers[0])
-    layer, behind = -1, 0  # the last attention so far, and the feed-forwards since
+    """The kept weights under `modeling_pruned`'s names, which for a stock model are the usual."""
+    family = supernet.family
+    parts = feed_forward_parts(supernet.layers[0])
+    layer = -1  # the new index of the last attention so far
+    behind = 0  # the feed-forwards since then
     for slot in (slot for slot, stays in enumerate(kept) if stays):
         if slot % 2 == 0:
             layer, behind = layer + 1, 0
@@ -97,7 +100,7 @@ def save_pruned(model: Any, tokenizer: Any, folder: Path) -> None:
             tokenizer.init_kwargs.pop("auto_map", None)  # The original's code does not come along.
             tokenizer.save_pretrained(folder)
     except Exception as error:
-        # safetensors and tokenizers give the system's error only in the words of Rust.
+        # safetensors and tokenizers give the OS error only as text in a Rust message.
         if number := re.search(r"os error (\d+)", str(error)):
             raise OSError(int(number[1]), os.strerror(int(number[1])), str(folder)) from None
         raise
@@ -108,7 +111,7 @@ def save_pruned(model: Any, tokenizer: Any, folder: Path) -> None:
 
 
 def _save_model(model: Any, folder: Path) -> None:
-    """transformers loads generation settings that it will not save, such as an idle temperature."""
+    """transformers refuses to save some generation settings, such as an unused temperature."""
     if not model.can_generate():
         model.save_pretrained(folder)
         return

@@ -13,18 +13,19 @@ from torch import Tensor, nn
 from .families import FAMILIES
 from .modeling_pruned import FeedForward
 
-Kept = tuple[bool, ...]  # for each slot
+Kept = tuple[bool, ...]  # for each slot, whether its sublayer stays
 
 
 class _StopError(Exception):
-    pass
+    """Ends a forward pass early, from a hook."""
 
 
 class PretrainedSupernet:
     """For texts of one length, without padding. It uses the model's modules, and changes none."""
 
     def __init__(self, model: Any, length: int) -> None:
-        self.model, self.family = model, FAMILIES[model.config.model_type]
+        self.model = model
+        self.family = FAMILIES[model.config.model_type]
         self.layers = model.get_submodule(self.family.layers)
         self.feed_forwards = [FeedForward(layer) for layer in self.layers]
         self.head = nn.Sequential(*map(model.get_submodule, self.family.head))
@@ -57,6 +58,7 @@ class PretrainedSupernet:
         return found[0]
 
     def step(self, slot: int, x: Tensor) -> Tensor:
+        """Run one sublayer on `x` (B, n, d), with its norm and residual connection."""
         if slot % 2:
             return self.feed_forwards[slot // 2](x)
         *norm, attention = self.modules(slot)
@@ -67,14 +69,17 @@ class PretrainedSupernet:
     def hidden(self, tokens: Tensor, kept: Kept) -> Tensor:
         x = self.embed(tokens)
         for slot in range(len(self)):
-            x = self.step(slot, x) if kept[slot] else x
+            if kept[slot]:
+                x = self.step(slot, x)
         return x
 
     def each_hidden(self, tokens: Tensor, paths: Sequence[Kept]) -> Iterator[tuple[int, Tensor]]:
-        """Each path's index and output, the fullest first. A common beginning is computed once."""
-        states, last = [self.embed(tokens)], Kept()
+        """Each path's index and output, in descending order. A shared prefix is computed once."""
+        states = [self.embed(tokens)]
+        last: Kept = ()
         for index in sorted(range(len(paths)), key=paths.__getitem__, reverse=True):
-            kept, common = paths[index], 0
+            kept = paths[index]
+            common = 0
             while common < len(last) and kept[common] == last[common]:
                 common += 1
             del states[common + 1 :]

@@ -1,4 +1,8 @@
-"""Attention: `dense` is the usual kind, and each other module is one variant."""
+"""Attention blocks. Start with `dense`, which is ordinary self-attention.
+
+`sparse` is the base of the block-sparse variants, and `triangle` is a CPU kernel for `dense`. Each
+other module is one variant.
+"""
 
 from . import (  # noqa: F401
     adaptive_span,

@@ -1,4 +1,7 @@
-"""Attention in which each head learns how far it looks (Sukhbaatar et al.)."""
+"""Adaptive span: each attention head learns how far back it looks.
+
+Sukhbaatar et al., "Adaptive Attention Span in Transformers", 2019, arXiv:1905.07799.
+"""
 
 import math
 from collections.abc import Sequence
@@ -12,23 +15,23 @@ from ..base import Block, Context, register
 from .sparse import Geometry, SparseAttention, Tiles, hiding
 from .window import window
 
-_GRAIN = 16  # of the computed width, so that tiles last for many steps
+_GRAIN = 16  # The window is a multiple of this, so that cached tiles last for many steps.
 
 
 @register
 class AdaptiveSpan(SparseAttention):
     letter = "a"
     name = "adaptive-span attention"
-    replayable = False  # Its width is read from its weights.
+    replayable = False  # The size of its window depends on its weights.
 
     class Options(Block.Options):
-        limit: int = Field(default=128, ge=1, le=2**20)  # of a span
-        ramp: int = Field(default=32, ge=1, le=2**12)  # over which the weights fade behind it
-        penalty: float = Field(default=2e-6, ge=0)  # for each token of the heads' mean span
+        limit: int = Field(default=128, ge=1, le=2**20)  # the longest span
+        ramp: int = Field(default=32, ge=1, le=2**12)  # tokens over which the mask fades to 0
+        penalty: float = Field(default=2e-6, ge=0)  # the auxiliary loss per token of mean span
 
     def __init__(self, shape: Shape, options: Options) -> None:
         super().__init__(shape, options)
-        self.share = nn.Parameter(torch.zeros(shape.n_heads))  # of the limit
+        self.share = nn.Parameter(torch.zeros(shape.n_heads))  # each head's span / limit
 
     @property
     def spans(self) -> Tensor:
@@ -51,8 +54,9 @@ class AdaptiveSpan(SparseAttention):
         return [window(geometry, self.lookback)]
 
     def bias(self, tiles: Tiles) -> Tensor:
-        """To multiply the weights by the ramp and normalise again is to add its logarithm."""
-        ramp, far = self.options.ramp, self.lookback + 1
+        """The log of the soft mask. Adding it equals masking the weights and renormalising."""
+        ramp = self.options.ramp
+        far = self.lookback + 1
         distances = torch.arange(far + 1, device=self.share.device)
         fading = ((ramp + self.spans[:, None] - distances) / ramp).clamp(max=1)
         table = fading.clamp(min=1e-30).log().where(fading > 0, hiding(tiles.mask.dtype))
@@ -65,7 +69,8 @@ class AdaptiveSpan(SparseAttention):
         return super().transform(x, context)
 
     def seen_keys(self, keys: int) -> int:
-        return min(keys, (1 + self.shape.encoder) * (self.options.limit + self.options.ramp))
+        sides = 2 if self.shape.encoder else 1
+        return min(keys, sides * (self.options.limit + self.options.ramp))
 
     def cache_size(self, keys: int) -> int:
         most = math.ceil((self.options.limit + self.options.ramp) / _GRAIN) * _GRAIN

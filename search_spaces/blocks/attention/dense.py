@@ -1,6 +1,16 @@
-"""Self-attention, and RealFormer's residual attention.
+"""Multi-head self-attention (`s`), residual attention (`r`), and the base of the other variants.
 
-Shapes: B batch, H heads, n tokens in this segment, k keys (memory and segment), w head width.
+Start at `Attention.transform`. It projects Q, K and V, prepends the memory's K and V, and attends
+with a fused kernel. It builds the score matrix only if something needs it: an `r`, which adds the
+scores of earlier layers to its own, or a caller that collects attention maps.
+
+Shapes: B batch, H heads, d model width, w head width, n tokens in this segment, k keys (memory and
+segment).
+
+The memory and relative positions: Dai et al., "Transformer-XL: Attentive Language Models Beyond a
+Fixed-Length Context", 2019, arXiv:1901.02860.
+Residual attention: He et al., "RealFormer: Transformer Likes Residual Attention", 2020,
+arXiv:2012.11747.
 """
 
 from collections.abc import Sequence
@@ -15,7 +25,7 @@ from ...windows import Window
 from ..base import Block, Carried, Context, Sublayer, register
 from . import triangle
 
-_CACHED = {"k": "keys", "v": "values"}
+_CACHE_NAMES = {"k": "keys", "v": "values"}  # the entries of the KV cache
 
 
 @register
@@ -28,29 +38,29 @@ class Attention(AttentionKind, Sublayer):
         self.relative = shape.positions == "relative" and "k" in self.projected
         self.qkv = nn.Linear(shape.d_model, len(self.projected) * self.width, bias=shape.encoder)
         self.out = nn.Linear(self.width, shape.d_model, bias=shape.encoder)
-        if self.relative:
+        if self.relative:  # Transformer-XL's W_R, which projects the distances' sinusoids.
             self.distance = nn.Linear(shape.d_model, self.width, bias=False)
 
     def projections(self) -> str:
-        """Those of queries, keys and values that it has matrices for: a part of "qkv"."""
+        """Which of Q, K and V the matrix `qkv` holds: a substring of "qkv"."""
         return "qkv"
 
     @property
     def lookback(self) -> int | None:
-        """The most tokens before a segment that it can use."""
+        """The most tokens before a segment that it can use. None for the whole memory."""
         return None
 
     def transform(self, x: Tensor, context: Context) -> Tensor:
         query, key, value = context.once(self.qkv, lambda: self._project(x, context))
-        reads = self.reads_scores and context.carried is not None
-        if context.scores_wanted or reads or context.placement.watched is not None:
+        adds_scores = self.reads_scores and context.carried is not None
+        if context.scores_wanted or adds_scores or context.placement.watched is not None:
             scores = context.once((self.qkv, "scores"), lambda: self._scores(query, key, context))
             weights = (self.exchange(scores, context) + context.placement.mask).softmax(-1)
             return self._merge(self._weigh(weights, value, context))
         return context.once(self.out, lambda: self._merge(self._attend(query, key, value, context)))
 
     def exchange(self, scores: Tensor, context: Context) -> Tensor:
-        """Hand scores (B, H, n, k) on to later blocks, and return those to attend with."""
+        """Pass the scores (B, H, n, k) to later blocks, and return those for the softmax."""
         context.carried = Carried(scores, 1.0)
         return scores
 
@@ -59,37 +69,43 @@ class Attention(AttentionKind, Sublayer):
         return self.shape.attention_dropout if self.training else 0.0
 
     def _merge(self, heads: Tensor) -> Tensor:
+        """Concatenate the heads (B, H, n, w), and apply the output projection: (B, n, d)."""
         return self.out(heads.transpose(1, 2).flatten(2))
 
     def _weigh(self, weights: Tensor, value: Tensor, context: Context) -> Tensor:
+        """Attention probabilities (B, H, n, k) times the values, with attention dropout."""
         if context.placement.watched is not None:
             context.placement.watched.append(weights)
         return dropout(weights, self._dropout) @ value
 
     def _project(self, x: Tensor, context: Context) -> list[Tensor]:
-        """Queries (B, H, n, w), and keys and values (B, H, k, w) that include the memory."""
-        parts, asks = self._heads(self.qkv(x), context), self.projected.startswith("q")
-        pasts: Sequence[Tensor | None] = [None] * (len(parts) - asks)
+        """Q (B, H, n, w), and K and V (B, H, k, w) with the memory, as far as it projects them."""
+        parts = self._heads(self.qkv(x), context)
+        first_kv = 1 if self.projected.startswith("q") else 0
+        pasts: Sequence[Tensor | None] = [None] * (len(parts) - first_kv)
         if (past := context.past) is not None:
-            # In a soft slot, other blocks may use these projections too.
-            past = past if context.shared is not None else past[:, -(self.lookback or 0) :]
-            past = linear(self.prepare(past), self.qkv.weight[asks * self.width :])
+            # In a soft slot, blocks that look further back may use these projections too.
+            if context.shared is None and self.lookback:
+                past = past[:, -self.lookback :]
+            past = linear(self.prepare(past), self.qkv.weight[first_kv * self.width :])
             pasts = self._heads(past, context, remembered=True)
-        kept = zip(self.projected[asks:], parts[asks:], pasts, strict=True)
-        return parts[:asks] + [self._behind_memory(_CACHED[k], a, b, context) for k, a, b in kept]
+        kv = zip(self.projected[first_kv:], parts[first_kv:], pasts, strict=True)
+        return parts[:first_kv] + [
+            self._with_memory(_CACHE_NAMES[letter], new, old, context) for letter, new, old in kv
+        ]
 
     def _heads(self, projected: Tensor, context: Context, remembered: bool = False) -> list[Tensor]:
-        """(B, t, parts · H · w) to (B, H, t, w) for each part, turned if positions are rotary."""
+        """Split (B, t, parts · H · w) into a (B, H, t, w) for each of Q, K and V, with RoPE."""
         projected = projected.unflatten(-1, (-1, self.shape.n_heads, self.shape.head_width))
         if self.shape.positions == "rotary" and "k" in self.projected:
-            first = self.projected == "kv" and not remembered
+            # The segment's table is for Q, K and V, and the memory's is for K and V.
+            first = 1 if self.projected == "kv" and not remembered else 0
             parts = None if self.projected == "qkv" else slice(first, first + projected.shape[2])
             projected = context.placement.rotate(projected, remembered, parts)
         return [part.transpose(1, 2) for part in projected.unbind(2)]
 
-    def _behind_memory(
-        self, name: str, new: Tensor, past: Tensor | None, context: Context
-    ) -> Tensor:
+    def _with_memory(self, name: str, new: Tensor, past: Tensor | None, context: Context) -> Tensor:
+        """Prepend the memory's keys or values: `past`, or else the KV cache, which it updates."""
         if past is not None:
             return torch.cat([past.transpose(1, 2), new.transpose(1, 2)], 1).transpose(1, 2)
         if (cache := context.cache) is None:
@@ -100,14 +116,14 @@ class Attention(AttentionKind, Sublayer):
         return cache[name].extend(new)
 
     def _scores(self, query: Tensor, key: Tensor, context: Context) -> Tensor:
-        """(B, H, n, k), scaled and unmasked."""
+        """The attention scores (B, H, n, k), scaled and unmasked."""
         if not self.relative:
             return (query * self.scale) @ key.mT
         by_distance = self._distance_scores(query, context, context.placement.keys)
         return (self._for_content(query, context) * self.scale) @ key.mT + by_distance
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor, context: Context) -> Tensor:
-        """(B, H, n, w), where no other block needs the scores."""
+        """The heads' outputs (B, H, n, w) by the fastest kernel, when nothing needs the scores."""
         placement, drop = context.placement, self._dropout
         if placement.unmasked:
             return fused_attention(query, key, value, None, drop)
@@ -127,9 +143,13 @@ class Attention(AttentionKind, Sublayer):
     def _attend_in_place(
         self, query: Tensor, key: Tensor, value: Tensor, context: Context
     ) -> Tensor:
-        """The position term fills a whole score matrix anyway, so all the rest is done in that."""
+        """Inference on a CPU with relative positions, without allocating a score matrix.
+
+        The position term fills a whole matrix anyway, so the rest is computed in that one.
+        """
         placement = context.placement
-        scores, mask, clamp = placement.scratch, placement.mask, placement.span.clamp
+        scores, mask = placement.scratch, placement.mask
+        clamp = placement.span.clamp
         # Keys beyond the clamp for every query share one position term, which is the next key's.
         far = max(0, placement.keys - placement.queries - clamp) if clamp else 0
         near = self._distance_scores(query, context, placement.keys - far)
@@ -140,6 +160,7 @@ class Attention(AttentionKind, Sublayer):
         return torch.softmax(scores, -1, out=scores) @ value
 
     def _for_content(self, query: Tensor, context: Context) -> Tensor:
+        """Transformer-XL's q + u, which is multiplied with the keys."""
         return query + context.placement.positions.content_bias[:, None]
 
     def _distance_scores(self, query: Tensor, context: Context, keys: int) -> Tensor:
@@ -151,32 +172,56 @@ class Attention(AttentionKind, Sublayer):
             cache["distances"] = projected.permute(1, 2, 0).contiguous()
         query = (query + placement.positions.position_bias[:, None]) * self.scale
         by_distance = query @ cache["distances"][..., -keys - 1 :]
-        # Column c holds the distance k - c, so row i is wanted from column n - i on.
-        # Reading rows of k + 1 as rows of k shifts each by that much, without a copy.
+        # The relative shift. Column c holds the distance k - c, so row i is wanted from column
+        # n - i on. Reading rows of k + 1 as rows of k shifts each by that much, without a copy.
         queries = placement.queries
         return by_distance.flatten(2)[..., queries:].unflatten(2, (queries, keys))
 
     def flops(self, keys: int) -> int:
-        return 2 * self.width * (4 * self.shape.d_model + (2 + self.relative) * keys)
+        products = 3 if self.relative else 2  # scores, values and the position term
+        return 2 * self.width * (4 * self.shape.d_model + products * keys)
 
     def cache_size(self, keys: int) -> int:
         return 2 * self.width * keys
 
     def activations(self, queries: int, keys: int) -> int:
         kept = 2 * self.shape.d_model * keys + self.width * (3 * queries + 2 * keys)
-        # The fused kernel keeps no scores, but it has no gradient for a position term.
-        matrices = max(self.relative, 2 * self.explicit, 3 * bool(self.shape.attention_dropout))
+        # The score matrices that are saved. The fused kernel saves none, but it has no gradient
+        # for a position term.
+        if self.shape.attention_dropout:
+            matrices = 3
+        elif self.explicit:
+            matrices = 2
+        else:
+            matrices = 1 if self.relative else 0
         return kept + matrices * self.shape.n_heads * queries * keys
 
     def spared_on_cuda(self, queries: int, keys: int) -> int:
-        # The fused kernels draw the dropout mask again for the gradient. They need aligned heads.
+        # The fused kernels draw the dropout mask again in the backward pass. They need a head
+        # width that is a multiple of 8.
         if self.explicit or not self.shape.attention_dropout or self.shape.head_width % 8:
             return 0
-        return (3 - self.relative) * self.shape.n_heads * queries * keys
+        matrices = 2 if self.relative else 3
+        return matrices * self.shape.n_heads * queries * keys
+
+
+@register
+class ResidualAttention(ResidualAttentionKind, Attention):
+    """RealFormer: the softmax takes this block's scores plus those that earlier ones carried."""
+
+    def exchange(self, scores: Tensor, context: Context) -> Tensor:
+        if context.carried is None:
+            return super().exchange(scores, context)
+        total = Carried(context.carried.scores + scores, context.carried.depth + 1)
+        context.carried = total
+        return total.scores / total.depth if self.options.mean else total.scores
 
 
 class AttentionVariant(Attention):
-    """The base of other kinds of attention. They hand on the scores for an `r` untouched."""
+    """The base of other kinds of attention, most of which override `attend`.
+
+    The scores that are carried to an `r` pass them unchanged.
+    """
 
     writes_scores = traceable = any_mask = False
 
@@ -195,16 +240,6 @@ class AttentionVariant(Attention):
         return 0  # A variant may hold scores of its own.
 
 
-@register
-class ResidualAttention(ResidualAttentionKind, Attention):
-    def exchange(self, scores: Tensor, context: Context) -> Tensor:
-        if context.carried is None:
-            return super().exchange(scores, context)
-        total = Carried(context.carried.scores + scores, context.carried.depth + 1)
-        context.carried = total
-        return total.scores / total.depth if self.options.mean else total.scores
-
-
 def fused_attention(
     query: Tensor,
     key: Tensor,
@@ -213,7 +248,7 @@ def fused_attention(
     drop: float,
     causal: bool = False,
 ) -> Tensor:
-    """PyTorch's kernel, on every device. `mask` is added to the scores."""
+    """`scaled_dot_product_attention`, on every device. `mask` is added to the scores."""
     if not (drop and query.is_mps):
         return scaled_dot_product_attention(query, key, value, mask, drop, is_causal=causal)
     # The MPS kernel refuses dropout unless an input needs a gradient, as none does in a search's

@@ -1,4 +1,7 @@
-"""Adaptively sparse attention (Correia et al.): each head learns how many weights are exactly 0."""
+"""Entmax attention: each head learns its alpha, and with it how many weights are exactly 0.
+
+Correia et al., "Adaptively Sparse Transformers", 2019, arXiv:1909.00015.
+"""
 
 from typing import Any
 
@@ -40,8 +43,9 @@ class EntmaxAttention(AttentionVariant):
 
 
 def entmax(scores: Tensor, alpha: Tensor) -> Tensor:
-    """max((alpha - 1) · scores - threshold, 0) ^ (1 / (alpha - 1)), summing to 1 over the last."""
-    power, top = 1 / (alpha - 1), scores.detach().amax(-1, keepdim=True)
+    """max((alpha - 1) · scores - threshold, 0) ^ (1 / (alpha - 1)), where each row sums to 1."""
+    power = 1 / (alpha - 1)
+    top = scores.detach().amax(-1, keepdim=True)
     # Whatever lies that far below the top gets 0, and minus infinity would spoil alpha's gradient.
     scaled = (scores - top).clamp(min=-2 / (_LEAST_ALPHA - 1)) / power
     excess = scaled - _threshold(scaled.detach(), power.detach())
@@ -54,7 +58,7 @@ def entmax(scores: Tensor, alpha: Tensor) -> Tensor:
 
 
 def _threshold(scaled: Tensor, power: Tensor) -> Tensor:
-    """(..., 1): where the `power`-norm of all that exceeds it is 1.
+    """(..., 1): the threshold at which max(scaled - threshold, 0) has a `power`-norm of 1.
 
     That norm is convex and nearly straight, so Newton's method closes in from below, in far fewer
     steps than bisection.

@@ -1,7 +1,10 @@
-"""ETC's global-local attention (Ainslie et al.).
+"""ETC's global-local attention: a sliding window over the text, and a few global tokens.
 
-The g global tokens are a second sequence. It passes from one such block to the next, and each adds
-learned vectors to it. Labels on the pairs of tokens take the place of positions.
+The text is the "long" sequence. The global tokens are a second one, which passes from one such
+block to the next, and to which each adds learned vectors. Relative position labels on the pairs of
+tokens take the place of position encodings.
+
+Ainslie et al., "ETC: Encoding Long and Structured Inputs in Transformers", 2020, arXiv:2004.08483.
 """
 
 from typing import Any
@@ -33,10 +36,10 @@ class GlobalLocal(AttentionVariant):
     def __init__(self, shape: Shape, options: Options) -> None:
         super().__init__(shape, options)
         self.seeds = nn.Parameter(torch.randn(options.globals, shape.d_model))
-        # One for each distance; then for a token and its own global one, in both directions.
+        # One label for each distance; then for a token and its own global one, in both directions.
         size = shape.n_heads, 2 * options.radius + 3, shape.head_width
         self.labels = nn.Parameter(torch.randn(size) * 0.5)
-        self.label_bias = nn.Parameter(torch.zeros(size[0] * size[1]))  # flat, and so not decayed
+        self.label_bias = nn.Parameter(torch.zeros(size[0] * size[1]))  # 1-D: no weight decay
 
     @classmethod
     def objection(cls, options: Any, shape: Shape) -> str | None:
@@ -45,27 +48,34 @@ class GlobalLocal(AttentionVariant):
         return None
 
     def transform(self, x: Tensor, context: Context) -> Tensor:
-        radius, count, length = self.options.radius, self.options.globals, x.shape[1]
-        name, real = f"{count} global tokens", context.placement.arrangement.real
+        radius, count = self.options.radius, self.options.globals
+        length = x.shape[1]
+        real = context.placement.arrangement.real
+        name = f"{count} global tokens"
         state = context.parcels.get(name, 0) + self.seeds.expand(len(x), -1, -1)
         both = self.qkv(torch.cat([x, self.prepare(state)], 1))
         query, key, value = both.unflatten(-1, (3, self.shape.n_heads, -1)).permute(2, 0, 3, 1, 4)
-        long, top = (query * self.scale).split([length, count], 2)
-        geometry = Geometry(length, length, False, None, 0, long.dtype, x.device)
+        long_query, global_query = (query * self.scale).split([length, count], 2)
+        geometry = Geometry(length, length, False, None, 0, long_query.dtype, x.device)
         tiles = context.placement.table(window, geometry, radius)
         # Stretches of `radius` tokens belong to the global tokens in turn.
         owners = torch.arange(length, device=x.device) // radius % count
         own = owners[:, None] == torch.arange(count, device=x.device)
 
+        # The scores: `near` from long queries to long keys, `up` from long queries to global keys,
+        # and `down` from global queries to all keys.
         bias = self.scale * self.label_bias.view(self.shape.n_heads, 1, -1)
-        labelled, for_own = long @ self.labels.mT + bias, (top @ self.labels.mT + bias)[..., -1:]
-        by_distance, index = tiles.of_queries(labelled), tiles.distances.clamp(-radius, radius)
-        near = tiles.of_queries(long) @ tiles.of_keys(key[:, :, :length]).mT
+        labelled = long_query @ self.labels.mT + bias
+        for_own = (global_query @ self.labels.mT + bias)[..., -1:]
+        by_distance = tiles.of_queries(labelled)
+        index = tiles.distances.clamp(-radius, radius)
+        near = tiles.of_queries(long_query) @ tiles.of_keys(key[:, :, :length]).mT
         near = near + by_distance.gather(-1, (index + radius).expand_as(near))
-        up = tiles.of_queries(long @ key[:, :, length:].mT + labelled[..., -2:-1] * own)
-        down = top @ key.mT + for_own * pad(own.T, (0, count))
+        up = tiles.of_queries(long_query @ key[:, :, length:].mT + labelled[..., -2:-1] * own)
+        down = global_query @ key.mT + for_own * pad(own.T, (0, count))
         scores = self._carry("long", torch.cat([near, up], -1), context)
         down = self._carry("global", down, context)
+
         weights = (scores + pad(tiles.padded_mask(real), (0, count))).softmax(-1)
         if real is not None:
             down = down.where(pad(real, (0, count), value=True)[:, None, None], -torch.inf)
@@ -82,9 +92,11 @@ class GlobalLocal(AttentionVariant):
         return self._merge(heads)
 
     def _carry(self, which: str, scores: Tensor, context: Context) -> Tensor:
+        """Residual attention, as in RealFormer, among blocks with the same options."""
         if self.options.residual:
             name = f"{which} scores of {self.options.radius}, {self.options.globals}"
-            context.hand_on(name, scores := scores + context.parcels.get(name, 0))
+            scores = scores + context.parcels.get(name, 0)
+            context.hand_on(name, scores)
         return scores
 
     def flops(self, keys: int) -> int:

@@ -1,4 +1,7 @@
-"""Linformer (Wang et al.): keys and values are projected along the row, down to a few."""
+"""Linformer: keys and values are projected along the sequence, down to `rank` of each.
+
+Wang et al., "Linformer: Self-Attention with Linear Complexity", 2020, arXiv:2006.04768.
+"""
 
 from typing import Any, Literal
 
@@ -27,13 +30,13 @@ class Linformer(AttentionVariant):
 
     def __init__(self, shape: Shape, options: Options) -> None:
         super().__init__(shape, options)
-        # Each projected key starts as the blend of one stretch of the row. From noise, or with
-        # steps as large as other weights take, a short training learns no use of the context.
+        # Each projected key starts as the blend of one stretch of the row, and `damping` shrinks
+        # its updates. Without either, a short training does not learn to use the context.
         length = shape.max_length
         stretches = torch.arange(length) * options.rank // length
         start = normalize((stretches == torch.arange(options.rank)[:, None]).float())
         self.damping = length**-0.5
-        copies = 1 + (options.sharing == "headwise")
+        copies = 2 if options.sharing == "headwise" else 1
         self.compress = nn.Parameter(start.repeat(copies, 1, 1) / self.damping)
 
     @classmethod

@@ -1,7 +1,11 @@
-"""Reformer's attention (Kitaev et al.): tokens attend to those that hash into their bucket.
+"""LSH attention: a token attends to those that locality-sensitive hashing puts into its bucket.
 
-A query sees its `chunk` nearest neighbours in its bucket. Unlike chunks that are cut from the whole
-sorted row, that does not depend on later tokens. R is the number of rounds.
+A query sees its `chunk` nearest neighbours in its bucket. That does not depend on later tokens, as
+the paper's chunks do, which are cut from the whole sorted row.
+
+Shapes are those of dense.py and sparse.py, and R is the number of hash rounds.
+
+Kitaev et al., "Reformer: The Efficient Transformer", 2020, arXiv:2001.04451.
 """
 
 from functools import lru_cache
@@ -18,7 +22,7 @@ from ..base import Block, Context, register
 from .dense import AttentionVariant
 from .sparse import Grid, band, hiding, softmax_and_mass
 
-_LAST_RESORT = -1e4  # added to a token's score with itself
+_LAST_RESORT = -1e4  # a token's score with itself, so that it attends to itself only if alone
 
 
 @register
@@ -45,13 +49,14 @@ class HashedAttention(AttentionVariant):
         return None
 
     def projections(self) -> str:
-        return "kv"  # The queries are the keys before they are normalised.
+        return "kv"  # Shared QK: the queries are the keys before they are normalised.
 
     def transform(self, x: Tensor, context: Context) -> Tensor:
         shared, value = self._project(x, context)
-        placement, keys = context.placement, shared.shape[2]
+        placement = context.placement
+        keys = shared.shape[2]
         buckets, order = self._buckets(shared, placement.arrangement.real).sort(stable=True)
-        ranks = order.argsort()[..., keys - placement.queries :]  # of the queries, when sorted
+        ranks = order.argsort()[..., keys - placement.queries :]  # the queries' sorted positions
         rows, columns, homes = self._grid(ranks, placement)
         queries, seen = _pick(order, rows), _pick(order, columns)
         apart = rows[..., None] - columns[..., None, :]
@@ -61,7 +66,7 @@ class HashedAttention(AttentionVariant):
             allowed &= (apart >= 0) & (columns >= 0)[..., None, :]
         if placement.span.same_length:
             allowed &= queries[..., None] - seen[..., None, :] < placement.span.memory
-        # Keys of unit RMS and the usual scale come to keys of unit length and none.
+        # No 1/√w here: keys of unit length equal keys of unit RMS with that scale.
         scores = _rows(shared, queries) @ _rows(normalize(shared, dim=-1), seen).mT
         scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
         scores = scores.where(apart != 0, _LAST_RESORT).where(allowed, hiding(scores.dtype))
@@ -72,7 +77,7 @@ class HashedAttention(AttentionVariant):
             flat = tiled.flatten(3, 4)
             return flat.gather(3, homes[..., None].expand(-1, -1, -1, -1, flat.shape[-1]))
 
-        shares = unsorted(mass).softmax(2)
+        shares = unsorted(mass).softmax(2)  # Each round is weighted by its log-sum-exp.
         if placement.watched is not None:
             dense = weights.new_zeros(*weights.shape[:-1], keys)
             dense.scatter_add_(-1, seen[..., None, :].expand_as(weights), weights)
@@ -83,22 +88,26 @@ class HashedAttention(AttentionVariant):
     @torch.no_grad()
     def _buckets(self, shared: Tensor, real: Tensor | None) -> Tensor:
         """(B, H, R, k). Padding has a bucket of its own."""
-        turned = shared[:, :, None] @ self.rotations
-        buckets = torch.cat([turned, -turned], -1).argmax(-1)
+        rotated = shared[:, :, None] @ self.rotations
+        buckets = torch.cat([rotated, -rotated], -1).argmax(-1)
         return buckets if real is None else buckets.where(real[:, None, None], self.options.buckets)
 
     def _grid(self, ranks: Tensor, placement: Placement) -> tuple[Tensor, Tensor, Tensor]:
         """Tiles over the sorted keys, and where in them each query stands."""
-        chunk, device = self.options.chunk, ranks.device
+        chunk = self.options.chunk
+        device = ranks.device
         queries, keys = placement.queries, placement.keys
         if 8 * queries < keys:  # In decoding, each query has a tile to itself.
             homes = torch.arange(queries, device=device).expand_as(ranks)
             rows = ranks[..., None]
             return rows, rows - torch.arange(chunk + 1, device=device), homes
-        return *placement.table(_band, keys, chunk, chunk * self.shape.encoder, device), ranks
+        ahead = chunk if self.shape.encoder else 0
+        rows, columns = placement.table(_band, keys, chunk, ahead, device)
+        return rows, columns, ranks
 
     def flops(self, keys: int) -> int:
-        seen = min(keys, (1 + self.shape.encoder) * self.options.chunk + 1)
+        sides = 2 if self.shape.encoder else 1
+        seen = min(keys, sides * self.options.chunk + 1)
         each_round = self.width * (self.options.buckets + 4 * seen)
         return Block.flops(self, keys) + self.options.rounds * each_round
 
@@ -108,7 +117,7 @@ class HashedAttention(AttentionVariant):
 
 
 @lru_cache(maxsize=16)
-@torch.inference_mode(False)  # It is kept, and training may follow.
+@torch.inference_mode(False)  # Training may get the cached tensors later.
 def _band(keys: int, back: int, ahead: int, device: torch.device) -> Grid:
     rows, columns = band(keys, keys, back, ahead)
     return rows.to(device), columns.to(device)

@@ -1,6 +1,9 @@
-"""He and Hofmann's simplified blocks: attention that starts as the identity needs no shortcut.
+"""Simplified blocks: attention that starts as the identity needs no residual connection.
 
-It weighs with a·I + b·A - c·C, where A is the softmax and C is uniform over the visible keys.
+Shaped attention weighs the values with a·I + b·A - c·C, where A is the softmax and C is uniform
+over the visible keys. The gains a, b and c are the parameters `own`, `attended` and `centred`.
+
+He and Hofmann, "Simplifying Transformer Blocks", 2023, arXiv:2311.01906.
 """
 
 from typing import Any, Literal
@@ -23,11 +26,11 @@ class Skipless(AttentionVariant):
     family = None
 
     class Options(Block.Options):
-        # sas and sasp (in parallel) have a feed-forward, and no value or output matrix.
-        # shaped and skipinit (without C) stand in for `s`, with orthogonal ones.
+        # sas and sasp (its parallel form) include a feed-forward, and have no value or output
+        # matrix. shaped and skipinit (without C) replace an `s`, and start those two orthogonal.
         form: Literal["sas", "sasp", "shaped", "skipinit"] = "sas"
         values: bool = False  # for the first block: values through a·I + b·W
-        gain: float = Field(default=0.1, gt=0)  # the feed-forward's, at the start
+        gain: float = Field(default=0.1, gt=0)  # the feed-forward's initial gain
 
         @model_validator(mode="after")
         def _check_form(self) -> "Skipless.Options":
@@ -37,11 +40,13 @@ class Skipless(AttentionVariant):
 
     def __init__(self, shape: Shape, options: Options) -> None:
         super().__init__(shape, options)
-        width, skipinit = shape.d_model, options.form == "skipinit"
-        self.norm, self.shortcut = build_norm(shape, "rms"), None
-        # One flat vector for each kind of gain, so that none is decayed.
+        width = shape.d_model
+        skipinit = options.form == "skipinit"
+        self.norm = build_norm(shape, "rms")
+        self.shortcut = None
+        # Each kind of gain is a 1-D tensor of its own, so that it gets no weight decay.
         self.own = nn.Parameter(torch.ones(shape.n_heads))
-        self.attended = nn.Parameter(torch.full([shape.n_heads], float(not skipinit)))
+        self.attended = nn.Parameter(torch.full([shape.n_heads], 0.0 if skipinit else 1.0))
         self.centred = None if skipinit else nn.Parameter(torch.ones(shape.n_heads))
         self.gain = nn.Parameter(torch.ones(1))
         if self.whole:
@@ -65,6 +70,7 @@ class Skipless(AttentionVariant):
 
     @property
     def whole(self) -> bool:
+        """Whether it is a whole layer, with its own feed-forward."""
         return self.options.form.startswith("sas")
 
     def projections(self) -> str:
@@ -72,7 +78,7 @@ class Skipless(AttentionVariant):
 
     def initialise(self, shared: dict[Any, Any]) -> None:
         weight = self.qkv.weight.detach()
-        if self.centred is not None:  # Then A is C, and the two cancel.
+        if self.centred is not None:  # With zero queries A equals C, and the two cancel.
             weight[: self.width].zero_()
         if not self.whole:
             nn.init.orthogonal_(weight[-self.width :])
@@ -95,7 +101,7 @@ class Skipless(AttentionVariant):
             [value] = projected
         else:
             past = None if context.past is None else self._values(self.prepare(context.past))
-            value = self._behind_memory("values", self._values(x), past, context)
+            value = self._with_memory("values", self._values(x), past, context)
         attended = self.attend(query, key, value.to(key.dtype), context)
         heads = self.own[:, None, None] * value[:, :, -placement.queries :]
         heads = heads + self.attended[:, None, None] * attended
@@ -113,11 +119,12 @@ class Skipless(AttentionVariant):
         return self.forward_gain * self.drop(self.contract(self.drop(inner)))
 
     def flops(self, keys: int) -> int:
-        values = 2 * self.width**2 * self.options.values
-        return Block.flops(self, keys) + values + 2 * self.width * keys * (2 + self.relative)
+        values = 2 * self.width**2 if self.options.values else 0
+        products = 3 if self.relative else 2
+        return Block.flops(self, keys) + values + 2 * self.width * keys * products
 
     def activations(self, queries: int, keys: int) -> int:
-        inner = self.whole * self.shape.inner_width
+        inner = self.shape.inner_width if self.whole else 0
         return super().activations(queries, keys) + queries * (inner + 4 * self.width)
 
 

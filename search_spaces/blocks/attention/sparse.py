@@ -1,7 +1,7 @@
 """The base of attention whose pattern depends on positions alone: block-sparse attention.
 
 A pattern is cut into tiles: G groups of a queries, each with the b keys that it may need. Only the
-tiles' scores are computed, so the work is G·a·b and not n·k.
+tiles' scores are computed, so the work is G·a·b and not n·k. The other shapes are dense.py's.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,9 +17,9 @@ from ..base import Context
 from .dense import AttentionVariant, fused_attention
 
 Grid = tuple[Tensor, Tensor]  # queries (G, a) and keys (G, b); those out of range are ignored
-Rule = Callable[[Tensor, Tensor], Tensor]  # from a query's and a key's place, whether it may look
+Rule = Callable[[Tensor, Tensor], Tensor]  # from their positions: whether a query may see a key
 
-_TILE_SIZES = 32, 128
+_TILE_SIZES = 32, 128  # the usual bounds on a tile's queries
 
 
 class Geometry(NamedTuple):
@@ -29,25 +29,26 @@ class Geometry(NamedTuple):
     keys: int
     causal: bool
     reach: int | None  # keys at this distance and beyond are hidden
-    origin: int  # the place of the first key
+    origin: int  # the position of the first key
     dtype: torch.dtype
     device: torch.device
 
 
 def hiding(dtype: torch.dtype) -> float:
-    """Added to hidden scores. It is finite, so that a row with nothing to see gives no NaN."""
+    """The value added to masked scores. It is finite, so that a fully masked row gives no NaN."""
     return torch.finfo(dtype).min / 4
 
 
 def band(queries: int, keys: int, back: int, ahead: int, dilation: int = 1) -> Grid:
-    """Covers `back` steps of `dilation` before each query, and `ahead` behind it."""
+    """Tiles that cover `back` steps of `dilation` before each query, and `ahead` after it."""
     before = keys - queries
     low, high = -before // dilation, -(-queries // dilation)  # in steps from the first query
     size = min(high, max(_TILE_SIZES[0], min(_TILE_SIZES[1], (back + ahead) // 2)))
     if dilation == 1:
         low = max(low, -back)
     width = min(size + back + ahead, high - low)
-    size = high if width == high - low else size
+    if width == high - low:
+        size = high
     firsts, residues = torch.arange(0, high, size), torch.arange(min(dilation, queries))
 
     def spread(starts: Tensor, count: int) -> Tensor:
@@ -59,17 +60,20 @@ def band(queries: int, keys: int, back: int, ahead: int, dilation: int = 1) -> G
 
 @dataclass(frozen=True, eq=False)
 class Tiles:
+    """A sparse pattern: its tiles' indices and mask, and the gathers into and out of them."""
+
     queries: Tensor  # (G, a)
     keys: Tensor  # (G, b)
     mask: Tensor  # (G, 1, a, b), to be added
-    homes: Tensor  # (n,): where each query stands among the G·a
+    homes: Tensor  # (n,): each query's index among the G·a
     geometry: Geometry
-    in_order: tuple[bool, bool]  # whether the queries, and the keys, are simply all in turn
+    in_order: tuple[bool, bool]  # for queries and for keys: whether they need no gather
 
     @classmethod
-    @torch.inference_mode(False)  # They are kept, and training may follow.
+    @torch.inference_mode(False)  # Training may get the cached tensors later.
     def of(cls, grid: Grid, geometry: Geometry, rule: Rule) -> "Tiles":
-        (rows, columns), (n, k) = (part.clone() for part in grid), geometry[:2]
+        rows, columns = (part.clone() for part in grid)
+        n, k = geometry.queries, geometry.keys
         query, key = (rows + k - n)[:, :, None], columns[:, None]
         allowed = (key >= 0) & (key < k) & rule(query + geometry.origin, key + geometry.origin)
         if geometry.causal:
@@ -94,7 +98,7 @@ class Tiles:
     @cached_property
     @torch.inference_mode(False)
     def distinct_distances(self) -> tuple[Tensor, Tensor]:
-        """Those of the pairs that are allowed, and (G, 1, a, b) which of them each pair has."""
+        """The distances of the allowed pairs, and (G, 1, a, b) each pair's index among them."""
         return self.distances.where(self.mask == 0, 0).unique(return_inverse=True)
 
     def of_queries(self, x: Tensor) -> Tensor:
@@ -111,7 +115,7 @@ class Tiles:
         return (rows if self.in_order[0] else rows.index_select(1, self.homes)).transpose(1, 2)
 
     def padded_mask(self, real: Tensor | None) -> Tensor:
-        """(B or 1, G, 1, a, b)."""
+        """(B or 1, G, 1, a, b): the mask, with padding hidden too."""
         if real is None:
             return self.mask[None]
         return self.mask.where(real[:, self.keys][:, :, None, None], hiding(self.mask.dtype))
@@ -126,7 +130,8 @@ class Tiles:
 
 def _take(x: Tensor, places: Tensor, in_order: bool) -> Tensor:
     rows = x.transpose(1, 2)
-    rows = rows if in_order else rows.index_select(1, places.flatten())
+    if not in_order:
+        rows = rows.index_select(1, places.flatten())
     return rows.unflatten(1, places.shape).transpose(2, 3)
 
 
@@ -137,9 +142,9 @@ def softmax_and_mass(scores: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class SparseAttention(AttentionVariant):
-    """One softmax over the keys of all its parts, of which no two may hold the same pair."""
+    """One softmax over the keys of all its `parts`. No two parts may allow the same pair."""
 
-    period = 1  # after which the pattern repeats
+    period = 1  # in tokens: a shift by this many leaves the pattern the same
 
     def parts(self, geometry: Geometry) -> Sequence[Tiles]:
         raise NotImplementedError
@@ -153,35 +158,39 @@ class SparseAttention(AttentionVariant):
         raise NotImplementedError
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, context: Context) -> Tensor:
-        placement, (queries, keys) = context.placement, (query.shape[2], key.shape[2])
-        span, origin = placement.span, (placement.seen + queries - keys) % self.period
-        reach, causal = span.memory if span.same_length else None, not self.shape.encoder
+        placement, span = context.placement, context.placement.span
+        queries, keys = query.shape[2], key.shape[2]
+        causal = not self.shape.encoder
+        reach = span.memory if span.same_length else None
+        origin = (placement.seen + queries - keys) % self.period
         geometry = Geometry(queries, keys, causal, reach, origin, query.dtype, query.device)
         parts = placement.table(self.parts, geometry)
         masks = [self._mask(tiles, query, context) for tiles in parts]
-        query = self._for_content(query, context) if self.relative else query
+        if self.relative:
+            query = self._for_content(query, context)
         if len(parts) == 1 and placement.watched is None:
             return self._fused(parts[0], query, key, value, masks[0])
+
+        # Each part gets its own softmax. Weighted by their log-sum-exps, they make the joint one.
         found = [
             softmax_and_mass(tiles.of_queries(query * self.scale) @ tiles.of_keys(key).mT + mask)
             for tiles, mask in zip(parts, masks, strict=True)
         ]
         masses = [tiles.join(mass) for tiles, (_, mass) in zip(parts, found, strict=True)]
-        shared = list(zip(parts, found, torch.stack(masses).softmax(0), strict=True))
+        weighted = list(zip(parts, found, torch.stack(masses).softmax(0), strict=True))
         if placement.watched is not None:
-            placement.watched.append(
-                torch.stack([s * t.dense(p) for t, (p, _), s in shared]).sum(0)
-            )
-        return torch.stack(
-            [
-                share * tiles.join(dropout(weights, self._dropout) @ tiles.of_keys(value))
-                for tiles, (weights, _), share in shared
-            ]
-        ).sum(0)
+            maps = [share * tiles.dense(weights) for tiles, (weights, _), share in weighted]
+            placement.watched.append(torch.stack(maps).sum(0))
+        outputs = [
+            share * tiles.join(dropout(weights, self._dropout) @ tiles.of_keys(value))
+            for tiles, (weights, _), share in weighted
+        ]
+        return torch.stack(outputs).sum(0)
 
     def _fused(
         self, tiles: Tiles, query: Tensor, key: Tensor, value: Tensor, mask: Tensor
     ) -> Tensor:
+        """One call of the fused kernel, with each tile as a row of the batch."""
         groups = len(query), len(tiles.keys)
         tiled = tiles.of_queries(query), tiles.of_keys(key), tiles.of_keys(value)
         query, key, value, mask = (

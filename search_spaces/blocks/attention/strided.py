@@ -1,4 +1,7 @@
-"""The Sparse Transformer's strided and fixed patterns (Child et al.), both parts in every head."""
+"""The Sparse Transformer's strided and fixed patterns. Every head has both parts of a pattern.
+
+Child et al., "Generating Long Sequences with Sparse Transformers", 2019, arXiv:1904.10509.
+"""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -20,7 +23,7 @@ class StridedAttention(SparseAttention):
 
     class Options(Block.Options):
         pattern: Literal["strided", "fixed"] = "strided"
-        stride: int = Field(default=8, ge=2, le=2**12)  # cheapest near the root of the context
+        stride: int = Field(default=8, ge=2, le=2**12)  # cheapest near √(context length)
         summary: int = Field(default=1, ge=1)  # the last tokens of each chunk, which all can see
 
         @model_validator(mode="after")
@@ -40,8 +43,9 @@ class StridedAttention(SparseAttention):
         return _strided(geometry, self.options.stride)
 
     def seen_keys(self, keys: int) -> int:
-        stride, both_sides = self.options.stride, self.shape.encoder and self.period == 1
-        return min(keys, (1 + both_sides) * stride + keys * self.options.summary // stride)
+        stride = self.options.stride
+        sides = 2 if self.shape.encoder and self.period == 1 else 1
+        return min(keys, sides * stride + keys * self.options.summary // stride)
 
 
 @lru_cache(maxsize=16)
@@ -56,7 +60,8 @@ def _fixed(geometry: Geometry, stride: int, summary: int) -> list[Tiles]:
     near = band(*geometry[:2], stride - 1, 0 if geometry.causal else stride - 1)
     parts = [Tiles.of(near, geometry, lambda query, key: query // stride == key // stride)]
     keys = torch.arange(geometry.keys)
-    if len(keys := keys[(keys + geometry.origin) % stride >= stride - summary]):
-        far = torch.arange(geometry.queries)[None], keys[None]
+    summary_keys = keys[(keys + geometry.origin) % stride >= stride - summary]
+    if len(summary_keys):
+        far = torch.arange(geometry.queries)[None], summary_keys[None]
         parts.append(Tiles.of(far, geometry, lambda query, key: query // stride != key // stride))
     return parts

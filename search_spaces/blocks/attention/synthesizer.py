@@ -1,4 +1,7 @@
-"""Synthesizer (Tay et al.): attention logits that come from the query's token or place alone."""
+"""Synthesizer: attention logits that come from the query's token or position alone.
+
+Tay et al., "Synthesizer: Rethinking Self-Attention in Transformer Models", 2020, arXiv:2005.00743.
+"""
 
 import math
 from typing import Literal
@@ -53,28 +56,31 @@ class Synthesizer(AttentionVariant):
         return "qkv" if self.options.mixed else "v"
 
     def transform(self, x: Tensor, context: Context) -> Tensor:
-        *dotted, value = self._project(x, context)
+        *query_and_key, value = self._project(x, context)
         rows, columns = self._places(context, x.device)
         logits = self._logits(x, rows, columns.clamp(0, self.shape.max_length - 1))
-        if dotted:
+        if query_and_key:
+            query, key = query_and_key
             blend = self.blend.sigmoid()
-            logits = blend * logits + (1 - blend) * self._scores(dotted[0], dotted[1], context)
+            logits = blend * logits + (1 - blend) * self._scores(query, key, context)
         logits = (logits + context.placement.mask).masked_fill(columns < 0, -torch.inf)
         weights = logits.softmax(-1).expand(len(x), -1, -1, -1)
         return self._merge(self._weigh(weights.to(value.dtype), value, context))
 
     def _places(self, context: Context, device: torch.device) -> tuple[Tensor, Tensor]:
-        """Each query's (n,) and its keys' (n, k). Past the context, a query counts as its last."""
+        """Positions of the queries (n,) and their keys (n, k). A query's stops at the context."""
         placement, span = context.placement, context.placement.span
         queries, keys = placement.queries, placement.keys
-        length = min(self.shape.max_length, span.memory + queries * (not span.same_length))
+        visible = span.memory if span.same_length else span.memory + queries
+        length = min(self.shape.max_length, visible)
         own = torch.arange(queries, device=device)
         rows = (own + placement.seen).clamp(max=length - 1)
         return rows, (rows - own - keys + queries)[:, None] + torch.arange(keys, device=device)
 
     def _logits(self, x: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
         """(B or 1, H, n, k)."""
-        options, used = self.options, min(self.shape.max_length, int(columns.max()) + 1)
+        options = self.options
+        used = min(self.shape.max_length, int(columns.max()) + 1)
         table = self.table.detach() if options.form == "fixed" else self.table
         if options.form == "dense":
             hidden = self.hidden(x).relu().unflatten(-1, (self.shape.n_heads, -1)).transpose(1, 2)
@@ -94,9 +100,12 @@ class Synthesizer(AttentionVariant):
         options, heads = self.options, self.shape.n_heads
         if options.form == "dense":
             logits = self.width * (2 * self.side if options.factorized else keys)
+        elif options.factorized:
+            logits = heads * options.rank * keys
         else:
-            logits = options.factorized * heads * options.rank * keys
-        return Block.flops(self, keys) + 2 * logits + 2 * self.width * keys * (1 + options.mixed)
+            logits = 0
+        products = 2 if options.mixed else 1
+        return Block.flops(self, keys) + 2 * logits + 2 * self.width * keys * products
 
     def cache_size(self, keys: int) -> int:
-        return self.width * keys * (1 + self.options.mixed)
+        return self.width * keys * (2 if self.options.mixed else 1)

@@ -1,7 +1,8 @@
 """Causal attention for training on a CPU, at lengths where the fused kernel is wasteful.
 
-That kernel computes whole tiles of 512 keys, masked or not, and computes them again for the
-gradient. This goes down the triangle in bands of queries, and keeps the probabilities.
+That kernel computes whole tiles of 512 keys, masked or not, and computes them again in the
+backward pass. This one goes down the causal triangle in bands of queries, skips the keys after each
+band, and saves the probabilities.
 """
 
 from typing import Any
@@ -9,11 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_BAND = 64
+_BAND = 64  # queries
 LENGTHS = range(3 * _BAND, 513)
 
 
 def pays(query: Tensor) -> bool:
+    """Whether to use `TriangleAttention` in place of the fused kernel."""
     eager = not (torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu"))
     learning = query.requires_grad and query.is_cpu and query.dtype == torch.float32
     return eager and learning and query.shape[2] in LENGTHS
@@ -26,7 +28,8 @@ class TriangleAttention(torch.autograd.Function):
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
         batch, heads, length, width = query.shape
         query, key, value = query.flatten(0, 1), key.flatten(0, 1), value.flatten(0, 1)
-        output, kept = query.new_empty(batch, length, heads, width).transpose(1, 2), []
+        output = query.new_empty(batch, length, heads, width).transpose(1, 2)
+        kept = []
         for band, seen in _bands(length):
             scores = mask[band, seen].baddbmm(query[:, band], key[:, seen].mT, alpha=width**-0.5)
             kept.append(torch.softmax(scores, -1, out=scores))
@@ -38,17 +41,18 @@ class TriangleAttention(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, *kept = ctx.saved_tensors
-        shape, upstream = upstream.shape, upstream.flatten(0, 1)
-        to_query = torch.empty_like(query)
-        to_key, to_value = torch.zeros_like(key), torch.zeros_like(value)
+        shape = upstream.shape
+        upstream = upstream.flatten(0, 1)
+        grad_query = torch.empty_like(query)
+        grad_key, grad_value = torch.zeros_like(key), torch.zeros_like(value)
         scale = shape[3] ** -0.5
         for (band, seen), weights in zip(_bands(shape[2]), kept, strict=True):
-            to_weights = upstream[:, band] @ value[:, seen].mT
-            to_scores = torch._softmax_backward_data(to_weights, weights, -1, weights.dtype)
-            torch.mul(to_scores @ key[:, seen], scale, out=to_query[:, band])
-            to_key[:, seen].add_(to_scores.mT @ query[:, band], alpha=scale)
-            to_value[:, seen].add_(weights.mT @ upstream[:, band])
-        return to_query.view(shape), to_key.view(shape), to_value.view(shape), None
+            grad_weights = upstream[:, band] @ value[:, seen].mT
+            grad_scores = torch._softmax_backward_data(grad_weights, weights, -1, weights.dtype)
+            torch.mul(grad_scores @ key[:, seen], scale, out=grad_query[:, band])
+            grad_key[:, seen].add_(grad_scores.mT @ query[:, band], alpha=scale)
+            grad_value[:, seen].add_(weights.mT @ upstream[:, band])
+        return grad_query.view(shape), grad_key.view(shape), grad_value.view(shape), None
 
 
 def _bands(length: int) -> list[tuple[slice, slice]]:

@@ -1,4 +1,7 @@
-"""Longformer's attention (Beltagy et al.): a sliding or dilated window, and global tokens."""
+"""Sliding-window attention, with optional dilation and global tokens.
+
+Beltagy et al., "Longformer: The Long-Document Transformer", 2020, arXiv:2004.05150.
+"""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -26,7 +29,7 @@ class WindowAttention(SparseAttention):
 
     def __init__(self, shape: Shape, options: Options) -> None:
         super().__init__(shape, options)
-        if options.globals:  # What the global queries' own projections add to the ordinary ones.
+        if options.globals:  # The global tokens' projections are the ordinary ones plus this.
             self.global_change = nn.Linear(shape.d_model, 3 * self.width)
 
     @classmethod
@@ -54,14 +57,17 @@ class WindowAttention(SparseAttention):
         if not torch.compiler.is_compiling():
             return super().attend(query, key, value, context)
         # In ONNX a call has few tokens and the cache is the window, so one tile holds them all.
-        places, span = torch.arange(key.shape[2], device=key.device), context.placement.span
+        span = context.placement.span
+        places = torch.arange(key.shape[2], device=key.device)
         distance = places[key.shape[2] - query.shape[2] :, None] - places
         reach = min(self.lookback, span.memory - 1) if span.same_length else self.lookback
         allowed = (distance >= 0) & (distance <= reach) & (distance % self.options.dilation == 0)
         return scaled_dot_product_attention(query, key, value, allowed)
 
     def transform(self, x: Tensor, context: Context) -> Tensor:
-        y, count, placement = super().transform(x, context), self.options.globals, context.placement
+        y = super().transform(x, context)
+        count = self.options.globals
+        placement = context.placement
         if not count:
             return y
         query, key, value = self._heads(self.qkv(x) + self.global_change(x), context)
@@ -71,11 +77,14 @@ class WindowAttention(SparseAttention):
         return torch.cat([self._merge(dropout(weights, self._dropout) @ value), y[:, count:]], 1)
 
     def seen_keys(self, keys: int) -> int:
-        return min(keys, (1 + self.shape.encoder) * self.options.size + 1 + self.options.globals)
+        sides = 2 if self.shape.encoder else 1
+        return min(keys, sides * self.options.size + 1 + self.options.globals)
 
     def flops(self, keys: int) -> int:
-        count = self.options.globals
-        return super().flops(keys) + bool(count) * 4 * self.width * (3 * self.shape.d_model + count)
+        flops = super().flops(keys)
+        if self.options.globals:
+            flops += 4 * self.width * (3 * self.shape.d_model + self.options.globals)
+        return flops
 
     def cache_size(self, keys: int) -> int:
         return super().cache_size(min(keys, self.lookback + 1))
@@ -83,7 +92,7 @@ class WindowAttention(SparseAttention):
 
 @lru_cache(maxsize=16)
 def window(geometry: Geometry, size: int, dilation: int = 1, globals: int = 0) -> Tiles:
-    """The first `globals` keys stand in every tile, and so are taken out of the band."""
+    """A sliding window's tiles. The first `globals` keys are in every tile, and not in the band."""
     rows, columns = band(*geometry[:2], size, 0 if geometry.causal else size, dilation)
     if globals:
         everywhere = torch.arange(globals).expand(len(rows), -1)
