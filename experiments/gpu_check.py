@@ -35,7 +35,10 @@ TOTAL_SECONDS = 560  # of all steps, which leaves time to start and to write the
 _TAIL = 4000  # characters of a step's output that are kept
 _CHECKOUT = Path(__file__).resolve().parents[1]
 _CUDA_TESTS = "tests/test_cuda.py"
-_TESTS_BY_DEVICE = "tests/evaluate/test_large_models.py", "tests/supernet/test_fast_paths.py"
+_TESTS_BY_DEVICE = (
+    "tests/evaluate/training/test_large_models.py",
+    "tests/supernet/test_fast_paths.py",
+)
 
 Record = dict[str, Any]
 

@@ -1,14 +1,25 @@
+import json
 import os
+import signal
 from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import settings
+from matplotlib.figure import Figure
+from safetensors.numpy import load_file
+
+from parsearch import nas
+from parsearch.evaluate.training.trainer import Training
+from parsearch.nas.methods.phases import Alternation
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 torch.set_num_threads(1)
 os.environ["OMP_NUM_THREADS"] = "1"  # for the processes that tests start
+
+# Counted costs, so that no result depends on how busy the machine is.
+QUICK = {"search.cost": "flops", "search.budget": 0.65}
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -29,3 +40,97 @@ def reference():
         return root / name
 
     return find
+
+
+@pytest.fixture(scope="session")
+def searched(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("runs") / "search"
+    return folder, nas.search("smoke", QUICK, out=folder)
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("runs") / "train"
+    return folder, nas.train("sfrf", "smoke", out=folder)
+
+
+@pytest.fixture(scope="session")
+def outcome():
+    """All of a run that must not depend on how it was stopped or spread."""
+
+    def read(folder):
+        result = json.loads((folder / "result.json").read_text())
+        found = {key: result.get(key) for key in ("architecture", "loss", "logits", "race")}
+        found["losses"] = [row["losses"] for row in result.get("results", [])]
+        found["metrics"] = list(
+            map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+        )
+        for path in folder / "model.safetensors", folder / "checkpoint" / "supernet.safetensors":
+            if path.exists():
+                found["weights"] = {k: v.tolist() for k, v in load_file(path).items()}
+        return found
+
+    return read
+
+
+@pytest.fixture
+def empty_pictures(monkeypatch):
+    """Rendering takes seconds, so tests of other things do without."""
+    monkeypatch.setattr(Figure, "savefig", lambda *_, **__: None)
+
+
+@pytest.fixture
+def stop_after(monkeypatch):
+    """Makes the nth step from now end in a signal, or in a crash that saves nothing."""
+    plan = []
+
+    def watch(kind):
+        step = kind.step
+
+        def watched(loop):
+            step(loop)
+            if plan and (action := plan.pop()):
+                action()
+
+        monkeypatch.setattr(kind, "step", watched)
+
+    def crash():
+        raise SystemError
+
+    def arrange(steps, number=None):
+        plan[:] = [
+            (lambda: signal.raise_signal(number)) if number else crash,
+            *[None] * (steps - 1),
+        ]
+        return pytest.raises(nas.Interrupted if number else SystemError)
+
+    watch(Training)
+    watch(Alternation)
+    return arrange
+
+
+@pytest.fixture(scope="session")
+def make_bert(tmp_path_factory):
+    """A small random BERT in a folder, with the vocab.txt that older models have."""
+
+    def make(head=True, **settings):
+        from transformers import BertConfig, BertForPreTraining, BertModel
+
+        words = "good bad film ##s the is who what red blue . ? 0 1 2 3"
+        pieces = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *words.split()]
+        sizes = {"hidden_size": 16, "num_attention_heads": 2, "intermediate_size": 24}
+        sizes |= {"num_hidden_layers": 3, "max_position_embeddings": 32, "initializer_range": 0.2}
+        torch.manual_seed(0)
+        config = BertConfig(vocab_size=len(pieces), **sizes | settings)
+        model, folder = (
+            (BertForPreTraining if head else BertModel)(config),
+            tmp_path_factory.mktemp("bert"),
+        )
+        with torch.no_grad():
+            for weight in model.parameters():
+                weight += 0.05 * torch.randn_like(weight)  # Biases start at 0, which hides mix-ups.
+        model.save_pretrained(folder)
+        (folder / "vocab.txt").write_text("\n".join(pieces) + "\n")
+        return folder
+
+    return make

@@ -17,7 +17,7 @@ from parsearch.search_spaces import InputError
 
 pytestmark = pytest.mark.usefixtures("empty_pictures")
 
-STORED = Path(__file__).parents[1] / "fixtures" / "version-1"
+STORED = Path(__file__).parents[2] / "fixtures" / "version-1"
 SMALL = {
     "data.source": "text.txt",
     "model": {"d_model": 4, "d_inner": 4},

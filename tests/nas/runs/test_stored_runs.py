@@ -14,7 +14,7 @@ import yaml
 from parsearch import nas
 from parsearch.search_spaces import InputError
 
-STORED = Path(__file__).parents[1] / "fixtures" / "version-1"
+STORED = Path(__file__).parents[2] / "fixtures" / "version-1"
 MARKER = "open(__file__ + '.ran', 'w').close()\n"
 BLOCK = """
 from parsearch.search_spaces import Sublayer, register

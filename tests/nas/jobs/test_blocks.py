@@ -12,7 +12,7 @@ from parsearch import nas
 from parsearch.search_spaces import InputError, Sublayer, kinds
 from parsearch.search_spaces.blocks import base as registry
 
-DOCS = Path(__file__).parents[2] / "docs"
+DOCS = Path(__file__).parents[3] / "docs"
 
 
 @pytest.mark.parametrize(
