@@ -1,6 +1,9 @@
 """Finding an architecture. Every command of `parsearch` is one of these functions.
 
 Each returns the dict that its command prints with `--json`, and raises `InputError` on bad input.
+
+A command goes from `cli` (options and printing) through `commands` (checks, without PyTorch) to
+`jobs` (the work). To see what one does, start with its file in `jobs`.
 """
 
 from typing import TYPE_CHECKING

@@ -50,7 +50,7 @@ def scaling(blocks: list[str], encoder: bool, arguments: argparse.Namespace) -> 
         for block, timed in side_by_side(build, _ROUNDS, arguments.device)["rows"].items():
             rows[block]["median_ms"].append(timed["median_ms"])
             rows[block]["peak_bytes"].append(peaks[block])
-            rows[block]["speed_up_by_seed"] = timed["speed_up_by_seed"]  # of the longest, at last
+            rows[block]["speed_up_by_seed"] = timed["speed_up_by_seed"]  # The longest one's stays.
     for row in rows.values():
         for key in "median_ms", "peak_bytes":
             row[f"{key}_exponent"] = np.polyfit(np.log(LENGTHS[-3:]), np.log(row[key][-3:]), 1)[0]

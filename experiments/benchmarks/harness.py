@@ -76,12 +76,13 @@ def main(
         keep_freed_memory()
     for name in arguments.parts or parts:
         found = parts[name](arguments) | {"hardware": hardware(arguments.device)}
-        add_result(arguments.out, name + ", default allocator" * arguments.default_allocator, found)
+        key = f"{name}, default allocator" if arguments.default_allocator else name
+        add_result(arguments.out, key, found)
         print(name, json.dumps(found), flush=True)
 
 
 def add_result(path: Path, name: str, found: Record) -> None:
-    """Beside those that the file holds already, with five significant digits."""
+    """Add `found` to the results in the file, with five significant digits."""
     results = json.loads(path.read_text()) if path.exists() else {}
     text = json.dumps(results | {name: found})
     rounded = json.loads(text, parse_float=lambda number: float(f"{float(number):.5g}"))

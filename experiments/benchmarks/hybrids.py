@@ -3,8 +3,8 @@
     python -m parsearch.experiments.benchmarks.hybrids CORPUS [STAGE...] --work DIR --out FILE
 
 Finished runs are kept in the work folder, so `train` can run on a GPU and the other stages on the
-machine that is searched for. Those take times, and so need it quiet. `report` also draws FILE's
-twin with the ending .png.
+machine that is searched for. Those take times, and so need it quiet. `report` also draws a plot,
+named like FILE with the ending .png.
 """
 
 from functools import partial

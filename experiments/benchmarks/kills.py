@@ -64,9 +64,9 @@ def kill_repeatedly(settings: Record, kills: int, seed: int, work: Path) -> Reco
     context.set_forkserver_preload([__name__, "parsearch.nas.jobs.search", "torch._dynamo"])
     trace, folder = work / "trace", work / "killed"
 
-    def start(target: Path) -> Any:
+    def start(out: Path) -> Any:
         trace.write_text("")
-        process = context.Process(target=_search, args=(settings, target, trace))
+        process = context.Process(target=_search, args=(settings, out, trace))
         process.start()
         return process
 

@@ -1,4 +1,4 @@
-"""A benchmark's work folder: every finished piece is kept, so an interrupted run goes on."""
+"""A benchmark's work folder: every finished result is kept, so an interrupted run goes on."""
 
 import json
 import time
@@ -32,6 +32,7 @@ CPU = torch.device("cpu")
 
 @contextmanager
 def scratch_workspace() -> Iterator[Checkpointer]:
+    """A checkpointer in a temporary folder."""
     with TemporaryDirectory() as folder:
         yield Checkpointer(Path(folder))
 

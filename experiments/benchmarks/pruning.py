@@ -45,21 +45,19 @@ METHODS = "gates", "greedy", "cosine", "last"
 
 class Benchmark:
     def __init__(self, name: str, corpus: str, work: Path, scored_windows: int) -> None:
-        self.work, self.checkpointer, self.scored = (
-            work,
-            Checkpointer(work, every=25),
-            scored_windows,
-        )
+        self.work = work
+        self.checkpointer = Checkpointer(work, every=25)
+        self.scored = scored_windows
         self.family = FAMILIES[AutoConfig.from_pretrained(name).model_type]
         self.tokenizer = loading.load_tokenizer(name)
         model = loading.cast(loading.load_original(name, self.family), torch.float32)
-        self.slots = PretrainedSupernet(model, Config().prune.window)
+        self.supernet = PretrainedSupernet(model, Config().prune.window)
         self.config = nas.load_config(
-            None, {"data.source": corpus, "search.slots": len(self.slots)}
+            None, {"data.source": corpus, "search.slots": len(self.supernet)}
         )
         self.scoring = open_texts(self.config, self.tokenizer, self.family)[1]
         priced = self.checkpointer.once(
-            "costs", lambda: make_table(self.slots, self.config).model_dump()
+            "costs", lambda: make_table(self.supernet, self.config).model_dump()
         )
         self.table = CostTable.model_validate(priced)
 
@@ -69,7 +67,7 @@ class Benchmark:
         choosing = open_texts(config, self.tokenizer, self.family)[0]
         # Greedy's steps for one budget begin those for the next. Each is charged for all it uses.
         evaluator = Evaluator(
-            self.slots, choosing, config.prune.windows, Checkpointer(self.work / str(seed))
+            self.supernet, choosing, config.prune.windows, Checkpointer(self.work / str(seed))
         )
         kept, choice, _ = choose(evaluator, PruningBudget.of(self.table, config), config)
         architecture = Architecture(letters(kept))
@@ -79,13 +77,13 @@ class Benchmark:
             "seed": seed,
             "kept": "".join("sf"[slot % 2] if stays else "-" for slot, stays in enumerate(kept)),
             "cost": self.table.fraction(architecture, config.search.baseline),
-            "cache": architecture.attention_count / len(self.slots.layers),
+            "cache": architecture.attention_count / len(self.supernet.layers),
             "search_seconds": choice["search_seconds"],
         }
 
     def perplexity(self, kept: str) -> float:
         return self.checkpointer.once(
-            f"score-{self.scored}-{kept}", partial(self._score, self.slots, kept)
+            f"score-{self.scored}-{kept}", partial(self._score, self.supernet, kept)
         )
 
     def heal(self, row: Record, steps: int) -> Record:
@@ -94,7 +92,7 @@ class Benchmark:
         def compute() -> Record:
             config = nas.load_config(self.config, {"seed": row["seed"], "prune.heal.steps": steps})
             choosing = open_texts(config, self.tokenizer, self.family)[0]
-            healing = Healing(self.slots, _kept(row["kept"]), choosing, config.prune.heal)
+            healing = Healing(self.supernet, _kept(row["kept"]), choosing, config.prune.heal)
             with Bar("healing", steps) as bar:
                 self.checkpointer.run_loop(name, healing, bar)
             return {
@@ -106,24 +104,28 @@ class Benchmark:
             }
 
         healed = self.checkpointer.once(f"{name}-{self.scored}", compute)
-        lost = np.log(row["perplexity"] / self.perplexity("sf" * len(self.slots.layers)))
+        lost = np.log(row["perplexity"] / self.perplexity("sf" * len(self.supernet.layers)))
         return healed | {"won_back": np.log(row["perplexity"] / healed["perplexity"]) / lost}
 
     def speed_ups(self, rows: list[Record]) -> list[float]:
         """Choices with as many sublayers of each kind take as long, so one stands for them."""
         sizes = ["".join(sorted(row["kept"])) for row in rows]
         kinds = {size: _kept(row["kept"]) for size, row in zip(sizes, rows, strict=True)}
-        models = [self.slots.model, *(build_pruned(self.slots, kept) for kept in kinds.values())]
+        models = [
+            self.supernet.model,
+            *(build_pruned(self.supernet, kept) for kept in kinds.values()),
+        ]
         calls = [partial(model, self.scoring.get([0]).tokens) for model in models]
         with torch.inference_mode():
             whole, *timings = time_in_turn(
-                calls, self.config.prune.repeats, self.slots.model.device
+                calls, self.config.prune.repeats, self.supernet.model.device
             )
         found = dict(zip(kinds, map(whole.relative_to, timings), strict=True))
         return [found[size] for size in sizes]
 
-    def _score(self, slots: PretrainedSupernet, kept: str) -> float:
-        return float(np.exp(path_losses(slots, self.scoring, range(self.scored), [_kept(kept)])[0]))
+    def _score(self, supernet: PretrainedSupernet, kept: str) -> float:
+        [loss] = path_losses(supernet, self.scoring, range(self.scored), [_kept(kept)])
+        return float(np.exp(loss))
 
 
 def _kept(text: str) -> Kept:
@@ -134,7 +136,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("corpus")
-    parser.add_argument("--work", type=Path, required=True, help="keeps the finished pieces")
+    parser.add_argument("--work", type=Path, required=True, help="keeps the finished results")
     parser.add_argument("--out", type=Path, required=True, help="the JSON file of results")
     parser.add_argument("--seeds", type=int, nargs="+", default=SEEDS)
     parser.add_argument("--budgets", type=float, nargs="+", default=BUDGETS)

@@ -35,11 +35,13 @@ def ranks(arguments: Namespace) -> Record:
 
     def seconds(processes: int, settings: list[str]) -> float:
         launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={processes}"]
+        if processes == 1:
+            launcher = []
         with TemporaryDirectory() as folder:
             words = ["-m", "parsearch.nas", "train", "(sf)x6", "--json", "--out", folder]
             words += [f"--set={pair}" for pair in [*settings, "eval.max_tokens=1000", "device=cpu"]]
             printed = subprocess.run(
-                [sys.executable, *launcher * (processes > 1), *words],
+                [sys.executable, *launcher, *words],
                 env=os.environ | {"OMP_NUM_THREADS": "1"},
                 stdout=subprocess.PIPE,
                 check=True,

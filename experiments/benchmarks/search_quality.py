@@ -80,7 +80,7 @@ class Benchmark:
             drawn = space.draw_distinct(
                 config.search.race.entrants, np.random.default_rng([7, seed])
             )
-            checkpointer.folder /= "random"  # Or this race would be taken for the first one.
+            checkpointer.folder /= "random"  # Or this race would reuse the first one's trials.
             paths |= {
                 "supernet's choice": proposals[0],
                 "random race": searcher.race(drawn)[0].path,
@@ -153,7 +153,7 @@ class Benchmark:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("corpus")
-    parser.add_argument("--work", type=Path, required=True, help="keeps the finished pieces")
+    parser.add_argument("--work", type=Path, required=True, help="keeps the finished results")
     parser.add_argument("--out", type=Path, required=True, help="the JSON file of results")
     parser.add_argument("--workers", type=int, default=2)
     arguments = parser.parse_args()

@@ -58,7 +58,7 @@ class Experiment:
         return json.loads(kept.read_text())
 
     def losses(self, runs: Sequence[Path]) -> Record:
-        """On the test text."""
+        """The runs' losses on the test text."""
         found = [self.tested(run)["loss"] for run in runs]
         return {"losses": found, "loss": np.mean(found), "loss_sd": np.std(found, ddof=1)}
 
@@ -68,7 +68,7 @@ class Experiment:
 
 
 def speed(timed: Record) -> Record:
-    """Of a row of `profile`."""
+    """The speed figures in a row of `profile`."""
     return {k: timed[k] for k in ("architecture", "median_ms", "spread", "relative", "cache_bytes")}
 
 

@@ -32,7 +32,7 @@ Budget = Annotated[
     Option(help="A fraction of the interleaved model's cost (0.65), or an amount (12ms)."),
 ]
 CacheBudget = Annotated[
-    str | None, Option(help="Also limit the cache: a fraction (0.25), or an amount (64MB).")
+    str | None, Option(help="Also limit the KV cache: a fraction (0.25), or an amount (64MB).")
 ]
 Out = Annotated[
     Path | None, Option(metavar="DIR", help="The run folder; default: a new one in runs/.")

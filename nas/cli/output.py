@@ -23,6 +23,8 @@ from ..reporting import tables
 from ..reporting.model_card import loading_lines
 from ..reporting.tables import Record, Table
 
+_DIAGRAM_WIDTH = 64
+
 
 def answer(
     call: Callable[[], dict[str, Any]], show: Callable[[Any], None], as_json: bool
@@ -38,7 +40,7 @@ def answer(
         if stop.folder and not launched_rank():
             typer.echo(f"\nStopped by {stop}. {_how_to_resume(stop.folder)}", err=True)
         raise typer.Exit(128 + stop.number) from None
-    if launched_rank():  # The first rank speaks for all.
+    if launched_rank():  # Only rank 0 prints.
         return result
     if as_json:
         typer.echo(json.dumps(result, indent=2))
@@ -54,7 +56,8 @@ def _how_to_resume(folder: Path) -> str:
         return ""
     if not any(word.partition("=")[0] == "--out" for word in words):
         words += ["--out", str(folder)]
-    words += ["--resume"] * ("--resume" not in words)
+    if "--resume" not in words:
+        words.append("--resume")
     if launched_rank() is not None:
         return f"To go on, start torchrun as before with:\n  -m parsearch.nas {shlex.join(words)}"
     by_module = Path(sys.argv[0]).name == "__main__.py"
@@ -62,11 +65,8 @@ def _how_to_resume(folder: Path) -> str:
     return f"To go on:\n  {shlex.join(program + words)}"
 
 
-_DIAGRAM_WIDTH = 64
-
-
 def remarks(result: Record, shown: Collection[str]) -> None:
-    """On standard error, so that the answer alone can be piped."""
+    """Print notes and warnings on standard error, so that the answer alone can be piped."""
     for note in result.get("data", result).get("notes", []):
         if note not in shown:
             echo(f"Note: {printable(note)}", err=True)
@@ -124,8 +124,9 @@ def show(result: Record) -> None:
     for start in range(0, len(letters), _DIAGRAM_WIDTH):
         part = letters[start : start + _DIAGRAM_WIDTH]
         for letter, count in result["counts"].items():
-            marks = "".join("#" if other == letter else "." for other in part)
-            echo(f"  {letter}  {marks}" + f"  {count}" * (start == 0))
+            row = "".join("#" if other == letter else "." for other in part)
+            total = f"  {count}" if start == 0 else ""
+            echo(f"  {letter}  {row}{total}")
         echo()
     _facts(
         parameters=f"{result['parameters']:,}, with a vocabulary of {result['vocabulary']:,}",
@@ -164,13 +165,14 @@ def score(result: Record) -> None:
             "{accuracy:.2%}, and {mask_accuracy:.2%} behind the mask itself; "
             "the commonest token has {commonest_accuracy:.2%}".format(**result)
         )
+    change = {}
+    if "loss_change" in result:
+        change[result["precision"]] = f"{result['loss_change']:+.5f} nats against float32"
     settings = ", ".join(f"{name} {value}" for name, value in result["settings"].items())
     _facts(
         architecture=result["architecture"],
         loss=f"{result['loss']:.4f} nats, or {result['bits_per_token']:.4f} bits, a token",
-        **{result["precision"]: f"{result['loss_change']:+.5f} nats against float32"}
-        if "loss_change" in result
-        else {},
+        **change,
         perplexity=f"{result['perplexity']:.2f}",
         **masked,
         scored=f"{result['tokens']:,} tokens ({result['split']}); {settings}",
@@ -218,7 +220,8 @@ def _table(table: Table) -> None:
     echo(table.title)
     for row in table.columns, ["-" * width for width in widths], *table.rows:
         echo("  ".join(map(str.ljust, row, widths)).rstrip())
-    _paragraphs(*filter(None, [table.note]))
+    if table.note:
+        _paragraphs(table.note)
     echo()
 
 

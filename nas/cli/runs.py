@@ -110,7 +110,7 @@ def compare(
     resume: Resume = False,
     as_json: Json = False,
 ) -> None:
-    """Train and time architectures, and judge each against the first."""
+    """Train and time architectures, and compare each with the first."""
     given = overrides(sets, task=task, data=data, seed=seed, device=device, budget=budget)
     rivals = [name.strip() for names in add or [] for name in names.split(",")]
     answer(

@@ -37,7 +37,9 @@ def export(
     form: Annotated[
         str, Option("--format", help="string, json, yaml, x-transformers or onnx.")
     ] = "string",
-    samples: Annotated[int, Option(help="Draw this many strings from the learned odds.")] = 0,
+    samples: Annotated[
+        int, Option(help="Draw this many strings from the search's distribution.")
+    ] = 0,
     seed: Seed = None,
     out: Annotated[Path | None, Option(metavar="FILE", help="Write to this file too.")] = None,
     as_json: Json = False,
@@ -250,7 +252,8 @@ def predict(
     as_json: Json = False,
 ) -> None:
     """Predict with a fine-tuned model."""
-    given, firsts = overrides(sets, data=data, device=device, precision=precision), text or []
+    given = overrides(sets, data=data, device=device, precision=precision)
+    firsts = text or []
     seconds = pair * len(firsts) if pair and len(pair) == 1 else pair
     if seconds is not None and (len(seconds) != len(firsts) or not firsts):
         raise typer.BadParameter("give one for each text, or one for all.", param_hint="--pair")

@@ -17,30 +17,29 @@ def require_seeds(seeds: int) -> None:
 
 
 def open_corpus(config: Config, splits: list[str], world: World) -> tuple[Config, Corpus, Result]:
-    """The config as it is saved, which finds the data from any folder and knows the vocabulary."""
+    """The config to save, with the data's full path and vocabulary; the corpus; and its summary."""
     if config.task_kind.finetunes:
         raise InputError(
             f"The task {config.task} needs pretrained weights: use 'parsearch finetune'."
         )
-    if world.size > 1:  # The first rank fills the cache for those that share it.
+    if world.size > 1:  # Rank 0 fills the cache for those that share it.
         world.on_rank0(lambda: load_corpus(config.data).describe(splits))
     corpus = load_corpus(config.data)
     data = corpus.describe(splits)
-    if any(marks != data["fingerprints"] for marks in world.gather(data["fingerprints"])):
+    if any(theirs != data["fingerprints"] for theirs in world.gather(data["fingerprints"])):
         raise InputError(f"The ranks find different texts in {corpus.source}. Give all one copy.")
     found = {"data.source": corpus.source, "model.vocabulary": vocabulary_of(config, corpus)}
     return load_config(config, found), corpus, data
 
 
 def vocabulary_of(config: Config, corpus: Corpus) -> int:
-    return (
-        SpecialTokens.of(corpus.tokenizer).vocabulary
-        if config.model.encoder
-        else corpus.tokenizer.size
-    )
+    if config.model.encoder:
+        return SpecialTokens.of(corpus.tokenizer).vocabulary
+    return corpus.tokenizer.size
 
 
 def join_world() -> World:
+    """The process group under torchrun, and otherwise this process alone."""
     if launched_rank() is None:
         return SINGLE_PROCESS
     from ...evaluate.runtime.distributed import connect  # This loads PyTorch.

@@ -27,7 +27,7 @@ def compare(
     overwrite: bool = False,
     resume: bool = False,
 ) -> Result:
-    """Train and time architectures with one recipe, and judge each against the first.
+    """Train and time architectures with one recipe, and compare each with the first.
 
     Unless `config` is given, each run folder keeps its own model settings.
     `add` names rivals: "full", "shallower", "sandwich", "par" or "all". They and the `random`
@@ -56,9 +56,8 @@ def compare(
         asked: Result = {"architectures": list(map(str, given.architectures))}
         if any(differences := given.differences()):
             asked["models"] = differences
-        if finished := run.identify(
-            settings, data, seeds=seeds, add=rivals, random=random, **asked
-        ):
+        finished = run.identify(settings, data, seeds=seeds, add=rivals, random=random, **asked)
+        if finished:
             return finished
         from ..jobs import compare as job
 

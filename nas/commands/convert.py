@@ -21,6 +21,7 @@ from ..runs.pretrained import PretrainedEncoder
 from ..runs.run import TRAINED, Result, Run
 
 _FORMATS = ("string", "json", "yaml", "x-transformers", "onnx")
+_FILE_ENDINGS = ".pt", ".pth", ".bin", ".ckpt", ".safetensors"
 _MOST_SAMPLES = 100_000
 
 
@@ -46,7 +47,8 @@ def export(
         raise InputError(f"The format {format} holds one architecture, so it takes no --samples.")
     asks_search = budget is not None or samples
     found = Run.open(run, "search", *(() if asks_search else TRAINED))
-    config, searched = found.config(), found.result["kind"] == "search"
+    config = found.config()
+    searched = found.result["kind"] == "search"
     if format == "onnx":
         if searched:
             raise InputError(f"ONNX needs a trained model. First run 'parsearch train {run}'.")
@@ -54,7 +56,8 @@ def export(
     if out is not None:
         require_output(Path(out), input_files(config))
     architecture = Architecture(found.result["architecture"])
-    result, warnings = _name(architecture), list[str]()
+    result = _name(architecture)
+    warnings: list[str] = []
     if searched:
         result, warnings = _solve(found, config, budget, samples, seed)
     if format == "x-transformers":
@@ -78,7 +81,7 @@ def export(
 
 
 def _name(architecture: Architecture) -> Result:
-    """Only a search has a cost table."""
+    """The cost is None here, since only a search has a cost table."""
     blocks = [str(spec) for spec in architecture]
     return {"architecture": str(architecture), "blocks": blocks, "cost": None}
 
@@ -108,10 +111,12 @@ def _export_onnx(found: Run, config: Config, out: str | Path | None) -> Result:
 def _solve(
     found: Run, config: Config, budget: str | float | None, samples: int, seed: int
 ) -> tuple[Result, list[str]]:
+    """A search's architecture within `budget`, from its stored logits, and warnings on it."""
     settings = searched = config.search
     if budget is not None:
         settings = load_config(config, {"search.budget": budget}).search
-    table, logits = CostTable.load(found.folder / "costs.json"), np.array(found.result["logits"])
+    table = CostTable.load(found.folder / "costs.json")
+    logits = np.array(found.result["logits"])
     blocks = [candidate["block"] for candidate in found.result["candidates"]]
     if (len(logits), blocks) != (searched.slots, list(map(str, searched.candidates))):
         raise InputError(
@@ -119,7 +124,8 @@ def _solve(
             f"its config.yaml has search.slots={searched.slots} and search.blocks="
             f"{searched.blocks}. Put those back."
         )
-    space, warnings = search_space(table, settings), []
+    space = search_space(table, settings)
+    warnings = []
     architecture = Architecture(found.result["architecture"])
     path = found.result["path"]
     as_searched = space.limit == budget_limit(table, searched)
@@ -139,13 +145,11 @@ def _solve(
     if settings.within:
         result["kept"] = space.spell(path)
     if samples:
-        draw, random = space.sampler(logits), np.random.default_rng(seed)
+        draw = space.sampler(logits)
+        random = np.random.default_rng(seed)
         spell = space.spell if settings.within else space.architecture
         result["samples"] = [str(spell(draw(random))) for _ in range(samples)]
     return result, warnings
-
-
-_FILE_ENDINGS = ".pt", ".pth", ".bin", ".ckpt", ".safetensors"
 
 
 def import_checkpoint(

@@ -56,7 +56,8 @@ def analyze(
         raise InputError(f"Ask for 1 to {_MOST_ANALYZED:,} tokens.")
     opened = Run.open(run, *TRAINED)
     settings = model_config(opened, overrides)
-    folder, usual = Path(out or Path(run, "analysis")), Path(run, "analysis")
+    usual = Path(run, "analysis")
+    folder = Path(out or usual)
     inputs = input_files(settings)
     for name in _ANALYSIS:
         require_output(folder / name, inputs, named=False, renews=[usual / name])
@@ -81,7 +82,8 @@ def _scored_text(run: Run, config: Config, split: str | None) -> tuple[np.ndarra
     """The tokens, and what a result says of them."""
     if config.data.source is None:
         raise InputError(f"{run.folder} was imported without data. Name a text with --data.")
-    corpus, own = load_corpus(config.data, load_tokenizer(run.folder)), run.result.get("data")
+    corpus = load_corpus(config.data, load_tokenizer(run.folder))
+    own = run.result.get("data")
     is_own = own is not None and own["source"] == corpus.source
     split = split or ("valid" if is_own or corpus.comes_in_splits else "all")
     tokens = corpus.whole() if split == "all" else corpus.tokens(split)
@@ -113,7 +115,8 @@ def generate(
     if not 0 <= temperature < math.inf or not 0 < top_p <= 1:
         raise InputError("The temperature must be 0 or more, and top-p above 0 and at most 1.")
     opened = Run.open(run, *TRAINED)
-    settings, tokenizer = model_config(opened, overrides), load_tokenizer(opened.folder)
+    settings = model_config(opened, overrides)
+    tokenizer = load_tokenizer(opened.folder)
     if settings.model.encoder:
         raise InputError(f"{run} is an encoder, which cannot continue a text. Try 'finetune'.")
     given = tokenizer.encode(prompt)
@@ -124,9 +127,11 @@ def generate(
     endless = job.generate(opened, given, settings, temperature, top_k, top_p)
     end = tokenizer.end_of_document if stop else None
     sampled = list(takewhile(lambda token: token != end, islice(endless, tokens)))
-    unknown = int((given == tokenizer.unknown).sum())
+    warnings = []
+    if unknown := int((given == tokenizer.unknown).sum()):
+        warnings.append(f"The model does not know {unknown} of the prompt's tokens.")
     return {
         "text": tokenizer.decode([*given, *sampled]),
         "stopped": len(sampled) < tokens,
-        "warnings": [f"The model does not know {unknown} of the prompt's tokens."] * (unknown > 0),
+        "warnings": warnings,
     }

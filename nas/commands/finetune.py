@@ -29,7 +29,8 @@ def finetune(
 
     After a search on a downstream task, it fine-tunes the blocks that the search has kept.
     """
-    config, origin = config_to_resume(config, out, resume), {"pretrained": str(run)}
+    config = config_to_resume(config, out, resume)
+    origin = {"pretrained": str(run)}
     if Path(run, "result.json").is_file():
         found = Run.open(run, "search", *TRAINED).result
         if found["kind"] == "search":
@@ -65,7 +66,8 @@ def predict(
     Each of `texts` is a string, a pair of them, or a question and its context. `out` is a
     .jsonl, .json or .csv file.
     """
-    opened, given = Run.open(run, "finetune"), flatten(overrides or {})
+    opened = Run.open(run, "finetune")
+    given = flatten(overrides or {})
     settings = model_config(opened, given)
     if bool(texts) == ("data.source" in given):
         raise InputError("Give either texts (--text, or --question and --context) or --data.")
@@ -84,7 +86,8 @@ def predict(
     else:
         reader = settings.example_reader()
         found = reader.split("test" if "test" in reader.source.files else "all", labelled=False)
-        [examples], notes = found.splits.values(), found.notes
+        [examples] = found.splits.values()
+        notes = found.notes
     from ..jobs import finetune as job
 
     return job.predict(opened, examples, settings, out) | {"data": {"notes": notes}}

@@ -67,7 +67,8 @@ def show(
 ) -> Result:
     """The canonical string and the size. No weights are allocated."""
     given = resolve(architecture, config, overrides)
-    [found], settings = given.architectures, given.config
+    [found] = given.architectures
+    settings = given.config
     vocabulary = _vocabulary(settings, overrides)
     from ...evaluate.measure.memory import measure_size
 
@@ -103,7 +104,8 @@ def profile(
     """
     given = resolve(architectures, config, overrides, own_models=config is None)
     settings = given.config
-    lengths, plot = settings.profile_lengths, None if out is None else Path(out)
+    lengths = settings.profile_lengths
+    plot = None if out is None else Path(out)
     if not cache and settings.eval.precision == "int8":
         raise InputError("--no-cache is the published way, which has no int8. Leave one out.")
     if settings.model.encoder and not cache:
@@ -165,6 +167,27 @@ def prepare_data(
     return load_corpus(settings.data).describe()
 
 
+def plot(run: str | Path, *, out: str | Path | None = None) -> Result:
+    """Draw the heatmap into `out`, and its evolution and the curves beside it."""
+    found = Run.open(run, "search", "prune")
+    first = found.folder / "heatmap.png" if out is None else Path(out)
+    require_picture_format(first)
+    from ..reporting.drawing import save  # matplotlib takes a second to load.
+    from ..reporting.search_figures import pruning_figures, search_figures
+
+    draw = search_figures if found.result["kind"] == "search" else pruning_figures
+    figures = draw(found.result, found.metrics())
+    files = {}
+    for name in figures:
+        stem = name if out is None else f"{first.stem}-{name}"
+        files[name] = first if name == "heatmap" else first.with_stem(stem)
+        named = out is not None and name == "heatmap"
+        require_output(files[name], [], named=named, renews=[found.folder / f"{name}.png"])
+    for name, figure in figures.items():
+        save(figure, files[name])
+    return {"files": [str(file) for file in files.values()]}
+
+
 def _vocabulary(config: Config, overrides: Overrides) -> int:
     """The size that the config states, unless other data is asked for."""
     if config.model.vocabulary and not _needs_data(config, overrides):
@@ -176,23 +199,3 @@ def _needs_data(config: Config, overrides: Overrides) -> bool:
     keys = overrides or {}
     other_data = "model.vocabulary" not in keys and any(key.startswith("data") for key in keys)
     return other_data or not config.model.vocabulary
-
-
-def plot(run: str | Path, *, out: str | Path | None = None) -> Result:
-    """Draw the heatmap into `out`, and its evolution and the curves beside it."""
-    found = Run.open(run, "search", "prune")
-    first = found.folder / "heatmap.png" if out is None else Path(out)
-    require_picture_format(first)
-    from ..reporting.drawing import save  # matplotlib takes a second to load.
-    from ..reporting.search_figures import pruning_figures, search_figures
-
-    draw = search_figures if found.result["kind"] == "search" else pruning_figures
-    figures, files = draw(found.result, found.metrics()), {}
-    for name in figures:
-        stem = name if out is None else f"{first.stem}-{name}"
-        files[name] = first if name == "heatmap" else first.with_stem(stem)
-        named = out is not None and name == "heatmap"
-        require_output(files[name], [], named=named, renews=[found.folder / f"{name}.png"])
-    for name, figure in figures.items():
-        save(figure, files[name])
-    return {"files": [str(file) for file in files.values()]}

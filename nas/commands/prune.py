@@ -1,4 +1,4 @@
-"""The prune command, and the way back to the model that it saves."""
+"""The prune command, and `load_pruned` for the model that it saves."""
 
 from pathlib import Path
 from typing import Any

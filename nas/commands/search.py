@@ -49,7 +49,7 @@ def search(
     if settings.supernet_recipe.steps > _MOST_STEPS:
         raise InputError(f"A search takes {_MOST_STEPS:,} steps at most. Lower search.steps.")
     if settings.search.method == "race" and settings.search.budget is None:
-        # It fills whatever it is given, and nobody searches for a dearer model unasked.
+        # This method fills its budget, so by default it gets no more than the baseline costs.
         settings = load_config(settings, {"search.budget": 1})
     with new_run("search", out, overwrite, resume, join_world()) as run:
         settings, corpus, data = open_corpus(settings, ["train"], run.world)

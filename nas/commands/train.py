@@ -21,9 +21,9 @@ def train(
 ) -> Result:
     """Train from scratch, score on the validation text, and write a run folder."""
     given = resolve(architecture, config_to_resume(config, out, resume), overrides)
-    [found], settings = given.architectures, given.config
+    [found] = given.architectures
     with new_run("train", out, overwrite, resume, join_world(), given.inputs("train")) as run:
-        settings, corpus, data = open_corpus(settings, ["train", "valid"], run.world)
+        settings, corpus, data = open_corpus(given.config, ["train", "valid"], run.world)
         if finished := run.identify(settings, data, architecture=str(found)):
             return finished
         from ..jobs import train as job

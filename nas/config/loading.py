@@ -17,6 +17,7 @@ from .schema import Config, module_names
 FORMAT_VERSION = 1
 PRESETS = Path(__file__).parents[2] / "experiments" / "configs"
 _MOST_BYTES = 2**20
+_LARGEST = 2**21  # YAML nodes and characters, with every alias written out
 
 ConfigSource = Config | str | Path | None
 Overrides = Mapping[str, Any] | None
@@ -27,8 +28,9 @@ def load_config(source: ConfigSource = None, overrides: Overrides = None) -> Con
 
     `overrides` has dotted keys, as in `{"model.d_model": 128}`.
     """
-    values, given = read_settings(source), flatten(overrides or {})
-    if "task" in given:  # These two follow it.
+    values = read_settings(source)
+    given = flatten(overrides or {})
+    if "task" in given:  # model.encoder and model.head follow the task.
         values = {k: v for k, v in values.items() if k not in ("model.encoder", "model.head")}
     try:
         return Config.model_validate(_nest(values | given))
@@ -142,13 +144,11 @@ def _nest(flat: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _explain(error: Any) -> str:
-    key, message = ".".join(map(str, error["loc"])), error["msg"].removeprefix("Value error, ")
+    key = ".".join(map(str, error["loc"]))
+    message = error["msg"].removeprefix("Value error, ")
     if error["type"] != "value_error" and isinstance(error["input"], str | int | float):
         message += f", not {error['input']!r}"
     return f"{key}: {message}" if key else message
-
-
-_LARGEST = 2**21  # nodes and characters, with every alias written out
 
 
 def read_yaml(source: str | IO[bytes]) -> Any:
@@ -160,6 +160,8 @@ def read_yaml(source: str | IO[bytes]) -> Any:
 
 
 class _Loader(yaml.SafeLoader):
+    """Also refuses repeated keys, and aliases that expand too far (a YAML bomb)."""
+
     def construct_document(self, node: yaml.Node) -> Any:
         if _expanded_size(node, {}) > _LARGEST:
             raise yaml.YAMLError(f"its aliases expand to more than {_LARGEST:,} characters")
@@ -179,7 +181,7 @@ def _expanded_size(node: yaml.Node, known: dict[yaml.Node, float]) -> float:
     if isinstance(node, yaml.ScalarNode):
         return 1 + len(node.value)
     if node not in known:
-        known[node] = float("inf")  # which it stays if it holds itself
+        known[node] = float("inf")  # It stays infinite if the node contains itself.
         mapping = isinstance(node, yaml.MappingNode)
         children = [part for pair in node.value for part in pair] if mapping else node.value
         known[node] = 1 + sum(_expanded_size(child, known) for child in children)

@@ -26,7 +26,7 @@ from ...search_spaces.plugins import load_modules
 from ...supernet import ModelConfig
 from .search import SearchConfig
 
-_SHORTEST_ROW = 5  # of an encoder: three marks and two tokens
+_SHORTEST_ROW = 5  # of an encoder: three special tokens and two others
 
 
 def module_names(given: Any) -> Any:
@@ -47,11 +47,11 @@ class PruneConfig(Settings):
     method: Literal["gates", "greedy", "cosine", "last"] = "gates"
     drop_attention: int | None = Field(default=None, ge=1)  # in place of a budget
     window: int = Field(default=128, ge=4)  # tokens
-    windows: int = Field(default=8, ge=1)  # that judge a choice
+    windows: int = Field(default=8, ge=1)  # that a choice is evaluated on
     steps: int | None = Field(default=None, ge=1)  # of the gates
     scored_windows: int = Field(default=64, ge=1)
     repeats: int = Field(default=10, ge=3, le=10**6)  # timed rounds
-    heal: HealConfig = HealConfig()
+    heal: HealConfig = HealConfig()  # healing: LoRA distillation from the original, after pruning
 
 
 class Config(Settings):
@@ -60,7 +60,7 @@ class Config(Settings):
     plugins: tuple[Annotated[str, PlainValidator(_keep_name)], ...] = ()  # modules with blocks
     seed: int = Field(default=0, ge=0, lt=2**32)
     device: str = "auto"
-    workers: int | None = Field(default=None, ge=1, le=1024)  # trainings side by side
+    workers: int | None = Field(default=None, ge=1, le=1024)  # processes that run trials
     tensorboard: bool = False
     data: DataConfig = DataConfig()
     model: ModelConfig = ModelConfig()
@@ -139,7 +139,7 @@ class Config(Settings):
     @model_validator(mode="before")
     @classmethod
     def _follow_task(cls, values: Any) -> Any:
-        """An encoder is BERT's, unless the settings differ."""
+        """For an encoder's task, the model settings default to BERT's."""
         kind = TASKS.get(str(values.get("task"))) if isinstance(values, dict) else None
         if kind is None or not kind.encoder:
             return values
@@ -185,8 +185,8 @@ class Config(Settings):
         for recipe in *self.train.phases, self.supernet_recipe:
             if recipe.accumulation > recipe.batch_size:
                 raise ValueError(
-                    f"train.accumulation ({recipe.accumulation}) cuts a batch into pieces, so it "
-                    f"cannot exceed the batch size ({recipe.batch_size})"
+                    f"train.accumulation ({recipe.accumulation}) cuts a batch into micro-batches, "
+                    f"so it cannot exceed the batch size ({recipe.batch_size})"
                 )
         if self.eval.same_length and not self.eval_lengths.memory:
             raise ValueError("eval.same_length needs eval.memory above 0")

@@ -49,7 +49,7 @@ class Budget:
 
 
 class PhaseConfig(Settings):
-    """When and how fast the logits learn. These defaults are the paper's and FBNet's."""
+    """When and how fast the logits learn. These defaults are the PAR paper's and FBNet's."""
 
     frozen: float = Field(default=0.25, ge=0, lt=1)  # the share of steps before the logits move
     cycles: int = Field(default=3, ge=1)  # pairs of weight and architecture phases after that
@@ -60,6 +60,8 @@ class PhaseConfig(Settings):
 
 
 class ParConfig(PhaseConfig):
+    """For the method `par`: a Gumbel-softmax mixture in every slot."""
+
     # Stop when the argmax has stood for this share of an architecture phase; null: never.
     stable: float | None = Field(default=0.75, gt=0, le=1)
     # Multiply the architecture loss by alpha * ln(expected microseconds) ** beta, as FBNet does.
@@ -69,18 +71,19 @@ class ParConfig(PhaseConfig):
 
 
 class RaceConfig(PhaseConfig):
+    """For the method `race`: a single-path supernet, then successive halving."""
+
     frozen: float = Field(default=0.7, ge=0, lt=1)
     cycles: int = Field(default=5, ge=1)
     share: float = Field(default=0.4, gt=0, le=1)
     lr: float = Field(default=0.05, gt=0)
     temperature: tuple[PositiveFloat, PositiveFloat] = (2.0, 1.0)
     uniform: float = Field(default=0.5, ge=0, le=1)  # the share of weight steps that ignore logits
-    paths: int = Field(
-        default=4, ge=2, le=10_000
-    )  # compared on each batch of an architecture phase
+    paths: int = Field(default=4, ge=2, le=10_000)  # compared in each step on the logits
     shortlist: int = Field(default=40, ge=1, le=10_000)  # paths that the supernet scores again
     entrants: int = Field(default=8, ge=1)  # the best of those, which race with the rule-made ones
-    first_round: float = Field(default=0.14, ge=0, le=1)  # a share of search.steps; 0: no race
+    # The steps of the first rung, as a share of search.steps; 0: no successive halving.
+    first_round: float = Field(default=0.14, ge=0, le=1)
 
 
 class SearchConfig(Settings):
@@ -90,10 +93,10 @@ class SearchConfig(Settings):
     within: str | None = None  # each slot keeps its block of this architecture, or stays empty
     budget: float | str | None = None
     cost: Metric = "latency"
-    cache_budget: float | str | None = None  # a second limit, beside that on `cost`
+    cache_budget: float | str | None = None  # on the KV cache, beside the budget on `cost`
     steps: int | None = Field(default=None, ge=2)  # of both phases together; default: train.steps
-    held_out: float = Field(default=0.2, gt=0, lt=1)  # the end of the training text, which judges
-    judging_batches: int = Field(default=16, ge=1)  # how much of it scores a candidate
+    held_out: float = Field(default=0.2, gt=0, lt=1)  # the last share of the training text
+    judging_batches: int = Field(default=16, ge=1)  # held-out batches that score a path
     norm: Literal["pre", "post"] | None = None  # the supernet's; default: model.norm
     recipe: dict[str, Any] = Field(default={})  # settings of `train` that differ for the supernet
     par: ParConfig = ParConfig()

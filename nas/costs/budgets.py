@@ -1,4 +1,7 @@
-"""From a search's budgets to the space that they allow, and the rule-made strings within them."""
+"""From a search's budgets to the space that they allow, and the rule-made strings within them.
+
+A rule-made string is what one would build without a search: a known pattern, as deep as fits.
+"""
 
 import math
 from collections.abc import Callable, Iterable
@@ -14,8 +17,25 @@ from ..config.search import Budget, SearchConfig
 from .space import OverBudgetError, Space
 from .table import CostTable
 
+Rule = Callable[[int], Architecture]  # from a number of sublayers
+
+# The sandwich's 6 of 16 and PAR's 1 in 5 are their papers'.
+RULES: dict[str, Rule] = {
+    "shallower interleaved": alternating,
+    "sandwich": lambda depth: sandwich(depth // 2, max(1, round(depth // 2 * 6 / 16))),
+    "PAR rule": lambda depth: par(depth, min(5, depth)),
+}
+# What `compare` can add, by the names that it takes.
+RIVALS = {
+    "full": "full interleaved",
+    "shallower": "shallower interleaved",
+    "sandwich": "sandwich",
+    "par": "PAR rule",
+}
+
 
 def budget_limit(table: CostTable, settings: SearchConfig) -> int | None:
+    """In ticks. None if there is no budget."""
     if not table.ticks(settings.baseline):
         raise InputError(f"The cost table gives the baseline {settings.baseline} no cost.")
     if settings.budget is None:
@@ -24,7 +44,7 @@ def budget_limit(table: CostTable, settings: SearchConfig) -> int | None:
 
 
 def cache_limit(table: CostTable, settings: SearchConfig) -> int | None:
-    """In bytes."""
+    """In bytes of KV cache. None if there is no cache budget."""
     if settings.cache_budget is None:
         return None
     return table.of_cache.limit(Budget.parse(settings.cache_budget), settings.baseline)
@@ -41,12 +61,15 @@ def price(table: CostTable, architecture: Architecture, settings: SearchConfig) 
 def space_within(
     table: CostTable, settings: SearchConfig, limit: int | None, packed: bool
 ) -> Space:
-    menu, floor, most_cache = settings.menu, 0, cache_limit(table, settings)
+    menu = settings.menu
+    most_cache = cache_limit(table, settings)
+    floor = 0
     if menu and limit is not None and most_cache is None:
         # Paths leave less than one block's cost of the budget unused.
-        dearest = max(table.blocks[str(spec)] for spec in settings.baseline)
-        floor = max(table.base, min(limit, table.ticks(settings.baseline)) - dearest) + 1
-    allowed, packed = None if menu is None else np.array(menu), packed and menu is None
+        most_expensive = max(table.blocks[str(spec)] for spec in settings.baseline)
+        floor = max(table.base, min(limit, table.ticks(settings.baseline)) - most_expensive) + 1
+    allowed = None if menu is None else np.array(menu)
+    packed = packed and menu is None
     try:
         return Space(
             settings.candidates, settings.slots, table, limit, packed, allowed, floor, most_cache
@@ -67,23 +90,6 @@ def space_within(
 
 def search_space(table: CostTable, settings: SearchConfig) -> Space:
     return space_within(table, settings, budget_limit(table, settings), settings.method == "race")
-
-
-Rule = Callable[[int], Architecture]  # from a number of sublayers
-
-# The sandwich's 6 of 16 and PAR's 1 in 5 are their papers'.
-RULES: dict[str, Rule] = {
-    "shallower interleaved": alternating,
-    "sandwich": lambda depth: sandwich(depth // 2, max(1, round(depth // 2 * 6 / 16))),
-    "PAR rule": lambda depth: par(depth, min(5, depth)),
-}
-# What `compare` can add, by the names that it takes.
-RIVALS = {
-    "full": "full interleaved",
-    "shallower": "shallower interleaved",
-    "sandwich": "sandwich",
-    "par": "PAR rule",
-}
 
 
 def rule_made(

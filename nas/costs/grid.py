@@ -1,8 +1,8 @@
 """The paths within a budget where their sums are too many to list: approximate dynamic programming.
 
 A path always carries its exact sums, and the exact rules say which block may come next, so no
-error adds up over the slots. Only the worth of what is left of the budgets is an estimate: it is
-computed at the points of a grid, and interpolated between them.
+error adds up over the slots. Only the value function (`worth`) of what is left of the budgets is an
+estimate: it is computed at the points of a grid, and interpolated between them.
 """
 
 from collections.abc import Callable
@@ -37,8 +37,8 @@ class Grid:
         self.room = np.array([ticks, space.cache_limit or 0])
         self.least = space.prices.min(0)
         self.endings = _cheapest_endings(space)
-        dearest = np.where(space.menu, space.prices[:, 0], 0).max(1)
-        self.dearest = np.append(dearest[::-1].cumsum()[::-1], 0)  # from each slot on
+        most_expensive = np.where(space.menu, space.prices[:, 0], 0).max(1)
+        self.most_ticks = np.append(most_expensive[::-1].cumsum()[::-1], 0)  # from each slot on
 
         # The handovers are small, so all scores share one plane of the grid, at their mean price.
         kinds = [spec.kind for spec in space.candidates]
@@ -57,7 +57,7 @@ class Grid:
 
     @property
     def steps(self) -> list[int]:
-        """The widest on each axis."""
+        """The widest gap between two points, on each axis."""
         return [int(np.diff(axis).max(initial=1)) for axis in self.axes]
 
     def log_size(self) -> float:
@@ -70,7 +70,7 @@ class Grid:
         return lambda random: tuple(self._walk(logits, ahead, random, 1)[0][0].tolist())
 
     def marginals(self, logits: np.ndarray) -> np.ndarray:
-        """Those of the sampler, by Monte Carlo with a fixed seed."""
+        """The sampler's marginals, by Monte Carlo with a fixed seed."""
         logits = np.maximum(logits, _NEVER)
         ahead = self._ahead(logits, _log_sum)
         return self._walk(logits, ahead, np.random.default_rng(0), _WALKS)[1]
@@ -79,7 +79,9 @@ class Grid:
         """A beam search, wider than `count` because it only estimates each best ending."""
         logits = np.maximum(logits, _NEVER)
         ahead = self._ahead(logits, lambda worth: worth.max(1))
-        states, sums, paths = START, np.zeros(1), np.zeros((1, 0), int)
+        states = START
+        sums = np.zeros(1)
+        paths = np.zeros((1, 0), int)
         for slot, row in enumerate(logits):
             targets, worth = self._promise(slot, states, ahead)
             longer = sums[:, None] + row
@@ -94,7 +96,8 @@ class Grid:
         self, logits: np.ndarray, ahead: list[np.ndarray], random: np.random.Generator, count: int
     ) -> tuple[np.ndarray, np.ndarray]:
         """`count` paths by the Gumbel-max trick, and each slot's mean probabilities on the way."""
-        states, paths, shares = START.repeat(count, 0), [], []
+        states = START.repeat(count, 0)
+        paths, shares = [], []
         for slot, row in enumerate(logits):
             targets, worth = self._promise(slot, states, ahead)
             worth += row
@@ -130,13 +133,14 @@ class Grid:
         return targets, allowed & fits & self.space.menu[slot]
 
     def _moves(self, slot: int, states: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each state has one at least, so that every point has a worth to interpolate."""
-        space, (targets, allowed) = self.space, self._within(slot, states)
+        """The allowed moves. Each state gets one at least, so that every point has a value."""
+        space = self.space
+        targets, allowed = self._within(slot, states)
         # No path is ever where nothing fits, but a point of the grid may be.
         shares = (space.prices / np.maximum(self.room, 1)).sum(1)
         allowed[~allowed.any(1), np.where(space.menu[slot], shares, np.inf).argmin()] = True
         if space.floor:  # Stay able to reach it, or else come as near as can be.
-            reach = np.where(allowed, targets[..., 0] + self.dearest[slot + 1], -np.inf)
+            reach = np.where(allowed, targets[..., 0] + self.most_ticks[slot + 1], -np.inf)
             allowed &= reach >= np.minimum(space.floor - space.table.base, reach.max(1))[:, None]
         return targets, allowed
 
@@ -152,7 +156,7 @@ class Grid:
         return [np.unique((spacing * max(0, extent)).round().astype(int)) for extent in extents]
 
     def _states(self, slot: int) -> np.ndarray:
-        """Those of the points before `slot`. The last is that of a path that has ended."""
+        """The state at each point of the grid before `slot`, and last that of an ended path."""
         spent, kept = (self._spare(slot) - self.nodes[:, 1:]).T
         return np.vstack([np.column_stack([spent, self.nodes[:, 0], kept]), [0, ENDED, 0]])
 
@@ -161,7 +165,8 @@ class Grid:
 
     def _locate(self, slot: int, states: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
         """The points round each state, and their weights in a bilinear interpolation."""
-        pending, left = states[..., 1], self._spare(slot) - states[..., _SUMS]
+        pending = states[..., 1]
+        left = self._spare(slot) - states[..., _SUMS]
         corners = [(np.where(pending >= 0, len(self.planes) - 1, 0), np.ones(pending.shape))]
         for k, axis in enumerate(self.axes):
             if len(axis) > 1:

@@ -23,16 +23,17 @@ from ..config.search import Metric
 from .table import CostTable
 
 _BASELINE_TICKS = 2000  # a tick is far below the noise, and few enough to keep the space small
-_UNSEEN = 20
+_UNSEEN = 20  # random strings that test the fitted table
 _TOLERABLE_ERROR = 0.1
-_GROUP = 10  # networks timed together, each with a cache of its own
+_GROUP = 10  # networks timed together, each with a KV cache of its own
 
 
 def make_table(
     config: Config, vocabulary: int, device: torch.device, extra: Iterable[BlockSpec] = ()
 ) -> CostTable:
     """Prices for the search's candidates, the baseline's blocks and the `extra` ones."""
-    specs, metric = _priced(config, extra), config.search.cost
+    specs = _priced(config, extra)
+    metric = config.search.cost
     if metric == "latency":
         table = _measure(specs, config, vocabulary, device)
     else:
@@ -94,7 +95,8 @@ def _count(specs: list[BlockSpec], config: Config, vocabulary: int, metric: Metr
         size = measure_size(Architecture(blocks), config.model, vocabulary, lengths, precision)
         return getattr(size, metric.replace("cache", "cache_bytes"))
 
-    base, shapes = count(), table_shapes(config, vocabulary)
+    base = count()
+    shapes = table_shapes(config, vocabulary)
     blocks = {str(spec): count(spec) - base for spec in specs}
     return CostTable(metric=metric, tick=1, base=base, blocks=blocks, shapes=shapes)
 
@@ -108,12 +110,14 @@ def _with_cache(
 def _measure(
     specs: list[BlockSpec], config: Config, vocabulary: int, device: torch.device
 ) -> CostTable:
-    """Fit prices to the times of whole networks: a block timed alone runs from a warm cache."""
-    started, baseline = time.perf_counter(), config.search.baseline
+    """Fit prices to the times of whole networks: a lone block runs from a warm CPU cache."""
+    started = time.perf_counter()
+    baseline = config.search.baseline
     writers = [spec for spec in specs if spec.kind.writes_scores and not spec.kind.reads_scores]
     readers = [spec for spec in specs if spec.kind.reads_scores]
     pairs = [(writer, reader) for writer in writers for reader in readers[:1]]
-    slots, random = config.search.slots, np.random.default_rng(0)
+    slots = config.search.slots
+    random = np.random.default_rng(0)
 
     def draw() -> Architecture:
         length = random.integers(max(1, slots // 3), slots + 1)
@@ -125,13 +129,15 @@ def _measure(
     drawn = (draw() for _ in range(20 * _UNSEEN))
     unseen = [a for a in dict.fromkeys(drawn) if a not in [*probes, baseline]][:_UNSEEN]
     # The weights of one block of each kind in every slot, and the caches of a group.
-    lengths, everything = config.profile_lengths, Architecture(specs * slots)
+    lengths = config.profile_lengths
+    everything = Architecture(specs * slots)
     weights = inference_footprint([everything], config.model, vocabulary, lengths).weights
     group = inference_footprint([baseline] * (_GROUP + 1), config.model, vocabulary, lengths)
     replace(group, weights=weights).require(device, "Measuring the latency table")
     baseline_ms, ratios, spread = _time(specs, probes + unseen, config, vocabulary, device)
 
-    names, handing = [str(spec) for spec in specs], [str(writer) for writer, _ in pairs]
+    names = [str(spec) for spec in specs]
+    handing = [str(writer) for writer, _ in pairs]  # the blocks that get a handover price
 
     def table(prices: Sequence[int], **details: Any) -> CostTable:
         return CostTable(
@@ -172,7 +178,8 @@ def _time(
     device: torch.device,
 ) -> tuple[float, np.ndarray, float]:
     """The baseline's milliseconds, each architecture's ratio to it, and the typical spread."""
-    inference, repeats = Inference.of(config.eval), config.profile.repeats
+    inference = Inference.of(config.eval)
+    repeats = config.profile.repeats
     baseline, slots = config.search.baseline, config.search.slots
     network = inference.prepare(
         Supernet(specs, slots, config.model, vocabulary).at_dearest().to(device)

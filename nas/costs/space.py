@@ -1,12 +1,12 @@
 """The paths within a budget, as a layered graph.
 
 A node is all that the slots still to come need to know of those before: what they cost, and
-the cache that they keep. Sums and maxima over the graph then give exact samples, marginals and best
-paths without listing any. Where the nodes are too many, a `Grid` gives estimates of them.
+the KV cache that they keep. Dynamic programming over the graph then gives exact samples, marginals
+and best paths without listing any. Where the nodes are too many, a `Grid` gives estimates of them.
 
 In a packed space each architecture has one path: identities stand only at the end, and a block
-that reads scores never stands where there are none, since it would equal its plain twin. Such a
-path ends only when no further block fits. Otherwise any block may stand in any slot.
+that reads attention scores never stands where there are none, since it would equal plain attention.
+Such a path ends only when no further block fits. Otherwise any block may stand in any slot.
 """
 
 import math
@@ -80,7 +80,7 @@ class Space:
         return Architecture(self.candidates[choice] for choice in path)
 
     def spell(self, path: Iterable[int]) -> str:
-        """With its identities, which tell the slots."""
+        """The path as a string with its identities left in, so that each block's slot shows."""
         return "".join(str(self.candidates[choice]) for choice in path)
 
     def allows(self, architecture: Architecture) -> bool:
@@ -93,7 +93,8 @@ class Space:
 
     def path(self, architecture: Architecture) -> SupernetPath:
         """Each block in the first slot that may hold it. Empty if the slots cannot hold them."""
-        left, path = [self.candidates.index(spec) for spec in architecture][::-1], []
+        left = [self.candidates.index(spec) for spec in architecture][::-1]
+        path = []
         for allowed in self.menu:
             path += [left.pop()] if left and allowed[left[-1]] else self._skips[:1]
         return tuple(path) if not left and len(path) == self.slots else ()
@@ -102,7 +103,8 @@ class Space:
         """A function that draws one path, slot by slot, with the Gumbel-max trick."""
         if self.grid:
             return self.grid.sampler(logits)
-        ahead, logits = self._ahead(logits, np.logaddexp.reduce), logits.copy()
+        ahead = self._ahead(logits, np.logaddexp.reduce)
+        logits = logits.copy()
 
         def draw(random: np.random.Generator) -> SupernetPath:
             node, path = 0, []
@@ -144,7 +146,9 @@ class Space:
         if self.grid:
             return self.grid.best(logits, count)
         ahead = self._ahead(logits, np.max)
-        nodes, sums, paths = np.zeros(1, int), np.zeros(1), np.zeros((1, 0), int)
+        nodes = np.zeros(1, int)
+        sums = np.zeros(1)
+        paths = np.zeros((1, 0), int)
         for slot, edges in enumerate(self.edges):
             longer = sums[:, None] + logits[slot]
             promise = (longer + ahead[slot + 1][edges[nodes]]).ravel()

@@ -19,11 +19,12 @@ class CostTable(Settings):
     """Prices in whole ticks, so that sums and comparisons are exact."""
 
     metric: Metric
-    tick: PositiveFloat  # in milliseconds, FLOPs, parameters or bytes
+    tick: PositiveFloat  # the unit of the prices, in milliseconds, FLOPs, parameters or bytes
     base: NonNegativeInt  # embedding and head
     blocks: dict[str, NonNegativeInt]
-    handover: dict[str, NonNegativeInt] = Field(default={})  # extra, when a block's scores are read
-    cache: dict[str, NonNegativeInt] = Field(default={})  # the bytes that each block keeps
+    # The handover: a block's extra price when a later one reads its attention scores (RealFormer).
+    handover: dict[str, NonNegativeInt] = Field(default={})
+    cache: dict[str, NonNegativeInt] = Field(default={})  # each block's KV cache, in bytes
     shapes: dict[str, Any] = Field(default={})  # what the prices hold for
     hardware: dict[str, Any] | None = None
     check: dict[str, Any] | None = None  # the error on strings that the table was not fitted to
@@ -41,11 +42,14 @@ class CostTable(Settings):
         return CostTable(metric="cache", tick=1, base=0, blocks=self.cache)
 
     def ticks(self, architecture: Architecture) -> int:
-        total, pending = self.base, 0
+        total = self.base
+        pending = 0  # the handover price of the latest attention scores
         for spec in architecture:
             if str(spec) not in self.blocks:
                 raise InputError(f"The cost table has no price for the block '{spec}'.")
-            total += self.blocks[str(spec)] + pending * spec.kind.reads_scores
+            total += self.blocks[str(spec)]
+            if spec.kind.reads_scores:
+                total += pending
             if spec.kind.writes_scores:
                 pending = self.handover.get(str(spec), 0)
         return total

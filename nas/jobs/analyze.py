@@ -27,12 +27,14 @@ def analyze(
     run: Run, items: Any, config: Config, tokens: int, destination: Callable[[str], Path]
 ) -> Result:
     """`items` are the tokens of a text, or a fine-tuned model's examples."""
-    device, lengths = pick_device(config.device), config.eval_lengths
+    device = pick_device(config.device)
+    lengths = config.eval_lengths
     row = config.model.n_heads * lengths.segment * lengths.keys
     rows = max(1, min(lengths.batch_size, _SCORES_AT_ONCE // row))
     advice = "Lower eval.segment or eval.memory."
     Footprint(0, 32 * rows * row, advice).require(device, "Holding the attention of two layers")
-    model, tokenizer = run.model().to(device), load_tokenizer(run.folder)
+    model = run.model().to(device)
+    tokenizer = load_tokenizer(run.folder)
     task: Task
     if config.task_kind.finetunes:
         task = load_task(config.task, run.folder)
@@ -54,7 +56,7 @@ def analyze(
             write_text(files[1], table.to_csv(index=False, lineterminator="\n"))
             result["files"] += map(str, files)
     single = "No two attention blocks in a row have the same keys, so there is no divergence."
-    return result | {"warnings": [single] * (not result["divergence"])}
+    return result | {"warnings": [] if result["divergence"] else [single]}
 
 
 def _summary(samples: Samples, blocks: list[str]) -> pd.DataFrame:

@@ -27,7 +27,7 @@ from ..runs.run import Result
 
 
 def open_checkpointer(run: NewRun, config: Config, device: torch.device) -> Checkpointer:
-    """Call it after the last check, because it is what changes the folder."""
+    """Begin the run. Call it after the last check, since it changes the folder."""
     require_precision(config.eval.precision, device)
     if config.tensorboard:
         require("tensorboard", "tensorboard", "The setting tensorboard")

@@ -42,11 +42,14 @@ def compare(
     rivals: list[str],
     random: int,
 ) -> Result:
-    started, device, world = time.perf_counter(), pick_device(config.device), run.world
+    started = time.perf_counter()
+    device = pick_device(config.device)
+    world = run.world
     texts = {split: corpus.tokens(split) for split in ("train", "valid")}
     task = text_task(config, corpus.tokenizer)
     task.batches(texts["train"], config.train, config.seed)  # It refuses too small a corpus.
-    vocabulary, search = task.vocabulary, given.search
+    vocabulary = task.vocabulary
+    search = given.search
     full = [Design(config.search.baseline, config.model)] if "full" in rivals else []
     for architecture, model in given.designs + full:
         footprint = model_footprint(architecture, model, vocabulary, config.train, 1)
@@ -54,7 +57,8 @@ def compare(
     context = TrialContext(config, texts, task, device, open_checkpointer(run, config, device))
 
     def plan() -> Result:
-        roles, wanted = dict.fromkeys(given.designs, "given"), [RIVALS[name] for name in rivals]
+        roles = dict.fromkeys(given.designs, "given")
+        wanted = [RIVALS[name] for name in rivals]
         if "shallower" in rivals:
             wanted += replacements(config.search.candidates)
         warnings = _add_rivals(roles, wanted, random, config, search, vocabulary)
@@ -87,9 +91,8 @@ def compare(
     def publish() -> Result:
         draft = run.publishing(config, metrics)
         by_seed = pd.DataFrame([r["losses"] for r in rows], columns=seed_list).add_prefix("loss_")
-        table = (
-            pd.DataFrame(rows).drop(columns=["losses", "accuracies"], errors="ignore").join(by_seed)
-        )
+        table = pd.DataFrame(rows).drop(columns=["losses", "accuracies"], errors="ignore")
+        table = table.join(by_seed)
         if "model" in table:
             table["model"] = table["model"].map(describe_model)
         write_text(draft / "results.csv", table.to_csv(index=False, lineterminator="\n"))
@@ -107,9 +110,11 @@ def _add_rivals(
     search: Run | None,
     vocabulary: int,
 ) -> list[str]:
-    """Extend `roles`. Returns what could not be added, and why."""
-    first, baseline = next(iter(roles)), config.search.baseline
-    rivals, strings, warnings = {RIVALS["full"]: baseline}, [], []
+    """Add the wanted rivals and random strings to `roles`. Returns warnings for those left out."""
+    first = next(iter(roles))
+    rivals = {RIVALS["full"]: config.search.baseline}
+    strings = []
+    warnings = []
     if random or set(wanted) - set(rivals):
         try:
             table = read_table(search.folder, config, vocabulary) if search else None
@@ -141,8 +146,11 @@ def _add_rivals(
 
 def _time(roles: dict[Design, str], context: TrialContext) -> list[Result]:
     """A row of times and sizes for each architecture. It comes first, while the machine is idle."""
-    config, designs, inference = context.config, list(roles), Inference.of(context.config.eval)
-    lengths, rows = config.profile_lengths, []
+    config = context.config
+    designs = list(roles)
+    inference = Inference.of(config.eval)
+    lengths = config.profile_lengths
+    rows = []
     require_room(designs, lengths, context.device, f"Timing {len(designs)} at once")
     models = timed_models(designs, context.device, inference)
     timings = time_models(models, lengths, config.profile.repeats, inference)
@@ -160,7 +168,7 @@ def _time(roles: dict[Design, str], context: TrialContext) -> list[Result]:
 def _train(
     timed: list[Result], context: TrialContext, seeds: list[int]
 ) -> tuple[list[Result], list[Result]]:
-    """The rows with their losses, and the trainings' logs."""
+    """Run a trial for each row and seed. Returns the rows with their losses, and the logs."""
     steps = context.config.train.steps
     trials = [
         FullTraining(
@@ -208,7 +216,8 @@ def _train(
 
 def _verdict(rows: list[Result]) -> list[str]:
     """A sentence on the first architecture against each rival, and one for the random strings."""
-    first, sentences = rows[0], []
+    first = rows[0]
+    sentences = []
     for row in rows[1:]:
         if row["role"] == "random":
             continue

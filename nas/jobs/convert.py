@@ -23,6 +23,7 @@ from ..runs.pretrained import PretrainedEncoder
 from ..runs.run import Result, Run
 from .common import provenance, save_model
 
+_LONGEST = 256  # tokens in one call, unless the model's segments are longer
 # Where the lengths of an imported model's own config go.
 _IMPORTED = {
     "tgt_len": "train.segment",
@@ -40,7 +41,7 @@ def import_checkpoint(
     given: dict[str, Any],
     vocabulary: str | Path | None,
 ) -> Result:
-    """`asked` is `config` with the overrides `given`, before the checkpoint has had its say."""
+    """`asked` is `config` with the overrides `given`, without the checkpoint's own settings."""
     stored = read_checkpoint(checkpoint)
     names = {key.removeprefix("model.") for key in given if key.startswith("model.")}
     try:
@@ -126,9 +127,6 @@ def _read_words(path: Path) -> list[str]:
     if not text.strip():
         raise InputError(f"The vocabulary {path} is empty.")
     return [line.split()[0] for line in text.splitlines() if line.strip()]
-
-
-_LONGEST = 256  # tokens in one call, unless the model's segments are longer
 
 
 def export_onnx(run: Run, config: Config, path: Path) -> Result:

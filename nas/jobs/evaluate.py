@@ -22,17 +22,18 @@ from .common import text_task
 
 
 def evaluate(run: Run, tokens: np.ndarray, config: Config) -> Result:
-    started, device = time.perf_counter(), pick_device(config.device)
+    started = time.perf_counter()
+    device = pick_device(config.device)
     architecture = Architecture(run.result["architecture"])
     require_scoring_memory(architecture, config, config.model.vocabulary or 1, device)
-    model, task = run.model().to(device), text_task(config, load_tokenizer(run.folder))
+    model = run.model().to(device)
+    task = text_task(config, load_tokenizer(run.folder))
     result = score_text(task, model, tokens, config, Inference.of(config.eval))
     result["seconds"] = time.perf_counter() - started
     if config.eval.precision != "float32":
         exact = Inference(cuda_graphs=config.eval.cuda_graphs)
-        result["loss_change"] = (
-            result["loss"] - score_text(task, model, tokens, config, exact)["loss"]
-        )
+        exact_loss = score_text(task, model, tokens, config, exact)["loss"]
+        result["loss_change"] = result["loss"] - exact_loss
     return {"architecture": str(architecture)} | result
 
 
@@ -44,8 +45,10 @@ def generate(
     top_k: int | None,
     top_p: float,
 ) -> Iterator[int]:
-    inference, device = Inference.of(config.eval), pick_device(config.device)
-    architecture, lengths = Architecture(run.result["architecture"]), config.eval_lengths
+    inference = Inference.of(config.eval)
+    device = pick_device(config.device)
+    architecture = Architecture(run.result["architecture"])
+    lengths = config.eval_lengths
     segment = min(len(prompt), PROMPT_SEGMENT)
     shape = Lengths(batch_size=1, segment=segment, memory=lengths.window.memory)
     footprint = inference_footprint(
@@ -66,7 +69,9 @@ def score_text(
     world: World = SINGLE_PROCESS,
 ) -> Result:
     tokens = config.eval.scored_part(tokens)
-    with Bar("score", len(tokens) - (not model.config.encoder)) as bar:
+    # A decoder does not predict the first token.
+    total = len(tokens) if model.config.encoder else len(tokens) - 1
+    with Bar("score", total) as bar:
         found = task.score(model, tokens, config.eval_lengths, inference, world, bar)
     return found | {"task": config.task, "precision": inference.precision}
 

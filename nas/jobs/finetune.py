@@ -41,7 +41,10 @@ class Prepared(NamedTuple):
 
 
 def prepare(setup: FinetuneSetup, dataset: Dataset) -> Prepared:
-    config, tokenizer, examples = setup.config, setup.pretrained.tokenizer, dataset.splits["train"]
+    """Fit the task to the training examples, encode them, and complete the config."""
+    config = setup.config
+    tokenizer = setup.pretrained.tokenizer
+    examples = dataset.splits["train"]
     task: FinetuningTask = config.task_kind.load().fit(
         examples,
         config.finetune,
@@ -61,10 +64,13 @@ def prepare(setup: FinetuneSetup, dataset: Dataset) -> Prepared:
 def finetune(
     run: NewRun, setup: FinetuneSetup, dataset: Dataset, kept: dict[int, BlockSpec]
 ) -> Result:
-    (config, task, rows, pretrained, head), data = prepare(setup, dataset), dataset.describe()
+    config, task, rows, pretrained, head = prepare(setup, dataset)
+    data = dataset.describe()
     if finished := run.identify(config, data, weights=pretrained.fingerprint):
         return finished
-    device, world, valid = pick_device(config.device), run.world, dataset.splits["valid"]
+    device = pick_device(config.device)
+    world = run.world
+    valid = dataset.splits["valid"]
     warnings = _cut_warnings(rows, "training", "train.segment") + task.doubts(valid)
     warnings += head.warnings
     scored = task.encode(valid, pretrained.tokenizer, config.eval_lengths.segment)
@@ -109,7 +115,8 @@ def finetune(
 
 
 def evaluate(run: Run, dataset: Dataset, config: Config) -> Result:
-    started, (task, tokenizer) = time.perf_counter(), _open(run, config)
+    started = time.perf_counter()
+    task, tokenizer = _open(run, config)
     [(split, examples)] = dataset.splits.items()
     warnings = task.doubts(examples)
     rows = task.encode(examples, tokenizer, config.eval_lengths.segment)

@@ -37,9 +37,12 @@ def profile(
     contexts: Sequence[int],
     plot: Path | None,
 ) -> Result:
-    config, differences = given.config, given.differences()
-    device, lengths = pick_device(config.device), config.profile_lengths
-    inference, repeats = Inference.of(config.eval, cache), config.profile.repeats
+    config = given.config
+    differences = given.differences()
+    device = pick_device(config.device)
+    lengths = config.profile_lengths
+    inference = Inference.of(config.eval, cache)
+    repeats = config.profile.repeats
     swept = "segment" if config.model.encoder else "memory"
     points = [
         lengths.model_copy(update={"batch_size": size, swept: context})
@@ -49,7 +52,8 @@ def profile(
         what = f"Timing a batch of {point.batch_size} with {point.keys} tokens"
         require_room(given.designs, point, device, what)
     models = timed_models(given.designs, device, inference)
-    with Bar("timing", (2 - config.model.encoder) * repeats * (1 + len(points))) as bar:
+    modes = 1 if config.model.encoder else 2  # whole segments, and for a decoder single tokens
+    with Bar("timing", modes * repeats * (1 + len(points))) as bar:
         measure = partial(_measure, models, differences, inference, repeats, bar)
         results = measure(lengths, in_detail=True)
         sweep = [
@@ -77,7 +81,7 @@ def profile(
 
 
 def require_room(designs: list[Design], lengths: Lengths, device: torch.device, what: str) -> None:
-    """For all of `designs` at once, as they are timed."""
+    """Refuse `designs` unless all fit in memory at once, which is how they are timed."""
     footprints = []
     for model in dict.fromkeys(design.model for design in designs):
         alike = [design.architecture for design in designs if design.model == model]
@@ -111,13 +115,16 @@ def _measure(
             timing.summary(timings[0]) | {"tokens_per_second": 1000 * tokens / timing.median_ms}
             for timing in timings
         ]
-        for row, model in zip(found, models, strict=True) if in_detail else ():
+        if not in_detail:
+            return found
+        for row, model in zip(found, models, strict=True):
             row["shares"] = time_shares(calls.pop(0), min(repeats, _SHARE_ROUNDS))
             row["peak_bytes"] = peak_bytes(model, partial(kind, model, lengths, inference))
         return found
 
     segments = rows(Segments, lengths.batch_size * lengths.segment)
-    encoder, results = models[0].config.encoder, []
+    encoder = models[0].config.encoder
+    results = []
     decoded: Sequence[Any] = [None] * len(models) if encoder else rows(Decoding, lengths.batch_size)
     for model, own, row, decoding in zip(models, differences, segments, decoded, strict=True):
         size = measure_size(

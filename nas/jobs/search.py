@@ -1,10 +1,17 @@
-"""A search, from top to bottom: price the blocks, train the supernet, race, and write the run."""
+"""The `search` command, in the order in which it runs.
+
+1. Check that the supernet fits in memory.
+2. Price the blocks. The prices and the budget give the space of allowed paths.
+3. For each seed, train a supernet, take its best paths, and choose among them by successive
+   halving, which the settings and reports call the race.
+4. Time the winner beside the baseline, and write the run.
+"""
 
 import time
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -14,6 +21,7 @@ from ...evaluate.measure.perplexity import sample_loss
 from ...evaluate.runtime.device import pick_device
 from ...evaluate.runtime.files import atomic
 from ...evaluate.runtime.progress import Bar
+from ...evaluate.runtime.world import World
 from ...evaluate.tasks.base import Task
 from ...evaluate.tasks.examples import Dataset
 from ...search_spaces import Architecture, InputError
@@ -47,10 +55,21 @@ from .common import (
 )
 from .finetune import prepare
 
+_SUPERNET = "supernet"  # the origin of an entrant that the supernet proposed
+
+
+class _Outcome(NamedTuple):
+    """What the search with one seed leaves."""
+
+    result: Result
+    metrics: list[Result]
+    supernet: Supernet
+
 
 def search_text(
     run: NewRun, config: Config, corpus: Corpus, data: Result, seeds: int, costs: str | Path | None
 ) -> Result:
+    """Search from scratch, on a corpus."""
     task = text_task(config, corpus.tokenizer)
     return _search(run, config, task, corpus.tokens("train"), data, seeds, costs)
 
@@ -58,7 +77,9 @@ def search_text(
 def search_downstream(
     run: NewRun, setup: FinetuneSetup, dataset: Dataset, seeds: int, costs: str | Path | None
 ) -> Result:
-    (config, task, rows, pretrained, head), data = prepare(setup, dataset), dataset.describe()
+    """Search for the blocks of a pretrained encoder to keep, on a downstream task."""
+    config, task, rows, pretrained, head = prepare(setup, dataset)
+    data = dataset.describe()
     if finished := run.identify(config, data, seeds=seeds, weights=pretrained.fingerprint):
         return finished
     if len(rows) < 2:
@@ -77,56 +98,22 @@ def _search(
     pretrained: PretrainedEncoder | None = None,
     warnings: Sequence[str] = (),
 ) -> Result:
-    started, device, world = time.perf_counter(), pick_device(config.device), run.world
-    vocabulary = task.vocabulary
-    split_text(task, text, config, config.seed)  # Too small a corpus is refused before any timing.
-    require_memory(search_footprint(config, vocabulary, world.size), "The supernet", device, world)
-    if config.search.method == "race" and config.search.race.first_round:
-        entrant = model_footprint(config.search.baseline, config.model, vocabulary, config.train, 1)
-        require_memory(entrant, "An entrant of the race", device, world)
-    given = None if costs is None else read_table(Path(costs), config, vocabulary)
+    started = time.perf_counter()
+    device = pick_device(config.device)
+
+    _check_fit(config, task, text, device, run.world)
+    given = None if costs is None else read_table(Path(costs), config, task.vocabulary)
     checkpointer = open_checkpointer(run, config, device)
-
-    def price() -> Result:
-        return (given or make_table(config, vocabulary, device)).model_dump(mode="json")
-
-    table = CostTable.model_validate(
-        checkpointer.once("setup-costs", lambda: world.on_rank0(price))
-    )
-    if given and given != table:
-        raise InputError(
-            f"Cannot resume {run.folder}: it began with another cost table than {costs}."
-        )
-    space = search_space(table, config.search)
     context = TrialContext(config, {"train": text}, task, device, checkpointer)
 
-    results = []
-    firsts: dict[str, tuple[Result, list[Result], Supernet]] = {}
-    for seed in range(config.seed, config.seed + seeds):
-        searcher = Searcher(context, space, seed, pretrained)
-        results.append(found := searcher.run())
-        firsts.setdefault(found["architecture"], (found, searcher.metrics, searcher.supernet.cpu()))
-        del searcher
-    [(commonest, _)] = Counter(found["architecture"] for found in results).most_common(1)
-    found, metrics, supernet = firsts[commonest]
+    table = _price_blocks(context, given, costs)
+    space = search_space(table, config.search)
+    chosen, by_seed = _search_each_seed(context, space, seeds, pretrained)
 
     def publish() -> Result:
-        pair = [Architecture(commonest), config.search.baseline]
-        timing, baseline = time_architectures(pair, config, vocabulary, device)
-        result = found | {
-            "task": config.task,
-            "method": config.search.method,
-            "baseline": str(config.search.baseline),
-            "budget": config.search.budget,
-            "cache_budget": config.search.cache_budget,
-            "metric": table.metric,
-            "table_check": table.check,
-            "timing": timing.beside(baseline),
-            "undecided": verdict.undecided_slots(found["probabilities"]),
-            "data": data,
-        }
+        result = chosen.result | _against_baseline(chosen.result, context, table) | {"data": data}
         if seeds > 1:
-            result["agreement"] = verdict.agreement(results)
+            result["agreement"] = verdict.agreement(by_seed)
         origin = provenance(run, config, device)
         result["verdict"] = verdict.verdict(result)
         result["warnings"] = [
@@ -135,35 +122,20 @@ def _search(
             *warnings,
             *checkpointer.warnings,
         ]
-        _save(run, result, config, metrics, supernet, table)
+        _save(run, result, config, chosen, table)
         return run.finish(result | {"seconds": time.perf_counter() - started} | origin)
 
-    return world.on_rank0(publish)
+    return run.world.on_rank0(publish)
 
 
-def _save(
-    run: NewRun,
-    result: Result,
-    config: Config,
-    metrics: list[Result],
-    supernet: Supernet,
-    table: CostTable,
-) -> None:
-    draft = run.publishing(config, metrics)
-    save_choice(draft, result, table)
-    with atomic(draft / "checkpoint" / "supernet.safetensors") as temporary:
-        write_network(supernet, temporary, blocks=config.search.blocks, sharing=supernet.sharing)
-    write_search(draft, result, config, metrics, table)
-
-
-_SUPERNET = "supernet"
-
-
-def build_supernet(config: Config, vocabulary: int) -> Supernet:
-    settings = config.search
-    model = config.model.model_copy(update={"norm": settings.norm or config.model.norm})
-    sharing: Any = "slot" if settings.method == "par" or settings.within else "role"
-    return Supernet(settings.candidates, settings.slots, model, vocabulary, sharing, settings.menu)
+def _check_fit(config: Config, task: Task, text: Any, device: torch.device, world: World) -> None:
+    """Refuse too small a corpus, or too large a model, before anything is timed or trained."""
+    split_text(task, text, config, config.seed)
+    vocabulary = task.vocabulary
+    require_memory(search_footprint(config, vocabulary, world.size), "The supernet", device, world)
+    if config.search.method == "race" and config.search.race.first_round:
+        entrant = model_footprint(config.search.baseline, config.model, vocabulary, config.train, 1)
+        require_memory(entrant, "An entrant of the race", device, world)
 
 
 def search_footprint(config: Config, vocabulary: int, ranks: int) -> Footprint:
@@ -173,14 +145,59 @@ def search_footprint(config: Config, vocabulary: int, ranks: int) -> Footprint:
         route = supernet.mixture(supernet.logits)
     elif config.search.within:
         route = supernet.single([supernet.candidates.index(s) for s in config.search.baseline])
-    else:  # Paths differ. This one takes the candidates in turn, which is the middle of them.
+    else:  # Paths differ in size. One that cycles through the candidates is about average.
         blocks = [k for k, spec in enumerate(supernet.candidates) if not spec.kind.skips]
         route = supernet.single([blocks[slot % len(blocks)] for slot in range(len(supernet.grid))])
     return training_footprint(supernet, route, config.supernet_recipe, ranks)
 
 
+def build_supernet(config: Config, vocabulary: int) -> Supernet:
+    settings = config.search
+    model = config.model.model_copy(update={"norm": settings.norm or config.model.norm})
+    sharing: Any = "slot" if settings.method == "par" or settings.within else "role"
+    return Supernet(settings.candidates, settings.slots, model, vocabulary, sharing, settings.menu)
+
+
+def _price_blocks(
+    context: TrialContext, given: CostTable | None, given_path: str | Path | None
+) -> CostTable:
+    """The given cost table or a new one. A resumed run keeps the table that it began with."""
+    checkpointer = context.checkpointer
+
+    def compute() -> Result:
+        table = given or make_table(context.config, context.vocabulary, context.device)
+        return table.model_dump(mode="json")
+
+    stored = checkpointer.once("setup-costs", lambda: checkpointer.world.on_rank0(compute))
+    table = CostTable.model_validate(stored)
+    if given and given != table:
+        raise InputError(
+            f"Cannot resume {checkpointer.folder}: it began with another cost table than "
+            f"{given_path}."
+        )
+    return table
+
+
+def _search_each_seed(
+    context: TrialContext, space: Space, seeds: int, pretrained: PretrainedEncoder | None
+) -> tuple[_Outcome, list[Result]]:
+    """The outcome of the first seed to find the commonest architecture, and each seed's result."""
+    results = []
+    outcomes: dict[str, _Outcome] = {}  # by architecture
+    for seed in range(context.config.seed, context.config.seed + seeds):
+        searcher = Searcher(context, space, seed, pretrained)
+        found = searcher.run()
+        results.append(found)
+        outcomes.setdefault(
+            found["architecture"], _Outcome(found, searcher.metrics, searcher.supernet.cpu())
+        )
+        del searcher  # Free its memory before the next supernet is built.
+    [(commonest, _)] = Counter(found["architecture"] for found in results).most_common(1)
+    return outcomes[commonest], results
+
+
 class Searcher:
-    """Sees the training text alone."""
+    """One seed's search. It reads only the training text, part of which it holds out."""
 
     def __init__(
         self,
@@ -207,7 +224,7 @@ class Searcher:
 
     @property
     def metrics(self) -> list[dict[str, Any]]:
-        """The log. Its last step is short of the plan's if the method converged."""
+        """The supernet's log. It ends before the planned last step if the method converged."""
         return self.alternation.metrics
 
     def run(self) -> dict[str, Any]:
@@ -227,17 +244,18 @@ class Searcher:
         return [tuple(path) for path in self.checkpointer.once(name, self._propose)]
 
     def _propose(self) -> list[SupernetPath]:
+        """A mixture's most probable path, or the single-path shortlist by held-out loss."""
         if not isinstance(self.method, SinglePaths):
             return self.space.best(self.method.logits())
         ranked = sorted(self.method.shortlist(), key=self.path_loss)
-        # Paths that use the same weights in the same order are near twins: one speaks for them.
+        # Paths that use the same weights in the same order hardly differ, so only the best stays.
         kinds: dict[object, SupernetPath] = {}
         for path in ranked:
             kinds.setdefault(tuple(self.supernet.owners[choice] for choice in path), path)
         return list(kinds.values())
 
     def race(self, proposals: Iterable[SupernetPath]) -> list[Entrant]:
-        """The first proposals and the rule-made strings, winner first."""
+        """Successive halving of the best proposals and the rule-made strings. Winner first."""
         settings, space = self.config.search, self.space
         paths = list(proposals)[: settings.race.entrants]
         if settings.method == "par" or not settings.race.first_round:
@@ -247,14 +265,18 @@ class Searcher:
             path = space.path(architecture)
             origins[path] = f"{origins[path]} and {name}" if path in origins else name
         first = max(1, round(settings.race.first_round * self.alternation.steps))
-        return self._race([Entrant(path, origin) for path, origin in origins.items()], first)
+        entrants = [Entrant(path, origin) for path, origin in origins.items()]
+        return self._successive_halving(entrants, first)
 
-    def _race(self, entrants: list[Entrant], first: int) -> list[Entrant]:
-        """All start from the supernet's weights, and train on the same batches."""
+    def _successive_halving(self, entrants: list[Entrant], first: int) -> list[Entrant]:
+        """Each rung runs one trial for every entrant that is left. The first has `first` steps.
+
+        All entrants start from the supernet's weights, and train on the same batches.
+        """
         names = {entrant: f"race-{self.seed}-{k}" for k, entrant in enumerate(entrants, 1)}
         paths = {name: entrant.path for entrant, name in names.items()}
 
-        def rungs(running: list[Entrant], until: int) -> list[Rung]:
+        def trials(running: list[Entrant], until: int) -> list[Rung]:
             return [
                 Rung(
                     name=f"{names[entrant]}-to-{until}",
@@ -268,25 +290,22 @@ class Searcher:
                 for entrant in running
             ]
 
-        def write_start(rung: Any) -> None:
-            model, path = (
-                self.supernet.extract(paths[rung.entrant]),
-                rung.start_file(self.checkpointer),
-            )
-            with atomic(path) as temporary:
-                write_network(model, temporary, architecture=rung.architecture)
+        def write_start_weights(trial: Any) -> None:
+            model = self.supernet.extract(paths[trial.entrant])
+            with atomic(trial.start_file(self.checkpointer)) as temporary:
+                write_network(model, temporary, architecture=trial.architecture)
 
-        def train(running: list[Entrant], until: int) -> list[float | None]:
-            return [
-                result["loss"] for result in runner.run(rungs(running, until), bar, write_start)
-            ]
+        def run_rung(running: list[Entrant], until: int) -> list[float | None]:
+            results = runner.run(trials(running, until), bar, write_start_weights)
+            return [result["loss"] for result in results]
 
         def retire(entrant: Entrant) -> None:
             self.world.on_rank0(lambda: self.checkpointer.discard(names[entrant]))
 
         total = total_steps(len(entrants), first)
-        with TrialRunner(self.context, rungs(entrants, first)) as runner, Bar("race", total) as bar:
-            return race(entrants, first, train, retire)
+        first_rung = trials(entrants, first)
+        with TrialRunner(self.context, first_rung) as runner, Bar("race", total) as bar:
+            return race(entrants, first, run_rung, retire)
 
     def path_loss(self, path: SupernetPath) -> float:
         """The held-out loss of `path` with the supernet's weights."""
@@ -297,7 +316,9 @@ class Searcher:
         return sample_loss(self.supernet, self.held_out, count, route, self.world)
 
     def _describe(self, choice: SupernetPath, standings: list[Entrant]) -> dict[str, Any]:
-        space, winner = self.space, standings[0]
+        """This seed's result. `choice` is the supernet's first choice, which may have lost."""
+        space = self.space
+        winner = standings[0]
         probabilities = self.method.probabilities()
 
         def priced(path: Iterable[int]) -> dict[str, Any]:
@@ -328,3 +349,30 @@ class Searcher:
             "probabilities": probabilities.tolist(),
             "logits": self.method.logits().tolist(),
         }
+
+
+def _against_baseline(found: Result, context: TrialContext, table: CostTable) -> Result:
+    """Time the winner beside the baseline, and record what the search was asked for."""
+    config = context.config
+    pair = [Architecture(found["architecture"]), config.search.baseline]
+    timing, baseline = time_architectures(pair, config, context.vocabulary, context.device)
+    return {
+        "task": config.task,
+        "method": config.search.method,
+        "baseline": str(config.search.baseline),
+        "budget": config.search.budget,
+        "cache_budget": config.search.cache_budget,
+        "metric": table.metric,
+        "table_check": table.check,
+        "timing": timing.beside(baseline),
+        "undecided": verdict.undecided_slots(found["probabilities"]),
+    }
+
+
+def _save(run: NewRun, result: Result, config: Config, chosen: _Outcome, table: CostTable) -> None:
+    draft = run.publishing(config, chosen.metrics)
+    save_choice(draft, result, table)
+    supernet = chosen.supernet
+    with atomic(draft / "checkpoint" / "supernet.safetensors") as temporary:
+        write_network(supernet, temporary, blocks=config.search.blocks, sharing=supernet.sharing)
+    write_search(draft, result, config, chosen.metrics, table)

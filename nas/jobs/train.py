@@ -1,12 +1,18 @@
-"""Trains one model, from top to bottom: check that it fits, train, score, and write the run."""
+"""The `train` command: check that the model fits, train it, score it, and write the run."""
+
+import torch
 
 from ...evaluate.data import Corpus
 from ...evaluate.measure.memory import model_footprint
 from ...evaluate.runtime.device import pick_device
 from ...evaluate.runtime.progress import Bar
+from ...evaluate.runtime.world import World
 from ...evaluate.streams import Inference
+from ...evaluate.training.checkpointer import Checkpointer
+from ...evaluate.training.dataloader import Batches
 from ...evaluate.training.trainer import train_model
 from ...search_spaces import Architecture
+from ...supernet import Model
 from ..config.schema import Config
 from ..runs.new_run import NewRun
 from ..runs.run import Result
@@ -17,22 +23,22 @@ from .evaluate import require_scoring_memory, score_text
 def train(
     run: NewRun, architecture: Architecture, config: Config, corpus: Corpus, data: Result
 ) -> Result:
-    device, task, world = pick_device(config.device), text_task(config, corpus.tokenizer), run.world
-    vocabulary = task.vocabulary
+    device = pick_device(config.device)
+    world = run.world
+    task = text_task(config, corpus.tokenizer)
     batches = task.batches(corpus.tokens("train"), config.train, config.seed)
-    footprint = model_footprint(architecture, config.model, vocabulary, config.train, world.size)
-    require_memory(footprint, f"Training {architecture}", device, world)
-    require_scoring_memory(architecture, config, vocabulary, device)
+
+    _check_fit(architecture, config, task.vocabulary, device, world)
     checkpointer = open_checkpointer(run, config, device)
-    with Bar("train", config.train.steps) as bar:
-        training = train_model(
-            architecture, config.model, vocabulary, batches, device, checkpointer, bar
-        )
-    model, metrics, seconds = training.model, training.metrics, training.seconds
-    del training  # Its optimizer is twice the size of the model.
+    model, metrics, seconds = _train_from_scratch(
+        architecture, config, task.vocabulary, batches, device, checkpointer
+    )
+    scores = score_text(
+        task, model, corpus.tokens("valid"), config, Inference.of(config.eval), world
+    )
     result = {
         "architecture": str(architecture),
-        **score_text(task, model, corpus.tokens("valid"), config, Inference.of(config.eval), world),
+        **scores,
         "split": "valid",
         "seconds": seconds,
         "parameters": sum(weight.numel() for weight in model.parameters()),
@@ -46,3 +52,28 @@ def train(
         return run.finish(result | provenance(run, config, device), keep=last)
 
     return world.on_rank0(publish)
+
+
+def _check_fit(
+    architecture: Architecture, config: Config, vocabulary: int, device: torch.device, world: World
+) -> None:
+    """Refuse a model that would run out of memory, in training or in the scoring after it."""
+    footprint = model_footprint(architecture, config.model, vocabulary, config.train, world.size)
+    require_memory(footprint, f"Training {architecture}", device, world)
+    require_scoring_memory(architecture, config, vocabulary, device)
+
+
+def _train_from_scratch(
+    architecture: Architecture,
+    config: Config,
+    vocabulary: int,
+    batches: Batches,
+    device: torch.device,
+    checkpointer: Checkpointer,
+) -> tuple[Model, list[Result], float]:
+    """The model, its log and the seconds. The optimizer, twice the model's size, is let go."""
+    with Bar("train", config.train.steps) as bar:
+        training = train_model(
+            architecture, config.model, vocabulary, batches, device, checkpointer, bar
+        )
+    return training.model, training.metrics, training.seconds

@@ -1,4 +1,9 @@
-"""The search of the PAR paper and FBNet: a soft mixture of all candidates in every slot."""
+"""The method `par`: every slot runs a Gumbel-softmax mixture of all its candidates.
+
+Mandava, Migacz and Fit Florea, "Pay Attention when Required" (2020), arXiv:2009.04534.
+Wu et al., "FBNet: Hardware-Aware Efficient ConvNet Design via Differentiable Neural Architecture
+Search" (2019), arXiv:1812.03443.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -26,7 +31,7 @@ class SoftMixture(Method):
         super().__init__(supernet, space, settings)
         self.generator = torch.Generator().manual_seed(seed)
         self.argmax: list[int] = []
-        self.unchanged = 0
+        self.unchanged = 0  # steps for which the argmax has stayed the same
 
     def route(self) -> Route:
         return self.supernet.mixture(self._weights().detach())
@@ -35,8 +40,9 @@ class SoftMixture(Method):
         supernet, weights = self.supernet, self._weights()
         if not supernet.training:
             supernet.train()
-        # The pieces' gradients meet here, and go on to the logits together.
-        mix, losses = weights.detach().requires_grad_(), []
+        # The micro-batches' gradients accumulate in `mix`, and go on to the logits together.
+        mix = weights.detach().requires_grad_()
+        losses = []
         scale = trainer.scaler.scale(mix.new_ones(()))
         with _frozen(trainer.weights):
             for micro_batch in loader.next():
@@ -45,7 +51,7 @@ class SoftMixture(Method):
                 (losses[-1] * self._penalty(mix) * scale).backward()
         assert mix.grad is not None
         gradient = trainer.world.sum(mix.grad) / scale
-        if trainer.scaler.is_enabled():  # An overflow of float16 costs this step's gradient.
+        if trainer.scaler.is_enabled():  # After a float16 overflow, this step's gradient is 0.
             gradient = gradient.where(gradient.isfinite().all(), 0)
         weights.backward(gradient)
         return torch.stack(losses).detach().sum()
@@ -71,6 +77,7 @@ class SoftMixture(Method):
         return gumbel_softmax(self.supernet.allowed_logits, self.temperature, self.generator)
 
     def _penalty(self, weights: Tensor) -> Tensor | float:
+        """FBNet's latency term, which multiplies the loss."""
         if not self.settings.latency_loss:
             return 1.0
         table = self.space.table
@@ -80,7 +87,7 @@ class SoftMixture(Method):
 
 @contextmanager
 def _frozen(weights: Sequence[Tensor]) -> Iterator[None]:
-    """Then neither their gradients are computed, nor the activations kept that only those need."""
+    """Skip the gradients of `weights`, and the activations that only those gradients need."""
     for weight in weights:
         weight.requires_grad_(False)
     try:
@@ -99,7 +106,8 @@ def expected_ticks(table: CostTable, supernet: Supernet, weights: Tensor) -> Ten
     )
     reads = weights.new_tensor([spec.kind.reads_scores for spec in specs])
     writes = weights.new_tensor([spec.kind.writes_scores for spec in specs])
-    total, pending = weights.new_tensor(table.base), weights.new_zeros(())
+    total = weights.new_tensor(table.base)
+    pending = weights.new_zeros(())  # the expected handover price of the latest attention scores
     for row in weights:
         total = total + row @ (prices + reads * pending)
         pending = row @ (handovers + (1 - writes) * pending)

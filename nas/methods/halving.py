@@ -1,4 +1,12 @@
-"""Successive halving: short real trainings choose among a few architectures."""
+"""Successive halving, which the settings and reports call the race.
+
+It runs in rungs. In a rung, every entrant that is left gets one trial and a loss. The better half
+is promoted to the next rung, which has twice the resource. In `search` the resource is training
+steps, and in `prune` it is windows of text to evaluate on.
+
+Jamieson and Talwalkar, "Non-stochastic Best Arm Identification and Hyperparameter Optimization"
+(2016), arXiv:1502.07943.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -9,39 +17,49 @@ from ..costs.space import SupernetPath
 
 @dataclass(eq=False)
 class Entrant:
+    """An architecture in successive halving, with the results of its trials so far."""
+
     path: SupernetPath
-    origin: str
-    losses: list[float | None] = field(default_factory=list)  # by round; None if it diverged
-    steps: int = 0
+    origin: str  # what proposed it
+    losses: list[float | None] = field(default_factory=list)  # by rung; None if it diverged
+    steps: int = 0  # the resource that it has had in all
 
     def standing(self) -> tuple[int, float]:
-        """Sorts the better first. One that diverged comes last in its round."""
+        """A sort key: the higher rung first, then the lower loss. A diverged trial is the worst."""
         return -len(self.losses), math.inf if self.losses[-1] is None else self.losses[-1]
 
 
 def rounds(entrants: int, first: int) -> list[tuple[int, int]]:
-    """For each round, how many run and the step that they reach: half as many, twice as far."""
+    """For each rung, its number of trials and the step that they reach.
+
+    The first rung ends at step `first`. Each later one has half the trials and goes twice as far.
+    """
     return [(entrants >> k, first << k) for k in range(entrants.bit_length() - 1)]
 
 
 def total_steps(entrants: int, first: int) -> int:
-    """Of all entrants in all rounds."""
+    """The steps of all trials in all rungs. A promoted entrant goes on from where it stopped."""
     return sum(count * max(first, until // 2) for count, until in rounds(entrants, first))
 
 
 def race(
     entrants: Sequence[Entrant],
     first: int,
-    train: Callable[[list[Entrant], int], list[float | None]],
+    run_rung: Callable[[list[Entrant], int], list[float | None]],
     retire: Callable[[Entrant], None],
 ) -> list[Entrant]:
-    """Returns the entrants, winner first. `train` takes some to a step, and gives their losses."""
-    plan, running = rounds(len(entrants), first), list(entrants)
-    for count, steps in plan:
-        for entrant, loss in zip(running, train(running, steps), strict=True):
+    """Run successive halving. Returns all the entrants, winner first.
+
+    `run_rung(running, step)` runs a trial up to `step` for each entrant, and returns the losses.
+    `retire` is called once for each entrant that is not promoted.
+    """
+    rungs = rounds(len(entrants), first)
+    running = list(entrants)
+    for count, steps in rungs:
+        for entrant, loss in zip(running, run_rung(running, steps), strict=True):
             entrant.losses.append(loss)
             entrant.steps = steps
         running.sort(key=Entrant.standing)
         while len(running) > count // 2:
             retire(running.pop())
-    return sorted(entrants, key=Entrant.standing) if plan else running
+    return sorted(entrants, key=Entrant.standing) if rungs else running

@@ -1,4 +1,8 @@
-"""Trains a supernet in alternating phases: weights on one part of the text, logits on the rest."""
+"""Trains a supernet in alternating phases: weights on one part of the text, logits on the rest.
+
+The logits are the architecture parameters, one for each slot and candidate. The schedule is that of
+Mandava, Migacz and Fit Florea, "Pay Attention when Required" (2020), arXiv:2009.04534.
+"""
 
 import math
 from abc import ABC, abstractmethod
@@ -28,7 +32,7 @@ class Method(ABC):
     def __init__(self, supernet: Supernet, space: Space, settings: PhaseConfig) -> None:
         self.supernet, self.space, self.settings = supernet, space, settings
         self.temperature = settings.temperature[0]
-        self.host_logits: np.ndarray | None = None  # so that weight steps wait for no device
+        self.host_logits: np.ndarray | None = None  # a CPU copy: weight steps need no device sync
 
     @abstractmethod
     def route(self) -> Route:
@@ -68,18 +72,19 @@ def plan(steps: int, settings: PhaseConfig) -> list[tuple[str, int]]:
     cycles = min(settings.cycles, steps - frozen)
     for number in range(cycles):
         cycle = len(range(frozen + number, steps, cycles))  # the rest, dealt out evenly
-        judging = max(1, math.ceil(round(settings.share * cycle, 6)))
-        phases += [(WEIGHTS, cycle - judging), (ARCHITECTURE, judging)]
+        on_logits = max(1, math.ceil(round(settings.share * cycle, 6)))
+        phases += [(WEIGHTS, cycle - on_logits), (ARCHITECTURE, on_logits)]
     return [(phase, length) for phase, length in phases if length]
 
 
 class Alternation(Loop):
-    """The two optimizers of a search, which take turns."""
+    """The supernet's training loop: one optimizer for the weights, and one for the logits."""
 
     def __init__(
         self, method: Method, fitted: Batches, held_out: Batches, world: World = SINGLE_PROCESS
     ) -> None:
-        self.method, settings, supernet = method, method.settings, method.supernet
+        self.method = method
+        settings, supernet = method.settings, method.supernet
         self.steps = fitted.recipe.steps
         phases = plan(self.steps, settings)
         self.schedule = [(phase, length, k) for phase, length in phases for k in range(length)]
@@ -91,14 +96,17 @@ class Alternation(Loop):
             [supernet.logits], settings.lr, weight_decay=settings.weight_decay
         )
         self.log = LossLog(supernet.device, world)
-        self.steps_done, self.metrics, self.converged = 0, [], False
+        self.steps_done = 0
+        self.metrics = []
+        self.converged = False
 
     @property
     def finished(self) -> bool:
         return self.converged or self.steps_done == self.steps
 
     def step(self) -> None:
-        method, (phase, length, k) = self.method, self.schedule[self.steps_done]
+        method = self.method
+        phase, length, k = self.schedule[self.steps_done]
         first, last = method.settings.temperature
         method.temperature = first * (last / first) ** (self.steps_done / (self.steps - 1))
         self.log.add(self.update(phase))
@@ -127,7 +135,7 @@ class Alternation(Loop):
             "metrics": self.metrics,
             "weights": self.trainer.state(),
             "optimizer": optimizer_state(self.optimizer, self.method.supernet),
-            "feed": self.loader.state(),
+            "feed": self.loader.state(),  # the stored name of the data loader's state
             "method": self.method.state(),
             "temperature": self.method.temperature,
         }
@@ -141,7 +149,8 @@ class Alternation(Loop):
         restore_optimizer(self.optimizer, method.supernet, state["optimizer"])
         self.loader.restore(state["feed"], method.supernet.device)
         method.restore(state["method"])
-        method.temperature, method.host_logits = state["temperature"], None
+        method.temperature = state["temperature"]
+        method.host_logits = None
 
     def describe(self, entry: Entry) -> str:
         return "loss {loss:.3f}  {phase}  {architecture}".format(**entry)

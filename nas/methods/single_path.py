@@ -1,7 +1,10 @@
-"""The default method's supernet: one path at a time, always within the budget.
+"""The supernet of the default method, `race`: one path at a time, always within the budget.
 
 A path is a hard Gumbel sample of the whole space. While the logits are frozen all paths are equally
-likely, so each block is trained fairly before any is preferred.
+likely, so each block is trained fairly before any is preferred. The logits then learn by REINFORCE.
+
+The uniform sampling follows Guo et al., "Single Path One-Shot Neural Architecture Search with
+Uniform Sampling" (2019), arXiv:1904.00420.
 """
 
 from collections.abc import Callable
@@ -36,8 +39,9 @@ class SinglePaths(Method):
     def logits_gradient(self, loader: DataLoader, trainer: Trainer) -> Tensor:
         """Move towards the paths that did better than the others on the same batch.
 
-        This is the score-function gradient. The relaxation's own gradient tells what a small dose
-        of a block would do to this path, which is not what the whole block does.
+        This is the score-function gradient (REINFORCE), with the paths' mean loss as its baseline.
+        The Gumbel-softmax gradient would tell what a small share of a block does to this path,
+        which is not what the whole block does.
         """
         draw, supernet = self._sampler(), self.supernet
         paths = [draw(self.random) for _ in range(self.settings.paths)]
@@ -67,7 +71,7 @@ class SinglePaths(Method):
         return self.space.marginals(self.logits())
 
     def shortlist(self) -> list[SupernetPath]:
-        """The most probable paths, and as many drawn ones: logits know nothing of neighbours."""
+        """The most probable paths, and as many sampled ones: logits miss how slots interact."""
         logits, size = self.logits(), self.settings.shortlist
         best = self.space.best(logits, (size + 1) // 2)
         drawn = self.space.draw_distinct(size, self.random, logits)

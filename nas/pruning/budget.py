@@ -20,13 +20,14 @@ from ..costs.table import CostTable
 
 CANDIDATES = parse_blocks("sfi")
 EMPTY = 2  # the index of the identity
-_TICKS = 10_000
+_TICKS = 10_000  # in the whole model's latency
 _WARM_UP = 2
 
 
 def make_table(supernet: PretrainedSupernet, config: Config) -> CostTable:
-    """For one window, with logits at every place."""
-    metric, model = config.search.cost, supernet.model
+    """The prices for one window, with logits at every position."""
+    metric = config.search.cost
+    model = supernet.model
     shapes = {"batch_size": 1, "segment": supernet.length, "memory": 0}
     if metric == "latency":
         base, *prices = _milliseconds(supernet, config.prune.repeats)
@@ -57,7 +58,7 @@ def make_table(supernet: PretrainedSupernet, config: Config) -> CostTable:
 
 
 def cache_bytes(supernet: PretrainedSupernet) -> int:
-    """Of one attention sublayer, for one window. An encoder keeps none."""
+    """The KV cache of one attention sublayer, for one window. An encoder keeps none."""
     config = supernet.model.config
     heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
     numbers = 2 * heads * _head_width(supernet) * supernet.length
@@ -71,8 +72,9 @@ def _head_width(supernet: PretrainedSupernet) -> int:
 
 @torch.inference_mode()
 def _milliseconds(supernet: PretrainedSupernet, repeats: int) -> list[float]:
-    """Of the two ends, one attention and one feed-forward, each timed in its place in the model."""
-    device, rounds = supernet.model.device, []
+    """The times of embedding plus head, one attention and one feed-forward, inside the model."""
+    device = supernet.model.device
+    rounds = []
     tokens = torch.randint(supernet.model.config.vocab_size, (1, supernet.length))
 
     def now() -> float:
@@ -81,13 +83,14 @@ def _milliseconds(supernet: PretrainedSupernet, repeats: int) -> list[float]:
 
     with Bar("latency table", _WARM_UP + repeats) as bar:
         for _ in range(_WARM_UP + repeats):
-            start, x = now(), supernet.embed(tokens)
-            marks = [now()]
+            start = now()
+            x = supernet.embed(tokens)
+            timestamps = [now()]
             for slot in range(len(supernet)):
                 x = supernet.step(slot, x)
-                marks.append(now())
+                timestamps.append(now())
             supernet.head(x)
-            spans = np.diff(marks)
+            spans = np.diff(timestamps)
             rounds.append([now() - start - spans.sum(), spans[::2].mean(), spans[1::2].mean()])
             bar.advance()
     return np.median(rounds[_WARM_UP:], axis=0).tolist()
@@ -103,11 +106,13 @@ class PruningBudget:
 
     @classmethod
     def of(cls, table: CostTable, config: Config) -> "PruningBudget":
-        slots, count = config.search.slots, config.prune.drop_attention
-        if count is not None:
+        slots = config.search.slots
+        count = config.prune.drop_attention
+        if count is not None:  # A table that prices only attention, at 1, counts those sublayers.
             counter = CostTable(metric="cache", tick=1, base=0, blocks={"s": 1, "f": 0})
             return cls(counter, slots // 2 - count, slots)
-        ticks, whole = budget_limit(table, config.search) or 0, table.ticks(config.search.baseline)
+        ticks = budget_limit(table, config.search) or 0
+        whole = table.ticks(config.search.baseline)
         if ticks < (least := table.ticks(Architecture("s"))):
             raise InputError(
                 f"No pruned model fits the budget {config.search.budget}. The least possible one "
@@ -138,7 +143,8 @@ class PruningBudget:
         """The choices that keep the attention in slot `anchor`, and leave little of the budget."""
         menu = np.zeros((self.slots, len(CANDIDATES)), bool)
         for slot, row in enumerate(menu):
-            row[slot % 2], row[EMPTY] = True, slot != anchor and self.price(slot) > 0
+            row[slot % 2] = True
+            row[EMPTY] = slot != anchor and self.price(slot) > 0
         floor = self.ticks - max(self.table.blocks.values()) + 1
         return Space(CANDIDATES, self.slots, self.table, self.ticks, False, menu, floor)
 

@@ -15,7 +15,7 @@ from ...supernet.pretrained.supernet import Kept, PretrainedSupernet
 
 
 class Evaluator:
-    """Every measurement is kept in the workspace, so a resumed search replays its way back."""
+    """The checkpointer stores every measurement, so a resumed search replays them and goes on."""
 
     def __init__(
         self,
@@ -26,7 +26,7 @@ class Evaluator:
     ) -> None:
         self.supernet, self.text_windows, self.checkpointer = supernet, text_windows, checkpointer
         self.windows = min(windows, text_windows.count)
-        self.seconds_recalled = 0.0  # that measurements took in earlier sittings
+        self.seconds_recalled = 0.0  # that the replayed measurements took when they were made
 
     def losses(self, paths: Sequence[Kept], numbers: range) -> list[float]:
         key = ["loss", paths, numbers.start, numbers.stop]
@@ -35,7 +35,7 @@ class Evaluator:
         )
 
     def damage(self, paths: Sequence[Kept], numbers: range) -> np.ndarray:
-        """(paths, 2): the rise in loss, and the divergence from the whole model's predictions."""
+        """(paths, 2): the rise in loss, and the KL divergence from the whole model."""
         key = ["damage", paths, numbers.start, numbers.stop]
         found = self._once(
             key, lambda: path_damage(self.supernet, self.text_windows, numbers, paths)
@@ -43,7 +43,7 @@ class Evaluator:
         return np.array(found)
 
     def likeness(self) -> list[float]:
-        """For each slot, the mean cosine between its input and its output."""
+        """For each slot, the mean cosine similarity of its input and its output."""
 
         @torch.inference_mode()
         def measure() -> list[float]:
@@ -51,17 +51,18 @@ class Evaluator:
             for batch in self.text_windows.batches(range(self.windows)):
                 x = self.supernet.embed(batch.tokens)
                 for slot in range(len(self.supernet)):
-                    x, before = self.supernet.step(slot, x), x
-                    totals[slot] += (
-                        torch.cosine_similarity(x.float(), before.float(), -1).sum().item()
-                    )
+                    before = x
+                    x = self.supernet.step(slot, x)
+                    cosines = torch.cosine_similarity(x.float(), before.float(), -1)
+                    totals[slot] += cosines.sum().item()
             return (totals / self.windows / self.supernet.length).tolist()
 
         return self._once(["likeness"], measure)
 
     def _once(self, key: list[Any], measure: Callable[[], Any]) -> Any:
         def timed() -> dict[str, Any]:
-            started, found = time.perf_counter(), measure()
+            started = time.perf_counter()
+            found = measure()
             if not np.isfinite(found).all():
                 raise InputError(
                     "The model's loss is not finite. Check that its weights are whole."

@@ -1,7 +1,11 @@
 """The default method: a Gumbel gate on every slot, drawn only as choices within the budget.
 
+1. Measure the damage of emptying each slot alone.
+2. Propose choices by Thompson sampling from a surrogate of the damage, measure them, and refit it.
+3. Choose among the best proposals by successive halving.
+
 A gate's logit is minus the damage that emptying its slot does. What is measured is a blend of the
-rise in loss and the divergence from the whole model, which is never negative and less noisy.
+rise in loss and the KL divergence from the whole model, which is never negative and less noisy.
 """
 
 import numpy as np
@@ -46,6 +50,7 @@ class Gates:
         return self._race([proposals[k] for k in damage.argsort(kind="stable")[:_ENTRANTS]])
 
     def _fresh(self, count: int) -> range:
+        """The numbers of the next `count` windows."""
         self.windows_used += count
         return range(self.windows_used - count, self.windows_used)
 
@@ -55,25 +60,29 @@ class Gates:
 
     def _survey(self) -> np.ndarray:
         """Each slot's damage when it alone is empty."""
-        whole, damage = self.evaluator.supernet.whole, np.full(self.budget.slots, _LEAST)
+        whole = self.evaluator.supernet.whole
+        damage = np.full(self.budget.slots, _LEAST)
         free = self.budget.removable(whole)
         damage[free] = self._measure([without(whole, slot) for slot in free], _SURVEY_WINDOWS)
         return damage
 
     def _logits(self) -> np.ndarray:
-        logits, own = self.space.uniform, self.posterior.likeliest.own
+        logits = self.space.uniform
+        own = self.posterior.likeliest.own
         logits[:, EMPTY] = -own
         least = own[np.array(self.space.best(logits)[0]) == EMPTY].sum()
         return logits / (_TEMPERATURE * least)
 
     def _propose(self, count: int) -> list[SupernetPath]:
-        """The best paths under `count` damages that the trials allow, each path once.
+        """Thompson sampling: the best path under each of `count` posterior draws, without repeats.
 
-        Logits know nothing of neighbours, so the gates' draws are only where each search starts.
+        Logits miss how slots interact, so the gates' draws are only where a local search starts.
         """
-        logits, proposals = self._logits(), []
+        logits = self._logits()
+        proposals = []
         drawn = self.space.best(logits) + self.space.draw_distinct(_STARTS, self.random, logits)
-        starts, movable = np.array(drawn) == EMPTY, self.space.menu[:, EMPTY]
+        starts = np.array(drawn) == EMPTY
+        movable = self.space.menu[:, EMPTY]
         for _ in range(count):
             damage = self.posterior.draw(self.random)
             nearest = starts[damage.of(starts).argsort()[:_IMPROVED]]
@@ -83,7 +92,7 @@ class Gates:
         return list(dict.fromkeys(proposals))
 
     def _learn(self) -> None:
-        """Measure some proposals on a new window, fit the damage to all trials, and so on."""
+        """Measure some proposals on a new window, refit the surrogate to all so far, and repeat."""
         steps = self.settings.steps or self._usual_steps()
         measurements: list[Measurement] = []
         with Bar("gates", steps) as bar:
@@ -112,7 +121,7 @@ class Gates:
         return max(2, round(gone * (free - gone / 2) * self.evaluator.windows / (6 * _PATHS)))
 
     def _race(self, paths: list[SupernetPath]) -> Kept:
-        """Successive halving, on more windows each round."""
+        """Successive halving. A trial measures a choice on the new windows that its rung adds."""
         entrants = [Entrant(path, "gates") for path in paths]
         sums = dict.fromkeys(entrants, np.zeros(2))
         first = max(1, self.evaluator.windows // 8)
@@ -123,7 +132,7 @@ class Gates:
             for entrant, pair in zip(running, found, strict=True):
                 sums[entrant] = sums[entrant] + added * pair
                 bar.advance(added)
-            # The loss is what counts, but on few windows the divergence helps to tell it.
+            # The loss is what counts, but on few windows the divergence is the less noisy.
             trust = windows / (windows + 2)
             return [float(sums[entrant] @ [trust, 1 - trust]) / windows for entrant in running]
 

@@ -1,4 +1,12 @@
-"""The published ways to choose: the last layers, the cosine, and greedy removal by loss."""
+"""The published ways to choose: the last layers, cosine similarity, and greedy removal by loss.
+
+LLM-Drop: He et al., "What Matters in Transformers? Not All Attention is Needed" (2024),
+arXiv:2406.15786.
+Men et al., "ShortGPT: Layers in Large Language Models are More Redundant Than You Expect" (2024),
+arXiv:2403.03853.
+Zhong et al., "BlockPruner: Fine-grained Pruning for Large Language Models" (2024),
+arXiv:2406.10594.
+"""
 
 import numpy as np
 
@@ -9,7 +17,7 @@ from .evaluator import Evaluator
 
 
 def last(evaluator: Evaluator, budget: PruningBudget) -> Kept:
-    """Whole layers from the end, as far as their sublayers cost anything."""
+    """Remove whole layers from the end. A sublayer that costs nothing stays."""
     kept = evaluator.supernet.whole
     while not budget.fits(kept):
         free = budget.removable(kept)
@@ -18,15 +26,16 @@ def last(evaluator: Evaluator, budget: PruningBudget) -> Kept:
 
 
 def cosine(evaluator: Evaluator, budget: PruningBudget) -> Kept:
-    """Those whose output is most like their input in the whole model (LLM-Drop, ShortGPT)."""
-    kept, likeness = evaluator.supernet.whole, evaluator.likeness()
+    """Remove those that change their input least in the whole model (LLM-Drop, ShortGPT)."""
+    kept = evaluator.supernet.whole
+    likeness = evaluator.likeness()
     while not budget.fits(kept):
         kept = without(kept, max(budget.removable(kept), key=likeness.__getitem__))
     return kept
 
 
 def greedy(evaluator: Evaluator, budget: PruningBudget) -> Kept:
-    """Again and again the one without which the loss is lowest (BlockPruner)."""
+    """Repeatedly remove the sublayer without which the loss is lowest (BlockPruner)."""
     kept = evaluator.supernet.whole
     with Bar("greedy", None) as bar:
         while not budget.fits(kept):

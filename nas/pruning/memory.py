@@ -1,4 +1,4 @@
-"""The most memory that a pruning holds at once."""
+"""An estimate of the peak memory of `prune`."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""A model of the damage that a choice of empty slots does, fitted to measured choices.
+"""A surrogate model of the damage that a choice of empty slots does, fitted to measurements.
 
 Damages do not simply add up: a sublayer can cover for a missing neighbour of its kind, but not if
 it is gone too. So each pair adds 2 c sqrt(own damage * own damage), with a coupling c for each
@@ -17,14 +17,13 @@ _DAMAGE_ERROR, _COUPLING_ERROR, _NOISE = 0.4, 1.0, 0.15
 _ENOUGH_TARGETS = 128  # in a window, for those errors; with fewer they grow
 _ITERATIONS = 8
 
-Measurement = tuple[
-    np.ndarray, np.ndarray
-]  # on one window: the empty slots (paths, slots), and damages
+# On one window: the empty slots (paths, slots), and the damages (paths,).
+Measurement = tuple[np.ndarray, np.ndarray]
 
 
 @dataclass(frozen=True)
 class Surrogate:
-    own: np.ndarray  # (slots,)
+    own: np.ndarray  # (slots,): the damage of emptying each slot alone
     couplings: np.ndarray  # (distances,)
 
     @classmethod
@@ -38,11 +37,11 @@ class Surrogate:
         return by_distance[_distances(len(self.own))] * np.sqrt(np.outer(self.own, self.own))
 
     def of(self, empty: np.ndarray) -> np.ndarray:
-        """(paths, slots) to (paths,)."""
+        """The predicted damage: (paths, slots) to (paths,)."""
         return (empty @ self.pairs * empty).sum(-1)
 
     def slopes(self, empty: np.ndarray) -> np.ndarray:
-        """(paths, slots + distances): of `of`, by the logarithm of each parameter."""
+        """(paths, slots + distances): the Jacobian of `of` in the parameters' logarithms."""
         by_coupling = [
             2 * (empty[:, k:] & empty[:, :-k]) @ self.pairs.diagonal(k)
             for k in range(1, len(self.couplings) + 1)
@@ -50,8 +49,9 @@ class Surrogate:
         return np.column_stack([empty @ self.pairs * empty, *by_coupling])
 
     def improve(self, empty: np.ndarray, movable: np.ndarray) -> np.ndarray:
-        """Swap an empty slot for another of its kind while that helps. The cost stays the same."""
-        alike, empty = _distances(len(empty)) % 2 == 0, empty.copy()
+        """Local search: swap an empty slot for another of its kind and cost, while it helps."""
+        alike = _distances(len(empty)) % 2 == 0
+        empty = empty.copy()
         while True:
             felt = 2 * self.pairs @ empty
             change = (self.own - felt)[:, None] + (self.own + felt) - 2 * self.pairs
@@ -63,10 +63,10 @@ class Surrogate:
 
 
 class Posterior:
-    """What the trials say of the damage's parameters: a normal distribution of their logarithms.
+    """A Laplace approximation: a normal distribution of the logarithms of a surrogate's parameters.
 
-    Windows differ by a factor, so paths are compared within each. The damages `alone` hold in place
-    whatever the trials say little about. `targets` are the tokens that a window scores.
+    Windows differ by a factor, so paths are compared within each. The prior is centred on `alone`,
+    each slot's damage when it alone is empty. `targets` are the tokens that a window scores.
     """
 
     def __init__(self, alone: np.ndarray, measurements: list[Measurement], targets: int) -> None:

@@ -32,11 +32,11 @@ def by_layer_and_head(table: pd.DataFrame, name: str, architecture: str) -> Figu
     open_frame(spread)
     extent = (-0.5, layers - 0.5, heads + 0.5, 0.5)
     image = shades.imshow(medians, SHADES, vmin=0, vmax=top, aspect="auto", extent=extent)
-    for (head, column), value in np.ndenumerate(medians) if medians.size <= _MOST_NUMBERS else ():
-        colour = "white" if value > 0.6 * top else "black"
-        shades.text(
-            column, head + 1, f"{value:.2f}", color=colour, ha="center", va="center", size=8
-        )
+    if medians.size <= _MOST_NUMBERS:
+        for (head, column), value in np.ndenumerate(medians):
+            colour = "white" if value > 0.6 * top else "black"
+            text = f"{value:.2f}"
+            shades.text(column, head + 1, text, color=colour, ha="center", va="center", size=8)
     firsts = table.drop_duplicates("block")
     names = [f"{k} {kind[0]}" for k, kind in zip(firsts["block"], firsts["kind"], strict=True)]
     shades.set_xticks(range(layers), names)

@@ -39,5 +39,5 @@ def shorten(text: str, length: int) -> str:
 
 
 def as_text(outside: str) -> str:
-    """Dollar signs would start a formula."""
+    """Escape dollar signs, with which matplotlib starts a formula."""
     return outside.replace("$", r"\$")

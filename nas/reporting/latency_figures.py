@@ -21,7 +21,8 @@ def tradeoff(rows: Sequence[Record], split: str = "validation", marked: str = "g
     front = sorted((row["median_ms"], row["loss"]) for row in rows if row["pareto"])
     front.append((max(row["median_ms"] for row in rows), front[-1][1]))
     axes.step(*zip(*front, strict=True), "--", where="post", color=GREY, label="Pareto front")
-    markers, named_random = cycle(MARKERS), False
+    markers = cycle(MARKERS)
+    named_random = False
     for row in rows:
         style: dict[str, Any] = {"marker": "x", "color": GREY, "markersize": 5}
         if row["role"] != "random":
@@ -29,7 +30,8 @@ def tradeoff(rows: Sequence[Record], split: str = "validation", marked: str = "g
             name = f"{shorten(label(row), 48)} ({row['role']})"
             style = {"marker": next(markers), "color": colour, "markersize": 8, "label": name}
         elif not named_random:
-            style["label"], named_random = "random strings", True
+            style["label"] = "random strings"
+            named_random = True
         axes.errorbar(
             row["median_ms"], row["loss"], row["loss_sd"], ls="", elinewidth=1, capsize=2, **style
         )
@@ -69,14 +71,13 @@ def sweep(result: Record) -> Figure:
         axes.grid(axis="y", color="#e8e8e8")
         panels[0, column].set_title(f"batch {sizes[column]}", loc="left", size="medium")
         open_frame(axes)
-    panels[0, 0].set_ylabel("ms for a segment" + f" of {rows[0]['segment']}" * decodes)
+    length = f" of {rows[0]['segment']}" if decodes else ""
+    panels[0, 0].set_ylabel(f"ms for a segment{length}")
     if decodes:
         panels[1, 0].set_ylabel("ms for one decoded token")
     machine = as_text(describe_hardware(result["hardware"]))
-    figure.supxlabel(
-        f"context, in {'remembered ' * decodes}tokens\nMedians, with bars up to p90. {machine}",
-        size="medium",
-    )
+    unit = "remembered tokens" if decodes else "tokens"
+    figure.supxlabel(f"context, in {unit}\nMedians, with bars up to p90. {machine}", size="medium")
     figure.legend(
         *panels[0, 0].get_legend_handles_labels(), loc="outside upper left", frameon=False
     )

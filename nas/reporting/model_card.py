@@ -13,7 +13,8 @@ def verdict(result: Record) -> list[str]:
     def layers(kind: str) -> str:
         return ", ".join(map(str, result["removed"][kind])) or "none"
 
-    speed, scored = describe_speed(*timed_pair(result["timing"])), result["scored"]
+    speed = describe_speed(*timed_pair(result["timing"]))
+    scored = result["scored"]
     timed = f"One window takes {speed}." if speed else "The timings were too noisy to give a speed."
     before, after, unhealed = (result[f"perplexity_{k}"] for k in ("before", "after", "unhealed"))
     sentences = [
@@ -38,10 +39,11 @@ def verdict(result: Record) -> list[str]:
 
 
 def warnings(result: Record) -> list[str]:
-    found, after = [], result["perplexity_after"]
+    found = []
+    after = result["perplexity_after"]
     if after > _HEAVY_LOSS * result["perplexity_before"]:
-        mend = "Heal for longer" if result["healing"] else "Add --heal 300"
-        found.append(f"Much is lost. {mend}, or remove less.")
+        advice = "Heal for longer" if result["healing"] else "Add --heal 300"
+        found.append(f"Much is lost. {advice}, or remove less.")
     if after > result["perplexity_unhealed"]:
         found.append("Healing made the perplexity worse. Lower prune.heal.lr, or leave it out.")
     return found + speed_warnings(*timed_pair(result["timing"]), "prune.repeats")

@@ -38,6 +38,6 @@ def write_predictions(path: Path, answers: Sequence[Mapping[str, Any]]) -> None:
 
 
 def _inert(cell: Any) -> Any:
-    """A spreadsheet would run text that begins like a formula."""
+    """Escape text that a spreadsheet would run as a formula (CSV injection)."""
     risky = isinstance(cell, str) and cell.startswith(_FORMULA) and not cell[1:].isdecimal()
     return f"'{cell}" if risky else cell

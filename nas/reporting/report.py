@@ -32,9 +32,8 @@ def write_search(
     drawn = search_figures(result, metrics)
     tables = [*search_tables(result), cost_table(table.model_dump())]
     kicker = f"Recommended for {config.data.source}"
-    _write(
-        folder, kicker, result.get("kept") or result["architecture"], result, config, drawn, tables
-    )
+    headline = result.get("kept") or result["architecture"]
+    _write(folder, kicker, headline, result, config, drawn, tables)
 
 
 def write_pruning(
@@ -50,7 +49,8 @@ def write_comparison(folder: Path, result: Result, config: Config, search: Run |
     drawn = {"tradeoff": tradeoff(result["results"])}
     if search:
         drawn["heatmap"] = heatmap(search.result)
-    kicker, first = f"Compared on {config.data.source}", result["results"][0]["architecture"]
+    kicker = f"Compared on {config.data.source}"
+    first = result["results"][0]["architecture"]
     _write(folder, kicker, first, result, config, drawn, [comparison_table(result)])
 
 

@@ -97,10 +97,10 @@ def curves(metrics: Sequence[Record]) -> Figure:
         return [entry["step"] for entry in entries], [entry[key] for entry in entries]
 
     fitting = [entry for entry in metrics if entry["phase"] != ARCHITECTURE]
-    judging = [entry for entry in metrics if entry["phase"] == ARCHITECTURE]
+    held_out = [entry for entry in metrics if entry["phase"] == ARCHITECTURE]
     loss.plot(*series("loss", fitting), color=BLUE, label="weight phases")
     loss.plot(
-        *series("loss", judging),
+        *series("loss", held_out),
         "o",
         color=ORANGE,
         markersize=4,

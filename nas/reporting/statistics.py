@@ -1,4 +1,4 @@
-"""Whether differences between trainings are more than the luck of a seed."""
+"""Whether differences between trainings exceed the noise between seeds, and the Pareto front."""
 
 import math
 from collections.abc import Sequence

@@ -35,8 +35,8 @@ def comparison_table(result: Record) -> Table:
             "" if row["verdict"] == "reference" else f"{row['difference']:+.4f} {row['verdict']}",
             f"{row['median_ms']:.2f} ± {row['spread'] / 2:.0%}",
             f"{row['parameters']:,}",
-            *[f"{row['cache_bytes'] / 1e6:,.2f}"] * caches,
-            "yes" * row["pareto"],
+            *([f"{row['cache_bytes'] / 1e6:,.2f}"] if caches else []),
+            "yes" if row["pareto"] else "",
         ]
         for row in result["results"]
     ]
@@ -49,11 +49,11 @@ def comparison_table(result: Record) -> Table:
         "architecture",
         "role",
         "loss ± sd",
-        *["accuracy ± sd"] * ("accuracy" in result["results"][0]),
+        *(["accuracy ± sd"] if "accuracy" in result["results"][0] else []),
         "loss against the first",
         "ms",
         "parameters",
-        *["cache MB"] * caches,
+        *(["cache MB"] if caches else []),
         "Pareto",
     ]
     return Table("Retrained and timed", columns, rows, note)
@@ -134,8 +134,11 @@ def profile_tables(result: Record) -> list[Table]:
         for row in result.get("sweep", [])
     ]
     columns = ["architecture", "batch", "context", "segment ms", "relative"]
-    columns += ["token ms", "relative"] * decodes
-    return tables + [Table("The sweep", columns, swept)] * bool(swept)
+    if decodes:
+        columns += ["token ms", "relative"]
+    if swept:
+        tables.append(Table("The sweep", columns, swept))
+    return tables
 
 
 def agreement_table(result: Record) -> Table:
@@ -172,9 +175,8 @@ def pruning_tables(result: Record) -> list[Table]:
         for entry in result["finalists"]
     ]
     note = "Damage is a blend of the rise in loss and the divergence from the original, in nats."
-    return [
-        Table("The race", ["empty slots", "windows", "damage after each round"], rows, note)
-    ] * bool(rows)
+    columns = ["empty slots", "windows", "damage after each round"]
+    return [Table("The race", columns, rows, note)] if rows else []
 
 
 def describe_lengths(lengths: Record) -> str:

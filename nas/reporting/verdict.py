@@ -18,7 +18,7 @@ _METRICS = {"flops": "FLOPs", "cache": "cache size"}
 
 
 def undecided_slots(probabilities: Sequence[Sequence[float]]) -> list[int]:
-    """Counted from 1."""
+    """The slots, counted from 1, in which no block has a clear lead."""
     ranked = np.sort(probabilities)
     return (np.flatnonzero(ranked[:, -1] - ranked[:, -2] < _CLEAR_LEAD) + 1).tolist()
 
@@ -79,7 +79,7 @@ def _origin(result: Result) -> str:
         )
     if result["method"] == "race":
         return "It is the supernet's first choice; there was no race."
-    stop = f" The search converged at step {result['steps']}." * result["converged"]
+    stop = f" The search converged at step {result['steps']}." if result["converged"] else ""
     if result["argmax"] == result["architecture"]:
         return f"It is each slot's likeliest block.{stop}"
     return f"It is the likeliest string within the budget; the argmax is {result['argmax']}.{stop}"

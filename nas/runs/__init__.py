@@ -1,1 +1,1 @@
-"""Run folders: opening a finished one, and writing or resuming a new one."""
+"""Run folders: opening a finished one, writing or resuming a new one, and starting from one."""

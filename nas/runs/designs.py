@@ -18,6 +18,8 @@ Given = Architecture | str | Path  # an architecture, its string, or a run folde
 
 
 class Design(NamedTuple):
+    """An architecture with the model settings to build it with."""
+
     architecture: Architecture
     model: ModelConfig
 
@@ -74,16 +76,17 @@ def resolve(
     for k, item in enumerate(items):
         if not isinstance(item, Architecture) and _names_a_run(item):
             runs[k] = Run.open(item, "search", *TRAINED)
-            stored[k] = run_config(runs[k].folder)  # It may bring the blocks of the next line.
+            stored[k] = run_config(runs[k].folder)  # It loads plug-ins that the next line needs.
             found[k] = Architecture(runs[k].result["architecture"])
     settings = load_config(config or next(iter(stored.values()), None), overrides)
     plugins = dict.fromkeys(name for each in (settings, *stored.values()) for name in each.plugins)
     settings = load_config(settings, {"plugins": tuple(plugins)})
     designs = []
     for k, item in enumerate(items):
-        architecture = (
-            found[k] if k in runs else Architecture(NAMED.get(str(item).lower(), str(item)))
-        )
+        if k in runs:
+            architecture = found[k]
+        else:
+            architecture = Architecture(NAMED.get(str(item).lower(), str(item)))
         own = settings
         if k in runs and own_models:
             own = _with_own_model(settings, stored[k], overrides, runs[k].folder)
@@ -102,7 +105,7 @@ def resolve(
 def _with_own_model(settings: Config, stored: Config, overrides: Overrides, folder: Path) -> Config:
     changes = flatten(overrides or {})
     changes = {key: value for key, value in changes.items() if key.startswith(("model.", "task"))}
-    if "task" in changes:  # These two follow it.
+    if "task" in changes:  # model.encoder and model.head follow the task.
         changes |= {"model.encoder": settings.model.encoder, "model.head": settings.model.head}
     elif (stored.model.encoder, stored.model.head) != (settings.model.encoder, settings.model.head):
         raise InputError(

@@ -27,7 +27,8 @@ class FinetuneSetup:
 
     @classmethod
     def open(cls, config: ConfigSource, overrides: Overrides) -> "FinetuneSetup":
-        stated, given = read_settings(config), flatten(overrides or {})
+        stated = read_settings(config)
+        given = flatten(overrides or {})
         asked = stated | given
         name = None if asked.get("pretrained") is None else find_model(str(asked["pretrained"]))
         if asked.get("task") not in finetuning_tasks():
@@ -44,8 +45,9 @@ class FinetuneSetup:
 
     @cached_property
     def config(self) -> Config:
-        """BERT's recipe, then what the user says. The steps wait for `scheduled`."""
-        own, asked = self.pretrained.config, self.stated | self.given
+        """BERT's recipe, then what the user says. `scheduled` sets the steps later."""
+        own = self.pretrained.config
+        asked = self.stated | self.given
         reader = TASKS[asked["task"]].reader
         assert reader is not None
         longest = own.max_length if own.positions == "learned" else math.inf

@@ -1,4 +1,4 @@
-"""What makes a run this run, and so must not change when it is resumed."""
+"""A run's manifest: the settings, data and arguments that must not change when it is resumed."""
 
 from pathlib import Path
 from typing import Any
@@ -53,7 +53,7 @@ class Manifest(Settings):
 
     @staticmethod
     def path(folder: Path) -> Path:
-        """That of the latest run in `folder`."""
+        """The manifest file of the latest run in `folder`."""
         replacing = folder / REPLACEMENT / FILE
         return replacing if replacing.is_file() else folder / CHECKPOINT / FILE
 
@@ -69,7 +69,7 @@ class Manifest(Settings):
         write_json(path, self.model_dump(), FORMAT_VERSION)
 
     def settings(self, folder: Path) -> Config:
-        """Those that were added since the run began have their defaults."""
+        """The run's config. Settings that are newer than the run have their defaults."""
         return load_config(Config(), as_stored(self.config, folder))
 
     def require_same(self, now: "Manifest", folder: Path) -> None:
@@ -79,8 +79,8 @@ class Manifest(Settings):
         given = flatten(now.config) | now.arguments
         changed = [
             split
-            for split, mark in now.fingerprints.items()
-            if self.fingerprints.get(split) != mark
+            for split, fingerprint in now.fingerprints.items()
+            if self.fingerprints.get(split) != fingerprint
         ]
         differences = [f"the {split} text is not the same" for split in changed] + [
             f"{key} was {then.get(key, 'not set')} and is now {given.get(key, 'not set')}"
@@ -95,6 +95,7 @@ class Manifest(Settings):
             )
 
     def _binds(self, key: str) -> bool:
+        """Whether a resumed run must keep the setting `key`."""
         trains = self.kind in ("train", "finetune")
         if trains and key.startswith(_UNUSED_IN_TRAINING):
             return False

@@ -66,12 +66,12 @@ class NewRun:
         return self.subfolder == REPLACEMENT or (self.folder / "result.json").exists()
 
     def identify(self, config: Config, data: Result, **arguments: Any) -> Result | None:
-        """Say what this run is. Returns its result if it is resumed and has finished already."""
+        """Make the manifest, which a resumed run must match. Returns its result if finished."""
         self.manifest = Manifest.of(self.kind, config, data, arguments)
         if not self.resumes:
             return None
         stored = Manifest.read(self.folder)
-        self.world.on_rank0(lambda: None)  # Every rank has read it before the first may change it.
+        self.world.on_rank0(lambda: None)  # A barrier: all ranks read it before rank 0 changes it.
         stored.require_same(self.manifest, self.folder)
         if not stored.finished:
             return None
@@ -100,7 +100,7 @@ class NewRun:
             raise InputError(f"Not every rank sees {self.folder}. Put it on a shared file system.")
 
     def publishing(self, config: Config, metrics: Iterable[Mapping[str, Any]] = ()) -> Path:
-        """The draft, which the results go into. For the first rank alone, as is `finish`."""
+        """The draft, which the results go into. For rank 0 alone, as is `finish`."""
         self._spare_inputs(config)
         self.draft = make_scratch(self.folder)
         save_config(config, self.draft / "config.yaml")
@@ -109,7 +109,8 @@ class NewRun:
 
     def finish(self, result: Result, keep: Path | None = None) -> Result:
         """Put the draft in place. `keep` is a checkpoint that stays with the finished run."""
-        folder, draft, result = self.folder, self.draft, {"kind": self.kind} | result
+        folder, draft = self.folder, self.draft
+        result = {"kind": self.kind} | result
         assert draft is not None
         write_json(draft / "result.json", result, FORMAT_VERSION)
         if self.manifest is not None:
@@ -135,7 +136,8 @@ class NewRun:
 
     def abandon(self) -> None:
         """After a failure: a run that has saved no work leaves no trace."""
-        work, manifest = self._work(), f"{self.subfolder}/{FILE}"
+        work = self._work()
+        manifest = f"{self.subfolder}/{FILE}"
         setup = {name for name in work if name.startswith(f"{self.subfolder}/setup-")}
         if not self.began or self.resumes or work - setup - {manifest}:
             return

@@ -44,9 +44,8 @@ class PretrainedEncoder:
         folder = Path(name := find_model(given))
         is_run = (folder / "result.json").exists() or Manifest.path(folder).exists()
         pretrained = cls._of_run(name) if is_run else cls.of_bert(name)
-        if (needed := SpecialTokens.of(pretrained.tokenizer).vocabulary) > (
-            pretrained.config.vocabulary or 0
-        ):
+        needed = SpecialTokens.of(pretrained.tokenizer).vocabulary
+        if needed > (pretrained.config.vocabulary or 0):
             raise InputError(
                 f"The tokenizer of {given} needs {needed:,} ids with [CLS], [SEP], [MASK] and "
                 f"[PAD], and the model has {pretrained.config.vocabulary}."
@@ -55,13 +54,15 @@ class PretrainedEncoder:
 
     @classmethod
     def _of_run(cls, name: str) -> "PretrainedEncoder":
-        run, config = Run.open(name, *TRAINED), run_config(name)
+        run = Run.open(name, *TRAINED)
+        config = run_config(name)
         if not config.model.encoder:
             raise InputError(
                 f"{name} is a causal language model. Fine-tuning needs an encoder: train one "
                 "with --set task=mlm, or name a Hugging Face BERT."
             )
-        architecture, tokenizer = Architecture(run.result["architecture"]), load_tokenizer(name)
+        architecture = Architecture(run.result["architecture"])
+        tokenizer = load_tokenizer(name)
         files = (Path(name, "model.safetensors"),)
         return cls(name, architecture, config.model, tokenizer, files, config.task, config.plugins)
 
@@ -69,7 +70,8 @@ class PretrainedEncoder:
     def of_bert(cls, name: str) -> "PretrainedEncoder":
         description = model_file(name, "config.json")
         architecture, config = bert.read_config(description, name)
-        tokenizer, files = _bert_tokenizer(name), tuple(weight_files(name))
+        tokenizer = _bert_tokenizer(name)
+        files = tuple(weight_files(name))
         labels = bert.read_labels(description)
         return cls(name, architecture, config, tokenizer, files, task=None, labels=labels)
 
@@ -86,7 +88,7 @@ class PretrainedEncoder:
         return hashlib.sha256("".join(digests).encode()).hexdigest()[: len(digests[0])]
 
     def stored(self) -> dict[str, "Tensor"]:
-        """Under the names that they have in the files."""
+        """The weights, under the names that they have in the files."""
         from ...supernet.weights import read_tensors  # This loads PyTorch.
 
         shards = (read_tensors(file)[0] for file in self.files)
@@ -127,11 +129,12 @@ class PretrainedEncoder:
         )
 
     def kept(self, keep: str | None) -> dict[int, BlockSpec]:
-        """By the number of the pretrained block, the one that starts from it.
+        """The new model's blocks, each by the number of the pretrained block that initialises it.
 
         Each block of `keep` takes the next pretrained one that fits, and `i` passes over one.
         """
-        left, found = enumerate(self.architecture), {}
+        left = enumerate(self.architecture)
+        found = {}
         for spec in self.architecture if keep is None else parse_blocks(NAMED.get(keep, keep)):
             fitting = (k for k, own in left if spec.kind.skips or spec.takes_over(own))
             if (number := next(fitting, None)) is None:

@@ -90,7 +90,7 @@ def require_whole(result: dict[str, Any], path: Path) -> None:
 
 
 def check_log(log: list[Any], result: dict[str, Any], path: Path) -> None:
-    """For the pictures of a search or a pruning."""
+    """Refuse a log from which the pictures of a search or a pruning cannot be drawn."""
     searched = result["kind"] == "search"
     entries = _check(list[_SearchEntry] if searched else list[_Entry], log, path)
     choice = _Choice.model_validate(result)
@@ -107,7 +107,8 @@ def _check(schema: Any, content: Any, path: Path) -> Any:
         return TypeAdapter(schema).validate_python(content)
     except ValidationError as error:
         first = error.errors()[0]
-        key, problem = ".".join(map(str, first["loc"])), first["msg"].removeprefix("Value error, ")
+        key = ".".join(map(str, first["loc"]))
+        problem = first["msg"].removeprefix("Value error, ")
         if first["type"] == "missing":
             raise _damaged(path, f"it has no '{key}'") from None
         raise _damaged(path, f"{key}: {problem}" if key else problem) from None

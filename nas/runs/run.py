@@ -67,7 +67,7 @@ class Run:
     def model(self) -> "Model":
         from ...supernet.weights import read_model  # This loads PyTorch.
 
-        self.config()  # It may bring blocks.
+        self.config()  # This loads the plug-ins whose blocks the model may use.
         model = read_model(self.folder / "model.safetensors")
         if model.architecture != Architecture(self.result["architecture"]):
             raise InputError(

@@ -1,1 +1,1 @@
-"""The trainings of a race or a comparison, side by side."""
+"""Trials: the separate trainings of successive halving or of `compare`, run in parallel."""

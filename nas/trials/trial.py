@@ -1,4 +1,8 @@
-"""The trainings of a race or a comparison. Each is plain data, so that any process can do it."""
+"""A trial is one training and its score. It is plain data, so that any process can run it.
+
+`compare` runs a `FullTraining` for each architecture and seed. Successive halving runs a `Rung` for
+each entrant in each of its rungs.
+"""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
@@ -24,12 +28,12 @@ from ...supernet.weights import read_model
 from ..config.schema import Config
 from ..runs.run import Result
 
-_AVERAGED_SHARE = 0.25
+_AVERAGED_SHARE = 0.25  # the weights are averaged over this last share of the steps
 
 
 @dataclass(frozen=True)
 class TrialContext:
-    """All that an assignment needs besides itself."""
+    """What all the trials of a run share."""
 
     config: Config
     texts: dict[str, Any]  # by split: the task's items
@@ -46,7 +50,7 @@ class TrialContext:
 
 
 class Trial(Settings, ABC):
-    name: str  # of its result in the workspace
+    name: str  # under which the checkpointer stores its result
     architecture: str
     seed: int
     steps: int  # that it trains for
@@ -83,30 +87,29 @@ class FullTraining(Trial):
 
 
 class Rung(Trial):
-    """One entrant's round of a race, from its checkpoint or else from the supernet's weights.
+    """One entrant's trial in one rung of successive halving.
 
-    The learning rate stays at its peak, so that a survivor can simply go on. What is judged is the
-    mean of the latest weights, which stands in for the decay and removes much of the noise.
+    It starts from the entrant's checkpoint, or in the first rung from the supernet's weights. The
+    learning rate stays at its peak, so that a promoted entrant can simply go on. The loss is that
+    of the averaged weights, which stands in for the decay and removes much of the noise.
     """
 
     entrant: str  # the name of its checkpoints
-    first: int  # the steps of the first round
-    until: int
+    first: int  # the steps of the first rung
+    until: int  # the step at which this rung ends
 
     def start_file(self, checkpointer: Checkpointer) -> Path:
-        """For the supernet's weights, which are about to be written."""
+        """Claim the file into which the entrant's part of the supernet is about to be written."""
         return checkpointer.claim(f"{self.entrant}-start.safetensors")
 
     def perform(self, context: TrialContext, bar: Bar) -> Result:
-        config, start = (
-            context.config,
-            context.checkpointer.path(f"{self.entrant}-start.safetensors"),
-        )
+        config = context.config
+        start = context.checkpointer.path(f"{self.entrant}-start.safetensors")
         fitted, held_out = context.split(self.seed)
         batches = replace(fitted, recipe=self._recipe(config.train.phases[0]), seed=self.seed + 1)
         training = WeightAveraging(read_model(start).to(context.device), batches)
         context.checkpointer.remove(start)
-        bar.skip(self.steps - self.until)  # The earlier rounds have been counted.
+        bar.skip(self.steps - self.until)  # The earlier rungs have been counted.
         try:
             context.checkpointer.run_loop(self.entrant, training, bar, self.until)
         except DivergedError:
@@ -125,7 +128,11 @@ TRIALS: dict[str, type[Trial]] = {"FullTraining": FullTraining, "Rung": Rung}
 
 
 class WeightAveraging(Training[Model]):
-    """Also keeps the mean of the weights over the last steps."""
+    """A training that also keeps the running mean of the weights over its last steps.
+
+    Izmailov et al., "Averaging Weights Leads to Wider Optima and Better Generalization" (2018),
+    arXiv:1803.05407.
+    """
 
     def __init__(self, model: Model, batches: Batches) -> None:
         super().__init__(Trainer(model, batches))
@@ -135,14 +142,16 @@ class WeightAveraging(Training[Model]):
         super().step()
         count = self.steps_done - int((1 - _AVERAGED_SHARE) * self.last_step)
         weights = [weight.detach() for weight in self.trainer.weights]
-        if count <= 1:
-            self.means = [weight.clone() for weight in weights if count == 1]
+        if count < 1:  # This also drops the means of the rung before.
+            self.means = []
+        elif count == 1:
+            self.means = [weight.clone() for weight in weights]
         else:
             for mean, weight in zip(self.means, weights, strict=True):
                 mean += (weight - mean) / count
 
     def averaged(self) -> Model:
-        """The model, which takes the mean weights for its own."""
+        """The model, with its weights replaced in place by their means."""
         for weight, mean in zip(self.trainer.weights, self.means, strict=True):
             weight.data = mean
         return self.model
@@ -156,8 +165,9 @@ class WeightAveraging(Training[Model]):
 
 
 def split_text(task: Task, items: Any, config: Config, seed: int) -> tuple[Batches, Batches]:
-    """Batches of the two parts of the training text: for the weights, and for judging."""
-    cut, recipe = round(len(items) * (1 - config.search.held_out)), config.supernet_recipe
+    """Batches of the two parts of the training text: for the weights, and held out."""
+    recipe = config.supernet_recipe
+    cut = round(len(items) * (1 - config.search.held_out))
     cut = min(max(1, cut), len(items) - 1)
     return (
         task.batches(items[:cut], recipe, seed, "part of the training text that the weights get"),

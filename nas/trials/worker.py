@@ -1,4 +1,4 @@
-"""The program behind `WorkerPool`: reads a shop, then assignments, and reports on them."""
+"""A process of `WorkerPool`: reads the trial context, then trials, and reports their results."""
 
 import _thread
 import json
@@ -72,7 +72,7 @@ def _open_context(setup: Message) -> TrialContext:
 
 def main() -> None:
     keep_freed_memory()
-    # What libraries print must not get into the answers.
+    # What libraries print must not get into the messages to the parent.
     relay = _Relay(os.fdopen(os.dup(1), "w"))
     os.dup2(2, 1)
     inbox: SimpleQueue[Message] = SimpleQueue()
