@@ -1,6 +1,8 @@
-"""How good and how fast one network is: corpora, training, scores and latency.
+"""How good and how fast one network is: its data, tasks, training and measurements.
 
-The commands in `parsearch.nas` are the public way to all of this; `evaluate.data` has its own.
+`runtime` holds what any command needs of its process, and `streams` is the one inference path.
+The commands in `parsearch.nas` are the public way to all of this. Only `evaluate.data` has a public
+interface of its own.
 """
 
 __all__: list[str] = []

@@ -13,7 +13,7 @@ MASKED_SHARE = 0.15  # of the tokens, in masked language modelling
 
 
 class SecondPhase(Settings):
-    """BERT's last steps, on longer rows. The factors apply to the first phase's settings."""
+    """BERT's last steps, on longer sequences. The factors apply to the first phase's settings."""
 
     share: float = Field(default=0.0, ge=0, lt=1)  # of the steps
     segment_factor: int = Field(default=4, ge=1)
@@ -23,10 +23,12 @@ class SecondPhase(Settings):
 
 
 class TrainConfig(Settings):
+    """The training recipe."""
+
     steps: int = Field(default=1000, ge=1)
     batch_size: int = Field(default=16, ge=1)
     segment: int = Field(default=64, ge=1)  # tokens in each row of a batch
-    memory: int = Field(default=0, ge=0)  # tokens remembered from earlier segments
+    memory: int = Field(default=0, ge=0)  # tokens kept from earlier segments, as in Transformer-XL
     optimizer: Literal["adamw", "adam", "sgd", "lamb", "nvlamb"] = "adamw"
     lr: float = Field(default=6e-3, gt=0)
     final_lr: float = Field(default=0.0, ge=0)
@@ -36,8 +38,8 @@ class TrainConfig(Settings):
     hold: float = Field(default=0.5, ge=0, le=1)  # the share of the steps before the decay begins
     clip: float = Field(default=1.0, ge=0)  # the largest gradient norm; 0 for no limit
     precision: Literal["float32", "bfloat16", "float16"] = "float32"  # the last two by autocast
-    tf32: bool = False  # on CUDA, float32 products with TensorFloat-32's 10-bit mantissa
-    accumulation: int = Field(default=1, ge=1)  # pieces that each process cuts its rows into
+    tf32: bool = False  # on CUDA, float32 matmuls with TensorFloat-32's 10-bit mantissa
+    accumulation: int = Field(default=1, ge=1)  # gradient accumulation: micro-batches on each rank
     activation_checkpointing: bool = False
     compile: Literal["auto"] | bool = "auto"
     second_phase: SecondPhase = SecondPhase()
@@ -74,10 +76,12 @@ class FinetuneConfig(Settings):
 
 
 class HealConfig(Settings):
+    """Healing: a short distillation of the original model into the pruned one."""
+
     steps: int = Field(default=0, ge=0)
     batch_size: int = Field(default=2, ge=1)  # windows
     lr: float = Field(default=1e-3, gt=0)
-    rank: int = Field(default=8, ge=1, le=1024)  # of the change to each matrix
+    rank: int = Field(default=8, ge=1, le=1024)  # of each LoRA
 
 
 class CheckpointConfig(Settings):
@@ -127,9 +131,10 @@ class Lengths(Settings):
 
     @property
     def window(self) -> Span:
-        """For generation: it slides, so that no distance arises that the model has not met."""
+        """For generation: a sliding window, so that no distance is longer than in evaluation."""
         return Span(self.memory if self.same_length else self.keys, self.clamp_len, True)
 
     @property
     def keys(self) -> int:
+        """The most keys that a query attends to."""
         return self.memory + self.segment

@@ -13,11 +13,14 @@ from ..supernet.inference import Replay
 from ..supernet.network import N, Network, Route
 from .config import EvalConfig
 
+PROMPT_SEGMENT = 256  # tokens of a prompt in one forward pass
+
 
 class Stream:
-    """Consecutive segments through a network whose weights stay fixed.
+    """Runs consecutive segments through a network whose weights stay fixed.
 
-    With `replay`, the first shape that comes twice behind a full memory is recorded.
+    With `cached`, the memory is a KV cache. With `replay`, a CUDA graph is captured for the first
+    input shape that comes twice in a row once the memory is full.
     """
 
     def __init__(
@@ -38,8 +41,9 @@ class Stream:
 
     @torch.inference_mode()
     def hidden(self, tokens: Tensor) -> Tensor:
-        """(B, n) to (B, n, d), which holds until the next call."""
-        network, memory = self.network, self.memory
+        """(B, n) to (B, n, d). The next call may overwrite the result."""
+        network = self.network
+        memory = self.memory
         x = network.embedding(tokens)
         if self.replays and not self.replay and memory.seen >= memory.span.memory:
             if x.shape == self.last_shape:
@@ -62,7 +66,7 @@ class Stream:
 
 @dataclass(frozen=True)
 class Inference:
-    """Without `cached`, it is the published way: plain layers, and the memory projected anew."""
+    """How a network is run. Without `cached`, it is as published: plain layers, no KV cache."""
 
     precision: Precision = "float32"
     cached: bool = True
@@ -83,13 +87,10 @@ class Inference:
 DEFAULT = Inference()
 
 
-PROMPT_SEGMENT = 256
-
-
 def next_token_probabilities(
     log_probabilities: Tensor, temperature: float, top_k: int | None, top_p: float
 ) -> Tensor:
-    """(vocabulary,): sharpened, cut to the `top_k` likeliest, then to the fewest worth `top_p`."""
+    """(vocabulary,): after the temperature, top-k, and then top-p (nucleus) filtering."""
     scores = log_probabilities.double()
     scores = (scores - scores.max()) / temperature
     if top_k is None and top_p == 1:  # Sorting a large vocabulary takes longer than the model.

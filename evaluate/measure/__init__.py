@@ -1,1 +1,1 @@
-"""Measurements of a network: perplexity, latency, memory and attention maps."""
+"""Measurements of a network (perplexity, latency, memory, attention) and checks of a block."""

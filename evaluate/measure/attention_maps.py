@@ -1,4 +1,8 @@
-"""RealFormer's two views of attention: its entropy, and how it changes from layer to layer."""
+"""The entropy of attention, and how attention changes from layer to layer.
+
+Both analyses are from He et al., "RealFormer: Transformer Likes Residual Attention", 2020,
+arXiv:2012.11747.
+"""
 
 import math
 from collections import defaultdict
@@ -24,7 +28,7 @@ def entropy(probabilities: Tensor) -> Tensor:
 
 
 def divergence(first: Tensor, second: Tensor) -> Tensor:
-    """Jensen and Shannon's, from 0 to 1 bit."""
+    """The Jensen-Shannon divergence, from 0 to 1 bit."""
     return (entropy((first + second) / 2) - (entropy(first) + entropy(second)) / 2).clamp(0, 1)
 
 
@@ -34,15 +38,18 @@ def observe(
 ) -> tuple[Samples, Samples]:
     """Each attention block's entropies, and its divergences from the attention block before it.
 
-    They are those of the first `tokens` tokens that are no padding. Two layers are held at a time.
+    They cover the first `tokens` tokens that are not padding. Only two layers' attention weights
+    are in memory at a time.
     """
-    entropies, divergences = defaultdict[int, list](list), defaultdict[int, list](list)
+    entropies = defaultdict[int, list](list)
+    divergences = defaultdict[int, list](list)
     numbers = {block: number for number, block in enumerate(network.blocks, 1)}
     before: list[Tensor] = []
 
     def run(slot: Slot, x: Tensor, context: Context) -> Any:
         watched = context.placement.watched = []
-        result, real = run_slot(slot, x, context), context.placement.arrangement.real
+        result = run_slot(slot, x, context)
+        real = context.placement.arrangement.real
         for weights in watched:
             found = weights.float().transpose(1, 2)
             found = found.flatten(0, 1) if real is None else found[real]
@@ -52,7 +59,8 @@ def observe(
             before[:] = [found]
         return result
 
-    memory, seen = Memory(span), 0
+    memory = Memory(span)
+    seen = 0
     with network.eval().routed_by(partial(run_route, run=run)):
         for batch in batches:
             before.clear()

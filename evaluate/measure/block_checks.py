@@ -20,7 +20,8 @@ from ..streams import Stream
 # From a block and one row (n, d) without padding, to the block's output (n, d).
 Naive = Callable[[Block, Tensor], Tensor]
 
-_LENGTH, _VOCABULARY = 75, 11  # several tiles, the last of them not full
+_LENGTH = 75  # several tiles of sparse attention, the last of them not full
+_VOCABULARY = 11
 _MOST_WEIGHTS = 10**7
 _SHAPE = {"d_model": 8, "n_heads": 2, "d_inner": 12, "max_length": 80}
 
@@ -48,12 +49,12 @@ def check_block(
         if sum(weight.numel() for weight in block.parameters()) > _MOST_WEIGHTS:
             raise InputError(f"'{spec}' is too large to check. Give it smaller options.")
         checks = _Checks(spec, config, naive or getattr(spec.kind, "naive", None))
-        own = (
-            [checks.padding]
-            if config.encoder
-            else [checks.later_tokens, checks.memory, checks.cache]
-        )
-        own += [checks.replay] * block.replayable
+        if config.encoder:
+            own = [checks.padding]
+        else:
+            own = [checks.later_tokens, checks.memory, checks.cache]
+        if block.replayable:
+            own.append(checks.replay)
         for check in checks.formula, checks.gradients, *own, checks.supernet, checks.storage:
             name = check.__name__.replace("_", " ")
             if check == checks.formula and checks.naive is None:
@@ -64,27 +65,30 @@ def check_block(
                     torch.manual_seed(0)
                     check()
             except Exception as error:  # Whatever a block raises is a finding.
-                yield Outcome(
-                    model, name, "failed", f"{check.__doc__} {type(error).__name__}: {error}"
-                )
+                detail = f"{check.__doc__} {type(error).__name__}: {error}"
+                yield Outcome(model, name, "failed", detail)
             else:
                 yield Outcome(model, name, "passed")
 
 
 @torch.no_grad()
 def _disturbed(network: N) -> N:
-    """Many weights start at 0 or 1, which hides what they do."""
+    """Add noise to the weights. Many start at 0 or 1, which would hide a mistake in their use."""
     for weight in network.double().parameters():
         weight.add_(torch.randn_like(weight), alpha=0.2)
     network.constrain()
-    for weight in network.parameters():  # On a bound there may be no slope.
+    for weight in network.parameters():  # Exactly on a bound, the gradient may not exist.
         weight.add_(torch.randn_like(weight), alpha=1e-4)
     return network.eval()
 
 
 class _Checks:
+    """One method for each check. The user sees its name, and its docstring if it fails."""
+
     def __init__(self, spec: BlockSpec, config: ModelConfig, naive: Naive | None) -> None:
-        self.spec, self.config, self.naive = spec, config, naive
+        self.spec = spec
+        self.config = config
+        self.naive = naive
         generator = torch.Generator().manual_seed(0)
         self.tokens = torch.randint(_VOCABULARY, (2, _LENGTH), generator=generator)
 
@@ -93,23 +97,25 @@ class _Checks:
         return _disturbed(Model(blocks, self.config, _VOCABULARY))
 
     def _alone(self) -> tuple[Block, Tensor, Callable[[], Tensor]]:
-        """A block, an input, and a way to its output."""
+        """A block, an input, and a function that runs the block on that input."""
         network = _disturbed(Supernet([self.spec], 1, self.config, _VOCABULARY))
         x = torch.randn(2, _LENGTH, self.config.d_model, dtype=torch.float64, requires_grad=True)
         [[block]] = network.grid
-        return (
-            block,
-            x,
-            lambda: block(x, Context(Placement(network.positions, Span(), _LENGTH, 0, x))),
-        )
+
+        def run() -> Tensor:
+            return block(x, Context(Placement(network.positions, Span(), _LENGTH, 0, x)))
+
+        return block, x, run
 
     def formula(self) -> None:
         """Outputs and gradients must be those of the naive formula."""
         assert self.naive is not None
         block, x, run = self._alone()
-        found, wanted = run(), torch.stack([self.naive(block, row) for row in x])
+        found = run()
+        wanted = torch.stack([self.naive(block, row) for row in x])
         assert_close(found, wanted, atol=1e-5, rtol=1e-5)
-        inputs, upstream = [x, *block.parameters()], torch.randn_like(found)
+        inputs = [x, *block.parameters()]
+        upstream = torch.randn_like(found)
         gradients = (
             torch.autograd.grad(y, inputs, upstream, materialize_grads=True)
             for y in (found, wanted)
@@ -119,7 +125,9 @@ class _Checks:
     def gradients(self) -> None:
         """The gradient must be the slope of the output."""
         block, x, run = self._alone()
-        upstream, inputs, step = torch.randn_like(x), [x, *block.parameters()], 1e-7
+        upstream = torch.randn_like(x)
+        inputs = [x, *block.parameters()]
+        step = 1e-7  # of a central finite difference, along a random direction
         found = torch.autograd.grad(run(), inputs, upstream, allow_unused=True)
         moves = [
             (t, g, torch.randn_like(t)) for t, g in zip(inputs, found, strict=True) if g is not None
@@ -144,7 +152,8 @@ class _Checks:
     @torch.no_grad()
     def padding(self) -> None:
         """A padded row must give what that row gives alone."""
-        model, real = self._model(), torch.arange(_LENGTH) < torch.tensor([[3], [41]])
+        model = self._model()
+        real = torch.arange(_LENGTH) < torch.tensor([[3], [41]])
         padded = model(self.tokens, arrangement=Arrangement(real))
         assert padded.isfinite().all(), "the padding's own outputs are not finite"
         for row, kept, found in zip(self.tokens, real, padded, strict=True):
@@ -160,7 +169,8 @@ class _Checks:
 
     @torch.no_grad()
     def _in_segments(self, cached: bool) -> None:
-        model, memory = self._model(), Memory(Span(_LENGTH), cached)
+        model = self._model()
+        memory = Memory(Span(_LENGTH), cached)
         parts = [
             model(part, memory) for part in self.tokens.split([1, 1, 5, 35, 1, 1, 29, 1, 1], 1)
         ]
@@ -168,8 +178,10 @@ class _Checks:
 
     def replay(self) -> None:
         """With its state at fixed addresses, as in a CUDA graph, a step must give the same."""
-        model, span = self._model(), Span(0 if self.config.encoder else 20)
-        replayed, plain = Stream(model, span, replay=True), Stream(model, span)
+        model = self._model()
+        span = Span(0 if self.config.encoder else 20)
+        replayed = Stream(model, span, replay=True)
+        plain = Stream(model, span)
         for part in self.tokens.split([*[7] * 7, 5, *[7] * 3], 1):
             assert_close(replayed.hidden(part), plain.hidden(part), atol=1e-5, rtol=1e-5)
 

@@ -23,7 +23,8 @@ from ..runtime.progress import Bar
 from ..streams import Inference
 from .speed import NOISY_SPREAD, describe_noise, describe_spread
 
-_WARM_UP = 4  # rounds; a CUDA graph is recorded in the last
+ENDS = "embedding and head"  # what `time_shares` calls the time outside the blocks
+_WARM_UP = 4  # rounds; a CUDA graph is captured in the last
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ class Timing:
         }
 
     def beside(self, baseline: "Timing") -> dict[str, float]:
-        """Both in one record, which `speed.timed_pair` takes apart."""
+        """This timing and the baseline's in one record, which `speed.timed_pair` takes apart."""
         return self.summary(baseline) | {
             "baseline_ms": baseline.median_ms,
             "baseline_fastest_ms": baseline.fastest_ms,
@@ -71,9 +72,10 @@ class Timing:
 
 
 class Segments:
-    """A call scores one more segment behind a full memory: embedding, blocks, head and loss.
+    """The workload to time. A call scores one more segment, with the memory already full.
 
-    An encoder predicts as many tokens as are masked, or its labels or spans.
+    That covers embedding, blocks, head and loss. An encoder predicts as many tokens as would be
+    masked, or its labels or spans.
     """
 
     def __init__(
@@ -91,7 +93,8 @@ class Segments:
         return lengths.span
 
     def __call__(self) -> None:
-        network, tokens = self.stream.network, self.tokens
+        network = self.stream.network
+        tokens = self.tokens
         with torch.inference_mode():
             hidden = self.stream.hidden(tokens)
             if network.config.head != "tokens":
@@ -104,7 +107,7 @@ class Segments:
 
 
 class Decoding(Segments):
-    """A call takes one token for each row, and gives the next one's whole distribution."""
+    """A call is one decoding step: one token for each row in, the next one's distribution out."""
 
     def span(self, lengths: Lengths) -> Span:
         return lengths.window
@@ -122,14 +125,14 @@ def time_in_turn(
     """Run all calls once a round, in a new order each time, so that noise hits them alike."""
     samples = np.empty((_WARM_UP + repeats, len(calls)))
     random = np.random.default_rng(0)
-    for turn, row in enumerate(samples):
+    for round_number, row in enumerate(samples):
         for index in random.permutation(len(calls)):
             synchronize(device)
             start = time.perf_counter()
             calls[index]()
             synchronize(device)
             row[index] = (time.perf_counter() - start) * 1000
-        advance(turn >= _WARM_UP)
+        advance(round_number >= _WARM_UP)
     return [Timing(column) for column in samples[_WARM_UP:].T]
 
 
@@ -140,7 +143,7 @@ def random_models(
     device: torch.device,
     inference: Inference,
 ) -> list[Model]:
-    """Ready for timing. Random weights take as long as trained ones."""
+    """Models for timing, with each block in its slowest state. They need no trained weights."""
     models = (Model(each, config, vocabulary).at_dearest() for each in architectures)
     return [inference.prepare(model.to(device)) for model in models]
 
@@ -162,12 +165,10 @@ def synchronize(device: torch.device) -> None:
         getattr(torch, device.type).synchronize()
 
 
-ENDS = "embedding and head"
-
-
 def time_shares(call: Segments, repeats: int) -> dict[str, float]:
-    """Each letter's share of the time of `call`. The rest is that of the two ends."""
-    network, spent = call.stream.network, defaultdict[str, float](float)
+    """Each block letter's share of the time of `call`. The rest is the embedding and the head."""
+    network = call.stream.network
+    spent = defaultdict[str, float](float)
 
     def timed(work: Callable[[], Any], name: str) -> Any:
         synchronize(network.device)
@@ -180,8 +181,9 @@ def time_shares(call: Segments, repeats: int) -> dict[str, float]:
     def run(slot: Slot, x: Tensor, context: Context) -> Any:
         return timed(lambda: run_slot(slot, x, context), slot.blocks[0].letter)
 
-    # A recorded graph cannot be timed in parts.
-    call.stream.replays, call.stream.replay = False, None
+    # A CUDA graph cannot be timed in parts.
+    call.stream.replays = False
+    call.stream.replay = None
     rounds = []
     with network.routed_by(partial(run_route, run=run)):
         for _ in range(repeats):
@@ -193,14 +195,14 @@ def time_shares(call: Segments, repeats: int) -> dict[str, float]:
 
 
 def peak_bytes(network: Network, prepare: Callable[[], Segments]) -> int:
-    """The weights, and the most that other tensors hold while a memory fills and a step runs."""
+    """The weights, plus the peak of all other tensors while the memory fills and a step runs."""
     with TensorBytes() as tensors:
         prepare()()
     return weight_bytes(network) + tensors.peak
 
 
 class TensorBytes(TorchDispatchMode):
-    """Counts the tensors that are made inside it, on any device; not a kernel's own scratch."""
+    """Tracks the bytes of the tensors made inside it, on any device, but no kernel's workspace."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -15,12 +15,14 @@ from ...supernet.network import Network, Route, scores_wanted
 from ..config import Lengths, TrainConfig
 from ..runtime.cgroups import cgroup_headroom
 
+_FLOAT = 4  # bytes
+
 
 @dataclass(frozen=True)
 class Size:
     parameters: int
-    flops: int  # for one token in a forward pass, with keys and values cached
-    cache_bytes: int  # what the blocks keep for a batch, over memory and segment
+    flops: int  # for one token in a forward pass, with a KV cache
+    cache_bytes: int  # the KV cache and other block state, for a batch, over memory and segment
     input_bytes: int  # what is kept instead without a cache: the attention blocks' inputs
 
 
@@ -34,16 +36,14 @@ def measure_size(
     with torch.device("meta"):
         model = Model(architecture, config, vocabulary)
     blocks = model.each_block()
-    row_bytes = (2 if precision == "bfloat16" else 4) * lengths.batch_size * (not config.encoder)
+    value_bytes = 2 if precision == "bfloat16" else 4
+    row_bytes = 0 if config.encoder else value_bytes * lengths.batch_size
     return Size(
         parameters=sum(parameter.numel() for parameter in model.parameters()),
         flops=model.head.flops(model.embedding) + sum(b.flops(lengths.keys) for b in blocks),
         cache_bytes=row_bytes * sum(block.cache_size(lengths.keys) for block in blocks),
         input_bytes=row_bytes * architecture.attention_count * lengths.keys * config.d_model,
     )
-
-
-_FLOAT = 4
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class Footprint:
         return self
 
     def require(self, device: torch.device, what: str, processes: int = 1) -> None:
-        """`processes` are those that share the device's memory."""
+        """Refuse work that would not fit. `processes` is how many share the device's memory."""
         needed = self.on(device)
         if needed.total <= (free := available_bytes(device) // processes):
             return
@@ -85,8 +85,10 @@ class Footprint:
 def training_footprint(
     network: Network, route: Route, recipe: TrainConfig, ranks: int
 ) -> Footprint:
-    """`network` may be on the meta device. `route` is the dearest that it will run."""
-    copies = 2 + (1 if recipe.optimizer == "sgd" else 2) + (ranks > 1)  # DDP has its buckets.
+    """`network` may be on the meta device. `route` is the most expensive that it will run."""
+    copies = 3 if recipe.optimizer == "sgd" else 4  # weights, gradients, and one or two moments
+    if ranks > 1:
+        copies += 1  # DDP's gradient buckets
     weights = _FLOAT * copies * sum(weight.numel() for weight in network.parameters())
     working, on_cuda = (
         max(_working_bytes(network, route, phase, ranks, cuda) for phase in recipe.phases)
@@ -103,22 +105,24 @@ def _working_bytes(
     network: Network, route: Route, recipe: TrainConfig, ranks: int, cuda: bool
 ) -> int:
     rows = math.ceil(recipe.batch_size / ranks)
-    at_once = math.ceil(rows / recipe.accumulation)
-    queries, keys, width = recipe.segment, recipe.segment + recipe.memory, network.config.d_model
+    micro_batch_rows = math.ceil(rows / recipe.accumulation)
+    queries = recipe.segment
+    keys = recipe.segment + recipe.memory
+    width = network.config.d_model
     slots = []
     for slot, explicit in zip(route, scores_wanted(route), strict=True):
         kept = sum(block.activations(queries, keys) for block in slot.blocks)
-        if cuda and not explicit:  # Scores that a later block reads come from no fused kernel.
+        if cuda and not explicit:  # A fused kernel cannot hand its scores to a later block.
             kept -= sum(block.spared_on_cuda(queries, keys) for block in slot.blocks)
         slots.append(kept)
     held = len(slots) * queries * width if recipe.activation_checkpointing else sum(slots)
     # The backward pass holds about two slots' worth of gradients.
-    activations = at_once * (held + 2 * max(slots, default=0) + 4 * queries * width)
+    activations = micro_batch_rows * (held + 2 * max(slots, default=0) + 4 * queries * width)
     if recipe.precision != "float32":
         activations = activations * 2 // 3  # The residual stream and the norms stay in float32.
-    logits = 3 * min(MOST_LOGITS, at_once * queries * network.vocabulary)
+    logits = 3 * min(MOST_LOGITS, micro_batch_rows * queries * network.vocabulary)
     remembering = sum(network.routes_vary or slot.blocks[0].attends for slot in route)
-    memory = rows * remembering * keys * width * bool(recipe.memory)
+    memory = rows * remembering * keys * width if recipe.memory else 0
     return _FLOAT * (activations + logits + memory)
 
 
@@ -139,14 +143,17 @@ def inference_footprint(
 ) -> Footprint:
     """For all of `architectures` at once, as they are timed."""
     sizes = [measure_size(each, config, vocabulary, lengths) for each in architectures]
-    caches = sum(2 * size.cache_bytes for size in sizes) * bool(lengths.memory)  # A window's room.
+    # A KV cache's buffer has room for twice its length.
+    caches = sum(2 * size.cache_bytes for size in sizes) if lengths.memory else 0
     explicit = config.positions == "relative" or any(
         spec.kind.explicit for each in architectures for spec in each
     )
-    row = 4 * config.d_model + config.inner_width + 3 * explicit * config.n_heads * lengths.keys
-    passing = _FLOAT * lengths.segment * (lengths.batch_size * row + lengths.keys)
+    row = 4 * config.d_model + config.inner_width
+    if explicit:  # The attention scores are materialised.
+        row += 3 * config.n_heads * lengths.keys
+    activations = _FLOAT * lengths.segment * (lengths.batch_size * row + lengths.keys)
     advice = "Lower eval.batch_size, profile.batch_size, eval.segment or eval.memory."
-    return Footprint(_FLOAT * sum(size.parameters for size in sizes), caches + passing, advice)
+    return Footprint(_FLOAT * sum(size.parameters for size in sizes), caches + activations, advice)
 
 
 def available_bytes(device: torch.device) -> int:

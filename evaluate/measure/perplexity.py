@@ -16,7 +16,7 @@ from ..runtime.world import SINGLE_PROCESS, World
 from ..streams import DEFAULT, Inference
 from ..training.dataloader import Batches, DataLoader
 
-_MEMORIES_A_STREAM = 10
+_MEMORIES_A_STREAM = 10  # If the text allows, a stream is at least this many memories long.
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,8 @@ def score(
     each starts with an empty memory. A short text gets fewer streams, so that those cold starts
     stay rare. The last stream is padded, and the padding is not scored.
     """
-    count, segment = len(tokens) - 1, lengths.segment
+    count = len(tokens) - 1
+    segment = lengths.segment
     if count < 1:
         raise InputError(f"Cannot score a text of {len(tokens)} tokens: it takes two or more.")
     rows_used = min(lengths.batch_size, max(1, count // (_MEMORIES_A_STREAM * lengths.memory or 1)))
@@ -58,12 +59,13 @@ def score(
     own = starts[world.rank :: world.size]
     stream = inference.stream(inference.prepare(network), lengths.span)
     # MPS has no float64.
-    home = torch.device("cpu") if network.device.type == "mps" else network.device
-    total = torch.zeros((), dtype=torch.float64, device=home)
-    for offset in range(0, length if len(own) else 0, segment):
+    sum_device = torch.device("cpu") if network.device.type == "mps" else network.device
+    total = torch.zeros((), dtype=torch.float64, device=sum_device)
+    end = length if len(own) else 0  # A rank may get no stream.
+    for offset in range(0, end, segment):
         places = own + offset + np.arange(segment + 1)
         rows = torch.from_numpy(np.asarray(tokens[places.clip(max=count)], dtype=np.int64))
-        losses = stream.loss(rows[:, :-1], rows[:, 1:]).to(home)
+        losses = stream.loss(rows[:, :-1], rows[:, 1:]).to(sum_device)
         real = beside(torch.from_numpy(places[:, 1:] <= count), losses)
         total += losses.where(real, 0).sum(dtype=torch.float64)
         advance(int((starts + offset + np.arange(segment) < count).sum()))

@@ -1,4 +1,4 @@
-"""Whether two timings can be compared, and the words for it. It needs no PyTorch.
+"""Whether two timings can be compared, and the sentences that report it. It needs no PyTorch.
 
 A timing here is what `latency.Timing.summary` gives. Both of a pair come from the same rounds.
 """
@@ -14,7 +14,7 @@ _DISAGREEMENT = 0.05  # between the ratio of the medians and the median of the r
 
 
 def timing_noise(timing: Summary, baseline: Summary) -> str | None:
-    """Why the two say nothing about which is faster. None if they do."""
+    """Why the two timings are too noisy to compare. None if they are not."""
     if (spread := max(timing["spread"], baseline["spread"])) > NOISY_SPREAD:
         return describe_spread(spread)
     ratio = timing["median_ms"] / baseline["median_ms"]

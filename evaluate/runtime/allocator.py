@@ -1,14 +1,16 @@
-"""A setting of the C library's allocator, for processes that are parsearch's own."""
+"""Tunes glibc's malloc, in processes that parsearch owns."""
 
 import ctypes
 import os
 import platform
 
-_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
+# The parameter numbers of mallopt, from malloc.h.
+_TRIM_THRESHOLD = -1
+_MMAP_THRESHOLD = -3
 
 
 def keep_freed_memory() -> None:
-    """Otherwise glibc returns a step's tensors to the system, and the next faults them in."""
+    """Otherwise glibc gives freed tensors back to the system, and each step pays page faults."""
     if platform.libc_ver()[0] == "glibc" and "MALLOC_TRIM_THRESHOLD_" not in os.environ:
         library = ctypes.CDLL(None)
         library.mallopt(_MMAP_THRESHOLD, 2**25)  # the largest that it allows

@@ -19,7 +19,8 @@ def cgroup_headroom(root: Path = Path("/")) -> Iterator[int]:
         _, controllers, name = line.split(":", 2)
         if controllers and "memory" not in controllers.split(","):
             continue
-        mount, group = root / "sys/fs/cgroup" / controllers, PurePosixPath(name.lstrip("/"))
+        mount = root / "sys/fs/cgroup" / controllers
+        group = PurePosixPath(name.lstrip("/"))
         for level in group, *group.parents:
             # A container sees only its own level, and a level without a limit says "max".
             with suppress(OSError, ValueError):
@@ -27,7 +28,8 @@ def cgroup_headroom(root: Path = Path("/")) -> Iterator[int]:
 
 
 def _headroom(group: Path, limit_file: str, usage_file: str, prefix: str) -> int:
-    limit, used = int((group / limit_file).read_text()), 0
+    limit = int((group / limit_file).read_text())
+    used = 0
     with suppress(OSError):  # Some sandboxes give the limit alone.
         used = int((group / usage_file).read_text())
         stat = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())

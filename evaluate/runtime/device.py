@@ -29,7 +29,7 @@ def pick_device(name: str) -> torch.device:
     if not present:
         raise InputError(f"PyTorch finds no device '{name}' on this machine. Use --device cpu.")
     if index:
-        torch.cuda.set_device(int(index))  # Seeds, timers and NCCL all act on the current one.
+        torch.cuda.set_device(int(index))  # Seeds, timers and NCCL all act on the current device.
     return torch.device(name)
 
 

@@ -1,4 +1,4 @@
-"""A team of processes, on torch.distributed."""
+"""The process group of a run under torchrun: `World` on torch.distributed."""
 
 import atexit
 import gc
@@ -21,15 +21,16 @@ from .world import World
 T = TypeVar("T")
 
 # A rank may wait for hours while another trains. One that dies closes its sockets at once.
-_PATIENCE = timedelta(days=14)
+_PATIENCE = timedelta(days=14)  # the timeout of collectives on the CPU
 _PATIENCE_AT_EXIT = timedelta(seconds=20)
 
 
 class ProcessGroup(World):
     def __init__(self) -> None:
-        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        self.rank = dist.get_rank()
+        self.size = dist.get_world_size()
         self.local_size = int(os.getenv("LOCAL_WORLD_SIZE", 1))
-        # Messages travel between the hosts, so that none of them waits for a GPU.
+        # A gloo group for CPU tensors, so that control messages never wait for a GPU.
         self.hosts = dist.new_group(backend="gloo", timeout=_PATIENCE)
 
     def sum(self, tensor: Tensor) -> Tensor:
@@ -63,7 +64,7 @@ class ProcessGroup(World):
             raise
         outcome = self.gather({"result": result})[0]
         if "error" in outcome:
-            raise InputError(f"The first rank stopped: {outcome['error']}")
+            raise InputError(f"Rank 0 stopped: {outcome['error']}")
         return outcome["result"]
 
 
@@ -82,8 +83,8 @@ def connect() -> ProcessGroup:
 def _disconnect(store: dist.Store, rank: int, size: int) -> None:
     """Gloo's threads must end while Python still runs, or they may abort a finished process.
 
-    Under NCCL, destroying the world is a collective. A rank that fails alone would wait in it for
-    ever, and torchrun would never restart the job. So that rank ends its gloo group only.
+    Under NCCL, destroying the process group is a collective. A rank that fails alone would hang in
+    it, and torchrun would never restart the job. So that rank destroys only its gloo group.
     """
     if dist.is_initialized():
         if "nccl" not in dist.get_backend() or _all_leave(store, rank, size):
@@ -106,24 +107,24 @@ def _all_leave(store: dist.Store, rank: int, size: int) -> bool:
 
 
 def _attempt_store(store: dist.Store, rank: int, size: int) -> dist.Store:
-    """torchrun's store outlives a restart, and with it the addresses of the ranks that died.
+    """A store with a key prefix that is new for this start of the job.
 
-    Nodes count their restarts differently, so the ranks agree on a fresh name instead: each but
-    the first posts a new number, and waits for the name under that number.
+    torchrun's store outlives a restart, and with it the addresses of the ranks that died. Nodes
+    count their restarts differently, so the ranks agree on a random prefix instead: each but rank 0
+    posts a nonce, and waits for rank 0 to post the prefix under that nonce.
     """
     if rank:
-        number = os.urandom(8).hex()
-        store.set(f"parsearch/waiting/{rank}", number)
-        name = store.get(f"parsearch/answer/{number}").decode()
+        nonce = os.urandom(8).hex()
+        store.set(f"parsearch/waiting/{rank}", nonce)
+        name = store.get(f"parsearch/answer/{nonce}").decode()
         store.add(f"parsearch/joined/{name}", 1)
     else:
         name = os.urandom(8).hex()
         deadline = time.monotonic() + dist.default_pg_timeout.total_seconds()
         while store.add(f"parsearch/joined/{name}", 0) < size - 1:
             for other in range(1, size):
-                store.set(
-                    f"parsearch/answer/{store.get(f'parsearch/waiting/{other}').decode()}", name
-                )
+                nonce = store.get(f"parsearch/waiting/{other}").decode()
+                store.set(f"parsearch/answer/{nonce}", name)
             if time.monotonic() > deadline:
                 raise InputError(f"Not all {size} ranks have started.")
             time.sleep(0.02)

@@ -1,4 +1,4 @@
-"""Libraries that only some commands and corpora need."""
+"""Optional dependencies, which only some commands and corpora need."""
 
 from importlib import import_module
 from importlib.util import find_spec
@@ -16,7 +16,7 @@ def require(module: str, extra: str, purpose: str) -> ModuleType:
 
 
 def require_installed(module: str, extra: str, purpose: str) -> None:
-    """The same for a check of the arguments, which must not wait for the import."""
+    """As `require`, but without the slow import: for checking a command's arguments."""
     if not find_spec(module):
         raise _missing(module, extra, purpose)
 

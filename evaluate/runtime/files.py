@@ -1,4 +1,4 @@
-"""Stored files: written whole or not at all, and read only in a version that we know."""
+"""Stored files: atomic writes, and reads that check the format version."""
 
 import json
 import os
@@ -24,7 +24,7 @@ def make_scratch(folder: Path) -> Path:
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Yield a temporary path that replaces `path` if the block ends without an error."""
-    scratch = make_scratch(path.parent)  # It also takes safetensors' own temporary file.
+    scratch = make_scratch(path.parent)  # safetensors puts its own temporary file there too.
     try:
         yield scratch / path.name
         sync(scratch / path.name)

@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM: at once where nothing is lost, and otherwise after the step is saved."""
+"""Ctrl-C and SIGTERM stop a run at once, or, inside a loop, after the step's checkpoint."""
 
 import signal
 import threading
@@ -37,7 +37,7 @@ def request(number: int) -> None:
 
 @contextmanager
 def caught() -> Iterator[None]:
-    """Turn both signals into `Interrupted`. Only the main thread can."""
+    """Turn both signals into `Interrupted`. It does nothing outside the main thread."""
     numbers = signal.SIGINT, signal.SIGTERM
     main = threading.current_thread() is threading.main_thread()
     before = {number: signal.signal(number, _handle) for number in numbers if main}
@@ -60,7 +60,7 @@ def deferred() -> Iterator[None]:
 
 
 def _handle(number: int, _: object) -> None:
-    # Schedulers and torchrun may each send their own SIGTERM, so only Ctrl-C can insist.
+    # Schedulers and torchrun may each send a SIGTERM, so only a second Ctrl-C forces a stop.
     insists = number == _state.requested == signal.SIGINT
     request(number)
     if insists or not _state.deferring:

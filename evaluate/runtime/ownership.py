@@ -2,7 +2,7 @@
 
 The record is a write-ahead log: a name is appended before its file is written, by whichever
 process writes it. A finished run takes the place of the old one through a journal of renames,
-which anyone who opens the folder completes if it was cut short.
+which is replayed by whoever opens the folder next if it was interrupted.
 """
 
 import json
@@ -56,9 +56,9 @@ def claim(folder: Path, name: str) -> Path:
 
 
 def remove(folder: Path, name: str) -> None:
-    """Delete one of the run's files, and give its name up."""
+    """Delete one of the run's files, and take it off the record."""
     (folder / name).unlink(missing_ok=True)
-    with suppress(OSError):  # Files must also go on a full disk.
+    with suppress(OSError):  # Deleting must work on a full disk too.
         _append(folder, {"removed": name})
 
 
@@ -74,7 +74,7 @@ def replace_files(folder: Path, moves: Mapping[str, str], removed: Iterable[str]
 
 
 def complete_replacement(folder: Path) -> None:
-    """Do what the journal says, if there is one. Each step can be repeated."""
+    """Replay the journal, if there is one. Each step is idempotent."""
     if not os.path.isfile(folder / JOURNAL):  # noqa: PTH113
         return
     journal = read_json(folder / JOURNAL, FORMAT_VERSION)
@@ -98,7 +98,7 @@ def complete_replacement(folder: Path) -> None:
 
 
 def _read_record(path: Path) -> set[str] | None:
-    """None if the file is something else."""
+    """The names on record. None if the file is not a record."""
     entries = []
     with suppress(OSError):
         for line in path.read_bytes().splitlines():
@@ -130,12 +130,12 @@ def _append(folder: Path, entry: dict[str, str]) -> None:
 
 
 def _is_inside(folder: Path, name: object) -> bool:
-    """A record that came with a download must not reach out of its folder."""
+    """Guards against path traversal: the record may have come with a downloaded run."""
     if not isinstance(name, str) or "\0" in name or Path(name).anchor or ".." in Path(name).parts:
         return False
     # People link `checkpoint` to a larger disk.
     if CHECKPOINT_FILE.fullmatch(name):
         return True
-    return bool(Path(name).name) and (folder / name).parent.resolve().is_relative_to(
-        folder.resolve()
-    )
+    if not Path(name).name:
+        return False
+    return (folder / name).parent.resolve().is_relative_to(folder.resolve())

@@ -19,13 +19,15 @@ _SECONDS_BETWEEN_LINES = 10
 @contextmanager
 def show_progress() -> Iterator[list[str]]:
     """Show the progress of the work inside this block. Yields the notes and warnings shown."""
-    console, shown = Console(stderr=True, markup=False, highlight=False, emoji=False), list[str]()
-    tokens = _console.set(None if launched_rank() else console), _shown.set(shown)
+    console = Console(stderr=True, markup=False, highlight=False, emoji=False)
+    shown: list[str] = []
+    console_token = _console.set(None if launched_rank() else console)  # Only rank 0 prints.
+    shown_token = _shown.set(shown)
     try:
         yield shown
     finally:
-        _console.reset(tokens[0])
-        _shown.reset(tokens[1])
+        _console.reset(console_token)
+        _shown.reset(shown_token)
 
 
 def show_warning(text: str) -> None:
@@ -62,8 +64,11 @@ class Bar:
 
     def __init__(self, label: str, total: int | None) -> None:
         self.console = _console.get()
-        self.label, self.total = label, total
-        self.done, self.skipped, self.status = 0, 0, ""
+        self.label = label
+        self.total = total
+        self.done = 0
+        self.skipped = 0
+        self.status = ""
         self.started = self.printed = time.monotonic()
         self.live = columns.Progress(
             columns.TextColumn("{task.description}", markup=False),
@@ -92,7 +97,7 @@ class Bar:
             self._print(f"took {time.monotonic() - self.started:.0f} s")
 
     def skip(self, amount: int) -> None:
-        """Count work that an earlier sitting did, and that says nothing of the pace."""
+        """Count work that was done before a resume. It is left out of the time estimate."""
         self.done += amount
         self.skipped += amount
 

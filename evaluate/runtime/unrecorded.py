@@ -1,4 +1,4 @@
-"""The files of a run that keeps no record of them, as those of parsearch 0.1.0 do not.
+"""Infers which files a run wrote when it has no ownership record, as in parsearch 0.1.0.
 
 A file counts if the folder's kind of run always writes it, or if its content shows whose it is.
 """
@@ -32,7 +32,8 @@ _LARGEST_READ = 2**26
 
 
 def infer_files(folder: Path) -> set[str]:
-    result, manifest = _stored(folder / "result.json"), _stored(folder / "checkpoint" / "run.json")
+    result = _stored(folder / "result.json")
+    manifest = _stored(folder / "checkpoint" / "run.json")
     names = _results(folder, result) if result else set()
     if "fingerprints" not in manifest:
         return names
@@ -67,9 +68,9 @@ def _results(folder: Path, result: dict[str, Any]) -> set[str]:
 
 
 def _looks_right(path: Path) -> bool:
-    """People delete what is only for looking at, and may then use its name."""
-    mark = {".png": b"Matplotlib", ".html": b"<title>parsearch: "}.get(path.suffix)
-    return mark is None or mark in _read(path, 1000)
+    """Whether a plot or report is ours. A user may have deleted it and reused its name."""
+    signature = {".png": b"Matplotlib", ".html": b"<title>parsearch: "}.get(path.suffix)
+    return signature is None or signature in _read(path, 1000)
 
 
 def _work_in_progress(folder: Path) -> set[str]:
@@ -77,12 +78,16 @@ def _work_in_progress(folder: Path) -> set[str]:
     starts = {
         name: _read(folder / name, 2**16) for name in filter(CHECKPOINT_FILE.fullmatch, names)
     }
-    marks = b'"format_version": 1,\n  "value"', b'{"__metadata__":{'
-    return {name for name, start in starts.items() if not start or any(m in start for m in marks)}
+    signatures = b'"format_version": 1,\n  "value"', b'{"__metadata__":{'
+    return {
+        name
+        for name, start in starts.items()
+        if not start or any(signature in start for signature in signatures)
+    }
 
 
 def _stored(path: Path) -> dict[str, Any]:
-    """A run's result or identity, or nothing if the file is not one."""
+    """A run's result or manifest, or nothing if the file is neither."""
     try:
         content = json.loads(_read(path))
         return content if "format_version" in content and content["kind"] in RESULT_FILES else {}

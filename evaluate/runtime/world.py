@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 
 class World:
-    """One process. `ProcessGroup` does the same for several, which must all make each call."""
+    """The collectives, for a single process. Under `ProcessGroup`, every rank must call each."""
 
     rank = 0
     size = 1
@@ -32,11 +32,11 @@ class World:
         return rows
 
     def gather(self, value: Any) -> list[Any]:
-        """Every rank's value, which JSON must be able to hold."""
+        """Every rank's value, which must be JSON-serialisable."""
         return [value]
 
     def on_rank0(self, work: Callable[[], T]) -> T:
-        """Only the first rank does `work`. All get its result, or its failure."""
+        """Only rank 0 does `work`. All ranks get its result, or its failure."""
         return work()
 
 

@@ -1,4 +1,4 @@
-"""The interface of a task. Each is plain data, so that it can be stored and sent."""
+"""The interface of a task. A task is plain data, so that it can be stored and sent to workers."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -19,16 +19,19 @@ Record = dict[str, Any]
 
 
 class Task(Settings, ABC):
+    """Makes batches from `items`: the tokens of a text, or encoded examples."""
+
     vocabulary: int
 
     @abstractmethod
     def batches(
         self, items: Any, recipe: TrainConfig, seed: int, name: str = "training text"
-    ) -> Batches: ...
+    ) -> Batches:
+        """The training batches. `name` is what error messages call `items`."""
 
     @abstractmethod
     def in_order(self, items: Any, lengths: Lengths) -> Iterator[Batch]:
-        """All of `items` once, the same for every seed."""
+        """All of `items` once, for evaluation. No seed affects it."""
 
 
 class PretrainingTask(Task):
@@ -39,7 +42,7 @@ class PretrainingTask(Task):
         return cls(vocabulary=vocabulary)
 
     def in_use(self) -> "PretrainingTask":
-        """The task whose inputs are like those that the trained model gets."""
+        """The task whose inputs look like those that the trained model gets at inference."""
         return self
 
     @abstractmethod
@@ -52,4 +55,7 @@ class PretrainingTask(Task):
         world: World = SINGLE_PROCESS,
         bar: Bar | None = None,
     ) -> Record:
-        """At least what `Score.as_dict` holds. `bar` counts the tokens."""
+        """Evaluate on `tokens`. Returns at least the keys of `Score.as_dict`.
+
+        `bar` counts the tokens.
+        """

@@ -1,4 +1,4 @@
-"""Predicting the next token."""
+"""Causal language modelling: predicting the next token."""
 
 from collections.abc import Iterator
 from typing import Any

@@ -1,7 +1,10 @@
 """Tasks on a pretrained model: its loss on windows of a text, and healing by distillation.
 
-Healing trains the gains, the biases and a LoRA for each matrix, which is merged in at the end
-(Hu et al., "LoRA: Low-Rank Adaptation of Large Language Models", 2021).
+Healing distils the original model (the teacher) into the pruned one (the student). It trains the
+norms' gains, the biases, and a LoRA for each matrix, which is merged after training.
+
+Hinton et al., "Distilling the Knowledge in a Neural Network", 2015.
+Hu et al., "LoRA: Low-Rank Adaptation of Large Language Models", 2021, arXiv:2106.09685.
 """
 
 import copy
@@ -25,35 +28,38 @@ from ..training.checkpointer import Entry, State
 from ..training.dataloader import Batch, Batches
 from ..training.trainer import DivergedError, ModuleTrainer, Training
 
-_TOKENS_AT_ONCE = 512
+_TOKENS_AT_ONCE = 512  # in a batch for evaluation
 
 
 class WindowBatch(NamedTuple):
     tokens: Tensor  # (B, n), as the model gets them
-    scored: Tensor  # (B, n): where it predicts
-    targets: Tensor  # one for each of those places
+    scored: Tensor  # (B, n): true at the positions that have a target
+    targets: Tensor  # one for each of those positions
 
 
 class TextWindows:
-    """Windows that do not overlap, in an order that `seed` fixes. Numbers past the last wrap round.
+    """A text's non-overlapping windows, shuffled by `seed`. Numbers past the last wrap round.
 
-    Each has `length` tokens, with the special ones that the tokenizer puts round a text.
+    Each has `length` tokens, including the special tokens that the tokenizer puts round a text.
     """
 
     def __init__(
         self, text: np.ndarray, tokenizer: Any, length: int, masked: bool, seed: int, name: str
     ) -> None:
-        self.text, self.length, self.masked, self.seed = text, length, masked, seed
+        self.text = text
+        self.length = length
+        self.masked = masked
+        self.seed = seed
         self.mask = tokenizer.mask_token_id
         if masked and self.mask is None:
             raise InputError(
                 "The tokenizer has no mask token, which a masked language model needs."
             )
         sample = tokenizer("a", return_special_tokens_mask=True)
-        own = np.flatnonzero(np.array(sample["special_tokens_mask"]) == 0)
-        self.prefix = sample["input_ids"][: own[0]]
-        self.suffix = sample["input_ids"][own[-1] + 1 :] if masked else []
-        self.inner = length - len(self.prefix) - len(self.suffix)
+        ordinary = np.flatnonzero(np.array(sample["special_tokens_mask"]) == 0)
+        self.prefix = sample["input_ids"][: ordinary[0]]
+        self.suffix = sample["input_ids"][ordinary[-1] + 1 :] if masked else []
+        self.inner = length - len(self.prefix) - len(self.suffix)  # tokens of text in a window
         self.targets = max(1, round(MASKED_SHARE * self.inner)) if masked else self.inner
         self.count = (len(text) - 1) // self.inner
         if self.count < 1:
@@ -76,7 +82,8 @@ class TextWindows:
 
     def _window(self, number: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         start = self.order[number % self.count] * self.inner
-        words = self.text[start : start + self.inner + (not self.masked)]
+        size = self.inner if self.masked else self.inner + 1  # One more is the last target.
+        words = self.text[start : start + size]
         row = np.array([*self.prefix, *words, *self.suffix], np.int64)
         if not self.masked:
             return row[:-1], np.arange(self.length) >= len(self.prefix), row[1:]
@@ -91,8 +98,8 @@ def log_probabilities(supernet: PretrainedSupernet, hidden: Tensor, batch: Windo
     return precise(supernet.head(hidden[batch.scored.to(hidden.device)])).log_softmax(-1)
 
 
-def target_loss(found: Tensor, batch: WindowBatch) -> Tensor:
-    return torch.nn.functional.nll_loss(found, batch.targets.to(found.device))
+def target_loss(log_probs: Tensor, batch: WindowBatch) -> Tensor:
+    return torch.nn.functional.nll_loss(log_probs, batch.targets.to(log_probs.device))
 
 
 @torch.inference_mode()
@@ -112,22 +119,23 @@ def path_losses(
 def path_damage(
     supernet: PretrainedSupernet, text_windows: TextWindows, numbers: range, paths: Sequence[Kept]
 ) -> list[list[float]]:
-    """For each path, how far its loss is above the whole model's, and its divergence from it."""
+    """For each path, its rise in loss over the unpruned model, and its KL divergence from it."""
     totals = np.zeros((1 + len(paths), 2))
     for batch in text_windows.batches(numbers):
         for index, hidden in supernet.each_hidden(batch.tokens, [supernet.whole, *paths]):
-            found = log_probabilities(supernet, hidden, batch)
+            log_probs = log_probabilities(supernet, hidden, batch)
             if index == 0:
-                original = found.exp()
+                original = log_probs.exp()
             # Row by row, because one long sum in float32 would drown the small differences.
-            crossed = -(original[:, None] @ found[..., None]).mean()
-            totals[index] += len(batch.tokens) * np.array(
-                [target_loss(found, batch).item(), crossed.item()]
-            )
+            cross_entropy = -(original[:, None] @ log_probs[..., None]).mean()
+            loss = target_loss(log_probs, batch)
+            totals[index] += len(batch.tokens) * np.array([loss.item(), cross_entropy.item()])
     return ((totals[1:] - totals[0]) / len(numbers)).tolist()
 
 
 class LoRA(nn.Module):
+    """A low-rank update to one layer's matrix, applied as a forward hook."""
+
     def __init__(self, layer: nn.Linear | Conv1D, rank: int) -> None:
         super().__init__()
         self.transposed = isinstance(layer, nn.Linear)  # GPT-2's matrices are (inputs, outputs).
@@ -135,10 +143,11 @@ class LoRA(nn.Module):
         self.down = nn.Parameter(torch.randn(inputs, rank) * inputs**-0.5)
         self.up = nn.Parameter(torch.zeros(rank, outputs))
 
-    def add(self, _: nn.Module, given: tuple[Tensor], output: Tensor) -> Tensor:
-        return output + given[0] @ self.down @ self.up
+    def add(self, _: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
+        return output + inputs[0] @ self.down @ self.up
 
     def change(self) -> Tensor:
+        """The update, in the shape of the layer's weight."""
         change = self.down @ self.up
         return change.T if self.transposed else change
 
@@ -150,7 +159,7 @@ def _predict(supernet: PretrainedSupernet, kept: Kept, batch: WindowBatch) -> Te
 class Student(nn.ModuleList):
     """The pruned model. Its submodules are only what healing trains.
 
-    It shares the teacher's matrices, which stay as they are, so the model is held once.
+    It shares the teacher's frozen matrices, so they are in memory only once.
     """
 
     def __init__(self, teacher: PretrainedSupernet, kept: Kept, rank: int) -> None:
@@ -165,7 +174,9 @@ class Student(nn.ModuleList):
             vector.data = vector.data.float()
         super().__init__([*adapters, nn.ParameterList(vectors)])
         self.requires_grad_()
-        self.teacher, self.supernet, self.kept = teacher, student, kept
+        self.teacher = teacher
+        self.supernet = student
+        self.kept = kept
         self.hooked = [
             (layer, adapter, layer.register_forward_hook(adapter.add))
             for layer, adapter in zip(layers, adapters, strict=True)
@@ -173,16 +184,17 @@ class Student(nn.ModuleList):
 
     def forward(self, batch: WindowBatch) -> Tensor:
         """The mean KL divergence of its predictions from the teacher's."""
-        teacher, model = self.teacher, self.teacher.model
+        teacher = self.teacher
+        model = teacher.model
         with torch.no_grad():
-            wanted = _predict(teacher, teacher.whole, batch)
+            target = _predict(teacher, teacher.whole, batch)
         with torch.autocast(model.device.type, torch.bfloat16, model.dtype == torch.bfloat16):
-            found = _predict(self.supernet, self.kept, batch)
-        return kl_div(found, wanted, reduction="batchmean", log_target=True)
+            log_probs = _predict(self.supernet, self.kept, batch)
+        return kl_div(log_probs, target, reduction="batchmean", log_target=True)
 
     @torch.no_grad()
     def merged(self) -> PretrainedSupernet:
-        """As a plain model, with each LoRA merged into its matrix. No step can follow."""
+        """A plain model, with each LoRA merged into its matrix. Training cannot go on after it."""
         dtype = self.teacher.model.dtype
         for layer, adapter, hook in self.hooked:
             hook.remove()
@@ -213,6 +225,8 @@ class _DistillationBatches(Batches):
 
 
 class Healing(Training[Student]):
+    """The training loop that distils `teacher` into the student with the blocks `kept`."""
+
     def __init__(
         self, teacher: PretrainedSupernet, kept: Kept, windows: TextWindows, settings: HealConfig
     ) -> None:
@@ -233,7 +247,7 @@ class Healing(Training[Student]):
         return {"step": self.steps_done, "phase": "healing"} | super().log_entry()
 
     def state(self) -> State:
-        """The stored format has no loss scale or data position: the step tells both."""
+        """Without the gradient scaler, which is off, and the data loader, which the step fixes."""
         state = super().state()
         del state["scaler"], state["feed"]
         return {"step": state.pop("step"), "weights": state.pop("network")} | state

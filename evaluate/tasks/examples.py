@@ -18,7 +18,7 @@ from ..data.preview import show_files
 from ..data.sources import open_source
 from ..runtime.progress import show_note, show_warning
 
-_OWN_NAMES = "train", "dev", "valid", "validation", "test"
+_SPLIT_NAMES = "train", "dev", "valid", "validation", "test"
 
 
 @dataclass(frozen=True)
@@ -43,13 +43,15 @@ class Dataset:
 class ExampleReader(ABC):
     """Reads the source of `data`. Each fine-tuning task has a subclass, which needs no PyTorch."""
 
-    batch_size: ClassVar[int]  # BERT's, for fine-tuning on such examples
+    batch_size: ClassVar[int]  # this and `segment` are BERT's defaults for the task
     segment: ClassVar[int]
 
     def __init__(self, data: DataConfig, settings: FinetuneConfig) -> None:
         if data.source is None:
             raise InputError("This task needs labelled examples. Name them with --data.")
-        self.data, self.settings, self.notes = data, settings, Notes()
+        self.data = data
+        self.settings = settings
+        self.notes = Notes()
         self.source = open_source(data.source, data, labelled=True)
         self.warnings: list[str] = []
 
@@ -70,17 +72,17 @@ class ExampleReader(ABC):
         return self.texts(example)
 
     def own_files(self, files: list[Input]) -> list[Input]:
-        """Of those that are named for a split. GLUE's folders also hold their raw material."""
-        return [file for file in files if file.plain_name.stem in _OWN_NAMES] or files
+        """Those of a split's files to read. GLUE's folders also hold the raw source files."""
+        return [file for file in files if file.plain_name.stem in _SPLIT_NAMES] or files
 
     def without_unlabelled(
         self, found: dict[str, list[Any]], names: dict[str, str]
     ) -> dict[str, list[Any]]:
-        """`found` are each split's examples, and `names` its files."""
+        """Drop unlabelled examples. `found` has each split's examples, and `names` its files."""
         return found
 
     def dataset(self) -> Dataset:
-        """For training. Without validation files, `data.valid_fraction` is cut off."""
+        """The splits for training. Without validation files, `data.valid_fraction` is held out."""
         files = {"train": self._files("train")}
         if self.settings.valid is not None:
             other = open_source(self.settings.valid, self.data, labelled=True)
@@ -88,7 +90,7 @@ class ExampleReader(ABC):
         elif "valid" in self.source.files:
             files["valid"] = self._files("valid")
         found = self._examples(files)
-        train, valid = found.values() if "valid" in found else self._cut(found["train"])
+        train, valid = found.values() if "valid" in found else self._hold_out(found["train"])
         order = np.random.default_rng(0).permutation(len(train))[: self.settings.max_examples]
         splits = {"train": [train[k] for k in order], "valid": self._scored(valid)}
         return self._dataset(splits, {"train": len(train), "valid": len(valid)})
@@ -129,7 +131,7 @@ class ExampleReader(ABC):
     def _examples(
         self, files: dict[str, list[Input]], labelled: bool = True, each: bool = True
     ) -> dict[str, list[Any]]:
-        """Those of each split. With `each`, every split must have some, and else any one."""
+        """Each split's examples. With `each`, no split may be empty; otherwise, not all may be."""
         names = {split: listing(file.name for file in part) for split, part in files.items()}
         show_files(files)
         found = {split: self._read(part, labelled, self.notes) for split, part in files.items()}
@@ -142,16 +144,17 @@ class ExampleReader(ABC):
         empty = [split for split in found if not found[split]]
         if empty and (each or len(empty) == len(found)):
             what = "labelled examples" if labelled else "examples"
-            mend = " If its labels are real classes, set data.unlabelled=[]."
-            raise InputError(
-                f"{names[empty[0]]} holds no {what}." + (mend if empty[0] in filled else "")
-            )
+            message = f"{names[empty[0]]} holds no {what}."
+            if empty[0] in filled:
+                message += " If its labels are real classes, set data.unlabelled=[]."
+            raise InputError(message)
         return found
 
     def _read(self, files: Sequence[Input], labelled: bool, notes: Notes) -> list[Any]:
         return [example for file in files for example in self.read_file(file, labelled, notes)]
 
-    def _cut(self, examples: list[Any]) -> tuple[list[Any], list[Any]]:
+    def _hold_out(self, examples: list[Any]) -> tuple[list[Any], list[Any]]:
+        """Split into training and validation examples, keeping each group together."""
         keys = list(map(self.group, examples))
         groups = list(dict.fromkeys(keys))
         if len(groups) < 2:
@@ -159,11 +162,11 @@ class ExampleReader(ABC):
         count = min(math.ceil(self.data.valid_fraction * len(groups)), len(groups) - 1)
         held = {groups[k] for k in np.random.default_rng(1).permutation(len(groups))[:count]}
         self.notes.add(f"Held out {self.data.valid_fraction:.0%} for validation", self.source.name)
-        parts: tuple[list[Any], list[Any]] = [], []
-        for key, example in zip(keys, examples, strict=True):
-            parts[key in held].append(example)
-        return parts
+        train = [example for key, example in zip(keys, examples, strict=True) if key not in held]
+        valid = [example for key, example in zip(keys, examples, strict=True) if key in held]
+        return train, valid
 
     def _scored(self, examples: list[Any]) -> list[Any]:
+        """A fixed random subset of at most `finetune.max_scored`, in the original order."""
         chosen = np.random.default_rng(0).permutation(len(examples))[: self.settings.max_scored]
         return [examples[k] for k in sorted(chosen)]

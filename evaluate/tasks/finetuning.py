@@ -19,17 +19,19 @@ from ..runtime.progress import Bar
 from ..training.dataloader import Batch, Batches
 from .base import Record, Task
 
-HEAD = "head.output"  # the name of its output layer
+HEAD = "head.output"  # the name of the network's output layer
 _POOL = 8  # batches whose rows are sorted by length together, to save padding
 
 
 class Row(NamedTuple):
-    tokens: np.ndarray  # with the marks
-    first: int  # how many of them are in the first segment
+    """One input sequence. An example with a long context makes several."""
+
+    tokens: np.ndarray  # with the special tokens
+    first: int  # how many of them are in the first segment (BERT's token type 0)
     target: Any
-    example: int  # the number of the one that it was made from
-    cut: bool = False  # whether text was left out
-    offsets: np.ndarray | None = None  # (tokens of the context, 2), in its characters
+    example: int  # the index of the example that it was made from
+    cut: bool = False  # whether the text was truncated
+    offsets: np.ndarray | None = None  # (tokens of the context, 2): character offsets
 
 
 class TrainedHead(NamedTuple):
@@ -39,7 +41,7 @@ class TrainedHead(NamedTuple):
     weight: torch.Tensor  # (outputs, d)
     bias: torch.Tensor
     labels: tuple[str, ...] = ()
-    standard: tuple[float, float] | None = None  # the mean and scale of a regression of ours
+    standard: tuple[float, float] | None = None  # the mean and scale of standardised targets
     foreign: bool = False  # whether it is a Hugging Face model's
 
 
@@ -62,8 +64,8 @@ def head_weights(weight: torch.Tensor, bias: torch.Tensor) -> dict[str, torch.Te
 class FinetuningTask(Task):
     """Its items are lists of `Row`."""
 
-    marks: SpecialTokens
-    segments: int  # that the model tells apart
+    marks: SpecialTokens  # the ids of the special tokens, under their stored name
+    segments: int  # the number of token types that the model has
 
     @classmethod
     @abstractmethod
@@ -84,7 +86,7 @@ class FinetuningTask(Task):
     def answers(
         self, examples: Sequence[Any], rows: Sequence[Row], outputs: Sequence[np.ndarray]
     ) -> list[Record]:
-        """For each example its "id", its "prediction", and more. `outputs` are the rows'."""
+        """A record for each example, with "id" and "prediction". `outputs` has one for each row."""
 
     @abstractmethod
     def metrics(self, examples: Sequence[Any], predictions: Sequence[Any]) -> dict[str, float]: ...
@@ -101,11 +103,11 @@ class FinetuningTask(Task):
         """Warnings about scoring on `examples`."""
 
     def model_settings(self) -> dict[str, Any]:
-        """Those that follow from the data."""
+        """The model's settings that follow from the data."""
         return {}
 
     def with_settings(self, settings: FinetuneConfig) -> "FinetuningTask":
-        """With those that may still be changed after the training."""
+        """A copy with those of `settings` that may still change after training."""
         return self
 
     def prediction_files(self, examples: Sequence[Any]) -> list[str]:
@@ -137,15 +139,18 @@ class FinetuningTask(Task):
         return (self.batch(items[k : k + size]) for k in range(0, len(items), size))
 
     def frame(self, first: np.ndarray, second: np.ndarray | None) -> tuple[np.ndarray, int]:
-        """A row's tokens, and the size of its first segment."""
+        """`[CLS] first [SEP]`, then `second [SEP]` if given; and the first segment's length."""
         parts: list[Any] = [[self.marks.start], first, [self.marks.separator]]
-        parts += [] if second is None else [second, [self.marks.separator]]
+        if second is not None:
+            parts += [second, [self.marks.separator]]
         return np.concatenate(parts).astype(np.int32), len(first) + 2
 
     def pad(self, rows: Sequence[Row]) -> tuple[torch.Tensor, Arrangement]:
+        """(rows, n) padded tokens, with their padding mask and token types."""
         sizes, firsts = torch.tensor([[len(row.tokens), row.first] for row in rows]).T[..., None]
         columns = torch.arange(int(sizes.max()))
-        real, tokens = columns < sizes, torch.full((len(rows), len(columns)), self.marks.padding)
+        real = columns < sizes
+        tokens = torch.full((len(rows), len(columns)), self.marks.padding)
         tokens[real] = torch.from_numpy(np.concatenate([row.tokens for row in rows])).long()
         segments = ((columns >= firsts) & real).long() if self.segments > 1 else None
         return tokens, Arrangement(None if real.all() else real, segments)
@@ -176,7 +181,7 @@ class FinetuningTask(Task):
 
 @dataclass(frozen=True, eq=False)
 class _RowBatches(Batches):
-    """An epoch has every row, and as many again as fill its last batch."""
+    """An epoch has every row. Some are repeated to fill its last batch."""
 
     task: FinetuningTask = field(kw_only=True)
 
@@ -193,8 +198,9 @@ class _RowBatches(Batches):
 
 @lru_cache(maxsize=4)
 def _epoch(batches: _RowBatches, epoch: int) -> np.ndarray:
-    """(steps, batch): the numbers of the rows."""
-    random, size = np.random.default_rng([batches.seed, epoch]), batches.recipe.batch_size
+    """(steps, batch): the indices of the rows, bucketed by length."""
+    random = np.random.default_rng([batches.seed, epoch])
+    size = batches.recipe.batch_size
     order = np.resize(random.permutation(len(batches.items)), batches.per_epoch * size)
     lengths = np.array([len(row.tokens) for row in batches.items])[order]
     pools = np.arange(len(order)) // (_POOL * size)

@@ -1,4 +1,8 @@
-"""BERT's masked language model."""
+"""Masked language modelling.
+
+Devlin et al., "BERT: Pre-training of Deep Bidirectional Transformers for Language Understanding",
+2018, arXiv:1810.04805.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -24,8 +28,9 @@ from ..streams import Inference
 from ..training.dataloader import Batch, Batches, TextBatches
 from .base import PretrainingTask, Record
 
-_SHORT, _PAIRED = 0.1, 0.5  # shares of the training rows
-_VALIDATION = 2**32  # a seed that no run has
+_SHORT = 0.1  # the share of training rows that get a random, shorter length
+_PAIRED = 0.5  # the share of training rows that have two segments
+_VALIDATION = 2**32  # the seed of the masks in evaluation, which no run has
 
 
 @dataclass(frozen=True)
@@ -35,7 +40,7 @@ class MaskedBatch(Batch):
     scored: Tensor = field(kw_only=True)  # where each target is predicted, in the flattened rows
 
     def hidden(self, network: Network, route: Route | None = None) -> Tensor:
-        """(targets, d): the head then works on these alone."""
+        """(targets, d): only at the masked positions, so that the head runs on no others."""
         hidden = network.hidden(self.tokens, None, route, self.arrangement)
         return hidden.flatten(0, 1)[beside(self.scored, hidden)]
 
@@ -50,9 +55,9 @@ def masked_count(tokens: Any) -> Any:
 
 
 class MaskedLM(PretrainingTask):
-    """A row is `start A separator`, or `start A separator B separator` with B the text after A."""
+    """A row is `[CLS] A [SEP]`, or `[CLS] A [SEP] B [SEP]` with B the text after A."""
 
-    marks: SpecialTokens
+    marks: SpecialTokens  # the ids of the special tokens, under their stored name
 
     @classmethod
     def of(cls, tokenizer: Tokenizer, vocabulary: int) -> "MaskedLM":
@@ -64,7 +69,7 @@ class MaskedLM(PretrainingTask):
         return _MaskedBatches(items, recipe, seed, name, task=self)
 
     def sizes(self, rows: int, length: int, random: np.random.Generator) -> np.ndarray:
-        """(rows, 2): the tokens of A and B. Some rows are short, as in BERT."""
+        """(rows, 2): the lengths of A and B. Some rows are short, as in BERT."""
         paired = (random.random(rows) < _PAIRED) & (length > 4)
         room = length - 2 - paired
         total = np.where(random.random(rows) < _SHORT, random.integers(1 + paired, room + 1), room)
@@ -72,11 +77,16 @@ class MaskedLM(PretrainingTask):
         return np.stack([first, total - first], 1)
 
     def build(self, text: np.ndarray, sizes: np.ndarray, noise: np.ndarray) -> MaskedBatch:
-        """`text` is (rows, n), and `noise` (rows, 3, n) is uniform."""
-        marks, columns = self.marks, np.arange(text.shape[1])
+        """Add special tokens and mask. `text` is (rows, n), and `noise` (rows, 3, n) is uniform.
+
+        The noise picks the targets, how each is corrupted, and the random tokens, in that order.
+        """
+        special = self.marks
+        columns = np.arange(text.shape[1])
         first, second = sizes[:, :1], sizes[:, 1:]
         end = first + 1 + np.where(second, second + 1, 0)  # the last separator
-        in_second, real = (columns > first + 1) & (columns <= end), columns <= end
+        in_second = (columns > first + 1) & (columns <= end)
+        real = columns <= end
         original = np.take_along_axis(text, (columns - 1 - in_second).clip(min=0), 1)
         separators = (columns == first + 1) | (columns == end)
         ordinary = real & ~separators & (columns > 0)
@@ -84,8 +94,8 @@ class MaskedLM(PretrainingTask):
         chosen = ranks < masked_count(first + second)
         tokens = np.select(
             [chosen, ordinary, separators, real],
-            [self.corrupt(original, noise), original, marks.separator, marks.start],
-            marks.padding,
+            [self.corrupt(original, noise), original, special.separator, special.start],
+            special.padding,
         )
         arrangement = Arrangement(
             None if real.all() else torch.from_numpy(real), torch.from_numpy(in_second).long()
@@ -99,16 +109,19 @@ class MaskedLM(PretrainingTask):
 
     def corrupt(self, tokens: np.ndarray, noise: np.ndarray) -> np.ndarray:
         """80% become the mask and 10% a random token, and 10% stay."""
-        fate, drawn = noise[:, 1], (noise[:, 2] * self.marks.ordinary).astype(np.int64)
-        return np.select([fate < 0.8, fate < 0.9], [self.marks.mask, drawn], tokens)
+        draw = noise[:, 1]
+        random_tokens = (noise[:, 2] * self.marks.ordinary).astype(np.int64)
+        return np.select([draw < 0.8, draw < 0.9], [self.marks.mask, random_tokens], tokens)
 
     def in_order(self, items: Any, lengths: Lengths) -> Iterator[MaskedBatch]:
-        """Single texts. What is masked depends on the text and the rows' length alone."""
+        """Rows of one segment. What is masked depends only on the text and the rows' length."""
         inner = lengths.segment - 2
         whole, rest = divmod(len(items), inner)
         size = lengths.batch_size
         groups = [(row, min(size, whole - row), inner) for row in range(0, whole, size)]
-        for row, rows, width in groups + [(whole, 1, rest)] * bool(rest):
+        if rest:
+            groups.append((whole, 1, rest))
+        for row, rows, width in groups:
             text = np.asarray(items[row * inner :][: rows * width], np.int64).reshape(rows, width)
             noise = _noise([_VALIDATION], row, rows, lengths.segment)[..., : width + 2]
             yield self.build(np.pad(text, ((0, 0), (0, 2))), np.tile([width, 0], (rows, 1)), noise)
@@ -137,7 +150,8 @@ class MaskedLM(PretrainingTask):
             if bar:
                 bar.advance(min(lengths.batch_size * (lengths.segment - 2), len(tokens) - bar.done))
         counts = world.sum(counts)
-        (loss, right, masked, right_masked), count = world.sum(sums).tolist(), int(counts.sum())
+        loss, right, masked, right_masked = world.sum(sums).tolist()
+        count = int(counts.sum())
         return Score(loss / count, count, lengths).as_dict() | {
             "accuracy": right / count,
             "mask_accuracy": right_masked / max(1, masked),
@@ -150,9 +164,9 @@ class _MaskedBatches(TextBatches):
     task: MaskedLM = field(kw_only=True)
 
     def take(self, step: int, rows: slice) -> Batch:
-        text, recipe = self.get(step, rows)[:, :-1], self.recipe
+        text = self.get(step, rows)[:, :-1]
         random = np.random.default_rng([self.seed, step, 1])
-        sizes = self.task.sizes(recipe.batch_size, recipe.segment, random)
+        sizes = self.task.sizes(self.recipe.batch_size, self.recipe.segment, random)
         noise = _noise([self.seed, step, 2], rows.start, *text.shape)
         counts = masked_count(sizes.sum(1))
         share = float(counts[rows].sum() / counts.sum())
@@ -167,10 +181,11 @@ def _noise(seed: list[int], first_row: int, rows: int, length: int) -> np.ndarra
 
 def _predictions(network: Network, batch: MaskedBatch) -> tuple[Tensor, Tensor]:
     """Each target's loss, and whether it is the likeliest token; on the CPU."""
-    losses, right, size = [], [], max(16, MOST_LOGITS // network.vocabulary)
+    losses, right = [], []
+    size = max(16, MOST_LOGITS // network.vocabulary)
     parts = batch.hidden(network).split(size), batch.targets.to(network.device).split(size)
     for hidden, targets in zip(*parts, strict=True):
-        found = network.head(hidden, network.embedding)
-        losses.append(-found.gather(1, targets[:, None])[:, 0])
-        right.append(found.argmax(1) == targets)
+        log_probs = network.head(hidden, network.embedding)
+        losses.append(-log_probs.gather(1, targets[:, None])[:, 0])
+        right.append(log_probs.argmax(1) == targets)
     return torch.cat(losses).cpu(), torch.cat(right).cpu()

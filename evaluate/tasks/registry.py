@@ -26,11 +26,11 @@ FORMAT_VERSION = 1  # of task.json
 
 @dataclass(frozen=True)
 class TaskKind:
-    implementation: str  # module:class, which loads PyTorch
+    implementation: str  # "module:class", imported only when needed because it loads PyTorch
     encoder: bool = True
-    head: str = "tokens"  # the model's
+    head: str = "tokens"  # the value of `ModelConfig.head`
     permutes: bool = False  # whether the tokens of a row may stand in any order
-    reader: type[ExampleReader] | None = None  # of a task that fine-tunes on examples
+    reader: type[ExampleReader] | None = None  # only for a task that fine-tunes on examples
 
     @property
     def finetunes(self) -> bool:

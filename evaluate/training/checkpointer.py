@@ -1,7 +1,7 @@
-"""Checkpoints, and work that survives being stopped.
+"""Checkpoints, and resuming a run from them.
 
-A resumed run starts again from the top. What `once` has computed comes back at once, and `run_loop`
-takes a loop up at its last checkpoint, so no code has to know where the run stood.
+A resumed run starts again from the top. `once` returns what it has computed before, and `run_loop`
+continues a loop from its last checkpoint, so no other code has to know where the run stood.
 """
 
 import json
@@ -25,9 +25,12 @@ from ..runtime.files import atomic, require_version, write_json, write_lines
 from ..runtime.progress import Bar, show_warning
 from ..runtime.world import SINGLE_PROCESS, World
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 1  # of a checkpoint
+VALUE_VERSION = 1  # of a value that `once` stores
+_CHECKPOINTS_KEPT = 2  # of each loop
 
 State = dict[str, Any]
+Entry = dict[str, Any]  # one line of metrics.jsonl
 
 
 class DamagedError(InputError):
@@ -35,15 +38,15 @@ class DamagedError(InputError):
 
 
 class NotFiniteError(ValueError):
-    """Its text says what is not; the loop adds the likely cause."""
+    """Its text says what is NaN or infinite. The loop adds the likely cause."""
 
 
 def write_checkpoint(path: Path, state: State) -> None:
-    """Refuses a state that no training could go on from."""
+    """Write `state` atomically. One with NaN or infinity is refused: it could not be resumed."""
     tensors: dict[str, Tensor] = {}
-    outline = json.dumps(_set_aside(state, "", tensors))
+    outline = json.dumps(_extract_tensors(state, "", tensors))
     for name, tensor in tensors.items():
-        # Either bound is NaN if any number is, and no tensor of flags is needed.
+        # Both bounds are NaN if any element is, so no boolean tensor of the full size is needed.
         if tensor.numel() and not torch.stack(tensor.aminmax()).isfinite().all():
             raise NotFiniteError(f"{name[1:]} is not finite")
     metadata = {
@@ -64,22 +67,24 @@ def read_checkpoint(path: Path) -> State:
     require_version(version, FORMAT_VERSION, path)
     if metadata.get("checksum") != _checksum(metadata.get("state", ""), tensors):
         raise DamagedError(f"{path} is damaged: its checksum is wrong.")
-    # Copies, because these tensors may map the file, which is deleted while they are in use.
+    # Cloned, because the tensors may memory-map the file, which is deleted while they are in use.
     return json.loads(
         metadata["state"],
         object_hook=lambda node: tensors.pop(node["tensor"]).clone() if "tensor" in node else node,
     )
 
 
-def _set_aside(node: Any, name: str, tensors: dict[str, Tensor]) -> Any:
-    """`node` with the name of each tensor in its place. Keys become text."""
+def _extract_tensors(node: Any, name: str, tensors: dict[str, Tensor]) -> Any:
+    """Move the tensors of `node` into `tensors`. Returns `node` with their names in their place."""
     if isinstance(node, Tensor):
         tensors[name] = node.detach().cpu().contiguous()
         return {"tensor": name}
     if isinstance(node, dict):
-        return {key: _set_aside(value, f"{name}/{key}", tensors) for key, value in node.items()}
+        return {
+            key: _extract_tensors(value, f"{name}/{key}", tensors) for key, value in node.items()
+        }
     if isinstance(node, list | tuple):
-        return [_set_aside(value, f"{name}/{k}", tensors) for k, value in enumerate(node)]
+        return [_extract_tensors(value, f"{name}/{k}", tensors) for k, value in enumerate(node)]
     return node
 
 
@@ -91,14 +96,8 @@ def _checksum(outline: str, tensors: dict[str, Tensor]) -> str:
     return f"{total:08x}"
 
 
-VALUE_VERSION = 1  # of what `once` keeps
-_KEPT = 2  # checkpoints of each loop
-
-Entry = dict[str, Any]
-
-
 class Loop(ABC):
-    """Steps that can stop after any one of them."""
+    """A loop that `Checkpointer.run_loop` can stop after any step, and resume."""
 
     steps_done: int
     metrics: list[Entry]  # each with its "step"
@@ -122,16 +121,19 @@ class Loop(ABC):
         """An entry of `metrics`, for the progress bar."""
 
     @abstractmethod
-    def diverged(self, what: str) -> InputError: ...
+    def diverged(self, what: str) -> InputError:
+        """The error to raise when `what` says that a value is not finite."""
 
 
 @dataclass
 class Checkpointer:
+    """Stores a run's progress: the checkpoints of its loops, and the results of finished work."""
+
     folder: Path  # of the run
     every: int = 0  # steps between checkpoints; with 0, only at the end and on a signal
     world: World = SINGLE_PROCESS
     tensorboard: bool = False
-    live_metrics: bool = False  # whether each checkpoint also renews metrics.jsonl
+    live_metrics: bool = False  # whether each checkpoint also rewrites metrics.jsonl
     subfolder: str = "checkpoint"  # for everything but the logs
     warnings: list[str] = field(default_factory=list)
 
@@ -139,7 +141,7 @@ class Checkpointer:
         return self.folder / self.subfolder / name
 
     def claim(self, name: str) -> Path:
-        """The path of a file that is about to be written."""
+        """Record that the run owns a file that it is about to write. Returns its path."""
         return ownership.claim(self.folder, f"{self.subfolder}/{name}")
 
     def remove(self, path: Path) -> None:
@@ -149,7 +151,7 @@ class Checkpointer:
         return self.path(f"{name}.{step}.safetensors")
 
     def once(self, name: str, compute: Callable[[], Any]) -> Any:
-        """What `compute` returns, now or in an earlier sitting. All ranks compute it."""
+        """What `compute` returns, cached on disk across resumes. All ranks compute it."""
         if (value := self.world.on_rank0(lambda: self.recall(name))) is None:
             value = json.loads(json.dumps(compute()))
             self.world.on_rank0(lambda: self.remember(name, value))
@@ -176,9 +178,13 @@ class Checkpointer:
         """Run `loop` to its end, from its last checkpoint that is not past the step `until`."""
         start = loop.steps_done
         self._restore(name, loop, until)
-        saved = [path for _, path in self._series(name)]
+        saved = [path for _, path in self._checkpoints(name)]
         bar.skip(loop.steps_done - start)
-        with interrupts.deferred(), self._board(name, loop.steps_done) as record, _diagnosed(loop):
+        with (
+            interrupts.deferred(),
+            self._tensorboard_log(name, loop.steps_done) as record,
+            _explaining_divergence(loop),
+        ):
             while not loop.finished:
                 logged = len(loop.metrics)
                 loop.step()
@@ -195,8 +201,8 @@ class Checkpointer:
             raise interrupts.Interrupted(signal)
 
     def discard(self, name: str) -> None:
-        """Delete the checkpoints of a loop whose result is remembered."""
-        for _, path in self._series(name):
+        """Delete the checkpoints of a loop whose result is stored."""
+        for _, path in self._checkpoints(name):
             self.remove(path)
 
     def warn(self, text: str) -> None:
@@ -204,19 +210,20 @@ class Checkpointer:
             self.warnings.append(text)
             show_warning(text)
 
-    def _series(self, name: str) -> list[tuple[int, Path]]:
+    def _checkpoints(self, name: str) -> list[tuple[int, Path]]:
         """A loop's checkpoints with their steps, the newest first."""
         pattern = re.compile(re.escape(f"{self.subfolder}/{name}.") + r"(\d+)\.safetensors")
         matches = filter(None, map(pattern.fullmatch, ownership.owned_files(self.folder)))
         return sorted(((int(match[1]), self.folder / match[0]) for match in matches), reverse=True)
 
     def _restore(self, name: str, loop: Loop, until: int | None) -> None:
+        """Load the newest intact checkpoint. Rank 0 chooses it, so that all ranks agree."""
         state: State | None = None
 
         def choose() -> str | None:
             nonlocal state
             damaged = []
-            for step, path in self._series(name):
+            for step, path in self._checkpoints(name):
                 if until is not None and step > until:
                     self.remove(path)
                     continue
@@ -225,7 +232,7 @@ class Checkpointer:
                     break
                 except DamagedError as error:
                     damaged.append((path, error))
-            if state is None and len(damaged) >= _KEPT:
+            if state is None and len(damaged) >= _CHECKPOINTS_KEPT:
                 raise InputError(
                     f"{' '.join(str(error) for _, error in damaged)} No checkpoint is left to go "
                     "on from. Restore one from a backup, or delete both to start that part again."
@@ -239,15 +246,15 @@ class Checkpointer:
             loop.restore(state or read_checkpoint(self.path(chosen)))
 
     def _save(self, name: str, loop: Loop, saved: list[Path]) -> None:
-        """`saved` are the loop's checkpoints, the newest first. It is kept up to date."""
+        """`saved` lists the loop's checkpoints, the newest first, and is updated in place."""
         state = loop.state()
 
         def write() -> None:
             path = self.claim(self.checkpoint(name, loop.steps_done).name)
-            with _diagnosed(loop):
+            with _explaining_divergence(loop):
                 write_checkpoint(path, state)
             saved.insert(0, path)
-            while len(saved) > _KEPT:
+            while len(saved) > _CHECKPOINTS_KEPT:
                 self.remove(saved.pop())
             if self.live_metrics:
                 write_lines(self.folder / "metrics.jsonl", loop.metrics)
@@ -255,27 +262,26 @@ class Checkpointer:
         self.world.on_rank0(write)
 
     @contextmanager
-    def _board(self, name: str, step: int) -> Iterator[Callable[[Entry], None]]:
+    def _tensorboard_log(self, name: str, step: int) -> Iterator[Callable[[Entry], None]]:
         if not (self.tensorboard and self.world.is_rank0):
             yield lambda entry: None
             return
         board = require("torch.utils.tensorboard", "tensorboard", "The setting tensorboard")
-        # `purge_step` hides what an earlier sitting logged after its last checkpoint.
+        # `purge_step` hides what an interrupted run logged after its last checkpoint.
         with board.SummaryWriter(self.folder / "tensorboard" / name, purge_step=step + 1) as writer:
 
             def record(entry: Entry) -> None:
                 for key, value in entry.items():
                     if isinstance(value, float):
                         held_out = key == "loss" and entry.get("phase") == "architecture"
-                        writer.add_scalar(
-                            "held-out loss" if held_out else key, value, entry["step"]
-                        )
+                        tag = "held-out loss" if held_out else key
+                        writer.add_scalar(tag, value, entry["step"])
 
             yield record
 
 
 @contextmanager
-def _diagnosed(loop: Loop) -> Iterator[None]:
+def _explaining_divergence(loop: Loop) -> Iterator[None]:
     try:
         yield
     except NotFiniteError as error:

@@ -1,4 +1,4 @@
-"""When and how a training's blocks are compiled, or computed again for their gradient."""
+"""When and how torch.compile and activation checkpointing are applied to the blocks in training."""
 
 import os
 import shutil
@@ -29,10 +29,11 @@ from ..runtime.progress import is_showing, show_warning
 # From the speed benchmark: on a CPU, only narrow models gain, and only after thousands of steps.
 _PAYS_UP_TO_WIDTH = 64
 _PAYS_FROM_STEPS = 20_000
-_MOST_VARIANTS = 64  # of a compiled function: each kind of slot is one
+_RECOMPILE_LIMIT = 64  # Dynamo compiles a function once for each kind of slot.
 
 
 def compiles(network: Network, recipe: TrainConfig) -> bool:
+    """Whether to compile. "auto" does so only in the kind of case where a gain was measured."""
     on_cpu = network.device.type == "cpu"
     has_compiler = any(map(shutil.which, [os.getenv("CXX", "g++"), "clang++", "cl"]))
     if recipe.compile is True and on_cpu and not has_compiler:
@@ -54,35 +55,36 @@ def route_runner(network: Network, recipe: TrainConfig) -> RouteRunner:
 
 
 class _CompiledRoute:
-    """Compiles the `whole` route or each slot. If that fails, `compile="auto"` goes on without."""
+    """Compiles the `whole` route or each slot. If that fails, `compile="auto"` runs eagerly."""
 
     def __init__(self, recipe: TrainConfig, whole: bool) -> None:
-        self.recipe, self.whole = recipe, whole
-        self.plain = _by_slot(run_slot, recipe)
+        self.recipe = recipe
+        self.whole = whole
+        self.eager = _by_slot(run_slot, recipe)
         self.runner: RouteRunner | None = None
 
     def __call__(
         self, route: Route, x: torch.Tensor, placement: Placement, memory: Memory, remember: bool
     ) -> torch.Tensor:
-        if self.runner is self.plain:
-            return self.plain(route, x, placement, memory, remember)
+        if self.runner is self.eager:
+            return self.eager(route, x, placement, memory, remember)
         try:
             self.runner = self.runner or self._compile()
-            # The backward pass is compiled now too, while the step can still do without it.
+            # Compile the backward pass now too, while the step can still fall back to eager mode.
             with aot_settings.patch(force_non_lazy_backward_lowering=True):
                 return self.runner(route, x, placement, memory, remember)
         except Exception as error:
             cause = _first_error(error)
         # If this fails too, the fault is not the compiler's.
-        x = self.plain(route, x, placement, memory, remember)
+        x = self.eager(route, x, placement, memory, remember)
         if self.recipe.compile is True:
-            raise InputError(f"train.compile failed: {cause}. Mend that, or set it to false.")
+            raise InputError(f"train.compile failed: {cause}. Fix that, or set it to false.")
         text = f"Compiling failed, so the training goes on without it: {cause}."
         if is_showing():
             show_warning(text)
         else:  # in a worker, or in a user's script
             warnings.warn(text, stacklevel=1)
-        self.runner = self.plain
+        self.runner = self.eager
         return x
 
     def _compile(self) -> RouteRunner:
@@ -110,8 +112,8 @@ def _where_traceable(compiled: SlotRunner, slot: Slot, x: torch.Tensor, context:
 
 
 def _compiled(function: Any) -> Any:
-    torch.compiler.reset()  # Earlier networks' variants would count against the limit.
+    torch.compiler.reset()  # Earlier networks' graphs would count against the recompile limit.
     settings = torch._dynamo.config
-    settings.cache_size_limit = max(settings.cache_size_limit, _MOST_VARIANTS)
-    # Fixed shapes, so that a resumed run gets the kernels that the first sitting had.
+    settings.cache_size_limit = max(settings.cache_size_limit, _RECOMPILE_LIMIT)
+    # Static shapes, so that a resumed run gets the same kernels as before.
     return torch.compile(function, dynamic=False)

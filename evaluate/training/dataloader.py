@@ -1,4 +1,4 @@
-"""Batches as a function of the step alone, and the data loader that cuts them up."""
+"""Batches that depend only on seed and step, and the data loader that makes micro-batches."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -21,22 +21,27 @@ from .checkpointer import State
 
 @dataclass(frozen=True)
 class Batch:
-    """Some rows, here of a text. They stay on the CPU, where the network sorts their tokens."""
+    """Rows of tokens with their targets. They stay on the CPU, where the network sorts the tokens.
+
+    A task with another loss than next-token prediction overrides `losses`.
+    """
 
     tokens: Tensor  # (rows, n)
     targets: Tensor
-    share: float = 1.0  # of the targets of the whole batch that they are cut from
+    share: float = 1.0  # the fraction of the whole batch's targets that is in these rows
     arrangement: Arrangement = PLAIN
 
     def losses(
         self, network: Network, memory: Memory | None = None, route: Route | None = None
     ) -> Tensor:
-        """One for each target."""
+        """One loss for each target."""
         return network.loss(self.tokens, self.targets, memory, route)
 
 
 @dataclass(frozen=True, eq=False)
 class Batches(ABC):
+    """The training batches of a task, with random access by step."""
+
     items: Any  # the tokens of a text, or examples
     recipe: TrainConfig
     seed: int
@@ -44,11 +49,12 @@ class Batches(ABC):
 
     @property
     @abstractmethod
-    def per_epoch(self) -> int: ...
+    def per_epoch(self) -> int:
+        """The number of steps in an epoch."""
 
     @abstractmethod
     def take(self, step: int, rows: slice) -> Batch:
-        """The same rows, however the batch is cut up."""
+        """Some rows of the batch of `step`. A row is the same however the batch is split."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,8 +82,8 @@ class TextBatches(Batches):
         """(rows, segment + 1): each row's tokens, and one more as the last target."""
         epoch, index = divmod(step, self.per_epoch)
         starts = _starts(len(self.items), self.per_epoch, self.recipe, self.seed, epoch)
-        places = starts[rows, index, None] + np.arange(self.recipe.segment + 1)
-        return np.asarray(self.items[places % len(self.items)], dtype=np.int64)
+        indices = starts[rows, index, None] + np.arange(self.recipe.segment + 1)
+        return np.asarray(self.items[indices % len(self.items)], dtype=np.int64)
 
     def take(self, step: int, rows: slice) -> Batch:
         text = torch.from_numpy(self.get(step, rows))
@@ -86,7 +92,7 @@ class TextBatches(Batches):
 
 @lru_cache(maxsize=4)
 def _starts(length: int, steps: int, recipe: TrainConfig, seed: int, epoch: int) -> np.ndarray:
-    """(B, steps): where each segment begins. The text is a ring, so no end is ever left out."""
+    """(B, steps): where each segment begins. The text wraps round, so its end is used too."""
     random = np.random.default_rng([seed, epoch])
     starts = random.integers(length) + recipe.segment * np.arange(recipe.batch_size * steps)
     if not recipe.memory:
@@ -102,28 +108,33 @@ class MicroBatch(NamedTuple):
     first_row: int
 
     def loss(self, network: Any, route: Route | None) -> Tensor:
-        """Its share of the whole batch's mean loss."""
+        """This micro-batch's share of the whole batch's mean loss."""
         return self.batch.losses(network, self.memory, route).mean() * self.batch.share
 
 
 class DataLoader:
+    """Gives this rank's micro-batches of each step, and carries their memory between steps."""
+
     def __init__(self, batches: Batches, world: World = SINGLE_PROCESS) -> None:
-        self.batches, self.world = batches, world
-        size, each = batches.recipe.batch_size, batches.recipe.accumulation
-        if size < (micro_batches := each * world.size):
+        self.batches = batches
+        self.world = world
+        size = batches.recipe.batch_size
+        per_rank = batches.recipe.accumulation
+        total = per_rank * world.size
+        if size < total:
             raise InputError(
-                f"A batch of {size} rows cannot be cut into {each} pieces for each of {world.size} "
-                "processes. train.batch_size is their total: raise it, or lower train.accumulation."
+                f"A batch of {size} rows cannot be cut into {per_rank} micro-batches for each of "
+                f"{world.size} processes. train.batch_size is their total: raise it, or lower "
+                "train.accumulation."
             )
-        cuts = [
-            size * k // micro_batches for k in range(world.rank * each, (world.rank + 1) * each + 1)
-        ]
+        first = world.rank * per_rank
+        cuts = [size * k // total for k in range(first, first + per_rank + 1)]
         self.rows = [slice(start, end) for start, end in pairwise(cuts)]
-        self.taken = 0
+        self.taken = 0  # batches so far
         self.memories = self._empty()
 
     def next(self) -> list[MicroBatch]:
-        if self.taken % self.batches.per_epoch == 0:  # The streams start somewhere else.
+        if self.taken % self.batches.per_epoch == 0:  # A new epoch starts at a new offset.
             self.memories = self._empty()
         self.taken += 1
         return [
@@ -132,7 +143,7 @@ class DataLoader:
         ]
 
     def state(self) -> State:
-        """With the memory of the whole batch, so that it can be cut up differently later."""
+        """Includes the memory of all ranks, so that a run can resume with another world size."""
         inputs = {
             slot: self.world.concatenate(
                 torch.cat([memory.inputs[slot] for memory in self.memories])

@@ -1,4 +1,8 @@
-"""Optimizers and learning-rate schedules."""
+"""Optimizers and learning-rate schedules.
+
+LAMB: You et al., "Large Batch Optimization for Deep Learning: Training BERT in 76 minutes", 2019,
+arXiv:1904.00962.
+"""
 
 import math
 from collections.abc import Iterable
@@ -15,7 +19,7 @@ def learning_rate(recipe: TrainConfig, step: int) -> float:
     """The rate of step `step`, counted from 0: warm-up, hold, then decay."""
     if step < recipe.warmup:
         return recipe.lr * (step + 1) / recipe.warmup
-    if recipe.schedule == "root":  # NVIDIA's for BERT, which counts from the first step.
+    if recipe.schedule == "root":  # NVIDIA's for BERT: the decay does not wait for the warm-up.
         start = recipe.hold * recipe.steps
     else:
         start = max(recipe.warmup, recipe.hold * recipe.steps)
@@ -45,7 +49,7 @@ def build_optimizer(parameters: list[nn.Parameter], recipe: TrainConfig) -> Opti
 
 
 def optimizer_state(optimizer: Optimizer, network: nn.Module) -> dict[str, Any]:
-    """By the weights' names. The settings are not in it: they come from the config."""
+    """Keyed by parameter name. The hyperparameters are left out: they come from the config."""
     named = network.named_parameters()
     return {name: optimizer.state[weight] for name, weight in named if weight in optimizer.state}
 
@@ -58,11 +62,11 @@ def restore_optimizer(optimizer: Optimizer, network: nn.Module, state: dict[str,
 
 
 class Lamb(Optimizer):
-    """Adam's direction, scaled for each tensor to the size of its weights (You et al.).
+    """LAMB: Adam's update, scaled for each tensor by the trust ratio ‖weight‖ / ‖update‖.
 
-    As Transformer-XL uses it, there is no bias correction and a weight norm counts as 10 at most.
-    NVIDIA's for BERT (`nvidia`) first clips the global gradient norm to 1, corrects the bias, has
-    no cap, and leaves biases and norms out of the trust ratio.
+    The default is Transformer-XL's variant: no bias correction, and weight norms capped at 10.
+    NVLAMB (`nvidia`) first clips the global gradient norm to 1, has bias correction and no cap,
+    and applies no trust ratio to biases and norms.
 
     It uses multi-tensor (foreach) operations, and overwrites the gradients to need no more memory.
     """
@@ -93,30 +97,33 @@ class Lamb(Optimizer):
 
     def _directions(self, weights: list[Any]) -> list[Tensor]:
         """Adam's m / (√v + ε), in place of the gradients."""
-        states, gradients = [self.state[w] for w in weights], [w.grad for w in weights]
+        states = [self.state[weight] for weight in weights]
+        gradients = [weight.grad for weight in weights]
         for weight, state in zip(weights, states, strict=True):
             if not state:
                 state.update(step=0, mean=torch.zeros_like(weight), square=torch.zeros_like(weight))
-            state["step"] += 1  # Each has its own, because a supernet's path leaves weights out.
-        means, squares = [s["mean"] for s in states], [s["square"] for s in states]
-        first, second = self.BETAS
-        torch._foreach_lerp_(means, gradients, 1 - first)
-        torch._foreach_mul_(squares, second)
-        torch._foreach_addcmul_(squares, gradients, gradients, value=1 - second)
+            state["step"] += 1  # Counted for each tensor, as a supernet's path leaves some out.
+        means = [state["mean"] for state in states]
+        squares = [state["square"] for state in states]
+        beta1, beta2 = self.BETAS
+        torch._foreach_lerp_(means, gradients, 1 - beta1)
+        torch._foreach_mul_(squares, beta2)
+        torch._foreach_addcmul_(squares, gradients, gradients, value=1 - beta2)
         directions = gradients
         torch._foreach_copy_(directions, squares)
         if self.nvidia:
-            torch._foreach_div_(directions, [1 - second ** s["step"] for s in states])
+            torch._foreach_div_(directions, [1 - beta2 ** s["step"] for s in states])
         torch._foreach_sqrt_(directions)
         torch._foreach_add_(directions, self.EPSILON)
         torch._foreach_reciprocal_(directions)
         torch._foreach_mul_(directions, means)
         if self.nvidia:
-            torch._foreach_div_(directions, [1 - first ** s["step"] for s in states])
+            torch._foreach_div_(directions, [1 - beta1 ** s["step"] for s in states])
         return directions
 
     def _trust_ratios(self, weights: list[Tensor], updates: list[Tensor]) -> tuple[Tensor, ...]:
-        sizes, update_sizes = (torch.stack(torch._foreach_norm(t)) for t in (weights, updates))
+        norms = torch.stack(torch._foreach_norm(weights))
+        update_norms = torch.stack(torch._foreach_norm(updates))
         if not self.nvidia:
-            sizes = sizes.clamp(max=10)
-        return torch.where((sizes > 0) & (update_sizes > 0), sizes / update_sizes, 1.0).unbind()
+            norms = norms.clamp(max=10)
+        return torch.where((norms > 0) & (update_norms > 0), norms / update_norms, 1.0).unbind()

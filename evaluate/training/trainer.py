@@ -1,6 +1,8 @@
 """The one training step and loop, for pretraining, fine-tuning, supernets, the race and healing.
 
-Autocast, DDP, compilation and activation checkpointing are all applied here, outside the network.
+`ModuleTrainer` makes one step, and `Trainer` adds what a network of blocks needs. `Training` is the
+loop that the checkpointer runs. Autocast, DDP, compilation and activation checkpointing are all
+applied here, outside the network.
 """
 
 import math
@@ -27,13 +29,15 @@ from .optim import build_optimizer, learning_rate, optimizer_state, restore_opti
 
 M = TypeVar("M", bound=nn.Module)
 
+_ADMIN_ROWS = 16  # in the batch that Admin initialization profiles
+
 
 class DivergedError(InputError):
     pass
 
 
 class ModuleTrainer(Generic[M]):
-    """The training step for any module. Its batches know their own loss."""
+    """The training step for any module. Each batch computes its own loss."""
 
     def __init__(
         self,
@@ -43,9 +47,12 @@ class ModuleTrainer(Generic[M]):
         world: World = SINGLE_PROCESS,
         unused_weights: bool = False,
     ) -> None:
-        """`unused_weights` says whether a step may leave some without a gradient."""
-        self.network, self.weights, self.world = network, weights, world
-        self.recipe, self.device = batches.recipe, weights[0].device
+        """`unused_weights` says whether a step may leave some weights without a gradient."""
+        self.network = network
+        self.weights = weights
+        self.world = world
+        self.recipe = batches.recipe
+        self.device = weights[0].device
         self.loaders = [
             DataLoader(replace(batches, recipe=phase), world) for phase in self.recipe.phases
         ]
@@ -62,28 +69,29 @@ class ModuleTrainer(Generic[M]):
 
     @property
     def loader(self) -> DataLoader:
-        """That of the last step's phase."""
+        """The data loader of the phase that the latest step is in."""
         return self.loaders[0 if self.steps_done <= self.loaders[0].batches.recipe.steps else -1]
 
     @property
     def learning_rate(self) -> float:
-        """That of the last step."""
+        """The learning rate of the latest step."""
         before = 0 if self.loader is self.loaders[0] else self.loaders[0].batches.recipe.steps
         return learning_rate(self.loader.batches.recipe, self.steps_done - before - 1)
 
     def step(self, route: Route | None = None) -> Tensor:
-        """One update. Returns this rank's share of the batch's mean loss, and waits for nothing."""
+        """One update. Returns this rank's share of the batch's mean loss, without a device sync."""
         if not self.network.training:
             self.network.train()
         self.steps_done += 1
         for group in self.optimizer.param_groups:
             group["lr"] = self.learning_rate
-        micro_batches, losses = self.loader.next(), []
+        micro_batches = self.loader.next()
+        losses = []
         for micro_batch in micro_batches:
-            with self._exchanging(micro_batch is micro_batches[-1]), self.matmul_precision():
+            with self._gradient_sync(micro_batch is micro_batches[-1]), self.matmul_precision():
                 self.seed_dropout(self.loader, micro_batch)
                 losses.append(self.objective(micro_batch, route))
-                # DDP takes the mean over the ranks, and the shares are meant to be summed.
+                # DDP averages gradients over the ranks, but the shares must be summed.
                 self.scaler.scale(losses[-1] * self.world.size).backward()
         if self.recipe.clip:
             self.scaler.unscale_(self.optimizer)
@@ -103,7 +111,7 @@ class ModuleTrainer(Generic[M]):
 
     @contextmanager
     def matmul_precision(self) -> Iterator[None]:
-        """For forward and backward passes. The switch is global, and scores must not get TF32."""
+        """Turn on TF32 if the recipe asks. The switch is global, and evaluation must not get it."""
         if not self.recipe.tf32:
             yield
             return
@@ -115,12 +123,12 @@ class ModuleTrainer(Generic[M]):
             matmul.allow_tf32 = before
 
     def seed_dropout(self, loader: DataLoader, micro_batch: MicroBatch) -> None:
-        """By the place in the data, so that neither resuming nor the ranks need its state."""
-        place = loader.batches.seed, loader.taken, micro_batch.first_row, loader is self.loader
-        seed, device = hash(place) % 2**63, self.device
+        """Seed dropout from (seed, step, row), so that no RNG state is saved or sent to ranks."""
+        key = loader.batches.seed, loader.taken, micro_batch.first_row, loader is self.loader
+        seed = hash(key) % 2**63
         torch.default_generator.manual_seed(seed)
-        if device.type in ("cuda", "mps"):
-            getattr(torch, device.type).manual_seed(seed)
+        if self.device.type in ("cuda", "mps"):
+            getattr(torch, self.device.type).manual_seed(seed)
 
     def state(self) -> State:
         named = [*self.network.named_parameters(), *self.network.named_buffers()]
@@ -129,7 +137,7 @@ class ModuleTrainer(Generic[M]):
             "network": dict(named),
             "optimizer": optimizer_state(self.optimizer, self.network),
             "scaler": self.scaler.state_dict(),
-            "feed": self.loader.state(),
+            "feed": self.loader.state(),  # the data loader's stored key
         }
 
     def restore(self, state: State) -> None:
@@ -147,14 +155,15 @@ class ModuleTrainer(Generic[M]):
     def _advice(self) -> str:
         return f"Most likely train.lr ({self.recipe.lr:g}) is too high."
 
-    def _exchanging(self, wanted: bool) -> AbstractContextManager:
+    def _gradient_sync(self, wanted: bool) -> AbstractContextManager:
+        """With gradient accumulation, DDP need only all-reduce after the last micro-batch."""
         if isinstance(self.objective, DistributedDataParallel) and not wanted:
             return self.objective.no_sync()
         return nullcontext()
 
 
 class Trainer(ModuleTrainer[N]):
-    """For a network of blocks: adds compilation, and the blocks' penalties and constraints.
+    """For a network of blocks: adds compilation, and the blocks' auxiliary losses and constraints.
 
     A supernet's logits are left to the search's own optimizer.
     """
@@ -185,7 +194,8 @@ class Trainer(ModuleTrainer[N]):
         return loss + (penalty - penalty.detach()) * micro_batch.batch.share
 
     def _advice(self) -> str:
-        recipe, cause = self.recipe, super()._advice()
+        recipe = self.recipe
+        cause = super()._advice()
         if recipe.precision == "float16":
             return (
                 "Most likely float16 overflowed: set train.precision=bfloat16, or lower train.lr."
@@ -213,10 +223,11 @@ class _Objective(nn.Module):
 
 
 class LossLog:
-    """Averages losses between log entries, so that the device is waited for only then."""
+    """Averages losses between log entries, so that the device is synchronized only at an entry."""
 
     def __init__(self, device: torch.device, world: World) -> None:
-        self.device, self.world = device, world
+        self.device = device
+        self.world = world
         self.losses: list[Tensor] = []  # this rank's shares
 
     def add(self, loss: Tensor) -> None:
@@ -224,39 +235,40 @@ class LossLog:
 
     @staticmethod
     def due(step: int, steps: int) -> bool:
-        """About a hundred entries a run, and one every 50 steps at least."""
+        """Whether to log: about a hundred times a run, and at least every 50 steps."""
         return step == steps or step % min(50, math.ceil(steps / 100)) == 0
 
     def take(self) -> float:
-        loss = self._whole().mean().item()
+        """The mean loss since the last entry."""
+        loss = self._all_reduce().mean().item()
         self.losses.clear()
         return loss
 
     def state(self) -> list[float]:
-        return self._whole().tolist() if self.losses else []
+        return self._all_reduce().tolist() if self.losses else []
 
     def restore(self, state: list[float]) -> None:
+        # The state is already summed over the ranks, so all but rank 0 take zeros.
         self.losses = list(torch.tensor(state, device=self.device) * self.world.is_rank0)
 
-    def _whole(self) -> Tensor:
+    def _all_reduce(self) -> Tensor:
         losses = self.world.sum(torch.stack(self.losses))
         if not math.isfinite(mean := losses.mean().item()):
             raise NotFiniteError(f"the loss is {mean}")
         return losses
 
 
-_PROFILED_ROWS = 16
-
-
 class Training(Loop, Generic[M]):
     """A trainer's steps with their log, as a loop that the checkpointer can run."""
 
     def __init__(self, trainer: ModuleTrainer[M]) -> None:
-        self.trainer, self.model = trainer, trainer.network
+        self.trainer = trainer
+        self.model = trainer.network
         self.log = LossLog(trainer.device, trainer.world)
         self.last_step = trainer.recipe.steps
-        self.steps_done, self.metrics = 0, []
-        self.seconds = 0.0  # in steps, over all sittings
+        self.steps_done = 0
+        self.metrics = []
+        self.seconds = 0.0  # spent in steps, including those before a resume
 
     @property
     def finished(self) -> bool:
@@ -300,11 +312,11 @@ def train_model(
     bar: Bar,
     name: str = "train",
 ) -> Training[Model]:
-    """From scratch, with the seed and the recipe of `batches`."""
+    """Train a new model from scratch, with the seed and the recipe of `batches`."""
     torch.manual_seed(batches.seed)
     model = Model(architecture, config, vocabulary).to(device)
     if config.admin:
-        first = batches.take(0, slice(0, min(batches.recipe.batch_size, _PROFILED_ROWS)))
+        first = batches.take(0, slice(0, min(batches.recipe.batch_size, _ADMIN_ROWS)))
         admin.profile(model, lambda: first.losses(model))
     training = Training(Trainer(model, batches, checkpointer.world))
     checkpointer.run_loop(name, training, bar)

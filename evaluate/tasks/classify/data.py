@@ -24,13 +24,22 @@ _PAIRS = (
     ("text1", "text2"),
     ("text_a", "text_b"),
 )
-# The first that a table has counts: MNLI has a label beside its gold label.
+# In order of preference: MNLI has a "label" column beside its "gold_label".
 _LABELS = (
     *("gold_label", "label", "labels", "is_duplicate", "quality", "class", "category"),
     *("sentiment", "target", "score", "rating"),
 )
 _IDS = "id", "idx", "index", ""
 _DECIMAL_COMMA = re.compile(r"[+-]?\d+,\d+")
+
+# Labels that may mean "no label".
+_MARKERS = {
+    *("-", "--", "?", "\\n", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "null"),
+    *("unlabeled", "unlabelled"),
+}
+# Among numbers these mean "no label", but among names they may be a class.
+_WORDS = {"none", "nil", "unknown", "missing"}
+_NUMBERS = {-1, -99, -100, -999}
 
 
 class Example(NamedTuple):
@@ -40,7 +49,7 @@ class Example(NamedTuple):
 
 
 class Columns(NamedTuple):
-    """Those that the user has named."""
+    """The columns that the user has named."""
 
     text: str | None = None
     pair: str | None = None
@@ -62,7 +71,8 @@ def read_examples(
     sample = records[:SAMPLE_ROWS]
     names = list(dict.fromkeys(name for record in sample for name in record.cells))
     wanted = Columns(*(name and plain(name) for name in named))
-    for name in filter(None, wanted[: 2 + labelled]):
+    required = wanted if labelled else (wanted.text, wanted.pair)
+    for name in filter(None, required):
         if name not in names:
             raise InputError(f"{file} has no column '{name}'. {listed(names)}")
     label = wanted.label or next((n for n in _LABELS if n in names and n not in wanted), None)
@@ -79,7 +89,9 @@ def read_examples(
             )
         [label] = rest
     source = f"Text taken from {' and '.join(map(repr, texts))}"
-    notes.add(source + f", and the label from {label!r}" * labelled, file)
+    if labelled:
+        source += f", and the label from {label!r}"
+    notes.add(source, file)
     own_id = next((name for name in _IDS[:-1] if name in names), "id")
     examples = [
         Example(
@@ -104,7 +116,8 @@ def _text_columns(
     for pair in pairs:
         if not any(holds_identifiers("text", _cells(sample, name)) for name in pair):
             return pair
-    everything, names = list(sample[0].cells), [name for name in names if name != wanted.pair]
+    everything = list(sample[0].cells)
+    names = [name for name in names if name != wanted.pair]
     found = text_columns(names, [_cells(sample, name) for name in names])
     if len(found) != 1:
         raise InputError(
@@ -124,18 +137,9 @@ def as_label(cell: str) -> str | None:
     return re.sub(r"^([+-]?\d+)\.0+$", r"\1", label) if label and label != "nan" else None
 
 
-_MARKERS = {
-    *("-", "--", "?", "\\n", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "null"),
-    *("unlabeled", "unlabelled"),
-}
-# Among numbers these mean nothing, but among names they may be a class.
-_WORDS = {"none", "nil", "unknown", "missing"}
-_NUMBERS = {-1, -99, -100, -999}
-
-
 class Verdict(NamedTuple):
     absent: set[str]  # the labels whose rows are left out
-    doubtful: set[str]  # those that are kept, though they may mean the same
+    doubtful: set[str]  # the labels that are kept, though they may mean "no label"
 
 
 def may_be_absent(label: str) -> bool:
@@ -143,11 +147,12 @@ def may_be_absent(label: str) -> bool:
 
 
 def judge_labels(training: Collection[str], held_out: Collection[str]) -> Verdict:
-    """By the distinct labels of the training files, and of the others."""
-    verdict, labels = Verdict(set(), set()), {*training, *held_out}
+    """Decide which labels mean "no label", from the distinct labels of each side."""
+    verdict = Verdict(set(), set())
+    labels = {*training, *held_out}
     others = {label for label in labels if not may_be_absent(label)}
     for label in labels - others:
-        # What training never shows cannot be one of its classes.
+        # A label that the training files lack cannot be one of their classes.
         absent = True if training and label not in training else _is_absent(label, others)
         if absent is None:
             verdict.doubtful.add(label)
@@ -157,7 +162,7 @@ def judge_labels(training: Collection[str], held_out: Collection[str]) -> Verdic
 
 
 def _is_absent(label: str, others: set[str]) -> bool | None:
-    """None where it cannot be told."""
+    """Whether `label` means "no label" beside the real labels `others`. None if that is unclear."""
     numbers = {number for other in others if (number := as_number(other)) is not None}
     names = {other for other in others if as_number(other) is None}
     if (number := as_number(label)) is not None:
@@ -197,7 +202,8 @@ class LabelReader(ExampleReader):
         self, found: dict[str, list[Example]], names: dict[str, str]
     ) -> dict[str, list[Example]]:
         labels = {split: Counter(str(e.label) for e in part) for split, part in found.items()}
-        verdict, kept = self._judge(labels), {}
+        verdict = self._verdict(labels)
+        kept = {}
         for split, counts in labels.items():
             absent = verdict.absent & counts.keys()
             # Hugging Face hides the labels of a test split, whatever -1 means in the others.
@@ -218,13 +224,13 @@ class LabelReader(ExampleReader):
                 self.warnings.append(warning)
         return kept
 
-    def _judge(self, labels: dict[str, Counter[str]]) -> Verdict:
+    def _verdict(self, labels: dict[str, Counter[str]]) -> Verdict:
         seen = {label for counts in labels.values() for label in counts}
         if self.data.unlabelled is not None:
             stated = {str(as_label(label)).casefold() for label in self.data.unlabelled}
             return Verdict({label for label in seen if label.casefold() in stated}, set())
         training = set(labels.get("train", ()))
-        # A held-out split that is read alone must be judged as it was in training.
+        # A held-out split that is read alone must get the same verdict as it did in training.
         if not training and "train" in self.source.files and any(map(may_be_absent, seen)):
             training = {e.label for e in self._read(self._files("train"), True, Notes())}
         return judge_labels(training, seen)

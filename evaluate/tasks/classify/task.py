@@ -1,4 +1,8 @@
-"""Classification and regression: a label or a number for a text or a pair, with GLUE's metrics."""
+"""Classification and regression: a label or a number for a text or a pair, with GLUE's metrics.
+
+Wang et al., "GLUE: A Multi-Task Benchmark and Analysis Platform for Natural Language
+Understanding", 2018.
+"""
 
 import math
 import unicodedata
@@ -26,7 +30,8 @@ from ..finetuning import CarriedHead, FinetuningTask, Row, TrainedHead, head_wei
 from .data import Example, as_number
 
 _MOST_LABELS = 10_000
-_FARTHEST = 10  # times by which two regressions' scales may differ, and still be one
+_MAX_SCALE_RATIO = 10  # A regression head is reused only if the targets' scales are this close.
+_POSITIVE = {"1", "true", "yes", "positive", "pos", "spam", "entailment", "duplicate", "equivalent"}
 
 
 class _LabelBatch(Batch):
@@ -54,7 +59,8 @@ class Classification(FinetuningTask):
         cls, examples: Sequence[Example], settings: FinetuneConfig, **shared: Any
     ) -> "Classification":
         regression = settings.regression
-        counts, usual = Counter[str](), dict[str, str]()
+        counts = Counter[str]()
+        usual: dict[str, str] = {}  # each label's commonest spelling
         for label, count in Counter(str(example.label) for example in examples).most_common():
             counts[usual.setdefault(_key(label), label)] += count
         numbers = {label: as_number(label) for label in counts}
@@ -95,7 +101,7 @@ class Classification(FinetuningTask):
         return {_key(label): number for number, label in enumerate(self.labels)}
 
     def places_among(self, theirs: Sequence[str]) -> dict[str, int]:
-        """For each label that another model has too, in any spelling, its place in `theirs`."""
+        """For each label that another model has too, in any spelling, its index in `theirs`."""
 
         def key(label: str) -> str | float:
             return _key(label) if (number := as_number(label)) is None else number
@@ -106,33 +112,36 @@ class Classification(FinetuningTask):
         return {label: place for label, place in found.items() if place is not None}
 
     def _spelled(self, label: str | None) -> str:
-        """As most training examples spell it."""
+        """`label` as most training examples spell it."""
         number = self._classes.get(_key(str(label)))
         return str(label) if number is None else self.labels[number]
 
     def encode(self, examples: Sequence[Example], tokenizer: Tokenizer, length: int) -> list[Row]:
-        """The longer text of a pair is cut first."""
+        """One row for each example. The longer text of a pair is truncated first."""
         rows = []
         for number, example in enumerate(examples):
             if len(example.texts) != 1 + self.paired:
                 kind = "pairs of texts" if self.paired else "single texts"
                 raise InputError(f"The model takes {kind}, which example {example.id} is not.")
             first, *rest = map(tokenizer.encode, example.texts)
-            room, second = length - 2 - self.paired, rest[0] if rest else None
+            second = rest[0] if rest else None
+            room = length - (3 if self.paired else 2)  # without the special tokens
             cut = len(first) + sum(map(len, rest)) > room
             if second is not None:
                 second = second[: max(room // 2, room - len(first))]
                 room -= len(second)
-            target: float = self._classes.get(_key(str(example.label)), -1)
-            if not self.labels:
-                target = (
-                    0.0 if example.label is None else (_number(example) - self.mean) / self.scale
-                )
+            target: float
+            if self.labels:
+                target = self._classes.get(_key(str(example.label)), -1)
+            elif example.label is None:
+                target = 0.0
+            else:
+                target = (_number(example) - self.mean) / self.scale
             rows.append(Row(*self.frame(first[:room], second), target, number, cut))
         return rows
 
     def doubts(self, examples: Sequence[Example]) -> list[str]:
-        """A warning for labels that no training example has. Refuses if all are such."""
+        """Warn of labels that no training example has. If all are such, it is an error."""
         spelled = (self._spelled(example.label) for example in examples)
         unknown = Counter(
             label for label in spelled if self.labels and _key(label) not in self._classes
@@ -142,14 +151,13 @@ class Classification(FinetuningTask):
             ours = listing(map(repr, self.labels))
             raise InputError(f"The scored labels are {theirs}, but those for training {ours}.")
         text = f"{unknown.total():,} scored examples count as wrong: training had no {theirs}."
-        return [text] * bool(unknown)
+        return [text] if unknown else []
 
     def batch(self, rows: Sequence[Row], share: float = 1.0) -> Batch:
         tokens, arrangement = self.pad(rows)
         dtype = torch.long if self.labels else torch.float32
-        return _LabelBatch(
-            tokens, torch.tensor([r.target for r in rows], dtype=dtype), share, arrangement
-        )
+        targets = torch.tensor([row.target for row in rows], dtype=dtype)
+        return _LabelBatch(tokens, targets, share, arrangement)
 
     def answers(
         self, examples: Sequence[Example], rows: Sequence[Row], outputs: Sequence[np.ndarray]
@@ -172,9 +180,8 @@ class Classification(FinetuningTask):
     def metrics(self, examples: Sequence[Example], predictions: Sequence[Any]) -> dict[str, float]:
         if not self.labels:
             return regression_metrics(list(map(_number, examples)), predictions)
-        return classification_metrics(
-            [self._spelled(e.label) for e in examples], predictions, self.labels
-        )
+        truths = [self._spelled(example.label) for example in examples]
+        return classification_metrics(truths, predictions, self.labels)
 
     def baseline(self, examples: Sequence[Example]) -> tuple[str, list[Any]]:
         if self.labels:
@@ -183,7 +190,9 @@ class Classification(FinetuningTask):
 
 
 def _head_for_labels(old: TrainedHead, task: Classification, source: str) -> CarriedHead:
-    places, warnings = task.places_among(old.labels), []
+    """Reuse the old head's row for each label that both tasks have."""
+    places = task.places_among(old.labels)
+    warnings = []
     if not places and old.foreign:
         # Hugging Face's data sets give a label as its number in the model's id2label.
         numbered = task.places_among([str(number) for number in range(len(old.labels))])
@@ -198,7 +207,7 @@ def _head_for_labels(old: TrainedHead, task: Classification, source: str) -> Car
             f"the labels of {source} are {listing(map(repr, old.labels))}, and those here "
             f"{listing(map(repr, task.labels))}"
         )
-    # A label that it never saw starts as the mean of the others, as a new token's embedding does.
+    # A new label's row starts as the mean of the old rows, as a new token's embedding does.
     weight, bias = (
         torch.stack([rows[places[own]] if own in places else rows.mean(0) for own in task.labels])
         for rows in (old.weight, old.bias)
@@ -210,10 +219,11 @@ def _head_for_labels(old: TrainedHead, task: Classification, source: str) -> Car
 
 
 def _head_for_numbers(old: TrainedHead, task: Classification, source: str) -> CarriedHead:
-    """It predicts what it did before, though the new targets are standardised differently."""
+    """Rescale the old head, so that it predicts the same under the new standardisation."""
     mean, scale = old.standard or (0.0, 1.0)  # transformers predicts the number itself.
-    shift, stretch = (mean - task.mean) / task.scale, scale / task.scale
-    alike = 1 / _FARTHEST < stretch < _FARTHEST and abs(shift) < 2 * (1 + stretch)
+    shift = (mean - task.mean) / task.scale
+    stretch = scale / task.scale
+    alike = 1 / _MAX_SCALE_RATIO < stretch < _MAX_SCALE_RATIO and abs(shift) < 2 * (1 + stretch)
     if old.standard and not alike:
         return CarriedHead.new(
             f"{source} was trained on numbers of {mean:.3g} ± {scale:.3g}, and those here are "
@@ -223,7 +233,7 @@ def _head_for_numbers(old: TrainedHead, task: Classification, source: str) -> Ca
 
 
 def _key(label: str) -> str:
-    """Labels that differ only in case or in Unicode's form are one."""
+    """Labels that differ only in case or in Unicode normalisation get the same key."""
     return unicodedata.normalize("NFKC", label).casefold()
 
 
@@ -231,23 +241,21 @@ def _number(example: Example) -> float:
     if (number := as_number(str(example.label))) is None:
         raise InputError(
             f"Example {example.id} has the label {example.label!r}, and a regression needs a "
-            "number. Mend it, or set finetune.regression=false."
+            "number. Fix it, or set finetune.regression=false."
         )
     return number
 
 
-_POSITIVE = {"1", "true", "yes", "positive", "pos", "spam", "entailment", "duplicate", "equivalent"}
-
-
 def positive_label(labels: Sequence[str]) -> str:
-    """Of two labels, the one whose F1 is given: that which says yes, or else the last."""
+    """The positive class of a binary F1: the label that means yes, or else the last."""
     return next((label for label in labels[::-1] if label.lower() in _POSITIVE), labels[-1])
 
 
 def classification_metrics(
     truths: Sequence[str], predictions: Sequence[str], labels: Sequence[str]
 ) -> dict[str, float]:
-    true, predicted, size = Counter(truths), Counter(predictions), len(truths)
+    true, predicted = Counter(truths), Counter(predictions)
+    size = len(truths)
     right = Counter(t for t, p in zip(truths, predictions, strict=True) if t == p)
     f1 = {label: 2 * right[label] / count for label, count in (true + predicted).items()}
     macro = sum(f1.values()) / len(f1)

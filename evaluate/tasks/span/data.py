@@ -46,7 +46,7 @@ class QuestionReader(ExampleReader):
         return example.context
 
     def own_files(self, files: list[Input]) -> list[Input]:
-        """SQuAD's folders hold both its versions: that of the training file is taken."""
+        """A folder may hold both versions of SQuAD. Keep the training file's version."""
         versions = {v for file in self.source.files.get("train", []) for v in _versions(file)}
         if len(versions) > 1:
             raise InputError(

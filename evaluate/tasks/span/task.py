@@ -1,4 +1,7 @@
-"""The stretch of a context that answers a question, as in SQuAD."""
+"""Extractive question answering: the span of a context that answers a question.
+
+Rajpurkar et al., "SQuAD: 100,000+ Questions for Machine Comprehension of Text", 2016.
+"""
 
 import re
 import string
@@ -24,7 +27,8 @@ from ..base import Record
 from ..finetuning import FinetuningTask, Row
 from .data import Question
 
-_NO_ANSWER = 0, 0  # the start mark
+_NO_ANSWER = 0, 0  # Start and end both point at [CLS], as in BERT.
+_WITHOUT_PUNCTUATION = str.maketrans("", "", string.punctuation)
 
 
 class _SpanBatch(Batch):
@@ -61,19 +65,21 @@ class Spans(FinetuningTask):
         return self.model_copy(update=settings.model_dump(include={"stride", "max_answer"}))
 
     def prediction_files(self, examples: Sequence[Question]) -> list[str]:
-        """Also the one that SQuAD's own scorer reads, if the ids allow it."""
+        """Adds the file that SQuAD's official scorer reads, if the ids are unique."""
         names = super().prediction_files(examples)
         if len({example.id for example in examples}) == len(examples):
             names.append("predictions.json")
         return names
 
     def encode(self, examples: Sequence[Question], tokenizer: Tokenizer, length: int) -> list[Row]:
-        rows, locate = [], lru_cache(maxsize=4096)(tokenizer.locate)
+        rows = []
+        locate = lru_cache(maxsize=4096)(tokenizer.locate)  # Questions share contexts.
         for number, example in enumerate(examples):
             whole = tokenizer.encode(example.question)
             question = whole[: max(1, (length - 3) // 2)]
             ids, offsets = locate(example.context)
-            room, answer = length - 3 - len(question), _answer_tokens(example, offsets)
+            room = length - 3 - len(question)  # for the context, beside three special tokens
+            answer = _answer_tokens(example, offsets)
             # Windows overlap by half at least, so that no answer of that size is always cut.
             stride = min(self.stride, max(1, room // 2))
             for start in range(0, max(0, len(ids) - room) + stride, stride):
@@ -81,14 +87,14 @@ class Spans(FinetuningTask):
                 target = _NO_ANSWER
                 if answer and start <= answer[0] and answer[1] < start + room:
                     target = answer[0] - start + first, answer[1] - start + first
-                cut, shown = len(question) < len(whole), offsets[start : start + room]
-                rows.append(Row(tokens, first, target, number, cut, shown))
+                cut = len(question) < len(whole)
+                rows.append(Row(tokens, first, target, number, cut, offsets[start : start + room]))
         return rows
 
     def doubts(self, examples: Sequence[Question]) -> list[str]:
         count = sum(not example.answers for example in examples)
         text = f"{count:,} scored questions have no answer, but all those for training had one."
-        return [text] * (count > 0 and not self.abstains)
+        return [text] if count and not self.abstains else []
 
     def batch(self, rows: Sequence[Row], share: float = 1.0) -> Batch:
         tokens, arrangement = self.pad(rows)
@@ -97,22 +103,27 @@ class Spans(FinetuningTask):
     def answers(
         self, examples: Sequence[Question], rows: Sequence[Row], outputs: Sequence[np.ndarray]
     ) -> list[Record]:
-        """The best span of all windows. None, if every window rates that higher still."""
+        """The best span over all windows, or no answer if [CLS] scores higher in every window."""
         found = []
         for number, group in groupby(zip(rows, outputs, strict=True), lambda pair: pair[0].example):
-            example, windows = examples[number], list(group)
+            example = examples[number]
+            windows = list(group)
             best, start, end = max(self._best_span(row, logits) for row, logits in windows)
             margin = best - min(float(logits[0].sum()) for _, logits in windows)
             if self.abstains and margin < 0:
                 start = end = 0
             text = example.context[start:end]
             start += len(text) - len(text.lstrip())
-            record = {"id": example.id, "question": example.question, "prediction": text.strip()}
-            found.append(
-                record
-                | {"start": start if text else None, "margin": margin if best > -np.inf else None}
-                | ({} if example.answers is None else {"answers": list(example.answers)})
-            )
+            record: Record = {
+                "id": example.id,
+                "question": example.question,
+                "prediction": text.strip(),
+                "start": start if text else None,
+                "margin": margin if best > -np.inf else None,
+            }
+            if example.answers is not None:
+                record["answers"] = list(example.answers)
+            found.append(record)
         return found
 
     def _best_span(self, row: Row, logits: np.ndarray) -> tuple[float, int, int]:
@@ -151,21 +162,20 @@ def _nearest_sentence(example: Question) -> str:
     return max(sentences, key=lambda sentence: len(asked & set(answer_words(sentence))))
 
 
-_WITHOUT_PUNCTUATION = str.maketrans("", "", string.punctuation)
-
-
 def answer_words(text: str) -> list[str]:
     """As SQuAD compares answers: in lower case, without punctuation and articles."""
     return re.sub(r"\b(a|an|the)\b", " ", text.lower().translate(_WITHOUT_PUNCTUATION)).split()
 
 
 def squad_metrics(answers: Sequence[Sequence[str]], predictions: Sequence[str]) -> dict[str, float]:
-    """Each prediction counts by the answer that suits it best."""
+    """Exact match and F1. Each prediction is scored against its best accepted answer."""
     rows = []
     for accepted, prediction in zip(answers, predictions, strict=True):
-        found, wanted = answer_words(prediction), list(filter(None, map(answer_words, accepted)))
-        rows.append(np.max([(found == w, _overlap(found, w)) for w in wanted or [[]]], axis=0))
-    scores, answerable = np.array(rows), np.array([bool(accepted) for accepted in answers])
+        found = answer_words(prediction)
+        wanted = list(filter(None, map(answer_words, accepted)))
+        rows.append(np.max([(found == w, _word_f1(found, w)) for w in wanted or [[]]], axis=0))
+    scores = np.array(rows)
+    answerable = np.array([bool(accepted) for accepted in answers])
     groups = {"": scores}
     if 0 < answerable.sum() < len(answers):
         groups |= {"answerable_": scores[answerable], "unanswerable_": scores[~answerable]}
@@ -176,7 +186,7 @@ def squad_metrics(answers: Sequence[Sequence[str]], predictions: Sequence[str]) 
     }
 
 
-def _overlap(found: list[str], wanted: list[str]) -> float:
+def _word_f1(found: list[str], wanted: list[str]) -> float:
     if not (found and wanted):
         return float(found == wanted)
     return 2 * (Counter(found) & Counter(wanted)).total() / (len(found) + len(wanted))
