@@ -1,4 +1,8 @@
-"""Corpora: from the files that users have to memory-mapped token ids."""
+"""Corpora: from the files that users have to memory-mapped token ids.
+
+`sources` finds the files, and `splits` assigns them to train, valid and test. `text` streams their
+text, through `decoding` and `tables`. `corpus` tokenizes it, and keeps the ids in the `cache`.
+"""
 
 from .config import DataConfig
 from .conversations import Message, render

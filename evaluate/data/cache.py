@@ -1,4 +1,4 @@
-"""Results kept on disk under a hash of all that they depend on."""
+"""A content-addressed cache: each result is stored under a hash of all that it depends on."""
 
 import hashlib
 import json
@@ -32,6 +32,7 @@ def digest(content: object) -> str:
 
 
 def entry(kind: str, key: object) -> Path:
+    """The path for `key`, without a suffix."""
     return cache_folder() / kind / digest([VERSION, key])[:32]
 
 
@@ -67,7 +68,8 @@ def remember(
 
 def write_tokens(path: Path, arrays: Iterable[np.ndarray], dtype: np.dtype) -> Record:
     """Stream `arrays` into one flat file, and return their count and hash."""
-    count, content = 0, hashlib.sha256()
+    count = 0
+    content = hashlib.sha256()
     with atomic(path) as temporary, temporary.open("wb") as file:
         for array in arrays:
             block = np.ascontiguousarray(array, dtype).data

@@ -17,9 +17,9 @@ class DataConfig(Settings):
     source: str | None = None
     # auto, byte, char, word, bpe, or a Hugging Face tokenizer: a file, a folder or hf:NAME.
     tokenizer: str = "auto"
-    # The column of a table that holds the text; found without help when it is obvious.
+    # The column of a table that holds the text; detected when it is obvious.
     column: str | None = None
-    # The encoding of files without a byte-order mark; UTF-8 and UTF-16 are found without help.
+    # The encoding of files without a byte-order mark; UTF-8 and UTF-16 are detected.
     encoding: str | None = None
     # The most ids that char, word or bpe may use; unset, bpe takes 8,192 and the others all.
     max_vocabulary: int | None = Field(default=None, ge=2, le=2**24)
@@ -29,9 +29,9 @@ class DataConfig(Settings):
     test_fraction: float = Field(default=0.05, ge=0, lt=1)
     # auto goes by file names unless that loses most of the text; names always does; cut never.
     splits: Literal["auto", "names", "cut"] = "auto"
-    # Whether a token follows each row of a table and each other file.
+    # Whether an end-of-document token follows each row of a table and each other file.
     end_of_document: bool = False
-    # The labels that mean "no label"; unset, -1, NA and the like are judged by the other labels.
+    # The labels that mean "no label"; unset, the other labels decide whether -1, NA and so on do.
     unlabelled: tuple[str, ...] | None = None
 
     @field_validator("unlabelled", mode="before")

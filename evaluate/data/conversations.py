@@ -1,4 +1,4 @@
-"""Conversations with their roles: from `messages`, ShareGPT or Alpaca, and on to plain text."""
+"""Reads conversations in the `messages`, ShareGPT and Alpaca formats, and renders them as text."""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -23,7 +23,7 @@ _ROLE_KEYS = "role", "from", "speaker"
 _CONTENT_KEYS = "content", "value", "text", "parts", "tool_calls", "function_call"
 _LIST_NAMES = "messages", "conversations", "conversation"
 _SYSTEM_NAMES = "system", "system_prompt", "system_message"
-# Alpaca and its cousins: the columns that the user's message joins, and that of the reply.
+# Alpaca and similar formats: the columns that make up the user's message, and that of the reply.
 _REQUESTS = "instruction", "prompt", "query", "question", "input", "inputs"
 _CONTEXTS = "input", "context"
 _REPLIES = "output", "response", "completion", "targets"
@@ -47,7 +47,8 @@ class Rendered(NamedTuple):
 
 def render(messages: Iterable[Message]) -> Rendered:
     """A line such as "User: ..." for each message, and one of JSON for each call of a tool."""
-    text, spans = "", []
+    text = ""
+    spans = []
     for role, content, calls in messages:
         lines = [f'{{"name": {_json(name)}, "arguments": {given}}}' for name, given in calls]
         body = "\n".join(filter(None, [content, *lines]))
@@ -63,7 +64,7 @@ class Schema:
     """The columns that make a conversation, in the order in which they are read."""
 
     system: str | None
-    lists: tuple[str, ...] = ()  # of messages
+    lists: tuple[str, ...] = ()  # the columns that hold lists of messages
     request: tuple[str, ...] = ()
     reply: str | None = None
 
@@ -72,7 +73,7 @@ class Schema:
         return [name for name in (self.system, *self.lists, *self.request, self.reply) if name]
 
     def messages(self, record: Record, notes: Notes, file: str) -> list[Message]:
-        """Those of one row that hold anything. A system message alone is no conversation."""
+        """The non-empty messages of one row. A system message alone is no conversation."""
         found: list[Message] = []
         for name in map(plain, self.lists):
             found += _listed_messages(record, name, notes, file)
@@ -97,9 +98,8 @@ def find_schema(table: Table, column: str | None = None) -> Schema | None:
     ]
 
     def first(names: Iterable[str], *taken: str | None) -> str | None:
-        return next(
-            (keys[name] for name in names if name in keys and keys[name] not in taken), None
-        )
+        present = (keys[name] for name in names if name in keys)
+        return next((key for key in present if key not in taken), None)
 
     system = first(_SYSTEM_NAMES)
     if column is not None:
@@ -112,7 +112,7 @@ def find_schema(table: Table, column: str | None = None) -> Schema | None:
     reply = first(name for name in _REPLIES if name not in lists)
     if request and reply:
         context = first(_CONTEXTS, request)
-        history = tuple(keys[name] for name in ("history",) if name in keys)
+        history = (keys["history"],) if "history" in keys else ()
         return Schema(system, history, (request, context) if context else (request,), reply)
     if len(lists) > 1:
         raise InputError(
@@ -133,7 +133,7 @@ def conversations_in(table: Table, schema: Schema, notes: Notes) -> Iterator[lis
 
 
 def _holds_messages(cells: list[Any]) -> bool:
-    """Whether most of the filled cells do, so that a stray one neither makes nor mars a column."""
+    """Whether most non-empty cells hold a list of messages, so that no stray cell decides."""
     values = [value for cell in cells[:20] if (value := _as_list(cell))]
     return 2 * sum(isinstance(v, list) and _is_message(v[0]) for v in values) > len(values)
 
@@ -164,7 +164,8 @@ def _listed_messages(record: Record, name: str, notes: Notes, file: str) -> Iter
                 'message. Each needs a role, as in {"role": "user", "content": "..."}.'
             )
         calls = unpack(item.get("tool_calls") or item.get("function_call") or [])
-        calls, others = list(calls) if isinstance(calls, list) else [calls], list[str]()
+        calls = list(calls) if isinstance(calls, list) else [calls]
+        others: list[str] = []
         content = _content(_first(item, _CONTENT_KEYS[:4]), calls, others)
         if others:
             notes.add("Parts of messages that are not text, such as images, left out", file)
@@ -203,7 +204,7 @@ def _tool_call(call: Any) -> ToolCall:
 
 
 def _first(cells: Cells, keys: Iterable[str]) -> Any:
-    """Parquet gives every object all keys, with None for those that it lacked."""
+    """The first value that is not None. Parquet fills in None for the keys that an object lacks."""
     return next((cells[key] for key in keys if cells.get(key) is not None), None)
 
 
@@ -212,6 +213,6 @@ def _json(value: Any) -> str:
 
 
 def _clean(text: str) -> str:
-    """Mended here, so that the places in a rendered text stay true."""
+    """Fix line ends and lone surrogates now, so that offsets into the rendered text stay valid."""
     text = LINE_END.sub("\n", text) if "\r" in text else text
     return text if text.isascii() else HALF_CHARACTER.sub("\N{REPLACEMENT CHARACTER}", text)

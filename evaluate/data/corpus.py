@@ -46,12 +46,13 @@ class SplitRange:
         return f"{self.share} of {names}" if self.is_cut else names
 
     def key(self, config: DataConfig, unit: Unit) -> list[object]:
-        """All that the text depends on."""
+        """The cache key: all that the text depends on."""
         return [self._content(_reader(config, unit)), self.start, self.stop, unit]
 
     def read(self, config: DataConfig, unit: Unit, remarks: list[str]) -> Iterator[str]:
         """Stream the text in whole units, then add to `remarks` how the files were read."""
-        reader, notes = _reader(config, unit), Notes()
+        reader = _reader(config, unit)
+        notes = Notes()
         chunks = reader.read(self.files, notes)
         if unit == "word":
             chunks = whole_words(chunks)
@@ -59,7 +60,7 @@ class SplitRange:
             yield from chunks
             remarks += notes.lines()
             return
-        # Cuts go by the decoded text, so that they fall alike however the file was saved.
+        # Cut by decoded characters, so that the splits do not depend on how the file was saved.
         survey = cache.remember("lengths", self._content(reader), lambda: self._survey(reader))
         if not survey["length"]:
             raise SplitRange(self.files).lacks_text()
@@ -137,7 +138,7 @@ class Corpus:
         return list(self._ranges)
 
     def fingerprint(self, split: str) -> str:
-        """A hash of the split's ids and of what they stand for."""
+        """A hash of the split's ids and of the tokenizer."""
         return self._split(split).fingerprint
 
     @property
@@ -145,7 +146,8 @@ class Corpus:
         """How the source was read, as far as it has been."""
         notes = _source_notes(self._source, self._config)
         for name in (*SPLITS, "whole"):
-            notes += self._prepared[name].notes if name in self._prepared else []
+            if name in self._prepared:
+                notes += self._prepared[name].notes
         return list(dict.fromkeys(notes))
 
     def describe(self, splits: Sequence[str] = SPLITS) -> dict[str, Any]:
@@ -173,7 +175,8 @@ class Corpus:
     def _prepare(self, name: str, part: SplitRange) -> _Prepared:
         if name in self._prepared:
             return self._prepared[name]
-        tokenizer, left_out = self.tokenizer, Notes()
+        tokenizer = self.tokenizer
+        left_out = Notes()
         if any(file.name in self._source.unchecked for file in part.files):
             files = {file.name for file in sift_corpus(part.files, self._config, left_out)}
             # If none holds text, reading them says why.
@@ -190,7 +193,9 @@ class Corpus:
             lambda: self._encode(part, path, dtype),
             intact=lambda record: path.stat().st_size == record["count"] * dtype.itemsize,
         )
-        count, unknown, notes = record["count"], record["unknown"], record["notes"]
+        count = record["count"]
+        unknown = record["unknown"]
+        notes = record["notes"]
         notes += left_out.lines()
         if not count:
             raise part.lacks_text()
@@ -232,7 +237,8 @@ def load_corpus(config: DataConfig, tokenizer: Tokenizer | None = None) -> Corpu
 
 def read_conversations(config: DataConfig, split: str | None = None) -> Iterator[list[Message]]:
     """Each row's messages, from all of `config.source` or from the files named for `split`."""
-    source, notes = open_source(config.source, config), Notes()
+    source = open_source(config.source, config)
+    notes = Notes()
     if split is not None and split not in source.files:
         found = listing(file.name for file in source.all_files)
         raise InputError(f"{source.name} has no files for the split '{split}', only {found}.")
@@ -259,7 +265,8 @@ def _announce(source: Source, config: DataConfig) -> None:
 
 
 def _source_notes(source: Source, config: DataConfig) -> list[str]:
-    notes, ranges = list(source.notes), plan_splits(source, config)
+    notes = list(source.notes)
+    ranges = plan_splits(source, config)
     if cuts := [f"{split} {part.share}" for split, part in ranges.items() if part.is_cut]:
         notes.append(f"Cut from one text, by its length: {', '.join(cuts)}.")
     if config.column is not None and not any(map(is_table, source.all_files)):
@@ -268,7 +275,7 @@ def _source_notes(source: Source, config: DataConfig) -> list[str]:
 
 
 def _with_end(tokenizer: Tokenizer, config: DataConfig, *, may_grow: bool) -> Tokenizer:
-    """With its own end token, or a new one where no model has fixed the vocabulary yet."""
+    """`tokenizer` with an end-of-document token: its own, or with `may_grow` a new id."""
     if tokenizer.end_of_document is not None:
         return tokenizer
     path = locate(config.tokenizer)
@@ -288,7 +295,9 @@ def _with_end(tokenizer: Tokenizer, config: DataConfig, *, may_grow: bool) -> To
 
 
 def _tokenizer_for(source: Source, config: DataConfig) -> Tokenizer:
-    kind, limit, layout = config.tokenizer, config.max_vocabulary, source.layout
+    kind = config.tokenizer
+    limit = config.max_vocabulary
+    layout = source.layout
     if kind == "auto":
         kind = layout.tokenizer if layout else "char"
     training = plan_splits(source, config).get("train")
@@ -302,9 +311,10 @@ def _tokenizer_for(source: Source, config: DataConfig) -> Tokenizer:
                 f"data.max_vocabulary={limit}. Unset that, or use char, word or bpe."
             )
         return tokenizer
-    unit, lowercase = LEARNED[kind], bool(layout and layout.lowercase)
+    unit = LEARNED[kind]
+    lowercase = bool(layout and layout.lowercase)
     if limit and config.end_of_document and limit > (256 if kind == "bpe" else 2):
-        limit -= 1
+        limit -= 1  # Leave an id for the end-of-document token.
     folder = cache.entry("tokenizers", [training.key(config, unit), kind, limit, lowercase])
     with suppress(InputError):  # Missing or damaged: learn it again.
         return load_tokenizer(folder)
@@ -327,8 +337,8 @@ def _narrowest(size: int) -> np.dtype:
 
 def _no_split(source: Source, split: str) -> InputError:
     found = listing(file.name for file in source.all_files)
-    mend = "set data.test_fraction above 0" if "train" in source.files else "give a single file"
+    remedy = "set data.test_fraction above 0" if "train" in source.files else "give a single file"
     return InputError(
         f"{source.name} has no {split} split, only {found}. "
-        f"Add a file with '{split}' in its name, or {mend}."
+        f"Add a file with '{split}' in its name, or {remedy}."
     )

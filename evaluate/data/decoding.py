@@ -29,7 +29,7 @@ def find_encoding(file: Input, declared: str | None) -> str:
     """The encoding by the byte-order mark, else as declared, else as chardet finds, or UTF-8."""
     with file.open() as stream:
         head = stream.read(_HEAD)
-    sample = head * 16 if len(head) < 64 else head  # chardet does not judge a few bytes.
+    sample = head * 16 if len(head) < 64 else head  # chardet needs more than a few bytes.
     found = chardet.detect(
         sample, include_encodings=_UTF_FAMILY, no_match_encoding="utf-8", compat_names=False
     )["encoding"]
@@ -42,13 +42,13 @@ def find_encoding(file: Input, declared: str | None) -> str:
 
 
 def _is_text(file: Input, head: bytes, encoding: str, declared: bool) -> bool:
-    """Our rule of what can be a corpus. Terminal logs and a few control characters can."""
-    # Most pairs of bytes are some letter in UTF-16, so token ids must be told byte by byte.
+    """Whether `head` can be the start of a corpus. A few control characters are allowed."""
+    # Most byte pairs are valid UTF-16, so a file that may hold token ids is checked byte by byte.
     by_bytes = encoding == "utf-8" or file.plain_name.suffix in BINARY_ENDINGS
     text = head.decode("latin-1" if by_bytes else encoding, "replace")
     if head.startswith(b"%PDF-") or len(_CONTROLS.findall(text)) > 1 + len(text) // 20:
         return False
-    if declared:  # That excuses a stray zero.
+    if declared:  # If the user named the encoding, a stray NUL is allowed.
         return True
     in_ascii = sum(map(str.isascii, text))  # Spaces and line ends are among them.
     return "\0" not in text and (by_bytes or 16 * in_ascii > len(text))
@@ -88,7 +88,8 @@ def open_text(file: Input, declared: str | None, notes: Notes) -> Iterator[io.Te
 
 def _bad_line(file: Input, encoding: str) -> int:
     """Read again to find the first undecodable line, so that good files pay nothing for it."""
-    decoder, line = codecs.getincrementaldecoder(encoding)(), 1
+    decoder = codecs.getincrementaldecoder(encoding)()
+    line = 1
     with file.open() as stream:
         while block := stream.read(BLOCK):
             state = decoder.getstate()

@@ -30,11 +30,14 @@ def download_corpus(name: str) -> Path:
     """The folder with the files of a name in `PUBLISHED`, or of hf:NAME[:CONFIG]."""
     fetch: Callable[[Path], None]
     if name.startswith(HUB_PREFIX):
-        fetch, files = partial(_save_dataset, name), "its train, valid and test files"
+        fetch = partial(_save_dataset, name)
+        files = "its train, valid and test files"
     elif name.startswith("wikitext"):
-        fetch, files = partial(_save_wikitext, name), ", ".join(_WIKITEXT_FILES.values())
+        fetch = partial(_save_wikitext, name)
+        files = ", ".join(_WIKITEXT_FILES.values())
     else:
-        fetch, files = partial(_save_archive, name), f"{name} or {name}.zip from {MAHONEY}/"
+        fetch = partial(_save_archive, name)
+        files = f"{name} or {name}.zip from {MAHONEY}/"
     folder = cache.cache_folder() / "downloads" / quote(name, safe="")
     if any(folder.glob("*")):
         return folder
@@ -55,8 +58,8 @@ def download_corpus(name: str) -> Path:
 
 
 def download_tokenizer(name: str) -> Path:
-    mend = "Check the name, or set data.tokenizer to the path of a copy of that file."
-    return download_file(name, "tokenizer.json", mend)
+    remedy = "Check the name, or set data.tokenizer to the path of a copy of that file."
+    return download_file(name, "tokenizer.json", remedy)
 
 
 def _publish(finished: Path, folder: Path) -> None:
@@ -84,7 +87,7 @@ def _save_wikitext(name: str, folder: Path) -> None:
     for split, file_name in _WIKITEXT_FILES.items():
         with (folder / file_name).open("w", encoding="utf-8", newline="\n") as file:
             for batch in splits[split].iter(4096):
-                # A row is a line with its end, but a blank line, which counts, is left empty.
+                # Each row ends in a newline, but a blank line is an empty row. It must be kept.
                 file.writelines(line or " \n" for line in batch["text"])
 
 

@@ -27,38 +27,53 @@ from ..runtime.progress import show_note
 from . import cache
 from .notes import Notes
 
+BLOCK = 1 << 18  # the bytes or characters that are read at a time
 READ_ERRORS = (
     *(OSError, EOFError, zlib.error, lzma.LZMAError, zstandard.ZstdError),
     *(zipfile.BadZipFile, tarfile.TarError),
 )
+# The short endings of compressed tar archives.
+SHORT_FORMS = {".tgz": ".gz", ".tbz": ".bz2", ".tbz2": ".bz2", ".txz": ".xz", ".tzst": ".zst"}
+
+_CLUTTER = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini"}
+# Python's own table, not the system's, so that every machine reads the same files.
+_MEDIA_TYPES = mimetypes.MimeTypes().types_map[True]
+_MEDIA = ("image/", "audio/", "video/", "application/pdf")
+_OTHER_MEDIA = {".webp", ".avif", ".heic", ".docx", ".pptx", ".odt", ".ods", ".epub"}
+_RUN = "Left out, as written by a run of parsearch"
 
 
 class _Zstandard(io.RawIOBase):
-    """The library's own reader takes a file that was cut short for a whole one."""
+    """A reader that raises on a truncated file, which the library's own reader does not."""
 
     def __init__(self, packed: IO[bytes]) -> None:
+        self.packed = packed
         # Large dumps are written with `zstd --long=31`.
-        self.packed, self.library = packed, zstandard.ZstdDecompressor(max_window_size=2**31)
+        self.decompressor = zstandard.ZstdDecompressor(max_window_size=2**31)
         self.frame: Any = None
-        self.unused, self.ready = b"", memoryview(b"")
+        self.unused = b""  # compressed bytes after the end of a frame
+        self.ready = memoryview(b"")  # decompressed bytes that are not read yet
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
         while not self.ready:
-            # A little at a time, since a kilobyte may stand for 32 MB.
-            block, self.unused = self.unused or self.packed.read(1 << 10), b""
+            # A little at a time, since a kilobyte may decompress to 32 MB.
+            block = self.unused or self.packed.read(1 << 10)
+            self.unused = b""
             if not block:
                 if self.frame:
                     raise EOFError("it ends in the middle of a frame")
                 return 0
-            self.frame = self.frame or self.library.decompressobj()
+            self.frame = self.frame or self.decompressor.decompressobj()
             self.ready = memoryview(self.frame.decompress(block))
             if self.frame.eof:
-                self.unused, self.frame = self.frame.unused_data, None
+                self.unused = self.frame.unused_data
+                self.frame = None
         count = min(len(buffer), len(self.ready))
-        buffer[:count], self.ready = self.ready[:count], self.ready[count:]
+        buffer[:count] = self.ready[:count]
+        self.ready = self.ready[count:]
         return count
 
 
@@ -73,22 +88,11 @@ DECOMPRESSORS: dict[str, Callable[..., Any]] = {
     ".zst": _open_zstandard,
     ".zstd": _open_zstandard,
 }
-# The short endings of compressed tar archives.
-SHORT_FORMS = {".tgz": ".gz", ".tbz": ".bz2", ".tbz2": ".bz2", ".txz": ".xz", ".tzst": ".zst"}
-
-
-BLOCK = 1 << 18
-_CLUTTER = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini"}
-# Python's own table, not the system's, so that every machine reads the same files.
-_MEDIA_TYPES = mimetypes.MimeTypes().types_map[True]
-_MEDIA = ("image/", "audio/", "video/", "application/pdf")
-_OTHER_MEDIA = {".webp", ".avif", ".heic", ".docx", ".pptx", ".odt", ".ods", ".epub"}
-_RUN = "Left out, as written by a run of parsearch"
 
 
 @dataclass(frozen=True)
 class Input:
-    """One file. `name` is its place within the source, and tells its format and its split."""
+    """One file. `name` is its path within the source, and tells its format and its split."""
 
     name: str
     path: Path
@@ -134,7 +138,7 @@ class Input:
 
     @cached_property
     def digest(self) -> str:
-        """The hash of the content. That of a large file is kept until the file is touched."""
+        """The hash of the content. For a large file it is cached until the file changes."""
         with _reading(self.name):
             stat = self.path.stat()
         # A second edit within one tick of the file system's clock would leave the times alone.
@@ -160,7 +164,7 @@ class Input:
 
 
 def locate(name: str) -> Path | None:
-    """The absolute path of what exists under `name`. Links keep their names, which tell formats."""
+    """The absolute path of `name`, or None. A link keeps its name, which tells its format."""
     path = os.path.abspath(os.path.expanduser(name))  # noqa: PTH100, PTH111
     return Path(path) if name and os.path.lexists(path) else None
 
@@ -172,14 +176,14 @@ def list_inputs(path: Path, notes: Notes) -> list[Input]:
     for file in files:
         with _reading(file.name):
             if not file.path.is_file():
-                fault = (
-                    f"{file.path} is a pipe, a device or a broken link. Save the text to a file."
-                )
                 if file.path == path or file.path.is_symlink():
-                    raise InputError(fault)
+                    raise InputError(
+                        f"{file.path} is a pipe, a device or a broken link. "
+                        "Save the text to a file."
+                    )
                 notes.add("Left out, as not text", file.name)
                 continue
-        # Like a folder's, the name of the source itself tells no split.
+        # The source's own name never tells a split, whether it is a folder or an archive.
         prefix = "" if file.path == path else f"{file.name}/"
         if file.path.suffix.lower() == ".zip":
             inputs += _zip_members(file, prefix, notes)
@@ -199,7 +203,8 @@ def _walk(root: Path, notes: Notes) -> Iterator[Input]:
     for parent, folders, files in os.walk(root, onerror=refuse, followlinks=True):
         place = Path(parent).relative_to(root)
         for folder in sorted(folders):
-            name, target = (place / folder).as_posix(), Path(parent, folder).resolve()
+            name = (place / folder).as_posix()
+            target = Path(parent, folder).resolve()
             if target in seen:
                 notes.add("Left out, as the cache or a link to a folder already read", name)
             if target in seen or not _wanted(name, notes):
@@ -245,7 +250,7 @@ def _tar_members(file: Input, prefix: str, notes: Notes) -> list[Input]:
 
 
 def _decompressed(file: Input) -> Path:
-    """A copy in the cache. Without one, each member would cost a pass through the archive."""
+    """A decompressed copy in the cache. Without it, each member costs a pass over the archive."""
 
     def blocks() -> Iterator[bytes]:
         with file.open() as stream:

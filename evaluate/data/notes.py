@@ -17,7 +17,7 @@ def excerpt(text: str, most: int = 200) -> str:
 
 
 class Notes:
-    """Remarks on files, merged so that a thousand like files give one line."""
+    """Remarks on files, merged so that one remark on a thousand files gives one line."""
 
     def __init__(self) -> None:
         self._files: dict[str, dict[str, None]] = defaultdict(dict)  # Sets that keep order.

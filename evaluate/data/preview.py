@@ -1,4 +1,4 @@
-"""What is said of the data before the work begins, from the start of the files alone."""
+"""A preview of the data before the work begins. It reads only the start of each file."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -24,10 +24,11 @@ def show_files(files: Mapping[str, Sequence[Input]]) -> None:
 
 
 def show_start(files: Sequence[Input], config: DataConfig) -> None:
-    """Say which fields are read, and how the text begins. Faults are left to the real reading."""
+    """Show which fields are read, and how the text begins. Errors are left to the real read."""
     if not is_showing():
         return
-    fields, start = Notes(), None
+    fields = Notes()
+    start = None
     for file in files[:_MOST_FILES]:
         with suppress(InputError):
             text = ""

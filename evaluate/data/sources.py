@@ -1,4 +1,7 @@
-"""From the value of `data.source` to the files of each split, without those that hold no data."""
+"""From the value of `data.source` to the files of each split.
+
+The `sift_` functions leave out the files of a folder that hold no data.
+"""
 
 import os
 import sysconfig
@@ -26,116 +29,6 @@ from .text import choose_fields
 _NOT_TEXT = "Left out, as not text"
 _TOKEN_IDS = "Left out, as not text (in place of token ids, give the text that they were made from)"
 _NO_ROWS = "Left out, as a JSON file that holds no rows of data"
-
-
-def sift_corpus(files: Sequence[Input], config: DataConfig, notes: Notes) -> list[Input]:
-    """Those that hold text, by their starts. One that seems a damaged part of it is refused."""
-    kept, objects, damaged = list[Input](), list[Input](), list[tuple[Input, InputError]]()
-    for file in files:
-        try:
-            table = _look_into(file, config)
-        except (BinaryError, NoTextError) as error:
-            if _should_be_text(file, error):
-                damaged.append((file, error))
-            else:
-                _leave_out(file, notes)
-        except InputError as error:
-            damaged.append((file, error))
-        else:
-            if table is None or not table.is_one_object or _has_named_text(table, config):
-                kept.append(file)
-            else:
-                objects.append(file)
-    # A package.json has a line of prose too. Such files are the corpus only if they are most of it.
-    if _size(objects) > _size(kept):
-        kept += objects
-    else:
-        for file in objects:
-            notes.add(_NO_ROWS, file.name)
-    shards = {file.plain_name.suffix for file in kept if is_table(file)} - {".json"}
-    much = 2 * _size([file for file, _ in damaged]) > _size(kept)
-    for file, fault in sorted(damaged, key=lambda pair: -pair[0].size):
-        if much or split_of(file) or file.plain_name.suffix in shards:
-            raise fault
-        notes.add(f"Left out, as unreadable ({str(fault).rstrip('.')})", file.name)
-    return sorted(kept, key=lambda file: file.name)
-
-
-def sift_labelled(files: Sequence[Input], config: DataConfig, notes: Notes) -> list[Input]:
-    """The tables, if there are any."""
-    remarks: dict[str, Callable[[Input], bool]] = {
-        "Left out, as no table": lambda file: not is_table(file),
-        _NO_ROWS: lambda file: _is_settings(file, config),
-    }
-    for remark, is_other in remarks.items():
-        others = {file.name: None for file in files if is_other(file)}
-        if len(others) < len(files):
-            files = [file for file in files if file.name not in others]
-            for name in others:
-                notes.add(remark, name)
-    return list(files)
-
-
-def sift_unopened(files: Sequence[Input], notes: Notes) -> list[Input]:
-    """By their endings alone, for the held-out files, which a search must not open."""
-    for file in files:
-        if file.plain_name.suffix in BINARY_ENDINGS:
-            _leave_out(file, notes)
-    return [file for file in files if file.plain_name.suffix not in BINARY_ENDINGS]
-
-
-def _leave_out(file: Input, notes: Notes) -> None:
-    notes.add(_TOKEN_IDS if file.plain_name.suffix == ".bin" else _NOT_TEXT, file.name)
-
-
-def _look_into(file: Input, config: DataConfig) -> Table | None:
-    """Raise what reading the file's start would. Returns a table whose text is one column."""
-    if not is_table(file):
-        find_encoding(file, config.encoding)
-        return None
-    table = open_table(file, config.encoding, config.column, Notes(), quick=True)
-    if not table.sample:
-        return None
-    if table.is_one_object and not _may_be_data(table, config):
-        raise NoTextError(file.name)
-    return table if isinstance(choose_fields(table, config.column, Notes()), str) else None
-
-
-def _may_be_data(table: Table, config: DataConfig) -> bool:
-    """Whether a lone JSON object holds text or a conversation, or wraps a list of rows."""
-    cells = table.sample[0].values()
-    wraps = any(isinstance(cell, list) and cell and isinstance(cell[0], dict) for cell in cells)
-    has_text = _has_named_text(table, config) or any(map(is_prose, cells))
-    return wraps or has_text or find_schema(table) is not None
-
-
-def _has_named_text(table: Table, config: DataConfig) -> bool:
-    cells = table.sample[0]
-    return any(names_text(key, config.column) and isinstance(cells[key], str) for key in cells)
-
-
-def _should_be_text(file: Input, error: InputError) -> bool:
-    if isinstance(error, BinaryError):
-        return is_table(file) or file.plain_name.suffix == ".txt"
-    return split_of(file) is not None and file.plain_name.suffix != ".json"
-
-
-def _is_settings(file: Input, config: DataConfig) -> bool:
-    if file.plain_name.suffix != ".json" or split_of(file):
-        return False
-    try:
-        table = open_table(file, config.encoding, None, Notes())
-    except InputError:  # Reading the examples reports it.
-        return False
-    if not table.is_one_object or _has_named_text(table, config):
-        return False
-    return {"data", "question", "label"}.isdisjoint(map(plain, table.names))
-
-
-def _size(files: Sequence[Input]) -> int:
-    return sum(file.size for file in files)
-
-
 # Not every Python ships these, and some hold files in odd encodings on purpose.
 _NOT_STDLIB = {"site-packages", "dist-packages", "test", "tests", "idle_test", "__pycache__"}
 _BUILT_IN = {
@@ -198,7 +91,8 @@ def _find(name: str | None, config: DataConfig | None, labelled: bool) -> Source
 
 
 def _local(name: str, path: Path, config: DataConfig | None, labelled: bool) -> Source:
-    notes, rule = Notes(), config.splits if config else "names"
+    notes = Notes()
+    rule = config.splits if config else "names"
     files = list_inputs(path, notes)
     unchecked = set[str]()
     # A file that is named directly is never left out.
@@ -226,13 +120,6 @@ def _local(name: str, path: Path, config: DataConfig | None, labelled: bool) -> 
     return Source(name, splits, layout, recognised + notes.lines(), path, frozenset(unchecked))
 
 
-def _sift_all_but(
-    held_out: list[Input], files: list[Input], config: DataConfig, notes: Notes
-) -> list[Input]:
-    names = {file.name for file in held_out}
-    return sift_corpus([file for file in files if file.name not in names], config, notes)
-
-
 def _pydoc() -> Input:
     from pydoc_data.topics import topics
 
@@ -254,3 +141,120 @@ def _stdlib() -> list[Input]:
         raise InputError("This Python has no source of its standard library. Use pydoc instead.")
     inputs = [Input(path.relative_to(root).as_posix(), path) for path in paths]
     return sorted(inputs, key=lambda file: file.name)
+
+
+def sift_corpus(files: Sequence[Input], config: DataConfig, notes: Notes) -> list[Input]:
+    """The files that start with text. An unreadable one that seems part of the corpus raises."""
+    kept: list[Input] = []
+    objects: list[Input] = []  # files of one JSON object, which may be settings
+    damaged: list[tuple[Input, InputError]] = []
+    for file in files:
+        try:
+            table = _look_into(file, config)
+        except (BinaryError, NoTextError) as error:
+            if _should_be_text(file, error):
+                damaged.append((file, error))
+            else:
+                _leave_out(file, notes)
+        except InputError as error:
+            damaged.append((file, error))
+        else:
+            if table is None or not table.is_one_object or _has_named_text(table, config):
+                kept.append(file)
+            else:
+                objects.append(file)
+    # A package.json has a line of prose too. Such files are the corpus only if they are most of it.
+    if _size(objects) > _size(kept):
+        kept += objects
+    else:
+        for file in objects:
+            notes.add(_NO_ROWS, file.name)
+    shards = {file.plain_name.suffix for file in kept if is_table(file)} - {".json"}
+    much_damaged = 2 * _size([file for file, _ in damaged]) > _size(kept)
+    for file, fault in sorted(damaged, key=lambda pair: -pair[0].size):
+        if much_damaged or split_of(file) or file.plain_name.suffix in shards:
+            raise fault
+        notes.add(f"Left out, as unreadable ({str(fault).rstrip('.')})", file.name)
+    return sorted(kept, key=lambda file: file.name)
+
+
+def sift_labelled(files: Sequence[Input], config: DataConfig, notes: Notes) -> list[Input]:
+    """The tables of examples among `files`. A filter that would leave nothing is skipped."""
+    remarks: dict[str, Callable[[Input], bool]] = {
+        "Left out, as no table": lambda file: not is_table(file),
+        _NO_ROWS: lambda file: _is_settings(file, config),
+    }
+    for remark, is_other in remarks.items():
+        others = {file.name: None for file in files if is_other(file)}
+        if len(others) < len(files):
+            files = [file for file in files if file.name not in others]
+            for name in others:
+                notes.add(remark, name)
+    return list(files)
+
+
+def sift_unopened(files: Sequence[Input], notes: Notes) -> list[Input]:
+    """Drop binary files by their endings alone, because a search must not open held-out files."""
+    for file in files:
+        if file.plain_name.suffix in BINARY_ENDINGS:
+            _leave_out(file, notes)
+    return [file for file in files if file.plain_name.suffix not in BINARY_ENDINGS]
+
+
+def _sift_all_but(
+    held_out: list[Input], files: list[Input], config: DataConfig, notes: Notes
+) -> list[Input]:
+    names = {file.name for file in held_out}
+    return sift_corpus([file for file in files if file.name not in names], config, notes)
+
+
+def _leave_out(file: Input, notes: Notes) -> None:
+    notes.add(_TOKEN_IDS if file.plain_name.suffix == ".bin" else _NOT_TEXT, file.name)
+
+
+def _look_into(file: Input, config: DataConfig) -> Table | None:
+    """Read the file's start, and raise its errors. Returns its table if the text is one column."""
+    if not is_table(file):
+        find_encoding(file, config.encoding)
+        return None
+    table = open_table(file, config.encoding, config.column, Notes(), quick=True)
+    if not table.sample:
+        return None
+    if table.is_one_object and not _may_be_data(table, config):
+        raise NoTextError(file.name)
+    return table if isinstance(choose_fields(table, config.column, Notes()), str) else None
+
+
+def _may_be_data(table: Table, config: DataConfig) -> bool:
+    """Whether a lone JSON object holds text or a conversation, or wraps a list of rows."""
+    cells = table.sample[0].values()
+    wraps = any(isinstance(cell, list) and cell and isinstance(cell[0], dict) for cell in cells)
+    has_text = _has_named_text(table, config) or any(map(is_prose, cells))
+    return wraps or has_text or find_schema(table) is not None
+
+
+def _has_named_text(table: Table, config: DataConfig) -> bool:
+    cells = table.sample[0]
+    return any(names_text(key, config.column) and isinstance(cells[key], str) for key in cells)
+
+
+def _should_be_text(file: Input, error: InputError) -> bool:
+    if isinstance(error, BinaryError):
+        return is_table(file) or file.plain_name.suffix == ".txt"
+    return split_of(file) is not None and file.plain_name.suffix != ".json"
+
+
+def _is_settings(file: Input, config: DataConfig) -> bool:
+    if file.plain_name.suffix != ".json" or split_of(file):
+        return False
+    try:
+        table = open_table(file, config.encoding, None, Notes())
+    except InputError:  # Reading the examples reports it.
+        return False
+    if not table.is_one_object or _has_named_text(table, config):
+        return False
+    return {"data", "question", "label"}.isdisjoint(map(plain, table.names))
+
+
+def _size(files: Sequence[Input]) -> int:
+    return sum(file.size for file in files)

@@ -18,12 +18,13 @@ _SPLIT_WORDS = {
     "test": "test",
     "testing": "test",
 }
-# What lies beside a published corpus without being other text.
+_SPLIT = "(train|valid|test)"
+# Files that usually come with a published corpus, and so do not count as text that is left out.
 _COMPANIONS = re.compile(
     r"(^|/)(readme|licen[cs]e|copying)[^/]*$|(^|/)simple-examples/|(^|/)ptb\.char\."
     r"|(^|/)(enwik8|text8)/(train|valid|test)\.txt$"
 )
-_USUAL_COMPRESSION = 3
+_USUAL_COMPRESSION = 3  # the ratio that is assumed for text
 _TRUST_NAMES = "If that is meant, set data.splits=names."
 _IGNORE_NAMES = "To read every file and cut the splits from the whole, set data.splits=cut."
 
@@ -45,7 +46,6 @@ def _place(file: Input) -> str:
     return f"{file.path.parent.name.lower()}/{file.plain_name}"
 
 
-_SPLIT = "(train|valid|test)"
 # The second forms are the folders that Transformer-XL's getdata.sh leaves.
 LAYOUTS = (
     Layout("WikiText", rf"wiki\.{_SPLIT}\.tokens|wikitext-(2|103)/{_SPLIT}\.txt", "word"),
@@ -59,7 +59,7 @@ LAYOUTS = (
 
 
 def recognise(files: Sequence[Input], notes: Notes) -> tuple[Layout | None, list[Input]]:
-    """The published corpus among `files` and its own files, or else None and all of them."""
+    """The published corpus among `files`, with its files. If there is none: None, and all files."""
     for layout in LAYOUTS:
         # An archive often lies beside what was unpacked from it: take each file name once.
         own: dict[str, Input] = {}
@@ -100,7 +100,7 @@ def assign_splits(files: Sequence[Input], notes: Notes) -> dict[str, list[Input]
     if len(named) == 1 or not named.keys() & {"valid", "test"}:
         return {"train": list(files)}
     unnamed = named.pop(None, [])
-    # A few other files are a read-me and the like; a great many are the corpus itself.
+    # A few other files are a README and the like; a great many are the corpus itself.
     if unnamed and ("train" not in named or len(unnamed) > 0.75 * len(files)):
         named["train"] = [*named.get("train", []), *unnamed]
         remark = "Taken as training text, though named for no split"
@@ -114,7 +114,7 @@ def assign_splits(files: Sequence[Input], notes: Notes) -> dict[str, list[Input]
 def require_most_used(
     files: Sequence[Input], splits: dict[str, list[Input]], layout: Layout | None, labelled: bool
 ) -> None:
-    """Refuse `splits` if names that may be there by chance keep most of `files` from training."""
+    """Refuse `splits` if most of the text is not trained on, perhaps by an accident of naming."""
     if len(splits.get("train", [])) == len(files):
         return
     used = {file.name for members in splits.values() for file in members}

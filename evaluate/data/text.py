@@ -14,10 +14,17 @@ from .tables.columns import choose_column, named_text_columns, plain
 from .tables.reader import is_table, open_table
 from .tokenization.special import BOUNDARY
 
+PIECE = 1 << 16  # the most characters that `whole_words` gives a tokenizer at once
+LOOK_AHEAD = 1 << 10  # how far a cut may move to reach a word's end
+# A word's end is where every tokenizer splits anyway; before a space is the surest.
+_LAST_WORD_ENDS = (re.compile(r"(?s).*\S(?= )"), re.compile(r"(?s).*\S(?=\s)"))
+_WORD_END = re.compile(r"(?<=\S)\s")
+
 
 def choose_fields(table: Table, column: str | None, notes: Notes) -> Schema | str:
-    """The columns of a conversation, or the key of the text's. One named as text comes first."""
-    cells, name = table.columns(), table.file.name
+    """A conversation's schema, or the key of the text column. A column named as text wins."""
+    cells = table.columns()
+    name = table.file.name
     named = named_text_columns(table.names, cells) if column is None else []
     if len(named) == 1:
         schema = find_schema(table, table.keys[named[0]])
@@ -36,7 +43,8 @@ def table_text(table: Table, column: str | None, notes: Notes, end: str = "") ->
     """Chunks of running text, in which a line end and then `end` follow each row."""
     if not table.names:
         return
-    fields, name = choose_fields(table, column, notes), table.file.name
+    fields = choose_fields(table, column, notes)
+    name = table.file.name
     if isinstance(fields, Schema):
         # A blank line sets one conversation off from the next.
         texts: Iterator[str | None] = (
@@ -76,8 +84,8 @@ def _cells(table: Table, name: str) -> Iterator[str | None]:
 
 
 def _join(rows: list[str], end: str, file: str, notes: Notes) -> str:
-    """Mend what JSON and Parquet can hold in a cell, but a decoded text file cannot."""
-    if end:  # Mending would take it for half a character.
+    """Join rows, and fix the CRs and lone surrogates that a cell of JSON or Parquet can hold."""
+    if end:  # `end` is a lone surrogate itself, so it is added after the fix.
         return "".join(_join([row], "", file, notes) + end for row in rows)
     text = "".join(rows)
     if "\r" in text:
@@ -87,13 +95,6 @@ def _join(rows: list[str], end: str, file: str, notes: Notes) -> str:
         notes.add("Halves of surrogate pairs read as U+FFFD", file)
         text = HALF_CHARACTER.sub("\N{REPLACEMENT CHARACTER}", text)
     return text
-
-
-PIECE = 1 << 16
-LOOK_AHEAD = 1 << 10
-# A word's end is where every tokenizer splits anyway; before a space is the surest.
-_LAST_WORD_ENDS = (re.compile(r"(?s).*\S(?= )"), re.compile(r"(?s).*\S(?=\s)"))
-_WORD_END = re.compile(r"(?<=\S)\s")
 
 
 @dataclass(frozen=True)
@@ -117,7 +118,8 @@ class TextReader:
             if not chunk:
                 notes.add("Empty", file.name)
             elif self.end_of_document and not is_table(file):
-                yield (chunk := BOUNDARY)
+                chunk = BOUNDARY
+                yield chunk
             unended = file if chunk and not chunk.endswith(("\n", BOUNDARY)) else None
 
     def _chunks(self, file: Input, notes: Notes) -> Iterator[str]:
@@ -142,13 +144,14 @@ class TextReader:
 
 
 def whole_words(chunks: Iterable[str], size: int = PIECE) -> Iterator[str]:
-    """Regroup text into pieces of at most `size` characters that end where a word does.
+    """Regroup text into chunks of at most `size` characters that end where a word does.
 
-    The pieces depend on the text alone, not on how it arrived, and so do their tokens.
+    The new chunks depend on the text alone, not on how it arrived, and so do their tokens.
     """
     text = ""
     for chunk in chunks:
-        text, start = text + chunk, 0
+        text += chunk
+        start = 0
         while len(text) - start > size:
             ends = (pattern.match(text, start, start + size + 1) for pattern in _LAST_WORD_ENDS)
             stop = next((end.end() for end in ends if end), start + size)
@@ -167,7 +170,7 @@ def slice_text(chunks: Iterable[str], start: int, stop: int, *, keep_words: bool
             return max(index, 0)
         if end := _WORD_END.search(chunk, index, index + LOOK_AHEAD):
             return end.start()
-        # A piece of `whole_words` ends with a word. Text without spaces is cut where it falls.
+        # A chunk from `whole_words` ends with a word. Text without spaces is cut where it falls.
         return len(chunk) if index + LOOK_AHEAD > len(chunk) else index
 
     offset = 0

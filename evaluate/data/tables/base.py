@@ -12,13 +12,16 @@ from ..notes import Notes
 from .columns import has_letters, is_prose, names_text, plain
 
 LINE_END = re.compile("\r\n?")
-HALF_CHARACTER = re.compile("[\ud800-\udfff]")
+HALF_CHARACTER = re.compile("[\ud800-\udfff]")  # a lone UTF-16 surrogate
+_TITLE_ROWS = 10  # how far down a header is looked for
 
 Cells = dict[str, Any]
 Rows = Iterator[tuple[int, Cells]]
 
 
 class Record(NamedTuple):
+    """One row of a table."""
+
     place: str  # for messages: "Line 3 of train.csv"
     cells: Cells  # by `plain` name
 
@@ -36,7 +39,7 @@ class Table(ABC):
 
     file: Input
     names: list[str]  # as the file spells them
-    keys: list[str]  # the same in a row's cells, where a repeated name must be told apart
+    keys: list[str]  # the names as keys of a row's cells; a repeated name gets a suffix
     sample: list[Cells]
     unit = "Row"  # what the number of a row counts
     dialect_note = ""  # such as ", between commas"
@@ -61,16 +64,15 @@ class Table(ABC):
         return [[cells.get(key) for cells in self.sample] for key in self.keys]
 
     def records(self) -> Iterator[Record]:
-        """The rows that hold anything, with all their columns."""
+        """The non-empty rows, with all their columns."""
         for number, cells in self.rows():
             if any(cell is not None and str(cell).strip() for cell in cells.values()):
                 yield Record(self.place(number), {plain(key): cell for key, cell in cells.items()})
 
 
-_TITLE_ROWS = 10
-
-
 class Sheet(Table):
+    """A grid of cells under a header row: a CSV file or an Excel sheet."""
+
     notes: Notes
     titles: int  # the number of rows above the header
 
@@ -107,7 +109,7 @@ class Sheet(Table):
 def find_header(
     rows: Sequence[Sequence[str]], column: str | None, least: int
 ) -> tuple[int, bool] | None:
-    """The header's index, and whether it names the text among `least` cells or more."""
+    """The header's index, and whether it has `least` cells or more and names the text column."""
     filled = [at for at, row in enumerate(rows) if extent(row)]
     if not filled:
         return None
@@ -118,7 +120,8 @@ def find_header(
         if len(rows[at]) >= least and _names_the_text(rows[at], column, expected=at == wide):
             return at, True
     # A row with gaps may only group the columns, which the next row names.
-    upper, lower = rows[wide], rows[wide + 1] if wide + 1 < len(rows) else []
+    upper = rows[wide]
+    lower = rows[wide + 1] if wide + 1 < len(rows) else []
     groups = "" in upper[1 : extent(upper)] and len(lower) >= least and not _is_like_data(lower)
     if groups and all(lower) and _names_the_text(lower, column, expected=True):
         return wide + 1, True
@@ -126,7 +129,10 @@ def find_header(
 
 
 def _names_the_text(row: Sequence[str], column: str | None, *, expected: bool) -> bool:
-    """Data may hold a label such as "text" too, so a row elsewhere than expected must show more."""
+    """Whether `row` names the text column.
+
+    Data may hold a label such as "text" too, so the test is stricter where no header is `expected`.
+    """
     cells = [cell.strip(' "') for cell in row]
     exact = any(names_text(cell, column or "text") for cell in cells)
     like_data = _is_like_data(cells)
@@ -140,7 +146,7 @@ def _is_like_data(cells: Sequence[str]) -> bool:
 
 
 def extent(row: Sequence[str]) -> int:
-    """The number of cells up to the last that holds anything."""
+    """The number of cells up to the last non-empty one."""
     return max((at + 1 for at, cell in enumerate(row) if cell.strip()), default=0)
 
 

@@ -39,7 +39,7 @@ class NoTextError(InputError):
 
 
 def plain(name: str) -> str:
-    """A column's name as it is compared."""
+    """A column's name, normalised for comparison."""
     return name.strip().casefold()
 
 
@@ -60,7 +60,7 @@ def listed(names: Sequence[str]) -> str:
 
 
 def holds_identifiers(name: str, cells: Sequence[object]) -> bool:
-    """Whether a column is one of ids, hashes, addresses, times or file names."""
+    """Whether a column holds ids, hashes, URLs, times or file names."""
     values = [cell.strip() for cell in cells if isinstance(cell, str) and cell.strip()]
     if not values:
         return False
@@ -86,7 +86,7 @@ def _most(values: Sequence[str], fits: Callable[[str], object]) -> bool:
 
 
 def named_text_columns(names: Sequence[str], columns: Columns) -> list[int]:
-    """The indices of those whose name says that they are the text."""
+    """The indices of the columns whose name says that they are the text."""
     named = [
         names_text(name, None) and not holds_identifiers(name, cells)
         for name, cells in zip(names, columns, strict=True)
@@ -96,14 +96,14 @@ def named_text_columns(names: Sequence[str], columns: Columns) -> list[int]:
 
 
 def text_columns(names: Sequence[str], columns: Columns) -> list[int]:
-    """The indices of those that may be the text, by the first rule that any column meets."""
+    """The indices of the columns that may be the text: by name, else by prose, else by letters."""
     if named := named_text_columns(names, columns):
         return named
     others = [
         () if holds_identifiers(name, cells) else cells
         for name, cells in zip(names, columns, strict=True)
     ]
-    # Single words are not the text of a table that holds sentences further in.
+    # If prose is nested in lists or objects, a column of single words is not the text.
     nested = _nest_prose(columns)
     return _by_first_rule(
         [any(map(is_prose, cells)) for cells in others],
@@ -123,6 +123,7 @@ def _nests_prose(cell: object, depth: int = 4) -> bool:
 
 
 def _by_first_rule(*rules: list[bool]) -> list[int]:
+    """The columns that meet the first rule that any meets. A rule has a flag for each column."""
     return [at for at, fits in enumerate(next(filter(any, rules), [])) if fits]
 
 

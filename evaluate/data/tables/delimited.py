@@ -16,15 +16,15 @@ from .columns import SAMPLE_ROWS, is_prose
 
 _SEPARATORS = {",": "commas", "\t": "tabs", ";": "semicolons", "|": "bars"}
 _ONE_COLUMN = "\x1f"  # A separator that text does not hold, so that each row is one cell.
-_QUICK_ROWS = 1000
-_WORST = False, False, 0
+_QUICK_ROWS = 1000  # the rows that decide the quoting, with `quick`
+_WORST = False, False, 0  # the lowest score of a `_Guess`
 
 
 @dataclass(frozen=True)
 class _Dialect:
     separator: str
     quoted: bool = True
-    spaced: bool = False
+    spaced: bool = False  # whether a space follows each separator
 
     def rows(self, lines: Iterable[str], *, strict: bool = True) -> Any:
         return csv.reader(
@@ -41,8 +41,9 @@ class _Guess:
     """One way to read the start of a file. `score` is higher for a more likely one."""
 
     dialect: _Dialect
-    titles: int
+    titles: int  # the number of rows above the header
     names: list[str]
+    # (names the text column, has no prose among its names, rows that are as wide as the header)
     score: tuple[bool, bool, int]
 
 
@@ -53,21 +54,24 @@ _COLA = _Guess(
 
 
 class Delimited(Sheet):
-    """`column` is a name that the header is known to hold."""
+    """A CSV or TSV file. `column` is a name that the header is known to hold."""
 
     unit = "Line"
 
     def __init__(
         self, file: Input, encoding: str | None, column: str | None, notes: Notes, quick: bool
     ) -> None:
-        self.file, self.encoding, self.notes = file, encoding, notes
+        self.file = file
+        self.encoding = encoding
+        self.notes = notes
         csv.field_size_limit(max(csv.field_size_limit(), LONGEST_ROW))
         start = list(islice(read_lines(file, encoding, Notes()), SAMPLE_ROWS))
         guess = _best_guess(file, start, column) or _Guess(_Dialect(","), len(start), [], _WORST)
-        self.titles, self.dialect = guess.titles, guess.dialect
+        self.titles = guess.titles
+        self.dialect = guess.dialect
         if guess is _COLA:
             notes.add("Recognised as CoLA, which has no header", file.name)
-        # Many files of these two kinds have no quoting at all, and only the whole file tells.
+        # TSV and one-column files often have no quoting at all, and only the whole file tells.
         elif self.dialect.separator in ("\t", _ONE_COLUMN):
             quoted = _quotes_pair_up(file, encoding, guess, _QUICK_ROWS if quick else None)
             self.dialect = replace(self.dialect, quoted=quoted)
@@ -79,8 +83,10 @@ class Delimited(Sheet):
         self._set_header(guess.names, below)
 
     def _grid(self) -> Iterator[tuple[int, list[str]]]:
-        file, width = self.file, len(self.names)
-        rows, line = self.dialect.rows(read_lines(file, self.encoding, self.notes)), 0
+        file = self.file
+        width = len(self.names)
+        rows = self.dialect.rows(read_lines(file, self.encoding, self.notes))
+        line = 0
         try:
             for number, row in enumerate(rows):
                 if number > self.titles:
@@ -103,7 +109,7 @@ def _best_guess(file: Input, start: list[str], column: str | None) -> _Guess | N
     first = start[0].split("\t") if start else []
     if len(first) == len(_COLA.names) and first[1] in ("0", "1") and not first[2].strip("*?"):
         return _COLA
-    guesses = [_guess(_Dialect(mark), start, column) for mark in (*_SEPARATORS, _ONE_COLUMN)]
+    guesses = [_guess(_Dialect(each), start, column) for each in (*_SEPARATORS, _ONE_COLUMN)]
     best = max(filter(None, guesses), key=lambda guess: guess.score, default=None)
     if best is None and not "".join(start).strip(" \n" + "".join(_SEPARATORS)):
         return None
@@ -120,7 +126,8 @@ def _guess(dialect: _Dialect, start: list[str], column: str | None) -> _Guess | 
     if header is None:
         return None
     titles, named = header
-    names, below = rows[titles], rows[titles:]
+    names = rows[titles]
+    below = rows[titles:]
     if dialect.separator == _ONE_COLUMN:
         below = [row for row in below if not _SEPARATORS.keys() & set("".join(row))]
         if names not in below:
@@ -134,14 +141,19 @@ def _guess(dialect: _Dialect, start: list[str], column: str | None) -> _Guess | 
 
 
 def _quotes_pair_up(file: Input, encoding: str | None, guess: _Guess, most: int | None) -> bool:
-    mark, width, joined = guess.dialect.separator, len(guess.names), False
+    """Whether the quotation marks in the first `most` rows are CSV quoting, and not text."""
+    separator = guess.dialect.separator
+    width = len(guess.names)
+    joined = False
     try:
         for row in islice(guess.dialect.rows(read_lines(file, encoding, Notes())), most):
             if len(row) != width and any("\n" in cell for cell in row):
                 return False
-            joined |= any(mark in cell for cell in row)
+            joined |= any(separator in cell for cell in row)
     except csv.Error:
         return False
     # Two stray quotes can join cells that, without quoting, fill every line exactly.
     lines = islice(read_lines(file, encoding, Notes()), guess.titles, most and guess.titles + most)
-    return not (joined and all(line.count(mark) == width - 1 for line in lines if line.strip()))
+    if not joined:
+        return True
+    return not all(line.count(separator) == width - 1 for line in lines if line.strip())

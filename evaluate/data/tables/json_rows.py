@@ -22,7 +22,9 @@ class JsonTable(Table):
     has_own_keys = True
 
     def __init__(self, file: Input, encoding: str | None, notes: Notes) -> None:
-        self.file, self.encoding, self.notes = file, encoding, notes
+        self.file = file
+        self.encoding = encoding
+        self.notes = notes
         with open_text(file, encoding, Notes()) as text:
             start = text.read(BLOCK).lstrip()
         self.by_line = _is_json_lines(file, start)
@@ -88,24 +90,27 @@ def _is_json_lines(file: Input, start: str) -> bool:
 
 
 class _Scanner:
-    """Decodes one value after another from a buffer that holds little more than the next."""
+    """A streaming JSON parser. Its buffer holds little more than the next value."""
 
     def __init__(self, file: Input, stream: TextIO) -> None:
-        self.file, self.stream = file, stream
-        self.text, self.at, self.lines_before = "", 0, 0
+        self.file = file
+        self.stream = stream
+        self.text = ""  # the buffer
+        self.at = 0  # the position in it
+        self.lines_before = 0
 
     def items(self) -> Iterator[Any]:
-        """Those of an array, or the values at the top level where they are not in one."""
-        while mark := self._peek():
-            if mark != "[":
+        """The items of each top-level array, and each other top-level value."""
+        while character := self._peek():
+            if character != "[":
                 yield self._value()
                 continue
             self.at += 1
             while self._peek() != "]":
                 yield self._value()
-                if (mark := self._peek()) not in (",", "]"):
+                if (character := self._peek()) not in (",", "]"):
                     raise self._invalid("Expecting ',' or ']'", self.at)
-                if mark == ",":
+                if character == ",":
                     self.at += 1
             self.at += 1
 
@@ -123,7 +128,7 @@ class _Scanner:
             try:
                 value, self.at = _DECODER.raw_decode(self.text, self.at)
             except json.JSONDecodeError as error:
-                # Only a fault at the buffer's end, or in an open string, may be for lack of text.
+                # Only an error at the buffer's end, or in an open string, may go with more text.
                 cut = error.pos > len(self.text) - 16 or error.msg.startswith("Unterminated")
                 if not (cut and self._read_more()):
                     raise self._invalid(error.msg.removesuffix(" at"), error.pos) from None
@@ -141,7 +146,8 @@ class _Scanner:
             )
         if more := self.stream.read(min(max(BLOCK, 3 * held), LONGEST_ITEM + 1 - held)):
             self.lines_before += self.text.count("\n", 0, self.at)
-            self.text, self.at = self.text[self.at :] + more, 0
+            self.text = self.text[self.at :] + more
+            self.at = 0
         return bool(more)
 
     def _invalid(self, reason: str, at: int) -> InputError:

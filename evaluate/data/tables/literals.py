@@ -13,7 +13,7 @@ _LONGEST_REPR = 1 << 22
 
 
 def unpack(cell: Any) -> Any:
-    """What a string stands for as JSON, or as the repr that pandas writes; else the cell itself."""
+    """Parse a string as JSON, or as the repr that pandas writes. Any other cell is unchanged."""
     if not isinstance(cell, str) or not cell.lstrip().startswith(("[", "{")):
         return cell
     with suppress(ValueError, RecursionError):

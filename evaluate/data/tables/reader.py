@@ -46,7 +46,8 @@ class Parquet(Table):
             self.sample = [] if start is None else start.to_pylist()
 
     def rows(self, columns: Collection[str] | None = None) -> Rows:
-        done, wanted = 0, None if columns is None else list(columns)
+        done = 0
+        wanted = None if columns is None else list(columns)
         with self._open() as table:
             for batch in table.iter_batches(256, columns=wanted, use_threads=False):
                 yield from enumerate(batch.to_pylist(), done + 1)

@@ -15,7 +15,9 @@ from .columns import SAMPLE_ROWS, is_prose
 
 class Workbook(Sheet):
     def __init__(self, file: Input, column: str | None, notes: Notes) -> None:
-        self.file, self.column, self.notes = file, column, notes
+        self.file = file
+        self.column = column
+        self.notes = notes
         start = [row for _, row in islice(self._all_rows(), SAMPLE_ROWS)]
         self.titles, named = find_header(start, column, 1) or (0, False)
         names, *below = start[self.titles :] or [[]]
@@ -27,7 +29,7 @@ class Workbook(Sheet):
         return islice(self._all_rows(), self.titles + 1, None)
 
     def _all_rows(self) -> Iterator[tuple[int, list[str]]]:
-        """Those that hold anything, with the numbers that Excel shows."""
+        """The non-empty rows, with the numbers that Excel shows."""
         import openpyxl  # type: ignore[import-untyped]  # Slow to import.
 
         with self.file.open() as stream:
@@ -45,7 +47,7 @@ class Workbook(Sheet):
                 ) from None
 
     def _choose_sheet(self, book: Any) -> Any:
-        """The first whose header names the text, or else the first of the longest: no cover."""
+        """The first sheet whose header names the text, or else the longest, to skip a cover."""
         ranks = {}
         for sheet in book.worksheets:
             start = [row for _, row in islice(_filled_rows(sheet), SAMPLE_ROWS)]

@@ -1,4 +1,8 @@
-"""Learning byte-level BPE. `tokenizers` applies the result, but from 1.0 on it has no trainer."""
+"""Learning byte-level BPE. `tokenizers` applies the result, but from 1.0 on it has no trainer.
+
+Sennrich et al., "Neural Machine Translation of Rare Words with Subword Units", 2016.
+Radford et al., "Language Models are Unsupervised Multitask Learners", 2019, for the byte level.
+"""
 
 import heapq
 import json
@@ -14,7 +18,7 @@ DEFAULT_SIZE = 8192
 MOST_WORDS = 200_000
 LONGEST_WORD = 256
 
-# GPT-2's split into words, as nearly as `re` can say it. It only decides what is counted.
+# GPT-2's pre-tokenization, as nearly as `re` can say it. It only decides what is counted.
 _WORD = re.compile(r"'(?:[stmd]|re|ve|ll)| ?[^\W\d_]+| ?\d+| ?(?:[^\s\w]|_)+|\s+(?!\S)|\s+")
 # The format writes each byte as a visible character: itself, or else the next from U+0100.
 _VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -59,12 +63,13 @@ def learn_bpe(chunks: Iterable[str], size: int | None) -> str:
 
 
 def learn_merges(counts: Mapping[str, int], most: int) -> tuple[list[Pair], Counter[str]]:
-    """Join the most frequent pair of neighbours, `most` times or until none occurs twice.
+    """Merge the most frequent adjacent pair, `most` times or until none occurs twice.
 
     Also returns how often each token is used in the end. A step visits only the words that hold
     its pair; the heap keeps outdated counts, which are corrected when they come to the top.
     """
-    words, weights = [list(word) for word in counts], list(counts.values())
+    words = [list(word) for word in counts]
+    weights = list(counts.values())
     totals: defaultdict[Pair, int] = defaultdict(int)
     holders: defaultdict[Pair, set[int]] = defaultdict(set)
     for at, word in enumerate(words):
@@ -83,7 +88,8 @@ def learn_merges(counts: Mapping[str, int], most: int) -> tuple[list[Pair], Coun
             heapq.heappush(heap, (-totals[best], best))
             continue
         merges.append(best)
-        token, grown = "".join(best), set()
+        token = "".join(best)
+        grown = set()
         for at in holders.pop(best):
             for pair in pairwise(words[at]):
                 totals[pair] -= weights[at]

@@ -12,7 +12,7 @@ import numpy as np
 from ....search_spaces.config import Settings
 from .tokenizer import Tokenizer
 
-# Stands for the token in the stream of text. No decoded text holds a lone surrogate.
+# Stands for the end of a document in a stream of text. No decoded text holds a lone surrogate.
 BOUNDARY = "\udfff"
 _SPELLING = "<|endoftext|>"
 # As GPT-2, Llama 3, DeepSeek, Gemma, Llama 2 and T5, and BERT spell it.
@@ -20,6 +20,13 @@ _USUAL_NAMES = (
     *(_SPELLING, "<|end_of_text|>", "<\uff5cend\u2581of\u2581sentence\uff5c>", "<eos>", "</s>"),
     *("[EOS]", "<|im_end|>", "[SEP]"),
 )
+# As BERT and as RoBERTa spell them.
+_ENCODER_NAMES = {
+    "start": ("[CLS]", "<s>"),
+    "separator": ("[SEP]", "</s>"),
+    "mask": ("[MASK]", "<mask>"),
+    "padding": ("[PAD]", "<pad>"),
+}
 
 
 class DocumentTokenizer(Tokenizer):
@@ -28,8 +35,11 @@ class DocumentTokenizer(Tokenizer):
     def __init__(self, inner: Tokenizer, end: int) -> None:
         if not isinstance(end, int) or not 0 <= end <= inner.size:
             raise ValueError(f"end_of_document must be an id from 0 to {inner.size}")
-        self.inner, self.end_of_document = inner, end
-        self.kind, self.unit, self.unknown = inner.kind, inner.unit, inner.unknown
+        self.inner = inner
+        self.end_of_document = end
+        self.kind = inner.kind
+        self.unit = inner.unit
+        self.unknown = inner.unknown
         self.size = max(inner.size, end + 1)
 
     def encode(self, text: str) -> np.ndarray:
@@ -42,7 +52,8 @@ class DocumentTokenizer(Tokenizer):
         return self.inner.special(name)
 
     def encode_corpus(self, chunks: Iterable[str], *, ends: bool) -> Iterator[np.ndarray]:
-        end, rest = np.array([self.end_of_document]), ""
+        end = np.array([self.end_of_document])
+        rest = ""
         for chunk in chunks:
             *documents, rest = chunk.split(BOUNDARY)
             arrays: list[np.ndarray] = []
@@ -76,27 +87,21 @@ def own_end(tokenizer: Tokenizer, folder: Path | None = None) -> int | None:
     return next((found for name in names if (found := tokenizer.special(name)) is not None), None)
 
 
-# As BERT and as RoBERTa spell them.
-_NAMES = {
-    "start": ("[CLS]", "<s>"),
-    "separator": ("[SEP]", "</s>"),
-    "mask": ("[MASK]", "<mask>"),
-    "padding": ("[PAD]", "<pad>"),
-}
-
-
 class SpecialTokens(Settings):
+    """The ids of an encoder's [CLS], [SEP], [MASK] and [PAD]."""
+
     start: int
     separator: int
     mask: int
     padding: int
-    ordinary: int  # the tokenizer's own ids are those below
+    ordinary: int  # the tokenizer's size; ids that were added start here
 
     @classmethod
     def of(cls, tokenizer: Tokenizer) -> "SpecialTokens":
-        """The tokenizer's own, and for each that it lacks the next id after its last."""
-        spare, ids = count(tokenizer.size), {}
-        for role, names in _NAMES.items():
+        """The tokenizer's own special tokens. Each that it lacks gets a new id after its last."""
+        spare = count(tokenizer.size)
+        ids = {}
+        for role, names in _ENCODER_NAMES.items():
             own = [found for name in names if (found := tokenizer.special(name)) is not None]
             ids[role] = own[0] if own else next(spare)
         return cls(ordinary=tokenizer.size, **ids)

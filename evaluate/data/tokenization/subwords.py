@@ -22,13 +22,14 @@ class SubwordTokenizer(Tokenizer):
     def __init__(self, definition: str) -> None:
         self._definition = definition
         try:
-            # A stored length limit would drop most of a corpus without a word.
+            # A stored truncation length would silently drop most of a corpus.
             settings = json.loads(definition) | {"truncation": None, "padding": None}
             inner = tokenizers.Tokenizer.from_str(json.dumps(settings))
             self._inner = inner.compile() if hasattr(inner, "compile") else inner  # From 1.0 on.
         except Exception as error:  # The library raises nothing narrower.
             raise ValueError(str(error)) from None
-        vocabulary, model = self._inner.get_vocab(), settings["model"]
+        vocabulary = self._inner.get_vocab()
+        model = settings["model"]
         self.size = max(vocabulary.values()) + 1
         self.unknown = vocabulary.get(model.get("unk_token"), model.get("unk_id"))
         self._specials = {

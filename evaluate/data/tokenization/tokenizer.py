@@ -29,7 +29,7 @@ Unit = Literal["byte", "character", "word"]
 class Tokenizer(ABC):
     """Maps text to ids from 0 to `size` - 1.
 
-    `unknown` is the id of all that it lacks, and `end_of_document` the id that follows each
+    `unknown` is the id of out-of-vocabulary text, and `end_of_document` the id that follows each
     document of a corpus. Either may be None.
     """
 
@@ -44,7 +44,7 @@ class Tokenizer(ABC):
         """The ids of `text` as int64, with nothing added before or after."""
 
     def locate(self, text: str) -> tuple[np.ndarray, np.ndarray]:
-        """The ids of `text`, and (ids, 2) the characters at which each starts and ends."""
+        """The ids of `text`, and (ids, 2) each token's start and end, as character offsets."""
         if self.unit == "word":
             words = list(re.finditer(r"\S+", text))
             spans = np.array([word.span() for word in words], np.int64).reshape(-1, 2)
@@ -71,7 +71,7 @@ class Tokenizer(ABC):
         write_json(Path(folder) / FILE, self._stored(), version)
 
     def encode_corpus(self, chunks: Iterable[str], *, ends: bool) -> Iterator[np.ndarray]:
-        """The ids of a stream of whole units; `ends` tells that it runs to the end of a file."""
+        """The ids of chunks of whole units. `ends` says that they run to the end of a file."""
         return map(self.encode, chunks)
 
     @cached_property
@@ -176,7 +176,7 @@ class WordTokenizer(Tokenizer):
         chunk = "\n"
         for chunk in chunks:
             yield self.encode(chunk)
-        if ends and not chunk.endswith("\n"):  # A file's last line is a line all the same.
+        if ends and not chunk.endswith("\n"):  # A last line without a newline gets `<eos>` too.
             yield self.encode("\n")
 
     def state(self) -> dict[str, Any]:

@@ -78,7 +78,8 @@ def load_tokenizer(folder: Path | str) -> Tokenizer:
     path = Path(folder) / FILE
     content = read_json(path, VERSION)
     try:
-        tokenizer, end = _KINDS[content["kind"]](**content["state"]), content.get("end_of_document")
+        tokenizer = _KINDS[content["kind"]](**content["state"])
+        end = content.get("end_of_document")
         return tokenizer if end is None else DocumentTokenizer(tokenizer, end)
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise InputError(
