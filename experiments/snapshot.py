@@ -22,7 +22,13 @@ from unittest.mock import patch
 
 import torch
 from tokenizers import Tokenizer, models
-from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
+from transformers import (
+    BertConfig,
+    BertForMaskedLM,
+    GPT2Config,
+    GPT2LMHeadModel,
+    PreTrainedTokenizerFast,
+)
 
 from .. import nas
 from ..evaluate.training.checkpointer import Checkpointer, Loop
@@ -42,6 +48,7 @@ def commands() -> Iterator[tuple[str, Callable[..., Record]]]:
     yield "race", partial(nas.search, "smoke", budget | _STATEFUL)
     yield "par", partial(nas.search, "smoke", budget | {"search.method": "par"})
     yield "train", partial(nas.train, "race", None, {"model.positions": "relative"})
+    yield "plain", partial(nas.train, "sf", "smoke", _SMALL)
     yield "blocks", partial(nas.train, _BLOCKS, "smoke", _SMALL | {"train.optimizer": "lamb"})
     yield "compare", partial(nas.compare, "race", seeds=2, add=["shallower"], random=1)
     for task in "mlm", "mpnet":
@@ -58,6 +65,10 @@ def readers() -> Record:
     return {
         "show": nas.show(_BLOCKS, "smoke", _SMALL),
         "export": nas.export("race", budget=0.7, samples=3),
+        **{form: nas.export("par", format=form) for form in ("json", "yaml")},
+        "x-transformers": nas.export("plain", format="x-transformers"),
+        "import": nas.import_checkpoint("bert", out="imported"),
+        "check": nas.check("f"),
         "plot": nas.plot("par", out="plots/map.png"),
         "eval": nas.evaluate("train", split="test"),
         "eval span": nas.evaluate("span"),
@@ -84,6 +95,11 @@ def write_inputs() -> None:
     GPT2LMHeadModel(config).save_pretrained("original")
     characters = Tokenizer(models.BPE(known, [], unk_token="?"))
     PreTrainedTokenizerFast(tokenizer_object=characters).save_pretrained("original")
+    pieces = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *known][:-1]
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
+    encoder = BertConfig(vocab_size=len(pieces), num_hidden_layers=1, **sizes)
+    BertForMaskedLM(encoder).save_pretrained("bert")
+    Path("bert/vocab.txt").write_text("\n".join(pieces))
 
 
 def interrupt(command: Callable[..., Record], out: str) -> None:

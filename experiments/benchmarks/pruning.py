@@ -161,10 +161,10 @@ def main() -> None:
         row["speed_up"] = speed_up
     result = {
         "model": arguments.model,
-        "perplexity": benchmark.perplexity("sf" * len(benchmark.slots.layers)),
+        "perplexity": benchmark.perplexity("sf" * len(benchmark.supernet.layers)),
         "scored_windows": arguments.scored_windows,
         "table": benchmark.table.model_dump(),
-        "hardware": hardware(benchmark.slots.model.device),
+        "hardware": hardware(benchmark.supernet.model.device),
         "rows": rows,
     }
     write_text(arguments.out, json.dumps(result, indent=1) + "\n")

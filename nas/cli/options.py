@@ -6,8 +6,6 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from ..config.loading import read_yaml
-
 _ARCH = "An architecture string such as '(sfff)x6(f)x8', a name such as par-bert, or a run folder."
 
 Arch = Annotated[str, Argument(metavar="ARCH", help=_ARCH)]
@@ -66,6 +64,8 @@ def numbers(text: str | None, option: str) -> list[int]:
 
 def overrides(sets: list[str] | None, **flags: Any) -> dict[str, Any]:
     """`--set` pairs, then the flags that stand for a setting. The config types the values."""
+    from ..config.loading import read_yaml  # `--help` should not wait for the config.
+
     values: dict[str, Any] = {}
     for pair in sets or []:
         key, equals, text = (part.strip() for part in pair.partition("="))

@@ -17,7 +17,6 @@ from ...evaluate.runtime.allocator import keep_freed_memory
 from ...evaluate.runtime.interrupts import Interrupted
 from ...evaluate.runtime.progress import printable
 from ...evaluate.runtime.world import launched_rank
-from ...evaluate.tasks.registry import finetuning_tasks
 from ...search_spaces import InputError
 from ..reporting import tables
 from ..reporting.model_card import loading_lines
@@ -76,6 +75,8 @@ def remarks(result: Record, shown: Collection[str]) -> None:
 
 
 def search(result: Record) -> None:
+    from ...evaluate.tasks.registry import finetuning_tasks  # `--help` should not wait for it.
+
     for table in tables.search_tables(result):
         _table(table)
     echo(f"{result.get('kept', result['architecture'])}\n")

@@ -1,26 +1,22 @@
 """Commands between runs and other formats: export and import."""
 
-import json
 from pathlib import Path
 
 import numpy as np
-import yaml
 
-from ...evaluate.runtime.extras import require_installed
 from ...evaluate.runtime.files import write_text
 from ...search_spaces import Architecture
 from ...search_spaces.errors import InputError, suggest
-from ...supernet.convert import x_transformers
 from ..config.loading import ConfigSource, Overrides, flatten, load_config
 from ..config.schema import Config
 from ..costs.budgets import budget_limit, price, search_space
 from ..costs.table import CostTable
 from ..runs.new_run import new_run
-from ..runs.outputs import input_files, is_marked, require_output
+from ..runs.outputs import input_files, require_output
 from ..runs.pretrained import PretrainedEncoder
 from ..runs.run import TRAINED, Result, Run
+from .formats import FORMATS, ModelFormat, TextFormat, describe_architecture
 
-_FORMATS = ("string", "json", "yaml", "x-transformers", "onnx")
 _FILE_ENDINGS = ".pt", ".pth", ".bin", ".ckpt", ".safetensors"
 _MOST_SAMPLES = 100_000
 
@@ -39,73 +35,33 @@ def export(
     `samples` draws strings from a search's distribution. `text` holds the result in `format`.
     "onnx" writes a trained model to `out`, by default `model.onnx` in its folder.
     """
-    if format not in _FORMATS:
-        raise InputError(f"There is no format '{format}'. {suggest(format, _FORMATS)}")
+    if (kind := FORMATS.get(format)) is None:
+        raise InputError(f"There is no format '{format}'. {suggest(format, FORMATS)}")
     if not 0 <= samples <= _MOST_SAMPLES or seed < 0:
         raise InputError(f"Ask for 0 to {_MOST_SAMPLES:,} samples, with a seed of 0 or more.")
-    if samples and format in ("x-transformers", "onnx"):
+    if samples and not (isinstance(kind, TextFormat) and kind.holds_samples):
         raise InputError(f"The format {format} holds one architecture, so it takes no --samples.")
     asks_search = budget is not None or samples
     found = Run.open(run, "search", *(() if asks_search else TRAINED))
     config = found.config()
     searched = found.result["kind"] == "search"
-    if format == "onnx":
+    if isinstance(kind, ModelFormat):
         if searched:
-            raise InputError(f"ONNX needs a trained model. First run 'parsearch train {run}'.")
-        return _export_onnx(found, config, out)
+            raise InputError(
+                f"{kind.title} needs a trained model. First run 'parsearch train {run}'."
+            )
+        return kind.write(found, config, out)
     if out is not None:
         require_output(Path(out), input_files(config))
     architecture = Architecture(found.result["architecture"])
-    result = _name(architecture)
+    result = describe_architecture(architecture)
     warnings: list[str] = []
     if searched:
         result, warnings = _solve(found, config, budget, samples, seed)
-    if format == "x-transformers":
-        arguments = x_transformers.decoder_arguments(
-            Architecture(result["architecture"]), config.model
-        )
-        result |= {"arguments": arguments, "activation": config.model.activation}
-        text = x_transformers.as_python(arguments, config.model)
-        warnings += x_transformers.differences(config.model)
-    else:
-        text = {
-            "string": "\n".join(
-                result.get("samples", [result.get("kept", result["architecture"])])
-            ),
-            "json": json.dumps(result, indent=2),
-            "yaml": yaml.safe_dump(result, sort_keys=False).rstrip(),
-        }[format]
+    written = kind.render(result, config)
     if out is not None:
-        write_text(Path(out), text + "\n")
-    return result | {"text": text, "warnings": warnings}
-
-
-def _name(architecture: Architecture) -> Result:
-    """The cost is None here, since only a search has a cost table."""
-    blocks = [str(spec) for spec in architecture]
-    return {"architecture": str(architecture), "blocks": blocks, "cost": None}
-
-
-def _export_onnx(found: Run, config: Config, out: str | Path | None) -> Result:
-    path = Path(out or found.folder / "model.onnx")
-    if path.suffix.lower() != ".onnx":
-        raise InputError(f"Cannot write ONNX to {path}: its name must end in .onnx.")
-    inputs = input_files(config)
-    require_output(path, inputs, named=out is not None)
-    # Large weights go into a second file, which is ours if the graph beside it is.
-    require_output(path.with_name(f"{path.name}.data"), inputs, named=is_marked(path))
-    for spec in Architecture(found.result["architecture"]):
-        if not spec.kind.exportable(config.model):
-            raise InputError(
-                f"'{spec}' ({spec.kind.name}) of this model cannot be exported to ONNX."
-            )
-    for library in "onnx", "onnxscript", "onnxruntime":
-        require_installed(library, "onnx", "The format onnx")
-    from ..jobs.convert import export_onnx
-
-    result = export_onnx(found, config, path)
-    named = _name(Architecture(found.result["architecture"]))
-    return named | result | {"text": "\n".join(result["files"]), "warnings": []}
+        write_text(Path(out), written["text"] + "\n")
+    return result | written | {"warnings": warnings + written.get("warnings", [])}
 
 
 def _solve(
@@ -136,7 +92,7 @@ def _solve(
             f"Not yet verified: the search had another budget, so {architecture} has been neither "
             "trained nor timed. Check it with 'parsearch compare'."
         )
-    result = _name(architecture) | {
+    result = describe_architecture(architecture) | {
         **price(table, architecture, settings),
         "metric": table.metric,
         "budget": settings.budget,
