@@ -22,7 +22,7 @@ test: setup
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m 'not slow'
 
 test-slow: setup
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest --numprocesses 2 -m slow
 
 # The tests at each lower bound of setup.cfg. With an empty TORCH_INDEX, PyTorch comes from PyPI.
 test-lowest: $(LOWEST)/.installed

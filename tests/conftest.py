@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import signal
@@ -20,6 +21,10 @@ os.environ["OMP_NUM_THREADS"] = "1"  # for the processes that tests start
 
 # Counted costs, so that no result depends on how busy the machine is.
 QUICK = {"search.cost": "flops", "search.budget": 0.65}
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Else each garbage collection walks through all the libraries that tests import.
 
 
 @pytest.fixture(scope="session", autouse=True)

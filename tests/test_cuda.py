@@ -12,14 +12,13 @@ from parsearch.evaluate.streams import Stream
 from parsearch.evaluate.training.dataloader import TextBatches
 from parsearch.evaluate.training.trainer import Trainer
 from parsearch.search_spaces import Architecture, Arrangement, Span, positions
-from parsearch.search_spaces.blocks.attention import lsh as hashing
-from parsearch.search_spaces.blocks.attention import strided, window
+from parsearch.search_spaces.blocks.attention import lsh, strided, window
 from parsearch.supernet import Memory, Model, ModelConfig, for_inference
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 TOKENS = torch.randint(11, (3, 150), generator=torch.Generator().manual_seed(0))
-RECORDED = ["s", "r", "w", "w[size=5,dilation=3]", "t", "p", "b", "k[values]", "k[form=shaped]"]
+GRAPHED = ["s", "r", "w", "w[size=5,dilation=3]", "t", "p", "b", "k[values]", "k[form=shaped]"]
 EAGER = ["t[pattern=fixed]", "y[mixed]", "y[form=random,factorized]", "a", "m"]
 MODELS = {
     "rotary": ({}, ["h"]),
@@ -51,7 +50,7 @@ def loss_and_gradient(model):
     return loss.item(), torch.cat([part.flatten() for part in found]).cpu()
 
 
-@cases(RECORDED + EAGER)
+@cases(GRAPHED + EAGER)
 def test_a_block_learns_as_on_the_cpu(kind, block):
     model = build(kind, block)
     loss, gradient = loss_and_gradient(model)
@@ -63,22 +62,22 @@ def test_a_block_learns_as_on_the_cpu(kind, block):
         assert (found[1] - gradient).norm() < tolerance * gradient.norm()
 
 
-@cases(RECORDED)
+@cases(GRAPHED)
 @pytest.mark.parametrize("length", [1, 9])
-def test_a_graph_gives_what_the_cpu_does_and_outlives_the_tables(kind, block, length):
+def test_a_cuda_graph_gives_what_the_cpu_does_and_outlives_the_tables(kind, block, length):
     model, span = build(kind, block), Span(20 * (kind != "encoder"))
     plain, litter = Stream(model, span), []
-    recorded = Stream(copy.deepcopy(model).cuda(), span, replay=True)
+    graphed = Stream(copy.deepcopy(model).cuda(), span, replay=True)
     for part in TOKENS[:, : 30 + 6 * length].split(length, 1):
-        found = recorded.hidden(part).cpu()
+        found = graphed.hidden(part).cpu()
         torch.testing.assert_close(found, plain.hidden(part), atol=1e-3, rtol=1e-3)
-        for cache in positions._sinusoids, window.window, strided._strided, hashing._band:
+        for cache in positions._sinusoids, window.window, strided._strided, lsh._band:
             cache.cache_clear()
         litter += [torch.full([2**k], torch.nan, device="cuda") for k in range(7, 13)]
-    assert recorded.replay.calls > 4
+    assert graphed.replay.calls > 4
 
 
-@cases(RECORDED + EAGER)
+@cases(GRAPHED + EAGER)
 def test_bfloat16_inference_is_close(kind, block):
     model, span = build(kind, block), Span(20 * (kind != "encoder"))
     plain = Stream(model, span)

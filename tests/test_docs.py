@@ -42,6 +42,7 @@ def test_the_example_config_loads(tmp_path):
     assert load_config(tmp_path / "mine.yaml").train.lr == 0.002
 
 
+@pytest.mark.slow
 def test_the_python_examples_run(tmp_path, monkeypatch):
     def code(page):
         return "".join(examples(page, "python"))

@@ -15,9 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from parsearch import nas
 from parsearch.search_spaces import positions, rope
-from parsearch.search_spaces.blocks.attention import dense as attention
-from parsearch.search_spaces.blocks.attention import lsh as hashing
-from parsearch.search_spaces.blocks.attention import strided, window
+from parsearch.search_spaces.blocks.attention import dense, lsh, strided, window
 
 MPS, CPU = torch.device("mps"), torch.device("cpu")
 ACROSS_DEVICES = {"to", "copy_", "__getitem__", "__setitem__", "_has_compatible_shallow_copy_type"}
@@ -102,7 +100,7 @@ class StrictMPS(TorchFunctionMode):
 def mac(monkeypatch):
     def forget_tables():
         caches = rope._table, positions._sinusoids, positions._kept_mask
-        for cache in *caches, window.window, strided._strided, hashing._band:
+        for cache in *caches, window.window, strided._strided, lsh._band:
             cache.cache_clear()
 
     def by_device(lists, **options):
@@ -142,7 +140,7 @@ def test_the_device_refuses_what_mps_does(mac):
     [
         ("srfwtpbhkyam", {"train.memory": 8}),
         ("swf", {"model.positions": "relative", "model.cutoffs": [20], "train.optimizer": "lamb"}),
-        ("slef", {"task": "mlm", "train.optimizer": "nvlamb"}),
+        pytest.param("slef", {"task": "mlm", "train.optimizer": "nvlamb"}, marks=pytest.mark.slow),
         ("sf", {"task": "mpnet", "train.optimizer": "sgd"}),
     ],
 )
@@ -164,7 +162,10 @@ def test_a_run_with_dropout_scores_and_generates(mac, tmp_path):
     assert here == on_cpu
 
 
-@pytest.mark.parametrize(("method", "blocks"), [("race", "sfi"), ("par", "sfi"), ("par", "wfi")])
+@pytest.mark.parametrize(
+    ("method", "blocks"),
+    [("race", "sfi"), ("par", "sfi"), pytest.param("par", "wfi", marks=pytest.mark.slow)],
+)
 def test_a_search_with_dropout(mac, tmp_path, monkeypatch, method, blocks):
     monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)
     search = {"method": method, "blocks": blocks, "slots": 2, "cost": "flops", "judging_batches": 1}
@@ -182,4 +183,4 @@ def test_attention_with_dropout_is_pytorchs(mac, causal):
     expected = scaled_dot_product_attention(*given, mask, 0.3, is_causal=causal)
     torch.manual_seed(1)
     moved = [None if tensor is None else tensor.to("mps") for tensor in (*given, mask)]
-    torch.testing.assert_close(attention.fused_attention(*moved, 0.3, causal).cpu(), expected)
+    torch.testing.assert_close(dense.fused_attention(*moved, 0.3, causal).cpu(), expected)

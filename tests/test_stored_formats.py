@@ -58,16 +58,19 @@ def test_a_pruned_model(stored):
     assert loss.exp().item() == pytest.approx(stored("prune")["perplexity_after"], 1e-4)
 
 
+@pytest.mark.usefixtures("empty_pictures")
 def test_a_cost_table(stored):
     result = nas.search("search", {"search.cost": "latency"}, costs="costs.json", out="new")
     assert result["table_check"] == json.loads(Path("costs.json").read_text())["check"]
 
 
+@pytest.mark.usefixtures("empty_pictures")
 def test_a_cost_table_without_cache_sizes_serves_a_cache_budget(stored):
     given = {"search.cost": "latency", "search.cache_budget": 0.5}
     assert nas.search("search", given, costs="costs.json", out="new")["cache"] <= 0.5
 
 
+@pytest.mark.usefixtures("empty_pictures")
 @pytest.mark.parametrize(
     ("name", "given", "options", "figures"),
     [

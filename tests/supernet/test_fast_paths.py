@@ -11,8 +11,7 @@ from parsearch.evaluate.streams import Stream
 from parsearch.search_spaces import InputError, Span
 from parsearch.search_spaces.blocks.attention import triangle
 from parsearch.search_spaces.windows import Window
-from parsearch.supernet import Memory, Model, ModelConfig, for_inference
-from parsearch.supernet import heads as softmax
+from parsearch.supernet import Memory, Model, ModelConfig, for_inference, heads
 from parsearch.supernet.inference import PackedLinear, weight_bytes
 
 positions = pytest.mark.parametrize("positions", ["rotary", "relative"])
@@ -120,7 +119,7 @@ def test_the_triangle_equals_the_fused_kernel(length):
 
 @pytest.fixture
 def small_slabs(monkeypatch):
-    monkeypatch.setattr(softmax, "MOST_LOGITS", 1)
+    monkeypatch.setattr(heads, "MOST_LOGITS", 1)
 
 
 @pytest.mark.parametrize(("casts", "tolerance"), [(False, 1e-4), (True, 0.1)])
@@ -130,7 +129,7 @@ def test_slabs_give_the_same_loss_and_gradients(small_slabs, casts, tolerance):
     x, *tables = given = [torch.randn(shape, requires_grad=True) for shape in shapes]
     targets, upstream = torch.tensor([0, 255, 256, 511, 512, 699, 700, 702, 7]), torch.rand(9)
     with torch.autocast("cpu", torch.bfloat16, casts):
-        found = softmax.linear_cross_entropy(x, [tables[:2], tables[2:]], targets)
+        found = heads.linear_cross_entropy(x, [tables[:2], tables[2:]], targets)
     logits = linear(x, torch.cat(tables[::2]), torch.cat(tables[1::2]))
     expected = cross_entropy(logits, targets, reduction="none")
     pair = [[y, *torch.autograd.grad(y, given, upstream)] for y in (found, expected)]
@@ -141,4 +140,4 @@ def test_a_large_vocabularys_logits_are_never_all_held():
     model, text = build("f", vocabulary=40_000), torch.zeros(16, 64, dtype=torch.long)
     with TensorBytes() as tensors:
         model.loss(text, text).mean().backward()
-    assert 4 * softmax.MOST_LOGITS < tensors.peak < 4 * text.numel() * 40_000 / 3
+    assert 4 * heads.MOST_LOGITS < tensors.peak < 4 * text.numel() * 40_000 / 3

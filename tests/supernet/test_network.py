@@ -31,13 +31,13 @@ def in_segments(model, tokens, sizes, memory):
 
 def naive_rotary(x):
     """(n, width), one plane and one position at a time."""
-    turned = torch.empty_like(x)
+    rotated = torch.empty_like(x)
     for t in range(x.shape[0]):
         for k in range(0, x.shape[1], 2):
             angle = t * 10000 ** (-k / x.shape[1])
-            turned[t, k] = x[t, k] * math.cos(angle) - x[t, k + 1] * math.sin(angle)
-            turned[t, k + 1] = x[t, k] * math.sin(angle) + x[t, k + 1] * math.cos(angle)
-    return turned
+            rotated[t, k] = x[t, k] * math.cos(angle) - x[t, k + 1] * math.sin(angle)
+            rotated[t, k + 1] = x[t, k] * math.sin(angle) + x[t, k + 1] * math.cos(angle)
+    return rotated
 
 
 def naive_post_norm(model, tokens):
@@ -88,8 +88,8 @@ def test_later_tokens_never_change_earlier_outputs(norm, positions):
 @torch.no_grad()
 def test_segments_equal_one_long_pass(norm, positions, cached):
     model, tokens = build("sfsrf", norm=norm, positions=positions), text(15)
-    pieces = in_segments(model, tokens, [3, 5, 1, 6], Memory(Span(9), cached))
-    torch.testing.assert_close(pieces, model(tokens))
+    segments = in_segments(model, tokens, [3, 5, 1, 6], Memory(Span(9), cached))
+    torch.testing.assert_close(segments, model(tokens))
 
 
 @positions

@@ -50,7 +50,7 @@ def test_the_splits_make_up_the_whole(write, load, prose, tokenizer):
 
 
 @given(st.lists(st.text("ab \n", max_size=12)), st.integers(1, 20))
-def test_pieces_depend_on_the_text_alone(chunks, size):
+def test_chunks_depend_on_the_text_alone(chunks, size):
     text = "".join(chunks)
     pieces = list(whole_words(chunks, size))
     assert pieces == list(whole_words([text], size))
@@ -187,7 +187,7 @@ def test_an_unwritable_cache_names_the_variable(write, monkeypatch):
         load_corpus(DataConfig())
 
 
-def test_mistakes_name_their_mend(write, load, prose, tmp_path):
+def test_mistakes_name_their_remedy(write, load, prose, tmp_path):
     path = write("corpus.txt", prose)
     with pytest.raises(InputError, match=r"Did you mean 'corpus\.txt'"):
         load(tmp_path / "corpos.txt")

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from datetime import timedelta
+from functools import cache
 
 import psutil
 import pytest
@@ -36,8 +37,10 @@ RUNS = {
     "mlm": ("train", ["wfb"], {"task": "mlm", "train.memory": 0, "train.steps": 4}),
     "compare": ("compare", [["sf"]], {}),
 }
+QUICK, SLOW = ("train", "race"), ("par", "blind", "mlm", "compare")
 SCRIPT = """
 import json, os, sys
+from matplotlib.figure import Figure
 from parsearch import nas
 from parsearch.nas.jobs.search import Searcher
 
@@ -47,6 +50,7 @@ def watched(searcher):
     held.append([result["logits"], [weight.sum().item() for weight in searcher.supernet.weights()]])
     return result
 Searcher.run = watched
+Figure.savefig = lambda *_, **__: None
 
 common, runs = json.loads(sys.argv[1])
 for name, (command, given, settings) in runs.items():
@@ -79,12 +83,17 @@ def loopback():
 
 @pytest.fixture(scope="module")
 def spread(tmp_path_factory, loopback):
-    folder = tmp_path_factory.mktemp("ranks")
-    (folder / "script.py").write_text(SCRIPT)
-    subprocess.run(
-        torchrun("script.py", json.dumps([COMMON, RUNS])), cwd=folder, check=True, timeout=200
-    )
-    return folder
+    """Gives the folder in which two ranks have made these runs. One launch makes them all."""
+
+    @cache
+    def launch(names):
+        folder, runs = tmp_path_factory.mktemp("ranks"), {name: RUNS[name] for name in names}
+        (folder / "script.py").write_text(SCRIPT)
+        command = torchrun("script.py", json.dumps([COMMON, runs]))
+        subprocess.run(command, cwd=folder, check=True, timeout=200)
+        return folder
+
+    return launch
 
 
 def assert_nearly(found, expected):
@@ -100,20 +109,28 @@ def assert_nearly(found, expected):
         assert abs(found - expected) < 3e-4 if isinstance(expected, float) else found == expected
 
 
-@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize(
+    "name", [*QUICK, *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW)]
+)
 def test_two_ranks_match_one_process(name, spread, tmp_path, outcome):
     command, given, settings = RUNS[name]
+    run = spread(QUICK if name in QUICK else SLOW) / name
     getattr(nas, command)(*given, "smoke", COMMON | settings, out=tmp_path / "alone")
-    assert json.loads((spread / name / "result.json").read_text())["ranks"] == 2
-    assert_nearly(outcome(spread / name), outcome(tmp_path / "alone"))
+    assert json.loads((run / "result.json").read_text())["ranks"] == 2
+    assert_nearly(outcome(run), outcome(tmp_path / "alone"))
 
 
-def test_ranks_hold_identical_logits_and_return_one_result(spread):
-    first, second = (json.loads((spread / f"rank-{rank}.json").read_text()) for rank in (0, 1))
+@pytest.mark.parametrize(
+    ("names", "search"), [(QUICK, 1), pytest.param(SLOW, 0, marks=pytest.mark.slow)]
+)
+def test_ranks_hold_identical_logits_and_return_one_result(spread, names, search):
+    folder = spread(names)
+    first, second = (json.loads((folder / f"rank-{rank}.json").read_text()) for rank in (0, 1))
     assert first == second
-    assert torch.tensor(first[1][0]).any()
+    assert torch.tensor(first[search][0]).any()
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
 def test_torchrun_restarts_a_job_whose_rank_was_killed(tmp_path, outcome):
     settings = COMMON | {"train.steps": 150, "checkpoint.every": 10}

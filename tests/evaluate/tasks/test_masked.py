@@ -46,7 +46,7 @@ def test_15_percent_are_chosen_and_become_80_10_10(name):
 
 
 @given(st.integers(5, 40), st.integers(0, 99))
-def test_a_row_is_running_text_between_its_marks(segment, seed):
+def test_a_row_is_running_text_between_its_special_tokens(segment, seed):
     found = batch("mlm", seed=seed, batch_size=8, segment=segment)
     restored = found.tokens.flatten().index_put((found.scored,), found.targets).view(8, -1)
     real = restored != PADDING

@@ -1,21 +1,13 @@
-import math
 import os
 import signal
-from contextlib import nullcontext
-from functools import partial
-from types import SimpleNamespace
 
 import pytest
 import torch
 from safetensors.torch import save_file
 
 from parsearch import nas
-from parsearch.evaluate.runtime.progress import Bar
-from parsearch.evaluate.training import checkpointer as checkpoints
-from parsearch.evaluate.training.checkpointer import Checkpointer
+from parsearch.evaluate.training.checkpointer import read_checkpoint, write_checkpoint
 from parsearch.evaluate.training.trainer import Trainer
-from parsearch.nas.trials import pool as runner
-from parsearch.nas.trials.trial import FullTraining, TrialContext
 from parsearch.search_spaces import InputError
 
 SETTINGS = {"checkpoint.every": 5}
@@ -103,37 +95,6 @@ def test_divergence_never_replaces_a_good_checkpoint(step, cause, folder, monkey
     assert saved(folder) == before
 
 
-def test_a_workers_failure_is_reported_with_its_architecture(tmp_path):
-    wild = {"train.optimizer": "sgd", "train.lr": 1e30, "train.clip": 0, "workers": 2}
-    with pytest.raises(InputError, match=r"sf, seed 100.: Training diverged.*train\.clip"):
-        nas.compare("sf", "smoke", wild, seeds=2, out=tmp_path / "run")
-    # The other worker may have been stopped early enough to save a step.
-    assert not (tmp_path / "run" / "result.json").exists()
-
-
-@pytest.mark.parametrize(
-    "command",
-    [partial(nas.train, "sf"), nas.search, partial(nas.compare, "sf")],
-    ids=["train", "search", "compare"],
-)
-@pytest.mark.parametrize(
-    ("setting", "advice"),
-    [
-        ({"model.d_model": 2**20}, "model.d_model"),
-        ({"train.batch_size": 1000, "PARSEARCH_FREE_GB": "0.01"}, "train.accumulation"),
-    ],
-    ids=["weights", "activations"],
-)
-def test_what_cannot_fit_is_refused_before_allocation(
-    command, setting, advice, tmp_path, monkeypatch
-):
-    setting = dict(setting)
-    monkeypatch.setenv("PARSEARCH_FREE_GB", setting.pop("PARSEARCH_FREE_GB", ""))
-    with pytest.raises(InputError, match=rf"needs about [\d.,]+ [MT]B.*{advice}"):
-        command("smoke", setting, out=tmp_path / "run")
-    assert not (tmp_path / "run").exists()
-
-
 @pytest.fixture(params=[signal.default_int_handler, signal.SIG_IGN], ids=["usual", "ignored"])
 def ctrl_c(request):
     """A shell starts its background jobs with SIGINT ignored."""
@@ -163,40 +124,7 @@ def test_a_state_comes_back_as_it_was(tmp_path):
         "half": torch.ones(2).bfloat16(),
     }
     plain = {"large": 2**127 + 1, "third": 1 / 3, "nested": [{"a": None}, "é"]}
-    checkpoints.write_checkpoint(tmp_path / "state", plain | {"in": [tensors]})
-    found = checkpoints.read_checkpoint(tmp_path / "state")
+    write_checkpoint(tmp_path / "state", plain | {"in": [tensors]})
+    found = read_checkpoint(tmp_path / "state")
     torch.testing.assert_close(found.pop("in"), [tensors], atol=0, rtol=0)
     assert found == plain
-
-
-def test_tf32_on_a_cpu_is_a_warning_and_is_not_recorded_as_used(tmp_path):
-    settings = {"train.tf32": True, "train.steps": 2, "device": "cpu"}
-    result = nas.train("sf", "smoke", settings, out=tmp_path)
-    assert result["tf32"] is False and "train.tf32 has no effect" in result["warnings"][0]
-    assert "tf32" not in result["hardware"]  # Stored cost tables are compared with that.
-
-
-@pytest.mark.parametrize("segments", [1, 3])
-@pytest.mark.parametrize("task", ["mlm", "mpnet"])
-def test_an_encoder_trains_with_any_number_of_segments(tmp_path, task, segments):
-    settings = {"task": task, "model.segments": segments, "train.steps": 10, "eval.max_tokens": 500}
-    result = nas.train("sf", "smoke", settings, out=tmp_path)
-    assert result["loss"] < math.log(result["data"]["vocabulary"])
-    assert len(nas.load_model(tmp_path)[0].embedding.segments) == segments
-
-
-def test_the_gpus_cache_is_given_back_before_workers_start(tmp_path, monkeypatch):
-    events = []
-
-    def start(context, devices):
-        events.append(devices)
-        return nullcontext(SimpleNamespace(run=lambda work, bar, prepare, keep: keep(work[0], {})))
-
-    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: events.append("emptied"))
-    monkeypatch.setattr(runner, "WorkerPool", start)
-    monkeypatch.setattr(runner, "_worker_devices", lambda context, work: ["cuda:0", "cuda:1"])
-    context = TrialContext(None, {}, None, torch.device("cuda"), Checkpointer(tmp_path))
-    work = [FullTraining(name="one", architecture="sf", seed=0, steps=1)]
-    with runner.TrialRunner(context, work) as pool, Bar("race", 1) as bar:
-        pool.run(work, bar)
-    assert events == ["emptied", ["cuda:0", "cuda:1"]]

@@ -11,9 +11,8 @@ from torch._functorch.compilers import nop
 from parsearch.evaluate.config import TrainConfig
 from parsearch.evaluate.measure.latency import TensorBytes
 from parsearch.evaluate.measure.memory import model_footprint
-from parsearch.evaluate.runtime import device as machine
 from parsearch.evaluate.runtime.progress import show_progress
-from parsearch.evaluate.training import compile as compiling
+from parsearch.evaluate.training.compile import compiles
 from parsearch.evaluate.training.dataloader import TextBatches
 from parsearch.evaluate.training.trainer import Trainer
 from parsearch.search_spaces import Architecture, InputError
@@ -96,6 +95,7 @@ def test_a_step_never_waits_for_the_device(monkeypatch):
     assert steps(training, 2)[0].is_meta
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
 def test_compiled_steps_equal_eager_ones():
     found = steps(trainer(architecture="sf", memory=0, compile=True))
@@ -103,7 +103,7 @@ def test_compiled_steps_equal_eager_ones():
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize("checkpointing", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_the_compiler_takes_the_blocks_whole(monkeypatch, checkpointing):
     real = torch.compile
     monkeypatch.setattr(torch, "compile", lambda f, **_: real(f, backend="eager", fullgraph=True))
@@ -125,27 +125,7 @@ def test_compilation_is_on_by_default_only_where_it_pays(
 ):
     monkeypatch.setattr(shutil, "which", lambda name: compiler)
     model = Model("f", ModelConfig(d_model=width), 3)
-    assert compiling.compiles(model, TrainConfig(steps=length)) == expected
-
-
-@pytest.mark.parametrize(
-    ("gpus", "mps", "rank", "expected"),
-    [
-        (2, True, None, "cuda"),
-        (2, False, "1", "cuda:1"),
-        (0, True, None, "mps"),
-        (0, True, "1", "cpu"),
-    ],
-)
-def test_the_automatic_device(monkeypatch, gpus, mps, rank, expected):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: gpus > 0)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
-    monkeypatch.setattr(torch.cuda, "set_device", lambda index: None)
-    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: mps)
-    launch = {"RANK": "3", "LOCAL_RANK": rank, "WORLD_SIZE": "4", "MASTER_ADDR": "127.0.0.1"}
-    for name, value in launch.items() if rank else ():
-        monkeypatch.setenv(name, value)
-    assert str(machine.pick_device("auto")) == expected
+    assert compiles(model, TrainConfig(steps=length)) == expected
 
 
 def test_tf32_is_allowed_in_both_passes_of_a_step_and_nowhere_else():

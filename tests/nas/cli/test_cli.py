@@ -8,11 +8,10 @@ from importlib.metadata import version
 import pytest
 from typer.testing import CliRunner
 
-from parsearch import nas
 from parsearch.nas.cli import app
-from parsearch.search_spaces import InputError
 
 SMOKE = ["--config", "smoke"]
+FEW = ["--set", "search.race.entrants=2", "--set", "search.race.shortlist=4"]
 
 
 @pytest.fixture
@@ -22,10 +21,11 @@ def run(searched, trained, tmp_path, monkeypatch):
     return lambda *words: CliRunner().invoke(app, [folders.get(word, word) for word in words])
 
 
+@pytest.mark.usefixtures("empty_pictures")
 @pytest.mark.parametrize(
     ("words", "keys", "printed"),
     [
-        (["search", "--budget", "0.9", *SMOKE], "architecture argmax cost seconds", "Report"),
+        (["search", "--budget", "0.9", *SMOKE, *FEW], "architecture argmax cost seconds", "Report"),
         (["export", "SEARCH"], "architecture cost", "f"),
         (["plot", "SEARCH", "--out", "map.svg"], "files", "map-curves.svg"),
         (["show", "SFFF × 2"], "architecture blocks parameters flops", "s  #....  1"),
@@ -101,6 +101,7 @@ def test_the_version_is_that_of_the_package(run):
     assert run("--version").stdout == f"parsearch {version('parsearch')}\n"
 
 
+@pytest.mark.slow
 def test_a_moved_model_scores_the_same_in_a_new_process(trained, tmp_path):
     folder = shutil.copytree(trained[0], tmp_path / "moved")
     command = [sys.executable, "-m", "parsearch.nas", "eval", folder, "--json"]
@@ -135,28 +136,3 @@ for status, words in {commands}:
     assert not {{"torch", "matplotlib", "pandas"}} & set(sys.modules), words
 """
     subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
-
-
-def test_a_model_that_is_not_the_runs_own_is_refused(trained, tmp_path):
-    folder = shutil.copytree(trained[0], tmp_path / "copy")
-    result = folder / "result.json"
-    result.write_text(result.read_text().replace("sfrf", "sfsf"))
-    with pytest.raises(InputError, match="holds sfrf"):
-        nas.load_model(folder)
-    (folder / "model.safetensors").write_bytes((folder / "model.safetensors").read_bytes()[:-9])
-    with pytest.raises(InputError, match="not a whole"):
-        nas.load_model(folder)
-
-
-def test_a_new_file_is_scored_whole_at_other_lengths(trained, tmp_path):
-    (tmp_path / "new.txt").write_text("def main(): pass\n" * 9)
-    settings = {"data.source": str(tmp_path / "new.txt"), "eval.segment": 5, "eval.memory": 7}
-    result = nas.evaluate(trained[0], settings)
-    assert (result["split"], result["tokens"]) == ("all", 17 * 9 - 1)
-    assert (result["settings"]["segment"], result["settings"]["memory"]) == (5, 7)
-
-
-def test_generation_follows_its_seed(trained):
-    texts = [nas.generate(trained[0], "The", {"seed": s}, tokens=40)["text"] for s in (1, 1, 2)]
-    assert texts[0] == texts[1] != texts[2]
-    assert (texts[0][:3], len(texts[0])) == ("The", 43)

@@ -17,6 +17,8 @@ from parsearch.supernet.network import scores_wanted
 
 pytestmark = pytest.mark.usefixtures("empty_pictures")
 
+pytestmark = pytest.mark.usefixtures("empty_pictures")
+
 CPU = torch.device("cpu")
 
 
@@ -82,7 +84,7 @@ def test_the_latency_table_recovers_known_prices_on_a_drifting_machine(monkeypat
 
 
 def test_a_table_from_another_machine_gives_a_reproducible_search(tmp_path):
-    path, budget = tmp_path / "costs.json", {"search.budget": 0.9}
+    path, budget = tmp_path / "costs.json", {"search.budget": 0.9, "search.race.entrants": 2}
     nas.measure_costs(path, "smoke")
     with pytest.raises(InputError, match="--overwrite"):
         nas.measure_costs(path, "smoke")

@@ -7,7 +7,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from parsearch.nas.costs import grid
-from parsearch.nas.costs import space as spaces
 from parsearch.nas.costs.space import Space
 from parsearch.nas.costs.table import CostTable
 from parsearch.search_spaces import Architecture, InputError
@@ -109,7 +108,7 @@ def test_two_fine_budgets_need_the_grid_and_both_still_hold():
 
 def on_a_grid(points, *given, **named):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(spaces, "_MOST_NODES", -1)
+        patch.setattr("parsearch.nas.costs.space._MOST_NODES", -1)
         patch.setattr(grid, "_MOST_POINTS", points)
         return Space(*given, **named)
 
@@ -176,7 +175,9 @@ def test_a_grids_probabilities_near_the_exact_ones_and_its_samples_follow_them(p
 
 @pytest.mark.parametrize(("slots", "packed"), [(120, True), (120, False), (1024, True)])
 def test_deep_spaces_use_their_budget_to_within_a_block(slots, packed, monkeypatch):
-    monkeypatch.setattr(spaces, "_MOST_NODES", 1000)  # They pass any limit, and this one sooner.
+    monkeypatch.setattr(
+        "parsearch.nas.costs.space._MOST_NODES", 1000
+    )  # They pass any limit, and this one sooner.
     monkeypatch.setattr(grid, "_WORK", 1)
     random = np.random.default_rng(0)
     windows = "".join(f"w[size={n}]" for n in range(2, 17))

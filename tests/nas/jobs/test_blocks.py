@@ -1,18 +1,11 @@
-"""The other kinds of block through the commands, and a block of a user's own."""
-
-import json
-import re
-import subprocess
-import sys
-from pathlib import Path
+"""The other kinds of block through the commands."""
 
 import pytest
 
 from parsearch import nas
-from parsearch.search_spaces import InputError, Sublayer, kinds
-from parsearch.search_spaces.blocks import base as registry
+from parsearch.search_spaces import InputError
 
-DOCS = Path(__file__).parents[3] / "docs"
+pytestmark = pytest.mark.usefixtures("empty_pictures")
 
 
 @pytest.mark.parametrize(
@@ -38,8 +31,7 @@ def test_a_cache_budget_counts_the_window(tmp_path):
     assert prices == {"s": 4 * 2 * 16 * 16, "f": 0, "w[size=3]": 4 * 2 * 16 * 4, "b": 4 * 16}
 
 
-@pytest.mark.parametrize("method", ["race", "par"])
-@pytest.mark.usefixtures("empty_pictures")
+@pytest.mark.parametrize("method", ["race", pytest.param("par", marks=pytest.mark.slow)])
 def test_a_search_keeps_within_both_budgets(tmp_path, method):
     search = {"blocks": "sfiw[size=1]", "method": method, "cost": "flops", "budget": 0.9}
     given = {"search": search | {"cache_budget": "30%", "race": {"entrants": 2}}, "train.steps": 6}
@@ -53,7 +45,6 @@ def test_a_search_keeps_within_both_budgets(tmp_path, method):
     assert found["cache"] == shares[found["architecture"]] and found["cost"] <= 0.9
 
 
-@pytest.mark.usefixtures("empty_pictures")
 def test_each_other_attention_is_a_rival_in_the_interleaved_pattern(tmp_path):
     # A row of cache is a sixteenth of that of one `s`, and the baseline has three of those.
     search = {"blocks": "sfirmw[size=3]w[size=7]", "cost": "cache", "budget": 0.35}
@@ -119,53 +110,3 @@ def test_a_pretrained_attention_can_become_a_window(make_bert, tmp_path):
         )
         found.append(nas.load_model(run["out"])[0].blocks[0].qkv.weight)
     assert found[0].allclose(found[1])
-
-
-def test_the_checks_find_a_block_that_peeks(monkeypatch):
-    class Peeking(Sublayer):
-        letter, name, attends = "z", "peeking", True
-
-        def transform(self, x, context):
-            return x.mean(1, keepdim=True).expand_as(x)
-
-    for table in kinds.KINDS, registry._blocks:
-        monkeypatch.setitem(table, "z", Peeking)
-    found = nas.check("z", naive=lambda block, x: x + block.norm(x))
-    failed = {row["check"] for row in found["checks"] if row["status"] == "failed"}
-    assert not found["passed"] and failed == {
-        "formula",
-        "later tokens",
-        "padding",
-        "memory",
-        "cache",
-    }
-
-
-@pytest.mark.parametrize("way", ["config", "entry point"])
-def test_the_block_of_the_docs_is_found_and_passes(tmp_path, way):
-    source = re.findall(r"```python\n(.*?)```", (DOCS / "blocks.md").read_text("utf-8"), re.DOTALL)
-    (tmp_path / "my_blocks.py").write_text(source[0])
-    command = [
-        str(Path(sys.executable).with_name("parsearch")),
-        "check",
-        "g",
-        "--set",
-        "plugins=my_blocks",
-    ]
-    if way == "entry point":
-        (package := tmp_path / "mine-1.dist-info").mkdir()
-        (package / "METADATA").write_text("Name: mine\nVersion: 1\n")
-        (package / "entry_points.txt").write_text("[parsearch.blocks]\nmine = my_blocks\n")
-        command = [sys.executable, "-m", "parsearch.nas", "check", "g"]
-    done = subprocess.run([*command, "--json"], cwd=tmp_path, capture_output=True, check=True)
-    assert [row["status"] for row in json.loads(done.stdout)["checks"]] == ["passed"] * 12
-
-
-@pytest.mark.parametrize("name", ["nowhere_at_all", "blocks/mine.py", "mine"])
-def test_a_module_that_is_missing_or_lies_in_a_run_is_refused(tmp_path, monkeypatch, name):
-    monkeypatch.chdir(tmp_path)
-    Path("mine.py").write_text("open('ran', 'w').close()")
-    Path("result.json").touch()
-    with pytest.raises(InputError, match=name):
-        nas.load_config(None, {"plugins": [name]})
-    assert not Path("ran").exists()

@@ -1,20 +1,16 @@
-"""Encoders through the commands: pre-training, importing and analysis."""
+"""Encoders through the commands: pretraining, searching and profiling."""
 
-import json
 import signal
 
 import numpy as np
-import pandas as pd
 import pytest
 import torch
-from scipy.spatial.distance import jensenshannon
-from scipy.stats import entropy
-from transformers import AutoModelForMaskedLM, BertConfig, BertForMaskedLM
+from transformers import BertConfig, BertForMaskedLM
 
 from parsearch import nas
-from parsearch.evaluate.data import load_corpus
-from parsearch.evaluate.tasks.registry import pretraining
-from parsearch.search_spaces import Arrangement, InputError
+from parsearch.search_spaces import InputError
+
+pytestmark = pytest.mark.usefixtures("empty_pictures")
 
 FLOPS = {"search.cost": "flops", "search.budget": 0.8}
 
@@ -98,61 +94,3 @@ def test_the_presets_have_transformers_sizes(name, layers, width):
 def test_settings_that_an_encoder_cannot_have(settings, message):
     with pytest.raises(InputError, match=message):
         nas.load_config(None, {"task": "mlm"} | settings)
-
-
-@pytest.mark.parametrize("tied", [True, False])
-def test_an_imported_bert_gives_transformers_logits(tmp_path, make_bert, tied):
-    folder = make_bert(tie_word_embeddings=tied)
-    assert nas.import_checkpoint(folder, out=tmp_path / "run")["architecture"] == "(sf)x3"
-    model, tokenizer = nas.load_model(tmp_path / "run")
-    tokens, real = torch.randint(tokenizer.size, (2, 9)), torch.arange(9) < torch.tensor([[9], [4]])
-    theirs = AutoModelForMaskedLM.from_pretrained(folder)(tokens, real, tokens % 2).logits
-    ours = model(tokens, arrangement=Arrangement(real, tokens % 2))
-    torch.testing.assert_close(ours[real], theirs.log_softmax(-1)[real], atol=1e-5, rtol=0)
-    assert tokenizer.decode(tokenizer.encode("GOOD films")) == "good films"
-    with pytest.raises(InputError, match="is an encoder"):
-        nas.generate(tmp_path / "run", "good")
-
-
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        ({"model_type": "roberta"}, "type 'roberta'"),
-        ({"hidden_act": "silu"}, "hidden_act"),
-        ({"position_embedding_type": "relative_key"}, "cannot be imported"),
-        ({"intermediate_size": 7}, "do not fit"),
-    ],
-)
-def test_a_model_that_is_no_plain_bert_is_refused(tmp_path, make_bert, change, message):
-    file = make_bert() / "config.json"
-    file.write_text(json.dumps(json.loads(file.read_text()) | change))
-    with pytest.raises(InputError, match=message):
-        nas.import_checkpoint(file.parent, out=tmp_path / "run")
-    assert not (tmp_path / "run").exists()
-
-
-def test_the_analysis_agrees_with_transformers_attention(tmp_path, make_bert):
-    folder, words = make_bert(), np.random.default_rng(0).choice(["good", "bad", "film"], 500)
-    (tmp_path / "text.txt").write_text(" ".join(words))
-    nas.import_checkpoint(folder, out=tmp_path / "run")
-    given = {"data.source": str(tmp_path / "text.txt"), "eval": {"segment": 10, "batch_size": 5}}
-    found = nas.analyze(tmp_path / "run", given, tokens=50)
-    config, tokenizer = (
-        nas.load_config(tmp_path / "run", given),
-        nas.load_model(tmp_path / "run")[1],
-    )
-    text = load_corpus(config.data, tokenizer).whole()
-    batch = next(pretraining("mlm", tokenizer, tokenizer.size).in_order(text, config.eval_lengths))
-    theirs = AutoModelForMaskedLM.from_pretrained(folder, attn_implementation="eager")
-    maps = torch.stack(theirs(batch.tokens, output_attentions=True).attentions).detach().numpy()
-    expected = entropy(maps, base=2, axis=-1), jensenshannon(maps[1:], maps[:-1], 2, axis=-1) ** 2
-    for file, values in zip(found["files"][1::2], expected, strict=True):
-        table = pd.read_csv(file)
-        np.testing.assert_allclose(table["median"], np.median(values, (1, 3)).ravel(), atol=1e-4)
-        assert table["block"].tolist() == [1, 1, 3, 3, 5, 5][-len(table) :]
-
-
-def test_a_decoder_is_analyzed_too(trained, tmp_path):
-    found = nas.analyze(trained[0], {"eval.memory": 16}, tokens=100, out=tmp_path)
-    assert [(row["block"], row["kind"]) for row in found["divergence"]] == [(3, "r")] * 2
-    assert all(0 < row["median"] <= 5 for row in found["entropy"]) and found["tokens"] == 100

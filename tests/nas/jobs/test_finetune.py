@@ -16,6 +16,8 @@ from parsearch import nas
 from parsearch.nas.cli import app
 from parsearch.search_spaces import InputError
 
+pytestmark = pytest.mark.usefixtures("empty_pictures")
+
 RECIPE = {"train": {"steps": 60, "lr": 5e-3, "batch_size": 16}, "model.dropout": 0}
 RECIPE["model.attention_dropout"] = 0
 
@@ -66,6 +68,7 @@ def test_a_moved_folder_predicts_on_new_text(classifier, tmp_path):
     assert (found.loc["a", "prediction"], found.loc["c", "text"]) == ("'=no", "'@ good")
 
 
+@pytest.mark.slow
 def test_a_classifier_runs_in_onnx(classifier, tmp_path):
     nas.export(classifier[0], format="onnx", out=tmp_path / "model.onnx")
     tokens = np.array([[2, 5, 7, 3], [2, 6, 3, 0]])

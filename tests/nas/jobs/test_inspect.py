@@ -1,10 +1,8 @@
 import time
 
 import pytest
-import torch
 
 from parsearch import nas
-from parsearch.evaluate.measure.latency import TensorBytes
 from parsearch.search_spaces.blocks.attention.dense import Attention
 from parsearch.search_spaces.blocks.feed_forward import FeedForward
 from parsearch.supernet.embedding import Embedding
@@ -46,15 +44,6 @@ def test_memory_figures():
     assert weights + room < row["peak_bytes"] < 1.3 * (weights + room)
     [half] = nas.profile("(s)x8", "smoke", SETTINGS | {"eval.precision": "bfloat16"})["results"]
     assert 2 * half["cache_bytes"] == row["cache_bytes"]
-
-
-def test_tensors_are_counted_while_they_live_and_views_not_at_all():
-    outside = torch.zeros(1000)
-    with TensorBytes() as tensors:
-        kept = torch.zeros(10), outside[:500].add_(1)
-        for _ in range(3):
-            torch.zeros(100).view(10, 10)
-    assert (tensors.now, tensors.peak, len(kept)) == (40, 440, 2)
 
 
 def test_a_sweep_is_drawn(tmp_path):

@@ -10,14 +10,8 @@ import pytest
 import yaml
 
 from parsearch import nas
-from parsearch.nas.reporting.statistics import (
-    compare_losses,
-    noise_margin,
-    pareto_front,
-    t_critical,
-)
 from parsearch.search_spaces import Architecture, Block, InputError, register
-from parsearch.search_spaces.blocks import base as registry
+from parsearch.search_spaces.blocks import base
 
 FLOPS = {"search.cost": "flops"}
 TEXT = "".join(f"line {k} of the text\n" for k in range(200))
@@ -71,7 +65,8 @@ def test_search_reads_the_training_file_alone_and_names_stay_text(tmp_path):
     assert [found["src"][:14] for _, found in tags if "src" in found] == ["data:image/png"] * 3
 
 
-def test_by_default_the_result_is_no_dearer_than_the_baseline(tmp_path):
+@pytest.mark.usefixtures("empty_pictures")
+def test_by_default_the_result_costs_no_more_than_the_baseline(tmp_path):
     result = nas.search("smoke", FLOPS, out=tmp_path / "run")
     assert result["budget"] == 1
     assert min(entry["cost"] for entry in result["race"] if entry["origin"] == "supernet") > 0.8
@@ -119,6 +114,7 @@ def test_plot_formats(searched, tmp_path, kind, magic):
     assert all(magic in (tmp_path / file).read_bytes()[:400] for file in files)
 
 
+@pytest.mark.usefixtures("empty_pictures")
 def test_par_says_when_it_is_undecided_or_has_no_attention(tmp_path):
     settings = {"search.method": "par", "search.blocks": "fi", "search.par.lr": 1e-9}
     result = nas.search("smoke", FLOPS | settings, out=tmp_path / "run")
@@ -129,6 +125,7 @@ def test_par_says_when_it_is_undecided_or_has_no_attention(tmp_path):
     assert "Undecided" in result["warnings"][1]
 
 
+@pytest.mark.usefixtures("empty_pictures")
 def test_seeds_report_their_agreement(searched, tmp_path):
     result = nas.search(searched[0], seeds=3, out=tmp_path / "run")
     found = [run["architecture"] for run in result["agreement"]["runs"]]
@@ -150,42 +147,10 @@ def test_a_block_from_outside_can_be_searched_and_trained(tmp_path):
     try:
         with pytest.raises(ValueError, match="already"):
             register(Shrink)
-        result = nas.search("smoke", {"search.blocks": "sgi"}, out=tmp_path / "search")
+        result = nas.search(
+            "smoke", {"search.blocks": "sgi", "search.race.entrants": 2}, out=tmp_path / "search"
+        )
         assert result["candidates"][1] == {"block": "g", "name": "shrink $1"}
         assert nas.train("sgg", "smoke", out=tmp_path / "train")["loss"] < 5
     finally:
-        del registry._blocks["g"], registry.KINDS["g"]
-
-
-def test_compare(searched, tmp_path):
-    folder, found = searched
-    result = nas.compare([folder], seeds=2, add=["all"], random=2, out=tmp_path / "run")
-    rows = result["results"]
-    assert rows[0]["architecture"] == found["architecture"]
-    assert (rows[1]["architecture"], rows[1]["role"]) == ("(sf)x3", "full interleaved")
-    assert [row["role"] for row in rows].count("random") == 2
-    assert all(row["flops"] <= 0.65 * rows[1]["flops"] for row in rows[2:])
-    assert len({row["architecture"] for row in rows}) == len(rows)
-    alone = nas.train("(sf)x3", "smoke", {"seed": result["seeds"][1]}, out=tmp_path / "alone")
-    table = pd.read_csv(tmp_path / "run" / "results.csv")
-    assert table.loc[1, "loss_1001"] == pytest.approx(alone["loss"])
-    np.testing.assert_allclose(table["loss_sd"], table[["loss_1000", "loss_1001"]].std(axis=1))
-    page = (tmp_path / "run" / "report.html").read_text()
-    assert page.index(result["verdict"][0]) < page.index("<img") < page.index("<table")
-
-
-def test_one_seed_claims_no_difference(tmp_path):
-    result = nas.compare(["sf", "ff"], "smoke", seeds=1, out=tmp_path / "run")
-    assert result["results"][1]["verdict"] == "noise unknown"
-    assert "one seed" in result["verdict"][0]
-
-
-def test_equal_architectures_differ_beyond_the_noise_one_time_in_twenty():
-    trials = np.random.default_rng(0).normal(size=(4000, 3, 2))
-    verdicts = Counter(compare_losses(t[0].mean() - t[1].mean(), noise_margin(t)) for t in trials)
-    assert verdicts["within noise"] / 4000 == pytest.approx(0.95, abs=0.01)
-    assert [t_critical(n) for n in (10, 20, 120)] == pytest.approx([2.228, 2.086, 1.980], abs=0.002)
-
-
-def test_pareto_front():
-    assert pareto_front([(1, 3), (2, 2), (2, 3), (3, 2), (4, 1)]) == [1, 1, 0, 0, 1]
+        del base._blocks["g"], base.KINDS["g"]

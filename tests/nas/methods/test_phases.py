@@ -16,7 +16,6 @@ from parsearch.nas.costs.budgets import search_space
 from parsearch.nas.costs.table import CostTable
 from parsearch.nas.jobs.search import Searcher
 from parsearch.nas.methods.gumbel import expected_ticks
-from parsearch.nas.methods.halving import Entrant, race, rounds
 from parsearch.nas.methods.phases import ARCHITECTURE, WARM_UP, WEIGHTS, plan
 from parsearch.nas.trials.trial import TrialContext
 from parsearch.search_spaces import Architecture
@@ -32,6 +31,7 @@ methods = pytest.mark.parametrize("method", ["par", "race"])
 def searcher(tmp_path_factory):
     def build(method, text=NOISE, seed=0, **overrides):
         settings = {"search.method": method, "search.slots": 4, "search.judging_batches": 2}
+        settings["search.race"] = {"entrants": 3, "shortlist": 10}
         config = nas.load_config(
             "smoke", settings | {k.replace("__", "."): v for k, v in overrides.items()}
         )
@@ -158,21 +158,6 @@ def test_nothing_recommended_or_raced_exceeds_the_budget(searcher, method):
     result = searcher(method, search__budget=0.55).run()
     assert all(entry["cost"] <= 0.55 for entry in [result, *result["race"]])
     assert (method == "race") == any("interleaved" in entry["origin"] for entry in result["race"])
-
-
-def test_halving():
-    assert rounds(9, 10) == [(9, 10), (4, 20), (2, 40)]
-    assert rounds(1, 10) == []
-    # The scores flip in the last round; one entrant diverges.
-    scripted, retired = {1: [None], 2: [3], 3: [1, 9], 4: [2, 5]}, []
-    order = race(
-        [Entrant((name,), "") for name in scripted],
-        2,
-        lambda running, steps: [scripted[entrant.path[0]].pop(0) for entrant in running],
-        retired.append,
-    )
-    assert [(*e.path, e.steps) for e in order] == [(4, 4), (3, 4), (2, 2), (1, 2)]
-    assert retired == order[:0:-1]
 
 
 def test_an_entrant_that_diverges_loses_and_the_race_goes_on(searcher):

@@ -31,7 +31,7 @@ def settings(tmp_path):
     return STATEFUL | {"data.source": str(tmp_path / "text.txt")}
 
 
-@pytest.mark.parametrize("method", ["race", "par"])
+@pytest.mark.parametrize("method", ["race", pytest.param("par", marks=pytest.mark.slow)])
 def test_a_search_stopped_in_every_phase_ends_the_same(
     method, settings, tmp_path, stop_after, outcome
 ):
@@ -42,8 +42,8 @@ def test_a_search_stopped_in_every_phase_ends_the_same(
     }
     search = partial(nas.search, "smoke", settings)
     search(out=tmp_path / "whole")
-    for turn in range(10 if method == "par" else 14):
-        with stop_after(13, signal.SIGTERM if turn % 3 else None):
+    for stop in range(10 if method == "par" else 14):
+        with stop_after(13, signal.SIGTERM if stop % 3 else None):
             search(out=tmp_path / "run", resume=True)
     assert bool(list(tmp_path.glob("run/checkpoint/race-*"))) == (method == "race")
     assert search(out=tmp_path / "run", resume=True)["resumed"]
@@ -137,6 +137,7 @@ def test_tensorboard_shows_each_step_once(settings, tmp_path, stop_after, outcom
     assert [(event.step, event.value) for event in events.Scalars("loss")] == expected
 
 
+@pytest.mark.slow
 @posix
 def test_sigterm_saves_the_workers_and_prints_a_command_that_resumes(tmp_path, outcome):
     settings = {"workers": 2, "train.steps": 300, "checkpoint.every": 50, "search.cost": "flops"}
@@ -168,6 +169,7 @@ def test_sigterm_saves_the_workers_and_prints_a_command_that_resumes(tmp_path, o
     assert outcome(folder) == outcome(tmp_path / "whole")
 
 
+@pytest.mark.slow
 @posix
 def test_sigkill_loses_one_interval_at_most(tmp_path):
     shorter = {"train.steps": 60, "search.race.entrants": 2, "search.judging_batches": 2}

@@ -132,10 +132,10 @@ def test_nothing_stands_in_for_a_library_inside_a_run():
     ("run", "command"),
     [
         ("search", partial(nas.export, budget=0.8, samples=2)),
-        ("search", nas.show),
+        pytest.param("search", nas.show, marks=pytest.mark.slow),
         ("train", nas.export),
         ("train", nas.evaluate),
-        ("finetune", nas.evaluate),
+        pytest.param("finetune", nas.evaluate, marks=pytest.mark.slow),
     ],
     ids=lambda value: getattr(getattr(value, "func", value), "__name__", value),
 )

@@ -17,8 +17,7 @@ from parsearch.evaluate.training.dataloader import Batch, TextBatches
 from parsearch.evaluate.training.trainer import Trainer
 from parsearch.search_spaces import Arrangement, Span, positions
 from parsearch.search_spaces.architecture import parse_blocks
-from parsearch.search_spaces.blocks.attention import lsh as hashing
-from parsearch.search_spaces.blocks.attention import strided, window
+from parsearch.search_spaces.blocks.attention import lsh, strided, window
 from parsearch.search_spaces.blocks.attention.entmax import entmax
 from parsearch.search_spaces.blocks.attention.sparse import band
 from parsearch.supernet import Memory, Model, ModelConfig, Supernet, for_inference
@@ -145,7 +144,7 @@ def test_watching_attention_finds_distributions_and_changes_nothing(block):
     torch.testing.assert_close(*outputs)
 
 
-class Unrecordable(TorchDispatchMode):
+class Uncapturable(TorchDispatchMode):
     """Notes what a CUDA graph cannot hold: reading from the device, and tensors of the host."""
 
     def __init__(self, device):
@@ -171,15 +170,15 @@ class Unrecordable(TorchDispatchMode):
         ("cpu", {}, "a"),
     ],
 )
-def test_a_recorded_step_needs_nothing_of_the_host(device, settings, blocks):
+def test_a_cuda_graphs_step_needs_nothing_of_the_host(device, settings, blocks):
     network = model(blocks, **settings).to(device)
     stream = Stream(network, Span(0 if network.config.encoder else 20))
     stream.replays = True
     for part in TOKENS.split(12, 1):
         stream.hidden(part)
-    for cache in positions._sinusoids, window.window, strided._strided, hashing._band:
+    for cache in positions._sinusoids, window.window, strided._strided, lsh._band:
         cache.cache_clear()
-    with torch.inference_mode(), Unrecordable(device) as watch:
+    with torch.inference_mode(), Uncapturable(device) as watch:
         stream.replay.step()
     assert (not watch.found) == all(block.replayable for block in network.blocks), watch.found
 

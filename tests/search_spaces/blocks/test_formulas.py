@@ -27,7 +27,7 @@ def heads(block, x):
     return x.view(len(x), -1, block.shape.n_heads, block.shape.head_width).permute(1, 2, 0, 3)
 
 
-def turned(x):
+def rope(x):
     width = x.shape[-1]
     angles = torch.arange(x.shape[1])[:, None] * 1e4 ** (
         -torch.arange(0, width, 2).double() / width
@@ -37,7 +37,7 @@ def turned(x):
 
 
 def dots(query, key):
-    return turned(query) @ turned(key).mT / math.sqrt(query.shape[-1])
+    return rope(query) @ rope(key).mT / math.sqrt(query.shape[-1])
 
 
 def places(x):
@@ -107,7 +107,7 @@ def global_local(block, x, state=None, earlier=0):
 def linformer(block, x):
     query, key, value = heads(block, block.qkv(x))
     first, last = block.compress[[0, -1], :, : len(x)] / math.sqrt(block.shape.max_length)
-    scores = turned(query) @ (first @ turned(key)).mT / math.sqrt(key.shape[-1])
+    scores = rope(query) @ (first @ rope(key)).mT / math.sqrt(key.shape[-1])
     return merged(block, scores.softmax(-1) @ (last @ value))
 
 
@@ -148,7 +148,7 @@ def entmax(block, x):
 
 def hashed(block, x):
     (shared, value), (i, j) = heads(block, block.qkv(x)), places(x)
-    query = turned(shared)
+    query = rope(shared)
     scores = query @ rms_norm(query, query.shape[-1:], eps=0).mT / math.sqrt(query.shape[-1])
     rounds = []
     for rotation in block.rotations.unbind(1):

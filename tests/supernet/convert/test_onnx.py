@@ -4,69 +4,14 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-from x_transformers import Decoder
 
 from parsearch import nas
-from parsearch.search_spaces import Architecture, InputError, Span
+from parsearch.search_spaces import Span
 from parsearch.supernet import Memory, Model, ModelConfig
 from parsearch.supernet.convert.onnx import write_onnx
-from parsearch.supernet.convert.x_transformers import as_python, decoder_arguments
 
 
-def copy_weights(model, decoder):
-    """x-transformers' norms have no bias, and store their gain less one."""
-    for block, (norms, layer, _) in zip(model.blocks, decoder.layers, strict=True):
-        (norms[0] or norms[2]).gamma.copy_(block.norm.weight - 1)
-        if block.attends:
-            parts = [*block.qkv.weight.chunk(3), block.out.weight]
-            for name, weight in zip(["to_q", "to_k", "to_v", "to_out"], parts, strict=True):
-                getattr(layer, name).weight.copy_(weight)
-        else:
-            theirs = [part for part in layer.modules() if isinstance(part, torch.nn.Linear)]
-            for part, ours in zip(theirs, [block.expand, block.contract], strict=True):
-                part.load_state_dict(ours.state_dict())
-    if model.config.norm == "pre":
-        decoder.final_norm.gamma.copy_(model.final_norm.weight - 1)
-
-
-@pytest.mark.parametrize(
-    ("architecture", "settings"),
-    [
-        ("(sfff)x2ff", {}),
-        ("fssf[inner=29]", {"d_model": 14, "d_head": 8, "activation": "gelu"}),
-        ("sfrrf", {"norm": "post"}),
-        ("(rf)x3", {"dropout": 0.0}),
-    ],
-)
-@torch.no_grad()
-def test_x_transformers_builds_the_same_network(architecture, settings):
-    config = ModelConfig(**{"d_model": 16} | settings)
-    text = as_python(decoder_arguments(Architecture(architecture), config), config)
-    decoder = eval(f"Decoder({text})", {"Decoder": Decoder, "torch": torch}).eval()
-    model, x = Model(architecture, config, 5).eval(), torch.randn(2, 9, config.d_model)
-    copy_weights(model, decoder)
-    torch.testing.assert_close(decoder(x), model.transform(x), atol=1e-4, rtol=1e-4)
-
-
-@pytest.mark.parametrize(
-    ("architecture", "cause"),
-    [("srs", "all layers or in none"), ("sr[mean]", "mean"), ("i", "one layer")],
-)
-def test_x_transformers_is_refused_what_it_cannot_express(architecture, cause):
-    with pytest.raises(InputError, match=cause):
-        decoder_arguments(Architecture(architecture), ModelConfig())
-
-
-def test_a_trained_folder_is_a_module_and_exports_its_layers(trained):
-    model, tokenizer = nas.load_model(trained[0])
-    assert isinstance(model, torch.nn.Module)
-    assert model(torch.tensor(tokenizer.encode("def"))[None]).shape == (1, 3, tokenizer.size)
-    assert nas.export(trained[0])["text"] == "sfrf"
-    found = nas.export(trained[0], format="x-transformers")
-    assert found["arguments"]["custom_layers"] == ("a", "f", "a", "f")
-
-
-def run_in_pieces(path, text, sizes):
+def run_in_segments(path, text, sizes):
     session = onnxruntime.InferenceSession(path)
     names = [given.name for given in session.get_inputs()]
     shapes = [given.shape for given in session.get_inputs()[2:]]
@@ -83,7 +28,7 @@ def test_onnx_with_its_cache_equals_the_model(trained, tmp_path):
     result = nas.export(trained[0], format="onnx", out=tmp_path / "new" / "model.onnx")
     model, _ = nas.load_model(trained[0])
     text = torch.randint(model.vocabulary, (3, 50), generator=torch.Generator().manual_seed(0))
-    found, state, session = run_in_pieces(result["files"][0], text, [1, 5, 1, 1, 40, 1, 1])
+    found, state, session = run_in_segments(result["files"][0], text, [1, 5, 1, 1, 40, 1, 1])
     expected = model(text, Memory(Span(16, same_length=True)))
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
     torch.testing.assert_close(found[:, :16], model(text[:, :16]), atol=1e-4, rtol=0)
@@ -93,22 +38,24 @@ def test_onnx_with_its_cache_equals_the_model(trained, tmp_path):
     assert b"site-packages" not in (tmp_path / "new" / "model.onnx").read_bytes()
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_onnx_holds_transformer_xl(tmp_path):
     config = ModelConfig(d_model=16, positions="relative", norm="post", cutoffs=[9, 20], div_val=2)
     model, span = Model("sfr", config, 30).eval(), Span(6, 4, same_length=True)
     write_onnx(model, span, 8, tmp_path / "model.onnx")
     text = torch.randint(30, (2, 20), generator=torch.Generator().manual_seed(0))
-    found, _, _ = run_in_pieces(tmp_path / "model.onnx", text, [1, 8, 1, 2, 8])
+    found, _, _ = run_in_segments(tmp_path / "model.onnx", text, [1, 8, 1, 2, 8])
     torch.testing.assert_close(found, model(text, Memory(span)), atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 def test_onnx_keeps_only_a_windows_keys(tmp_path):
     blocks = "w[size=1]sw[size=2,dilation=2]w[size=40]"
     run = nas.train(blocks, "smoke", {"train.steps": 2}, out=tmp_path)["out"]
     [path], (model, _) = nas.export(run, format="onnx")["files"], nas.load_model(run)
     text = torch.randint(model.vocabulary, (2, 40), generator=torch.Generator().manual_seed(0))
-    found, state, _ = run_in_pieces(path, text, [1, 2, 7, 1, 28, 1])
+    found, state, _ = run_in_segments(path, text, [1, 2, 7, 1, 28, 1])
     expected = model(text, Memory(Span(16, same_length=True)))
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
     assert [keys.shape[2] for keys in state[1::2]] == [1, 16, 4, 16]

@@ -35,9 +35,9 @@ def oracle(reference):
 def losses(run, tokens, cached=False):
     model, _ = nas.load_model(run)
     memory = Memory(nas.load_config(run).eval_lengths.span, cached)
-    pieces = zip(tokens[:, :-1].split(5, 1), tokens[:, 1:].split(5, 1), strict=True)
+    segments = zip(tokens[:, :-1].split(5, 1), tokens[:, 1:].split(5, 1), strict=True)
     with torch.no_grad():
-        return torch.cat([model.loss(*piece, memory) for piece in pieces], 1).double()
+        return torch.cat([model.loss(*segment, memory) for segment in segments], 1).double()
 
 
 @pytest.mark.parametrize("name", ORACLES)

@@ -14,7 +14,8 @@ from parsearch import nas
 from parsearch.search_spaces import InputError
 from parsearch.supernet.pretrained import loading
 from parsearch.supernet.pretrained.families import FAMILIES
-from parsearch.tests.nas.jobs.test_prune import TOKENS, WORDS, edit_config, prune, tiny, tokenizer
+
+from ...tiny_models import TOKENS, WORDS, edit_config, prune, tiny, tokenizer
 
 pytestmark = pytest.mark.usefixtures("empty_pictures")
 ONE_ATTENTION = {"prune__drop_attention": 1, "prune__method": "cosine"}

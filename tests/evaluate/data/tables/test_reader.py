@@ -4,13 +4,13 @@ import sys
 
 import pandas as pd
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 
 from parsearch.evaluate.data import decoding
 from parsearch.evaluate.data.files import Input
 from parsearch.evaluate.data.notes import Notes
-from parsearch.evaluate.data.tables import json_rows as json_tables
+from parsearch.evaluate.data.tables import json_rows
 from parsearch.evaluate.data.tables.reader import open_table
 from parsearch.search_spaces.errors import InputError
 
@@ -25,6 +25,9 @@ cells = st.text("ab é,;\t|\"'\n", min_size=1, max_size=20).filter(str.strip)
 @given(st.lists(cells, min_size=1, max_size=6), st.sampled_from(",;\t|"), st.booleans())
 def test_what_pandas_writes_is_read_back(write, read, rows, separator, index):
     content = pd.DataFrame({"text": rows, "n": 1}).to_csv(sep=separator, index=index)
+    # A TSV whose quoted cells span lines can, by chance, be a whole table without quoting too.
+    tabs = {line.count("\t") for line in content.splitlines() if line.strip()}
+    assume(separator != "\t" or len(tabs) > 1 or "\t" not in "".join(rows))
     expected = "".join(row if row.endswith("\n") else row + "\n" for row in rows)
     assert read(write("a.csv", content)) == expected
 
@@ -71,7 +74,7 @@ def test_unquoted_files_keep_their_quotes_and_commas(write, read):
     assert read(write("a.csv", "text\none, two\nthree, four\n")) == "one, two\nthree, four\n"
 
 
-def test_what_is_left_out_or_mended_is_noted(write, load, prose):
+def test_what_is_left_out_or_repaired_is_noted(write, load, prose):
     rows = [{"text": prose}, {"text": None}, {"text": " "}, {"text": "half \ud83d"}]
     notes = load(write("a.jsonl", "\n".join(map(json.dumps, rows)))).describe()["notes"]
     assert "Rows without text left out: a.jsonl (2)." in notes
@@ -149,7 +152,7 @@ def test_an_array_streams_as_json_reads_it(write, monkeypatch, items, indent, bl
         table = open_table(Input("a.json", write("a.json", text)), None, None, Notes())
         return [cells for _, cells in table.rows()]
 
-    monkeypatch.setattr(json_tables, "BLOCK", block)
+    monkeypatch.setattr(json_rows, "BLOCK", block)
     text = json.dumps([{"x": item} for item in items], indent=indent)
     assert rows(text) == json.loads(text)
     with pytest.raises(InputError, match="not valid JSON"):

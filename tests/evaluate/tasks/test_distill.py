@@ -1,0 +1,49 @@
+import numpy as np
+import pytest
+import torch
+
+from parsearch.evaluate.config import HealConfig
+from parsearch.evaluate.tasks.distill import Healing, path_damage, path_losses
+from parsearch.nas.pruning.budget import without
+from parsearch.supernet.pretrained.families import FAMILIES
+from parsearch.supernet.pretrained.saving import build_pruned
+from parsearch.supernet.pretrained.supernet import PretrainedSupernet
+
+from ...tiny_models import TOKENS, silenced, text_windows, tiny
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "bert"])
+def test_losses_are_those_of_transformers(kind):
+    slots, windows = PretrainedSupernet(tiny(kind), 12), text_windows(FAMILIES[kind].masked)
+    paths = [
+        without(slots.whole, 5),
+        slots.whole,
+        without(slots.whole, 0, 5),
+        without(slots.whole, 5, 6),
+    ]
+    batch, rows = windows.get(range(3)), []
+    assert (batch.tokens[:, 0] == 2).all()
+    assert ((batch.tokens == 4) == batch.scored).all() == (kind == "bert")
+    for removed in (5,), (), (0, 5), (5, 6):
+        rows.append(silenced(kind, removed)(batch.tokens).logits[batch.scored].log_softmax(1))
+    losses = [torch.nn.functional.nll_loss(row, batch.targets).item() for row in rows]
+    assert path_losses(slots, windows, range(3), paths) == pytest.approx(losses, abs=1e-4)
+    divergences = [(rows[1].exp() * (rows[1] - row)).sum(1).mean().item() for row in rows]
+    expected = np.column_stack([np.subtract(losses, losses[1]), divergences])
+    np.testing.assert_allclose(path_damage(slots, windows, range(3), paths), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "qwen3", "roberta"])
+def test_healing_nears_the_original_and_leaves_it_alone(kind):
+    teacher, windows = PretrainedSupernet(tiny(kind), 12), text_windows(FAMILIES[kind].masked)
+    kept, before = without(teacher.whole, 2, 5), teacher.model(TOKENS).logits
+    healing = Healing(teacher, kept, windows, HealConfig(steps=40, batch_size=16, lr=0.01))
+    while not healing.finished:
+        healing.step()
+    losses = [entry["loss"] for entry in healing.metrics]
+    assert np.mean(losses[-5:]) < 0.85 * np.mean(losses[:3])
+    with torch.no_grad():
+        adapted = healing.model.supernet.head(healing.model.supernet.hidden(TOKENS, kept))
+    merged = build_pruned(healing.model.merged(), kept)
+    torch.testing.assert_close(merged(TOKENS).logits, adapted, atol=1e-3, rtol=1e-3)
+    assert torch.equal(teacher.model(TOKENS).logits, before)

@@ -1,0 +1,25 @@
+from itertools import product
+
+import pytest
+
+from parsearch.nas.pruning.budget import as_kept, cache_bytes
+from parsearch.supernet.pretrained.supernet import PretrainedSupernet
+
+from ...tiny_models import TOKENS, budget, tiny
+
+
+def test_the_cache_is_counted_as_transformers_fills_it():
+    slots = PretrainedSupernet(tiny("llama"), 12)
+    layer = slots.model(TOKENS[:1], use_cache=True).past_key_values.layers[0]
+    assert cache_bytes(slots) == layer.keys.nbytes + layer.values.nbytes
+
+
+@pytest.mark.parametrize("ticks", [3, 9, 14, 20])
+def test_the_space_is_every_choice_that_leaves_less_than_a_sublayer_unused(ticks):
+    space = budget(ticks).space(anchor=2)
+    expected = {
+        kept
+        for kept in product([True, False], repeat=8)
+        if kept[2] and ticks - 3 < 1 + 2 * sum(kept[::2]) + 3 * sum(kept[1::2]) <= ticks
+    }
+    assert set(map(as_kept, space.best(space.uniform, 999))) == expected

@@ -1,0 +1,75 @@
+import json
+import os
+import subprocess
+import sys
+from itertools import product
+
+import pytest
+import torch
+
+from parsearch.nas.pruning.budget import without
+from parsearch.supernet.pretrained.families import FAMILIES
+from parsearch.supernet.pretrained.saving import build_pruned, save_pruned
+from parsearch.supernet.pretrained.supernet import PretrainedSupernet
+
+from ...tiny_models import (
+    REMOVALS,
+    TOKENS,
+    silenced,
+    tiny,
+    tokenizer,
+)
+
+families = pytest.mark.parametrize("kind", FAMILIES)
+
+
+@families
+@pytest.mark.parametrize("removal", REMOVALS)
+def test_the_supernet_and_the_smaller_model_equal_the_silenced_one(kind, removal):
+    slots = PretrainedSupernet(tiny(kind), 12)
+    kept = without(slots.whole, *REMOVALS[removal])
+    expected, pruned = silenced(kind, REMOVALS[removal])(TOKENS).logits, build_pruned(slots, kept)
+    for found in slots.head(slots.hidden(TOKENS, kept)), pruned(TOKENS).logits:
+        torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+    gone = sum(
+        w.numel() for k in REMOVALS[removal] for m in slots.modules(k) for w in m.parameters()
+    )
+    assert pruned.num_parameters() == slots.model.num_parameters() - gone
+    assert (type(pruned) is type(slots.model)) == (removal in ("layers", "joined"))
+    if not slots.family.masked:
+        options = {"max_new_tokens": 8, "output_logits": True, "return_dict_in_generate": True}
+        cached, plain = (pruned.generate(TOKENS, use_cache=use, **options) for use in (True, False))
+        torch.testing.assert_close(cached.logits, plain.logits, atol=1e-4, rtol=1e-4)
+        lengths = [layer.keys.shape[2] for layer in cached.past_key_values.layers]
+        assert len(lengths) == sum(kept[::2]) and min(lengths) > 0
+
+
+@pytest.mark.slow
+def test_every_family_loads_in_a_process_without_parsearch(tmp_path):
+    expected = {}
+    for kind, removal in product(FAMILIES, ["first", "layers"]):
+        slots = PretrainedSupernet(tiny(kind), 12)
+        pruned = build_pruned(slots, without(slots.whole, *REMOVALS[removal]))
+        save_pruned(pruned, tokenizer(), tmp_path / f"{kind}_{removal}")
+        expected[f"{kind}_{removal}"] = pruned(TOKENS).logits
+    code = f"""
+import json, sys, torch, transformers
+sys.modules["parsearch"], logits = None, {{}}
+for name in {list(expected)}:
+    auto = getattr(transformers, "AutoModelFor" + ("MaskedLM" if "bert" in name else "CausalLM"))
+    trust = name.endswith("first")
+    model, report = auto.from_pretrained(name, trust_remote_code=trust, output_loading_info=True)
+    assert not any(report.values()), report
+    assert len(transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=trust))
+    logits[name] = model(torch.tensor({TOKENS.tolist()})).logits.tolist()
+    try:
+        auto.from_pretrained(name, trust_remote_code=False)
+        assert not trust, "it loaded as a stock model"
+    except ValueError:
+        assert trust
+json.dump(logits, open("logits.json", "w"))
+"""
+    home = {"HF_MODULES_CACHE": str(tmp_path / "modules"), "HF_HUB_OFFLINE": "1"}
+    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, env=os.environ | home, check=True)
+    found = json.loads((tmp_path / "logits.json").read_text())
+    torch.testing.assert_close({name: torch.tensor(rows) for name, rows in found.items()}, expected)

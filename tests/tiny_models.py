@@ -1,0 +1,109 @@
+"""Tiny random Hugging Face models of every family, for the tests of pruning."""
+
+import json
+
+import numpy as np
+import torch
+import transformers
+from tokenizers import Tokenizer, models, pre_tokenizers, processors
+
+from parsearch import nas
+from parsearch.evaluate.tasks.distill import TextWindows
+from parsearch.nas.costs.table import CostTable
+from parsearch.nas.pruning.budget import PruningBudget
+from parsearch.supernet.pretrained import loading
+from parsearch.supernet.pretrained.families import FAMILIES
+
+WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *"abcdefghijklmnopqrstuvwxyz"]
+TOKENS = torch.randint(5, len(WORDS), (2, 12), generator=torch.Generator().manual_seed(0))
+QUICK = {
+    "prune": {"window": 12, "windows": 2, "scored_windows": 4, "repeats": 3},
+    "search.cost": "flops",
+}
+_SLIDING = {"use_sliding_window": True, "sliding_window": 4}
+_MIXED = {"layer_types": ["full_attention", "sliding_attention"] * 2}
+# Whatever makes a layer depend on its number is switched on.
+SPECIAL = {
+    "gpt2": {"scale_attn_by_inverse_layer_idx": True},
+    "mistral": {"sliding_window": 4},
+    "ministral": _MIXED | {"sliding_window": 4, "head_dim": 8},
+    "qwen2": _SLIDING | _MIXED,
+    "qwen3": _SLIDING | _MIXED | {"head_dim": 4, "tie_word_embeddings": True},
+    "smollm3": {"no_rope_layers": [1, 0, 1, 0]},
+}
+# The first attention, a whole layer, a feed-forward between two attentions, and the end.
+REMOVALS = {"first": (0, 2), "layers": (0, 1, 4, 5), "mixed": (1, 4, 7), "joined": (3, 4)}
+
+
+def tiny(kind):
+    sizes = {"hidden_size": 16, "num_hidden_layers": 4, "num_attention_heads": 2}
+    sizes |= {"vocab_size": len(WORDS), "max_position_embeddings": 40, "initializer_range": 0.3}
+    sizes |= {"pad_token_id": 0, "bos_token_id": 2, "eos_token_id": None}
+    if kind != "gpt2":
+        sizes |= {"intermediate_size": 24} | (
+            {} if FAMILIES[kind].masked else {"num_key_value_heads": 1}
+        )
+    config = transformers.AutoConfig.for_model(kind, **sizes | SPECIAL.get(kind, {}))
+    torch.manual_seed(0)
+    model = loading.auto_class(FAMILIES[kind]).from_config(config).eval().requires_grad_(False)
+    for vector in (weight for weight in model.parameters() if weight.ndim == 1):
+        vector += 0.1 * torch.randn_like(vector)  # so that no two norms are alike
+    return model
+
+
+def tokenizer():
+    inner = Tokenizer(models.WordLevel({word: k for k, word in enumerate(WORDS)}, "[UNK]"))
+    inner.pre_tokenizer = pre_tokenizers.Whitespace()
+    inner.post_processor = processors.TemplateProcessing(
+        "[CLS] $A [SEP]", special_tokens=[("[CLS]", 2), ("[SEP]", 3)]
+    )
+    names = ["pad_token", "unk_token", "cls_token", "sep_token", "mask_token"]
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=inner, **dict(zip(names, WORDS, strict=False))
+    )
+
+
+def text_windows(masked=False, seed=0):
+    text = np.random.default_rng(0).integers(5, len(WORDS), size=3000)
+    return TextWindows(text, tokenizer(), 12, masked, seed, "test")
+
+
+def prune(shelf, kind, out, resume=False, **settings):
+    chosen = {key.replace("__", "."): value for key, value in settings.items()}
+    return nas.prune(
+        shelf / kind,
+        None,
+        QUICK | {"data.source": str(shelf / "text.txt")} | chosen,
+        out=out,
+        resume=resume,
+    )
+
+
+def silenced(kind, removed):
+    """The stock model, with hooks that undo the removed sublayers."""
+    model, family = tiny(kind), FAMILIES[kind]
+    for slot in removed:
+        layer = model.get_submodule(family.layers)[slot // 2]
+        if slot % 2 == 0:
+            undo = (
+                (lambda m, x, y: (x[0], None))
+                if family.masked
+                else (lambda m, x, y: (0 * y[0], None))
+            )
+            layer.get_submodule(family.attention).register_forward_hook(undo)
+        elif family.masked:
+            layer.output.register_forward_hook(lambda m, x, y: x[1])
+        else:
+            layer.mlp.register_forward_hook(lambda m, x, y: 0 * y)
+    return model
+
+
+def budget(ticks, s=2, f=3):
+    return PruningBudget(
+        CostTable(metric="flops", tick=1, base=1, blocks={"s": s, "f": f}), ticks, 8
+    )
+
+
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
