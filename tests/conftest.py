@@ -20,7 +20,7 @@ torch.set_num_threads(1)
 os.environ["OMP_NUM_THREADS"] = "1"  # for the processes that tests start
 
 # Counted costs, so that no result depends on how busy the machine is.
-QUICK = {"search.cost": "flops", "search.budget": 0.65}
+QUICK = {"search.cost": "flops", "search.budget": 0.65, "search.race.entrants": 4}
 
 
 def pytest_collection_finish():

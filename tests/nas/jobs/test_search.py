@@ -55,7 +55,9 @@ def test_search_reads_the_training_file_alone_and_names_stay_text(tmp_path):
     (data / "train.txt").write_text(TEXT)
     for name in "valid.txt", "test.txt":
         (data / name).write_bytes(b"\x00\x01\xff" * 99)  # Reading it would be an error.
-    nas.search("smoke", FLOPS | {"data.source": str(data)}, out=tmp_path / "run")
+    nas.search(
+        "smoke", FLOPS | {"data.source": str(data), "search.race.entrants": 2}, out=tmp_path / "run"
+    )
     page, tags = (tmp_path / "run" / "report.html").read_text(), []
     parser = HTMLParser()
     parser.handle_starttag = lambda tag, attributes: tags.append((tag, dict(attributes)))
