@@ -2,7 +2,7 @@ PYTHON ?= python3
 DEVICE ?= cuda
 RESULTS ?= runs/gpu-check.json
 LOWEST ?= .venv-lowest
-TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
+TORCH_INDEX ?=
 BIN := .venv/bin
 PACKAGES := search_spaces supernet evaluate nas experiments
 
@@ -24,7 +24,7 @@ test: setup
 test-slow: setup
 	$(BIN)/pytest --numprocesses 2 -m slow
 
-# The tests at each lower bound of setup.cfg. With an empty TORCH_INDEX, PyTorch comes from PyPI.
+# The tests at each lower bound of setup.cfg. TORCH_INDEX may name an index of CPU builds.
 test-lowest: $(LOWEST)/.installed
 	$(LOWEST)/bin/pytest -m 'not slow'
 

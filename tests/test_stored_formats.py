@@ -15,7 +15,7 @@ from parsearch.supernet.pretrained.families import FAMILIES
 FIXTURES = Path(__file__).with_name("fixtures")
 
 
-@pytest.fixture(params=sorted(path.name for path in FIXTURES.glob("version-*")))
+@pytest.fixture(params=sorted(path.parent.name for path in FIXTURES.glob("version-*/train")))
 def stored(request, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(FIXTURES / request.param, tmp_path / "stored"))
     return lambda name: json.loads(Path(name, "result.json").read_text())
@@ -84,3 +84,15 @@ def test_an_unfinished_run_ends_as_the_finished_one_did(stored, name, given, opt
     result = getattr(nas, name)(*given, **options, out=f"unfinished-{name}", resume=True)
     np.testing.assert_allclose(figures(result), figures(stored(name)), atol=1e-4)
     assert not any("damaged" in warning for warning in result["warnings"])
+
+
+def test_an_end_of_document_token_and_a_replacement_under_way(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FIXTURES / "version-2", tmp_path / "stored"))
+    loss = json.loads(Path("documents/result.json").read_text())["loss"]
+    _, tokenizer = nas.load_model("documents")
+    assert tokenizer.end_of_document == tokenizer.size - 1
+    assert nas.evaluate("documents", split="valid")["loss"] == pytest.approx(loss, abs=1e-5)
+    assert nas.export("replacing")["architecture"] == "f"
+    result = nas.train("sf", out="replacing", resume=True)
+    assert result["resumed"] and result["loss"] == pytest.approx(loss, abs=1e-4)
+    assert not Path("replacing/checkpoint/replacement").exists()
