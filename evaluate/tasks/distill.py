@@ -28,7 +28,7 @@ from ..training.checkpointer import Entry, State
 from ..training.dataloader import Batch, Batches
 from ..training.trainer import DivergedError, ModuleTrainer, Training
 
-_TOKENS_AT_ONCE = 512  # in a batch for evaluation
+TOKENS_AT_ONCE = 512  # in a batch for evaluation
 
 
 class WindowBatch(NamedTuple):
@@ -77,7 +77,7 @@ class TextWindows:
         return WindowBatch(tokens, scored, targets[scored])
 
     def batches(self, numbers: range) -> Iterator[WindowBatch]:
-        size = max(1, _TOKENS_AT_ONCE // self.length)
+        size = max(1, TOKENS_AT_ONCE // self.length)
         return (self.get(numbers[k : k + size]) for k in range(0, len(numbers), size))
 
     def _window(self, number: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

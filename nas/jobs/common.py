@@ -7,7 +7,7 @@ import torch
 
 from ...evaluate.data import Tokenizer
 from ...evaluate.measure.latency import Timing, random_models, time_models
-from ...evaluate.measure.memory import Footprint, inference_footprint
+from ...evaluate.measure.memory import Footprint
 from ...evaluate.runtime.device import hardware, versions
 from ...evaluate.runtime.extras import require
 from ...evaluate.runtime.files import atomic, write_text
@@ -58,13 +58,6 @@ def text_task(config: Config, tokenizer: Tokenizer) -> PretrainingTask:
 def require_memory(footprint: Footprint, what: str, device: torch.device, world: World) -> None:
     # A node's ranks share its main memory, but each has a GPU.
     footprint.require(device, what, world.local_size if device.type == "cpu" else 1)
-
-
-def require_timing_memory(
-    architectures: list[Architecture], config: Config, vocabulary: int, device: torch.device
-) -> None:
-    footprint = inference_footprint(architectures, config.model, vocabulary, config.profile_lengths)
-    footprint.require(device, f"Timing {len(architectures)} at once")
 
 
 def time_architectures(

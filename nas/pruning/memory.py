@@ -5,10 +5,10 @@ from typing import Any
 import torch
 
 from ...evaluate.measure.memory import Footprint
+from ...evaluate.tasks.distill import TOKENS_AT_ONCE
 from ..config.schema import PruneConfig
 
 _FLOAT = 4
-_TOKENS_AT_ONCE = 512  # in a batch of `TextWindows`
 
 
 def pruning_footprint(outline: Any, settings: PruneConfig, dtype: torch.dtype) -> Footprint:
@@ -28,7 +28,7 @@ def pruning_footprint(outline: Any, settings: PruneConfig, dtype: torch.dtype) -
     inner = getattr(config, "intermediate_size", None) or 4 * width
     layer = 12 * width + 4 * inner + 2 * config.num_attention_heads * settings.window
     # For each token: logits and log-probabilities of two models, and the state behind each slot.
-    tokens = max(settings.window, _TOKENS_AT_ONCE)
+    tokens = max(settings.window, TOKENS_AT_ONCE)
     numbers = tokens * (5 * vocabulary + 2 * layers * width + layer)
     if heal.steps:
         tokens = heal.batch_size * settings.window

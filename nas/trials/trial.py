@@ -98,13 +98,17 @@ class Rung(Trial):
     first: int  # the steps of the first rung
     until: int  # the step at which this rung ends
 
+    @property
+    def _start_name(self) -> str:
+        return f"{self.entrant}-start.safetensors"
+
     def start_file(self, checkpointer: Checkpointer) -> Path:
         """Claim the file into which the entrant's part of the supernet is about to be written."""
-        return checkpointer.claim(f"{self.entrant}-start.safetensors")
+        return checkpointer.claim(self._start_name)
 
     def perform(self, context: TrialContext, bar: Bar) -> Result:
         config = context.config
-        start = context.checkpointer.path(f"{self.entrant}-start.safetensors")
+        start = context.checkpointer.path(self._start_name)
         fitted, held_out = context.split(self.seed)
         batches = replace(fitted, recipe=self._recipe(config.train.phases[0]), seed=self.seed + 1)
         training = WeightAveraging(read_model(start).to(context.device), batches)
