@@ -29,8 +29,11 @@ class TrainConfig(Settings):
     batch_size: int = Field(default=16, ge=1)
     segment: int = Field(default=64, ge=1)  # tokens in each row of a batch
     memory: int = Field(default=0, ge=0)  # tokens kept from earlier segments, as in Transformer-XL
-    optimizer: Literal["adamw", "adam", "sgd", "lamb", "nvlamb"] = "adamw"
+    optimizer: Literal["adamw", "adam", "sgd", "lamb", "nvlamb", "muon"] = "adamw"
     lr: float = Field(default=6e-3, gt=0)
+    # With Muon, the blocks' matrices take these two, and all other weights AdamW at `lr`.
+    muon_lr: float = Field(default=0.02, gt=0)  # it follows the schedule in proportion to `lr`
+    muon_momentum: float = Field(default=0.95, ge=0, lt=1)
     final_lr: float = Field(default=0.0, ge=0)
     weight_decay: float = Field(default=0.01, ge=0)  # on matrices, not on gains and biases
     warmup: int = Field(default=50, ge=0)  # steps
@@ -55,6 +58,7 @@ class TrainConfig(Settings):
             "segment": self.segment * second.segment_factor,
             "batch_size": max(1, round(self.batch_size * second.batch_factor)),
             "lr": self.lr * second.lr_factor,
+            "muon_lr": self.muon_lr * second.lr_factor,
             "warmup": round(self.warmup * second.warmup_factor),
         }
         return [first, first.model_copy(update=changes)] if late else [first]

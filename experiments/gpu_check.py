@@ -185,15 +185,17 @@ def search(check: Check) -> None:
 @step(seconds=150)
 def resume(check: Check) -> None:
     """A bfloat16 training gets SIGKILL after a checkpoint, and must end as an unbroken one does."""
-    preset, steps = ("tiny", 400) if check.on_gpu else ("smoke", 150)
+    preset, steps = ("modern", 400) if check.on_gpu else ("smoke", 150)
     settings = {
+        "train.optimizer": "muon",
         "train.steps": steps,
         "train.precision": "bfloat16",
         "train.memory": 16,
         "model.dropout": 0.1,
         "checkpoint.every": steps // 10,
     }
-    words, killed = ["train", "sfsf", "--config", preset, "--resume"], check.folder / "killed"
+    words = ["train", "cs[kv_heads=1]df", "--config", preset, "--resume"]
+    killed = check.folder / "killed"
 
     def checkpoints() -> list[int]:
         return [int(path.suffixes[0][1:]) for path in killed.glob("checkpoint/train.*.safetensors")]

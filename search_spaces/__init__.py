@@ -12,7 +12,7 @@ from .lazy import on_first_use
 from .patterns import interleaved, par, sandwich
 
 if TYPE_CHECKING:
-    from .blocks import BLOCKS, Block, Sublayer, register
+    from .blocks import BLOCKS, Block, Recurrent, Sublayer, register
     from .blocks.base import Context
     from .positions import Arrangement
 
@@ -23,6 +23,7 @@ __all__ = [
     "Block",
     "Context",
     "InputError",
+    "Recurrent",
     "Span",
     "Sublayer",
     "interleaved",
@@ -35,7 +36,7 @@ __getattr__ = on_first_use(
     __name__,
     {
         ".positions": ["Arrangement"],
-        ".blocks": ["BLOCKS", "Block", "Sublayer", "register"],
+        ".blocks": ["BLOCKS", "Block", "Recurrent", "Sublayer", "register"],
         ".blocks.base": ["Context"],
     },
 )

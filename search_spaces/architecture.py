@@ -57,7 +57,8 @@ class BlockSpec:
         """Whether it can start from the weights of `other`."""
         if self == other:
             return True
-        return bool(self.kind.family) and self.kind.family == other.kind.family
+        same_shape = dict(self.options).get("kv_heads") == dict(other.options).get("kv_heads")
+        return bool(self.kind.family) and self.kind.family == other.kind.family and same_shape
 
     def build(self, shape: Shape) -> "Block":
         from .blocks import BLOCKS  # This loads PyTorch.
@@ -226,6 +227,11 @@ class Architecture:
 
     @property
     def attention_count(self) -> int:
+        return sum(spec.kind.attends and not spec.kind.recurrent for spec in self.blocks)
+
+    @property
+    def mixer_count(self) -> int:
+        """The blocks that mix tokens: attention, convolutions and recurrent ones."""
         return sum(spec.kind.attends for spec in self.blocks)
 
     def __iter__(self) -> Iterator[BlockSpec]:

@@ -17,15 +17,20 @@ class Shape(Settings):
 
     d_model: int = Field(default=64, ge=2)
     n_heads: int = Field(default=2, ge=1)
+    kv_heads: int | None = Field(default=None, ge=1)  # grouped-query attention; default: n_heads
     d_head: int | None = Field(default=None, ge=1)  # default: d_model / n_heads
-    d_inner: int | None = Field(default=None, ge=1)  # default: 4 * d_model
+    d_inner: int | None = Field(default=None, ge=1)  # default: see `inner_width`
     norm: Literal["pre", "post"] = "pre"
+    norm_type: Literal["layer", "rms"] = "layer"  # LayerNorm or RMSNorm
     norm_eps: float = Field(default=1e-5, gt=0)
+    qk_norm: bool = False  # an RMSNorm on each head's queries and keys, before RoPE
+    bias: bool = True  # false: none in the blocks, the norms or the language-model head
     admin: bool = False  # ADMIN: post-norm, with a learned weight on each residual connection
     encoder: bool = False  # bidirectional attention, with BERT's biases, embedding and head
     positions: Literal["rotary", "relative", "learned"] = "rotary"  # RoPE, Transformer-XL or BERT
+    rope_base: float = Field(default=10000.0, gt=1)
     max_length: int = Field(default=512, ge=1, le=2**20)  # positions that have learned weights
-    activation: Literal["relu", "gelu"] = "relu"
+    activation: Literal["relu", "gelu", "swiglu"] = "relu"
     dropout: float = Field(default=0.0, ge=0, lt=1)
     attention_dropout: float = Field(default=0.0, ge=0, lt=1)
 
@@ -35,6 +40,12 @@ class Shape(Settings):
 
     @property
     def inner_width(self) -> int:
+        """By default 4 * d_model. SwiGLU has a third matrix, and so takes two thirds of that.
+
+        That is rounded to a multiple of 32, on which matrix kernels and quantization work.
+        """
+        if self.activation == "swiglu":
+            return self.d_inner or 32 * max(1, round(self.d_model * 8 / 3 / 32))
         return self.d_inner or 4 * self.d_model
 
     @model_validator(mode="after")
@@ -44,6 +55,8 @@ class Shape(Settings):
                 f"d_model ({self.d_model}) must be a multiple of n_heads ({self.n_heads}), "
                 "unless d_head is set"
             )
+        if self.n_heads % (self.kv_heads or 1):
+            raise ValueError(f"kv_heads ({self.kv_heads}) must divide n_heads ({self.n_heads})")
         if self.positions == "rotary" and self.head_width % 2:
             raise ValueError(f"rotary positions need an even head width, not {self.head_width}")
         if self.positions == "relative" and self.d_model % 2:
@@ -54,6 +67,8 @@ class Shape(Settings):
     def _check_conventions(self) -> "Shape":
         if self.admin and self.norm != "post":
             raise ValueError("admin is for post-norm stacks: set model.norm=post")
+        if self.positions != "rotary" and self.rope_base != Shape.model_fields["rope_base"].default:
+            raise ValueError("rope_base is for RoPE: set model.positions=rotary")
         if self.positions == "relative" and self.encoder:
             raise ValueError(
                 "relative positions only look back: an encoder takes learned or rotary"

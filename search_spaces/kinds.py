@@ -1,8 +1,8 @@
 """What a block declares about itself: its letter, options and flags.
 
 Architecture strings, budgets and `export` need no more than this, so they start without PyTorch.
-For that reason `s`, `f`, `i` and `r` are declared here and implemented in `blocks/`. Every other
-block does both in one class.
+For that reason the blocks that the presets search are declared here and implemented in `blocks/`.
+Every other block does both in one class.
 """
 
 from typing import Any, ClassVar
@@ -19,6 +19,7 @@ class Kind:
     name: ClassVar[str]
     causal: ClassVar[bool] = True  # it can keep later tokens from changing earlier outputs
     attends: ClassVar[bool] = False  # it mixes tokens, and so needs memory of earlier segments
+    recurrent: ClassVar[bool] = False  # it mixes them through a state of fixed size: no attention
     skips: ClassVar[bool] = False  # it returns its input, and so is left out of strings
     reads_scores: ClassVar[bool] = False  # it uses earlier attention scores, `Context.carried`
     writes_scores: ClassVar[bool] = False  # it replaces them with its own
@@ -54,6 +55,20 @@ class AttentionKind(Kind):
     replayable = True
     any_mask = True
 
+    class Options(Kind.Options):
+        kv_heads: int | None = Field(default=None, ge=1, le=2**12)  # default: the model's
+
+    @classmethod
+    def objection(cls, options: Any, shape: Shape) -> str | None:
+        if shape.n_heads % (count := kv_heads(options, shape)):
+            return f"kv_heads ({count}) must divide the number of heads ({shape.n_heads})"
+        return None
+
+
+def kv_heads(options: Any, shape: Shape) -> int:
+    """The number of key-value heads of an attention block, whose options may not have that one."""
+    return getattr(options, "kv_heads", None) or shape.kv_heads or shape.n_heads
+
 
 class ResidualAttentionKind(AttentionKind):
     letter = "r"
@@ -61,7 +76,7 @@ class ResidualAttentionKind(AttentionKind):
     reads_scores = True
     explicit = True
 
-    class Options(Kind.Options):
+    class Options(AttentionKind.Options):
         mean: bool = False  # attend with the running mean of the scores; still pass on their sum
 
 
@@ -81,7 +96,49 @@ class IdentityKind(Kind):
     replayable = True
 
 
+class RecurrentKind(Kind):
+    attends = recurrent = True
+
+
+class ConvolutionKind(RecurrentKind):
+    letter = "c"
+    name = "gated short convolution"
+    replayable = True
+
+    class Options(Kind.Options):
+        kernel: int = Field(default=3, ge=2, le=64)  # the tokens that it sees, its own included
+
+
+class DeltaNetKind(RecurrentKind):
+    letter = "d"
+    name = "Gated DeltaNet"
+    replayable = True
+    traceable = False  # The compiler would unroll its loop over chunks.
+
+    class Options(Kind.Options):
+        heads: int | None = Field(default=None, ge=1, le=2**12)  # of values; default: the model's
+        key_heads: int | None = Field(default=None, ge=1, le=2**12)  # default: `heads`
+        kernel: int = Field(default=4, ge=2, le=64)  # of the convolution on Q, K and V
+
+    @classmethod
+    def objection(cls, options: Any, shape: Shape) -> str | None:
+        if (heads := options.heads or shape.n_heads) % (options.key_heads or 1):
+            return f"key_heads ({options.key_heads}) must divide the number of heads ({heads})"
+        return None
+
+    @classmethod
+    def exportable(cls, shape: Shape) -> bool:
+        return not shape.encoder
+
+
+# Version 0.1.0 left these letters to plug-ins, so a plug-in that registers one still gets it.
+YIELDING: dict[str, type[Kind]] = {kind.letter: kind for kind in (ConvolutionKind, DeltaNetKind)}
 KINDS: dict[str, type[Kind]] = {
     kind.letter: kind
     for kind in (AttentionKind, FeedForwardKind, IdentityKind, ResidualAttentionKind)
-}
+} | YIELDING
+
+
+def yields_letter(letter: str) -> bool:
+    """Whether `letter` stands for a built-in block that a plug-in may still replace."""
+    return letter in YIELDING and KINDS.get(letter) is YIELDING[letter]

@@ -11,12 +11,12 @@ from itertools import accumulate
 from pathlib import Path
 
 from .errors import InputError
-from .kinds import KINDS, Kind
+from .kinds import KINDS, YIELDING, Kind, yields_letter
 
 GROUP = "parsearch.blocks"  # the entry-point group
 LETTERS = "wabpmehlkty"  # the built-in blocks outside `kinds`, in the order of `parsearch blocks`
 
-_found_anywhere: set[str] = {*KINDS, *LETTERS}  # letters that another process would know too
+_found_anywhere: set[str] = {*KINDS, *LETTERS} - {*YIELDING}  # letters that other processes know
 _waiting: list["StoredName"] = []  # the latest config's stored modules, not yet imported
 _refusals: list[str] = []  # why some of them could not be imported
 
@@ -37,14 +37,19 @@ def find_kind(letter: str) -> type[Kind] | None:
     """The block of this letter, after importing whatever may register it."""
     if letter not in KINDS and letter in LETTERS:
         import_module(".blocks", __package__)  # This loads PyTorch.
-    elif letter not in KINDS:
+    elif _is_open(letter):
         _load_entry_points()
-    while letter not in KINDS and "a" <= letter <= "z" and _waiting:
+    while _waiting and _is_open(letter) and "a" <= letter <= "z":
         try:
             _load_stored(_waiting.pop(0), letter)
         except InputError as error:
             _refusals.append(str(error))
     return KINDS.get(letter)
+
+
+def _is_open(letter: str) -> bool:
+    """Whether a plug-in could still take the letter."""
+    return letter not in KINDS or yields_letter(letter)
 
 
 def refusals() -> list[str]:
@@ -55,12 +60,12 @@ def refusals() -> list[str]:
 def all_kinds() -> dict[str, type[Kind]]:
     import_module(".blocks", __package__)
     _load_entry_points()
-    return {letter: KINDS[letter] for letter in (*"sfir", *LETTERS, *KINDS)}
+    return {letter: KINDS[letter] for letter in (*"sfircd", *LETTERS, *KINDS)}
 
 
 def found_anywhere(letter: str) -> bool:
     """Whether another process with the same config knows this block."""
-    return letter in _found_anywhere
+    return letter in _found_anywhere or yields_letter(letter)
 
 
 def load_modules(names: Iterable[str]) -> None:
@@ -139,9 +144,9 @@ def _load_entry_points() -> None:
 
 
 def _load(name: str, load: Callable[[], object]) -> None:
-    before = set(KINDS)
+    before = dict(KINDS)
     try:
         load()
     except Exception as error:  # It is the user's code.
         raise InputError(f"Cannot load the blocks of {name}: {error!r}.") from None
-    _found_anywhere.update(KINDS.keys() - before)
+    _found_anywhere.update(letter for letter in KINDS if KINDS[letter] is not before.get(letter))

@@ -170,6 +170,11 @@ class Placement:
         table = self.past_rotations[-x.shape[1] :] if remembered else self._rotations
         return rope.apply(x, table if parts is None else table[..., parts, :, :, :])
 
+    def rotate_heads(self, x: Tensor, remembered: bool = False) -> Tensor:
+        """RoPE on the queries or the keys alone: (B, n or m, any number of heads, w)."""
+        table = self.past_rotations[-x.shape[1] :] if remembered else self._rotations
+        return rope.apply(x, table[..., 0, : x.shape[2], :, :])
+
     @property
     def past_rotations(self) -> Tensor:
         """RoPE's cosines and sines for the memory's K and V."""
@@ -182,9 +187,9 @@ class Placement:
         shape, device = self.positions.shape, self.like.device
         if self.forgotten is not None:
             places = torch.arange(count, device=device) + (self.forgotten + first_key)
-            return rope.rotations_at(places, shape.head_width, shape.n_heads)
+            return rope.rotations_at(places, shape)
         first = self.seen + self.queries - self.keys + first_key
-        return rope.rotations(first, count, shape.head_width, shape.n_heads, device)
+        return rope.rotations(first, count, shape, device)
 
 
 def _causal_mask(

@@ -1,7 +1,9 @@
 """RoPE: rotary position embeddings.
 
-It is applied to packed QKV in one product, in which V gets the angle 0. Neighbouring channels make
-a pair. Shapes: B batch, t tokens, H heads, w head width.
+Where it can, it is applied to packed QKV in one product, in which V gets the angle 0. Neighbouring
+channels make a pair.
+
+Shapes: B batch, t tokens, H heads, w head width.
 
 Su et al., "RoFormer: Enhanced Transformer with Rotary Position Embedding", 2021, arXiv:2104.09864.
 """
@@ -12,33 +14,33 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
+from .config import Shape
 from .transfer import beside
 
-_BASE = 10000
 _AHEAD = 256  # extra positions in a cached table, so that many decoding steps share it
 
 
-def angles(positions: Tensor, width: int) -> Tensor:
+def angles(positions: Tensor, width: int, base: float = 10000) -> Tensor:
     """(t,) to (t, width / 2). In float64, as positions in a long stream outgrow float32."""
     planes = torch.arange(0, width, 2, dtype=torch.float64, device=positions.device)
-    return positions[:, None].double() * _BASE ** (-planes / width)
+    return positions[:, None].double() * base ** (-planes / width)
 
 
-def rotations(first: int, count: int, width: int, heads: int, device: torch.device) -> Tensor:
+def rotations(first: int, count: int, shape: Shape, device: torch.device) -> Tensor:
     """Cosines and sines (count, 3, H, w / 2, 2) for Q, K and V, from the position `first` on."""
     start = first - first % _AHEAD
-    table = _table(start, count + _AHEAD, width, heads, device)
+    table = _table(start, count + _AHEAD, shape.head_width, shape.n_heads, shape.rope_base, device)
     return table[first - start : first - start + count]
 
 
-def rotations_at(positions: Tensor, width: int, heads: int) -> Tensor:
+def rotations_at(positions: Tensor, shape: Shape) -> Tensor:
     """The same for positions on the device, as in a CUDA graph or in ONNX."""
-    unbounded = angles(positions, width)
-    return _cos_sin((unbounded - (unbounded / math.tau).floor() * math.tau).float(), heads)
+    unbounded = angles(positions, shape.head_width, shape.rope_base)
+    return _cos_sin((unbounded - (unbounded / math.tau).floor() * math.tau).float(), shape.n_heads)
 
 
 def apply(x: Tensor, cos_sin: Tensor) -> Tensor:
-    """Rotate `x` (B, t, parts, H, w) by `cos_sin` (t, parts, H, w / 2, 2)."""
+    """Rotate `x` (B, t, ..., w) by `cos_sin` (t, ..., w / 2, 2)."""
     pairs = x.to(torch.promote_types(x.dtype, torch.float32)).unflatten(-1, (-1, 2))
     if cos_sin.dtype != pairs.dtype:
         cos_sin = cos_sin.to(pairs.dtype)
@@ -60,5 +62,7 @@ def _cos_sin(theta: Tensor, heads: int) -> Tensor:
 # Built outside inference mode, because training may get the cached table later.
 @lru_cache(maxsize=8)
 @torch.inference_mode(False)
-def _table(start: int, count: int, width: int, heads: int, device: torch.device) -> Tensor:
-    return beside(_cos_sin(angles(torch.arange(start, start + count), width), heads), device)
+def _table(
+    start: int, count: int, width: int, heads: int, base: float, device: torch.device
+) -> Tensor:
+    return beside(_cos_sin(angles(torch.arange(start, start + count), width, base), heads), device)

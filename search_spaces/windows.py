@@ -38,6 +38,10 @@ class Window:
         self.end += added
         return self.buffer[..., self.end - added - kept : self.end, :]
 
+    def hold(self, rows: Tensor) -> None:
+        """Keep `rows` (..., at most `keep`, width) in place of all earlier ones."""
+        self.buffer, self.end = rows, rows.shape[-2]
+
 
 class JoiningWindow(Window):
     """Changes no tensor in place, for an ONNX graph that takes a cache and returns the next one."""
@@ -53,15 +57,15 @@ class JoiningWindow(Window):
 
     def extend(self, new: Tensor) -> Tensor:
         joined = torch.cat([self.buffer, new], -2)
-        self._hold(joined[..., -self.keep :, :])
+        self.hold(joined[..., -self.keep :, :])
         return joined
 
-    def _hold(self, rows: Tensor) -> None:
+    def hold(self, rows: Tensor) -> None:
         self.buffer = rows
 
 
 class ShiftingWindow(JoiningWindow):
     """A full window whose rows stay at one address, as a CUDA graph needs."""
 
-    def _hold(self, rows: Tensor) -> None:
+    def hold(self, rows: Tensor) -> None:
         self.buffer.copy_(rows)

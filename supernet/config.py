@@ -15,9 +15,10 @@ class ModelConfig(Shape):
     d_embed: int | None = Field(default=None, ge=1)  # default: d_model
     cutoffs: tuple[int, ...] = ()  # the first token of each adaptive-softmax tail
     div_val: int = Field(default=1, ge=1)  # each tail's embeddings are this many times narrower
+    scale_embedding: bool = True  # a decoder's embeddings are multiplied by sqrt(d_model)
     tie_embeddings: bool = True  # the output layer uses the embedding tables
     tie_projections: bool = True  # the tails' output layers use the embeddings' projections
-    final_norm: bool = True  # a pre-norm network ends with a LayerNorm
+    final_norm: bool = True  # a pre-norm network ends with a norm
     init_std: float | None = Field(default=None, gt=0)  # default: 0.8 / sqrt(d_model)
     segments: int = Field(default=2, ge=1, le=256)  # an encoder's token types
     # These three come from the task and the imported model.

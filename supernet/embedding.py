@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.functional import embedding, linear
 
 from ..search_spaces import InputError
-from ..search_spaces.blocks.base import build_norm
+from ..search_spaces.layers import build_norm
 from ..search_spaces.positions import PLAIN, Arrangement
 from ..search_spaces.transfer import beside
 from .config import ModelConfig
@@ -31,6 +31,7 @@ class Embedding(nn.Module):
     def __init__(self, config: ModelConfig, vocabulary: int) -> None:
         super().__init__()
         self.d_model = config.d_model
+        self.scaled = config.scale_embedding
         self.edges = config.cluster_edges(vocabulary) if config.div_val > 1 else [0, vocabulary]
         d_embed = config.d_embed or config.d_model
         shapes = [
@@ -44,7 +45,8 @@ class Embedding(nn.Module):
 
     def forward(self, tokens: Tensor, arrangement: Arrangement = PLAIN) -> Tensor:
         """(B, n) to (B, n, d). Tokens on the CPU are sorted into clusters with no device sync."""
-        return self.vectors(tokens) * self.d_model**0.5
+        vectors = self.vectors(tokens)
+        return vectors * self.d_model**0.5 if self.scaled else vectors
 
     def vectors(self, tokens: Tensor) -> Tensor:
         if len(self.tables) == 1:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, linear
 
-from ..search_spaces.blocks.base import activation, build_norm
+from ..search_spaces.layers import activation, build_norm, expansion
 from ..search_spaces.transfer import beside
 from .config import ModelConfig
 from .embedding import Embedding, matrices, rows_between
@@ -130,8 +130,10 @@ class Head(nn.Module):
             own_projections = []
         self.tables = matrices([] if config.tie_embeddings else [t.shape for t in embedding.tables])
         self.projections = matrices([(config.d_model, width) for width in own_projections])
-        self.bias = nn.Parameter(torch.zeros(self.edges[-1]))
-        self.gates = nn.Linear(widths[0], tails) if tails else None
+        zeros = torch.zeros(self.edges[-1])
+        # Without a bias the zeros are neither learned nor stored, and the products stay the same.
+        self.bias = nn.Parameter(zeros) if config.bias else nn.Buffer(zeros, persistent=False)
+        self.gates = nn.Linear(widths[0], tails, config.bias) if tails else None
         self.product: Product = linear
         width = config.d_model
         self.transform = _bert_transform(config) if config.encoder else nn.Identity()
@@ -177,7 +179,8 @@ class Head(nn.Module):
             top = top.index_fill(0, inside, self.sizes[0] + k)
         tables = [(first.weight, first.bias)]
         if self.gates is not None:
-            tables.append((self.gates.weight, self.gates.bias))
+            bias = self.gates.bias
+            tables.append((self.gates.weight, x.new_zeros(len(tails)) if bias is None else bias))
         loss = linear_cross_entropy(first.project(x), tables, beside(top, x), self.product)
         for tail, inside, start in zip(tails, rows, self.edges[1:-1], strict=True):
             wanted, inside = beside(flat[inside] - start, x), beside(inside, x)
@@ -195,8 +198,7 @@ class Head(nn.Module):
 
 
 def _bert_transform(config: ModelConfig) -> nn.Module:
-    width = config.d_model
-    return nn.Sequential(nn.Linear(width, width), activation(config), build_norm(config))
+    return nn.Sequential(expansion(config, config.d_model), activation(config), build_norm(config))
 
 
 class Readout(nn.Module):

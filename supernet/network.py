@@ -21,8 +21,9 @@ from torch import Tensor, nn
 from torch.nn.functional import dropout
 
 from ..search_spaces import Architecture, Block, Context
-from ..search_spaces.blocks.base import PENALTY, Carried, build_norm
+from ..search_spaces.blocks.base import PENALTY, Carried, State, States
 from ..search_spaces.config import Span
+from ..search_spaces.layers import build_norm
 from ..search_spaces.positions import PLAIN, Arrangement, Placement, Positions
 from .config import ModelConfig
 from .embedding import Embedding, EncoderEmbedding
@@ -36,8 +37,8 @@ class Memory:
     """What a decoder keeps of earlier segments. Pass one to consecutive calls, which update it.
 
     Without `cached` it is Transformer-XL's memory: each slot's inputs, which attention projects
-    again for every segment, as training must. With `cached` it is a KV cache, for fixed weights and
-    a fixed architecture. Attention gives the same outputs either way.
+    again for every segment, as training must, and the states of the recurrent blocks. With `cached`
+    it is a KV cache, for fixed weights and a fixed architecture. The outputs are the same.
     """
 
     span: Span = field(default_factory=Span)
@@ -46,17 +47,30 @@ class Memory:
     inputs: dict[int, Tensor] = field(default_factory=dict)  # by slot: (B, m, d)
     caches: dict[int, dict[str, Any]] = field(default_factory=dict)  # by slot
     forgotten: Tensor | None = None  # in a CUDA graph or an ONNX graph; see `Placement`
+    states: dict[int, dict[int, State]] = field(default_factory=dict)  # by slot and block
 
-    def enter(self, slot: int, x: Tensor) -> tuple[Tensor | None, dict[str, Any] | None]:
+    def enter(
+        self, slot: int, x: Tensor, keep_inputs: bool = True
+    ) -> tuple[Tensor | None, dict[str, Any] | None]:
         """The slot's `Context.past` and `Context.cache`. Without `cached`, it also stores `x`."""
         if not self.span.memory:
             return None, None
         if self.cached:
             return None, self.caches.setdefault(slot, {})
+        if not keep_inputs:  # Only a checkpoint of version 0.1.0 has any here.
+            return self.inputs.pop(slot, None), None
         past = self.inputs.get(slot)
         joined = x.detach() if past is None else torch.cat([past, x.detach()], 1)
         self.inputs[slot] = joined[:, -self.span.memory :]
         return past, None
+
+    def enter_states(self, slot: int) -> States | None:
+        """The slot's `Context.states`. A state lasts only while its block runs on every segment."""
+        if self.cached or not self.span.memory:
+            return None
+        states = States(self.states.get(slot, {}), {})
+        self.states[slot] = states.after
+        return states
 
     def advance(self, tokens: int) -> None:
         if self.span.memory:
@@ -64,7 +78,7 @@ class Memory:
 
     def fork(self) -> "Memory":
         """An independent copy of a memory that is not `cached`."""
-        return replace(self, inputs=dict(self.inputs))
+        return replace(self, inputs=dict(self.inputs), states=dict(self.states))
 
 
 class Slot(NamedTuple):
@@ -105,6 +119,8 @@ class Network(nn.Module):
         normed = config.norm == "pre" and config.final_norm
         self.final_norm = build_norm(config) if normed else nn.Identity()
         self.blocks = nn.ModuleList(blocks)
+        for number, block in enumerate(self.each_block()):
+            block.number = number
         self.run_route: RouteRunner = run_route
         self.penalty: Tensor | None = None  # the last pass's auxiliary loss; see `take_penalty`
         self._initialise()
@@ -274,6 +290,7 @@ def run_slot(slot: Slot, x: Tensor, context: Context) -> Passed:
         context.carried,
         context.scores_wanted,
         parcels=context.parcels,
+        states=context.states,
     )
     if slot.weights is None:
         x = slot.blocks[0](x, context)
@@ -295,8 +312,10 @@ def run_route(
     parcels: dict[str, Tensor] = {}
     for index, (slot, wanted) in enumerate(zip(route, scores_wanted(route), strict=True)):
         remembers = remember_all or any(block.attends for block in slot.blocks)
-        past, cache = memory.enter(index, x) if remembers else (None, None)
-        context = Context(placement, past, cache, carried, wanted, parcels=parcels)
+        keeps_inputs = remember_all or not all(block.recurrent for block in slot.blocks)
+        past, cache = memory.enter(index, x, keeps_inputs) if remembers else (None, None)
+        states = memory.enter_states(index) if remembers else None
+        context = Context(placement, past, cache, carried, wanted, parcels=parcels, states=states)
         x, carried, parcels = run(slot, x, context)
     placement.penalty = parcels.get(PENALTY)
     return x

@@ -1,6 +1,7 @@
 """A GPU against the CPU. Where there is one, the commands' tests run on it too."""
 
 import copy
+import signal
 
 import pytest
 import torch
@@ -19,18 +20,20 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a C
 
 TOKENS = torch.randint(11, (3, 150), generator=torch.Generator().manual_seed(0))
 GRAPHED = ["s", "r", "w", "w[size=5,dilation=3]", "t", "p", "b", "k[values]", "k[form=shaped]"]
+GRAPHED += ["c", "d", "s[kv_heads=1]"]
 EAGER = ["t[pattern=fixed]", "y[mixed]", "y[form=random,factorized]", "a", "m"]
 MODELS = {
     "rotary": ({}, ["h"]),
     "relative": ({"positions": "relative"}, []),
     "encoder": ({"encoder": True}, ["h", "w[globals=2]", "e[residual]", "l"]),
+    "modern": (nas.load_config("modern").model.model_dump(exclude_defaults=True), []),
 }
 
 
 def cases(blocks):
-    return pytest.mark.parametrize(
-        ("kind", "block"), [(k, b) for k, (_, own) in MODELS.items() for b in blocks + own]
-    )
+    pairs = [(kind, block) for kind, (_, own) in MODELS.items() for block in blocks + own]
+    fitting = [(kind, block) for kind, block in pairs if kind != "modern" or block[0] not in "ky"]
+    return pytest.mark.parametrize(("kind", "block"), fitting)
 
 
 def build(kind, block):
@@ -93,6 +96,15 @@ def test_a_run_moves_between_devices(tmp_path, first, second):
     scored = nas.evaluate(tmp_path, {"device": second})
     assert whole["hardware"]["device"] == first
     assert scored["loss"] == pytest.approx(whole["loss"], abs=1e-4)
+
+
+def test_muon_learns_as_on_the_cpu_and_resumes_there(tmp_path, stop_after):
+    settings = {"train.optimizer": "muon", "train.memory": 8}
+    wanted = nas.train("scdf", "smoke", settings | {"device": "cpu"}, out=tmp_path / "cpu")
+    with stop_after(20, signal.SIGTERM):
+        nas.train("scdf", "smoke", settings, out=tmp_path / "run")
+    found = nas.train("scdf", None, {"device": "cpu"}, out=tmp_path / "run", resume=True)
+    assert found["loss"] == pytest.approx(wanted["loss"], abs=0.03)
 
 
 def test_int8_is_refused_before_the_training(tmp_path):

@@ -52,7 +52,7 @@ def check_block(
         if config.encoder:
             own = [checks.padding]
         else:
-            own = [checks.later_tokens, checks.memory, checks.cache]
+            own = [checks.later_tokens, checks.memory, checks.cache, checks.short_memory]
         if block.replayable:
             own.append(checks.replay)
         for check in checks.formula, checks.gradients, *own, checks.supernet, checks.storage:
@@ -175,6 +175,16 @@ class _Checks:
             model(part, memory) for part in self.tokens.split([1, 1, 5, 35, 1, 1, 29, 1, 1], 1)
         ]
         assert_close(torch.cat(parts, 1), model(self.tokens), atol=1e-6, rtol=1e-6)
+
+    @torch.no_grad()
+    def short_memory(self) -> None:
+        """Past the end of the memory, training must carry what the cache does: see `Recurrent`."""
+        model = self._model()
+        outputs = [
+            torch.cat([model(part, memory) for part in self.tokens[:, :30].split(5, 1)], 1)
+            for memory in (Memory(Span(4)), Memory(Span(4), cached=True))
+        ]
+        assert_close(*outputs, atol=1e-6, rtol=1e-6)
 
     def replay(self) -> None:
         """With its state at fixed addresses, as in a CUDA graph, a step must give the same."""

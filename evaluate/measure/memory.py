@@ -36,13 +36,13 @@ def measure_size(
     with torch.device("meta"):
         model = Model(architecture, config, vocabulary)
     blocks = model.each_block()
-    value_bytes = 2 if precision == "bfloat16" else 4
-    row_bytes = 0 if config.encoder else value_bytes * lengths.batch_size
+    element = 2 if precision == "bfloat16" else 4  # bytes
+    rows = 0 if config.encoder else lengths.batch_size
     return Size(
         parameters=sum(parameter.numel() for parameter in model.parameters()),
         flops=model.head.flops(model.embedding) + sum(b.flops(lengths.keys) for b in blocks),
-        cache_bytes=row_bytes * sum(block.cache_size(lengths.keys) for block in blocks),
-        input_bytes=row_bytes * architecture.attention_count * lengths.keys * config.d_model,
+        cache_bytes=rows * sum(block.cache_bytes(lengths.keys, element) for block in blocks),
+        input_bytes=rows * element * architecture.attention_count * lengths.keys * config.d_model,
     )
 
 
@@ -90,6 +90,9 @@ def training_footprint(
     if ranks > 1:
         copies += 1  # DDP's gradient buckets
     weights = _FLOAT * copies * sum(weight.numel() for weight in network.parameters())
+    if recipe.optimizer == "muon":  # It keeps one moment, where AdamW keeps two.
+        matrices = {matrix for block in network.each_block() for matrix in block.matrices()}
+        weights -= _FLOAT * sum(matrix.numel() for matrix in matrices)
     working, on_cuda = (
         max(_working_bytes(network, route, phase, ranks, cuda) for phase in recipe.phases)
         for cuda in (False, True)
@@ -148,7 +151,7 @@ def inference_footprint(
     explicit = config.positions == "relative" or any(
         spec.kind.explicit for each in architectures for spec in each
     )
-    row = 4 * config.d_model + config.inner_width
+    row = 4 * config.d_model + config.inner_width * (4 if config.activation == "swiglu" else 1)
     if explicit:  # The attention scores are materialised.
         row += 3 * config.n_heads * lengths.keys
     activations = _FLOAT * lengths.segment * (lengths.batch_size * row + lengths.keys)

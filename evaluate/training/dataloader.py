@@ -144,19 +144,33 @@ class DataLoader:
 
     def state(self) -> State:
         """Includes the memory of all ranks, so that a run can resume with another world size."""
-        inputs = {
-            slot: self.world.concatenate(
-                torch.cat([memory.inputs[slot] for memory in self.memories])
-            )
-            for slot in self.memories[0].inputs
-        }
-        return {"taken": self.taken, "seen": self.memories[0].seen, "inputs": inputs}
+        inputs = [memory.inputs for memory in self.memories]
+        states = [memory.states for memory in self.memories]
+        kept = {"inputs": self._all_rows(inputs), "states": self._all_rows(states)}
+        return {"taken": self.taken, "seen": self.memories[0].seen} | kept
 
     def restore(self, state: State, device: torch.device) -> None:
         self.taken = state["taken"]
         for rows, memory in zip(self.rows, self.memories, strict=True):
             memory.seen = state["seen"]
-            memory.inputs = {int(k): x[rows].to(device) for k, x in state["inputs"].items()}
+            memory.inputs = _own_rows(state["inputs"], rows, device)
+            memory.states = _own_rows(state.get("states", {}), rows, device)
+
+    def _all_rows(self, parts: list[Any]) -> Any:
+        """Join the micro-batches' tensors, or nested dicts of them, over all ranks."""
+        if isinstance(parts[0], Tensor):
+            return self.world.concatenate(torch.cat(parts))
+        return {key: self._all_rows([part[key] for part in parts]) for key in parts[0]}
 
     def _empty(self) -> list[Memory]:
         return [Memory(Span(self.batches.recipe.memory)) for _ in self.rows]
+
+
+def _own_rows(stored: Any, rows: slice, device: torch.device) -> Any:
+    """The reverse of `DataLoader._all_rows`. JSON has turned numbers among the keys into text."""
+    if isinstance(stored, Tensor):
+        return stored[rows].to(device)
+    return {
+        int(key) if str(key).isdigit() else key: _own_rows(part, rows, device)
+        for key, part in stored.items()
+    }

@@ -5,7 +5,7 @@ arXiv:1904.00962.
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from ..config import TrainConfig
+from .muon import Combined, build_muon
 
 
 def learning_rate(recipe: TrainConfig, step: int) -> float:
@@ -32,13 +33,29 @@ def learning_rate(recipe: TrainConfig, step: int) -> float:
     return recipe.final_lr + (recipe.lr - recipe.final_lr) * left
 
 
-def build_optimizer(parameters: list[nn.Parameter], recipe: TrainConfig) -> Optimizer:
+def set_learning_rate(optimizer: Optimizer, rate: float) -> None:
+    """`rate` is the schedule's. Muon's group keeps its own proportion to it."""
+    for group in optimizer.param_groups:
+        group["lr"] = rate * group.get("lr_factor", 1.0)
+
+
+def build_optimizer(
+    parameters: list[nn.Parameter], recipe: TrainConfig, matrices: Collection[Tensor] = ()
+) -> Optimizer:
+    """`matrices` are those of the parameters that Muon trains, if the recipe has it."""
+    for_muon = set(matrices) if recipe.optimizer == "muon" else set()
+    hidden: list[Tensor] = [p for p in parameters if p in for_muon]
+    parameters = [p for p in parameters if p not in for_muon]
     groups: list[dict[str, Any]] = [
         {"params": [p for p in parameters if p.ndim >= 2], "weight_decay": recipe.weight_decay},
         {"params": [p for p in parameters if p.ndim < 2], "weight_decay": 0.0},
     ]
     match recipe.optimizer:
-        case "adamw":
+        case "muon" if hidden:
+            muon = build_muon(hidden, recipe.muon_lr, recipe.weight_decay, recipe.muon_momentum)
+            muon.param_groups[0]["lr_factor"] = recipe.muon_lr / recipe.lr
+            return Combined(muon, AdamW(groups, recipe.lr, fused=True))
+        case "adamw" | "muon":
             return AdamW(groups, recipe.lr, fused=True)
         case "adam":
             return Adam(groups, recipe.lr, fused=True)

@@ -25,7 +25,13 @@ from ..runtime.world import SINGLE_PROCESS, World
 from .checkpointer import Checkpointer, Entry, Loop, NotFiniteError, State
 from .compile import route_runner
 from .dataloader import Batches, DataLoader, MicroBatch
-from .optim import build_optimizer, learning_rate, optimizer_state, restore_optimizer
+from .optim import (
+    build_optimizer,
+    learning_rate,
+    optimizer_state,
+    restore_optimizer,
+    set_learning_rate,
+)
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -56,7 +62,7 @@ class ModuleTrainer(Generic[M]):
         self.loaders = [
             DataLoader(replace(batches, recipe=phase), world) for phase in self.recipe.phases
         ]
-        self.optimizer = build_optimizer(self.weights, self.recipe)
+        self.optimizer = build_optimizer(self.weights, self.recipe, self.matrices())
         self.scaler = torch.amp.GradScaler(
             self.device.type, enabled=self.recipe.precision == "float16"
         )
@@ -78,13 +84,16 @@ class ModuleTrainer(Generic[M]):
         before = 0 if self.loader is self.loaders[0] else self.loaders[0].batches.recipe.steps
         return learning_rate(self.loader.batches.recipe, self.steps_done - before - 1)
 
+    def matrices(self) -> list[Tensor]:
+        """The weights that Muon would train."""
+        return []
+
     def step(self, route: Route | None = None) -> Tensor:
         """One update. Returns this rank's share of the batch's mean loss, without a device sync."""
         if not self.network.training:
             self.network.train()
         self.steps_done += 1
-        for group in self.optimizer.param_groups:
-            group["lr"] = self.learning_rate
+        set_learning_rate(self.optimizer, self.learning_rate)
         micro_batches = self.loader.next()
         losses = []
         for micro_batch in micro_batches:
@@ -153,7 +162,9 @@ class ModuleTrainer(Generic[M]):
         return DivergedError(f"Training diverged by step {step}: {what}. {self._advice()}")
 
     def _advice(self) -> str:
-        return f"Most likely train.lr ({self.recipe.lr:g}) is too high."
+        recipe = self.recipe
+        muon = f" or train.muon_lr ({recipe.muon_lr:g})" if recipe.optimizer == "muon" else ""
+        return f"Most likely train.lr ({recipe.lr:g}){muon} is too high."
 
     def _gradient_sync(self, wanted: bool) -> AbstractContextManager:
         """With gradient accumulation, DDP need only all-reduce after the last micro-batch."""
@@ -175,10 +186,14 @@ class Trainer(ModuleTrainer[N]):
         weights = network.weights() if isinstance(network, Supernet) else list(network.parameters())
         blocks = network.each_block()
         # Without attention, the position weights get no gradient, nor does a kept pooler.
-        all_used = all(block.static for block in blocks) and any(block.attends for block in blocks)
+        attention = [block.attends and not block.recurrent for block in blocks]
+        all_used = all(block.static for block in blocks) and any(attention)
         all_used &= all_blocks and not network.config.pooler
         super().__init__(network, weights, batches, world, unused_weights=not all_used)
         self.run_route = route_runner(network, self.recipe)
+
+    def matrices(self) -> list[Tensor]:
+        return [matrix for block in self.network.each_block() for matrix in block.matrices()]
 
     def step(self, route: Route | None = None) -> Tensor:
         loss = super().step(route)

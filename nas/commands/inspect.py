@@ -51,7 +51,9 @@ def check(
     specs = dict.fromkeys(parse_blocks(blocks))
     from ...evaluate.measure.block_checks import check_block
 
-    conventions = settings.model.model_dump(include={"norm", "activation"})
+    conventions = settings.model.model_dump(
+        include={"norm", "norm_type", "activation", "bias", "qk_norm"}
+    )
     checks = [
         {"block": str(spec)} | outcome._asdict()
         for spec in specs

@@ -104,9 +104,9 @@ def rule_made(
 
 
 def replacements(candidates: Iterable[BlockSpec]) -> dict[str, Rule]:
-    """The interleaved model with another kind of attention in the place of every `s`."""
+    """The interleaved model with another mixer in the place of every `s`."""
     return {
         f"interleaved {spec}": partial(alternating, attention=str(spec))
         for spec in candidates
-        if spec.kind.attends and spec.letter not in "sr"
+        if spec.kind.attends and spec.letter != "r" and spec != BlockSpec("s")
     }

@@ -77,9 +77,9 @@ def table_warnings(table: CostTable, here: dict[str, Any]) -> list[str]:
 
 def table_shapes(config: Config, vocabulary: int) -> dict[str, Any]:
     """The settings that prices depend on."""
-    training_only = {"dropout", "attention_dropout", "init_std", "pooler"}
+    free = {"dropout", "attention_dropout", "init_std", "pooler", "rope_base", "scale_embedding"}
     widths = {"d_head": config.model.head_width, "d_inner": config.model.inner_width}
-    model = config.model.model_dump(mode="json", exclude=training_only) | widths
+    model = config.model.model_dump(mode="json", exclude=free) | widths
     return model | {"vocabulary": vocabulary} | config.profile_lengths.model_dump()
 
 

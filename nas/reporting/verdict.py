@@ -87,8 +87,14 @@ def _origin(result: Result) -> str:
 
 def warnings(result: Result, space: Space, timed_like_table: bool) -> list[str]:
     found = []
-    if not Architecture(result["architecture"]).attention_count:
+    architecture = Architecture(result["architecture"])
+    if not architecture.mixer_count:
         found.append("The result has no attention, so each prediction rests on one token.")
+    elif not architecture.attention_count:
+        found.append(
+            "The result has no attention, so it may copy poorly from its context. 'parsearch "
+            "compare' measures that as recall."
+        )
     if slots := result["undecided"]:
         advice = "The race chose among the close ones." if result["race"] else "Search for longer."
         found.append(

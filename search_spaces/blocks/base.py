@@ -17,14 +17,15 @@ import re
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from types import MappingProxyType
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import dropout
 
 from ..config import Shape
-from ..kinds import KINDS, IdentityKind, Kind
+from ..kinds import KINDS, IdentityKind, Kind, yields_letter
+from ..layers import build_norm
 from ..positions import Placement
 
 T = TypeVar("T")
@@ -43,12 +44,26 @@ class Carried(NamedTuple):
     depth: Tensor | float  # how many blocks' scores were summed; fractional after a soft slot
 
 
+State = dict[str, Tensor]  # a recurrent block's, by name; each tensor begins with the axis B
+
+
+class States(NamedTuple):
+    """A slot's recurrent states without a cache, by `Block.number`.
+
+    They are read from one dict and written to another, so that a slot can be run again under
+    activation checkpointing.
+    """
+
+    before: Mapping[int, State]  # of the blocks that ran here on the segment before
+    after: dict[int, State]
+
+
 @dataclass
 class Context:
     """What a block gets beside its input, for one slot and one segment.
 
-    A block that mixes tokens finds the memory in `past` during training, and in `cache` during
-    inference. At most one of the two is set.
+    A block that mixes tokens finds the memory in `past` or `states` during training, and in `cache`
+    during inference.
     """
 
     placement: Placement  # the attention mask, the padding and the position encodings
@@ -60,6 +75,7 @@ class Context:
     # Named tensors that earlier blocks pass to later ones, beside the hidden states.
     # A soft slot mixes them as it does the outputs, and counts a missing one as 0.
     parcels: dict[str, Tensor] = field(default_factory=dict)
+    states: States | None = None  # see `Recurrent`
 
     def hand_on(self, name: str, tensor: Tensor) -> None:
         """Pass a tensor to later blocks, which find it in `context.parcels[name]`."""
@@ -81,17 +97,6 @@ class Context:
         return self.shared[key]
 
 
-def build_norm(shape: Shape, kind: Literal["layer", "rms"] = "layer") -> nn.Module:
-    """Every norm of a network is built here."""
-    norm = nn.RMSNorm if kind == "rms" else nn.LayerNorm
-    return norm(shape.d_model, shape.norm_eps)
-
-
-def activation(shape: Shape) -> nn.Module:
-    """The model's activation function. It may work in place."""
-    return nn.GELU() if shape.activation == "gelu" else nn.ReLU(inplace=True)
-
-
 class Block(Kind, nn.Module):
     """Maps hidden states (B, n, d) to hidden states. Subclass it, then `register` the class.
 
@@ -99,6 +104,8 @@ class Block(Kind, nn.Module):
     training, and the estimates from which budgets and the memory check are computed.
     `shape` is the model's sizes, and `options` an instance of the block's `Options`.
     """
+
+    number = 0  # its index among the network's blocks
 
     def __init__(self, shape: Shape, options: Any) -> None:
         super().__init__()
@@ -119,6 +126,10 @@ class Block(Kind, nn.Module):
         All blocks get the same dict `shared`, through which they can tie weights across layers.
         """
 
+    def matrices(self) -> list[Tensor]:
+        """The weights that are linear maps of hidden states, which Muon trains."""
+        return [layer.weight for layer in self.modules() if isinstance(layer, nn.Linear)]
+
     def constrain(self) -> None:
         """Called after each optimizer step, for example to clamp a weight."""
 
@@ -135,6 +146,10 @@ class Block(Kind, nn.Module):
     def cache_size(self, keys: int) -> int:
         """The number of elements in its KV cache or state, for one sequence of `keys` tokens."""
         return 0
+
+    def cache_bytes(self, keys: int, element_bytes: int) -> int:
+        """The same in bytes, in a model whose weights have `element_bytes` each."""
+        return self.cache_size(keys) * element_bytes
 
     def activations(self, queries: int, keys: int) -> int:
         """About how many elements are saved for the backward pass, for one row of a batch."""
@@ -180,6 +195,8 @@ def register(block: B) -> B:
     """Class decorator: makes a block available under its letter, in strings and in searches."""
     if not re.fullmatch("[a-wyz]", block.letter):
         raise ValueError(f"A block's letter is one of a to z except x, not {block.letter!r}.")
+    if yields_letter(block.letter) and block.letter in _blocks:
+        del KINDS[block.letter], _blocks[block.letter]
     taken = KINDS.setdefault(block.letter, block)
     if block.letter in _blocks or not issubclass(block, taken):
         raise ValueError(f"The letter '{block.letter}' already stands for {taken.name}.")

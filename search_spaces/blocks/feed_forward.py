@@ -1,10 +1,12 @@
 """The position-wise feed-forward block."""
 
 from torch import Tensor, nn
+from torch.nn.functional import linear, silu
 
 from ..config import Shape
 from ..kinds import FeedForwardKind
-from .base import Context, Sublayer, activation, register
+from ..layers import activation, expansion
+from .base import Context, Sublayer, register
 
 
 @register
@@ -12,12 +14,23 @@ class FeedForward(FeedForwardKind, Sublayer):
     def __init__(self, shape: Shape, options: FeedForwardKind.Options) -> None:
         super().__init__(shape, options)
         inner = options.inner or shape.inner_width
-        self.expand = nn.Linear(shape.d_model, inner)
+        self.expand = expansion(shape, inner)
         self.activation = activation(shape)
-        self.contract = nn.Linear(inner, shape.d_model)
+        self.contract = nn.Linear(inner, shape.d_model, shape.bias)
 
     def transform(self, x: Tensor, context: Context) -> Tensor:
         # With a 2-D input the result is not a view, so the in-place activation costs the
         # backward pass no copies.
-        inner = self.activation(self.expand(x.flatten(0, 1)))
-        return self.contract(self.drop(inner)).view_as(x)
+        return self.contract(self.drop(self._inner(x.flatten(0, 1)))).view_as(x)
+
+    def _inner(self, rows: Tensor) -> Tensor:
+        if self.shape.activation == "swiglu" and not self.shape.bias and rows.requires_grad:
+            # With a product for each half, the backward pass need not join their gradients.
+            gate, value = (linear(rows, half) for half in self.expand.weight.chunk(2))
+            return silu(gate) * value
+        return self.activation(self.expand(rows))
+
+    def activations(self, queries: int, keys: int) -> int:
+        # SwiGLU also saves both halves of its input, and the gate's SiLU.
+        gated = 3 * self.contract.in_features if self.shape.activation == "swiglu" else 0
+        return super().activations(queries, keys) + queries * gated

@@ -11,7 +11,8 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from ..config import Shape
-from .base import Block, Context, Sublayer, activation, register
+from ..layers import activation, expansion
+from .base import Block, Context, Sublayer, register
 
 
 @register
@@ -32,10 +33,10 @@ class Experts(Sublayer):
         self.router = nn.Linear(width, options.experts, bias=False)
         self.experts = nn.ModuleList(
             nn.Sequential(
-                nn.Linear(width, self.inner),
+                expansion(shape, self.inner),
                 activation(shape),
                 nn.Dropout(shape.dropout),
-                nn.Linear(self.inner, width),
+                nn.Linear(self.inner, width, shape.bias),
             )
             for _ in range(options.experts)
         )
@@ -62,7 +63,9 @@ class Experts(Sublayer):
         return self.options.balance * len(self.experts) * (shares * gates.mean(0)).sum()
 
     def flops(self, keys: int) -> int:
-        return 2 * self.shape.d_model * (len(self.experts) + 4 * self.inner)
+        matrices = 3 if self.shape.activation == "swiglu" else 2  # in each of the two experts
+        return 2 * self.shape.d_model * (len(self.experts) + 2 * matrices * self.inner)
 
     def activations(self, queries: int, keys: int) -> int:
-        return queries * (6 * self.shape.d_model + 2 * self.inner)
+        saved = 4 if self.shape.activation == "swiglu" else 1
+        return queries * (6 * self.shape.d_model + 2 * saved * self.inner)

@@ -6,6 +6,7 @@ from ...search_spaces import Architecture, InputError
 from .. import ModelConfig
 
 _LAYERS = {"s": "a", "r": "a", "f": "f"}
+_ROPE_BASE = 10000
 
 
 def decoder_arguments(architecture: Architecture, config: ModelConfig) -> dict[str, Any]:
@@ -35,7 +36,26 @@ def decoder_arguments(architecture: Architecture, config: ModelConfig) -> dict[s
     dropouts = {"attn_dropout": config.attention_dropout} | dict.fromkeys(
         ["ff_dropout", "ff_sublayer_dropout", "attn_sublayer_dropout"], config.dropout
     )
-    return arguments | {name: rate for name, rate in dropouts.items() if rate}
+    return arguments | _conventions(config) | {name: p for name, p in dropouts.items() if p}
+
+
+def _conventions(config: ModelConfig) -> dict[str, Any]:
+    """What a current decoder has, as far as this one does."""
+    found: dict[str, Any] = {}
+    if config.norm_type == "rms":
+        found["use_rmsnorm"] = True
+    if config.activation == "swiglu":
+        found |= {"ff_glu": True, "ff_swish": True}
+    if not config.bias:
+        found["ff_no_bias"] = True
+    if config.kv_heads:
+        found["attn_kv_heads"] = config.kv_heads
+    if config.qk_norm:  # There it scales to the length 1, and not to an RMS of 1.
+        found |= {"attn_qk_norm": True, "attn_qk_norm_scale": config.head_width**0.5}
+    if config.rope_base != _ROPE_BASE:  # There the base is multiplied by factor ** (w / (w - 2)).
+        exponent = 1 - 2 / config.head_width
+        found["rotary_base_rescale_factor"] = (config.rope_base / _ROPE_BASE) ** exponent
+    return found
 
 
 def as_python(arguments: dict[str, Any], config: ModelConfig) -> str:
@@ -47,9 +67,14 @@ def as_python(arguments: dict[str, Any], config: ModelConfig) -> str:
 
 
 def differences(config: ModelConfig) -> list[str]:
-    if config.positions == "rotary":
-        return []
-    return ["x-transformers has no Transformer-XL positions, so these arguments use rotary ones."]
+    found = []
+    if config.positions != "rotary":
+        found.append(
+            "x-transformers has no Transformer-XL positions, so these arguments use rotary ones."
+        )
+    if config.qk_norm:
+        found.append("With these arguments, x-transformers' QK-norm has no learned gains.")
+    return found
 
 
 def _check(architecture: Architecture) -> bool:

@@ -11,7 +11,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from ...config import Shape
-from ..base import Block, Context, register
+from ..base import Context, register
 from .sparse import Geometry, SparseAttention, Tiles, hiding
 from .window import window
 
@@ -24,7 +24,7 @@ class AdaptiveSpan(SparseAttention):
     name = "adaptive-span attention"
     replayable = False  # The size of its window depends on its weights.
 
-    class Options(Block.Options):
+    class Options(SparseAttention.Options):
         limit: int = Field(default=128, ge=1, le=2**20)  # the longest span
         ramp: int = Field(default=32, ge=1, le=2**12)  # tokens over which the mask fades to 0
         penalty: float = Field(default=2e-6, ge=0)  # the auxiliary loss per token of mean span

@@ -4,23 +4,27 @@ Start at `Attention.transform`. It projects Q, K and V, prepends the memory's K 
 with a fused kernel. It builds the score matrix only if something needs it: an `r`, which adds the
 scores of earlier layers to its own, or a caller that collects attention maps.
 
-Shapes: B batch, H heads, d model width, w head width, n tokens in this segment, k keys (memory and
-segment).
+Shapes: B batch, H heads, G key-value heads, d model width, w head width, n tokens in this segment,
+k keys (memory and segment).
 
 The memory and relative positions: Dai et al., "Transformer-XL: Attentive Language Models Beyond a
 Fixed-Length Context", 2019, arXiv:1901.02860.
 Residual attention: He et al., "RealFormer: Transformer Likes Residual Attention", 2020,
 arXiv:2012.11747.
+Grouped queries: Ainslie et al., "GQA: Training Generalized Multi-Query Transformer Models from
+Multi-Head Checkpoints", 2023, arXiv:2305.13245.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import dropout, linear, scaled_dot_product_attention
 
 from ...config import Shape
-from ...kinds import AttentionKind, ResidualAttentionKind
+from ...kinds import AttentionKind, ResidualAttentionKind, kv_heads
+from ...layers import build_norm
 from ...windows import Window
 from ..base import Block, Carried, Context, Sublayer, register
 from . import triangle
@@ -36,8 +40,14 @@ class Attention(AttentionKind, Sublayer):
         self.scale = shape.head_width**-0.5
         self.projected = self.projections()
         self.relative = shape.positions == "relative" and "k" in self.projected
-        self.qkv = nn.Linear(shape.d_model, len(self.projected) * self.width, bias=shape.encoder)
-        self.out = nn.Linear(self.width, shape.d_model, bias=shape.encoder)
+        self.kv_heads = kv_heads(options, shape)
+        self.kv_width = self.kv_heads * shape.head_width
+        rows = sum(self.width if part == "q" else self.kv_width for part in self.projected)
+        self.qkv = nn.Linear(shape.d_model, rows, bias=shape.encoder and shape.bias)
+        self.out = nn.Linear(self.width, shape.d_model, bias=shape.encoder and shape.bias)
+        if shape.qk_norm:
+            self.query_norm = build_norm(shape, "rms", shape.head_width)
+            self.key_norm = build_norm(shape, "rms", shape.head_width)
         if self.relative:  # Transformer-XL's W_R, which projects the distances' sinusoids.
             self.distance = nn.Linear(shape.d_model, self.width, bias=False)
 
@@ -56,7 +66,7 @@ class Attention(AttentionKind, Sublayer):
         if context.scores_wanted or adds_scores or context.placement.watched is not None:
             scores = context.once((self.qkv, "scores"), lambda: self._scores(query, key, context))
             weights = (self.exchange(scores, context) + context.placement.mask).softmax(-1)
-            return self._merge(self._weigh(weights, value, context))
+            return self._merge(self._weigh(weights, for_each_head(value, query), context))
         return context.once(self.out, lambda: self._merge(self._attend(query, key, value, context)))
 
     def exchange(self, scores: Tensor, context: Context) -> Tensor:
@@ -79,7 +89,7 @@ class Attention(AttentionKind, Sublayer):
         return dropout(weights, self._dropout) @ value
 
     def _project(self, x: Tensor, context: Context) -> list[Tensor]:
-        """Q (B, H, n, w), and K and V (B, H, k, w) with the memory, as far as it projects them."""
+        """Q (B, H, n, w), and K and V (B, G, k, w) with the memory, as far as it projects them."""
         parts = self._heads(self.qkv(x), context)
         first_kv = 1 if self.projected.startswith("q") else 0
         pasts: Sequence[Tensor | None] = [None] * (len(parts) - first_kv)
@@ -95,7 +105,9 @@ class Attention(AttentionKind, Sublayer):
         ]
 
     def _heads(self, projected: Tensor, context: Context, remembered: bool = False) -> list[Tensor]:
-        """Split (B, t, parts · H · w) into a (B, H, t, w) for each of Q, K and V, with RoPE."""
+        """Split (B, t, ·) into a (B, H or G, t, w) for each of Q, K and V, with RoPE."""
+        if self.shape.qk_norm or self.kv_width != self.width:
+            return self._unequal_heads(projected, context, remembered)
         projected = projected.unflatten(-1, (-1, self.shape.n_heads, self.shape.head_width))
         if self.shape.positions == "rotary" and "k" in self.projected:
             # The segment's table is for Q, K and V, and the memory's is for K and V.
@@ -103,6 +115,17 @@ class Attention(AttentionKind, Sublayer):
             parts = None if self.projected == "qkv" else slice(first, first + projected.shape[2])
             projected = context.placement.rotate(projected, remembered, parts)
         return [part.transpose(1, 2) for part in projected.unbind(2)]
+
+    def _unequal_heads(self, projected: Tensor, context: Context, remembered: bool) -> list[Tensor]:
+        """The same where Q, K and V differ in size or in their norm, and so go one by one."""
+        counts = [self.shape.n_heads, self.kv_heads, self.kv_heads][remembered:]
+        *rotated, value = projected.unflatten(-1, (-1, self.shape.head_width)).split(counts, 2)
+        if self.shape.qk_norm:
+            norms = [self.query_norm, self.key_norm][remembered:]
+            rotated = [norm(part) for norm, part in zip(norms, rotated, strict=True)]
+        if self.shape.positions == "rotary":
+            rotated = [context.placement.rotate_heads(part, remembered) for part in rotated]
+        return [part.to(value.dtype).transpose(1, 2) for part in (*rotated, value)]
 
     def _with_memory(self, name: str, new: Tensor, past: Tensor | None, context: Context) -> Tensor:
         """Prepend the memory's keys or values: `past`, or else the KV cache, which it updates."""
@@ -117,6 +140,7 @@ class Attention(AttentionKind, Sublayer):
 
     def _scores(self, query: Tensor, key: Tensor, context: Context) -> Tensor:
         """The attention scores (B, H, n, k), scaled and unmasked."""
+        key = for_each_head(key, query)
         if not self.relative:
             return (query * self.scale) @ key.mT
         by_distance = self._distance_scores(query, context, context.placement.keys)
@@ -129,6 +153,7 @@ class Attention(AttentionKind, Sublayer):
             return fused_attention(query, key, value, None, drop)
         if not self.relative and placement.plainly_causal:
             if not drop and triangle.pays(query):
+                key, value = for_each_head(key, query), for_each_head(value, query)
                 return triangle.TriangleAttention.apply(query, key, value, placement.mask)
             return fused_attention(query, key, value, None, drop, causal=True)
         # The kernel's own causal mask is aligned wrongly when keys outnumber queries.
@@ -148,6 +173,7 @@ class Attention(AttentionKind, Sublayer):
         The position term fills a whole matrix anyway, so the rest is computed in that one.
         """
         placement = context.placement
+        key, value = for_each_head(key, query), for_each_head(value, query)
         scores, mask = placement.scratch, placement.mask
         clamp = placement.span.clamp
         # Keys beyond the clamp for every query share one position term, which is the next key's.
@@ -179,13 +205,17 @@ class Attention(AttentionKind, Sublayer):
 
     def flops(self, keys: int) -> int:
         products = 3 if self.relative else 2  # scores, values and the position term
-        return 2 * self.width * (4 * self.shape.d_model + products * keys)
+        return (
+            4 * self.shape.d_model * (self.width + self.kv_width) + 2 * self.width * products * keys
+        )
 
     def cache_size(self, keys: int) -> int:
-        return 2 * self.width * keys
+        return 2 * self.kv_width * keys
 
     def activations(self, queries: int, keys: int) -> int:
         kept = 2 * self.shape.d_model * keys + self.width * (3 * queries + 2 * keys)
+        if self.shape.qk_norm:
+            kept += 2 * (self.width * queries + self.kv_width * keys)
         # The score matrices that are saved. The fused kernel saves none, but it has no gradient
         # for a position term.
         if self.shape.attention_dropout:
@@ -224,9 +254,19 @@ class AttentionVariant(Attention):
     """
 
     writes_scores = traceable = any_mask = False
+    standard_qkv = True  # it has Q, K and V as `s` does, so QK-norm and grouped queries apply
+
+    @classmethod
+    def objection(cls, options: Any, shape: Shape) -> str | None:
+        if not cls.standard_qkv and shape.qk_norm:
+            return "it has no QK-norm, so set model.qk_norm=false"
+        if not cls.standard_qkv and kv_heads(options, shape) != shape.n_heads:
+            return "it has no grouped-query attention, so set model.kv_heads=null"
+        return super().objection(options, shape)
 
     def transform(self, x: Tensor, context: Context) -> Tensor:
         query, key, value = context.once(self.qkv, lambda: self._project(x, context))
+        key, value = for_each_head(key, query), for_each_head(value, query)
         return self._merge(self.attend(query, key, value, context))
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, context: Context) -> Tensor:
@@ -240,6 +280,14 @@ class AttentionVariant(Attention):
         return 0  # A variant may hold scores of its own.
 
 
+def for_each_head(grouped: Tensor, query: Tensor) -> Tensor:
+    """Keys or values (B, G, k, w) to (B, H, k, w). Neighbouring query heads share one."""
+    repeats = query.shape[1] // grouped.shape[1]
+    if repeats == 1:
+        return grouped
+    return grouped[:, :, None].expand(-1, -1, repeats, -1, -1).flatten(1, 2)
+
+
 def fused_attention(
     query: Tensor,
     key: Tensor,
@@ -249,6 +297,12 @@ def fused_attention(
     causal: bool = False,
 ) -> Tensor:
     """`scaled_dot_product_attention`, on every device. `mask` is added to the scores."""
+    if key.shape[1] != query.shape[1] and _is_one_token(query, mask):
+        # A group's heads stand in for a sequence of queries, so the KV cache is read only once.
+        folded = query.reshape(*key.shape[:2], -1, query.shape[3])
+        return fused_attention(folded, key, value, mask, drop).reshape(query.shape)
+    # Few of the kernels take grouped queries, and the fallback would build the score matrix.
+    key, value = for_each_head(key, query), for_each_head(value, query)
     if not (drop and query.is_mps):
         return scaled_dot_product_attention(query, key, value, mask, drop, is_causal=causal)
     # The MPS kernel refuses dropout unless an input needs a gradient, as none does in a search's
@@ -257,6 +311,13 @@ def fused_attention(
     if causal:
         mask = scores.new_full(scores.shape[-2:], -torch.inf).triu(1)
     return dropout((scores if mask is None else scores + mask).softmax(-1), drop) @ value
+
+
+def _is_one_token(query: Tensor, mask: Tensor | None) -> bool:
+    """Whether this is a decoding step, with one mask for all heads."""
+    if torch.compiler.is_compiling():  # There the length is symbolic.
+        return False
+    return query.shape[2] == 1 and mask is not None and mask.ndim == 2
 
 
 def _plain_cpu_inference(x: Tensor) -> bool:

@@ -27,6 +27,7 @@ class GlobalLocal(AttentionVariant):
     name = "global-local attention"
     causal = False
     family = None
+    standard_qkv = False
 
     class Options(Block.Options):
         radius: int = Field(default=16, ge=1, le=2**12)
@@ -45,7 +46,7 @@ class GlobalLocal(AttentionVariant):
     def objection(cls, options: Any, shape: Shape) -> str | None:
         if not shape.encoder:
             return "its global tokens tell every token of the whole row, so it cannot be causal"
-        return None
+        return super().objection(options, shape)
 
     def transform(self, x: Tensor, context: Context) -> Tensor:
         radius, count = self.options.radius, self.options.globals

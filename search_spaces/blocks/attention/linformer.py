@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize
 
 from ...config import Shape
-from ..base import Block, Context, register
+from ..base import Context, register
 from .dense import AttentionVariant, fused_attention
 
 
@@ -23,7 +23,7 @@ class Linformer(AttentionVariant):
     bounded = True
     family = None
 
-    class Options(Block.Options):
+    class Options(AttentionVariant.Options):
         rank: int = Field(default=64, ge=1, le=2**12)
         # One projection for keys and one for values; one for both; or one for all such blocks.
         sharing: Literal["headwise", "keyvalue", "layerwise"] = "headwise"
@@ -43,7 +43,7 @@ class Linformer(AttentionVariant):
     def objection(cls, options: Any, shape: Shape) -> str | None:
         if not shape.encoder:
             return "each projected key blends all positions, so no mask can make it causal"
-        return None
+        return super().objection(options, shape)
 
     def initialise(self, shared: dict[Any, Any]) -> None:
         if self.options.sharing == "layerwise":

@@ -30,6 +30,7 @@ class HashedAttention(AttentionVariant):
     letter = "h"
     name = "LSH attention"
     family = None
+    standard_qkv = False
 
     class Options(Block.Options):
         buckets: int = Field(default=4, ge=2, le=2**12, multiple_of=2)
@@ -46,7 +47,7 @@ class HashedAttention(AttentionVariant):
     def objection(cls, options: Any, shape: Shape) -> str | None:
         if shape.positions == "relative":
             return "it hashes its keys without their distances, so it takes rotary positions"
-        return None
+        return super().objection(options, shape)
 
     def projections(self) -> str:
         return "kv"  # Shared QK: the queries are the keys before they are normalised.

@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from ...config import Shape
-from ..base import Block, Context, activation, build_norm, register
+from ...layers import activation, build_norm, expansion
+from ..base import Block, Context, register
 from .dense import AttentionVariant
 
 
@@ -24,6 +25,7 @@ class Skipless(AttentionVariant):
     name = "skipless attention"
     any_mask = True
     family = None
+    standard_qkv = False
 
     class Options(Block.Options):
         # sas and sasp (its parallel form) include a feed-forward, and have no value or output
@@ -51,9 +53,9 @@ class Skipless(AttentionVariant):
         self.gain = nn.Parameter(torch.ones(1))
         if self.whole:
             self.out = nn.Identity()  # type: ignore[assignment]
-            self.expand = nn.Linear(width, shape.inner_width)
+            self.expand = expansion(shape, shape.inner_width)
             self.activation = activation(shape)
-            self.contract = nn.Linear(shape.inner_width, width)
+            self.contract = nn.Linear(shape.inner_width, width, shape.bias)
             self.forward_gain = nn.Parameter(torch.full([1], options.gain))
         if options.form == "sas":
             self.second_norm = build_norm(shape, "rms")
@@ -66,7 +68,7 @@ class Skipless(AttentionVariant):
     def objection(cls, options: Any, shape: Shape) -> str | None:
         if shape.n_heads * shape.head_width != shape.d_model:
             return "its heads must pass the input on, so together they must be as wide as d_model"
-        return None
+        return super().objection(options, shape)
 
     @property
     def whole(self) -> bool:

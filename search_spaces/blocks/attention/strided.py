@@ -11,7 +11,7 @@ import torch
 from pydantic import Field, model_validator
 
 from ...config import Shape
-from ..base import Block, register
+from ..base import register
 from .sparse import Geometry, SparseAttention, Tiles, band
 from .window import window
 
@@ -21,7 +21,7 @@ class StridedAttention(SparseAttention):
     letter = "t"
     name = "strided or fixed attention"
 
-    class Options(Block.Options):
+    class Options(SparseAttention.Options):
         pattern: Literal["strided", "fixed"] = "strided"
         stride: int = Field(default=8, ge=2, le=2**12)  # cheapest near √(context length)
         summary: int = Field(default=1, ge=1)  # the last tokens of each chunk, which all can see

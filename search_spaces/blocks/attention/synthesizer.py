@@ -21,6 +21,7 @@ class Synthesizer(AttentionVariant):
     name = "Synthesizer attention"
     bounded = explicit = True
     family = None
+    standard_qkv = False
     replayable = False  # Its logits depend on how many tokens have gone before.
 
     class Options(Block.Options):
@@ -40,7 +41,7 @@ class Synthesizer(AttentionVariant):
         heads, length, width = shape.n_heads, shape.max_length, shape.head_width
         self.side = math.isqrt(length - 1) + 1  # of the square that the dense factors span
         if options.form == "dense":
-            self.hidden = nn.Linear(shape.d_model, self.width)
+            self.hidden = nn.Linear(shape.d_model, self.width, shape.bias)
             columns = 2 * self.side if options.factorized else length
             self.table = nn.Parameter(torch.randn(heads, width, columns) * width**-0.5)
         elif options.factorized:

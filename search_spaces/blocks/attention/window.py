@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from torch.nn.functional import dropout, scaled_dot_product_attention
 
 from ...config import Shape
-from ..base import Block, Context, register
+from ..base import Context, register
+from .dense import for_each_head
 from .sparse import Geometry, SparseAttention, Tiles, band
 
 
@@ -22,7 +23,7 @@ class WindowAttention(SparseAttention):
     letter = "w"
     name = "window attention"
 
-    class Options(Block.Options):
+    class Options(SparseAttention.Options):
         size: int = Field(default=16, ge=1, le=2**20)  # keys on each side
         dilation: int = Field(default=1, ge=1, le=2**10)
         globals: int = Field(default=0, ge=0, le=2**10)  # the first tokens of a row
@@ -30,13 +31,13 @@ class WindowAttention(SparseAttention):
     def __init__(self, shape: Shape, options: Options) -> None:
         super().__init__(shape, options)
         if options.globals:  # The global tokens' projections are the ordinary ones plus this.
-            self.global_change = nn.Linear(shape.d_model, 3 * self.width)
+            self.global_change = nn.Linear(shape.d_model, self.qkv.out_features, shape.bias)
 
     @classmethod
     def objection(cls, options: Any, shape: Shape) -> str | None:
         if options.globals and not shape.encoder:
             return "a global token sees all others, later ones too, so it needs an encoder"
-        return None
+        return super().objection(options, shape)
 
     @classmethod
     def exportable(cls, shape: Shape) -> bool:
@@ -71,6 +72,7 @@ class WindowAttention(SparseAttention):
         if not count:
             return y
         query, key, value = self._heads(self.qkv(x) + self.global_change(x), context)
+        key, value = for_each_head(key, query), for_each_head(value, query)
         weights = (query[:, :, :count] * self.scale @ key.mT + placement.mask).softmax(-1)
         if placement.watched:
             placement.watched[-1][:, :, :count] = weights
@@ -83,7 +85,7 @@ class WindowAttention(SparseAttention):
     def flops(self, keys: int) -> int:
         flops = super().flops(keys)
         if self.options.globals:
-            flops += 4 * self.width * (3 * self.shape.d_model + self.options.globals)
+            flops += 4 * (self.global_change.weight.numel() + self.width * self.options.globals)
         return flops
 
     def cache_size(self, keys: int) -> int:

@@ -29,15 +29,29 @@ COMMON = {
     "eval.batch_size": 3,
     "device": "cpu",
 }
+MODERN = {
+    "model.norm_type": "rms",
+    "model.bias": False,
+    "train.optimizer": "muon",
+    "train.muon_lr": 0.002,
+    "train.lr": 0.001,
+    "train.steps": 8,
+}
 RUNS = {
     "train": ("train", ["sfrf"], {"train.accumulation": 2}),
     "race": ("search", [], {"search.budget": 0.7}),
     "par": ("search", [], {"search.method": "par"}),
     "blind": ("train", ["f"], {"model.positions": "relative", "train.steps": 3}),
     "mlm": ("train", ["wfb"], {"task": "mlm", "train.memory": 0, "train.steps": 4}),
+    "mixers": ("train", ["cdsfb"], MODERN),
+    "mixed race": ("search", [], MODERN | {"search.blocks": "sfcdi", "search.budget": 0.7}),
+    "mixed par": ("search", [], MODERN | {"search.blocks": "sfcdi", "search.method": "par"}),
     "compare": ("compare", [["sf"]], {}),
 }
-QUICK, SLOW = ("train", "race"), ("par", "blind", "mlm", "compare")
+QUICK, SLOW = (
+    ("train", "race", "mixers"),
+    ("par", "blind", "mlm", "compare", "mixed race", "mixed par"),
+)
 SCRIPT = """
 import json, os, sys
 from matplotlib.figure import Figure

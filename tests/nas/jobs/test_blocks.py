@@ -25,6 +25,20 @@ def test_every_block_can_be_searched_trained_and_timed(tmp_path, task, method, b
         nas.export(tmp_path / "train", format="onnx")
 
 
+@pytest.mark.parametrize(
+    ("method", "cost"), [("race", "latency"), ("par", "parameters"), ("race", "cache")]
+)
+def test_the_mixers_without_attention_are_searched_trained_and_decoded(tmp_path, method, cost):
+    search = {"blocks": "s[kv_heads=1]cdfi", "slots": 4, "method": method, "cost": cost}
+    search |= {"budget": 0.9, "race": {"entrants": 2, "shortlist": 4}, "judging_batches": 2}
+    recipe = {"steps": 6, "batch_size": 2, "segment": 16, "memory": 4, "precision": "bfloat16"}
+    given = {"search": search, "train": recipe, "model.d_model": 16, "eval.max_tokens": 200}
+    given |= {"profile": {"repeats": 3, "batch_size": 1}}
+    assert nas.search("modern", given, out=tmp_path / "search")["cost"] <= 0.9
+    assert nas.train("cdf", tmp_path / "search", out=tmp_path / "train")["loss"] < 6
+    assert len(nas.generate(tmp_path / "train", "def", tokens=30)["text"]) == 33
+
+
 def test_a_cache_budget_counts_the_window(tmp_path):
     given = {"search": {"cost": "cache", "blocks": "sfw[size=3]b"}, "profile.batch_size": 1}
     prices = nas.measure_costs(tmp_path / "costs.json", "smoke", given)["blocks"]

@@ -37,6 +37,8 @@ def test_a_search_stopped_in_every_phase_ends_the_same(
 ):
     settings |= {
         "search.method": method,
+        "search.blocks": "sfirc",  # With Muon, most matrices have no state at first.
+        "train.optimizer": "muon",
         "search.race.entrants": 3,
         "search.race.first_round": 0.07,
     }
@@ -53,23 +55,30 @@ def test_a_search_stopped_in_every_phase_ends_the_same(
 
 
 @pytest.mark.parametrize(
-    "recipe", [{"optimizer": "lamb"}, {"optimizer": "sgd"}, {"precision": "float16"}], ids=str
+    ("blocks", "recipe"),
+    [
+        ("sfr", {"optimizer": "lamb"}),
+        ("sfr", {"optimizer": "sgd"}),
+        ("sfr", {"precision": "float16"}),
+        ("scdb", {"optimizer": "muon"}),
+    ],
+    ids=str,
 )
-def test_a_training_ends_the_same(recipe, settings, tmp_path, stop_after, outcome):
+def test_a_training_ends_the_same(blocks, recipe, settings, tmp_path, stop_after, outcome):
     settings |= {"train.steps": 30} | {f"train.{key}": value for key, value in recipe.items()}
-    whole = nas.train("sfr", "smoke", settings, out=tmp_path / "whole")
+    whole = nas.train(blocks, "smoke", settings, out=tmp_path / "whole")
     with stop_after(11, signal.SIGINT) as caught:
-        nas.train("sfr", "smoke", settings, out=tmp_path / "run")
+        nas.train(blocks, "smoke", settings, out=tmp_path / "run")
     assert caught.value.folder == tmp_path / "run"
     assert len((tmp_path / "run" / "metrics.jsonl").read_text().splitlines()) == 11
     with stop_after(9):
-        nas.train("sfr", out=tmp_path / "run", resume=True)  # The settings are the run's own.
+        nas.train(blocks, out=tmp_path / "run", resume=True)  # The settings are the run's own.
     moved = (tmp_path / "run").rename(tmp_path / "moved")
-    result = nas.train("sfr", out=moved, resume=True)
+    result = nas.train(blocks, out=moved, resume=True)
     assert outcome(moved) == outcome(tmp_path / "whole")
     assert result["loss"] == whole["loss"]
     stop_after(1)  # A finished run takes no step.
-    assert nas.train("sfr", out=moved, resume=True) == result
+    assert nas.train(blocks, out=moved, resume=True) == result
 
 
 def test_a_comparison_keeps_its_rivals_and_finished_trainings(

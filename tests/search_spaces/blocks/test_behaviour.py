@@ -120,7 +120,7 @@ def test_no_whole_score_matrix_is_built(block):
     assert peaks[1] / peaks[0] < (9 if block.startswith("t") else 5)
 
 
-@pytest.mark.parametrize("block", [*CAUSAL, "b", "e", "l", "w[globals=2]"])
+@pytest.mark.parametrize("block", [*CAUSAL, "b", "c", "d", "e", "l", "w[globals=2]"])
 def test_lower_precision_and_recomputing_change_little(block):
     encoder = block in ("e", "l", "w[globals=2]")
     losses = []
@@ -164,7 +164,8 @@ class Uncapturable(TorchDispatchMode):
 @pytest.mark.parametrize(
     ("device", "settings", "blocks"),
     [
-        ("meta", {}, "srwtphbkk[form=shaped]"),
+        ("meta", {}, "srwtphbkk[form=shaped]cd"),
+        ("meta", {"qk_norm": True, "kv_heads": 1}, "srw"),
         ("meta", {"encoder": True}, "w[globals=1]te[residual]lphbk"),
         ("cpu", {"positions": "relative"}, "srwtpk"),
         ("cpu", {}, "a"),

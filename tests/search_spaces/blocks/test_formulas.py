@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from torch.nn.functional import linear, rms_norm
+from torch.nn.functional import linear, pad, rms_norm, silu, softplus
 
 from parsearch.evaluate.measure.block_checks import check_block
 from parsearch.search_spaces import BLOCKS
@@ -18,7 +18,7 @@ VARIANTS = parse_blocks(
     l l[rank=16,sharing=keyvalue] l[rank=5,sharing=layerwise]
     y y[factorized,mixed] y[form=random] y[form=random,factorized,rank=3]
     y[form=fixed,mixed] a[limit=40,ramp=5] p h h[chunk=3,rounds=3,buckets=6] m b k
-    k[form=sasp,values] k[form=shaped] k[form=skipinit]"""
+    k[form=sasp,values] k[form=shaped] k[form=skipinit] c c[kernel=2] d d[heads=4,key_heads=1]"""
 )
 
 
@@ -179,7 +179,44 @@ def bistable(block, x):
             states.append(c * h + (1 - c) * (block.drive(row) + a * h).tanh())
         return torch.stack(states[1:])
 
+    return both_ways(block, run, x)
+
+
+def both_ways(block, run, x):
     return block.out(torch.cat([run(x), run(x.flip(0)).flip(0)][: 1 + block.shape.encoder], -1))
+
+
+def convolved(block, x):
+    taps = block.convolution.taps
+    return (pad(x, (0, 0, len(taps) - 1, 0)).unfold(0, len(taps), 1) * taps.T).sum(-1)
+
+
+def short_convolution(block, x):
+    def run(rows):
+        b, c, u = block.expand(rows).chunk(3, -1)
+        return c * convolved(block, b * u)
+
+    return both_ways(block, run, x)
+
+
+def delta_net(block, x):
+    def run(rows):
+        mixed = silu(convolved(block, block.qkv(rows))).view(len(x), -1, 4)
+        query, key, value = mixed.split([block.key_heads, block.key_heads, block.heads], 1)
+        query, key = (t / (t.square().sum(-1, keepdim=True) + 1e-6).sqrt() for t in (query, key))
+        b, a = block.rates(rows)[..., None, None].chunk(2, 1)
+        decays = (-block.log_rate.exp() * softplus(a.flatten(1) + block.step_bias)).exp()
+        serving = torch.arange(block.heads) * block.key_heads // block.heads
+        state, outputs = x.new_zeros(block.heads, 4, 4), []
+        for t, (q, k) in enumerate(
+            zip(query[:, serving, None], key[:, serving, None], strict=True)
+        ):
+            state = decays[t, :, None, None] * state
+            state = state + b[t].sigmoid() * k.mT @ (value[t, :, None] - k @ state)
+            outputs.append(rms_norm(q / 2 @ state, [4], block.head_norm.weight, 1e-5).flatten())
+        return torch.stack(outputs) * silu(block.gate(rows))
+
+    return both_ways(block, run, x)
 
 
 def feed_forward(block, x):
@@ -215,6 +252,8 @@ BRANCHES = dict.fromkeys("sr", patterned(lambda o, i, j: j >= 0)) | {
     "h": hashed,
     "m": experts,
     "b": bistable,
+    "c": short_convolution,
+    "d": delta_net,
 }
 
 
@@ -226,7 +265,7 @@ def naive(block, x):
 
 def test_every_built_in_block_is_covered():
     ours = {letter for letter, block in BLOCKS.items() if block.__module__.startswith("parsearch")}
-    assert ours == {spec.letter for spec in VARIANTS} == {*"sfir", *LETTERS}
+    assert ours == {spec.letter for spec in VARIANTS} == {*"sfircd", *LETTERS}
 
 
 @pytest.mark.parametrize("spec", VARIANTS, ids=str)
@@ -236,7 +275,15 @@ def test_the_shared_checks(spec):
     decodes = spec.letter not in "el" and "globals" not in str(spec)
     replays = spec.letter not in "amy" and "fixed" not in str(spec)
     passed = sum(outcome.status == "passed" for outcome in outcomes)
-    assert passed == 5 + replays + (7 + replays) * decodes
+    assert passed == 5 + replays + (8 + replays) * decodes
+
+
+@pytest.mark.parametrize("spec", parse_blocks("r[kv_heads=1]w[globals=1]fm"), ids=str)
+def test_the_shared_checks_with_todays_conventions(spec):
+    current = {"norm_type": "rms", "activation": "swiglu", "bias": False, "qk_norm": True}
+    outcomes = list(check_block(spec, **current, kv_heads=1))
+    assert {outcome.status for outcome in outcomes if outcome.check == "gradients"} == {"passed"}
+    assert [outcome for outcome in outcomes if outcome.status == "failed"] == []
 
 
 def test_etc_hands_on_its_global_tokens_and_scores():

@@ -50,6 +50,19 @@ def test_onnx_holds_transformer_xl(tmp_path):
 
 
 @pytest.mark.slow
+def test_onnx_carries_the_states_of_a_current_hybrid(tmp_path):
+    given = {"train": {"steps": 20, "segment": 16}, "model.d_model": 16, "eval.max_tokens": 99}
+    run = nas.train("cs[kv_heads=1]d[key_heads=1]f", "modern", given, out=tmp_path)["out"]
+    [path], (model, _) = nas.export(run, format="onnx")["files"], nas.load_model(run)
+    text = torch.randint(model.vocabulary, (3, 99), generator=torch.Generator().manual_seed(0))
+    found, state, _ = run_in_segments(path, text, [1, 2, 7, 1, 87, 1])
+    expected = model(text, Memory(Span(16, same_length=True)))
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+    sizes = [(1, 1, 2 * 16), (1, 16, 8), (1, 16, 8), (1, 1, 3 * 32), (1, 1, 2 * 8 * 8)]
+    assert [part.shape[1:] for part in state[1:]] == sizes
+
+
+@pytest.mark.slow
 def test_onnx_keeps_only_a_windows_keys(tmp_path):
     blocks = "w[size=1]sw[size=2,dilation=2]w[size=40]"
     run = nas.train(blocks, "smoke", {"train.steps": 2}, out=tmp_path)["out"]

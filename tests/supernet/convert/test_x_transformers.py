@@ -9,19 +9,24 @@ from parsearch.supernet.convert.x_transformers import as_python, decoder_argumen
 
 
 def copy_weights(model, decoder):
-    """x-transformers' norms have no bias, and store their gain less one."""
+    """x-transformers' norms have no bias and store their gain less one. Its gate comes second."""
     for block, (norms, layer, _) in zip(model.blocks, decoder.layers, strict=True):
-        (norms[0] or norms[2]).gamma.copy_(block.norm.weight - 1)
+        next((norms[0] or norms[2]).parameters()).copy_(block.norm.weight - 1)
         if block.attends:
-            parts = [*block.qkv.weight.chunk(3), block.out.weight]
+            qkv = block.qkv.weight.split([block.width, block.kv_width, block.kv_width])
+            parts = [*qkv, block.out.weight]
             for name, weight in zip(["to_q", "to_k", "to_v", "to_out"], parts, strict=True):
                 getattr(layer, name).weight.copy_(weight)
         else:
             theirs = [part for part in layer.modules() if isinstance(part, torch.nn.Linear)]
             for part, ours in zip(theirs, [block.expand, block.contract], strict=True):
-                part.load_state_dict(ours.state_dict())
+                part.weight.copy_(ours.weight)
+                if part.bias is not None:
+                    part.bias.zero_()
+            if model.config.activation == "swiglu":
+                theirs[0].weight.copy_(torch.cat(block.expand.weight.chunk(2)[::-1]))
     if model.config.norm == "pre":
-        decoder.final_norm.gamma.copy_(model.final_norm.weight - 1)
+        next(decoder.final_norm.parameters()).copy_(model.final_norm.weight - 1)
 
 
 @pytest.mark.parametrize(
@@ -31,6 +36,8 @@ def copy_weights(model, decoder):
         ("fssf[inner=29]", {"d_model": 14, "d_head": 8, "activation": "gelu"}),
         ("sfrrf", {"norm": "post"}),
         ("(rf)x3", {"dropout": 0.0}),
+        ("sfsf", {"norm_type": "rms", "activation": "swiglu", "bias": False, "rope_base": 50}),
+        ("sfsf", {"qk_norm": True, "kv_heads": 1, "norm_eps": 1e-8}),
     ],
 )
 @torch.no_grad()

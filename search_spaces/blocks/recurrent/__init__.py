@@ -1,0 +1,6 @@
+"""Blocks that mix tokens through a state of fixed size. Start with `base.py`."""
+
+from . import bistable, convolution, delta_net  # noqa: F401
+from .base import Recurrent
+
+__all__ = ["Recurrent"]
