@@ -12,7 +12,7 @@ from ...search_spaces.patterns import NAMED
 from ...supernet import ModelConfig
 from ..config.loading import ConfigSource, Overrides, flatten, load_config
 from ..config.schema import Config
-from .run import TRAINED, Run, run_config
+from .run import TRAINED, Run
 
 Given = Architecture | str | Path  # an architecture, its string, or a run folder
 
@@ -76,7 +76,7 @@ def resolve(
     for k, item in enumerate(items):
         if not isinstance(item, Architecture) and _names_a_run(item):
             runs[k] = Run.open(item, "search", *TRAINED)
-            stored[k] = run_config(runs[k].folder)  # It loads plug-ins that the next line needs.
+            stored[k] = runs[k].whole_config()
             found[k] = Architecture(runs[k].result["architecture"])
     settings = load_config(config or next(iter(stored.values()), None), overrides)
     plugins = dict.fromkeys(name for each in (settings, *stored.values()) for name in each.plugins)

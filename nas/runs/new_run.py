@@ -30,6 +30,7 @@ from ...evaluate.runtime.world import SINGLE_PROCESS, World
 from ...search_spaces import InputError
 from ..config.loading import save_config
 from ..config.schema import Config
+from .letters import built_in_letters, strings_of
 from .manifest import CHECKPOINT, FILE, REPLACEMENT, Manifest
 from .outputs import input_files, is_among
 from .results import require_whole
@@ -67,6 +68,11 @@ class NewRun:
 
     def identify(self, config: Config, data: Result, **arguments: Any) -> Result | None:
         """Make the manifest, which a resumed run must match. Returns its result if finished."""
+        strings = [arguments.get("architecture", ""), *arguments.get("architectures", [])]
+        if letters := built_in_letters(
+            [config.search.blocks] if self.kind == "search" else strings
+        ):
+            arguments["built_in"] = letters
         self.manifest = Manifest.of(self.kind, config, data, arguments)
         if not self.resumes:
             return None
@@ -111,6 +117,8 @@ class NewRun:
         """Put the draft in place. `keep` is a checkpoint that stays with the finished run."""
         folder, draft = self.folder, self.draft
         result = {"kind": self.kind} | result
+        if letters := built_in_letters(strings_of(result)):
+            result["built_in"] = letters
         assert draft is not None
         write_json(draft / "result.json", result, FORMAT_VERSION)
         if self.manifest is not None:
@@ -221,6 +229,8 @@ def _committed(folder: Path) -> bool:
 
 def _expected(kind: str) -> list[str]:
     names = ["result.json", *_LIVE, *RESULT_FILES[kind], RECORD]
+    if kind == "train":  # Version 0.1.0 did not write it, so it is not among `RESULT_FILES`.
+        names.append("trigrams.safetensors")
     return names if kind == "import" else [*names, f"{CHECKPOINT}/{FILE}"]
 
 

@@ -19,7 +19,7 @@ from ...supernet.convert import bert
 from ...supernet.pretrained.families import read_foreign_config
 from ...supernet.pretrained.hub import find_model, model_file, optional_file, weight_files
 from .manifest import Manifest
-from .run import TRAINED, Run, run_config
+from .run import TRAINED, Run
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -55,7 +55,7 @@ class PretrainedEncoder:
     @classmethod
     def _of_run(cls, name: str) -> "PretrainedEncoder":
         run = Run.open(name, *TRAINED)
-        config = run_config(name)
+        config = run.whole_config()
         if not config.model.encoder:
             raise InputError(
                 f"{name} is a causal language model. Fine-tuning needs an encoder: train one "

@@ -18,6 +18,7 @@ class _Data(BaseModel):
 
 class _Imported(BaseModel):
     architecture: str
+    built_in: list[str] = []
 
 
 class _Trained(_Imported):

@@ -11,6 +11,7 @@ from ...evaluate.runtime.ownership import complete_replacement
 from ...search_spaces import Architecture, InputError
 from ..config.loading import Overrides, load_config
 from ..config.schema import Config
+from .letters import require_same_letters
 from .manifest import Manifest
 from .results import check_log, check_result
 
@@ -61,8 +62,14 @@ class Run:
     def config(self) -> Config:
         """For using the run. A trained model needs no plug-in that only its search had."""
         if self.result["kind"] not in TRAINED:
-            return run_config(self.folder)
-        return run_config(self.folder, {"search.blocks": "sfi", "search.within": None})
+            return self.whole_config()
+        return self.whole_config({"search.blocks": "sfi", "search.within": None})
+
+    def whole_config(self, overrides: Overrides = None) -> Config:
+        """For starting another run from this one. It also loads the plug-ins that it needs."""
+        config = run_config(self.folder, overrides)
+        require_same_letters(self.result, self.folder)
+        return config
 
     def model(self) -> "Model":
         from ...supernet.weights import read_model  # This loads PyTorch.

@@ -2,6 +2,7 @@
 
 import json
 import re
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -9,7 +10,8 @@ from pathlib import Path
 import pytest
 
 from parsearch import nas
-from parsearch.search_spaces import InputError, Sublayer, kinds
+from parsearch.search_spaces import InputError, Sublayer, kinds, plugins
+from parsearch.search_spaces.architecture import BlockSpec
 from parsearch.search_spaces.blocks import base
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -52,7 +54,7 @@ def test_the_block_of_the_docs_is_found_and_passes(tmp_path, way):
         (package / "entry_points.txt").write_text("[parsearch.blocks]\nmine = my_blocks\n")
         command = [sys.executable, "-m", "parsearch.nas", "check", "g"]
     done = subprocess.run([*command, "--json"], cwd=tmp_path, capture_output=True, check=True)
-    assert [row["status"] for row in json.loads(done.stdout)["checks"]] == ["passed"] * 12
+    assert [row["status"] for row in json.loads(done.stdout)["checks"]] == ["passed"] * 13
 
 
 @pytest.mark.parametrize("name", ["nowhere_at_all", "blocks/mine.py", "mine"])
@@ -63,3 +65,77 @@ def test_a_module_that_is_missing_or_lies_in_a_run_is_refused(tmp_path, monkeypa
     with pytest.raises(InputError, match=name):
         nas.load_config(None, {"plugins": [name]})
     assert not Path("ran").exists()
+
+
+PLUGIN = """
+import torch
+from parsearch.search_spaces import Sublayer, register
+
+@register
+class Mine(Sublayer):
+    letter, name = "c", "mine"
+
+    class Options(Sublayer.Options):
+        gain: int = 1
+
+    def transform(self, x, context):
+        return self.options.gain * x
+"""
+
+
+@pytest.fixture
+def new_process(tmp_path, monkeypatch):
+    """A function after which no plug-in is known. mine.py is in the working directory."""
+    monkeypatch.chdir(tmp_path)
+    Path("mine.py").write_text(PLUGIN)
+    built_in = kinds.KINDS["c"], base._blocks["c"]
+
+    def forget():
+        kinds.KINDS["c"], base._blocks["c"] = built_in
+        sys.modules.pop("mine", None)
+        plugins._found_anywhere.discard("c")
+        plugins._load_entry_points.cache_clear()
+        plugins.load_modules([])
+
+    forget()
+    yield forget
+    forget()
+
+
+@pytest.mark.usefixtures("empty_pictures")
+def test_a_run_stored_with_a_plugins_c_keeps_it(new_process):
+    given = {"plugins": "mine", "train.steps": 2, "search.race.first_round": 0}
+    loss = nas.train("c[gain=2]f", "smoke", given, out="trained")["loss"]
+    nas.search("smoke", given | {"search.blocks": "ci", "search.cost": "flops"}, out="searched")
+    new_process()
+    assert nas.evaluate("trained")["loss"] == loss
+    assert {"letter": "c", "name": "mine"}.items() <= nas.blocks()["blocks"][4].items()
+    new_process()
+    Path("mine.py").unlink()
+    for command in (lambda: nas.evaluate("trained")), (lambda: nas.train("searched")):
+        with pytest.raises(InputError, match=r"'c' of .* is a plug-in's block\. Cannot load"):
+            command()
+
+
+def test_a_run_with_the_built_in_c_is_not_opened_with_a_plugins(new_process, stop_after):
+    nas.train("cf", "smoke", {"train.steps": 2}, out="trained")
+    with stop_after(2, signal.SIGTERM):
+        nas.train("cf", "smoke", out="unfinished")
+    nas.load_config(None, {"plugins": "mine"})
+    with pytest.raises(InputError, match="the plug-in mine has taken that letter"):
+        nas.evaluate("trained")
+    with pytest.raises(InputError, match="Cannot resume unfinished: built_in was"):
+        nas.train("cf", out="unfinished", resume=True)
+
+
+def test_an_entry_point_or_a_script_takes_c_once(new_process, monkeypatch):
+    exec(PLUGIN, {"__name__": "script"})
+    assert BlockSpec("c").kind.name == "mine" and not plugins.found_anywhere("c")
+    with pytest.raises(ValueError, match="already stands for mine"):
+        exec(PLUGIN, {"__name__": "script"})
+    new_process()
+    (package := Path("mine-1.dist-info")).mkdir()
+    (package / "METADATA").write_text("Name: mine\nVersion: 1\n")
+    (package / "entry_points.txt").write_text("[parsearch.blocks]\nmine = mine\n")
+    monkeypatch.syspath_prepend(Path.cwd())
+    assert BlockSpec("c").kind.name == "mine" and plugins.found_anywhere("c")
