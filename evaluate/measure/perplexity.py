@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from ...search_spaces import InputError
 from ...search_spaces.transfer import beside
@@ -15,6 +16,7 @@ from ..config import Lengths
 from ..runtime.world import SINGLE_PROCESS, World
 from ..streams import DEFAULT, Inference
 from ..training.dataloader import Batches, DataLoader
+from .recall import copyable
 
 _MEMORIES_A_STREAM = 10  # If the text allows, a stream is at least this many memories long.
 
@@ -24,6 +26,7 @@ class Score:
     loss: float  # nats a token
     tokens: int
     lengths: Lengths
+    recall: dict[str, Any] | None = None  # the loss on the tokens that can only be copied
 
     def as_dict(self) -> dict[str, Any]:
         return {
@@ -32,7 +35,7 @@ class Score:
             "bits_per_token": self.loss / math.log(2),
             "tokens": self.tokens,
             "settings": self.lengths.model_dump(),
-        }
+        } | ({"recall": self.recall} if self.recall else {})
 
 
 def score(
@@ -42,12 +45,15 @@ def score(
     inference: Inference = DEFAULT,
     world: World = SINGLE_PROCESS,
     advance: Callable[[int], None] = lambda tokens: None,
+    common: np.ndarray | None = None,
 ) -> Score:
     """Score every token but the first exactly once.
 
     The text is cut into contiguous streams of whole segments, one for each row of the batch, and
     each starts with an empty memory. A short text gets fewer streams, so that those cold starts
     stay rare. The last stream is padded, and the padding is not scored.
+
+    With the training text's `common` trigrams, recall is scored too.
     """
     count = len(tokens) - 1
     segment = lengths.segment
@@ -61,16 +67,32 @@ def score(
     # MPS has no float64.
     sum_device = torch.device("cpu") if network.device.type == "mps" else network.device
     total = torch.zeros((), dtype=torch.float64, device=sum_device)
+    copied = torch.zeros(2, dtype=torch.float64, device=sum_device)  # summed loss, and tokens
     end = length if len(own) else 0  # A rank may get no stream.
     for offset in range(0, end, segment):
-        places = own + offset + np.arange(segment + 1)
-        rows = torch.from_numpy(np.asarray(tokens[places.clip(max=count)], dtype=np.int64))
+        places = own + offset + np.arange(-min(offset, lengths.memory), segment + 1)
+        visible = np.asarray(tokens[places.clip(max=count)], dtype=np.int64)
+        rows = torch.from_numpy(visible[:, -segment - 1 :])
         losses = stream.loss(rows[:, :-1], rows[:, 1:]).to(sum_device)
-        real = beside(torch.from_numpy(places[:, 1:] <= count), losses)
-        total += losses.where(real, 0).sum(dtype=torch.float64)
+        real = places[:, -segment:] <= count
+        total += _sum_where(losses, real)
+        if common is not None:
+            chosen = real & copyable(visible, segment, lengths.span, common)
+            copied[0] += _sum_where(losses, chosen)
+            copied[1] += chosen.sum()
         advance(int((starts + offset + np.arange(segment) < count).sum()))
     loss = world.sum(total.cpu()).item() / count
-    return Score(loss, count, lengths.model_copy(update={"batch_size": len(starts)}))
+    recall = None if common is None else _recall(*world.sum(copied.cpu()).tolist(), count)
+    return Score(loss, count, lengths.model_copy(update={"batch_size": len(starts)}), recall)
+
+
+def _sum_where(losses: Tensor, chosen: np.ndarray) -> Tensor:
+    return losses.where(beside(torch.from_numpy(chosen), losses), 0).sum(dtype=torch.float64)
+
+
+def _recall(summed: float, tokens: float, scored: int) -> dict[str, Any]:
+    loss = summed / tokens if tokens else None
+    return {"loss": loss, "share": tokens / scored, "tokens": int(tokens)}
 
 
 @torch.inference_mode()

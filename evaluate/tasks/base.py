@@ -45,6 +45,10 @@ class PretrainingTask(Task):
         """The task whose inputs look like those that the trained model gets at inference."""
         return self
 
+    def common_trigrams(self, training_text: np.ndarray) -> np.ndarray | None:
+        """What `score` needs of the training text to report recall. None if it reports none."""
+        return None
+
     @abstractmethod
     def score(
         self,
@@ -54,8 +58,9 @@ class PretrainingTask(Task):
         inference: Inference,
         world: World = SINGLE_PROCESS,
         bar: Bar | None = None,
+        common: np.ndarray | None = None,
     ) -> Record:
         """Evaluate on `tokens`. Returns at least the keys of `Score.as_dict`.
 
-        `bar` counts the tokens.
+        `bar` counts the tokens. `common` is from `common_trigrams`.
         """

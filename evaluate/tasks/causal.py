@@ -9,6 +9,7 @@ import torch
 from ...supernet.network import Network
 from ..config import Lengths, TrainConfig
 from ..measure.perplexity import score
+from ..measure.recall import common_trigrams
 from ..runtime.progress import Bar
 from ..runtime.world import SINGLE_PROCESS, World
 from ..streams import Inference
@@ -28,6 +29,9 @@ class CausalLM(PretrainingTask):
             row = torch.tensor(np.asarray(items[start : start + lengths.segment + 1], np.int64))
             yield Batch(row[None, :-1], row[None, 1:])
 
+    def common_trigrams(self, training_text: np.ndarray) -> np.ndarray | None:
+        return common_trigrams(training_text)
+
     def score(
         self,
         network: Network,
@@ -36,6 +40,7 @@ class CausalLM(PretrainingTask):
         inference: Inference,
         world: World = SINGLE_PROCESS,
         bar: Bar | None = None,
+        common: np.ndarray | None = None,
     ) -> Record:
         advance = bar.advance if bar else lambda count: None
-        return score(network, tokens, lengths, inference, world, advance).as_dict()
+        return score(network, tokens, lengths, inference, world, advance, common).as_dict()

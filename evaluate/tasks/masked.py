@@ -135,6 +135,7 @@ class MaskedLM(PretrainingTask):
         inference: Inference,
         world: World = SINGLE_PROCESS,
         bar: Bar | None = None,
+        common: np.ndarray | None = None,
     ) -> Record:
         if not len(tokens):
             raise InputError("Cannot score a text without tokens.")

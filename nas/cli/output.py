@@ -176,10 +176,21 @@ def score(result: Record) -> None:
         **change,
         perplexity=f"{result['perplexity']:.2f}",
         **masked,
+        **_recall(result),
         scored=f"{result['tokens']:,} tokens ({result['split']}); {settings}",
         seconds=f"{result['seconds']:.1f}",
         **({"folder": result["out"]} if "out" in result else {}),
     )
+
+
+def _recall(result: Record) -> dict[str, str]:
+    if "recall" not in result:
+        return {}
+    if (recall := result["recall"]) is None:
+        return {"recall": "unknown without the text that the model was trained on"}
+    if not recall["tokens"]:
+        return {"recall": "this text has no tokens that can only be copied"}
+    return {"recall": f"{recall['loss']:.4f} nats on {tables.describe_copyable(recall)}"}
 
 
 def imported(result: Record) -> None:

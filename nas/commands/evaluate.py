@@ -1,13 +1,14 @@
 """Commands on one model: eval, analyze and generate."""
 
 import math
+from functools import partial
 from itertools import islice, takewhile
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ...evaluate.data import load_corpus, load_tokenizer
+from ...evaluate.data import Corpus, load_corpus, load_tokenizer
 from ...evaluate.runtime.ownership import RECORD, claim, owned_files, require_free
 from ...search_spaces import InputError
 from ..config.loading import Overrides
@@ -34,10 +35,13 @@ def evaluate(run: str | Path, overrides: Overrides = None, *, split: str | None 
         from ..jobs.finetune import evaluate as evaluate_examples
 
         return evaluate_examples(opened, dataset, settings)
-    tokens, described = _scored_text(opened, settings, split)
+    corpus = _open_corpus(opened, settings)
+    tokens, described = _scored_text(opened, corpus, split)
+    is_own = corpus.source == opened.config().data.source
+    training_text = partial(corpus.tokens, "train") if is_own else None
     from ..jobs import evaluate as job
 
-    return job.evaluate(opened, tokens, settings) | described
+    return job.evaluate(opened, tokens, settings, training_text) | described
 
 
 def analyze(
@@ -65,7 +69,7 @@ def analyze(
     if settings.task_kind.finetunes:
         [items] = scored_examples(opened, settings, overrides, None).splits.values()
     else:
-        items = _scored_text(opened, settings, None)[0]
+        items = _scored_text(opened, _open_corpus(opened, settings), None)[0]
     from ..jobs import analyze as job
 
     def destination(name: str) -> Path:
@@ -78,11 +82,14 @@ def analyze(
     return job.analyze(opened, items, settings, tokens, destination)
 
 
-def _scored_text(run: Run, config: Config, split: str | None) -> tuple[np.ndarray, Result]:
-    """The tokens, and what a result says of them."""
+def _open_corpus(run: Run, config: Config) -> Corpus:
     if config.data.source is None:
         raise InputError(f"{run.folder} was imported without data. Name a text with --data.")
-    corpus = load_corpus(config.data, load_tokenizer(run.folder))
+    return load_corpus(config.data, load_tokenizer(run.folder))
+
+
+def _scored_text(run: Run, corpus: Corpus, split: str | None) -> tuple[np.ndarray, Result]:
+    """The tokens, and what a result says of them."""
     own = run.result.get("data")
     is_own = own is not None and own["source"] == corpus.source
     split = split or ("valid" if is_own or corpus.comes_in_splits else "all")

@@ -9,7 +9,7 @@ import pandas as pd
 from ...evaluate.data import Corpus
 from ...evaluate.measure.latency import noise_warnings, time_models
 from ...evaluate.measure.memory import measure_size, model_footprint
-from ...evaluate.measure.speed import describe_speed, speed_warnings
+from ...evaluate.measure.speed import speed_warnings
 from ...evaluate.runtime.device import pick_device
 from ...evaluate.runtime.files import write_text
 from ...evaluate.runtime.progress import Bar
@@ -18,9 +18,10 @@ from ...search_spaces import InputError
 from ..config.schema import Config
 from ..costs.budgets import RIVALS, budget_limit, cache_limit, replacements, rule_made, space_within
 from ..costs.pricing import make_table, read_table
+from ..reporting.comparison import comparison_verdict
 from ..reporting.report import write_comparison
 from ..reporting.statistics import compare_losses, noise_margin, pareto_front
-from ..reporting.tables import describe_model, label
+from ..reporting.tables import describe_model
 from ..runs.designs import Design, Designs, differences
 from ..runs.new_run import NewRun
 from ..runs.run import Result, Run
@@ -72,14 +73,14 @@ def compare(
     front = pareto_front([(row["median_ms"], row["loss"]) for row in rows])
     for row, on_front in zip(rows, front, strict=True):
         difference = row["loss"] - rows[0]["loss"]
-        verdict = "reference" if row is rows[0] else compare_losses(difference, margin)
-        row.update(difference=difference, verdict=verdict, pareto=on_front)
+        outcome = "reference" if row is rows[0] else compare_losses(difference, margin)
+        row.update(difference=difference, verdict=outcome, pareto=on_front)
     noisy = noise_warnings(max(row["spread"] for row in rows))
     for row in rows[1:]:
         noisy = noisy or speed_warnings(row, rows[0], "profile.repeats")
     result = {
         "results": rows,
-        "verdict": _verdict(rows),
+        "verdict": comparison_verdict(rows),
         "noise": margin,
         "seeds": seed_list,
         "settings": config.eval_lengths.model_dump(),
@@ -91,8 +92,11 @@ def compare(
     def publish() -> Result:
         draft = run.publishing(config, metrics)
         by_seed = pd.DataFrame([r["losses"] for r in rows], columns=seed_list).add_prefix("loss_")
-        table = pd.DataFrame(rows).drop(columns=["losses", "accuracies"], errors="ignore")
+        table = pd.DataFrame(rows).drop(columns=["losses", "accuracies", "recall"], errors="ignore")
         table = table.join(by_seed)
+        if "recall" in rows[0]:
+            recall = pd.DataFrame([row["recall"] for row in rows]).drop(columns="losses")
+            table = table.join(recall.add_prefix("recall_"))
         if "model" in table:
             table["model"] = table["model"].map(describe_model)
         write_text(draft / "results.csv", table.to_csv(index=False, lineterminator="\n"))
@@ -198,7 +202,7 @@ def _train(
             "architecture": row["architecture"],
             "role": row["role"],
             "loss": float(losses.mean()),
-            "loss_sd": float(losses.std(ddof=1)) if len(seeds) > 1 else None,
+            "loss_sd": _spread(losses.tolist()),
             "losses": losses.tolist(),
             "perplexity": float(np.exp(losses.mean())),
             "tokens": results[0]["tokens"],
@@ -206,39 +210,24 @@ def _train(
         | row
         for row, losses in zip(timed, by_row, strict=True)
     ]
-    if "accuracy" in results[0]:
-        for k, row in enumerate(rows):
-            own = [result["accuracy"] for result in results[k * len(seeds) :][: len(seeds)]]
-            spread = float(np.std(own, ddof=1)) if len(seeds) > 1 else None
-            row.update(accuracy=float(np.mean(own)), accuracy_sd=spread, accuracies=own)
+    for k, row in enumerate(rows):
+        own = results[k * len(seeds) :][: len(seeds)]
+        if "accuracy" in results[0]:
+            accuracies = [result["accuracy"] for result in own]
+            mean, spread = float(np.mean(accuracies)), _spread(accuracies)
+            row.update(accuracy=mean, accuracy_sd=spread, accuracies=accuracies)
+        # A comparison that version 0.1.0 began has trainings without it.
+        if all("recall" in result for result in results):
+            row["recall"] = _mean_recall([result["recall"] for result in own])
     return rows, metrics
 
 
-def _verdict(rows: list[Result]) -> list[str]:
-    """A sentence on the first architecture against each rival, and one for the random strings."""
-    first = rows[0]
-    sentences = []
-    for row in rows[1:]:
-        if row["role"] == "random":
-            continue
-        change = first["loss"] / row["loss"] - 1
-        certainty = {
-            "within noise": "which is within the noise",
-            "noise unknown": "but one seed cannot tell that from noise",
-        }.get(row["verdict"], "which is more than the noise")
-        name = label(row) + ("" if row["role"] == "given" else f" ({row['role']})")
-        loss = f"is {abs(change):.1%} {'higher' if change > 0 else 'lower'}, {certainty}."
-        if speed := describe_speed(first, row):
-            sentences.append(f"Against {name}, {label(first)} takes {speed}, and its loss {loss}")
-        else:
-            sentences.append(
-                f"Against {name}, the loss of {label(first)} {loss} The timings are too noisy to "
-                "say which is faster."
-            )
-    if random := [row for row in rows if row["role"] == "random"]:
-        sentences.append(
-            f"{label(first)} has a lower loss than "
-            f"{sum(row['difference'] > 0 for row in random)} of {len(random)} random strings of "
-            f"equal cost, {sum(row['verdict'] == 'worse' for row in random)} beyond the noise."
-        )
-    return sentences
+def _mean_recall(by_seed: list[Result]) -> Result:
+    """The tokens are the same for every model, and there may be none."""
+    losses = [each["loss"] for each in by_seed if each["tokens"]]
+    mean = float(np.mean(losses)) if losses else None
+    return by_seed[0] | {"loss": mean, "loss_sd": _spread(losses), "losses": losses}
+
+
+def _spread(values: list[float]) -> float | None:
+    return float(np.std(values, ddof=1)) if len(values) > 1 else None

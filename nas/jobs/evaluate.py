@@ -1,13 +1,14 @@
 """Scores and samples a trained model."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
 
 from ...evaluate.config import Lengths
 from ...evaluate.data import load_tokenizer
+from ...evaluate.measure import recall
 from ...evaluate.measure.memory import inference_footprint
 from ...evaluate.runtime.device import pick_device
 from ...evaluate.runtime.progress import Bar
@@ -21,14 +22,24 @@ from ..runs.run import Result, Run
 from .common import text_task
 
 
-def evaluate(run: Run, tokens: np.ndarray, config: Config) -> Result:
+def evaluate(
+    run: Run, tokens: np.ndarray, config: Config, training_text: Callable[[], np.ndarray] | None
+) -> Result:
+    """`training_text` reads the text that the model was trained on, if that is at hand."""
     started = time.perf_counter()
     device = pick_device(config.device)
     architecture = Architecture(run.result["architecture"])
     require_scoring_memory(architecture, config, config.model.vocabulary or 1, device)
     model = run.model().to(device)
     task = text_task(config, load_tokenizer(run.folder))
-    result = score_text(task, model, tokens, config, Inference.of(config.eval))
+    common = None
+    if (run.folder / recall.FILE).is_file():
+        common = recall.read_trigrams(run.folder)
+    elif training_text and not config.model.encoder:  # An imported run, or one of version 0.1.0.
+        common = task.common_trigrams(training_text())
+    result = score_text(task, model, tokens, config, Inference.of(config.eval), common=common)
+    if not config.model.encoder:
+        result.setdefault("recall", None)
     result["seconds"] = time.perf_counter() - started
     if config.eval.precision != "float32":
         exact = Inference(cuda_graphs=config.eval.cuda_graphs)
@@ -67,12 +78,13 @@ def score_text(
     config: Config,
     inference: Inference,
     world: World = SINGLE_PROCESS,
+    common: np.ndarray | None = None,
 ) -> Result:
     tokens = config.eval.scored_part(tokens)
     # A decoder does not predict the first token.
     total = len(tokens) if model.config.encoder else len(tokens) - 1
     with Bar("score", total) as bar:
-        found = task.score(model, tokens, config.eval_lengths, inference, world, bar)
+        found = task.score(model, tokens, config.eval_lengths, inference, world, bar, common)
     return found | {"task": config.task, "precision": inference.precision}
 
 

@@ -4,6 +4,7 @@ import torch
 
 from ...evaluate.data import Corpus
 from ...evaluate.measure.memory import model_footprint
+from ...evaluate.measure.recall import write_trigrams
 from ...evaluate.runtime.device import pick_device
 from ...evaluate.runtime.progress import Bar
 from ...evaluate.runtime.world import World
@@ -33,8 +34,9 @@ def train(
     model, metrics, seconds = _train_from_scratch(
         architecture, config, task.vocabulary, batches, device, checkpointer
     )
+    common = task.common_trigrams(corpus.tokens("train"))
     scores = score_text(
-        task, model, corpus.tokens("valid"), config, Inference.of(config.eval), world
+        task, model, corpus.tokens("valid"), config, Inference.of(config.eval), world, common
     )
     result = {
         "architecture": str(architecture),
@@ -47,7 +49,10 @@ def train(
     }
 
     def publish() -> Result:
-        save_model(run.publishing(config, metrics), model, corpus.tokenizer)
+        draft = run.publishing(config, metrics)
+        save_model(draft, model, corpus.tokenizer)
+        if common is not None:
+            write_trigrams(draft, common)
         last = checkpointer.checkpoint("train", config.train.steps)
         return run.finish(result | provenance(run, config, device), keep=last)
 

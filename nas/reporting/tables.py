@@ -26,12 +26,14 @@ def label(row: Record) -> str:
 
 def comparison_table(result: Record) -> Table:
     caches = any(row["cache_bytes"] for row in result["results"])
+    recall = result["results"][0].get("recall", {})
     rows = [
         [
             label(row),
             row["role"],
             _mean_and_sd(row, "loss", ".4f"),
             *([_mean_and_sd(row, "accuracy", ".2%")] if "accuracy" in row else []),
+            *([_mean_and_sd(row["recall"], "loss", ".2f")] if recall.get("tokens") else []),
             "" if row["verdict"] == "reference" else f"{row['difference']:+.4f} {row['verdict']}",
             f"{row['median_ms']:.2f} ± {row['spread'] / 2:.0%}",
             f"{row['parameters']:,}",
@@ -45,11 +47,14 @@ def comparison_table(result: Record) -> Table:
         note += "One seed cannot tell a difference from noise."
     else:
         note += f"Differences under {result['noise']:.4f} are within the noise (95%)."
+    if recall.get("tokens"):
+        note += f" Recall is the loss on {describe_copyable(recall)}."
     columns = [
         "architecture",
         "role",
         "loss ± sd",
         *(["accuracy ± sd"] if "accuracy" in result["results"][0] else []),
+        *(["recall ± sd"] if recall.get("tokens") else []),
         "loss against the first",
         "ms",
         "parameters",
@@ -177,6 +182,10 @@ def pruning_tables(result: Record) -> list[Table]:
     note = "Damage is a blend of the rise in loss and the divergence from the original, in nats."
     columns = ["empty slots", "windows", "damage after each round"]
     return [Table("The race", columns, rows, note)] if rows else []
+
+
+def describe_copyable(recall: Record) -> str:
+    return "the {tokens:,} tokens ({share:.1%}) that can only be copied".format(**recall)
 
 
 def describe_lengths(lengths: Record) -> str:

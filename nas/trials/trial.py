@@ -6,6 +6,7 @@ each entrant in each of its rungs.
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -45,6 +46,12 @@ class TrialContext:
     def vocabulary(self) -> int:
         return self.task.vocabulary
 
+    @cached_property
+    def common(self) -> np.ndarray | None:
+        """The training text's common trigrams, for recall."""
+        assert isinstance(self.task, PretrainingTask)
+        return self.task.common_trigrams(self.texts["train"])
+
     def split(self, seed: int) -> tuple[Batches, Batches]:
         return split_text(self.task, self.texts["train"], self.config, seed)
 
@@ -82,7 +89,8 @@ class FullTraining(Trial):
         except DivergedError as error:
             raise DivergedError(f"{self.architecture}, seed {self.seed}: {error}") from None
         text = config.eval.scored_part(context.texts["valid"])
-        found = task.score(training.model, text, config.eval_lengths, Inference.of(config.eval))
+        lengths, inference = config.eval_lengths, Inference.of(config.eval)
+        found = task.score(training.model, text, lengths, inference, common=context.common)
         return found | {"metrics": training.metrics}
 
 
