@@ -20,6 +20,7 @@ from parsearch.search_spaces.blocks.attention import dense, lsh, strided, window
 MPS, CPU = torch.device("mps"), torch.device("cpu")
 ACROSS_DEVICES = {"to", "copy_", "__getitem__", "__setitem__", "_has_compatible_shallow_copy_type"}
 DROPOUT = {"model.dropout": 0.1, "model.attention_dropout": 0.1}
+MODERN = {"model.norm_type": "rms", "model.activation": "swiglu", "model.qk_norm": True}
 SHORT = {"train.steps": 3, "train.warmup": 0, "eval.max_tokens": 200}
 
 
@@ -141,6 +142,7 @@ def test_the_device_refuses_what_mps_does(mac):
         ("srfwtpbhkyam", {"train.memory": 8}),
         ("swf", {"model.positions": "relative", "model.cutoffs": [20], "train.optimizer": "lamb"}),
         pytest.param("slef", {"task": "mlm", "train.optimizer": "nvlamb"}, marks=pytest.mark.slow),
+        ("cs[kv_heads=1]df", MODERN | {"train.memory": 8, "train.optimizer": "muon"}),
         ("sf", {"task": "mpnet", "train.optimizer": "sgd"}),
     ],
 )

@@ -96,3 +96,14 @@ def test_an_end_of_document_token_and_a_replacement_under_way(tmp_path, monkeypa
     result = nas.train("sf", out="replacing", resume=True)
     assert result["resumed"] and result["loss"] == pytest.approx(loss, abs=1e-4)
     assert not Path("replacing/checkpoint/replacement").exists()
+
+
+def test_a_current_decoder_with_its_trigrams_and_muons_state(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FIXTURES / "version-2", tmp_path / "stored"))
+    stored = json.loads(Path("modern/result.json").read_text())
+    scored = nas.evaluate("modern", split="valid")
+    resumed = nas.train(stored["architecture"], out="unfinished-modern", resume=True)
+    assert resumed["resumed"] and stored["recall"]["tokens"]
+    for found in scored, resumed:
+        assert found["loss"] == pytest.approx(stored["loss"], abs=1e-4)
+        assert found["recall"] == pytest.approx(stored["recall"], abs=1e-3)

@@ -1,7 +1,7 @@
 # `modern` at 125M weights for (sf)x16, on 2.6B tokens, for one GPU. Its rates are not tuned.
 preset: modern
 data: {tokenizer: bpe, max_vocabulary: 32768}
-model: {vocabulary: 32768, d_model: 768, n_heads: 12, kv_heads: 4}
+model: {vocabulary: 32768, d_model: 768, n_heads: 12, kv_heads: 4, init_std: 0.02}
 train:
   steps: 10000
   batch_size: 256

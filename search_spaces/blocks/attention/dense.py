@@ -152,6 +152,9 @@ class Attention(AttentionKind, Sublayer):
         if placement.unmasked:
             return fused_attention(query, key, value, None, drop)
         if not self.relative and placement.plainly_causal:
+            if not drop and self.shape.qk_norm and triangle.is_short(query):
+                key, value = for_each_head(key, query), for_each_head(value, query)
+                return triangle.short_attention(query, key, value, placement.mask)
             if not drop and triangle.pays(query):
                 key, value = for_each_head(key, query), for_each_head(value, query)
                 return triangle.TriangleAttention.apply(query, key, value, placement.mask)

@@ -16,9 +16,25 @@ LENGTHS = range(3 * _BAND, 513)
 
 def pays(query: Tensor) -> bool:
     """Whether to use `TriangleAttention` in place of the fused kernel."""
+    return _learning_on_cpu(query) and query.shape[2] in LENGTHS
+
+
+def is_short(query: Tensor) -> bool:
+    """Whether to use `short_attention` in place of the fused kernel."""
+    return _learning_on_cpu(query) and query.shape[2] < LENGTHS.start
+
+
+def _learning_on_cpu(query: Tensor) -> bool:
     eager = not (torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu"))
-    learning = query.requires_grad and query.is_cpu and query.dtype == torch.float32
-    return eager and learning and query.shape[2] in LENGTHS
+    return eager and query.requires_grad and query.is_cpu and query.dtype == torch.float32
+
+
+def short_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
+    """The plain formula, for rows too short for bands. Shapes are as in `TriangleAttention`."""
+    shape = query.shape
+    query, key, value = query.flatten(0, 1), key.flatten(0, 1), value.flatten(0, 1)
+    weights = torch.baddbmm(mask, query * shape[3] ** -0.5, key.mT).softmax(-1)
+    return weights.bmm(value).view(shape)
 
 
 class TriangleAttention(torch.autograd.Function):
