@@ -9,6 +9,7 @@ import pytest
 from torch.nn.functional import cross_entropy
 
 from parsearch import nas
+from parsearch.evaluate.measure.recall import read_trigrams
 from parsearch.nas.jobs.prune import open_texts
 from parsearch.supernet.pretrained.families import FAMILIES
 
@@ -104,6 +105,7 @@ def test_a_current_decoder_with_its_trigrams_and_muons_state(tmp_path, monkeypat
     scored = nas.evaluate("modern", split="valid")
     resumed = nas.train(stored["architecture"], out="unfinished-modern", resume=True)
     assert resumed["resumed"] and stored["recall"]["tokens"]
+    np.testing.assert_array_equal(*map(read_trigrams, [Path("modern"), Path("unfinished-modern")]))
     for found in scored, resumed:
         assert found["loss"] == pytest.approx(stored["loss"], abs=1e-4)
         assert found["recall"] == pytest.approx(stored["recall"], abs=1e-3)

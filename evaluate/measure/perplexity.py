@@ -82,7 +82,7 @@ def score(
             copied[1] += chosen.sum()
         advance(int((starts + offset + np.arange(segment) < count).sum()))
     loss = world.sum(total.cpu()).item() / count
-    recall = None if common is None else _recall(*world.sum(copied.cpu()).tolist(), count)
+    recall = None if common is None else _recall(world.sum(copied.cpu()), count)
     return Score(loss, count, lengths.model_copy(update={"batch_size": len(starts)}), recall)
 
 
@@ -90,7 +90,8 @@ def _sum_where(losses: Tensor, chosen: np.ndarray) -> Tensor:
     return losses.where(beside(torch.from_numpy(chosen), losses), 0).sum(dtype=torch.float64)
 
 
-def _recall(summed: float, tokens: float, scored: int) -> dict[str, Any]:
+def _recall(copied: Tensor, scored: int) -> dict[str, Any]:
+    summed, tokens = copied.tolist()
     loss = summed / tokens if tokens else None
     return {"loss": loss, "share": tokens / scored, "tokens": int(tokens)}
 

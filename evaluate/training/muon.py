@@ -31,7 +31,7 @@ class Float32Muon(Muon):
     """
 
     @torch.no_grad()
-    def step(self, closure: None = None) -> None:
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
             by_side = defaultdict(list)
             for weight in group["params"]:

@@ -198,7 +198,7 @@ def scaling(arguments: Namespace) -> Record:
             call()
         return tensors.peak
 
-    figures = {
+    figures: Record = {
         "training_ms": times(training, 2),
         "decoding_ms": times(decoding, 30),
         "training_bytes": [peak(*case) for case in cases.values()],
