@@ -61,7 +61,9 @@ def save_config(config: Config, path: Path) -> None:
 def _read(source: str | Path) -> dict[str, Any]:
     """The settings of a preset or a file, by dotted key, with those of the preset it names."""
     presets = {path.stem: path for path in sorted(PRESETS.glob("*.yaml"))}
-    path = presets.get(str(source), Path(source))
+    # A run may be in a folder with a preset's name.
+    is_path = isinstance(source, Path) and source.exists()
+    path = Path(source) if is_path else presets.get(str(source), Path(source))
     if is_folder := path.is_dir():
         complete_replacement(path)
         path /= "config.yaml"

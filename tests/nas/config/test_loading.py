@@ -113,3 +113,10 @@ def test_nested_aliases_are_refused_before_they_expand(key, tmp_path):
 def test_an_ordinary_alias_works(tmp_path):
     (tmp_path / "my.yaml").write_text("train: {batch_size: &rows 3}\neval: {batch_size: *rows}")
     assert nas.load_config(tmp_path / "my.yaml").eval.batch_size == 3
+
+
+def test_a_run_may_have_a_presets_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    stored = nas.train("f", "smoke", {"train.steps": 2}, out="tiny")
+    assert nas.evaluate("tiny")["loss"] == pytest.approx(stored["loss"])
+    assert nas.load_config("tiny").train.steps == 1000
