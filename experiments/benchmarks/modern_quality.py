@@ -29,7 +29,7 @@ CODE: Record = {
 _FULL = "(sf)x6"
 _STEPS = 300, 400, 500  # each with a whole schedule of its own
 _MIXERS = "s", "s[kv_heads=1]", "w", "c", "d"
-_RATES = {"lr": (0.007, 0.05), "muon_lr": (0.007, 0.03), "weight_decay": (0.01, 0.3)}
+_RATES = {"lr": (0.007, 0.05), "muon_lr": (0.007, 0.03), "weight_decay": (0.0, 0.1)}
 
 
 class ModernQuality(Experiment):

@@ -11,5 +11,4 @@ train:
   lr: 0.02
   muon_lr: 0.015
   muon_momentum: 0.9
-  weight_decay: 0.1
   warmup: 20
