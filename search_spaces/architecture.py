@@ -57,7 +57,8 @@ class BlockSpec:
         """Whether it can start from the weights of `other`."""
         if self == other:
             return True
-        same_shape = dict(self.options).get("kv_heads") == dict(other.options).get("kv_heads")
+        ours, theirs = dict(self.options), dict(other.options)
+        same_shape = all(ours.get(name) == theirs.get(name) for name in ("heads", "kv_heads"))
         return bool(self.kind.family) and self.kind.family == other.kind.family and same_shape
 
     def build(self, shape: Shape) -> "Block":

@@ -5,6 +5,7 @@ For that reason the blocks that the presets search are declared here and impleme
 Every other block does both in one class.
 """
 
+import math
 from typing import Any, ClassVar
 
 from pydantic import Field
@@ -56,13 +57,27 @@ class AttentionKind(Kind):
     any_mask = True
 
     class Options(Kind.Options):
+        heads: int | None = Field(default=None, ge=1, le=2**12)  # each as wide as the model's
         kv_heads: int | None = Field(default=None, ge=1, le=2**12)  # default: the model's
 
     @classmethod
     def objection(cls, options: Any, shape: Shape) -> str | None:
-        if shape.n_heads % (count := kv_heads(options, shape)):
-            return f"kv_heads ({count}) must divide the number of heads ({shape.n_heads})"
+        own = with_own_heads(options, shape)
+        if own != shape and shape.positions == "relative":
+            return "relative positions have weights for the model's heads, so leave heads out"
+        if own.n_heads % (count := kv_heads(options, own)):
+            return f"kv_heads ({count}) must divide the number of heads ({own.n_heads})"
         return None
+
+
+def with_own_heads(options: Any, shape: Shape) -> Shape:
+    """The model's shape, with an attention block's own number of heads."""
+    heads = options.heads if isinstance(options, AttentionKind.Options) else None
+    if heads is None or heads == shape.n_heads:
+        return shape
+    groups = shape.kv_heads and math.gcd(shape.kv_heads, heads)
+    own = {"n_heads": heads, "kv_heads": groups, "d_head": shape.head_width}
+    return shape.model_copy(update=own)
 
 
 def kv_heads(options: Any, shape: Shape) -> int:
@@ -87,6 +102,10 @@ class FeedForwardKind(Kind):
 
     class Options(Kind.Options):
         inner: int | None = Field(default=None, ge=1, le=2**20)  # default: the model's d_inner
+        scale: float = Field(default=1.0, gt=0, le=64)  # times `inner`: it suits any model width
+
+        def width(self, shape: Shape) -> int:
+            return max(1, round(self.scale * (self.inner or shape.inner_width)))
 
 
 class IdentityKind(Kind):

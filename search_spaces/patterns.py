@@ -1,10 +1,10 @@
-"""Architectures made by rule: interleaved, sandwich and PAR.
+"""Architectures made by rule: interleaved, sandwich and PAR, and deeper ones from a given one.
 
 Press et al., "Improving Transformer Models by Reordering their Sublayers", 2020, arXiv:1911.03864.
 Mandava et al., "Pay Attention when Required" (PAR), 2020, arXiv:2009.04534.
 """
 
-from .architecture import Architecture
+from .architecture import MAX_BLOCKS, Architecture, BlockSpec
 from .errors import InputError
 
 # The encoders of the PAR and RealFormer papers, which commands take by name.
@@ -49,3 +49,26 @@ def par(sublayers: int, ratio: float = 5) -> Architecture:
     stride = max(1, (front + front // attention) // attention)
     # With a single attention block the stride can pass the end.
     return Architecture(("s".ljust(stride, "f") * attention).ljust(sublayers, "f")[:sublayers])
+
+
+def repeated(architecture: Architecture, sublayers: int) -> Architecture:
+    """Copies of it. If one must be cut short, that is not the last, so that both ends stay."""
+    blocks = _to_deepen(architecture, sublayers)
+    copies, rest = divmod(sublayers, len(blocks))
+    return Architecture(blocks * (copies - 1) + blocks[:rest] + blocks)
+
+
+def stretched(architecture: Architecture, sublayers: int) -> Architecture:
+    """Each block at its relative depth, so that every run of blocks grows in proportion."""
+    blocks = _to_deepen(architecture, sublayers)
+    places = ((2 * k + 1) * len(blocks) // (2 * sublayers) for k in range(sublayers))
+    return Architecture(blocks[place] for place in places)
+
+
+def _to_deepen(architecture: Architecture, sublayers: int) -> tuple[BlockSpec, ...]:
+    if not 0 < len(architecture) <= sublayers <= MAX_BLOCKS:
+        raise InputError(
+            f"{architecture} has {len(architecture)} blocks, so it cannot grow to {sublayers:,}. "
+            f"The limit is {MAX_BLOCKS:,}."
+        )
+    return architecture.blocks

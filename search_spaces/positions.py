@@ -173,7 +173,8 @@ class Placement:
     def rotate_heads(self, x: Tensor, remembered: bool = False) -> Tensor:
         """RoPE on the queries or the keys alone: (B, n or m, any number of heads, w)."""
         table = self.past_rotations[-x.shape[1] :] if remembered else self._rotations
-        return rope.apply(x, table[..., 0, : x.shape[2], :, :])
+        heads = x.shape[2] if x.shape[2] <= table.shape[-3] else 1  # One head's is broadcast.
+        return rope.apply(x, table[..., 0, :heads, :, :])
 
     @property
     def past_rotations(self) -> Tensor:

@@ -1,10 +1,12 @@
 """The settings of a network, whatever its architecture."""
 
+import math
 from typing import Literal, get_args
 
-from pydantic import Field, model_validator
+from pydantic import Field, ValidationError, model_validator
 
 from ..search_spaces.config import Shape
+from ..search_spaces.errors import InputError
 
 Precision = Literal["float32", "bfloat16", "int8"]  # of inference
 PRECISIONS = get_args(Precision)
@@ -30,6 +32,30 @@ class ModelConfig(Shape):
         """0, the cutoffs that leave some tokens for their tail, and the vocabulary's size."""
         return [0, *(cutoff for cutoff in self.cutoffs if cutoff < vocabulary), vocabulary]
 
+    def at_width(self, width: int) -> "ModelConfig":
+        """The same model with another `d_model`, and heads of as nearly the same width as can be.
+
+        A `d_inner` that is set, and the number of key-value heads, keep their proportion.
+        """
+        if width == self.d_model:
+            return self
+        ratio = width / self.d_model
+        if self.d_head:
+            heads = max(1, round(ratio * self.n_heads))
+        else:  # RoPE needs an even head width.
+            even = self.positions == "rotary" and width % 2 == 0
+            heads = _nearest_divisor(width // 2 if even else width, ratio * self.n_heads)
+        changes = {"d_model": width, "n_heads": heads}
+        if self.kv_heads:
+            changes["kv_heads"] = _nearest_divisor(heads, heads * self.kv_heads / self.n_heads)
+        if self.d_inner:
+            changes["d_inner"] = max(1, round(ratio * self.d_inner))
+        try:
+            return self.model_validate(self.model_dump() | changes)
+        except ValidationError as error:
+            problem = error.errors()[0]["msg"].removeprefix("Value error, ")
+            raise InputError(f"The model cannot have the width {width}: {problem}.") from None
+
     @model_validator(mode="after")
     def _check_clusters(self) -> "ModelConfig":
         if list(self.cutoffs) != sorted(set(self.cutoffs)) or min(self.cutoffs, default=1) < 1:
@@ -37,3 +63,8 @@ class ModelConfig(Shape):
         if self.div_val ** len(self.cutoffs) > (self.d_embed or self.d_model):
             raise ValueError(f"div_val {self.div_val} leaves the last cluster no width")
         return self
+
+
+def _nearest_divisor(number: int, wanted: float) -> int:
+    divisors = [k for k in range(1, number + 1) if number % k == 0]
+    return min(divisors, key=lambda k: abs(math.log(k / wanted)))

@@ -16,6 +16,7 @@ from ..search_spaces import Architecture, Block, Sublayer
 from ..search_spaces.architecture import BlockSpec
 from ..search_spaces.transfer import beside
 from .config import ModelConfig
+from .nesting import host_of, nest, own_state
 from .network import Model, Network, Route, Slot
 
 
@@ -31,6 +32,7 @@ class Supernet(Network):
       blocks before any attention, and the attention after all other blocks.
 
     `menu` (slots, candidates) says which candidates each slot allows. The others are not built.
+    If `nested`, a block with fewer heads or channels uses a part of the widest one's weights.
     """
 
     routes_vary = True
@@ -43,12 +45,19 @@ class Supernet(Network):
         vocabulary: int,
         sharing: Literal["slot", "role"] = "slot",
         menu: Sequence[Sequence[bool]] | None = None,
+        nested: bool = False,
     ) -> None:
+        if nested and menu:
+            raise ValueError("Nested weights need every candidate in every slot.")
         self.candidates = tuple(candidates)
         self.sharing = sharing
         self.menu = menu or [[True] * len(candidates)] * slots
         with torch.device("meta"):
-            self.owners = [_weights_key(spec.build(config), spec) for spec in candidates]
+            samples = [spec.build(config) for spec in candidates]
+        self.owners = list(map(_weights_key, samples, candidates))
+        self.hosts = self.owners  # for each candidate, the owner of the weights that it trains
+        if nested:
+            self.hosts = [self.owners[host_of(block, samples)] for block in samples]
         self.grid = [self._build_row(allowed, config) for allowed in self.menu]
         super().__init__([block for row in self.grid for block in row], config, vocabulary)
         self.logits = nn.Parameter(torch.zeros(slots, len(candidates)))
@@ -60,18 +69,17 @@ class Supernet(Network):
 
     def _build_row(self, allowed: Sequence[bool], config: ModelConfig) -> list[Block]:
         """One slot's candidates, with identities for those that are not allowed."""
-        row = []
-        firsts: dict[Hashable, Block] = {}
-        for spec, owner, wanted in zip(self.candidates, self.owners, allowed, strict=True):
-            if not wanted:
-                row.append(BlockSpec("i").build(config))
-                continue
-            block = spec.build(config)
-            row.append(block)
-            # Tie its weights to those of the first candidate that can share them.
-            first = firsts.setdefault(owner, block)
+        specs = zip(self.candidates, allowed, strict=True)
+        row = [(spec if wanted else BlockSpec("i")).build(config) for spec, wanted in specs]
+        built = [k for k, wanted in enumerate(allowed) if wanted]
+        firsts = {self.owners[k]: row[k] for k in reversed(built)}
+        for owner, host in dict(zip(self.owners, self.hosts, strict=True)).items():
+            if owner != host:
+                nest(firsts[owner], firsts[host])
+        for k in built:  # Tie its weights to those of the first candidate that can share them.
+            first = firsts[self.owners[k]]
             for name, part in *first.named_children(), *first.named_parameters(recurse=False):
-                setattr(block, name, part)
+                setattr(row[k], name, part)
         return row
 
     @property
@@ -96,13 +104,13 @@ class Supernet(Network):
     def _roles(self, path: Sequence[int]) -> Iterator[int]:
         """For each block of `path`, the row of the grid that holds its weights."""
         before: Counter[Hashable] = Counter()
-        after = Counter(self.owners[choice] for choice in path)
+        after = Counter(self.hosts[choice] for choice in path)
         kinds = [self.candidates[choice].kind for choice in path]
         local = [slot for slot, kind in enumerate(kinds) if not (kind.attends or kind.skips)]
         first_attention = next((slot for slot, kind in enumerate(kinds) if kind.attends), len(path))
         last_row = len(self.grid) - 1
         for slot, choice in enumerate(path):
-            owner = self.owners[choice]
+            owner = self.hosts[choice]
             after[owner] -= 1
             if kinds[slot].attends:
                 yield before[owner] if local and slot < local[-1] else last_row - after[owner]
@@ -124,7 +132,7 @@ class Supernet(Network):
         state = {
             k: v for k, v in self.state_dict().items() if not k.startswith(("blocks.", "logits"))
         }
-        model.load_state_dict(state | nn.ModuleList(kept).state_dict(prefix="blocks."))
+        model.load_state_dict(state | own_state(nn.ModuleList(kept), "blocks"))
         return model.train(self.training)
 
 

@@ -23,7 +23,7 @@ from ...evaluate.training.trainer import train_model
 from ...nas.config.schema import Config
 from ...nas.costs.budgets import search_space
 from ...nas.costs.pricing import make_table
-from ...nas.jobs.search import Searcher
+from ...nas.jobs.searcher import Searcher
 from ...nas.trials.trial import TrialContext
 from ...search_spaces import Architecture
 
@@ -49,7 +49,7 @@ def language_searcher(
     context = TrialContext(
         config, {"train": text}, CausalLM(vocabulary=vocabulary), device, checkpointer
     )
-    return Searcher(context, space, config.seed)
+    return Searcher(context, {config.search.budget: space}, config.seed)
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,8 @@ from ...nas.config.loading import load_config
 from ...nas.costs.budgets import rule_made, search_space
 from ...nas.costs.pricing import make_table
 from ...nas.costs.table import CostTable
-from ...nas.jobs.search import Searcher
+from ...nas.jobs.racing import Race
+from ...nas.jobs.searcher import Searcher
 from ...nas.trials.trial import TrialContext
 from ...search_spaces import Architecture
 from .ledger import CPU, Ledger, scratch_workspace
@@ -63,10 +64,10 @@ class Benchmark:
         started = time.process_time()
         task = CausalLM(vocabulary=corpus.tokenizer.size)
         context = TrialContext(config, {"train": corpus.tokens("train")}, task, CPU, checkpointer)
-        searcher = Searcher(context, space, seed)
-        proposals = searcher.train_supernet()
+        searcher = Searcher(context, {BUDGET: space}, seed)
+        proposals = searcher.train_supernet()[BUDGET]
         trained = time.process_time()
-        winner = searcher.race(proposals)[0]
+        winner = Race([searcher], BUDGET, "race").run({searcher.width: proposals})[0]
         result = {
             "seed": seed,
             "origin": winner.origin,
@@ -80,10 +81,10 @@ class Benchmark:
             drawn = space.draw_distinct(
                 config.search.race.entrants, np.random.default_rng([7, seed])
             )
-            checkpointer.folder /= "random"  # Or this race would reuse the first one's trials.
+            race = Race([searcher], BUDGET, "random")
             paths |= {
                 "supernet's choice": proposals[0],
-                "random race": searcher.race(drawn)[0].path,
+                "random race": race.run({searcher.width: drawn})[0].path,
             }
         return result | {"strings": {k: str(space.architecture(path)) for k, path in paths.items()}}
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-_ARCH = "An architecture string such as '(sfff)x6(f)x8', a name such as par-bert, or a run folder."
+_ARCH = "An architecture string such as '(sf)x6' or 'sssf@96', a name such as par-bert, or a run."
 
 Arch = Annotated[str, Argument(metavar="ARCH", help=_ARCH)]
 Archs = Annotated[list[str], Argument(metavar="ARCH...", help=_ARCH)]
@@ -43,6 +43,7 @@ Json = Annotated[bool, Option("--json", help="Print one JSON object and nothing 
 _KEYS = {
     "data": "data.source",
     "budget": "search.budget",
+    "budgets": "search.budgets",
     "cache_budget": "search.cache_budget",
     "precision": "eval.precision",
     "valid": "finetune.valid",

@@ -74,16 +74,26 @@ def remarks(result: Record, shown: Collection[str]) -> None:
             echo(f"Warning: {warning}", err=True)
 
 
+def mention_modern() -> None:
+    if not launched_rank():
+        echo(
+            "Note: This is the preset tiny, a decoder of 2019. For today's, with convolutions and "
+            "widths among the candidates, add --config modern.",
+            err=True,
+        )
+
+
 def search(result: Record) -> None:
     from ...evaluate.tasks.registry import finetuning_tasks  # `--help` should not wait for it.
 
     for table in tables.search_tables(result):
         _table(table)
-    echo(f"{result.get('kept', result['architecture'])}\n")
+    echo(f"{result.get('kept', tables.headline(result))}\n")
     _paragraphs(*result["verdict"])
     echo(f"\nReport: {result['out']}/report.html")
     tuned = result.get("task") in finetuning_tasks()
-    step = "finetune {out}" if tuned else "compare {out} --add full,shallower"
+    rivals = "full,plain" if "plain" in result else "full,shallower"
+    step = "finetune {out}" if tuned else f"compare {{out}} --add {rivals}"
     echo(f"Next:   parsearch {step.format(**result)}")
 
 
@@ -108,6 +118,8 @@ def profile(result: Record) -> None:
 
 def costs(result: Record) -> None:
     _table(tables.cost_table(result))
+    for width, table in result["widths"].items():
+        _table(tables.cost_table(table)._replace(title=f"Costs at the width {width}"))
     echo(f"Written to {result['out']}")
 
 

@@ -33,6 +33,9 @@ app = typer.Typer()
 @app.command()
 def search(
     budget: Budget = None,
+    budgets: Annotated[
+        str | None, Option(metavar="B,B...", help="Several budgets, for a front from one supernet.")
+    ] = None,
     cache_budget: CacheBudget = None,
     seeds: Annotated[int, Option(help="Search this often, and report the agreement.")] = 1,
     costs: Annotated[
@@ -57,7 +60,9 @@ def search(
 ) -> None:
     """Train a supernet and recommend an architecture."""
     asked = {"budget": budget, "cache_budget": cache_budget, "task": task, "pretrained": pretrained}
-    given = overrides(sets, data=data, seed=seed, device=device, **asked)
+    given = overrides(sets, data=data, seed=seed, device=device, budgets=budgets, **asked)
+    if config is None and not (task or pretrained or resume):
+        output.mention_modern()
     answer(
         lambda: nas.search(
             config, given, seeds=seeds, costs=costs, out=out, overwrite=overwrite, resume=resume
@@ -95,7 +100,8 @@ def compare(
     archs: Archs,
     seeds: Annotated[int, Option(help="Trainings of each architecture.")] = 3,
     add: Annotated[
-        list[str] | None, Option(help="Rivals: full, shallower, sandwich, par or all; repeatable.")
+        list[str] | None,
+        Option(help="Rivals: full, shallower, sandwich, par, plain or all; repeatable."),
     ] = None,
     random: Annotated[int, Option(help="Add this many random strings of equal cost.")] = 0,
     task: TaskName = None,

@@ -41,13 +41,26 @@ def export(
         int, Option(help="Draw this many strings from the search's distribution.")
     ] = 0,
     seed: Seed = None,
+    slots: Annotated[
+        int | None, Option(metavar="N", help="Repeat the string to N blocks, for a deeper model.")
+    ] = None,
+    stretch: Annotated[
+        bool, Option("--stretch", help="With --slots, lengthen its runs of blocks instead.")
+    ] = False,
     out: Annotated[Path | None, Option(metavar="FILE", help="Write to this file too.")] = None,
     as_json: Json = False,
 ) -> None:
     """Print a run's architecture, or write its model as ONNX."""
     answer(
         lambda: nas.export(
-            run, budget=budget, format=form, samples=samples, seed=seed or 0, out=out
+            run,
+            budget=budget,
+            format=form,
+            samples=samples,
+            seed=seed or 0,
+            slots=slots,
+            stretch=stretch,
+            out=out,
         ),
         output.text,
         as_json,

@@ -30,8 +30,9 @@ def compare(
     """Train and time architectures with one recipe, and compare each with the first.
 
     Unless `config` is given, each run folder keeps its own model settings.
-    `add` names rivals: "full", "shallower", "sandwich", "par" or "all". They and the `random`
-    strings keep within `search.budget`, or without one within the first architecture's cost.
+    `add` names rivals: "full", "shallower", "sandwich", "par", "plain" or "all". They and the
+    `random` strings keep within `search.budget`, or without one within the first architecture's
+    cost. "plain" is the deepest `(sf)xN` of each of `search.widths`; "all" has it if there are any.
     """
     require_seeds(seeds)
     if random < 0:
@@ -39,12 +40,13 @@ def compare(
     if unknown := set(add) - {*RIVALS, "all"}:
         wrong = min(unknown)
         raise InputError(f"There is no rival '{wrong}'. {suggest(wrong, [*RIVALS, 'all'])}")
-    rivals = [name for name in RIVALS if name in add or "all" in add]
     resumed = config_to_resume(config, out, resume)
     own_models = config is None
     if out is not None and resumed is not config:
         own_models = "models" in Manifest.read(Path(out)).arguments
     given = resolve(architectures, resumed, overrides, own_models)
+    usual = set(RIVALS) if given.config.search.widths else set(RIVALS) - {"plain"}
+    rivals = [name for name in RIVALS if name in add or ("all" in add and name in usual)]
     if (trainings := seeds * (len(given.designs) + len(rivals) + random)) > _MOST_TRAININGS:
         raise InputError(
             f"That makes {trainings:,} trainings, and the limit is {_MOST_TRAININGS:,}. Lower "
@@ -54,8 +56,10 @@ def compare(
         settings, corpus, data = open_corpus(given.config, ["train", "valid"], run.world)
         given = given.on_vocabulary(settings.model.vocabulary)
         asked: Result = {"architectures": list(map(str, given.architectures))}
-        if any(differences := given.differences()):
+        if own_models and any(differences := given.differences()):
             asked["models"] = differences
+        if any(given.widths):
+            asked["widths"] = given.widths
         finished = run.identify(settings, data, seeds=seeds, add=rivals, random=random, **asked)
         if finished:
             return finished

@@ -7,6 +7,7 @@ import numpy as np
 from ...evaluate.runtime.files import write_text
 from ...search_spaces import Architecture
 from ...search_spaces.errors import InputError, suggest
+from ...search_spaces.patterns import repeated, stretched
 from ..config.loading import ConfigSource, Overrides, flatten, load_config
 from ..config.schema import Config
 from ..costs.budgets import budget_limit, price, search_space
@@ -28,11 +29,14 @@ def export(
     format: str = "string",
     samples: int = 0,
     seed: int = 0,
+    slots: int | None = None,
+    stretch: bool = False,
     out: str | Path | None = None,
 ) -> Result:
     """A run's architecture, or a search's most probable one within another `budget`.
 
     `samples` draws strings from a search's distribution. `text` holds the result in `format`.
+    `slots` repeats the string to that many blocks, or with `stretch` lengthens its runs of blocks.
     "onnx" writes a trained model to `out`, by default `model.onnx` in its folder.
     """
     if (kind := FORMATS.get(format)) is None:
@@ -41,6 +45,10 @@ def export(
         raise InputError(f"Ask for 0 to {_MOST_SAMPLES:,} samples, with a seed of 0 or more.")
     if samples and not (isinstance(kind, TextFormat) and kind.holds_samples):
         raise InputError(f"The format {format} holds one architecture, so it takes no --samples.")
+    if slots is not None and (samples or isinstance(kind, ModelFormat)):
+        raise InputError("--slots gives one new string, so it takes neither --samples nor ONNX.")
+    if stretch and slots is None:
+        raise InputError("--stretch needs --slots, the number of blocks to stretch to.")
     asks_search = budget is not None or samples
     found = Run.open(run, "search", *(() if asks_search else TRAINED))
     config = found.config()
@@ -54,11 +62,20 @@ def export(
     if out is not None:
         require_output(Path(out), input_files(config))
     architecture = Architecture(found.result["architecture"])
-    result = describe_architecture(architecture)
+    result = describe_architecture(architecture) | {"d_model": config.model.d_model}
     warnings: list[str] = []
     if searched:
         result, warnings = _solve(found, config, budget, samples, seed)
-    written = kind.render(result, config)
+    if slots is not None:
+        deeper = (stretched if stretch else repeated)(Architecture(result["architecture"]), slots)
+        result = describe_architecture(deeper) | {"d_model": result["d_model"]}
+        warnings.append(f"Not yet verified: {deeper} has been neither trained nor timed.")
+    if (width := result["d_model"]) != config.model.d_model:
+        warnings.append(
+            f"This is for the width {width}, not the config's {config.model.d_model}. Commands "
+            f"take it as '{result['architecture']}@{width}'."
+        )
+    written = kind.render(result, config.at_width(width))
     if out is not None:
         write_text(Path(out), written["text"] + "\n")
     return result | written | {"warnings": warnings + written.get("warnings", [])}
@@ -80,26 +97,34 @@ def _solve(
             f"its config.yaml has search.slots={searched.slots} and search.blocks="
             f"{searched.blocks}. Put those back."
         )
+    limit = budget_limit(table, settings)
+    raced = [found.result | {"budget": searched.budget}, *found.result.get("front", [])]
+    winners = [w for w in raced if budget_limit(table, searched.with_budget(w["budget"])) == limit]
+    as_searched = bool(winners)
+    # The logits are those of the supernet that has the recommendation's width.
+    chosen = winners[0] if winners and not samples else found.result
+    width = chosen["d_model"] if "widths" in found.result else config.model.d_model
+    table = table.at_width(width)
     space = search_space(table, settings)
     warnings = []
-    architecture = Architecture(found.result["architecture"])
-    path = found.result["path"]
-    as_searched = space.limit == budget_limit(table, searched)
-    if not as_searched:
+    architecture = Architecture(chosen["architecture"])
+    kept = chosen.get("kept")
+    if not as_searched or (samples and winners[0] is not raced[0]):
         path = space.best(logits)[0]
-        architecture = space.architecture(path)
+        architecture, kept, as_searched = space.architecture(path), space.spell(path), False
         warnings.append(
             f"Not yet verified: the search had another budget, so {architecture} has been neither "
             "trained nor timed. Check it with 'parsearch compare'."
         )
     result = describe_architecture(architecture) | {
+        "d_model": width,
         **price(table, architecture, settings),
         "metric": table.metric,
         "budget": settings.budget,
         "as_searched": as_searched,
     }
     if settings.within:
-        result["kept"] = space.spell(path)
+        result["kept"] = kept
     if samples:
         draw = space.sampler(logits)
         random = np.random.default_rng(seed)

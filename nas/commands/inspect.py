@@ -70,7 +70,7 @@ def show(
     """The canonical string and the size. No weights are allocated."""
     given = resolve(architecture, config, overrides)
     [found] = given.architectures
-    settings = given.config
+    settings = given.first_config
     vocabulary = _vocabulary(settings, overrides)
     from ...evaluate.measure.memory import measure_size
 
@@ -78,6 +78,7 @@ def show(
     size = measure_size(found, settings.model, vocabulary, lengths, settings.eval.precision)
     return {
         "architecture": str(found),
+        "d_model": settings.model.d_model,
         "blocks": [str(spec) for spec in found],
         "counts": dict(Counter(spec.letter for spec in found)),
         "parameters": size.parameters,
@@ -178,6 +179,8 @@ def plot(run: str | Path, *, out: str | Path | None = None) -> Result:
     from ..reporting.search_figures import pruning_figures, search_figures
 
     draw = search_figures if found.result["kind"] == "search" else pruning_figures
+    if "agreement" in found.result or "widths" in found.result:
+        found.config()  # This loads the plug-ins, which say whether their blocks attend.
     figures = draw(found.result, found.metrics())
     files = {}
     for name in figures:

@@ -28,11 +28,15 @@ def search(
 
     `costs` is a saved cost table, or a run that has one. With several `seeds`, the run is that of
     the first seed to find the commonest result. With `pretrained` and a downstream `task`, it
-    searches for the blocks of that model to keep.
+    searches for the blocks of that model to keep. With `search.budgets`, the result has a `front`,
+    and recommends for `search.budget`, or else for the last of them.
     """
     require_seeds(seeds)
     config = config_to_resume(config, out, resume)
     asked = read_settings(config) | flatten(overrides or {})
+    if asked.get("search.budgets") and asked.get("search.budget") is None:
+        front = load_config(None, {"search.budgets": asked["search.budgets"]}).search.budgets
+        overrides = flatten(overrides or {}) | {"search.budget": front[-1] if front else None}
     if asked.get("pretrained") or asked.get("task") in finetuning_tasks():
         setup = FinetuneSetup.open(config, overrides)
         settings = setup.config
@@ -48,8 +52,11 @@ def search(
     settings = load_config(config, overrides)
     if settings.supernet_recipe.steps > _MOST_STEPS:
         raise InputError(f"A search takes {_MOST_STEPS:,} steps at most. Lower search.steps.")
-    if settings.search.method == "race" and settings.search.budget is None:
-        # This method fills its budget, so by default it gets no more than the baseline costs.
+    for width in settings.widths:
+        settings.at_width(width).require_fit(settings.search.candidates)
+    fills = settings.search.method == "race" or settings.search.par.within_budget
+    if fills and settings.search.budget is None:
+        # These methods fill their budget, so by default they get no more than the baseline costs.
         settings = load_config(settings, {"search.budget": 1})
     with new_run("search", out, overwrite, resume, join_world()) as run:
         settings, corpus, data = open_corpus(settings, ["train"], run.world)

@@ -23,7 +23,7 @@ def train(
     given = resolve(architecture, config_to_resume(config, out, resume), overrides)
     [found] = given.architectures
     with new_run("train", out, overwrite, resume, join_world(), given.inputs("train")) as run:
-        settings, corpus, data = open_corpus(given.config, ["train", "valid"], run.world)
+        settings, corpus, data = open_corpus(given.first_config, ["train", "valid"], run.world)
         if finished := run.identify(settings, data, architecture=str(found)):
             return finished
         from ..jobs import train as job

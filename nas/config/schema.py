@@ -1,5 +1,6 @@
 """The one config: every setting of every command."""
 
+import math
 import re
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal
@@ -83,8 +84,22 @@ class Config(Settings):
 
     @property
     def supernet_recipe(self) -> TrainConfig:
-        steps = self.search.steps or max(2, self.train.steps)
+        steps = self.search.steps or max(2, round(self.search.steps_factor * self.train.steps))
         return self.train.phases[0].model_copy(update=self.search.recipe | {"steps": steps})
+
+    @property
+    def widths(self) -> list[int]:
+        """The model widths of a search, rising. A multiple is rounded so that it has even heads."""
+        own = self.model.d_model
+        step = math.gcd(own, 8)
+        found = {
+            each if isinstance(each, int) else step * max(1, round(float(each[:-1]) * own / step))
+            for each in self.search.widths
+        }
+        return sorted(found) or [own]
+
+    def at_width(self, width: int) -> "Config":
+        return self.model_copy(update={"model": self.model.at_width(width)})
 
     @property
     def eval_lengths(self) -> Lengths:
@@ -156,7 +171,10 @@ class Config(Settings):
             raise ValueError(
                 f"pretrained weights are for the tasks {' and '.join(finetuning_tasks())}"
             )
-        self.require_fit(self.search.candidates)
+        try:
+            self.require_fit(self.search.candidates)
+        except InputError as error:
+            raise ValueError(f"search.blocks: {error}") from None
         if not kind.encoder:
             return self
         if self.train.memory or self.supernet_recipe.memory or self.eval_lengths.memory:

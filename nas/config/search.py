@@ -15,8 +15,11 @@ from ...search_spaces.patterns import alternating
 
 WARM_UP, WEIGHTS, ARCHITECTURE = "warm-up", "weights", "architecture"  # the phases
 _MOST_CANDIDATES = 32
+_MOST_WIDTHS = _MOST_BUDGETS = 16
+WIDEST = 2**16
 
 Metric = Literal["latency", "flops", "parameters", "cache"]
+Limit = float | str | None  # a budget as it is stored: a fraction, an amount with its unit, or none
 # For each metric, the suffixes of an absolute budget. A table counts in the one that is 1.
 _UNITS: dict[Metric, dict[str, float]] = {
     "latency": {"us": 1e-3, "µs": 1e-3, "ms": 1, "s": 1e3},
@@ -68,6 +71,8 @@ class ParConfig(PhaseConfig):
     latency_loss: bool = False
     alpha: float = Field(default=0.2, gt=0)
     beta: float = Field(default=0.6, gt=0)
+    # Mix each slot's candidates by their marginals over the strings that fill the budget.
+    within_budget: bool = False
 
 
 class RaceConfig(PhaseConfig):
@@ -84,17 +89,24 @@ class RaceConfig(PhaseConfig):
     entrants: int = Field(default=8, ge=1)  # the best of those, which race with the rule-made ones
     # The steps of the first rung, as a share of search.steps; 0: no successive halving.
     first_round: float = Field(default=0.14, ge=0, le=1)
+    rule_made: bool = True  # false: of the rule-made strings, only the plain models enter
+    # What is equally likely before any learning: each string, or each kind of block to come next.
+    prior: Literal["strings", "blocks"] = "strings"
 
 
 class SearchConfig(Settings):
     method: Literal["race", "par"] = "race"
     slots: int = Field(default=12, ge=1, le=MAX_BLOCKS)
     blocks: str = "sfir"  # the candidates for every slot
+    widths: tuple[int | str, ...] = ()  # of the model: each a d_model, or a multiple such as 1.5x
+    nested: bool = False  # narrower candidates use a part of the widest one's weights
     within: str | None = None  # each slot keeps its block of this architecture, or stays empty
     budget: float | str | None = None
+    budgets: tuple[float | str, ...] = ()  # further ones, for a front from the same supernet
     cost: Metric = "latency"
     cache_budget: float | str | None = None  # on the KV cache, beside the budget on `cost`
-    steps: int | None = Field(default=None, ge=2)  # of both phases together; default: train.steps
+    steps: int | None = Field(default=None, ge=2)  # of both phases together, at each width
+    steps_factor: float = Field(default=1.0, gt=0, le=100)  # default `steps`, in train.steps
     held_out: float = Field(default=0.2, gt=0, lt=1)  # the last share of the training text
     judging_batches: int = Field(default=16, ge=1)  # held-out batches that score a path
     norm: Literal["pre", "post"] | None = None  # the supernet's; default: model.norm
@@ -110,6 +122,14 @@ class SearchConfig(Settings):
     def baseline(self) -> Architecture:
         """The model that fills the slots: `within`, or else the interleaved one."""
         return Architecture(self.within) if self.within else alternating(self.slots)
+
+    @property
+    def all_budgets(self) -> list[Limit]:
+        """That of the recommendation first."""
+        return list(dict.fromkeys([self.budget, *self.budgets]))
+
+    def with_budget(self, budget: Limit) -> "SearchConfig":
+        return self.model_copy(update={"budget": budget})
 
     @property
     def menu(self) -> list[list[bool]] | None:
@@ -130,13 +150,30 @@ class SearchConfig(Settings):
             raise ValueError(f"give 2 to {_MOST_CANDIDATES} blocks, each once, as in 'sfi'")
         return "".join(map(str, specs))
 
+    @field_validator("widths", mode="before")
+    @classmethod
+    def _read_widths(cls, given: Any) -> list[int | str]:
+        widths: list[int | str] = []
+        for text in _items(given, _MOST_WIDTHS):
+            if re.fullmatch(r"[0-9]{1,2}(\.[0-9]{1,6})?x", text) and float(text[:-1]):
+                widths.append(text)
+            elif re.fullmatch("[0-9]{1,6}", text) and 2 <= int(text) <= WIDEST:
+                widths.append(int(text))
+            else:
+                raise ValueError(
+                    f"'{text}' is neither a width from 2 to {WIDEST:,} nor a multiple such as 1.5x"
+                )
+        return widths
+
     @field_validator("budget", "cache_budget")
     @classmethod
     def _check_budget(cls, budget: float | str | None) -> float | str | None:
-        if budget is None:
-            return None
-        parsed = Budget.parse(budget)
-        return budget if parsed.metric else float(parsed.amount)
+        return None if budget is None else _as_stored(budget)
+
+    @field_validator("budgets", mode="before")
+    @classmethod
+    def _read_budgets(cls, given: Any) -> list[float | str]:
+        return list(dict.fromkeys(map(_as_stored, _items(given, _MOST_BUDGETS))))
 
     @field_validator("recipe")
     @classmethod
@@ -147,6 +184,12 @@ class SearchConfig(Settings):
     def _check_latency_loss(self) -> "SearchConfig":
         if self.par.latency_loss and (self.method, self.cost) != ("par", "latency"):
             raise ValueError("par.latency_loss needs search.method=par and search.cost=latency")
+        return self
+
+    @model_validator(mode="after")
+    def _check_budgets(self) -> "SearchConfig":
+        if self.budgets and self.method != "race":
+            raise ValueError("budgets needs search.method=race")
         return self
 
     @model_validator(mode="after")
@@ -165,4 +208,19 @@ class SearchConfig(Settings):
             raise ValueError(f"within has {len(self.baseline)} blocks, so slots must be that too")
         if self.within and not {*self.baseline, BlockSpec("i")} <= {*self.candidates}:
             raise ValueError(f"blocks must include i and those of {self.baseline}")
+        if self.within and (self.widths or self.nested):
+            raise ValueError("within keeps each block's size: set widths=[] and nested=false")
         return self
+
+
+def _items(given: Any, most: int) -> list[str]:
+    """A setting that is a list, which may also be one text with commas."""
+    listed = given if isinstance(given, list | tuple) else str(given or "").split(",")
+    if len(listed) > most:
+        raise ValueError(f"give {most} at most")
+    return [text for item in listed if (text := str(item).strip())]
+
+
+def _as_stored(budget: float | str) -> float | str:
+    parsed = Budget.parse(budget)
+    return budget if parsed.metric else float(parsed.amount)

@@ -4,16 +4,16 @@ A rule-made string is what one would build without a search: a known pattern, as
 """
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from ...search_spaces import Architecture, InputError, par, sandwich
+from ...search_spaces import Architecture, InputError, interleaved, par, sandwich
 from ...search_spaces.architecture import BlockSpec
 from ...search_spaces.patterns import alternating
-from ..config.search import Budget, SearchConfig
+from ..config.search import Budget, Limit, SearchConfig
 from .space import OverBudgetError, Space
 from .table import CostTable
 
@@ -25,18 +25,20 @@ RULES: dict[str, Rule] = {
     "sandwich": lambda depth: sandwich(depth // 2, max(1, round(depth // 2 * 6 / 16))),
     "PAR rule": lambda depth: par(depth, min(5, depth)),
 }
+PLAIN = "plain"  # the deepest ordinary Transformer of a width, (sf)xN
 # What `compare` can add, by the names that it takes.
 RIVALS = {
     "full": "full interleaved",
     "shallower": "shallower interleaved",
     "sandwich": "sandwich",
     "par": "PAR rule",
+    "plain": PLAIN,
 }
 
 
 def budget_limit(table: CostTable, settings: SearchConfig) -> int | None:
     """In ticks. None if there is no budget."""
-    if not table.ticks(settings.baseline):
+    if not table.whole(settings.baseline):
         raise InputError(f"The cost table gives the baseline {settings.baseline} no cost.")
     if settings.budget is None:
         return None
@@ -53,7 +55,7 @@ def cache_limit(table: CostTable, settings: SearchConfig) -> int | None:
 def price(table: CostTable, architecture: Architecture, settings: SearchConfig) -> dict[str, Any]:
     """Its `cost`, and its `cache` if the baseline has one, as fractions of the baseline's."""
     found = {"cost": table.fraction(architecture, settings.baseline)}
-    if table.cache and table.of_cache.ticks(settings.baseline):
+    if table.cache and table.of_cache.whole(settings.baseline):
         found["cache"] = table.of_cache.fraction(architecture, settings.baseline)
     return found
 
@@ -80,7 +82,7 @@ def space_within(
                 f"No architecture fits the cache budget {settings.cache_budget} as well. Raise "
                 "it, or add a block that keeps less, such as w, f or i, to search.blocks."
             ) from None
-        whole = table.ticks(settings.baseline)
+        whole = table.whole(settings.baseline)
         raise InputError(
             f"No architecture fits the budget {settings.budget}. The least possible one is "
             f"{math.ceil(1000 * error.least / whole) / 1000}, or {table.describe(error.least)}; "
@@ -89,7 +91,30 @@ def space_within(
 
 
 def search_space(table: CostTable, settings: SearchConfig) -> Space:
-    return space_within(table, settings, budget_limit(table, settings), settings.method == "race")
+    packed = settings.method == "race" or settings.par.within_budget
+    return space_within(table, settings, budget_limit(table, settings), packed)
+
+
+def search_spaces(
+    table: CostTable, settings: SearchConfig, widths: Sequence[int]
+) -> dict[int, dict[Limit, Space]]:
+    """By width and budget, wherever anything fits. Each budget must leave some width."""
+    spaces: dict[int, dict[Limit, Space]] = {width: {} for width in widths}
+    for budget in settings.all_budgets:
+        refusals = []
+        for width in widths:
+            prices = table.at_width(width)
+            try:
+                spaces[width][budget] = search_space(prices, settings.with_budget(budget))
+            except InputError as error:
+                refusals.append(error)
+        if len(refusals) == len(widths):
+            raise refusals[0]
+    return {width: own for width, own in spaces.items() if own}
+
+
+def deepest_plain(slots: int, fits: Callable[[Architecture], bool]) -> Architecture | None:
+    return next(filter(fits, map(interleaved, range(slots // 2, 0, -1))), None)
 
 
 def rule_made(

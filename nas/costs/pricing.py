@@ -17,7 +17,7 @@ from ...evaluate.runtime.progress import Bar
 from ...evaluate.streams import Inference
 from ...search_spaces import Architecture, InputError
 from ...search_spaces.architecture import BlockSpec
-from ...supernet import Supernet
+from ...supernet import ModelConfig, Supernet
 from ..config.schema import Config
 from ..config.search import Metric
 from .table import CostTable
@@ -31,14 +31,18 @@ _GROUP = 10  # networks timed together, each with a KV cache of its own
 def make_table(
     config: Config, vocabulary: int, device: torch.device, extra: Iterable[BlockSpec] = ()
 ) -> CostTable:
-    """Prices for the search's candidates, the baseline's blocks and the `extra` ones."""
+    """Prices for the candidates, the baseline's blocks and the `extra` ones, at each width."""
     specs = _priced(config, extra)
-    metric = config.search.cost
-    if metric == "latency":
-        table = _measure(specs, config, vocabulary, device)
-    else:
-        table = _count(specs, config, vocabulary, metric)
-    return _with_cache(table, specs, config, vocabulary)
+    metric, own = config.search.cost, config.model.d_model
+    tables: dict[int, CostTable] = {}
+    for width in dict.fromkeys([own, *config.widths]):
+        resized = config.at_width(width)
+        if metric == "latency":
+            table = _measure(specs, config, width, vocabulary, device, tables.get(own))
+        else:
+            table = _count(specs, resized, vocabulary, metric)
+        tables[width] = _with_cache(table, specs, resized, vocabulary)
+    return tables.pop(own).model_copy(update={"widths": tables})
 
 
 def read_table(path: Path, config: Config, vocabulary: int) -> CostTable:
@@ -55,7 +59,8 @@ def read_table(path: Path, config: Config, vocabulary: int) -> CostTable:
     ]
     if differences:
         raise InputError(f"The cost table {path} is for other shapes: {'; '.join(differences)}.")
-    table.ticks(Architecture([*config.search.candidates, *config.search.baseline]))
+    for width in config.model.d_model, *config.widths:
+        table.at_width(width).ticks(Architecture(_priced(config)))
     if config.search.cache_budget is not None and not table.cache:
         return _with_cache(table, _priced(config), config, vocabulary)
     return table
@@ -63,9 +68,9 @@ def read_table(path: Path, config: Config, vocabulary: int) -> CostTable:
 
 def table_warnings(table: CostTable, here: dict[str, Any]) -> list[str]:
     """What may make the table wrong for the hardware `here`."""
-    check = table.check or {}
-    warnings = noise_warnings(check.get("spread", 0))
-    if (error := check.get("mean_error") or 0) > _TOLERABLE_ERROR:
+    checks = [each.check or {} for each in (table, *table.widths.values())]
+    warnings = noise_warnings(max(check.get("spread", 0) for check in checks))
+    if (error := max(check.get("mean_error") or 0 for check in checks)) > _TOLERABLE_ERROR:
         warnings.append(f"The latency table is off by {error:.0%} on average on unseen strings.")
     if other := [f"{k} {v}" for k, v in (table.hardware or {}).items() if here.get(k) != v]:
         warnings.append(
@@ -108,15 +113,27 @@ def _with_cache(
 
 
 def _measure(
-    specs: list[BlockSpec], config: Config, vocabulary: int, device: torch.device
+    specs: list[BlockSpec],
+    config: Config,
+    width: int,
+    vocabulary: int,
+    device: torch.device,
+    reference: CostTable | None,
 ) -> CostTable:
-    """Fit prices to the times of whole networks: a lone block runs from a warm CPU cache."""
+    """Fit prices to the times of whole networks: a lone block runs from a warm CPU cache.
+
+    `reference` is the table of the model's own width, if `width` is another.
+    """
     started = time.perf_counter()
     baseline = config.search.baseline
     writers = [spec for spec in specs if spec.kind.writes_scores and not spec.kind.reads_scores]
     readers = [spec for spec in specs if spec.kind.reads_scores]
     pairs = [(writer, reader) for writer in writers for reader in readers[:1]]
-    slots = config.search.slots
+    slots, tests = config.search.slots, _UNSEEN
+    resized = config.at_width(width)
+    if reference:  # No budget has room for as many wider blocks, and timing them would be slow.
+        slots = min(slots, max(2, round(slots * (config.model.d_model / width) ** 2)))
+        tests = _UNSEEN // 4
     random = np.random.default_rng(0)
 
     def draw() -> Architecture:
@@ -127,14 +144,15 @@ def _measure(
     probes = [Architecture((unit * slots)[:slots]) for unit in units]
     probes += [draw() for _ in units]
     drawn = (draw() for _ in range(20 * _UNSEEN))
-    unseen = [a for a in dict.fromkeys(drawn) if a not in [*probes, baseline]][:_UNSEEN]
+    unseen = [a for a in dict.fromkeys(drawn) if a not in [*probes, baseline]][:tests]
     # The weights of one block of each kind in every slot, and the caches of a group.
     lengths = config.profile_lengths
     everything = Architecture(specs * slots)
-    weights = inference_footprint([everything], config.model, vocabulary, lengths).weights
+    weights = inference_footprint([everything], resized.model, vocabulary, lengths).weights
     group = inference_footprint([baseline] * (_GROUP + 1), config.model, vocabulary, lengths)
     replace(group, weights=weights).require(device, "Measuring the latency table")
-    baseline_ms, ratios, spread = _time(specs, probes + unseen, config, vocabulary, device)
+    baseline_ms, ratios, spread = _time(specs, probes + unseen, config, width, vocabulary, device)
+    tick = reference.tick if reference else float(f"{baseline_ms / _BASELINE_TICKS:.4g}")
 
     names = [str(spec) for spec in specs]
     handing = [str(writer) for writer, _ in pairs]  # the blocks that get a handover price
@@ -142,7 +160,7 @@ def _measure(
     def table(prices: Sequence[int], **details: Any) -> CostTable:
         return CostTable(
             metric="latency",
-            tick=float(f"{baseline_ms / _BASELINE_TICKS:.4g}"),
+            tick=tick,
             base=prices[0],
             blocks=dict(zip(names, prices[1:], strict=False)),
             handover=dict(zip(handing, prices[1 + len(names) :], strict=True)),
@@ -151,10 +169,12 @@ def _measure(
 
     # A table that prices one item at 1 counts how often that item occurs.
     counters = [table(row) for row in np.eye(1 + len(names) + len(handing), dtype=int).tolist()]
-    counts = np.array([[counter.ticks(a) for counter in counters] for a in [*probes, baseline]])
-    fitted = _fit(counts, np.append(ratios[: len(probes)], 1.0))
-    prices = np.rint(fitted * _BASELINE_TICKS).astype(int).tolist()
-    predicted = np.array([table(prices).fraction(a, baseline) for a in unseen])
+    known = probes if reference else [*probes, baseline]
+    counts = np.array([[counter.ticks(a) for counter in counters] for a in known])
+    fitted = _fit(counts, np.append(ratios[: len(probes)], 1.0)[: len(known)])
+    whole = reference.ticks(baseline) if reference else _BASELINE_TICKS
+    prices = np.rint(fitted * whole).astype(int).tolist()
+    predicted = np.array([table(prices, reference=reference).fraction(a, baseline) for a in unseen])
     errors = np.abs(predicted / ratios[len(probes) :] - 1)
     check = {
         "strings": len(unseen),
@@ -164,7 +184,7 @@ def _measure(
         "repeats": config.profile.repeats,
         "seconds": time.perf_counter() - started,
     }
-    shapes = table_shapes(config, vocabulary)
+    shapes = table_shapes(resized, vocabulary)
     return table(
         prices, shapes=shapes, hardware=hardware(device, config.eval.precision), check=check
     )
@@ -174,26 +194,35 @@ def _time(
     specs: list[BlockSpec],
     architectures: list[Architecture],
     config: Config,
+    width: int,
     vocabulary: int,
     device: torch.device,
 ) -> tuple[float, np.ndarray, float]:
-    """The baseline's milliseconds, each architecture's ratio to it, and the typical spread."""
+    """The baseline's milliseconds, each architecture's ratio to it at `width`, and the spread."""
     inference = Inference.of(config.eval)
     repeats = config.profile.repeats
-    baseline, slots = config.search.baseline, config.search.slots
-    network = inference.prepare(
-        Supernet(specs, slots, config.model, vocabulary).at_dearest().to(device)
-    )
+    baseline = config.search.baseline
 
-    def segments(architecture: Architecture) -> Segments:
-        path = [network.candidates.index(spec) for spec in architecture]
-        return Segments(network, config.profile_lengths, inference, network.single(path))
+    def build(blocks: Iterable[BlockSpec], slots: int, model: ModelConfig) -> Supernet:
+        return inference.prepare(
+            Supernet(list(blocks), slots, model, vocabulary).at_dearest().to(device)
+        )
+
+    if width == config.model.d_model:
+        network = usual = build(specs, len(baseline), config.model)
+    else:
+        network = build(specs, max(map(len, architectures)), config.model.at_width(width))
+        usual = build(dict.fromkeys(baseline), len(baseline), config.model)
+
+    def segments(architecture: Architecture, supernet: Supernet) -> Segments:
+        path = [supernet.candidates.index(spec) for spec in architecture]
+        return Segments(supernet, config.profile_lengths, inference, supernet.single(path))
 
     groups = [architectures[k : k + _GROUP] for k in range(0, len(architectures), _GROUP)]
     references, ratios = [], []
     with Bar("latency table", repeats * len(groups)) as bar:
         for group in groups:
-            calls = [segments(architecture) for architecture in [baseline, *group]]
+            calls = [segments(baseline, usual), *(segments(each, network) for each in group)]
             reference, *timings = time_in_turn(calls, repeats, network.device, bar.advance)
             references.append(reference)
             ratios += [timing.relative_to(reference) for timing in timings]

@@ -76,6 +76,18 @@ class Space:
     def uniform(self) -> np.ndarray:
         return np.zeros((self.slots, len(self.candidates)))
 
+    @property
+    def even_blocks(self) -> np.ndarray:
+        """Logits that draw the next block's family evenly, and then a member of that family.
+
+        `uniform` favours many small blocks instead, since those have the most orders.
+        """
+        families = [spec.kind.family or spec.letter for spec in self.candidates]
+        count = len({name for k, name in enumerate(families) if k not in self._skips})
+        row = -np.log([max(1, count) * families.count(name) for name in families])
+        row[self._skips] = 0
+        return self.uniform + row
+
     def architecture(self, path: Iterable[int]) -> Architecture:
         return Architecture(self.candidates[choice] for choice in path)
 

@@ -12,7 +12,7 @@ from ...search_spaces import Architecture, InputError
 from ...search_spaces.config import Settings
 from ..config.search import Budget, Metric
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # A table without other widths is still written as version 1.
 
 
 class CostTable(Settings):
@@ -28,6 +28,9 @@ class CostTable(Settings):
     shapes: dict[str, Any] = Field(default={})  # what the prices hold for
     hardware: dict[str, Any] | None = None
     check: dict[str, Any] | None = None  # the error on strings that the table was not fitted to
+    widths: dict[int, "CostTable"] = Field(default={})  # for other model widths, in the same ticks
+    # Set by `at_width`: the table of the baseline's width, of whose cost budgets are fractions.
+    reference: "CostTable | None" = Field(default=None, exclude=True)
 
     @model_validator(mode="after")
     def _check_record(self) -> "CostTable":
@@ -39,7 +42,19 @@ class CostTable(Settings):
 
     @property
     def of_cache(self) -> "CostTable":
-        return CostTable(metric="cache", tick=1, base=0, blocks=self.cache)
+        reference = self.reference and self.reference.of_cache
+        return CostTable(metric="cache", tick=1, base=0, blocks=self.cache, reference=reference)
+
+    def at_width(self, width: int) -> "CostTable":
+        if width == self.shapes.get("d_model", width):
+            return self
+        if width not in self.widths:
+            raise InputError(f"The cost table has no prices for the width {width}.")
+        return self.widths[width].model_copy(update={"reference": self})
+
+    def whole(self, baseline: Architecture) -> int:
+        """The ticks of the baseline, which keeps its own width."""
+        return (self.reference or self).ticks(baseline)
 
     def ticks(self, architecture: Architecture) -> int:
         total = self.base
@@ -55,7 +70,7 @@ class CostTable(Settings):
         return total
 
     def fraction(self, architecture: Architecture, baseline: Architecture) -> float:
-        return self.ticks(architecture) / self.ticks(baseline)
+        return self.ticks(architecture) / self.whole(baseline)
 
     def within(self, architecture: Architecture, limit: int | None, cache: int | None) -> bool:
         """Whether it takes `limit` ticks and `cache` bytes at most. None is no limit."""
@@ -66,7 +81,7 @@ class CostTable(Settings):
     def limit(self, budget: Budget, baseline: Architecture) -> int:
         """The most ticks that `budget` allows."""
         if budget.metric is None:
-            return math.floor(budget.amount * self.ticks(baseline))
+            return math.floor(budget.amount * self.whole(baseline))
         if budget.metric != self.metric:
             raise InputError(
                 f"The budget is an amount of {budget.metric}, but cost is {self.metric} here. "
@@ -80,7 +95,8 @@ class CostTable(Settings):
         return f"{ticks * self.tick:.12g}{unit[self.metric]}"
 
     def save(self, path: Path) -> None:
-        write_json(path, self.model_dump(mode="json"), FORMAT_VERSION)
+        content = self.model_dump(mode="json", exclude=None if self.widths else {"widths"})
+        write_json(path, content, FORMAT_VERSION if self.widths else 1)
 
     @classmethod
     def load(cls, path: Path) -> "CostTable":

@@ -6,17 +6,14 @@ from pathlib import Path
 import torch
 
 from ...evaluate.data import Tokenizer
-from ...evaluate.measure.latency import Timing, random_models, time_models
 from ...evaluate.measure.memory import Footprint
 from ...evaluate.runtime.device import hardware, versions
 from ...evaluate.runtime.extras import require
 from ...evaluate.runtime.files import atomic, write_text
 from ...evaluate.runtime.world import World
-from ...evaluate.streams import Inference
 from ...evaluate.tasks.base import PretrainingTask
 from ...evaluate.tasks.registry import pretraining
 from ...evaluate.training.checkpointer import Checkpointer
-from ...search_spaces import Architecture
 from ...supernet import Model
 from ...supernet.inference import require_precision
 from ...supernet.weights import write_network
@@ -58,14 +55,6 @@ def text_task(config: Config, tokenizer: Tokenizer) -> PretrainingTask:
 def require_memory(footprint: Footprint, what: str, device: torch.device, world: World) -> None:
     # A node's ranks share its main memory, but each has a GPU.
     footprint.require(device, what, world.local_size if device.type == "cpu" else 1)
-
-
-def time_architectures(
-    architectures: list[Architecture], config: Config, vocabulary: int, device: torch.device
-) -> list[Timing]:
-    inference = Inference.of(config.eval)
-    models = random_models(architectures, config.model, vocabulary, device, inference)
-    return time_models(models, config.profile_lengths, config.profile.repeats, inference)
 
 
 def save_model(folder: Path, model: Model, tokenizer: Tokenizer) -> None:

@@ -1,6 +1,9 @@
 """Trains and times several architectures: the evidence that one is better than another."""
 
 import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from itertools import product
 
 import numpy as np
@@ -14,17 +17,27 @@ from ...evaluate.runtime.device import pick_device
 from ...evaluate.runtime.files import write_text
 from ...evaluate.runtime.progress import Bar
 from ...evaluate.streams import Inference
-from ...search_spaces import InputError
+from ...search_spaces import Architecture, InputError
 from ..config.schema import Config
-from ..costs.budgets import RIVALS, budget_limit, cache_limit, replacements, rule_made, space_within
+from ..costs.budgets import (
+    PLAIN,
+    RIVALS,
+    budget_limit,
+    cache_limit,
+    deepest_plain,
+    replacements,
+    rule_made,
+    space_within,
+)
 from ..costs.pricing import make_table, read_table
+from ..costs.table import CostTable
 from ..reporting.comparison import comparison_verdict
 from ..reporting.report import write_comparison
 from ..reporting.statistics import compare_losses, noise_margin, pareto_front
 from ..reporting.tables import describe_model
-from ..runs.designs import Design, Designs, differences
+from ..runs.designs import Design, Designs, describe_models
 from ..runs.new_run import NewRun
-from ..runs.run import Result, Run
+from ..runs.run import Result
 from ..trials.pool import TrialRunner
 from ..trials.trial import FullTraining, TrialContext
 from .common import open_checkpointer, provenance, require_memory, text_task
@@ -62,8 +75,11 @@ def compare(
         wanted = [RIVALS[name] for name in rivals]
         if "shallower" in rivals:
             wanted += replacements(config.search.candidates)
-        warnings = _add_rivals(roles, wanted, random, config, search, vocabulary)
-        return {"rows": _time(roles, context), "warnings": given.warnings + warnings}
+        plain, warnings = _add_rivals(roles, wanted, random, config, given, vocabulary)
+        rows = _time(roles, context)
+        for row, design in zip(rows, roles, strict=True):
+            row.update({"plain": True} if design in plain else {})
+        return {"rows": rows, "warnings": given.warnings + warnings}
 
     planned = context.checkpointer.once("setup-plan", lambda: world.on_rank0(plan))
     seed_list = [config.seed + _FRESH + k for k in range(seeds)]
@@ -92,7 +108,9 @@ def compare(
     def publish() -> Result:
         draft = run.publishing(config, metrics)
         by_seed = pd.DataFrame([r["losses"] for r in rows], columns=seed_list).add_prefix("loss_")
-        table = pd.DataFrame(rows).drop(columns=["losses", "accuracies", "recall"], errors="ignore")
+        table = pd.DataFrame(rows).drop(
+            columns=["losses", "accuracies", "recall", "plain"], errors="ignore"
+        )
         table = table.join(by_seed)
         if "recall" in rows[0]:
             recall = pd.DataFrame([row["recall"] for row in rows]).drop(columns="losses")
@@ -111,41 +129,63 @@ def _add_rivals(
     wanted: list[str],
     random: int,
     config: Config,
-    search: Run | None,
+    given: Designs,
     vocabulary: int,
-) -> list[str]:
-    """Add the wanted rivals and random strings to `roles`. Returns warnings for those left out."""
-    first = next(iter(roles))
-    rivals = {RIVALS["full"]: config.search.baseline}
+) -> tuple[list[Design], list[str]]:
+    """Add the wanted rivals and random strings to `roles`.
+
+    Returns the plain models among all of them, and warnings for the rivals that are left out.
+    """
+    settings = config.search
+    rivals = {RIVALS["full"]: [Design(settings.baseline, config.model)]}
     strings = []
     warnings = []
     if random or set(wanted) - set(rivals):
-        try:
-            table = read_table(search.folder, config, vocabulary) if search else None
-        except InputError:  # The shapes, blocks or metric are no longer those of the search.
-            table = None
-        if table is None:
-            table = make_table(config, vocabulary, pick_device(config.device), first.architecture)
-        budget = budget_limit(table, config.search)
-        limit = table.ticks(first.architecture) if budget is None else budget
-        cache = cache_limit(table, config.search)
-        rivals |= rule_made(
-            config.search.slots, lambda a: table.within(a, limit, cache), config.search.candidates
-        )
+        first, width = given.architectures[0], given.widths[0] or config.model.d_model
+        table = _cost_table(config, given, width, vocabulary)
+        budget = budget_limit(table, settings)
+        limit = table.at_width(width).ticks(first) if budget is None else budget
+        cache = cache_limit(table, settings)
+
+        def fits(width: int) -> Callable[[Architecture], bool]:
+            return partial(table.at_width(width).within, limit=limit, cache=cache)
+
+        made = rule_made(settings.slots, fits(config.model.d_model), settings.candidates)
+        rivals |= {name: [Design(rule, config.model)] for name, rule in made.items()}
+        rivals[PLAIN] = [
+            Design(plain, config.model.at_width(each))
+            for each in sorted({*config.widths, width})
+            if (plain := deepest_plain(settings.slots, fits(each)))
+        ]
         if random:
-            space = space_within(table, config.search, limit, packed=True)
-            paths = space.draw_distinct(random + len(roles) + 4, np.random.default_rng(config.seed))
-            strings = [Design(space.architecture(path), config.model) for path in paths]
+            space = space_within(table.at_width(width), settings, limit, packed=True)
+            prior = space.even_blocks if settings.race.prior == "blocks" else space.uniform
+            count, generator = random + len(roles) + 4, np.random.default_rng(config.seed)
+            paths = space.draw_distinct(count, generator, prior)
+            strings = [Design(space.architecture(p), config.model.at_width(width)) for p in paths]
     for role in wanted:
-        if role not in rivals:
+        if not rivals.get(role):
             warnings.append(f"No {role} model fits the budget.")
-        elif roles.setdefault(Design(rivals[role], config.model), role) != role:
-            warnings.append(f"The {role} model is {rivals[role]}, which is compared already.")
+        for rival in rivals.get(role, []):
+            if roles.setdefault(rival, role) != role and role != PLAIN:
+                warnings.append(
+                    f"The {role} model is {rival.architecture}, which is compared already."
+                )
     strings = [string for string in strings if string not in roles][:random]
     if len(strings) < random:
         warnings.append(f"The budget leaves only {len(strings)} other strings to draw from.")
     roles |= dict.fromkeys(strings, "random")
-    return warnings
+    return rivals[PLAIN] if PLAIN in wanted else [], warnings
+
+
+def _cost_table(config: Config, given: Designs, width: int, vocabulary: int) -> CostTable:
+    """That of the search, or a new one. It also has prices at `width`."""
+    widths = {"widths": (*config.widths, width)}
+    config = config.model_copy(update={"search": config.search.model_copy(update=widths)})
+    if given.search:
+        with suppress(InputError):  # The shapes, blocks or metric may have changed since.
+            return read_table(given.search.folder, config, vocabulary)
+    return make_table(config, vocabulary, pick_device(config.device), given.architectures[0])
 
 
 def _time(roles: dict[Design, str], context: TrialContext) -> list[Result]:
@@ -158,11 +198,12 @@ def _time(roles: dict[Design, str], context: TrialContext) -> list[Result]:
     require_room(designs, lengths, context.device, f"Timing {len(designs)} at once")
     models = timed_models(designs, context.device, inference)
     timings = time_models(models, lengths, config.profile.repeats, inference)
-    for design, own, timing in zip(designs, differences(designs), timings, strict=True):
+    models_described = describe_models(designs, config.model)
+    for design, own, timing in zip(designs, models_described, timings, strict=True):
         size = measure_size(*design, context.vocabulary, lengths, config.eval.precision)
         rows.append(
             {"architecture": str(design.architecture), "role": roles[design]}
-            | ({"model": own} if own else {})
+            | own
             | timing.summary(timings[0])
             | {"parameters": size.parameters, "flops": size.flops, "cache_bytes": size.cache_bytes}
         )

@@ -24,7 +24,7 @@ from ...evaluate.runtime.device import hardware, pick_device
 from ...evaluate.runtime.progress import Bar
 from ...evaluate.streams import Inference
 from ...supernet import Model
-from ..runs.designs import Design, Designs
+from ..runs.designs import Design, Designs, describe_models
 from ..runs.run import Result
 
 _SHARE_ROUNDS = 5
@@ -38,7 +38,7 @@ def profile(
     plot: Path | None,
 ) -> Result:
     config = given.config
-    differences = given.differences()
+    differences = describe_models(given.designs, config.model)
     device = pick_device(config.device)
     lengths = config.profile_lengths
     inference = Inference.of(config.eval, cache)
@@ -131,6 +131,6 @@ def _measure(
             model.architecture, model.config, model.vocabulary, lengths, inference.precision
         )
         kept = size.cache_bytes if inference.cached else size.input_bytes
-        named = {"architecture": str(model.architecture)} | ({"model": own} if own else {})
+        named = {"architecture": str(model.architecture)} | own
         results.append(named | row | {"cache_bytes": kept, "decoding": decoding})
     return results

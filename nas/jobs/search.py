@@ -1,65 +1,59 @@
 """The `search` command, in the order in which it runs.
 
-1. Check that the supernet fits in memory.
-2. Price the blocks. The prices and the budget give the space of allowed paths.
-3. For each seed, train a supernet, take its best paths, and choose among them by successive
-   halving, which the settings and reports call the race.
+1. Check that the supernets fit in memory.
+2. Price the blocks. At each model width, the prices and the budget give a space of allowed paths.
+3. For each seed, train a supernet of each width (searcher.py), and choose among their best paths
+   by successive halving, which the settings and reports call the race (racing.py).
 4. Time the winner beside the baseline, and write the run.
 """
 
 import time
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
 from ...evaluate.data import Corpus
-from ...evaluate.measure.memory import Footprint, model_footprint, training_footprint
-from ...evaluate.measure.perplexity import sample_loss
+from ...evaluate.measure.latency import time_models
+from ...evaluate.measure.memory import model_footprint
 from ...evaluate.runtime.device import pick_device
 from ...evaluate.runtime.files import atomic
-from ...evaluate.runtime.progress import Bar
 from ...evaluate.runtime.world import World
+from ...evaluate.streams import Inference
 from ...evaluate.tasks.base import Task
 from ...evaluate.tasks.examples import Dataset
 from ...search_spaces import Architecture, InputError
 from ...supernet import Supernet
-from ...supernet.network import Route
-from ...supernet.weights import inherit, write_network
+from ...supernet.weights import write_network
 from ..config.schema import Config
-from ..costs.budgets import price, rule_made, search_space
+from ..config.search import Limit
+from ..costs.budgets import budget_limit, search_spaces
 from ..costs.pricing import make_table, read_table, table_warnings
-from ..costs.space import Space, SupernetPath
+from ..costs.space import Space
 from ..costs.table import CostTable
-from ..methods.gumbel import SoftMixture
-from ..methods.halving import Entrant, race, total_steps
-from ..methods.phases import Alternation, Method
-from ..methods.single_path import SinglePaths
 from ..reporting import verdict
 from ..reporting.report import write_search
+from ..reporting.tables import with_width
+from ..runs.designs import Design
 from ..runs.finetune_config import FinetuneSetup
 from ..runs.new_run import NewRun
 from ..runs.pretrained import PretrainedEncoder
 from ..runs.run import Result
-from ..trials.pool import TrialRunner
-from ..trials.trial import Rung, TrialContext, split_text
-from .common import (
-    open_checkpointer,
-    provenance,
-    require_memory,
-    save_choice,
-    text_task,
-    time_architectures,
-)
+from ..trials.trial import TrialContext, split_text
+from .common import open_checkpointer, provenance, require_memory, save_choice, text_task
 from .finetune import prepare
+from .inspect import timed_models
+from .racing import Race
+from .searcher import Searcher, search_footprint
 
-_SUPERNET = "supernet"  # the origin of an entrant that the supernet proposed
+Spaces = Mapping[int, Mapping[Limit, Space]]  # by model width, then by budget
 
 
 class _Outcome(NamedTuple):
-    """What the search with one seed leaves."""
+    """What the search with one seed leaves. The log and the supernet are of the winner's width."""
 
     result: Result
     metrics: list[Result]
@@ -107,17 +101,19 @@ def _search(
     context = TrialContext(config, {"train": text}, task, device, checkpointer)
 
     table = _price_blocks(context, given, costs)
-    space = search_space(table, config.search)
-    chosen, by_seed = _search_each_seed(context, space, seeds, pretrained)
+    spaces = search_spaces(table, config.search, config.widths)
+    chosen, by_seed = _search_each_seed(context, spaces, seeds, pretrained)
 
     def publish() -> Result:
         result = chosen.result | _against_baseline(chosen.result, context, table) | {"data": data}
         if seeds > 1:
             result["agreement"] = verdict.agreement(by_seed)
         origin = provenance(run, config, device)
+        space = spaces[result["d_model"]][config.search.budget]
         result["verdict"] = verdict.verdict(result)
         result["warnings"] = [
             *verdict.warnings(result, space, table.hardware == origin["hardware"]),
+            *verdict.left_out(result, config),
             *table_warnings(table, origin["hardware"]),
             *warnings,
             *checkpointer.warnings,
@@ -131,31 +127,16 @@ def _search(
 def _check_fit(config: Config, task: Task, text: Any, device: torch.device, world: World) -> None:
     """Refuse too small a corpus, or too large a model, before anything is timed or trained."""
     split_text(task, text, config, config.seed)
-    vocabulary = task.vocabulary
-    require_memory(search_footprint(config, vocabulary, world.size), "The supernet", device, world)
-    if config.search.method == "race" and config.search.race.first_round:
-        entrant = model_footprint(config.search.baseline, config.model, vocabulary, config.train, 1)
+    vocabulary, settings = task.vocabulary, config.search
+    *narrower, widest = map(config.at_width, config.widths)
+    footprint = search_footprint(widest, vocabulary, world.size)
+    # The other supernets wait without gradients and optimizer states, two thirds or more of that.
+    waiting = sum(search_footprint(each, vocabulary, 1).weights for each in narrower) // 3
+    footprint = replace(footprint, weights=footprint.weights + waiting)
+    require_memory(footprint, "The supernet", device, world)
+    if settings.method == "race" and settings.race.first_round:
+        entrant = model_footprint(settings.baseline, widest.model, vocabulary, config.train, 1)
         require_memory(entrant, "An entrant of the race", device, world)
-
-
-def search_footprint(config: Config, vocabulary: int, ranks: int) -> Footprint:
-    with torch.device("meta"):
-        supernet = build_supernet(config, vocabulary)
-    if config.search.method == "par":
-        route = supernet.mixture(supernet.logits)
-    elif config.search.within:
-        route = supernet.single([supernet.candidates.index(s) for s in config.search.baseline])
-    else:  # Paths differ in size. One that cycles through the candidates is about average.
-        blocks = [k for k, spec in enumerate(supernet.candidates) if not spec.kind.skips]
-        route = supernet.single([blocks[slot % len(blocks)] for slot in range(len(supernet.grid))])
-    return training_footprint(supernet, route, config.supernet_recipe, ranks)
-
-
-def build_supernet(config: Config, vocabulary: int) -> Supernet:
-    settings = config.search
-    model = config.model.model_copy(update={"norm": settings.norm or config.model.norm})
-    sharing: Any = "slot" if settings.method == "par" or settings.within else "role"
-    return Supernet(settings.candidates, settings.slots, model, vocabulary, sharing, settings.menu)
 
 
 def _price_blocks(
@@ -179,194 +160,80 @@ def _price_blocks(
 
 
 def _search_each_seed(
-    context: TrialContext, space: Space, seeds: int, pretrained: PretrainedEncoder | None
+    context: TrialContext, spaces: Spaces, seeds: int, pretrained: PretrainedEncoder | None
 ) -> tuple[_Outcome, list[Result]]:
-    """The outcome of the first seed to find the commonest architecture, and each seed's result."""
+    """The outcome of the first seed to find the commonest model, and each seed's result."""
     results = []
-    outcomes: dict[str, _Outcome] = {}  # by architecture
+    outcomes: dict[str, _Outcome] = {}  # by architecture and width
     for seed in range(context.config.seed, context.config.seed + seeds):
-        searcher = Searcher(context, space, seed, pretrained)
-        found = searcher.run()
+        searchers = build_searchers(context, spaces, seed, pretrained)
+        found = search_seed(searchers)
         results.append(found)
-        outcomes.setdefault(
-            found["architecture"], _Outcome(found, searcher.metrics, searcher.supernet.cpu())
-        )
-        del searcher  # Free its memory before the next supernet is built.
-    [(commonest, _)] = Counter(found["architecture"] for found in results).most_common(1)
+        [own] = [each for each in searchers if each.width == found["d_model"]]
+        outcomes.setdefault(with_width(found), _Outcome(found, own.metrics, own.supernet.cpu()))
+        del searchers, own  # Free their memory before the next supernets are built.
+    [(commonest, _)] = Counter(map(with_width, results)).most_common(1)
     return outcomes[commonest], results
 
 
-class Searcher:
-    """One seed's search. It reads only the training text, part of which it holds out."""
+def build_searchers(
+    context: TrialContext, spaces: Spaces, seed: int, pretrained: PretrainedEncoder | None = None
+) -> list[Searcher]:
+    return [
+        Searcher(replace(context, config=context.config.at_width(width)), own, seed, pretrained)
+        for width, own in spaces.items()
+    ]
 
-    def __init__(
-        self,
-        context: TrialContext,
-        space: Space,
-        seed: int,
-        pretrained: PretrainedEncoder | None = None,
-    ) -> None:
-        self.context, self.config, self.space, self.seed = context, context.config, space, seed
-        self.checkpointer, self.world = context.checkpointer, context.checkpointer.world
-        self.fitted, self.held_out = context.split(seed)
-        settings = self.config.search
-        torch.manual_seed(seed)
-        self.supernet = build_supernet(self.config, context.vocabulary).to(context.device)
-        if pretrained:
-            sources = ((block, k) for k, row in enumerate(self.supernet.grid) for block in row)
-            inherit(self.supernet, sources, pretrained.body())
-        self.method: Method = (
-            SoftMixture(self.supernet, space, settings.par, seed)
-            if settings.method == "par"
-            else SinglePaths(self.supernet, space, settings.race, seed)
-        )
-        self.alternation = Alternation(self.method, self.fitted, self.held_out, self.world)
 
-    @property
-    def metrics(self) -> list[dict[str, Any]]:
-        """The supernet's log. It ends before the planned last step if the method converged."""
-        return self.alternation.metrics
-
-    def run(self) -> dict[str, Any]:
-        started = time.perf_counter()
-        ranked = self.train_supernet()
-        trained = time.perf_counter()
-        standings = self.race(ranked)
-        times = {"supernet": trained - started, "race": time.perf_counter() - trained}
-        return self._describe(ranked[0], standings) | {"times": times}
-
-    def train_supernet(self) -> list[SupernetPath]:
-        """Returns the paths that the supernet proposes, its first choice first."""
-        name = f"search-{self.seed}"
-        with Bar("supernet", self.alternation.steps) as bar:
-            self.checkpointer.run_loop(name, self.alternation, bar)
-        self.alternation.trainer.optimizer.state.clear()  # It is twice the size of the supernet.
-        return [tuple(path) for path in self.checkpointer.once(name, self._propose)]
-
-    def _propose(self) -> list[SupernetPath]:
-        """A mixture's most probable path, or the single-path shortlist by held-out loss."""
-        if not isinstance(self.method, SinglePaths):
-            return self.space.best(self.method.logits())
-        ranked = sorted(self.method.shortlist(), key=self.path_loss)
-        # Paths that use the same weights in the same order hardly differ, so only the best stays.
-        kinds: dict[object, SupernetPath] = {}
-        for path in ranked:
-            kinds.setdefault(tuple(self.supernet.owners[choice] for choice in path), path)
-        return list(kinds.values())
-
-    def race(self, proposals: Iterable[SupernetPath]) -> list[Entrant]:
-        """Successive halving of the best proposals and the rule-made strings. Winner first."""
-        settings, space = self.config.search, self.space
-        paths = list(proposals)[: settings.race.entrants]
-        if settings.method == "par" or not settings.race.first_round:
-            return [Entrant(paths[0], _SUPERNET)]
-        origins = dict.fromkeys(paths, _SUPERNET)
-        for name, architecture in rule_made(space.slots, space.allows, space.candidates).items():
-            path = space.path(architecture)
-            origins[path] = f"{origins[path]} and {name}" if path in origins else name
-        first = max(1, round(settings.race.first_round * self.alternation.steps))
-        entrants = [Entrant(path, origin) for path, origin in origins.items()]
-        return self._successive_halving(entrants, first)
-
-    def _successive_halving(self, entrants: list[Entrant], first: int) -> list[Entrant]:
-        """Each rung runs one trial for every entrant that is left. The first has `first` steps.
-
-        All entrants start from the supernet's weights, and train on the same batches.
-        """
-        names = {entrant: f"race-{self.seed}-{k}" for k, entrant in enumerate(entrants, 1)}
-        paths = {name: entrant.path for entrant, name in names.items()}
-
-        def trials(running: list[Entrant], until: int) -> list[Rung]:
-            return [
-                Rung(
-                    name=f"{names[entrant]}-to-{until}",
-                    entrant=names[entrant],
-                    architecture=str(self.space.architecture(entrant.path)),
-                    seed=self.seed,
-                    steps=until - entrant.steps,
-                    first=first,
-                    until=until,
-                )
-                for entrant in running
-            ]
-
-        def write_start_weights(trial: Any) -> None:
-            model = self.supernet.extract(paths[trial.entrant])
-            with atomic(trial.start_file(self.checkpointer)) as temporary:
-                write_network(model, temporary, architecture=trial.architecture)
-
-        def run_rung(running: list[Entrant], until: int) -> list[float | None]:
-            results = runner.run(trials(running, until), bar, write_start_weights)
-            return [result["loss"] for result in results]
-
-        def retire(entrant: Entrant) -> None:
-            self.world.on_rank0(lambda: self.checkpointer.discard(names[entrant]))
-
-        total = total_steps(len(entrants), first)
-        first_rung = trials(entrants, first)
-        with TrialRunner(self.context, first_rung) as runner, Bar("race", total) as bar:
-            return race(entrants, first, run_rung, retire)
-
-    def path_loss(self, path: SupernetPath) -> float:
-        """The held-out loss of `path` with the supernet's weights."""
-        return self._held_out_loss(self.supernet.single(path))
-
-    def _held_out_loss(self, route: Route) -> float:
-        count = self.config.search.judging_batches
-        return sample_loss(self.supernet, self.held_out, count, route, self.world)
-
-    def _describe(self, choice: SupernetPath, standings: list[Entrant]) -> dict[str, Any]:
-        """This seed's result. `choice` is the supernet's first choice, which may have lost."""
-        space = self.space
-        winner = standings[0]
-        probabilities = self.method.probabilities()
-
-        def priced(path: Iterable[int]) -> dict[str, Any]:
-            architecture = space.architecture(path)
-            costs = price(space.table, architecture, self.config.search)
-            kept = {"kept": space.spell(path)} if self.config.search.within else {}
-            return {"architecture": str(architecture)} | costs | kept
-
-        losses = {"discrete": self.path_loss(winner.path)}
-        if isinstance(self.method, SoftMixture):
-            weights = torch.from_numpy(probabilities).to(self.supernet.logits)
-            losses["soft"] = self._held_out_loss(self.supernet.mixture(weights))
-        return priced(winner.path) | {
-            "origin": winner.origin,
-            "supernet_choice": str(space.architecture(choice)),
-            "argmax": str(space.architecture(probabilities.argmax(1))),
-            "supernet_loss": losses,
-            "seed": self.seed,
-            "steps": self.metrics[-1]["step"],
-            "converged": self.metrics[-1]["step"] < self.alternation.steps,
-            "race": [
-                priced(e.path) | {"origin": e.origin, "steps": e.steps, "losses": e.losses}
-                for e in standings
-                if e.losses
-            ],
-            "candidates": [{"block": str(s), "name": s.kind.name} for s in space.candidates],
-            "path": list(winner.path),
-            "probabilities": probabilities.tolist(),
-            "logits": self.method.logits().tolist(),
-        }
+def search_seed(searchers: Sequence[Searcher]) -> Result:
+    """Train one seed's supernets, and race their proposals within each budget."""
+    settings, seed = searchers[0].config.search, searchers[0].seed
+    started = time.perf_counter()
+    proposals = {searcher.width: searcher.train_supernet() for searcher in searchers}
+    trained = time.perf_counter()
+    front = []
+    for k, budget in enumerate(settings.all_budgets):
+        race = Race(searchers, budget, f"race-{seed}-budget-{k}" if k else f"race-{seed}")
+        own = {width: proposals[width][budget] for width in race.spaces}
+        standings = race.run(own)
+        front.append({"budget": budget} | race.describe_race(standings))
+        if not k:
+            result = race.describe(own, standings)
+    times = {"supernet": trained - started, "race": time.perf_counter() - trained}
+    return result | ({"front": front} if settings.budgets else {}) | {"times": times}
 
 
 def _against_baseline(found: Result, context: TrialContext, table: CostTable) -> Result:
-    """Time the winner beside the baseline, and record what the search was asked for."""
-    config = context.config
-    pair = [Architecture(found["architecture"]), config.search.baseline]
-    timing, baseline = time_architectures(pair, config, context.vocabulary, context.device)
-    return {
+    """Time the winners beside the baseline, and record what the search was asked for."""
+    config, settings = context.config, context.config.search
+    winners = found.get("front", [found])
+    model = config.model.model_copy(update={"vocabulary": context.vocabulary})
+    designs = [
+        Design(Architecture(w["architecture"]), model.at_width(w["d_model"])) for w in winners
+    ]
+    inference = Inference.of(config.eval)
+    models = timed_models([*designs, Design(settings.baseline, model)], context.device, inference)
+    *timings, baseline = time_models(
+        models, config.profile_lengths, config.profile.repeats, inference
+    )
+    result = {
         "task": config.task,
-        "method": config.search.method,
-        "baseline": str(config.search.baseline),
-        "budget": config.search.budget,
-        "cache_budget": config.search.cache_budget,
+        "method": settings.method,
+        "baseline": str(settings.baseline),
+        "baseline_d_model": model.d_model,
+        "budget": settings.budget,
+        "cache_budget": settings.cache_budget,
         "metric": table.metric,
-        "table_check": table.check,
-        "timing": timing.beside(baseline),
+        "table_check": table.at_width(found["d_model"]).check,
+        "timing": timings[0].beside(baseline),
         "undecided": verdict.undecided_slots(found["probabilities"]),
     }
+    if "front" in found:
+        result["front"] = sorted(
+            (w | {"timing": t.beside(baseline)} for w, t in zip(winners, timings, strict=True)),
+            key=lambda point: budget_limit(table, settings.with_budget(point["budget"])) or 0,
+        )
+    return result
 
 
 def _save(run: NewRun, result: Result, config: Config, chosen: _Outcome, table: CostTable) -> None:
@@ -374,5 +241,8 @@ def _save(run: NewRun, result: Result, config: Config, chosen: _Outcome, table: 
     save_choice(draft, result, table)
     supernet = chosen.supernet
     with atomic(draft / "checkpoint" / "supernet.safetensors") as temporary:
-        write_network(supernet, temporary, blocks=config.search.blocks, sharing=supernet.sharing)
-    write_search(draft, result, config, chosen.metrics, table)
+        nested = {"nested": "true"} if config.search.nested else {}
+        write_network(
+            supernet, temporary, blocks=config.search.blocks, sharing=supernet.sharing, **nested
+        )
+    write_search(draft, result, config, chosen.metrics, table.at_width(result["d_model"]))

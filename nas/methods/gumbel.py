@@ -7,6 +7,7 @@ Search" (2019), arXiv:1812.03443.
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,12 +16,17 @@ from torch import Tensor
 from ...evaluate.training.checkpointer import State
 from ...evaluate.training.dataloader import DataLoader
 from ...evaluate.training.trainer import Trainer
+from ...search_spaces import InputError
 from ...supernet import Supernet, gumbel_softmax
-from ...supernet.network import Route
+from ...supernet.network import Route, Slot
+from ...supernet.supernet import gumbel_like
 from ..config.search import ParConfig
 from ..costs.space import Space
 from ..costs.table import CostTable
 from .phases import Method
+
+_NEGLIGIBLE = 0.01  # a weight at which a budgeted mixture leaves a candidate out
+_NUDGE = 1e-5  # of the logits, in a finite difference
 
 
 class SoftMixture(Method):
@@ -34,7 +40,7 @@ class SoftMixture(Method):
         self.unchanged = 0  # steps for which the argmax has stayed the same
 
     def route(self) -> Route:
-        return self.supernet.mixture(self._weights().detach())
+        return self._mixture(self._weights().detach())
 
     def logits_gradient(self, loader: DataLoader, trainer: Trainer) -> Tensor:
         supernet, weights = self.supernet, self._weights()
@@ -47,7 +53,7 @@ class SoftMixture(Method):
         with _frozen(trainer.weights):
             for micro_batch in loader.next():
                 trainer.seed_dropout(loader, micro_batch)
-                losses.append(trainer.loss(micro_batch, supernet.mixture(mix)))
+                losses.append(trainer.loss(micro_batch, self._mixture(mix)))
                 (losses[-1] * self._penalty(mix) * scale).backward()
         assert mix.grad is not None
         gradient = trainer.world.sum(mix.grad) / scale
@@ -76,6 +82,9 @@ class SoftMixture(Method):
     def _weights(self) -> Tensor:
         return gumbel_softmax(self.supernet.allowed_logits, self.temperature, self.generator)
 
+    def _mixture(self, weights: Tensor) -> Route:
+        return self.supernet.mixture(weights)
+
     def _penalty(self, weights: Tensor) -> Tensor | float:
         """FBNet's latency term, which multiplies the loss."""
         if not self.settings.latency_loss:
@@ -83,6 +92,61 @@ class SoftMixture(Method):
         table = self.space.table
         microseconds = 1000 * table.tick * expected_ticks(table, self.supernet, weights)
         return self.settings.alpha * microseconds.log() ** self.settings.beta
+
+
+class BudgetedMixture(SoftMixture):
+    """The Gumbel softmax is over whole strings that fill the budget, and not over each slot.
+
+    A slot mixes its candidates by their marginals. So the budget steers the search without a
+    penalty, and no slot can gain by taking a block that the others would have to pay for.
+
+    Paulus et al., "Gradient Estimation with Stochastic Softmax Tricks" (2020), arXiv:2006.08063.
+    """
+
+    mixes = False
+
+    def __init__(self, supernet: Supernet, space: Space, settings: ParConfig, seed: int) -> None:
+        super().__init__(supernet, space, settings, seed)
+        if space.grid:
+            raise InputError(
+                "search.par.within_budget needs exact marginals, and this space is too large for "
+                "them. Set it to false, or take fewer blocks or slots."
+            )
+
+    def logits(self) -> np.ndarray:
+        return self.space.even_blocks + super().logits()
+
+    def probabilities(self) -> np.ndarray:
+        return self.space.marginals(self.logits())
+
+    def _weights(self) -> Tensor:
+        logits = self.supernet.logits.float()
+        noisy = (logits + gumbel_like(logits, self.generator)) / self.temperature
+        return _Marginals.apply(noisy, self.space)
+
+    def _mixture(self, weights: Tensor) -> Route:
+        route = []
+        rows = zip(self.supernet.grid, weights, weights.detach().cpu() > _NEGLIGIBLE, strict=True)
+        for blocks, mix, wanted in rows:
+            kept = wanted.nonzero()[:, 0].tolist()
+            route.append(Slot([blocks[k] for k in kept], mix[kept] / mix[kept].sum()))
+        return route
+
+
+class _Marginals(torch.autograd.Function):
+    """Their Jacobian is a covariance, and so symmetric: one finite difference applies it."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, space: Space) -> Tensor:
+        ctx.space, ctx.logits = space, space.even_blocks + logits.cpu().double().numpy()
+        return logits.new_tensor(space.marginals(ctx.logits))
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
+        direction = upstream.cpu().double().numpy()
+        step = _NUDGE / (np.abs(direction).max() or 1)
+        ahead, behind = (ctx.space.marginals(ctx.logits + s * direction) for s in (step, -step))
+        return upstream.new_tensor((ahead - behind) / (2 * step)), None
 
 
 @contextmanager

@@ -23,6 +23,8 @@ class Entrant:
     origin: str  # what proposed it
     losses: list[float | None] = field(default_factory=list)  # by rung; None if it diverged
     steps: int = 0  # the resource that it has had in all
+    width: int = 0  # of the model, in a search
+    control: bool = False  # the best of these reaches the last rung, to be measured against
 
     def standing(self) -> tuple[int, float]:
         """A sort key: the higher rung first, then the lower loss. A diverged trial is the worst."""
@@ -60,6 +62,9 @@ def race(
             entrant.losses.append(loss)
             entrant.steps = steps
         running.sort(key=Entrant.standing)
+        best_control = next((entrant for entrant in running if entrant.control), None)
+        if best_control in running[count // 2 :] and count >= 4:
+            running.insert(count // 2 - 1, running.pop(running.index(best_control)))
         while len(running) > count // 2:
             retire(running.pop())
     return sorted(entrants, key=Entrant.standing) if rungs else running

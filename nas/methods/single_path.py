@@ -7,7 +7,7 @@ The uniform sampling follows Guo et al., "Single Path One-Shot Neural Architectu
 Uniform Sampling" (2019), arXiv:1904.00420.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -26,14 +26,27 @@ from .phases import Method
 class SinglePaths(Method):
     settings: RaceConfig
 
-    def __init__(self, supernet: Supernet, space: Space, settings: RaceConfig, seed: int) -> None:
+    def __init__(
+        self,
+        supernet: Supernet,
+        space: Space,
+        settings: RaceConfig,
+        seed: int,
+        others: Sequence[Space] = (),
+    ) -> None:
+        """`others` are the spaces of further budgets. Each step draws from one of them all."""
         super().__init__(supernet, space, settings)
         self.random = np.random.default_rng(seed)
-        self.uniform = space.sampler(space.uniform)
+        self.spaces = [space, *others]
+        self.prior = space.even_blocks if settings.prior == "blocks" else space.uniform
+        self.from_prior = [each.sampler(self.prior) for each in self.spaces]
+
+    def logits(self) -> np.ndarray:
+        return self.prior + super().logits()
 
     def route(self) -> Route:
         fair = self.random.random() < self.settings.uniform
-        return self.supernet.single((self.uniform if fair else self._sampler())(self.random))
+        return self.supernet.single(self._sampler(fair)(self.random))
 
     @torch.no_grad()
     def logits_gradient(self, loader: DataLoader, trainer: Trainer) -> Tensor:
@@ -70,13 +83,15 @@ class SinglePaths(Method):
     def probabilities(self) -> np.ndarray:
         return self.space.marginals(self.logits())
 
-    def shortlist(self) -> list[SupernetPath]:
+    def shortlist(self, space: Space) -> list[SupernetPath]:
         """The most probable paths, and as many sampled ones: logits miss how slots interact."""
         logits, size = self.logits(), self.settings.shortlist
-        best = self.space.best(logits, (size + 1) // 2)
-        drawn = self.space.draw_distinct(size, self.random, logits)
+        best = space.best(logits, (size + 1) // 2)
+        drawn = space.draw_distinct(size, self.random, logits)
         return list(dict.fromkeys(best + drawn))[:size]
 
-    def _sampler(self) -> Callable[[np.random.Generator], SupernetPath]:
-        logits = self.logits()
-        return self.space.sampler(logits / self.temperature) if logits.any() else self.uniform
+    def _sampler(self, fair: bool = False) -> Callable[[np.random.Generator], SupernetPath]:
+        k = self.random.integers(len(self.spaces)) if len(self.spaces) > 1 else 0
+        if fair or not (learned := super().logits()).any():
+            return self.from_prior[k]
+        return self.spaces[k].sampler(self.prior + learned / self.temperature)

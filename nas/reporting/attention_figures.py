@@ -21,7 +21,7 @@ def by_layer_and_head(table: pd.DataFrame, name: str, architecture: str) -> Figu
     lower = min(5, 0.5 + 0.24 * heads)
     figure = blank(min(24, max(6.5, 2 + layers * max(0.55, 0.07 * heads))), 3.6 + lower)
     spread, shades = figure.subplots(2, sharex=True, height_ratios=[2.8, lower])
-    layer = np.repeat(np.arange(layers), heads)
+    layer = table["block"].factorize()[0]
     places = layer + 0.7 * ((table["head"] - 0.5) / heads - 0.5)
     spread.vlines(places, table["q1"], table["q3"], color="#9ecae1", lw=min(8, 30 / heads))
     spread.plot(places, table["median"], "o", color=BLUE, markersize=3)
@@ -35,7 +35,7 @@ def by_layer_and_head(table: pd.DataFrame, name: str, architecture: str) -> Figu
     if medians.size <= _MOST_NUMBERS:
         for (head, column), value in np.ndenumerate(medians):
             colour = "white" if value > 0.6 * top else "black"
-            text = f"{value:.2f}"
+            text = "" if np.isnan(value) else f"{value:.2f}"  # A block may have fewer heads.
             shades.text(column, head + 1, text, color=colour, ha="center", va="center", size=8)
     firsts = table.drop_duplicates("block")
     names = [f"{k} {kind[0]}" for k, kind in zip(firsts["block"], firsts["kind"], strict=True)]

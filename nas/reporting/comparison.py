@@ -12,7 +12,27 @@ _NOTABLE = 1.05  # a ratio of two losses on recall that is worth a warning, if t
 
 
 def comparison_verdict(rows: list[Result]) -> list[str]:
-    return _against_each(rows) + _lost_recall(rows)
+    return _against_each(rows) + _lost_recall(rows) + _against_plain(rows)
+
+
+def _against_plain(rows: list[Result]) -> list[str]:
+    """What to use: the first model if it beats the best plain one, and otherwise that one."""
+    if not (plain := [row for row in rows if row.get("plain")]):
+        return []
+    first, best = rows[0], min(plain, key=lambda row: row["loss"])
+    if best is first:
+        return [f"Use {label(first)}: it is itself the best plain Transformer within the budget."]
+    change = first["loss"] / best["loss"] - 1
+    loss = f"{abs(change):.1%} {'higher' if change > 0 else 'lower'}"
+    if best["verdict"] == "worse":
+        return [
+            f"Use {label(first)}: its loss is {loss} than that of the best plain Transformer, "
+            f"{label(best)}, which is more than the noise."
+        ]
+    return [
+        f"Use the best plain Transformer, {label(best)}. {label(first)} does not beat it beyond "
+        f"the noise: its loss is {loss}."
+    ]
 
 
 def _against_each(rows: list[Result]) -> list[str]:

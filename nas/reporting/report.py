@@ -15,11 +15,20 @@ from ..runs.run import Result, Run
 from .drawing import save
 from .latency_figures import tradeoff
 from .search_figures import heatmap, pruning_figures, search_figures
-from .tables import Table, comparison_table, cost_table, pruning_tables, search_tables
+from .tables import (
+    Table,
+    comparison_table,
+    cost_table,
+    headline,
+    pruning_tables,
+    search_tables,
+    with_width,
+)
 
 _TITLES = {
     "tradeoff": "Loss against latency",
     "heatmap": "Which block each slot prefers",
+    "attention": "Attention along the depth",
     "evolution": "How the probabilities moved",
     "curves": "Loss and temperature",
     "healing": "Healing",
@@ -32,8 +41,7 @@ def write_search(
     drawn = search_figures(result, metrics)
     tables = [*search_tables(result), cost_table(table.model_dump())]
     kicker = f"Recommended for {config.data.source}"
-    headline = result.get("kept") or result["architecture"]
-    _write(folder, kicker, headline, result, config, drawn, tables)
+    _write(folder, kicker, result.get("kept") or headline(result), result, config, drawn, tables)
 
 
 def write_pruning(
@@ -50,14 +58,14 @@ def write_comparison(folder: Path, result: Result, config: Config, search: Run |
     if search:
         drawn["heatmap"] = heatmap(search.result)
     kicker = f"Compared on {config.data.source}"
-    first = result["results"][0]["architecture"]
+    first = with_width(result["results"][0])
     _write(folder, kicker, first, result, config, drawn, [comparison_table(result)])
 
 
 def _write(
     folder: Path,
     kicker: str,
-    headline: str,
+    title: str,
     result: Result,
     config: Config,
     drawn: dict[str, Figure],
@@ -70,7 +78,7 @@ def _write(
         .from_string(template)
         .render(
             kicker=kicker,
-            headline=headline,
+            headline=title,
             verdict=result["verdict"],
             warnings=result["warnings"],
             pictures=[(_TITLES[name], b64encode(png).decode()) for name, png in pictures.items()],

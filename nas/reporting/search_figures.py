@@ -4,21 +4,26 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.image import AxesImage
 from matplotlib.patches import Rectangle
 from matplotlib.ticker import MaxNLocator
 
+from ...search_spaces import Architecture
 from ..config.search import ARCHITECTURE
 from .drawing import BLUE, ORANGE, SHADES, as_text, blank, open_frame, shorten
-from .tables import Record
+from .tables import Record, headline
+
+_TABLES = "probabilities", "race_probabilities"
+_DEPTHS = 240
 
 
 def search_figures(result: Record, metrics: Sequence[Record]) -> dict[str, Figure]:
-    return {
-        "heatmap": heatmap(result),
-        "evolution": evolution(result, metrics),
-        "curves": curves(metrics),
-    }
+    drawn = {"heatmap": heatmap(result)}
+    if "agreement" in result or "widths" in result:
+        drawn["attention"] = attention_by_depth(result)
+    return drawn | {"evolution": evolution(result, metrics), "curves": curves(metrics)}
 
 
 def pruning_figures(result: Record, metrics: Sequence[Record]) -> dict[str, Figure]:
@@ -35,12 +40,57 @@ def pruning_figures(result: Record, metrics: Sequence[Record]) -> dict[str, Figu
 
 
 def heatmap(result: Record) -> Figure:
-    probabilities = np.array(result["probabilities"]).T
-    kinds, slots = probabilities.shape
-    cell = 0.55 if slots <= 16 else 0.36
+    """The supernet's probabilities and, if there was a race, the same after its evidence."""
+    tables = {"The supernet": np.array(result["probabilities"]).T}
+    if "race_probabilities" in result:
+        tables["After the race"] = np.array(result["race_probabilities"]).T
+    kinds, slots = tables["The supernet"].shape
+    if len(tables) > 1:
+        slots = _slots_in_use(result)
+    cell = 0.55 if slots * len(tables) <= 16 else 0.36
+    beside = slots <= 16
+    columns, rows = (len(tables), 1) if beside else (1, len(tables))
     margin = max(2.6, 1 + 0.075 * max(map(len, _labels(result))))
-    figure = blank(min(24, margin + max(3.9, cell * slots)), 1.5 + 0.48 * kinds)
-    axes = figure.subplots()
+    strip = 0.9 if "widths" in result else 0
+    figure = blank(
+        min(24, margin + columns * max(3.9, cell * slots)), rows * (1.5 + 0.48 * kinds) + strip
+    )
+    heights = [0.48 * kinds] * rows + ([0.4] if strip else [])
+    grid = figure.add_gridspec(len(heights), columns, height_ratios=heights)
+    panels = [figure.add_subplot(grid[k]) for k in range(len(tables))]
+    for axes, (title, probabilities) in zip(panels, tables.items(), strict=True):
+        image = _shade(axes, probabilities[:, :slots], result["path"][:slots])
+        named = axes is panels[0] or not beside
+        axes.set_yticks(range(kinds), _labels(result) if named else [""] * kinds)
+        axes.set_xlabel("slot, from input to output (framed: the result)")
+        if len(tables) > 1:
+            at = f" of width {result['d_model']}" if strip and axes is panels[0] else ""
+            axes.set_title(title + at, loc="left", size="medium")
+    if strip:
+        widths = [row["d_model"] for row in result["widths"]]
+        axes = figure.add_subplot(grid[-1, -1])
+        _shade(axes, np.array([[row["probability"] for row in result["widths"]]]), [])
+        _frame(axes, widths.index(result["d_model"]), 0)
+        axes.set_xticks(range(1, len(widths) + 1), list(map(str, widths)))
+        axes.set(yticks=[], xlabel="model width")
+    figure.suptitle(shorten(headline(result), 60), x=0.01, ha="left", family="monospace")
+    scale = figure.colorbar(
+        image, ax=panels, label="probability, %", pad=0.015, aspect=(3 * kinds + 2) * rows
+    )
+    scale.set_ticks([0, 0.5, 1], labels=["0", "50", "100"])
+    return figure
+
+
+def _slots_in_use(result: Record) -> int:
+    """Those up to the last that is not all but surely empty in both tables, and one more."""
+    blocks = [candidate["block"] != "i" for candidate in result["candidates"]]
+    filled = np.maximum(*(np.array(result[key]) @ blocks for key in _TABLES)) >= 0.005
+    return min(len(filled), int(np.flatnonzero(filled).max(initial=0)) + 2)
+
+
+def _shade(axes: Axes, probabilities: np.ndarray, path: Sequence[int]) -> AxesImage:
+    """`probabilities` is (candidates, slots), and `path` has the cells to frame."""
+    kinds, slots = probabilities.shape
     extent = (0.5, slots + 0.5, kinds - 0.5, -0.5)
     image = axes.imshow(probabilities, SHADES, vmin=0, vmax=1, aspect="auto", extent=extent)
     if slots <= 60:
@@ -48,15 +98,38 @@ def heatmap(result: Record) -> Figure:
         for (kind, slot), value in np.ndenumerate(probabilities):
             colour = "white" if value > 0.6 else "black"
             axes.text(slot + 1, kind, f"{100 * value:.0f}", color=colour, ha="center", va="center")
-    for slot, kind in enumerate(result["path"]):
-        for colour, width in ("white", 4.0), ("black", 2.0):
-            corner = (slot + 0.57, kind - 0.43)
-            axes.add_patch(Rectangle(corner, 0.86, 0.86, fill=False, ec=colour, lw=width))
-    axes.set_yticks(range(kinds), _labels(result))
-    axes.set_xlabel("slot, from input to output (framed: the recommended block)")
-    axes.set_title(shorten(result["architecture"], 60), loc="left", family="monospace")
-    scale = figure.colorbar(image, label="probability, %", pad=0.015, aspect=3 * kinds + 2)
-    scale.set_ticks([0, 0.5, 1], labels=["0", "50", "100"])
+    for slot, kind in enumerate(path):
+        _frame(axes, slot, kind)
+    return image
+
+
+def _frame(axes: Axes, column: int, row: int) -> None:
+    for colour, width in ("white", 4.0), ("black", 2.0):
+        corner = (column + 0.57, row - 0.43)
+        axes.add_patch(Rectangle(corner, 0.86, 0.86, fill=False, ec=colour, lw=width))
+
+
+def attention_by_depth(result: Record) -> Figure:
+    """The PAR paper's view: at each relative depth, the share of the seeds whose result attends."""
+    runs = result.get("agreement", {}).get("runs", [result])
+    strings = [Architecture(run["architecture"]).blocks for run in runs]
+    edges = np.linspace(0, 1, _DEPTHS + 1)
+    depths = (edges[:-1] + edges[1:]) / 2
+    kinds = [[s[int(depth * len(s))].kind for depth in depths] for s in strings if s]
+    attention, mixers = np.reshape(
+        [[(k.attends and not k.recurrent, k.attends) for k in row] for row in kinds],
+        (-1, _DEPTHS, 2),
+    ).sum(0).T / len(runs)
+    figure = blank(8, 2.8)
+    axes = figure.subplots()
+    axes.stairs(100 * attention, edges, fill=True, color=BLUE, label="attention")
+    if (mixers > attention).any():
+        style = {"color": ORANGE, "hatch": "//", "label": "mixers without attention"}
+        axes.stairs(100 * mixers, edges, baseline=100 * attention, **style)
+    axes.set(xlim=(0, 1), ylim=(0, 102), xlabel="depth, from input to output")
+    axes.set_ylabel(f"% of {len(runs)} seeds" if len(runs) > 1 else "%, with one seed")
+    axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=2, frameon=False)
+    open_frame(axes)
     return figure
 
 

@@ -4,7 +4,9 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-from scipy.special import stdtrit
+from scipy.special import softmax, stdtrit
+
+Losses = Sequence[Sequence[float | None]]  # of a race, by entrant and rung; None if it diverged
 
 
 def t_critical(freedom: int) -> float:
@@ -22,6 +24,46 @@ def noise_margin(losses: np.ndarray) -> float | None:
         return None
     variance = losses.var(axis=1, ddof=1).mean()
     return t_critical(architectures * (seeds - 1)) * math.sqrt(2 * variance / seeds)
+
+
+def race_noise(losses: Losses) -> float | None:
+    """The least lead in a race that counts at 95%. None if there was only one rung.
+
+    Every entrant has one seed. So the noise is how far their leads move from rung to rung.
+    """
+    spread, freedom = _shifts(losses)
+    return t_critical(freedom) * spread if freedom else None
+
+
+def race_weights(losses: Losses) -> np.ndarray:
+    """How likely each entrant is to be the best: a softmax of its gap to its last rung's leader.
+
+    The unit is the noise of one loss. With one rung only, the entrants' spread stands in for it.
+    """
+    gaps = np.full(len(losses), np.inf)
+    for k, own in enumerate(losses):
+        if own and own[-1] is not None:
+            gaps[k] = own[-1] - min(_at_rung(losses, len(own) - 1).values())
+    if np.isinf(gaps).all():
+        return np.eye(len(losses))[0]
+    spread, freedom = _shifts(losses)
+    noise = spread / math.sqrt(2) if freedom else gaps[np.isfinite(gaps)].std()
+    return softmax(-gaps / max(noise, 1e-9))
+
+
+def _at_rung(losses: Losses, rung: int) -> dict[int, float]:
+    return {k: loss for k, own in enumerate(losses) for loss in own[rung:][:1] if loss is not None}
+
+
+def _shifts(losses: Losses) -> tuple[float, int]:
+    """The pooled sd of the entrants' gains from rung to rung, and its degrees of freedom."""
+    squares, freedom = 0.0, 0
+    for rung in range(1, max(map(len, losses))):
+        before, after = _at_rung(losses, rung - 1), _at_rung(losses, rung)
+        if gains := [before[k] - after[k] for k in after if k in before]:
+            squares += float(np.var(gains)) * len(gains)
+            freedom += len(gains) - 1
+    return math.sqrt(squares / max(1, freedom)), freedom
 
 
 def compare_losses(difference: float, margin: float | None) -> str:

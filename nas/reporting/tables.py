@@ -17,10 +17,26 @@ def describe_model(settings: Record) -> str:
     return " ".join(f"{name}={value}" for name, value in settings.items())
 
 
+def with_width(row: Record) -> str:
+    """A row's architecture, as in `sssf@96` if it has a width. Commands take it so."""
+    return row["architecture"] + (f"@{row['d_model']}" if "d_model" in row else "")
+
+
+def headline(result: Record) -> str:
+    """What a search found."""
+    return with_width(result) if "widths" in result else result["architecture"]
+
+
+def beats_plain(result: Record) -> bool:
+    """Whether a race's winner leads the best plain model beyond the noise."""
+    lead, noise = result["plain"]["lead"], result["plain"]["noise"]
+    return lead is None or (noise is not None and lead > noise)
+
+
 def label(row: Record) -> str:
-    """A row's architecture, with the model settings in which the rows differ."""
-    if "model" not in row:
-        return row["architecture"]
+    """A row's architecture, with its width or the model settings in which the rows differ."""
+    if "d_model" in row or "model" not in row:
+        return with_width(row)
     return f"{row['architecture']} at {describe_model(row['model'])}"
 
 
@@ -73,7 +89,7 @@ def race_table(result: Record) -> Table:
     prices = [key for key in ("cost", "cache") if key in result]
     rows = [
         [
-            entry.get("kept", entry["architecture"]),
+            entry.get("kept", with_width(entry)),
             entry["origin"],
             *(f"{entry[key]:.2f}" for key in prices),
             str(entry["steps"]),
@@ -150,7 +166,7 @@ def agreement_table(result: Record) -> Table:
     agreement = result["agreement"]
     rows = [
         [
-            run["architecture"],
+            with_width(run),
             str(run["seed"]),
             f"{run['cost']:.2f}",
             str(run["attention"]),
@@ -165,8 +181,36 @@ def agreement_table(result: Record) -> Table:
     return Table("Seeds", ["architecture", "seed", "cost", "attention blocks", "from"], rows, note)
 
 
+def front_table(result: Record) -> Table:
+    def against_plain(point: Record) -> str:
+        if not (plain := point.get("plain")) or plain["lead"] is None:
+            return ""
+        if beats_plain(point):
+            return f"{plain['lead'] / plain['loss']:.1%} below {with_width(plain)}"
+        return f"use {with_width(plain)}"
+
+    def loss(point: Record) -> str:
+        last = point["race"][0]["losses"][-1] if point["race"] else None
+        return "" if last is None else f"{last:.3f} after {point['race'][0]['steps']} steps"
+
+    rows = [
+        [
+            point.get("kept", with_width(point) if "widths" in result else point["architecture"]),
+            str(point["budget"]),
+            f"{point['cost']:.2f}",
+            f"{point['timing']['median_ms'] / point['timing']['baseline_ms']:.2f}",
+            loss(point),
+            against_plain(point),
+        ]
+        for point in result["front"]
+    ]
+    columns = ["architecture", "budget", "cost", "timed", "loss", "against plain"]
+    note = "Each won a race of its own, and was then timed beside the baseline."
+    return Table("The front", columns, rows, note)
+
+
 def search_tables(result: Record) -> list[Table]:
-    parts = ("race", race_table), ("agreement", agreement_table)
+    parts = ("race", race_table), ("front", front_table), ("agreement", agreement_table)
     return [make(result) for key, make in parts if result.get(key)]
 
 

@@ -8,8 +8,10 @@ import numpy as np
 from ...evaluate.measure.speed import describe_speed, speed_warnings, timed_pair
 from ...evaluate.tasks.registry import finetuning_tasks
 from ...search_spaces import Architecture
+from ..config.schema import Config
 from ..costs.space import Space
 from ..runs.run import Result
+from .tables import beats_plain, headline, with_width
 
 _CLEAR_LEAD = 0.1  # of a slot's likeliest block over the next
 _TIMING_SLACK = 1.05
@@ -29,6 +31,7 @@ def agreement(results: Sequence[Result]) -> Result:
     slots = [Counter(column).most_common(1)[0][1] / len(results) for column in paths.T]
     runs = [
         {key: result[key] for key in ("seed", "architecture", "cost", "origin")}
+        | ({"d_model": result["d_model"]} if "widths" in result else {})
         | {"attention": Architecture(result["architecture"]).attention_count}
         for result in results
     ]
@@ -46,9 +49,13 @@ def verdict(result: Result) -> list[str]:
     speed = describe_speed(*timed_pair(result["timing"]))
     timed = f"Timed side by side here, it takes {speed}." if speed else _NO_SPEED
     budget = "" if result["budget"] is None else f", within the budget of {result['budget']}"
+    width, baseline = "", result["baseline"]
+    if "widths" in result:
+        width = f"has the width {result['d_model']}, "
+        baseline += f"@{result['baseline_d_model']}"
     sentences = [
-        f"It attends in {found.attention_count} of {len(found)} blocks, and costs "
-        f"{result['cost']:.3f} of {result['baseline']} in "
+        f"It {width}attends in {found.attention_count} of {len(found)} blocks, and costs "
+        f"{result['cost']:.3f} of {baseline} in "
         f"{_METRICS.get(result['metric'], result['metric'])}{budget}. {timed}",
         _origin(result),
     ]
@@ -57,7 +64,7 @@ def verdict(result: Result) -> list[str]:
         within = "" if limit is None else f", within the cache budget of {limit}"
         sentences[0] += f" Its cache is {result['cache']:.3f} of the baseline's{within}."
     if runs := result.get("agreement", {}).get("runs"):
-        votes = sum(run["architecture"] == result["architecture"] for run in runs)
+        votes = sum(with_width(run) == headline(result) for run in runs)
         counts = [run["attention"] for run in runs]
         sentences.append(
             f"{votes} of {len(runs)} seeds chose it. Their strings have {min(counts)} to "
@@ -65,8 +72,45 @@ def verdict(result: Result) -> list[str]:
         )
     if "kept" in result:
         sentences.append(f"Each i is a slot left empty. Without them it is {found}.")
+    if "plain" in result:
+        sentences.append(_against_plain(result))
     command = "finetune" if result["task"] in finetuning_tasks() else "compare"
     return [*sentences, f"It has not been trained in full yet: 'parsearch {command}' does that."]
+
+
+def _against_plain(result: Result) -> str:
+    plain = result["plain"]
+    name = with_width(plain)
+    if name == headline(result):
+        return f"Nothing beat the best plain Transformer: use {name}."
+    if plain["lead"] is None:
+        return f"The best plain Transformer, {name}, diverged in the race."
+    lead = f"{plain['lead'] / plain['loss']:.1%}"
+    if beats_plain(result):
+        return (
+            f"In the race its loss was {lead} lower than that of the best plain Transformer, "
+            f"{name}, which is more than the noise."
+        )
+    noise = "unknown" if plain["noise"] is None else f"{plain['noise'] / plain['loss']:.1%}"
+    return (
+        f"Nothing beat the best plain Transformer beyond the noise: the lead is {lead}, and the "
+        f"noise {noise}. So use {name}, unless full trainings show a gain."
+    )
+
+
+def left_out(result: Result, config: Config) -> list[str]:
+    """Warnings on the widths and the plain models that were not in the race."""
+    if "widths" not in result:
+        return []
+    found = []
+    if missing := sorted(set(config.widths) - {row["d_model"] for row in result["widths"]}):
+        found.append(f"Nothing fits the budget at the width {' or '.join(map(str, missing))}.")
+    if result["race"] and "plain" not in result:
+        found.append(
+            "No plain Transformer was in the race: that needs s and f in search.blocks, and a "
+            "budget with room for both."
+        )
+    return found
 
 
 def _origin(result: Result) -> str:
@@ -105,13 +149,18 @@ def warnings(result: Result, space: Space, timed_like_table: bool) -> list[str]:
     if noisy := speed_warnings(*timed_pair(timing), "profile.repeats"):
         found += noisy
     elif space.limit is not None and timed_like_table:
-        whole = space.table.ticks(Architecture(result["baseline"]))
+        whole = space.table.whole(Architecture(result["baseline"]))
         measured = timing["median_ms"] / timing["baseline_ms"] * whole
         if measured > _TIMING_SLACK * space.limit:
             found.append(
                 f"Timed again, the result is {measured / space.limit - 1:.0%} over the budget, "
                 "though the table puts it within. Search on a quiet machine, or lower the budget."
             )
+    for point in result.get("front", []):
+        budget, ours = point["budget"], point["timing"]
+        is_timed = timed_like_table and isinstance(budget, float) and budget != result["budget"]
+        if is_timed and (share := ours["median_ms"] / ours["baseline_ms"]) > _TIMING_SLACK * budget:
+            found.append(f"Timed again, the result for the budget {budget} takes {share:.2f}.")
     grains = (space.table, space.grain), (space.table.of_cache, space.cache_grain)
     if steps := [table.describe(grain) for table, grain in grains if grain > 1]:
         found.append(

@@ -1,6 +1,7 @@
 """A command's ARCH arguments, which are strings, names or runs, as the networks to build."""
 
 import os
+import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -12,6 +13,7 @@ from ...search_spaces.patterns import NAMED
 from ...supernet import ModelConfig
 from ..config.loading import ConfigSource, Overrides, flatten, load_config
 from ..config.schema import Config
+from ..config.search import WIDEST
 from .run import TRAINED, Run
 
 Given = Architecture | str | Path  # an architecture, its string, or a run folder
@@ -30,6 +32,12 @@ class Designs:
     config: Config  # the first run's, unless one was given
     runs: list[Run]
     warnings: list[str]
+    widths: list[int | None]  # for each design, one that its string or its search has chosen
+
+    @property
+    def first_config(self) -> Config:
+        """`config`, with the first design's model."""
+        return self.config.model_copy(update={"model": self.designs[0].model})
 
     @property
     def architectures(self) -> list[Architecture]:
@@ -55,6 +63,20 @@ class Designs:
         return differences(self.designs)
 
 
+def describe_models(designs: Sequence[Design], usual: ModelConfig) -> list[dict[str, Any]]:
+    """For each design's row in a result: the `model` settings in which any differs from `usual`.
+
+    If the designs differ in nothing but their width, the rows also get `d_model`.
+    """
+    usual = usual.model_copy(update={"vocabulary": designs[0].model.vocabulary})
+    *found, _ = differences([*designs, Design(designs[0].architecture, usual)])
+    rows: list[dict[str, Any]] = [{"model": own} if own else {} for own in found]
+    with suppress(InputError):
+        if found[0] and all(model == usual.at_width(model.d_model) for _, model in designs):
+            return [row | {"d_model": row["model"]["d_model"]} for row in rows]
+    return rows
+
+
 def differences(designs: Sequence[Design]) -> list[dict[str, Any]]:
     """For each design, its values of the model settings in which any two differ."""
     models = [design.model.model_dump(mode="json") for design in designs]
@@ -68,7 +90,10 @@ def resolve(
     overrides: Overrides,
     own_models: bool = False,
 ) -> Designs:
-    """With `own_models`, each run keeps its model settings. Strings take those of the config."""
+    """With `own_models`, each run keeps its model settings. Strings take those of the config.
+
+    A string may end in a width, as `sssf@96` does. A search run brings the width that it found.
+    """
     items = [given] if isinstance(given, Given) else list(given)
     if not items:
         raise InputError("Give at least one architecture, such as '(sf)x6'.")
@@ -81,15 +106,17 @@ def resolve(
     settings = load_config(config or next(iter(stored.values()), None), overrides)
     plugins = dict.fromkeys(name for each in (settings, *stored.values()) for name in each.plugins)
     settings = load_config(settings, {"plugins": tuple(plugins)})
-    designs = []
+    designs, widths = [], []
     for k, item in enumerate(items):
-        if k in runs:
-            architecture = found[k]
-        else:
-            architecture = Architecture(NAMED.get(str(item).lower(), str(item)))
         own = settings
-        if k in runs and own_models:
-            own = _with_own_model(settings, stored[k], overrides, runs[k].folder)
+        if k in runs:
+            if own_models:
+                own = _with_own_model(settings, stored[k], overrides, runs[k].folder)
+            architecture, width = found[k], _searched_width(runs[k], stored[k], own, overrides)
+        else:
+            architecture, width = _read_string(str(item))
+        widths.append(width)
+        own = own.at_width(width) if width else own
         own.require_fit(architecture)
         designs.append(Design(architecture, own.model))
     warnings = []
@@ -99,7 +126,23 @@ def resolve(
             "The runs have different model settings, but all are built with those of --config. "
             "Leave it out, and each keeps its own."
         )
-    return Designs(designs, settings, list(runs.values()), warnings)
+    return Designs(designs, settings, list(runs.values()), warnings, widths)
+
+
+def _read_string(text: str) -> tuple[Architecture, int | None]:
+    blocks, at, width = text.partition("@")
+    architecture = Architecture(NAMED.get(blocks.lower(), blocks))
+    if at and not (re.fullmatch(r"\s*[0-9]{1,6}\s*", width) and 2 <= int(width) <= WIDEST):
+        raise InputError(f"After the @ comes a model width from 2 to {WIDEST:,}, as in 'sssf@96'.")
+    return architecture, int(width) if at else None
+
+
+def _searched_width(run: Run, searched: Config, now: Config, overrides: Overrides) -> int | None:
+    """The winner's, unless the user has asked for another `model.d_model`."""
+    asked = "model.d_model" in flatten(overrides or {})
+    if asked or "widths" not in run.result or now.model.d_model != searched.model.d_model:
+        return None
+    return run.result["d_model"]
 
 
 def _with_own_model(settings: Config, stored: Config, overrides: Overrides, folder: Path) -> Config:

@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, FiniteFloat, TypeAdapter, ValidationError, model_validator
+from pydantic import BaseModel, Field, FiniteFloat, TypeAdapter, ValidationError, model_validator
 
 from ...search_spaces import InputError
-from ..config.search import ARCHITECTURE
+from ..config.search import ARCHITECTURE, WIDEST
 
 Table = list[list[FiniteFloat]]  # (slots, candidates)
 
@@ -47,8 +47,31 @@ class _Choice(_Imported):
         return self
 
 
+class _Width(BaseModel):
+    d_model: int = Field(ge=2, le=WIDEST)
+    probability: FiniteFloat
+
+
+class _Point(BaseModel):
+    architecture: str
+    d_model: int = Field(ge=2, le=WIDEST)
+    budget: float | str
+
+
 class _Searched(_Choice):
     logits: Table
+    race_probabilities: Table | None = None
+    d_model: int | None = None
+    widths: list[_Width] | None = None
+    front: list[_Point] = []
+
+    @model_validator(mode="after")
+    def _check_race(self) -> "_Searched":
+        if not self.fits(self.race_probabilities or self.probabilities):
+            raise ValueError("its race_probabilities are not for its slots and candidates")
+        if self.widths is not None and self.d_model not in [w.d_model for w in self.widths]:
+            raise ValueError("its d_model is not among its widths")
+        return self
 
 
 class _Entry(BaseModel):

@@ -130,6 +130,13 @@ class Block(Kind, nn.Module):
         """The weights that are linear maps of hidden states, which Muon trains."""
         return [layer.weight for layer in self.modules() if isinstance(layer, nn.Linear)]
 
+    def sections(self) -> dict[str, list[int]]:
+        """For each `nn.Linear` whose size depends on its options, the parts of the output.
+
+        In a supernet, a narrower block can then use the start of each part of a wider one's.
+        """
+        return {}
+
     def constrain(self) -> None:
         """Called after each optimizer step, for example to clamp a weight."""
 

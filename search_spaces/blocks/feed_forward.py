@@ -13,7 +13,7 @@ from .base import Context, Sublayer, register
 class FeedForward(FeedForwardKind, Sublayer):
     def __init__(self, shape: Shape, options: FeedForwardKind.Options) -> None:
         super().__init__(shape, options)
-        inner = options.inner or shape.inner_width
+        inner = options.width(shape)
         self.expand = expansion(shape, inner)
         self.activation = activation(shape)
         self.contract = nn.Linear(inner, shape.d_model, shape.bias)
@@ -29,6 +29,11 @@ class FeedForward(FeedForwardKind, Sublayer):
             gate, value = (linear(rows, half) for half in self.expand.weight.chunk(2))
             return silu(gate) * value
         return self.activation(self.expand(rows))
+
+    def sections(self) -> dict[str, list[int]]:
+        inner = self.contract.in_features
+        halves = self.expand.out_features // inner  # two for SwiGLU
+        return {"expand": [inner] * halves, "contract": [self.shape.d_model]}
 
     def activations(self, queries: int, keys: int) -> int:
         # SwiGLU also saves both halves of its input, and the gate's SiLU.

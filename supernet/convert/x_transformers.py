@@ -14,11 +14,7 @@ def decoder_arguments(architecture: Architecture, config: ModelConfig) -> dict[s
     if config.encoder or config.admin:
         raise InputError("The format x-transformers is for plain decoders: no encoder, no ADMIN.")
     residual = _check(architecture)
-    inner = [
-        dict(spec.options).get("inner") or config.inner_width
-        for spec in architecture
-        if spec.letter == "f"
-    ]
+    inner = [spec.settings.width(config) for spec in architecture if spec.letter == "f"]
     ratios = tuple(_ratio(width, config.d_model) for width in inner or [config.inner_width])
     arguments = {
         "dim": config.d_model,

@@ -1,8 +1,11 @@
+from itertools import groupby
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from parsearch.search_spaces import Architecture, InputError, interleaved, par, sandwich
+from parsearch.search_spaces.patterns import repeated, stretched
 
 NAMES = ["s", "f", "r", "f[inner=8]", "r[mean=true]"]
 # Pairs of a string and the blocks that it stands for, built without the parser.
@@ -112,3 +115,19 @@ def test_the_par_rule_keeps_its_depth_and_share(case):
 def test_impossible_patterns_are_refused(make):
     with pytest.raises(InputError):
         make()
+
+
+@pytest.mark.parametrize(
+    ("grow", "slots", "expected"),
+    [(repeated, 8, "ccsfccsf"), (repeated, 10, "ccsfccccsf"), (stretched, 8, "ccccssff")],
+)
+def test_a_string_grows(grow, slots, expected):
+    assert grow(Architecture("ccsf"), slots) == Architecture(expected)
+
+
+@given(st.text("sfc", min_size=1, max_size=9), st.integers(0, 30))
+def test_a_grown_string_keeps_its_ends_and_its_order(text, more):
+    for grow in repeated, stretched:
+        grown = "".join(map(str, grow(Architecture(text), len(text) + more)))
+        assert (len(grown), grown[0], grown[-1]) == (len(text) + more, text[0], text[-1])
+    assert [k for k, _ in groupby(grown)] == [k for k, _ in groupby(text)]

@@ -31,7 +31,7 @@ class AdaptiveSpan(SparseAttention):
 
     def __init__(self, shape: Shape, options: Options) -> None:
         super().__init__(shape, options)
-        self.share = nn.Parameter(torch.zeros(shape.n_heads))  # each head's span / limit
+        self.share = nn.Parameter(torch.zeros(self.shape.n_heads))  # each head's span / limit
 
     @property
     def spans(self) -> Tensor:

@@ -20,10 +20,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import dropout, linear, scaled_dot_product_attention
+from torch.nn.functional import dropout, linear, pad, scaled_dot_product_attention
 
 from ...config import Shape
-from ...kinds import AttentionKind, ResidualAttentionKind, kv_heads
+from ...kinds import AttentionKind, ResidualAttentionKind, kv_heads, with_own_heads
 from ...layers import build_norm
 from ...windows import Window
 from ..base import Block, Carried, Context, Sublayer, register
@@ -35,6 +35,8 @@ _CACHE_NAMES = {"k": "keys", "v": "values"}  # the entries of the KV cache
 @register
 class Attention(AttentionKind, Sublayer):
     def __init__(self, shape: Shape, options: Block.Options) -> None:
+        self.model_heads = shape.n_heads
+        shape = with_own_heads(options, shape)
         super().__init__(shape, options)
         self.width = shape.n_heads * shape.head_width
         self.scale = shape.head_width**-0.5
@@ -55,6 +57,10 @@ class Attention(AttentionKind, Sublayer):
         """Which of Q, K and V the matrix `qkv` holds: a substring of "qkv"."""
         return "qkv"
 
+    def sections(self) -> dict[str, list[int]]:
+        parts = [self.width if part == "q" else self.kv_width for part in self.projected]
+        return {"qkv": parts, "out": [self.shape.d_model]}
+
     @property
     def lookback(self) -> int | None:
         """The most tokens before a segment that it can use. None for the whole memory."""
@@ -71,7 +77,7 @@ class Attention(AttentionKind, Sublayer):
 
     def exchange(self, scores: Tensor, context: Context) -> Tensor:
         """Pass the scores (B, H, n, k) to later blocks, and return those for the softmax."""
-        context.carried = Carried(scores, 1.0)
+        context.carried = Carried(_with_heads(scores, self.model_heads), 1.0)
         return scores
 
     @property
@@ -106,7 +112,7 @@ class Attention(AttentionKind, Sublayer):
 
     def _heads(self, projected: Tensor, context: Context, remembered: bool = False) -> list[Tensor]:
         """Split (B, t, ·) into a (B, H or G, t, w) for each of Q, K and V, with RoPE."""
-        if self.shape.qk_norm or self.kv_width != self.width:
+        if self.shape.qk_norm or not self.kv_heads == self.shape.n_heads == self.model_heads:
             return self._unequal_heads(projected, context, remembered)
         projected = projected.unflatten(-1, (-1, self.shape.n_heads, self.shape.head_width))
         if self.shape.positions == "rotary" and "k" in self.projected:
@@ -245,9 +251,10 @@ class ResidualAttention(ResidualAttentionKind, Attention):
     def exchange(self, scores: Tensor, context: Context) -> Tensor:
         if context.carried is None:
             return super().exchange(scores, context)
-        total = Carried(context.carried.scores + scores, context.carried.depth + 1)
-        context.carried = total
-        return total.scores / total.depth if self.options.mean else total.scores
+        total = _with_heads(context.carried.scores, scores.shape[1]) + scores
+        depth = context.carried.depth + 1
+        context.carried = Carried(_with_heads(total, self.model_heads), depth)
+        return total / depth if self.options.mean else total
 
 
 class AttentionVariant(Attention):
@@ -281,6 +288,12 @@ class AttentionVariant(Attention):
 
     def spared_on_cuda(self, queries: int, keys: int) -> int:
         return 0  # A variant may hold scores of its own.
+
+
+def _with_heads(scores: Tensor, heads: int) -> Tensor:
+    """Scores (B, H, n, k), cut or padded with zeros. They are carried with the model's heads."""
+    missing = heads - scores.shape[1]
+    return pad(scores, (0, 0, 0, 0, 0, missing)) if missing else scores
 
 
 def for_each_head(grouped: Tensor, query: Tensor) -> Tensor:

@@ -25,7 +25,7 @@ class EntmaxAttention(AttentionVariant):
 
     def __init__(self, shape: Shape, options: Any) -> None:
         super().__init__(shape, options)
-        self.sparsity = nn.Parameter(torch.zeros(shape.n_heads))
+        self.sparsity = nn.Parameter(torch.zeros(self.shape.n_heads))
 
     @property
     def alpha(self) -> Tensor:

@@ -56,14 +56,14 @@ SCRIPT = """
 import json, os, sys
 from matplotlib.figure import Figure
 from parsearch import nas
-from parsearch.nas.jobs.search import Searcher
+from parsearch.nas.jobs import search
 
-run, held = Searcher.run, []
-def watched(searcher):
-    result = run(searcher)
+run, held = search.search_seed, []
+def watched(searchers):
+    result, searcher = run(searchers), searchers[-1]
     held.append([result["logits"], [weight.sum().item() for weight in searcher.supernet.weights()]])
     return result
-Searcher.run = watched
+search.search_seed = watched
 Figure.savefig = lambda *_, **__: None
 
 common, runs = json.loads(sys.argv[1])

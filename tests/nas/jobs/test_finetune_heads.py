@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from parsearch import nas
-from parsearch.nas.jobs.search import Searcher
+from parsearch.nas.jobs.searcher import Searcher
 
 STILL = {"train": {"steps": 1, "lr": 1e-12, "batch_size": 4}}
 TOKENS = torch.tensor([[2, 5, 7, 3], [2, 6, 9, 3]])
@@ -113,7 +113,7 @@ def test_a_search_starts_from_the_head(foreign, tmp_path, monkeypatch):
         found.append(supernet(TOKENS, None, supernet.single([0, 1] * 3)))
         raise StopIteration
 
-    monkeypatch.setattr(Searcher, "run", look)
+    monkeypatch.setattr(Searcher, "train_supernet", look)
     given = settings_for(["calm", "sad"], tmp_path / "data") | {"pretrained": str(start)}
     with pytest.raises(StopIteration):
         nas.search(None, given | {"search": {"cost": "flops", "budget": 0.6}}, out=tmp_path / "run")

@@ -156,3 +156,13 @@ def test_a_block_from_outside_can_be_searched_and_trained(tmp_path):
         assert nas.train("sgg", "smoke", out=tmp_path / "train")["loss"] < 5
     finally:
         del base._blocks["g"], base.KINDS["g"]
+
+
+def test_export_carries_the_string_to_a_deeper_model(searched):
+    blocks = nas.export(searched[0])["blocks"]
+    assert nas.export(searched[0], slots=3 * len(blocks))["blocks"] == 3 * blocks
+    doubled = nas.export(searched[0], slots=2 * len(blocks), stretch=True)
+    assert doubled["blocks"][::2] == doubled["blocks"][1::2] == blocks and doubled["cost"] is None
+    for slots in 0, len(blocks) - 1, 10**9:
+        with pytest.raises(InputError, match="cannot grow"):
+            nas.export(searched[0], slots=slots)

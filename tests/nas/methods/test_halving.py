@@ -14,3 +14,9 @@ def test_halving():
     )
     assert [(*e.path, e.steps) for e in order] == [(4, 4), (3, 4), (2, 2), (1, 2)]
     assert retired == order[:0:-1]
+
+
+def test_the_best_control_reaches_the_last_rung():
+    entrants = [Entrant((k,), "", control=k in (5, 7)) for k in range(8)]
+    order = race(entrants, 1, lambda running, _: [e.path[0] for e in running], lambda _: None)
+    assert [(*e.path, e.steps) for e in order[:5]] == [(0, 4), (5, 4), (1, 2), (2, 2), (3, 1)]

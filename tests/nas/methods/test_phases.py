@@ -14,8 +14,9 @@ from parsearch.evaluate.training.checkpointer import Checkpointer
 from parsearch.nas.config.search import PhaseConfig
 from parsearch.nas.costs.budgets import search_space
 from parsearch.nas.costs.table import CostTable
-from parsearch.nas.jobs.search import Searcher
-from parsearch.nas.methods.gumbel import expected_ticks
+from parsearch.nas.jobs.search import search_seed
+from parsearch.nas.jobs.searcher import Searcher
+from parsearch.nas.methods.gumbel import _Marginals, expected_ticks
 from parsearch.nas.methods.phases import ARCHITECTURE, WARM_UP, WEIGHTS, plan
 from parsearch.nas.trials.trial import TrialContext
 from parsearch.search_spaces import Architecture
@@ -39,7 +40,7 @@ def searcher(tmp_path_factory):
         context = TrialContext(
             config, {"train": text}, CausalLM(vocabulary=8), torch.device("cpu"), checkpointer
         )
-        return Searcher(context, search_space(TABLE, config.search), seed)
+        return Searcher(context, {config.search.budget: search_space(TABLE, config.search)}, seed)
 
     return build
 
@@ -82,7 +83,8 @@ def test_the_phases_read_disjoint_text(searcher):
 @methods
 def test_one_seed_gives_one_result(searcher, method):
     first, again, other = (
-        searcher(method, seed=seed, model__dropout=0.1, search__budget=0.8).run() | {"times": 0}
+        search_seed([searcher(method, seed=seed, model__dropout=0.1, search__budget=0.8)])
+        | {"times": 0}
         for seed in (0, 0, 1)
     )
     assert first == again
@@ -93,19 +95,23 @@ def test_one_seed_gives_one_result(searcher, method):
 def test_attention_is_kept_where_the_task_needs_it(searcher, method):
     # One of three tokens alternates with a separator for a while.
     runs = [[token, 6] * 16 for token in np.random.default_rng(0).permutation(np.arange(300) % 3)]
-    result = searcher(
-        method,
-        np.concatenate(runs),
-        search__steps=200,
-        search__slots=3,
-        search__budget=0.5 if method == "race" else None,
-        search__blocks="sfi",
-        search__par__stable=None,
-        search__race__first_round=0,
-        train__lr=0.005,
-        train__batch_size=16,
-        model__tie_embeddings=False,  # Tied and so narrow, it learns by luck, and by the CPU.
-    ).run()
+    result = search_seed(
+        [
+            searcher(
+                method,
+                np.concatenate(runs),
+                search__steps=200,
+                search__slots=3,
+                search__budget=0.5 if method == "race" else None,
+                search__blocks="sfi",
+                search__par__stable=None,
+                search__race__first_round=0,
+                train__lr=0.005,
+                train__batch_size=16,
+                model__tie_embeddings=False,  # Tied and so narrow, it learns only by luck.
+            )
+        ]
+    )
     assert Architecture(result["architecture"]).attention_count >= 1
     assert Architecture(result["argmax"]).attention_count >= 1
     blind = np.log(3) / 2  # Without attention, any of the three may follow a separator.
@@ -131,7 +137,7 @@ def test_convergence_needs_three_quarters_of_one_phase(searcher):
 
 
 def test_a_converged_search_stops(searcher):
-    result = searcher("par", search__steps=100, search__par__stable=0.2).run()
+    result = search_seed([searcher("par", search__steps=100, search__par__stable=0.2)])
     assert result["converged"]
     assert result["steps"] < 100
 
@@ -139,7 +145,8 @@ def test_a_converged_search_stops(searcher):
 def test_the_latency_loss_prefers_cheap_blocks(searcher):
     settings = {"search__par__stable": None, "search__par__share": 1, "search__par__lr": 0.1}
     plain, thrifty = (
-        searcher("par", search__par__latency_loss=on, **settings).run() for on in (False, True)
+        search_seed([searcher("par", search__par__latency_loss=on, **settings)])
+        for on in (False, True)
     )
     assert np.mean(thrifty["probabilities"], 0)[2] > np.mean(plain["probabilities"], 0)[2] + 0.1
 
@@ -147,7 +154,7 @@ def test_the_latency_loss_prefers_cheap_blocks(searcher):
 def test_expected_cost_is_the_mean_over_all_paths(searcher):
     search, weights = searcher("par"), torch.rand(4, 4, generator=torch.Generator()).softmax(1)
     expected = sum(
-        weights[range(4), path].prod() * TABLE.ticks(search.space.architecture(path))
+        weights[range(4), path].prod() * TABLE.ticks(search.method.space.architecture(path))
         for path in product(range(4), repeat=4)
     )
     torch.testing.assert_close(expected_ticks(TABLE, search.supernet, weights), expected)
@@ -155,14 +162,16 @@ def test_expected_cost_is_the_mean_over_all_paths(searcher):
 
 @methods
 def test_nothing_recommended_or_raced_exceeds_the_budget(searcher, method):
-    result = searcher(method, search__budget=0.55).run()
+    result = search_seed([searcher(method, search__budget=0.55)])
     assert all(entry["cost"] <= 0.55 for entry in [result, *result["race"]])
     assert (method == "race") == any("interleaved" in entry["origin"] for entry in result["race"])
 
 
 def test_an_entrant_that_diverges_loses_and_the_race_goes_on(searcher):
     recipe = {"optimizer": "adamw", "lr": 0.01}
-    result = searcher("race", train__optimizer="sgd", train__lr=1e30, search__recipe=recipe).run()
+    result = search_seed(
+        [searcher("race", train__optimizer="sgd", train__lr=1e30, search__recipe=recipe)]
+    )
     assert {entry["losses"][0] for entry in result["race"]} == {None}
 
 
@@ -186,3 +195,14 @@ def test_no_tensors_pile_up(searcher, method):
         return sum(type(thing) is torch.Tensor for thing in gc.get_objects())
 
     assert tensors_after(60) + 20 > tensors_after(40)
+
+
+def test_a_budgeted_mixture_has_the_gradient_of_a_softmax_over_strings(searcher):
+    method = searcher("par", search__budget=0.8, search__par__within_budget=True).method
+    space, logits = method.space, torch.randn(4, 4, dtype=torch.float64, requires_grad=True)
+    chosen = torch.eye(4, dtype=torch.float64)[torch.tensor(space.best(space.uniform, 999))]
+    sums = (chosen * (logits + torch.from_numpy(space.even_blocks))).sum((1, 2))
+    naive, found = torch.tensordot(sums.softmax(0), chosen, 1), _Marginals.apply(logits, space)
+    torch.testing.assert_close(found, naive)
+    upstream = torch.randn_like(logits)
+    torch.testing.assert_close(*(torch.autograd.grad(y, logits, upstream) for y in (found, naive)))

@@ -49,3 +49,12 @@ def test_the_figures_of_a_sentence_agree(size, ratio, seed):
     share, ours, theirs = map(float, re.findall(r"[\d.]+", sentence))
     assert share == round(ours / theirs, 2)
     assert [ours, theirs] == pytest.approx(np.median(samples, axis=1), rel=0.005)
+
+
+@pytest.mark.parametrize(
+    ("lead", "noise", "expected"),
+    [(0.05, 0.02, "2.5% lower than"), (0.01, 0.02, "So use sf@96"), (0.05, None, "So use sf@96")],
+)
+def test_a_lead_within_the_noise_recommends_the_plain_model(searched, lead, noise, expected):
+    plain = {"architecture": "sf", "d_model": 96, "loss": 2.0, "lead": lead, "noise": noise}
+    assert expected in " ".join(verdict.verdict(searched[1] | {"plain": plain}))
