@@ -1,4 +1,4 @@
-"""`make demo`: search, export, draw, then retrain and time the result beside the baseline."""
+"""`make demo`: search, export, draw, then retrain and time the result beside its rivals."""
 
 import shlex
 from itertools import count
@@ -11,16 +11,16 @@ def main() -> None:
     folder = next(path for n in count(1) if not (path := Path("runs", f"demo-{n}")).exists())
     search, comparison = str(folder / "search"), str(folder / "compare")
     commands = [
-        ["search", "--budget", "0.65", "--out", search],
+        ["search", "--config", "modern", "--budget", "0.5", "--out", search],
         ["export", search],
         ["plot", search],
-        ["compare", search, "--add", "full", "--seeds", "2", "--out", comparison],
+        ["compare", search, "--add", "full,plain", "--seeds", "2", "--out", comparison],
     ]
+    print(f"Everything goes into {folder}. The heatmap will be {search}/heatmap.png.")
     for words in commands:
         print(f"\n$ parsearch {shlex.join(words)}", flush=True)
         if status := app(words, standalone_mode=False):
             raise SystemExit(status)
-    print(f"\nEverything is in {folder}. The heatmap is {search}/heatmap.png.")
 
 
 if __name__ == "__main__":

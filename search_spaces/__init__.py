@@ -5,7 +5,7 @@ Start with `blocks/base.py`, the interface of every block, and `architecture.py`
 
 from typing import TYPE_CHECKING
 
-from .architecture import Architecture
+from .architecture import Architecture, parse_blocks
 from .config import Span
 from .errors import InputError
 from .lazy import on_first_use
@@ -28,6 +28,7 @@ __all__ = [
     "Sublayer",
     "interleaved",
     "par",
+    "parse_blocks",
     "register",
     "sandwich",
 ]

@@ -42,6 +42,14 @@ def test_the_example_config_loads(tmp_path):
     assert load_config(tmp_path / "mine.yaml").train.lr == 0.002
 
 
+def test_the_supernets_example_finds_attention():
+    found = {}
+    exec(examples("supernet.md", "python")[0], found)
+    assert found["architecture"].attention_count and found["probabilities"][:, 0].max() > 0.8
+    # Chance is ln 16 = 2.8, and the first two of the 17 targets cannot be known.
+    assert found["model"].loss(*found["batch"]()).mean() < 1
+
+
 @pytest.mark.slow
 def test_the_python_examples_run(tmp_path, monkeypatch):
     def code(page):

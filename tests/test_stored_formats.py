@@ -109,3 +109,13 @@ def test_a_current_decoder_with_its_trigrams_and_muons_state(tmp_path, monkeypat
     for found in scored, resumed:
         assert found["loss"] == pytest.approx(stored["loss"], abs=1e-4)
         assert found["recall"] == pytest.approx(stored["recall"], abs=1e-3)
+
+
+def test_a_search_over_widths_and_budgets(tmp_path, monkeypatch, empty_pictures):
+    monkeypatch.chdir(shutil.copytree(FIXTURES / "version-2", tmp_path / "stored"))
+    stored = json.loads(Path("widths/result.json").read_text())
+    resumed = nas.search(out="unfinished-widths", resume=True)
+    assert len(nas.plot("widths")["files"]) == 4
+    for point, again in zip(stored["front"], resumed["front"], strict=True):
+        for found in again, nas.export("widths", budget=point["budget"]):
+            assert all(found[key] == point[key] for key in ("architecture", "d_model", "cost"))

@@ -24,6 +24,7 @@ Rivals = Mapping[str, tuple[str, Record]]  # by name: an architecture, and setti
 class Experiment:
     preset: ClassVar[str]
     settings: ClassVar[Record] = {}
+    seeds: ClassVar[tuple[int, ...]] = SEEDS  # of retraining
     stages: ClassVar[tuple[str, ...]]  # methods; what one returns goes into the results
 
     def __init__(self, arguments: argparse.Namespace) -> None:
@@ -41,12 +42,12 @@ class Experiment:
 
     def retrain(self, rivals: Rivals) -> dict[str, list[Path]]:
         """For each rival a run with each seed, none of which a search has used."""
-        folders = {name: [self.work / f"{name}-{seed}" for seed in SEEDS] for name in rivals}
+        folders = {name: [self.work / f"{name}-{seed}" for seed in self.seeds] for name in rivals}
         self.each(
             [
                 partial(self._train, architecture, settings | {"seed": 101 + seed}, folder)
                 for name, (architecture, settings) in rivals.items()
-                for seed, folder in zip(SEEDS, folders[name], strict=True)
+                for seed, folder in zip(self.seeds, folders[name], strict=True)
             ]
         )
         return folders

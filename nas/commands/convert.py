@@ -62,7 +62,7 @@ def export(
     if out is not None:
         require_output(Path(out), input_files(config))
     architecture = Architecture(found.result["architecture"])
-    result = describe_architecture(architecture) | {"d_model": config.model.d_model}
+    result: Result = describe_architecture(architecture) | {"d_model": config.model.d_model}
     warnings: list[str] = []
     if searched:
         result, warnings = _solve(found, config, budget, samples, seed)
@@ -98,7 +98,10 @@ def _solve(
             f"{searched.blocks}. Put those back."
         )
     limit = budget_limit(table, settings)
-    raced = [found.result | {"budget": searched.budget}, *found.result.get("front", [])]
+    raced: list[Result] = [
+        found.result | {"budget": searched.budget},
+        *found.result.get("front", []),
+    ]
     winners = [w for w in raced if budget_limit(table, searched.with_budget(w["budget"])) == limit]
     as_searched = bool(winners)
     # The logits are those of the supernet that has the recommendation's width.

@@ -181,7 +181,7 @@ def _measure(
         "mean_error": float(errors.mean()) if unseen else None,
         "max_error": float(errors.max()) if unseen else None,
         "spread": spread,
-        "repeats": config.profile.repeats,
+        "repeats": _repeats(config),
         "seconds": time.perf_counter() - started,
     }
     shapes = table_shapes(resized, vocabulary)
@@ -200,7 +200,7 @@ def _time(
 ) -> tuple[float, np.ndarray, float]:
     """The baseline's milliseconds, each architecture's ratio to it at `width`, and the spread."""
     inference = Inference.of(config.eval)
-    repeats = config.profile.repeats
+    repeats = _repeats(config)
     baseline = config.search.baseline
 
     def build(blocks: Iterable[BlockSpec], slots: int, model: ModelConfig) -> Supernet:
@@ -228,6 +228,11 @@ def _time(
             ratios += [timing.relative_to(reference) for timing in timings]
     milliseconds, spread = np.median([(r.median_ms, r.spread) for r in references], axis=0)
     return float(milliseconds), np.array(ratios), float(spread)
+
+
+def _repeats(config: Config) -> int:
+    """The widths share the rounds. Each price rests on many networks, so it needs few."""
+    return max(3, config.profile.repeats // len(config.widths))
 
 
 def _fit(counts: np.ndarray, times: np.ndarray) -> np.ndarray:

@@ -109,7 +109,7 @@ def _search(
         if seeds > 1:
             result["agreement"] = verdict.agreement(by_seed)
         origin = provenance(run, config, device)
-        space = spaces[result["d_model"]][config.search.budget]
+        space = spaces[chosen.result["d_model"]][config.search.budget]
         result["verdict"] = verdict.verdict(result)
         result["warnings"] = [
             *verdict.warnings(result, space, table.hardware == origin["hardware"]),

@@ -124,8 +124,10 @@ def attention_by_depth(result: Record) -> Figure:
     axes = figure.subplots()
     axes.stairs(100 * attention, edges, fill=True, color=BLUE, label="attention")
     if (mixers > attention).any():
-        style = {"color": ORANGE, "hatch": "//", "label": "mixers without attention"}
-        axes.stairs(100 * mixers, edges, baseline=100 * attention, **style)
+        label = "mixers without attention"
+        axes.stairs(
+            100 * mixers, edges, baseline=100 * attention, color=ORANGE, hatch="//", label=label
+        )
     axes.set(xlim=(0, 1), ylim=(0, 102), xlabel="depth, from input to output")
     axes.set_ylabel(f"% of {len(runs)} seeds" if len(runs) > 1 else "%, with one seed")
     axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=2, frameon=False)

@@ -1,0 +1,226 @@
+"""Does the search of `modern` beat the best plain Transformer, at half the full model's latency?
+
+    python -m parsearch.experiments.benchmarks.against_plain CORPUS [STAGE...] --work DIR --out FILE
+
+`costs` and `report` take times, and so need a quiet machine. Every training has one thread.
+`report` covers the stages that have run. It picks the best of a group of rivals on the validation
+text, and gives losses on the test text. `stdlib` and `wikitext-2` are read in BPE tokens.
+"""
+
+import json
+import time
+from argparse import Namespace
+from collections.abc import Callable, Iterable
+from functools import cached_property, partial
+from itertools import cycle, islice
+from pathlib import Path
+from typing import ClassVar
+
+import numpy as np
+import torch
+
+from ... import nas
+from ...nas.costs.budgets import RULES, Rule, budget_limit
+from ...nas.costs.table import CostTable
+from ...nas.reporting.statistics import t_critical
+from ...nas.reporting.tables import with_width
+from ...search_spaces import Architecture, interleaved
+from ...search_spaces.patterns import repeated
+from .harness import SEEDS, Record
+from .ledger import Ledger
+from .modern_quality import CODE
+from .other_searches import random_race, tpe
+from .stages import Experiment, run_stages
+
+_WORDS: Record = {"data": {"tokenizer": "bpe", "max_vocabulary": 8192}}
+_CORPORA = {"stdlib": CODE, "wikitext-2": _WORDS}
+_RULES: list[Rule] = [
+    RULES["sandwich"],
+    RULES["PAR rule"],
+    lambda depth: Architecture("".join(islice(cycle("cfcfsf"), depth))),
+]
+# The plain models also get widths that the search has not, which may fill the budget better.
+_BETWEEN = {"search.blocks": "sfi", "search.widths": ["0.875x", "1.125x", "1.25x"]}
+_KEPT = "architecture", "d_model", "cost", "origin", "race", "plain", "widths", "times", "seconds"
+
+
+class AgainstPlain(Experiment):
+    preset = "modern"
+    settings: ClassVar[Record] = {"workers": 1}
+    seeds = 0, 1
+    stages = (
+        "costs",
+        "plain",
+        "search",
+        "argmax",
+        "rules",
+        "random",
+        "optuna",
+        "par",
+        "report",
+        "deeper",
+    )
+
+    def __init__(self, arguments: Namespace) -> None:
+        super().__init__(arguments)
+        torch.set_num_threads(1)
+        self.config = nas.load_config(self.config, _CORPORA.get(Path(arguments.corpus).name))
+        self.ledger = Ledger(self.work / "found", self.config)
+        self.full = f"{self.config.search.baseline}@{self.config.model.d_model}"
+
+    @cached_property
+    def prices(self) -> CostTable:
+        return CostTable.load(self.table)
+
+    @cached_property
+    def budgeted(self) -> nas.Config:
+        """Half of the latency, or half of the blocks' where embedding and head take most of it."""
+        ends = self.prices.base / self.prices.ticks(self.config.search.baseline)
+        budget = round((1 + ends) / 2, 3) if ends > 0.5 else 0.5
+        return nas.load_config(self.config, {"search.budget": budget})
+
+    def costs(self) -> None:
+        if not self.table.exists():
+            nas.measure_costs(self.table, self.config)
+            nas.measure_costs(self.work / "between.json", self.config, _BETWEEN)
+
+    def plain(self) -> None:
+        self._retrain("full", [self.full])
+        layers = range(1, self.config.search.slots // 2 + 1)
+        models = [m for w in self.config.widths for m in self._fitting(map(interleaved, layers), w)]
+        between = CostTable.load(self.work / "between.json")
+        for width in between.widths:
+            models += self._fitting(map(interleaved, layers), width, between)[-1:]
+        self._retrain("plain", models)
+
+    def rules(self) -> None:
+        depths = range(self.config.search.slots, 1, -1)
+        deepest = [self._fitting(map(r, depths), w)[:1] for r in _RULES for w in self.config.widths]
+        self._retrain("rules", [model for found in deepest for model in found])
+
+    def search(self) -> Record:
+        found = self._searches("race")
+        self._retrain("search", map(with_width, found))
+        return {"budget": self.budgeted.search.budget, "runs": found}
+
+    def argmax(self) -> None:
+        self._retrain("argmax", map(_argmax, self._searches("race")))
+
+    def par(self) -> Record:
+        found = self._searches("par")
+        self._retrain("par", map(_argmax, found))
+        return {"runs": found}
+
+    def random(self) -> Record:
+        longer = [
+            sum(run["times"].values()) / run["times"]["race"] for run in self._searches("race")
+        ]
+        return self._rival("random", random_race, longer)
+
+    def optuna(self) -> Record:
+        return self._rival("optuna", tpe, [run["seconds"] for run in self._searches("race")])
+
+    def report(self) -> Record:
+        groups = {p.stem: json.loads(p.read_text()) for p in self.ledger.folder.glob("models/*")}
+        names = list(dict.fromkeys([self.full, *(m for g in groups.values() for m in g["models"])]))
+        runs = self.retrain({name: (name, {}) for name in names})
+        timed = nas.profile(names, self.config)
+        rows = {}
+        for name, timing in zip(names, timed["results"], strict=True):
+            trained = [json.loads((run / "result.json").read_text()) for run in runs[name]]
+            rows[name] = self.losses(runs[name]) | {
+                "valid": np.mean([each["loss"] for each in trained]),
+                "recall": np.mean([self.tested(run)["recall"]["loss"] or 0 for run in runs[name]]),
+                "seconds": np.mean([each["seconds"] for each in trained]),
+                "timed": timing["relative"],
+                "parameters": nas.show(name, self.config)["parameters"],
+            }
+        chosen = {name: group["models"] for name, group in sorted(groups.items())}
+        for name in chosen.keys() & {"plain", "rules"}:
+            chosen[name] = [min(chosen[name], key=lambda model: rows[model]["valid"])]
+        sd = np.sqrt(np.mean([row["loss_sd"] ** 2 for row in rows.values()]))
+        # A model that several searches found has been trained no more often for that.
+        shares = np.unique(chosen["search"], return_counts=True)[1] / len(chosen["search"])
+        error = sd * np.sqrt((1 + shares @ shares) / len(self.seeds))
+        tables = self.prices, *self.prices.widths.values()
+        table_seconds = sum((table.check or {})["seconds"] for table in tables)
+        return {
+            "means": {
+                name: {"models": models, "loss": np.mean([rows[m]["loss"] for m in models])}
+                for name, models in chosen.items()
+            },
+            "seed_sd": sd,
+            "noise": t_critical(len(rows) * (len(self.seeds) - 1)) * error,
+            "search_trainings": [
+                (run["seconds"] + table_seconds) / rows[self.full]["seconds"]
+                for run in self._searches("race")
+            ],
+            "rows": rows,
+            "table": self.prices.model_dump(mode="json"),
+            "hardware": timed["hardware"],
+        }
+
+    def deeper(self) -> Record:
+        """The first search's winner and the best plain model, twice as wide, deep and long."""
+        means = json.loads(self.out.read_text())["report"]["means"]
+        grown = []
+        for name in "search", "plain":
+            text, _, width = means[name]["models"][0].partition("@")
+            blocks = Architecture(text)
+            grown.append(f"{repeated(blocks, 2 * len(blocks))}@{2 * int(width)}")
+        longer = {"train.steps": 2 * self.config.train.steps}
+        folders = [self.work / f"deeper-{name}" for name in grown]
+        self.each([partial(self._train, n, longer, f) for n, f in zip(grown, folders, strict=True)])
+        timed = nas.profile(grown, self.config)["results"]
+        return {
+            name: {"loss": self.tested(folder)["loss"], "median_ms": timing["median_ms"]}
+            for name, folder, timing in zip(grown, folders, timed, strict=True)
+        }
+
+    def _fitting(
+        self, architectures: Iterable[Architecture], width: int, prices: CostTable | None = None
+    ) -> list[str]:
+        table = (prices or self.prices).at_width(width)
+        limit = budget_limit(table, self.budgeted.search)
+        return [f"{each}@{width}" for each in architectures if table.within(each, limit, None)]
+
+    def _retrain(self, group: str, models: Iterable[str]) -> None:
+        names = list(models)
+        self.retrain({name: (name, {}) for name in names})
+        self.ledger.once(f"models/{group}", lambda: {"models": names})
+
+    def _searches(self, method: str) -> list[Record]:
+        return self.each([partial(self._search, method, seed) for seed in SEEDS])
+
+    def _search(self, method: str, seed: int) -> Record:
+        given: Record = {"search.method": method, "seed": seed}
+        if method == "par":  # Only its argmax is retrained.
+            given["search.race.first_round"] = 0
+        out = self.work / f"{method}-{seed}"
+        found = nas.search(self.budgeted, given, costs=self.table, out=out, resume=True)
+        return {key: found[key] for key in _KEPT if key in found}
+
+    def _rival(self, name: str, search: Callable[..., Record], efforts: list[float]) -> Record:
+        pairs = zip(SEEDS, efforts, strict=True)
+        found = self.each([partial(self._run_rival, name, search, *pair) for pair in pairs])
+        self._retrain(name, map(with_width, found))
+        return {"runs": found}
+
+    def _run_rival(
+        self, name: str, search: Callable[..., Record], seed: int, effort: float
+    ) -> Record:
+        def compute() -> Record:
+            started = time.perf_counter()
+            found = search(nas.load_config(self.budgeted, {"seed": seed}), self.prices, effort)
+            return found | {"seconds": time.perf_counter() - started}
+
+        return self.ledger.once(f"{name}-{seed}", compute)
+
+
+def _argmax(found: Record) -> str:
+    """Before any race, the width is that of the supernet with the lowest loss."""
+    return "{argmax}@{d_model}".format(**min(found["widths"], key=lambda w: w["supernet_loss"]))
+
+
+if __name__ == "__main__":
+    run_stages(AgainstPlain, __doc__)
