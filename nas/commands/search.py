@@ -52,8 +52,7 @@ def search(
     settings = load_config(config, overrides)
     if settings.supernet_recipe.steps > _MOST_STEPS:
         raise InputError(f"A search takes {_MOST_STEPS:,} steps at most. Lower search.steps.")
-    for width in settings.widths:
-        settings.at_width(width).require_fit(settings.search.candidates)
+    settings.require_candidates()
     fills = settings.search.method == "race" or settings.search.par.within_budget
     if fills and settings.search.budget is None:
         # These methods fill their budget, so by default they get no more than the baseline costs.

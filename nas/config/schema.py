@@ -125,6 +125,14 @@ class Config(Settings):
                     f"has {longest}. Raise model.max_length."
                 )
 
+    def require_candidates(self) -> None:
+        """Refuse a block of `search.blocks` that does not fit at one of the widths."""
+        try:
+            for width in self.widths:
+                self.at_width(width).require_fit(self.search.candidates)
+        except InputError as error:
+            raise InputError(f"search.blocks: {error}") from None
+
     @model_validator(mode="before")
     @classmethod
     def _load_plugins(cls, values: Any) -> Any:
@@ -171,10 +179,8 @@ class Config(Settings):
             raise ValueError(
                 f"pretrained weights are for the tasks {' and '.join(finetuning_tasks())}"
             )
-        try:
-            self.require_fit(self.search.candidates)
-        except InputError as error:
-            raise ValueError(f"search.blocks: {error}") from None
+        if not self.search.widths:  # Those of a wide space must not stop a mere training.
+            self.require_candidates()
         if not kind.encoder:
             return self
         if self.train.memory or self.supernet_recipe.memory or self.eval_lengths.memory:

@@ -32,6 +32,7 @@ def make_table(
     config: Config, vocabulary: int, device: torch.device, extra: Iterable[BlockSpec] = ()
 ) -> CostTable:
     """Prices for the candidates, the baseline's blocks and the `extra` ones, at each width."""
+    config.require_candidates()
     specs = _priced(config, extra)
     metric, own = config.search.cost, config.model.d_model
     tables: dict[int, CostTable] = {}

@@ -170,6 +170,15 @@ def test_bad_settings_are_refused(change, message, tmp_path):
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.parametrize("change", [{"model.positions": "relative"}, {"task": "mpnet"}])
+def test_a_candidate_that_does_not_fit_stops_only_what_needs_it(change, tmp_path):
+    assert nas.show("sf", "modern", change)["blocks"] == ["s", "f"]
+    with pytest.raises(InputError, match=r"^search\.blocks: "):
+        nas.search("modern", change, out=tmp_path / "run")
+    with pytest.raises(InputError, match=r"^search\.blocks: "):
+        nas.measure_costs(tmp_path / "costs.json", "modern", change | {"model.vocabulary": 300})
+
+
 @pytest.mark.parametrize("text", ["sf@", "sf@1", "sf@x", "sf@8@8", "sf@9999999"])
 def test_a_bad_width_in_a_string_is_refused(text):
     with pytest.raises(InputError, match="After the @"):
