@@ -104,11 +104,11 @@ class AgainstPlain(Experiment):
         return {"budget": self.budgeted.search.budget, "runs": found}
 
     def argmax(self) -> None:
-        self._retrain("argmax", map(_argmax, self._searches("race")))
+        self._retrain_argmax("argmax", self._searches("race"))
 
     def par(self) -> Record:
         found = self._searches("par")
-        self._retrain("par", map(_argmax, found))
+        self._retrain_argmax("par", found)
         return {"runs": found}
 
     def random(self) -> Record:
@@ -189,6 +189,12 @@ class AgainstPlain(Experiment):
         self.retrain({name: (name, {}) for name in names})
         self.ledger.once(f"models/{group}", lambda: {"models": names})
 
+    def _retrain_argmax(self, group: str, runs: list[Record]) -> None:
+        """At the baseline's width, which a search without a race keeps."""
+        width = self.config.model.d_model
+        rows = [row for run in runs for row in run["widths"] if row["d_model"] == width]
+        self._retrain(group, [f"{row['argmax']}@{width}" for row in rows])
+
     def _searches(self, method: str) -> list[Record]:
         return self.each([partial(self._search, method, seed) for seed in SEEDS])
 
@@ -215,11 +221,6 @@ class AgainstPlain(Experiment):
             return found | {"seconds": time.perf_counter() - started}
 
         return self.ledger.once(f"{name}-{seed}", compute)
-
-
-def _argmax(found: Record) -> str:
-    """Before any race, the width is that of the supernet with the lowest loss."""
-    return "{argmax}@{d_model}".format(**min(found["widths"], key=lambda w: w["supernet_loss"]))
 
 
 if __name__ == "__main__":

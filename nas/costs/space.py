@@ -170,6 +170,13 @@ class Space:
             paths = np.column_stack([paths[rows], choices])
         return [tuple(path) for path in paths.tolist()]
 
+    def argmax(self, probabilities: np.ndarray) -> SupernetPath:
+        """The path whose blocks' `probabilities` (slots, candidates) have the highest sum.
+
+        The most probable path is another: under `even_blocks` it has a few large blocks.
+        """
+        return self.best(probabilities)[0]
+
     def _least_ticks(self) -> int:
         """The cost of one cheapest block, or of one in every slot if none can be left empty."""
         blocks = [spec for spec in self.candidates if not spec.kind.skips]

@@ -61,12 +61,14 @@ class Race:
         )
 
     def _take_in_turn(self, proposals: ByWidth) -> list[tuple[int, SupernetPath]]:
-        """Each width's best, then each one's second. Several budgets share the entrants."""
-        widths = list(proposals)
-        if len(widths) > 1:
-            widths.sort(key=lambda width: self.searchers[width].path_loss(proposals[width][0]))
+        """Each width's best, then each one's second: the baseline's width, then from the widest.
+
+        Supernets of different widths cannot be compared by their losses: a wider one has shorter
+        paths, whose blocks disturb each other more. Several budgets share the entrants.
+        """
+        widths = sorted(proposals, key=lambda w: (self.spaces[w].table.reference is not None, -w))
         turns = zip_longest(*([(width, path) for path in proposals[width]] for width in widths))
-        count = max(1, self.settings.race.entrants // len(self.settings.all_budgets))
+        count = max(len(widths), self.settings.race.entrants // len(self.settings.all_budgets))
         return [entry for turn in turns for entry in turn if entry][:count]
 
     def _successive_halving(self, entrants: list[Entrant]) -> list[Entrant]:
@@ -170,11 +172,10 @@ class Race:
         return result
 
     def _argmax(self, width: int) -> str:
-        """Each slot's likeliest block. With widths, the likeliest string: it keeps the budget."""
-        method, space = self.searchers[width].method, self.spaces[width]
-        if self.settings.widths:
-            return str(space.architecture(space.best(method.logits())[0]))
-        return str(space.architecture(method.probabilities().argmax(1)))
+        """Each slot's likeliest block. With widths, as far as the budget allows."""
+        probabilities, space = self.searchers[width].method.probabilities(), self.spaces[width]
+        path = space.argmax(probabilities) if self.settings.widths else probabilities.argmax(1)
+        return str(space.architecture(path))
 
     def _priced(self, entrant: Entrant) -> Result:
         space = self.spaces[entrant.width]

@@ -98,7 +98,9 @@ class Searcher:
         return [tuple(path) for path in self.checkpointer.once(name, lambda: self._rank(space))]
 
     def _rank(self, space: Space) -> list[SupernetPath]:
-        """A mixture's most probable path, or the single-path shortlist by held-out loss."""
+        """A mixture's one path, or the single-path shortlist by held-out loss."""
+        if isinstance(self.method, BudgetedMixture):
+            return [space.argmax(self.method.probabilities())]
         if not isinstance(self.method, SinglePaths):
             return space.best(self.method.logits())
         ranked = sorted(self.method.shortlist(space), key=self.path_loss)

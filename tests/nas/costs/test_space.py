@@ -59,6 +59,8 @@ def test_agrees_with_listing_every_string(prices, slots, limit, cache, seed):
     weights = np.exp([logits[range(slots), path].sum() for path in paths])
     assert space.size == pytest.approx(len(paths))
     assert space.best(logits, 7) == [paths[k] for k in np.argsort(-weights)[:7]]
+    shared = (np.array(paths)[:, None] == np.array(paths)).sum(-1) @ weights
+    assert shared[paths.index(space.argmax(space.marginals(logits)))] == pytest.approx(shared.max())
     expected = np.average(np.eye(4)[np.array(paths)], axis=0, weights=weights)
     np.testing.assert_allclose(space.marginals(logits), expected, atol=1e-12)
 

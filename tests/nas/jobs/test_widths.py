@@ -52,6 +52,8 @@ def test_every_width_races_within_the_budget_of_the_baselines_width(wide):
             assert entry["cost"] == flops(named(entry)) / flops("(sf)x3") <= point["budget"]
         plain = [entry for entry in point["race"] if "plain" in entry["origin"]]
         assert set(map(named, plain)) == deepest_plain(point["budget"])
+        proposed = {entry["d_model"] for entry in point["race"] if "supernet" in entry["origin"]}
+        assert proposed >= {entry["d_model"] for entry in plain}
         assert named(point) == named(point["race"][0])
         assert plain[0]["steps"] == point["race"][0]["steps"]
         assert named(point["plain"]) == named(plain[0])
@@ -65,6 +67,12 @@ def test_each_supernets_argmax_keeps_the_budget(wide):
     assert all(flops(f"{r['argmax']}@{r['d_model']}") <= 0.9 * flops("(sf)x3") for r in rows)
     assert sum(row["probability"] for row in rows) == pytest.approx(1)
     np.testing.assert_allclose(np.sum(wide[1]["race_probabilities"], 1), 1)
+
+
+def test_without_a_race_the_baselines_width_stays(tmp_path):
+    assert (
+        nas.search("modern", WIDE | {"search.race.first_round": 0}, out=tmp_path)["d_model"] == 16
+    )
 
 
 def test_export_knows_the_front(wide):
