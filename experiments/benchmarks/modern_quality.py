@@ -86,8 +86,7 @@ class ModernQuality(Experiment):
 
     def _recipe_runs(self) -> dict[str, list[Path]]:
         tiny = self.tiny.model_dump(include={"model", "train"})
-        lengths = *_STEPS, self.config.train.steps
-        modern = {f"modern-{steps}": (_FULL, {"train.steps": steps}) for steps in lengths}
+        modern = {f"modern-{steps}": (_FULL, {"train.steps": steps}) for steps in _STEPS}
         return self.retrain({"tiny": (_FULL, tiny)} | modern)
 
     def _mixer_runs(self) -> dict[str, list[Path]]:
