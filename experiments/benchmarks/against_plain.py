@@ -41,6 +41,7 @@ _RULES: list[Rule] = [
 ]
 # The plain models also get widths that the search has not, which may fill the budget better.
 _BETWEEN = {"search.blocks": "sfi", "search.widths": ["0.875x", "1.125x", "1.25x"]}
+_FRONT = 0.4, 0.6, 0.8
 _KEPT = "architecture", "d_model", "cost", "origin", "race", "plain", "widths", "times", "seconds"
 
 
@@ -59,6 +60,7 @@ class AgainstPlain(Experiment):
         "par",
         "report",
         "deeper",
+        "front",
     )
 
     def __init__(self, arguments: Namespace) -> None:
@@ -143,7 +145,7 @@ class AgainstPlain(Experiment):
         shares = np.unique(chosen["search"], return_counts=True)[1] / len(chosen["search"])
         error = sd * np.sqrt((1 + shares @ shares) / len(self.seeds))
         tables = self.prices, *self.prices.widths.values()
-        table_seconds = sum((table.check or {})["seconds"] for table in tables)
+        table_seconds = sum((table.check or {}).get("seconds", 0) for table in tables)
         return {
             "means": {
                 name: {"models": models, "loss": np.mean([rows[m]["loss"] for m in models])}
@@ -163,19 +165,33 @@ class AgainstPlain(Experiment):
     def deeper(self) -> Record:
         """The first search's winner and the best plain model, twice as wide, deep and long."""
         means = json.loads(self.out.read_text())["report"]["means"]
-        grown = []
+        grown: dict[str, Path] = {}
         for name in "search", "plain":
             text, _, width = means[name]["models"][0].partition("@")
             blocks = Architecture(text)
-            grown.append(f"{repeated(blocks, 2 * len(blocks))}@{2 * int(width)}")
+            larger = f"{repeated(blocks, 2 * len(blocks))}@{2 * int(width)}"
+            grown[larger] = self.work / f"deeper-{larger}"
         longer = {"train.steps": 2 * self.config.train.steps}
-        folders = [self.work / f"deeper-{name}" for name in grown]
-        self.each([partial(self._train, n, longer, f) for n, f in zip(grown, folders, strict=True)])
-        timed = nas.profile(grown, self.config)["results"]
+        self.each([partial(self._train, name, longer, folder) for name, folder in grown.items()])
+        timed = nas.profile(list(grown), self.config)["results"]
         return {
             name: {"loss": self.tested(folder)["loss"], "median_ms": timing["median_ms"]}
-            for name, folder, timing in zip(grown, folders, timed, strict=True)
+            for (name, folder), timing in zip(grown.items(), timed, strict=True)
         }
+
+    def front(self) -> Record:
+        """One search for three budgets, beside a search for each."""
+        asked: list[Record] = [{"search.budgets": _FRONT}, *({"search.budget": b} for b in _FRONT)]
+        search = partial(nas.search, self.config, costs=self.table, resume=True)
+        together, *apart = self.each(
+            [partial(search, given, out=self.work / f"front-{k}") for k, given in enumerate(asked)]
+        )
+        groups = {"together": together["front"], "apart": apart}
+        runs = self.retrain({m: (m, {}) for g in groups.values() for m in map(with_width, g)})
+        return {
+            name: [{"model": m} | self.losses(runs[m]) for m in map(with_width, group)]
+            for name, group in groups.items()
+        } | {"time_ratio": together["seconds"] / sum(run["seconds"] for run in apart)}
 
     def _fitting(
         self, architectures: Iterable[Architecture], width: int, prices: CostTable | None = None
