@@ -139,7 +139,7 @@ def test_the_device_refuses_what_mps_does(mac):
 @pytest.mark.parametrize(
     ("architecture", "settings"),
     [
-        ("srfwtpbhkyam", {"train.memory": 8}),
+        pytest.param("srfwtpbhkyam", {"train.memory": 8}, marks=pytest.mark.slow),
         ("swf", {"model.positions": "relative", "model.cutoffs": [20], "train.optimizer": "lamb"}),
         pytest.param("slef", {"task": "mlm", "train.optimizer": "nvlamb"}, marks=pytest.mark.slow),
         ("cs[kv_heads=1]df", MODERN | {"train.memory": 8, "train.optimizer": "muon"}),

@@ -13,6 +13,7 @@ def test_the_sweep_has_the_papers_strings():
     assert [a.attention_count for a in found] == [16, 0, 1, 3, 4, 5, 6, 6, 7, 7]
 
 
+@pytest.mark.slow
 def test_the_sweep_scores_the_test_split(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(sweep, "PUBLISHED", dict(list(sweep.PUBLISHED.items())[:2]))
     monkeypatch.setattr(Figure, "savefig", lambda *_, **__: None)

@@ -37,7 +37,8 @@ def test_the_checks_find_a_block_that_peeks(monkeypatch):
     }
 
 
-@pytest.mark.parametrize("way", ["config", pytest.param("entry point", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("way", ["config", "entry point"])
 def test_the_block_of_the_docs_is_found_and_passes(tmp_path, way):
     source = re.findall(r"```python\n(.*?)```", (DOCS / "blocks.md").read_text("utf-8"), re.DOTALL)
     (tmp_path / "my_blocks.py").write_text(source[0])

@@ -45,6 +45,7 @@ def sheet(rows, **dialect):
         ("squad", "span", (11877, 10570)),
     ],
 )
+@pytest.mark.slow
 def test_every_published_row_is_read(reference, folder, task, counts):
     dataset = reader(reference(f"data/{folder}"), task).dataset()
     assert tuple(map(len, dataset.splits.values())) == counts

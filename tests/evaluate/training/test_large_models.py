@@ -56,6 +56,7 @@ def test_activation_checkpointing_changes_nothing(device, positions):
 
 @pytest.mark.parametrize("saving", [{"activation_checkpointing": True}, {"accumulation": 4}])
 @pytest.mark.parametrize("positions", ["rotary", "relative"])
+@pytest.mark.slow
 def test_memory_falls_and_the_estimate_follows(saving, positions):
     model = {"d_model": 32, "positions": positions}
     sizes = {"batch_size": 16, "segment": 64, "memory": 0, "optimizer": "adamw", "lr": 1e-3}

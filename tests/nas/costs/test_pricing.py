@@ -83,6 +83,7 @@ def test_the_latency_table_recovers_known_prices_on_a_drifting_machine(monkeypat
     assert 0 < table.check["max_error"] < 0.01
 
 
+@pytest.mark.slow
 def test_a_table_from_another_machine_gives_a_reproducible_search(tmp_path):
     path, budget = tmp_path / "costs.json", {"search.budget": 0.9, "search.race.entrants": 2}
     nas.measure_costs(path, "smoke")

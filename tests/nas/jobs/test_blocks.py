@@ -12,6 +12,7 @@ pytestmark = pytest.mark.usefixtures("empty_pictures")
     ("task", "method", "blocks"),
     [("lm", "race", "siw[size=2]w[size=8]tyaphmbk"), ("mlm", "par", "sie[residual]lw[globals=1]")],
 )
+@pytest.mark.slow
 def test_every_block_can_be_searched_trained_and_timed(tmp_path, task, method, blocks):
     search = {"blocks": blocks, "method": method, "cost": "flops", "budget": 0.9, "steps": 6}
     given = {"task": task, "search": search, "train.steps": 3, "model.max_length": 16}
@@ -59,6 +60,7 @@ def test_a_search_keeps_within_both_budgets(tmp_path, method):
     assert found["cache"] == shares[found["architecture"]] and found["cost"] <= 0.9
 
 
+@pytest.mark.slow
 def test_each_other_attention_is_a_rival_in_the_interleaved_pattern(tmp_path):
     # A row of cache is a sixteenth of that of one `s`, and the baseline has three of those.
     search = {"blocks": "sfirmw[size=3]w[size=7]", "cost": "cache", "budget": 0.35}

@@ -15,7 +15,9 @@ pytestmark = pytest.mark.usefixtures("empty_pictures")
 FLOPS = {"search.cost": "flops", "search.budget": 0.8}
 
 
-@pytest.mark.parametrize(("task", "method"), [("mlm", "race"), ("mpnet", "par")])
+@pytest.mark.parametrize(
+    ("task", "method"), [pytest.param("mlm", "race", marks=pytest.mark.slow), ("mpnet", "par")]
+)
 def test_from_search_to_comparison(tmp_path, task, method):
     settings = FLOPS | {"task": task, "search.method": method, "train.steps": 8}
     found = nas.search("smoke", settings | {"search.race.entrants": 2}, out=tmp_path / "search")
@@ -33,6 +35,7 @@ def test_from_search_to_comparison(tmp_path, task, method):
     )
 
 
+@pytest.mark.slow
 def test_attention_lets_an_encoder_fill_the_gaps(tmp_path):
     runs = np.random.default_rng(0).choice(list("abcdef"), 1500)
     (tmp_path / "runs.txt").write_text("".join(letter * 30 for letter in runs))

@@ -84,6 +84,7 @@ def test_the_command_and_the_line_that_it_prints(shelf, tmp_path, monkeypatch):
 
 
 @pytest.mark.usefixtures("empty_pictures")
+@pytest.mark.slow
 def test_a_stopped_pruning_ends_the_same(shelf, tmp_path, monkeypatch):
     settings = {"search__budget": 0.7, "prune__heal__steps": 9, "checkpoint__every": 4}
     whole = prune(shelf, "gpt2", tmp_path / "whole", **settings)

@@ -68,6 +68,7 @@ def test_search_reads_the_training_file_alone_and_names_stay_text(tmp_path):
 
 
 @pytest.mark.usefixtures("empty_pictures")
+@pytest.mark.slow
 def test_by_default_the_result_costs_no_more_than_the_baseline(tmp_path):
     result = nas.search("smoke", FLOPS, out=tmp_path / "run")
     assert result["budget"] == 1
@@ -128,6 +129,7 @@ def test_par_says_when_it_is_undecided_or_has_no_attention(tmp_path):
 
 
 @pytest.mark.usefixtures("empty_pictures")
+@pytest.mark.slow
 def test_seeds_report_their_agreement(searched, tmp_path):
     result = nas.search(searched[0], seeds=3, out=tmp_path / "run")
     found = [run["architecture"] for run in result["agreement"]["runs"]]
@@ -138,6 +140,7 @@ def test_seeds_report_their_agreement(searched, tmp_path):
     assert result["agreement"]["slots"] == expected
 
 
+@pytest.mark.slow
 def test_a_block_from_outside_can_be_searched_and_trained(tmp_path):
     class Shrink(Block):
         letter, name = "g", "shrink $1"

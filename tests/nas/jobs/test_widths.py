@@ -69,6 +69,7 @@ def test_each_supernets_argmax_keeps_the_budget(wide):
     np.testing.assert_allclose(np.sum(wide[1]["race_probabilities"], 1), 1)
 
 
+@pytest.mark.slow
 def test_without_a_race_the_baselines_width_stays(tmp_path):
     assert (
         nas.search("modern", WIDE | {"search.race.first_round": 0}, out=tmp_path)["d_model"] == 16
@@ -128,7 +129,8 @@ def test_a_comparison_is_not_resumed_at_another_width(tmp_path):
         nas.compare("sf@24", "modern", WIDE, seeds=1, out=tmp_path / "run", resume=True)
 
 
-@pytest.mark.parametrize("steps", [17, 45])  # in the second supernet, and in a race
+# In the second supernet, and in a race.
+@pytest.mark.parametrize("steps", [pytest.param(17, marks=pytest.mark.slow), 45])
 def test_it_resumes_bit_for_bit(wide, steps, tmp_path, stop_after, outcome):
     with stop_after(steps, signal.SIGTERM):
         nas.search(wide[0], out=tmp_path / "run")
@@ -137,6 +139,7 @@ def test_it_resumes_bit_for_bit(wide, steps, tmp_path, stop_after, outcome):
     assert [p["race"] for p in resumed["front"]] == [p["race"] for p in wide[1]["front"]]
 
 
+@pytest.mark.slow
 def test_the_soft_mixture_keeps_the_budget_and_meets_the_plain_models(tmp_path):
     settings = WIDE | {"search.method": "par", "search.budget": 0.6, "search.widths": [8, 16]}
     result = nas.search("modern", settings, seeds=2, out=tmp_path / "run")

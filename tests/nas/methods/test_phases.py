@@ -81,6 +81,7 @@ def test_the_phases_read_disjoint_text(searcher):
 
 
 @methods
+@pytest.mark.slow
 def test_one_seed_gives_one_result(searcher, method):
     first, again, other = (
         search_seed([searcher(method, seed=seed, model__dropout=0.1, search__budget=0.8)])

@@ -31,7 +31,8 @@ def settings(tmp_path):
     return STATEFUL | {"data.source": str(tmp_path / "text.txt")}
 
 
-@pytest.mark.parametrize("method", ["race", pytest.param("par", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["race", "par"])
 def test_a_search_stopped_in_every_phase_ends_the_same(
     method, settings, tmp_path, stop_after, outcome
 ):

@@ -111,6 +111,7 @@ def test_the_standard_library_holds_no_blocks(capsys):
     assert not capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_needed_module_outside_the_run_is_imported_with_a_note():
     Path("marker.py").write_text(BLOCK)
     name_plugin("train", "marker")
@@ -139,6 +140,7 @@ def test_nothing_stands_in_for_a_library_inside_a_run():
     ],
     ids=lambda value: getattr(getattr(value, "func", value), "__name__", value),
 )
+@pytest.mark.slow
 def test_any_key_of_a_result_may_be_missing_or_wrong(run, command):
     path, refused = Path(run, "result.json"), set()
     whole = json.loads(path.read_text())
@@ -176,6 +178,7 @@ def test_a_search_whose_space_was_edited_is_not_solved_again(change):
         nas.export("search", budget=0.8)
 
 
+@pytest.mark.slow
 def test_each_run_keeps_its_own_model_settings(empty_pictures, stop_after):
     small = {"train.steps": 3, "data.source": "text.txt", "profile.repeats": 3}
     trained = [

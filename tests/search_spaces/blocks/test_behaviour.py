@@ -171,6 +171,7 @@ class Uncapturable(TorchDispatchMode):
         ("cpu", {}, "a"),
     ],
 )
+@pytest.mark.slow
 def test_a_cuda_graphs_step_needs_nothing_of_the_host(device, settings, blocks):
     network = model(blocks, **settings).to(device)
     stream = Stream(network, Span(0 if network.config.encoder else 20))
