@@ -81,7 +81,8 @@ class ModernQuality(Experiment):
         for runs, row in zip(models.values(), timed["results"], strict=True):
             recalls = [self.tested(run)["recall"] for run in runs]
             recall = {"recall": [r["loss"] for r in recalls], "share": recalls[0]["share"]}
-            rows.append(speed(row) | {"parameters": row["parameters"]} | self.losses(runs) | recall)
+            size = {"parameters": nas.show(runs[0])["parameters"]}
+            rows.append(speed(row) | size | self.losses(runs) | recall)
         return {"rows": rows, "hardware": timed["hardware"]}
 
     def _recipe_runs(self) -> dict[str, list[Path]]:
