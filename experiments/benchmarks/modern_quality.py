@@ -76,7 +76,7 @@ class ModernQuality(Experiment):
 
     def mixers(self) -> Record:
         models = self._mixer_runs()
-        timed = nas.profile([runs[0] for runs in models.values()], self.config)
+        timed = nas.profile([runs[0] for runs in models.values()], self.config, self.wider)
         rows = []
         for runs, row in zip(models.values(), timed["results"], strict=True):
             recalls = [self.tested(run)["recall"] for run in runs]
