@@ -41,6 +41,7 @@ _RULES: list[Rule] = [
 ]
 # The plain models also get widths that the search has not, which may fill the budget better.
 _BETWEEN = {"search.blocks": "sfi", "search.widths": ["0.875x", "1.125x", "1.25x"]}
+_FINALISTS = 3  # of a group of rivals, which are trained with the other seeds too
 _FRONT = 0.4, 0.6, 0.8
 _KEPT = "architecture", "d_model", "cost", "origin", "race", "plain", "widths", "times", "seconds"
 
@@ -68,6 +69,7 @@ class AgainstPlain(Experiment):
         torch.set_num_threads(1)
         self.config = nas.load_config(self.config, _CORPORA.get(Path(arguments.corpus).name))
         self.ledger = Ledger(self.work / "found", self.config)
+        self.between = self.work / "between.json"
         self.full = f"{self.config.search.baseline}@{self.config.model.d_model}"
 
     @cached_property
@@ -82,23 +84,23 @@ class AgainstPlain(Experiment):
         return nas.load_config(self.config, {"search.budget": budget})
 
     def costs(self) -> None:
-        if not self.table.exists():
-            nas.measure_costs(self.table, self.config)
-            nas.measure_costs(self.work / "between.json", self.config, _BETWEEN)
+        super().costs()
+        if not self.between.exists():
+            nas.measure_costs(self.between, self.config, _BETWEEN)
 
     def plain(self) -> None:
         self._retrain("full", [self.full])
         layers = range(1, self.config.search.slots // 2 + 1)
         models = [m for w in self.config.widths for m in self._fitting(map(interleaved, layers), w)]
-        between = CostTable.load(self.work / "between.json")
+        between = CostTable.load(self.between)
         for width in between.widths:
             models += self._fitting(map(interleaved, layers), width, between)[-1:]
-        self._retrain("plain", models)
+        self._retrain("plain", self._finalists(models))
 
     def rules(self) -> None:
         depths = range(self.config.search.slots, 1, -1)
         deepest = [self._fitting(map(r, depths), w)[:1] for r in _RULES for w in self.config.widths]
-        self._retrain("rules", [model for found in deepest for model in found])
+        self._retrain("rules", self._finalists([model for found in deepest for model in found]))
 
     def search(self) -> Record:
         found = self._searches("race")
@@ -129,7 +131,7 @@ class AgainstPlain(Experiment):
         timed = nas.profile(names, self.config)
         rows = {}
         for name, timing in zip(names, timed["results"], strict=True):
-            trained = [json.loads((run / "result.json").read_text()) for run in runs[name]]
+            trained = list(map(_result, runs[name]))
             rows[name] = self.losses(runs[name]) | {
                 "valid": np.mean([each["loss"] for each in trained]),
                 "recall": np.mean([self.tested(run)["recall"]["loss"] or 0 for run in runs[name]]),
@@ -200,6 +202,11 @@ class AgainstPlain(Experiment):
         limit = budget_limit(table, self.budgeted.search)
         return [f"{each}@{width}" for each in architectures if table.within(each, limit, None)]
 
+    def _finalists(self, models: list[str]) -> list[str]:
+        """Train each in full with the first seed, and keep the best on the validation text."""
+        runs = self.retrain({name: (name, {}) for name in models}, self.seeds[:1])
+        return sorted(runs, key=lambda name: _result(runs[name][0])["loss"])[:_FINALISTS]
+
     def _retrain(self, group: str, models: Iterable[str]) -> None:
         names = list(models)
         self.retrain({name: (name, {}) for name in names})
@@ -232,11 +239,15 @@ class AgainstPlain(Experiment):
         self, name: str, search: Callable[..., Record], seed: int, effort: float
     ) -> Record:
         def compute() -> Record:
-            started = time.perf_counter()
+            started = time.process_time()
             found = search(nas.load_config(self.budgeted, {"seed": seed}), self.prices, effort)
-            return found | {"seconds": time.perf_counter() - started}
+            return found | {"seconds": time.process_time() - started}
 
         return self.ledger.once(f"{name}-{seed}", compute)
+
+
+def _result(run: Path) -> Record:
+    return json.loads((run / "result.json").read_text())
 
 
 if __name__ == "__main__":

@@ -35,10 +35,6 @@ class Encoders(Experiment):
     preset = "tiny-mlm"
     stages = "costs", "train", "admin", "report"
 
-    def costs(self) -> None:
-        if not self.table.exists():
-            nas.measure_costs(self.table, self.config)
-
     def train(self) -> None:
         self._models()
 

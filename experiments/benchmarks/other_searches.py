@@ -1,5 +1,6 @@
 """Searches without a supernet, in the same space and on the same held-out text."""
 
+import time
 from dataclasses import replace
 
 import numpy as np
@@ -47,7 +48,11 @@ def random_race(config: Config, table: CostTable, longer: float) -> Record:
 
 
 def tpe(config: Config, table: CostTable, seconds: float) -> Record:
-    """Optuna's TPE, with its successive-halving pruner. The last trial may run over the time."""
+    """Optuna's TPE, with its successive-halving pruner. The last trial may run over the time.
+
+    `seconds` are of CPU time, so that a busy machine takes none of them away.
+    """
+    end = time.process_time() + seconds
     found = search_spaces(table, config.search, config.widths)
     spaces = {width: own[config.search.budget] for width, own in found.items()}
     with scratch_workspace() as checkpointer:
@@ -76,7 +81,8 @@ def tpe(config: Config, table: CostTable, seconds: float) -> Record:
         sampler=optuna.samplers.TPESampler(n_startup_trials=5, seed=config.seed),
         pruner=optuna.pruners.SuccessiveHalvingPruner(min_resource=1, reduction_factor=3),
     )
-    study.optimize(objective, timeout=seconds)
+    while not study.trials or time.process_time() < end:
+        study.optimize(objective, n_trials=1)
     best = study.best_trial
     return best.user_attrs | {"d_model": best.params["width"], "trials": len(study.trials)}
 

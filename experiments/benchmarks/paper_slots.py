@@ -11,7 +11,7 @@ from ... import nas
 from ...nas.costs.table import CostTable
 from ...search_spaces import Architecture, interleaved, sandwich
 from .harness import Record
-from .stages import Experiment, run_stages, speed
+from .stages import Experiment, Rivals, run_stages, speed
 
 _RIVALS = {
     "interleaved": interleaved(16),
@@ -26,17 +26,13 @@ class PaperSlots(Experiment):
     seeds = 0, 1
     stages = "costs", "search", "report"
 
-    def costs(self) -> None:
-        if not self.table.exists():
-            nas.measure_costs(self.table, self.config)
-
     def search(self) -> Record:
         found = self._search()
-        self.retrain(self._models())
+        self.retrain(_models(found))
         return {key: found[key] for key in ("architecture", "budget", "cost", "race", "seconds")}
 
     def report(self) -> Record:
-        runs = self.retrain(self._models())
+        runs = self.retrain(_models(self._search()))
         timed = nas.profile([own[0] for own in runs.values()], self.config)
         rows = zip(runs.items(), timed["results"], strict=True)
         return {
@@ -51,9 +47,10 @@ class PaperSlots(Experiment):
         given, out = {"search.budget": budget}, self.work / "search"
         return nas.search(self.config, given, costs=self.table, out=out, resume=True)
 
-    def _models(self) -> dict[str, tuple[str, Record]]:
-        models = _RIVALS | {"searched": self._search()["architecture"]}
-        return {name: (str(architecture), {}) for name, architecture in models.items()}
+
+def _models(search: Record) -> Rivals:
+    models = _RIVALS | {"searched": search["architecture"]}
+    return {name: (str(architecture), {}) for name, architecture in models.items()}
 
 
 if __name__ == "__main__":

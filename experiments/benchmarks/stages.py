@@ -33,6 +33,10 @@ class Experiment:
         self.work, self.out, self.workers = arguments.work, arguments.out, arguments.workers
         self.table = self.work / "costs.json"
 
+    def costs(self) -> None:
+        if not self.table.exists():
+            nas.measure_costs(self.table, self.config)
+
     def each(self, calls: Sequence[Callable[[], T]]) -> list[T]:
         """With several workers, each has a process and one thread."""
         if self.workers == 1:
@@ -40,14 +44,15 @@ class Experiment:
         with ProcessPoolExecutor(self.workers, get_context("spawn"), _start_worker) as pool:
             return [job.result() for job in [pool.submit(call) for call in calls]]
 
-    def retrain(self, rivals: Rivals) -> dict[str, list[Path]]:
+    def retrain(self, rivals: Rivals, seeds: Sequence[int] = ()) -> dict[str, list[Path]]:
         """For each rival a run with each seed, none of which a search has used."""
-        folders = {name: [self.work / f"{name}-{seed}" for seed in self.seeds] for name in rivals}
+        seeds = seeds or self.seeds
+        folders = {name: [self.work / f"{name}-{seed}" for seed in seeds] for name in rivals}
         self.each(
             [
                 partial(self._train, architecture, settings | {"seed": 101 + seed}, folder)
                 for name, (architecture, settings) in rivals.items()
-                for seed, folder in zip(self.seeds, folders[name], strict=True)
+                for seed, folder in zip(seeds, folders[name], strict=True)
             ]
         )
         return folders
