@@ -1,9 +1,9 @@
 """The settings of training, scoring and timing."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from ..search_spaces import Span
 from ..search_spaces.config import Settings
@@ -101,6 +101,13 @@ class EvalConfig(Settings):
     max_tokens: int | None = Field(default=None, ge=1)  # score only the start of the split
     precision: Precision = "float32"
     cuda_graphs: bool = True
+
+    @field_validator("precision", mode="before")
+    @classmethod
+    def _read_precision(cls, name: Any) -> Any:
+        """Also takes the names that llama.cpp has for them."""
+        theirs = {"f32": "float32", "bf16": "bfloat16", "f16": "float16", "q8_0": "int8"}
+        return theirs.get(str(name).lower(), name)
 
     def scored_part(self, tokens: np.ndarray) -> np.ndarray:
         return tokens if self.max_tokens is None else tokens[: self.max_tokens + 1]

@@ -8,7 +8,7 @@ from pydantic import Field, ValidationError, model_validator
 from ..search_spaces.config import Shape
 from ..search_spaces.errors import InputError
 
-Precision = Literal["float32", "bfloat16", "int8"]  # of inference
+Precision = Literal["float32", "bfloat16", "float16", "int8"]  # of inference
 PRECISIONS = get_args(Precision)
 
 

@@ -139,7 +139,7 @@ class Head(nn.Module):
         self.transform = _bert_transform(config) if config.encoder else nn.Identity()
         self.pooler = nn.Linear(width, width) if config.pooler else None
 
-    def _clusters(self, embedding: Embedding) -> list[_Cluster]:
+    def clusters(self, embedding: Embedding) -> list[_Cluster]:
         tables = list(self.tables or embedding.tables)
         if len(tables) < len(self.sizes):
             tables = list(tables[0].split(self.sizes))
@@ -158,7 +158,7 @@ class Head(nn.Module):
 
     def forward(self, x: Tensor, embedding: Embedding) -> Tensor:
         """(..., d) to log-probabilities (..., vocabulary)."""
-        first, *tails = self._clusters(embedding)
+        first, *tails = self.clusters(embedding)
         x = self.transform(x)
         top = self._logits(x, first)
         if self.gates is None:
@@ -170,7 +170,7 @@ class Head(nn.Module):
 
     def loss(self, x: Tensor, targets: Tensor, embedding: Embedding) -> Tensor:
         """(..., d) and (...) to each token's loss in nats. A tail sees only its own tokens."""
-        first, *tails = self._clusters(embedding)
+        first, *tails = self.clusters(embedding)
         x = self.transform(x).flatten(0, -2)
         flat = targets.flatten()
         rows = [rows_between(flat, start, end) for start, end in pairwise(self.edges[1:])]
@@ -191,7 +191,7 @@ class Head(nn.Module):
 
     def flops(self, embedding: Embedding) -> int:
         """For one token's full distribution."""
-        weights = [w for c in self._clusters(embedding) for w in (c.weight, c.projection)]
+        weights = [w for c in self.clusters(embedding) for w in (c.weight, c.projection)]
         layers = self.gates, *self.transform.modules()
         weights += [layer.weight for layer in layers if isinstance(layer, nn.Linear)]
         return sum(2 * weight.numel() for weight in weights if weight is not None)

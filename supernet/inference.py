@@ -29,7 +29,8 @@ def for_inference(network: N, precision: Precision = "float32", *, pack: bool = 
     """
     require_precision(precision, network.device)
     on_cpu = network.device.type == "cpu"
-    dtype = torch.bfloat16 if precision == "bfloat16" else network.embedding.tables[0].dtype
+    halves = {"bfloat16": torch.bfloat16, "float16": torch.float16}
+    dtype = halves.get(precision, network.embedding.tables[0].dtype)
     packs = pack and on_cpu and dtype == torch.float32 and _has_packing()
     # The memo for deepcopy, which takes what it finds here in place of a copy.
     stand_ins: dict[int, Any] = {

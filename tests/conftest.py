@@ -1,9 +1,13 @@
 import gc
 import json
 import os
+import re
+import shutil
 import signal
+import subprocess
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import settings
@@ -12,6 +16,7 @@ from safetensors.numpy import load_file
 
 from parsearch import nas
 from parsearch.evaluate.training.trainer import Training
+from parsearch.nas.jobs.common import save_model
 from parsearch.nas.methods.phases import Alternation
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -138,4 +143,48 @@ def make_bert(tmp_path_factory):
         (folder / "vocab.txt").write_text("\n".join(pieces) + "\n")
         return folder
 
+    return make
+
+
+@pytest.fixture(scope="session")
+def llama():
+    """Runs one of llama.cpp's programs, and returns what it prints."""
+    if not shutil.which("llama-completion"):
+        pytest.skip("llama.cpp is not on PATH; `make llama.cpp` installs it")
+
+    def run(program, *arguments, until=""):
+        """On a busy machine they may exit before they have printed all, which `until` ends."""
+        words = [f"llama-{program}", *map(str, arguments)]
+        for _ in range(20):
+            done = subprocess.run(words, stdin=subprocess.DEVNULL, capture_output=True, check=True)
+            if re.search(until, printed := done.stdout.decode(errors="replace")):
+                break
+        return printed
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def make_run(tmp_path_factory):
+    """A run with noise for weights: trained ones near their start would hide a mix-up."""
+    text = tmp_path_factory.mktemp("text") / "text.txt"
+    words = ["the", "Ferry's", "late,", "12", "naïve", "ΟΔΟΣ", "東京", "x=[3];", "isn't\n"]
+    random = np.random.default_rng(0)
+    text.write_text(" ".join(random.choice(words, 1500)), encoding="utf-8")
+
+    def make(architecture, preset="modern", **given):
+        settings = {"model.d_model": 32, "model.n_heads": 4, "data.source": str(text)}
+        settings |= {"train": {"steps": 1, "batch_size": 2, "segment": 32}, "eval.max_tokens": 8}
+        settings |= {key.replace("__", "."): value for key, value in given.items()}
+        folder = tmp_path_factory.mktemp("run")
+        nas.train(architecture, preset, settings, out=folder)
+        model, tokenizer = nas.load_model(folder)
+        torch.manual_seed(0)
+        with torch.no_grad():
+            for weight in model.parameters():
+                weight += 0.2 * torch.randn_like(weight)
+        save_model(folder, model, tokenizer)
+        return folder, model, tokenizer
+
+    make.text = text.read_text("utf-8")
     return make

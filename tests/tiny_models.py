@@ -35,7 +35,7 @@ SPECIAL = {
 REMOVALS = {"first": (0, 2), "layers": (0, 1, 4, 5), "mixed": (1, 4, 7), "joined": (3, 4)}
 
 
-def tiny(kind):
+def tiny(kind, **settings):
     sizes = {"hidden_size": 16, "num_hidden_layers": 4, "num_attention_heads": 2}
     sizes |= {"vocab_size": len(WORDS), "max_position_embeddings": 40, "initializer_range": 0.3}
     sizes |= {"pad_token_id": 0, "bos_token_id": 2, "eos_token_id": None}
@@ -43,7 +43,7 @@ def tiny(kind):
         sizes |= {"intermediate_size": 24} | (
             {} if FAMILIES[kind].masked else {"num_key_value_heads": 1}
         )
-    config = transformers.AutoConfig.for_model(kind, **sizes | SPECIAL.get(kind, {}))
+    config = transformers.AutoConfig.for_model(kind, **sizes | SPECIAL.get(kind, {}) | settings)
     torch.manual_seed(0)
     model = loading.auto_class(FAMILIES[kind]).from_config(config).eval().requires_grad_(False)
     for vector in (weight for weight in model.parameters() if weight.ndim == 1):

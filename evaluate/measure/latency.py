@@ -19,7 +19,6 @@ from ...supernet import Model, ModelConfig
 from ...supernet.inference import weight_bytes
 from ...supernet.network import Network, Route, Slot, run_route, run_slot
 from ..config import MASKED_SHARE, Lengths
-from ..runtime.progress import Bar
 from ..streams import Inference
 from .speed import NOISY_SPREAD, describe_noise, describe_spread
 
@@ -116,22 +115,42 @@ class Decoding(Segments):
         self.stream.next_token(self.tokens[:, :1])
 
 
+def pretrained_call(model: Any, lengths: Lengths, decoding: bool) -> Callable[[], object]:
+    """One window through a transformers model, or one token behind it."""
+    tokens = torch.randint(model.config.vocab_size, (1, lengths.segment)).to(model.device)
+    run = torch.inference_mode()(partial(model))
+    if not decoding:
+        return partial(run, input_ids=tokens)
+    from transformers import DynamicCache
+
+    cache = DynamicCache()
+    run(input_ids=tokens[:, :-1], past_key_values=cache, use_cache=True)
+
+    def decode() -> None:
+        run(input_ids=tokens[:, -1:], past_key_values=cache, use_cache=True)
+        cache.crop(-1)
+
+    return decode
+
+
 def time_in_turn(
     calls: Sequence[Callable[[], object]],
     repeats: int,
     device: torch.device,
     advance: Callable[[int], None] = lambda rounds: None,
+    in_a_row: int = 1,
 ) -> list[Timing]:
-    """Run all calls once a round, in a new order each time, so that noise hits them alike."""
+    """Run all calls in each round, in a new order each time, so that noise hits them alike."""
     samples = np.empty((_WARM_UP + repeats, len(calls)))
     random = np.random.default_rng(0)
     for round_number, row in enumerate(samples):
         for index in random.permutation(len(calls)):
             synchronize(device)
             start = time.perf_counter()
-            calls[index]()
+            for _ in range(in_a_row):
+                calls[index]()
             synchronize(device)
-            row[index] = (time.perf_counter() - start) * 1000
+            row[index] = (time.perf_counter() - start) * 1000 / in_a_row
         advance(round_number >= _WARM_UP)
     return [Timing(column) for column in samples[_WARM_UP:].T]
 
@@ -146,14 +165,6 @@ def random_models(
     """Models for timing, with each block in its slowest state. They need no trained weights."""
     models = (Model(each, config, vocabulary).at_dearest() for each in architectures)
     return [inference.prepare(model.to(device)) for model in models]
-
-
-def time_models(
-    prepared: Sequence[Model], lengths: Lengths, repeats: int, inference: Inference
-) -> list[Timing]:
-    with Bar("timing", repeats) as bar:
-        calls = [Segments(model, lengths, inference) for model in prepared]
-        return time_in_turn(calls, repeats, prepared[0].device, bar.advance)
 
 
 def noise_warnings(spread: float, setting: str = "profile.repeats") -> list[str]:
@@ -181,8 +192,8 @@ def time_shares(call: Segments, repeats: int) -> dict[str, float]:
     def run(slot: Slot, x: Tensor, context: Context) -> Any:
         return timed(lambda: run_slot(slot, x, context), slot.blocks[0].letter)
 
-    # A CUDA graph cannot be timed in parts.
-    call.stream.replays = False
+    # Neither a CUDA graph nor a `TokenDecoder` is timed in parts.
+    call.stream.replays = call.stream.decodes = False
     call.stream.replay = None
     rounds = []
     with network.routed_by(partial(run_route, run=run)):

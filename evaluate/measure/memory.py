@@ -36,7 +36,7 @@ def measure_size(
     with torch.device("meta"):
         model = Model(architecture, config, vocabulary)
     blocks = model.each_block()
-    element = 2 if precision == "bfloat16" else 4  # bytes
+    element = 2 if precision.endswith("float16") else 4  # bytes
     rows = 0 if config.encoder else lengths.batch_size
     return Size(
         parameters=sum(parameter.numel() for parameter in model.parameters()),

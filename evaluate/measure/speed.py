@@ -32,7 +32,7 @@ def describe_speed(timing: Summary, baseline: Summary) -> str | None:
     """Such as "0.79 of the time (819 ms against 1043 ms)". None if the timings are noisy."""
     if timing_noise(timing, baseline):
         return None
-    ours, theirs = (_milliseconds(each["median_ms"]) for each in (timing, baseline))
+    ours, theirs = (milliseconds(each["median_ms"]) for each in (timing, baseline))
     # From the figures as they are printed, so that a reader's own division agrees.
     return f"{float(ours) / float(theirs):.2f} of the time ({ours} ms against {theirs} ms)"
 
@@ -66,6 +66,6 @@ def _gap(first: float, second: float) -> float:
     return max(first, second) / min(first, second) - 1
 
 
-def _milliseconds(value: float) -> str:
+def milliseconds(value: float) -> str:
     """To three significant digits at least."""
     return f"{value:.{max(0, 2 - math.floor(math.log10(value)))}f}"

@@ -27,7 +27,9 @@ Seed = Annotated[int | None, Option(help="The seed of all randomness.")]
 Device = Annotated[str | None, Option(help="auto, cpu, cuda, cuda:N or mps.")]
 Budget = Annotated[
     str | None,
-    Option(help="A fraction of the interleaved model's cost (0.65), or an amount (12ms)."),
+    Option(
+        help="A fraction of the interleaved model's cost (0.65), or an amount (12ms, 2ms/token)."
+    ),
 ]
 CacheBudget = Annotated[
     str | None, Option(help="Also limit the KV cache: a fraction (0.25), or an amount (64MB).")
@@ -37,7 +39,10 @@ Out = Annotated[
 ]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace the run in that folder.")]
 Resume = Annotated[bool, Option("--resume", help="Go on with the run in --out, if there is one.")]
-Precision = Annotated[str | None, Option(help="float32, bfloat16 or int8.")]
+Precision = Annotated[str | None, Option(help="float32, bfloat16, float16 or int8 (q8_0).")]
+RuntimeName = Annotated[
+    str | None, Option("--runtime", help="Time in torch (default), onnxruntime or llama.cpp.")
+]
 Json = Annotated[bool, Option("--json", help="Print one JSON object and nothing else.")]
 
 _KEYS = {

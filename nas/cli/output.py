@@ -19,7 +19,7 @@ from ...evaluate.runtime.progress import printable
 from ...evaluate.runtime.world import launched_rank
 from ...search_spaces import InputError
 from ..reporting import tables
-from ..reporting.model_card import loading_lines
+from ..reporting.model_card import pruned_loading_lines
 from ..reporting.tables import Record, Table
 
 _DIAGRAM_WIDTH = 64
@@ -106,7 +106,7 @@ def compare(result: Record) -> None:
 def prune(result: Record) -> None:
     echo(f"{result['architecture']}\n")
     _paragraphs(*result["verdict"])
-    echo(f"\nReport: {result['out']}/report.html\n\n{loading_lines(result, result['out'])}")
+    echo(f"\nReport: {result['out']}/report.html\n\n{pruned_loading_lines(result, result['out'])}")
 
 
 def profile(result: Record) -> None:

@@ -19,7 +19,9 @@ from .options import (
     Json,
     Out,
     Overwrite,
+    Precision,
     Resume,
+    RuntimeName,
     Seed,
     Sets,
     TaskName,
@@ -37,6 +39,8 @@ def search(
         str | None, Option(metavar="B,B...", help="Several budgets, for a front from one supernet.")
     ] = None,
     cache_budget: CacheBudget = None,
+    runtime: RuntimeName = None,
+    precision: Precision = None,
     seeds: Annotated[int, Option(help="Search this often, and report the agreement.")] = 1,
     costs: Annotated[
         Path | None, Option(metavar="FILE", help="Use this cost table, or that of this run.")
@@ -60,6 +64,7 @@ def search(
 ) -> None:
     """Train a supernet and recommend an architecture."""
     asked = {"budget": budget, "cache_budget": cache_budget, "task": task, "pretrained": pretrained}
+    asked |= {"runtime": runtime, "precision": precision}
     given = overrides(sets, data=data, seed=seed, device=device, budgets=budgets, **asked)
     if config is None and not (task or pretrained or resume):
         output.mention_modern()
@@ -106,6 +111,7 @@ def compare(
     random: Annotated[int, Option(help="Add this many random strings of equal cost.")] = 0,
     task: TaskName = None,
     budget: Budget = None,
+    runtime: RuntimeName = None,
     config: ConfigName = None,
     sets: Sets = None,
     data: Data = None,
@@ -117,7 +123,9 @@ def compare(
     as_json: Json = False,
 ) -> None:
     """Train and time architectures, and compare each with the first."""
-    given = overrides(sets, task=task, data=data, seed=seed, device=device, budget=budget)
+    given = overrides(
+        sets, task=task, data=data, seed=seed, device=device, budget=budget, runtime=runtime
+    )
     rivals = [name.strip() for names in add or [] for name in names.split(",")]
     answer(
         lambda: nas.compare(
@@ -172,7 +180,8 @@ def finetune(
 def prune(
     model: Annotated[str, Argument(metavar="MODEL", help="A Hugging Face model's name or folder.")],
     budget: Annotated[
-        str | None, Option(help="A fraction of the model's cost (0.8), or an amount (120ms).")
+        str | None,
+        Option(help="A fraction of the model's cost (0.8), or an amount (120ms, 20ms/token)."),
     ] = None,
     drop_attention: Annotated[
         int | None, Option(metavar="N", help="Remove this many attention sublayers instead.")
@@ -186,7 +195,10 @@ def prune(
     data: Data = None,
     seed: Seed = None,
     device: Device = None,
-    precision: Annotated[str | None, Option(help="float32 or bfloat16, to compute in.")] = None,
+    runtime: RuntimeName = None,
+    precision: Annotated[
+        str | None, Option(help="float32 or bfloat16; for llama.cpp also float16 or q8_0.")
+    ] = None,
     out: Out = None,
     overwrite: Overwrite = False,
     resume: Resume = False,
@@ -194,7 +206,9 @@ def prune(
 ) -> None:
     """Remove the sublayers that a pretrained model can do without."""
     choice = {"budget": budget, "drop": drop_attention, "method": method, "heal": heal}
-    given = overrides(sets, data=data, seed=seed, device=device, precision=precision, **choice)
+    given = overrides(
+        sets, data=data, seed=seed, device=device, runtime=runtime, precision=precision, **choice
+    )
     answer(
         lambda: nas.prune(model, config, given, out=out, overwrite=overwrite, resume=resume),
         output.prune,

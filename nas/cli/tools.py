@@ -17,6 +17,7 @@ from .options import (
     Json,
     Precision,
     RunFolder,
+    RuntimeName,
     Seed,
     Sets,
     TaskName,
@@ -35,7 +36,8 @@ def export(
         str | None, Option(help="Give the likeliest string within this one instead.")
     ] = None,
     form: Annotated[
-        str, Option("--format", help="string, json, yaml, x-transformers or onnx.")
+        str,
+        Option("--format", help="string, json, yaml, x-transformers; or transformers, gguf, onnx."),
     ] = "string",
     samples: Annotated[
         int, Option(help="Draw this many strings from the search's distribution.")
@@ -47,10 +49,15 @@ def export(
     stretch: Annotated[
         bool, Option("--stretch", help="With --slots, lengthen its runs of blocks instead.")
     ] = False,
-    out: Annotated[Path | None, Option(metavar="FILE", help="Write to this file too.")] = None,
+    precision: Annotated[
+        str | None, Option(help="For gguf: float32, float16, bfloat16 or q8_0.")
+    ] = None,
+    out: Annotated[
+        Path | None, Option(metavar="PATH", help="Write to this file or folder.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
-    """Print a run's architecture, or write its model as ONNX."""
+    """Print a run's architecture, or write its model for another runtime."""
     answer(
         lambda: nas.export(
             run,
@@ -60,6 +67,7 @@ def export(
             seed=seed or 0,
             slots=slots,
             stretch=stretch,
+            precision=precision,
             out=out,
         ),
         output.text,
@@ -179,11 +187,14 @@ def profile(
     sets: Sets = None,
     data: Data = None,
     device: Device = None,
+    runtime: RuntimeName = None,
     precision: Precision = None,
     as_json: Json = False,
 ) -> None:
     """Time architectures in turn: whole segments, and decoding."""
-    given = overrides(sets, task=task, data=data, device=device, precision=precision)
+    given = overrides(
+        sets, task=task, data=data, device=device, runtime=runtime, precision=precision
+    )
     sizes, lengths = numbers(batch_sizes, "--batch-sizes"), numbers(contexts, "--contexts")
     answer(
         lambda: nas.profile(
@@ -201,11 +212,13 @@ def costs(
     sets: Sets = None,
     data: Data = None,
     device: Device = None,
+    runtime: RuntimeName = None,
+    precision: Precision = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace that file.")] = False,
     as_json: Json = False,
 ) -> None:
     """Measure this machine's cost table, for a search elsewhere."""
-    given = overrides(sets, data=data, device=device)
+    given = overrides(sets, data=data, device=device, runtime=runtime, precision=precision)
     answer(
         lambda: nas.measure_costs(out, config, given, overwrite=overwrite), output.costs, as_json
     )

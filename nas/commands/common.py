@@ -1,11 +1,14 @@
 """What the commands that train share."""
 
+from collections.abc import Iterable
+
 from ...evaluate.data import Corpus, load_corpus
 from ...evaluate.data.tokenization.special import SpecialTokens
 from ...evaluate.runtime.world import SINGLE_PROCESS, World, launched_rank
 from ...search_spaces.errors import InputError
 from ..config.loading import load_config
 from ..config.schema import Config
+from ..runs.designs import Design
 from ..runs.run import Result
 
 _MOST_SEEDS = 1000
@@ -36,6 +39,33 @@ def vocabulary_of(config: Config, corpus: Corpus) -> int:
     if config.model.encoder:
         return SpecialTokens.of(corpus.tokenizer).vocabulary
     return corpus.tokenizer.size
+
+
+def require_loadable(designs: Iterable[Design], config: Config) -> None:
+    runtime = config.timer()
+    for architecture, model in designs:
+        if reason := runtime.objection(architecture, model):
+            raise InputError(f"{runtime.name} cannot hold {architecture}: {reason}.")
+
+
+def for_runtime(config: Config) -> tuple[Config, list[str]]:
+    """With only the candidates that the runtime can load at every width, and a warning."""
+    settings, runtime = config.search, config.timer()
+    if runtime.holds_all:
+        return config, []
+    require_loadable([Design(settings.baseline, config.model)], config)
+    kept = list(settings.candidates)
+    for width in config.model.d_model, *config.widths:
+        kept = runtime.narrow(kept, config.model.at_width(width))[0]
+    if not (left_out := [str(spec) for spec in settings.candidates if spec not in kept]):
+        return config, []
+    warning = (
+        f"Left out of search.blocks: {', '.join(left_out)}. Beside the others, {runtime.name} "
+        "cannot hold them, or only at a larger block's cost."
+    )
+    if len(kept) < 2:
+        raise InputError(f"{warning} That leaves nothing to choose from.")
+    return load_config(config, {"search.blocks": kept}), [warning]
 
 
 def join_world() -> World:

@@ -1,6 +1,7 @@
 """The compare command."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from ...search_spaces.errors import InputError, suggest
@@ -10,7 +11,7 @@ from ..runs.designs import Given, resolve
 from ..runs.manifest import Manifest, config_to_resume
 from ..runs.new_run import new_run
 from ..runs.run import Result
-from .common import join_world, open_corpus, require_seeds
+from .common import for_runtime, join_world, open_corpus, require_loadable, require_seeds
 
 _MOST_TRAININGS = 10_000  # of a comparison
 
@@ -45,6 +46,9 @@ def compare(
     if out is not None and resumed is not config:
         own_models = "models" in Manifest.read(Path(out)).arguments
     given = resolve(architectures, resumed, overrides, own_models)
+    require_loadable(given.designs, given.config)
+    given = replace(given, config=for_runtime(given.config)[0])
+    given.config.timer().require()
     usual = set(RIVALS) if given.config.search.widths else set(RIVALS) - {"plain"}
     rivals = [name for name in RIVALS if name in add or ("all" in add and name in usual)]
     if (trainings := seeds * (len(given.designs) + len(rivals) + random)) > _MOST_TRAININGS:

@@ -31,13 +31,15 @@ def export(
     seed: int = 0,
     slots: int | None = None,
     stretch: bool = False,
+    precision: str | None = None,
     out: str | Path | None = None,
 ) -> Result:
     """A run's architecture, or a search's most probable one within another `budget`.
 
     `samples` draws strings from a search's distribution. `text` holds the result in `format`.
     `slots` repeats the string to that many blocks, or with `stretch` lengthens its runs of blocks.
-    "onnx" writes a trained model to `out`, by default `model.onnx` in its folder.
+    "onnx", "gguf" and "transformers" write a trained or pruned model to `out`, by default into its
+    own folder. A GGUF file has `precision`, by default the run's `eval.precision`.
     """
     if (kind := FORMATS.get(format)) is None:
         raise InputError(f"There is no format '{format}'. {suggest(format, FORMATS)}")
@@ -46,11 +48,14 @@ def export(
     if samples and not (isinstance(kind, TextFormat) and kind.holds_samples):
         raise InputError(f"The format {format} holds one architecture, so it takes no --samples.")
     if slots is not None and (samples or isinstance(kind, ModelFormat)):
-        raise InputError("--slots gives one new string, so it takes neither --samples nor ONNX.")
+        raise InputError("--slots gives one new string, so it takes neither --samples nor a model.")
+    if precision and not isinstance(kind, ModelFormat):
+        raise InputError(f"The format {format} holds no weights, so it takes no --precision.")
     if stretch and slots is None:
         raise InputError("--stretch needs --slots, the number of blocks to stretch to.")
     asks_search = budget is not None or samples
-    found = Run.open(run, "search", *(() if asks_search else TRAINED))
+    with_models = (*TRAINED, "prune") if isinstance(kind, ModelFormat) else TRAINED
+    found = Run.open(run, "search", *(() if asks_search else with_models))
     config = found.config()
     searched = found.result["kind"] == "search"
     if isinstance(kind, ModelFormat):
@@ -58,7 +63,8 @@ def export(
             raise InputError(
                 f"{kind.title} needs a trained model. First run 'parsearch train {run}'."
             )
-        return kind.write(found, config, out)
+        named = describe_architecture(Architecture(found.result["architecture"]))
+        return named | kind.write(found, config, out, precision)
     if out is not None:
         require_output(Path(out), input_files(config))
     architecture = Architecture(found.result["architecture"])

@@ -7,13 +7,30 @@ from typing import NamedTuple
 
 import yaml
 
+from ...evaluate.measure.runtimes.onnx_runtime import OnnxRuntime, require_libraries
 from ...evaluate.runtime.extras import require_installed
 from ...search_spaces import Architecture
 from ...search_spaces.errors import InputError
 from ...supernet.convert import x_transformers
+from ...supernet.convert.gguf_layouts import objection
+from ...supernet.convert.layers import is_portable
+from ..config.loading import load_config
 from ..config.schema import Config
-from ..runs.outputs import input_files, is_marked, require_output
+from ..reporting.model_card import loading_lines
+from ..runs.outputs import (
+    EXPORT_RECORD,
+    input_files,
+    is_marked,
+    require_model_folder,
+    require_output,
+)
 from ..runs.run import Result, Run
+
+Destination = str | Path | None
+_MODEL_FILES = (
+    *("config.json", "generation_config.json", "model.safetensors", "modeling_parsearch.py"),
+    *("tokenizer.json", "tokenizer_config.json"),
+)
 
 
 class TextFormat(NamedTuple):
@@ -27,7 +44,7 @@ class ModelFormat(NamedTuple):
     """A trained model as files. `write` checks its arguments, and then calls a job."""
 
     title: str
-    write: Callable[[Run, Config, str | Path | None], Result]
+    write: Callable[[Run, Config, Destination, str | None], Result]  # the last: a precision
 
 
 def describe_architecture(architecture: Architecture) -> Result:
@@ -58,26 +75,70 @@ def _as_x_transformers(result: Result, config: Config) -> Result:
     }
 
 
-def _export_onnx(found: Run, config: Config, out: str | Path | None) -> Result:
-    path = Path(out or found.folder / "model.onnx")
-    if path.suffix.lower() != ".onnx":
-        raise InputError(f"Cannot write ONNX to {path}: its name must end in .onnx.")
-    inputs = input_files(config)
-    require_output(path, inputs, named=out is not None)
+def _export_onnx(found: Run, config: Config, out: Destination, precision: str | None) -> Result:
+    _require_float32("ONNX", precision)
+    path = _file(found, config, out, "ONNX", ".onnx")
     # Large weights go into a second file, which is ours if the graph beside it is.
-    require_output(path.with_name(f"{path.name}.data"), inputs, named=is_marked(path))
-    for spec in Architecture(found.result["architecture"]):
-        if not spec.kind.exportable(config.model):
-            raise InputError(
-                f"'{spec}' ({spec.kind.name}) of this model cannot be exported to ONNX."
-            )
-    for library in "onnx", "onnxscript", "onnxruntime":
-        require_installed(library, "onnx", "The format onnx")
-    from ..jobs.convert import export_onnx
+    require_output(path.with_name(f"{path.name}.data"), input_files(config), named=is_marked(path))
+    architecture = Architecture(found.result["architecture"])
+    if reason := OnnxRuntime(config.eval, "cpu").objection(architecture, config.model):
+        raise InputError(f"{reason}. A search with --runtime onnxruntime leaves such blocks out.")
+    require_libraries("The format onnx")
+    from ..jobs.export.onnx import export_onnx
 
     result = export_onnx(found, config, path)
-    named = describe_architecture(Architecture(found.result["architecture"]))
-    return named | result | {"text": "\n".join(result["files"]), "warnings": []}
+    return result | {"text": "\n".join(result["files"])}
+
+
+def _export_gguf(found: Run, config: Config, out: Destination, precision: str | None) -> Result:
+    chosen = load_config(None, {"eval.precision": precision or config.eval.precision})
+    path = _file(found, config, out, "GGUF", ".gguf")
+    architecture = Architecture(found.result["architecture"])
+    if found.result["kind"] != "prune" and (reason := objection(architecture, config.model)):
+        raise InputError(
+            f"llama.cpp cannot hold {architecture}: {reason}. A search with --runtime llama.cpp "
+            "considers only what it can. --format transformers takes more."
+        )
+    require_installed("gguf", "export", "The format gguf")
+    from ..jobs.export.gguf import export_gguf
+
+    result = export_gguf(found, config, path, chosen.eval.precision)
+    return result | {"text": str(path)}
+
+
+def _export_transformers(
+    found: Run, config: Config, out: Destination, precision: str | None
+) -> Result:
+    _require_float32("transformers", precision)
+    folder = Path(out or found.folder / "transformers")
+    names = found.result["files"] if found.result["kind"] == "prune" else _MODEL_FILES
+    require_model_folder(folder, [*names, EXPORT_RECORD], input_files(config))
+    for spec in Architecture(found.result["architecture"]):
+        if not is_portable(spec, config.model):
+            raise InputError(
+                f"'{spec}' ({spec.kind.name}) cannot be exported to transformers. The blocks that "
+                "can are s, r, f, c, d, and w without global tokens."
+            )
+    require_installed("transformers", "export", "The format transformers")
+    from ..jobs.export.transformers import export_transformers
+
+    result = export_transformers(found, config, folder)
+    note = "" if result["stock"] else "# No stock class computes it, so the folder has its code.\n"
+    lines = loading_lines(result["auto_class"], result["stock"], str(folder))
+    return result | {"text": note + lines}
+
+
+def _file(found: Run, config: Config, out: Destination, title: str, ending: str) -> Path:
+    path = Path(out or found.folder / f"model{ending}")
+    if path.suffix.lower() != ending:
+        raise InputError(f"Cannot write {title} to {path}: its name must end in {ending}.")
+    require_output(path, input_files(config), named=out is not None)
+    return path
+
+
+def _require_float32(title: str, precision: str | None) -> None:
+    if precision not in (None, "float32"):
+        raise InputError(f"For {title} the weights stay as they are. Only GGUF takes --precision.")
 
 
 FORMATS: dict[str, TextFormat | ModelFormat] = {
@@ -86,4 +147,6 @@ FORMATS: dict[str, TextFormat | ModelFormat] = {
     "yaml": TextFormat(_as_yaml),
     "x-transformers": TextFormat(_as_x_transformers, holds_samples=False),
     "onnx": ModelFormat("ONNX", _export_onnx),
+    "gguf": ModelFormat("GGUF", _export_gguf),
+    "transformers": ModelFormat("transformers", _export_transformers),
 }

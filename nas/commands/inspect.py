@@ -14,7 +14,7 @@ from ..config.schema import Config
 from ..runs.designs import Given, resolve
 from ..runs.outputs import input_files, require_output
 from ..runs.run import Result, Run, require_picture_format
-from .common import vocabulary_of
+from .common import for_runtime, require_loadable, vocabulary_of
 
 _MOST_POINTS = 64
 
@@ -109,6 +109,13 @@ def profile(
     settings = given.config
     lengths = settings.profile_lengths
     plot = None if out is None else Path(out)
+    runtime = settings.timer()
+    require_loadable(given.designs, settings)
+    if not cache and runtime.name != "torch":
+        raise InputError(f"{runtime.name} always has a KV cache: leave --no-cache out.")
+    if max(batch_sizes, default=1) > 1 and not runtime.batches:
+        raise InputError(f"{runtime.name} is timed on one sequence: leave --batch-sizes out.")
+    runtime.require()
     if not cache and settings.eval.precision == "int8":
         raise InputError("--no-cache is the published way, which has no int8. Leave one out.")
     if settings.model.encoder and not cache:
@@ -118,7 +125,10 @@ def profile(
         require_output(plot, input_files(settings, config))
     usual = lengths.memory or lengths.segment
     if plot and not (batch_sizes or contexts):
-        batch_sizes, contexts = [1, 4, 16], [max(1, usual // 4), usual, 4 * usual]
+        batch_sizes, contexts = (
+            [1, 4, 16] if runtime.batches else [1],
+            [max(1, usual // 4), usual, 4 * usual],
+        )
     for architecture, model in given.designs:
         bounded = model.positions == "learned" or any(spec.kind.bounded for spec in architecture)
         if bounded and max(contexts, default=0) > model.max_length:
@@ -145,18 +155,19 @@ def measure_costs(
     overwrite: bool = False,
 ) -> Result:
     """Write the cost table of this machine, for a search on this or another one."""
-    settings = load_config(config, overrides)
+    settings, warnings = for_runtime(load_config(config, overrides))
+    settings.timer().require()
     require_output(Path(out), input_files(settings, config))
     if Path(out).exists() and not overwrite:
         raise InputError(f"{out} exists already. Choose another --out, or add --overwrite.")
     vocabulary = _vocabulary(settings, overrides)
-    from ...evaluate.runtime.device import hardware, pick_device
+    from ...evaluate.runtime.device import pick_device
     from ..costs.pricing import make_table, table_warnings
 
     device = pick_device(settings.device)
     table = make_table(settings, vocabulary, device)
     table.save(Path(out))
-    warnings = table_warnings(table, hardware(device, settings.eval.precision))
+    warnings += table_warnings(table, settings.timer().hardware())
     return table.model_dump(mode="json") | {"out": str(out), "warnings": warnings}
 
 

@@ -36,11 +36,13 @@ def prune(
         raise InputError("Say how much may go: give either --budget or --drop-attention.")
     if settings.search.cache_budget is not None:
         raise InputError("prune takes one budget. For the cache, add --set search.cost=cache.")
-    if settings.eval.precision == "int8":
-        raise InputError("prune computes in float32 or bfloat16, not in int8.")
+    precision = settings.eval.precision
+    if settings.runtime == "torch" and precision not in ("float32", "bfloat16"):
+        raise InputError(f"prune computes in float32 or bfloat16, not in {precision}.")
     if settings.data.tokenizer != "auto" or settings.data.max_vocabulary:
         raise InputError("A pretrained model keeps its tokenizer: leave the data's own out.")
     require_installed("transformers", "prune", "Pruning")
+    settings.timer().require()
     find_source(settings.data.source)
     if out is not None and Path(name) == Path(out).resolve():
         raise InputError(f"{out} is the model's own folder. Choose another --out.")
@@ -49,6 +51,10 @@ def prune(
         raise InputError(f"{model} has {layers} attention sublayers, and one of them must stay.")
     if family.masked and settings.search.cost == "cache":
         raise InputError(f"{model} is an encoder, which has no cache. Choose another search.cost.")
+    if family.masked and settings.search.cost == "decode":
+        raise InputError(
+            f"{model} is an encoder, which generates no tokens. Choose another budget."
+        )
     settings = load_config(settings, {"search.slots": 2 * layers, "search.blocks": "sfi"})
     inputs = [file for file in Path(name).glob("*") if file.is_file()]
     with new_run("prune", out, overwrite, resume, inputs=inputs) as run:

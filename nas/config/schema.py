@@ -17,6 +17,7 @@ from ...evaluate.config import (
     TrainConfig,
 )
 from ...evaluate.data import DataConfig
+from ...evaluate.measure.runtimes import RUNTIMES, Runtime, Workload
 from ...evaluate.tasks.examples import ExampleReader
 from ...evaluate.tasks.registry import TASKS, TaskKind, finetuning_tasks
 from ...search_spaces import InputError
@@ -61,6 +62,7 @@ class Config(Settings):
     plugins: tuple[Annotated[str, PlainValidator(_keep_name)], ...] = ()  # modules with blocks
     seed: int = Field(default=0, ge=0, lt=2**32)
     device: str = "auto"
+    runtime: str = "torch"  # in which models are timed
     workers: int | None = Field(default=None, ge=1, le=1024)  # processes that run trials
     tensorboard: bool = False
     data: DataConfig = DataConfig()
@@ -107,7 +109,17 @@ class Config(Settings):
 
     @property
     def profile_lengths(self) -> Lengths:
-        return self.eval_lengths.model_copy(update={"batch_size": self.profile.batch_size})
+        batched = self.search.cost != "decode" and RUNTIMES[self.runtime].batches
+        size = self.profile.batch_size if batched else 1
+        return self.eval_lengths.model_copy(update={"batch_size": size})
+
+    @property
+    def workload(self) -> Workload:
+        """What a search or a comparison times."""
+        return Workload(self.profile_lengths, self.search.cost == "decode")
+
+    def timer(self, cached: bool = True) -> Runtime:
+        return RUNTIMES[self.runtime](self.eval, self.device, cached)
 
     def require_fit(self, blocks: Iterable[BlockSpec]) -> None:
         """Refuse a block that cannot work with this model, task or length."""
@@ -152,6 +164,13 @@ class Config(Settings):
             raise ValueError(f"'{name}' is not a task. {suggest(name, TASKS)}")
         return name
 
+    @field_validator("runtime")
+    @classmethod
+    def _check_runtime_name(cls, name: str) -> str:
+        if name not in RUNTIMES:
+            raise ValueError(f"'{name}' is not a runtime. {suggest(name, RUNTIMES)}")
+        return name
+
     @field_validator("device")
     @classmethod
     def _check_device(cls, name: str) -> str:
@@ -187,6 +206,8 @@ class Config(Settings):
             raise ValueError("an encoder has no memory: set train.memory and eval.memory to 0")
         if self.search.cost == "cache":
             raise ValueError("an encoder has no cache: choose another search.cost")
+        if self.search.cost == "decode":
+            raise ValueError("an encoder generates no tokens: choose another search.cost or budget")
         if self.search.cache_budget is not None:
             raise ValueError("an encoder has no cache: leave search.cache_budget out")
         if kind.finetunes and (self.train.compile is True or self.train.second_phase.share):

@@ -18,11 +18,14 @@ _MOST_CANDIDATES = 32
 _MOST_WIDTHS = _MOST_BUDGETS = 16
 WIDEST = 2**16
 
-Metric = Literal["latency", "flops", "parameters", "cache"]
+Metric = Literal["latency", "decode", "flops", "parameters", "cache"]
+TIMED = "latency", "decode"  # the metrics that are measured, and not counted
 Limit = float | str | None  # a budget as it is stored: a fraction, an amount with its unit, or none
 # For each metric, the suffixes of an absolute budget. A table counts in the one that is 1.
+_TIMES = {"us": 1e-3, "µs": 1e-3, "ms": 1, "s": 1e3}
 _UNITS: dict[Metric, dict[str, float]] = {
-    "latency": {"us": 1e-3, "µs": 1e-3, "ms": 1, "s": 1e3},
+    "latency": _TIMES,
+    "decode": {f"{unit}/token": size for unit, size in _TIMES.items()},
     "flops": {"flops": 1, "kflops": 1e3, "mflops": 1e6, "gflops": 1e9},
     "parameters": {"params": 1, "kparams": 1e3, "mparams": 1e6, "bparams": 1e9},
     "cache": {"b": 1, "kb": 1e3, "mb": 1e6, "gb": 1e9, "kib": 2**10, "mib": 2**20, "gib": 2**30},
@@ -36,7 +39,7 @@ class Budget:
 
     @classmethod
     def parse(cls, text: str | float) -> "Budget":
-        """`0.65`, `65%` or `0.65x` of the baseline; or `12ms`, `3Mflops`, `150Mparams`, `64MB`."""
+        """`0.65`, `65%` or `0.65x` of the baseline; or an amount, such as `12ms` or `64MB`."""
         number = r"(?:\d{1,20}\.?\d{0,20}|\.\d{1,20})(?:e[+-]?\d{1,2})?"
         if match := re.fullmatch(rf"({number})\s*(\S*)", str(text).strip().lower()):
             amount, unit = Fraction(match[1]), match[2]
@@ -47,7 +50,7 @@ class Budget:
                     return cls(amount * Fraction(str(units[unit])), metric)
         raise InputError(
             f"'{text}' is not a budget. Give a fraction of the baseline's cost, such as 0.65, "
-            "or an amount such as 12ms, 3Mflops, 150Mparams or 64MB."
+            "or an amount such as 12ms, 2ms/token, 3Mflops, 150Mparams or 64MB."
         )
 
 
@@ -140,6 +143,15 @@ class SearchConfig(Settings):
             [c.kind.skips or c.takes_over(own) for c in self.candidates] for own in self.baseline
         ]
 
+    @model_validator(mode="before")
+    @classmethod
+    def _follow_budget(cls, values: Any) -> Any:
+        """A budget for each token is on decoding."""
+        if not isinstance(values, dict) or values.get("cost", "latency") != "latency":
+            return values
+        per_token = "/token" in f"{values.get('budget')} {values.get('budgets')}".lower()
+        return values | {"cost": "decode"} if per_token else values
+
     @field_validator("blocks", mode="before")
     @classmethod
     def _read_blocks(cls, blocks: Any) -> str:
@@ -182,8 +194,10 @@ class SearchConfig(Settings):
 
     @model_validator(mode="after")
     def _check_latency_loss(self) -> "SearchConfig":
-        if self.par.latency_loss and (self.method, self.cost) != ("par", "latency"):
-            raise ValueError("par.latency_loss needs search.method=par and search.cost=latency")
+        if self.par.latency_loss and (self.method != "par" or self.cost not in TIMED):
+            raise ValueError(
+                "par.latency_loss needs search.method=par and search.cost=latency or decode"
+            )
         return self
 
     @model_validator(mode="after")

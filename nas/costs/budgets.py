@@ -14,6 +14,7 @@ from ...search_spaces import Architecture, InputError, interleaved, par, sandwic
 from ...search_spaces.architecture import BlockSpec
 from ...search_spaces.patterns import alternating
 from ..config.search import Budget, Limit, SearchConfig
+from .layered import LayeredSpace
 from .space import OverBudgetError, Space
 from .table import CostTable
 
@@ -73,7 +74,7 @@ def space_within(
     allowed = None if menu is None else np.array(menu)
     packed = packed and menu is None
     try:
-        return Space(
+        return (LayeredSpace if table.fillers else Space)(
             settings.candidates, settings.slots, table, limit, packed, allowed, floor, most_cache
         )
     except OverBudgetError as error:

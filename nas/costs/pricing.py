@@ -1,8 +1,10 @@
 """Makes cost tables: latency by measuring whole networks, the other metrics by counting."""
 
+import math
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -10,21 +12,21 @@ import numpy as np
 import torch
 from scipy.optimize import nnls
 
-from ...evaluate.measure.latency import Segments, noise_warnings, time_in_turn
+from ...evaluate.measure.latency import noise_warnings
 from ...evaluate.measure.memory import inference_footprint, measure_size
-from ...evaluate.runtime.device import hardware
+from ...evaluate.measure.runtimes import Runtime
 from ...evaluate.runtime.progress import Bar
-from ...evaluate.streams import Inference
 from ...search_spaces import Architecture, InputError
 from ...search_spaces.architecture import BlockSpec
-from ...supernet import ModelConfig, Supernet
+from ...supernet.convert.layers import Fillers
 from ..config.schema import Config
-from ..config.search import Metric
+from ..config.search import TIMED, Metric
 from .table import CostTable
 
 _BASELINE_TICKS = 2000  # a tick is far below the noise, and few enough to keep the space small
 _UNSEEN = 20  # random strings that test the fitted table
 _TOLERABLE_ERROR = 0.1
+_RIDGE = 1e-3
 _GROUP = 10  # networks timed together, each with a KV cache of its own
 
 
@@ -33,15 +35,18 @@ def make_table(
 ) -> CostTable:
     """Prices for the candidates, the baseline's blocks and the `extra` ones, at each width."""
     config.require_candidates()
-    specs = _priced(config, extra)
     metric, own = config.search.cost, config.model.d_model
+    runtime = replace(config.timer(), asked_device=str(device))
     tables: dict[int, CostTable] = {}
     for width in dict.fromkeys([own, *config.widths]):
         resized = config.at_width(width)
-        if metric == "latency":
-            table = _measure(specs, config, width, vocabulary, device, tables.get(own))
+        fillers = runtime.narrow(config.search.candidates, resized.model)[1]
+        specs = _priced(config, [*extra, *(fillers.blocks if fillers else [])])
+        if metric in TIMED:
+            table = _measure(specs, fillers, config, width, vocabulary, runtime, tables.get(own))
         else:
             table = _count(specs, resized, vocabulary, metric)
+        table = table.model_copy(update={"runtime": runtime.name, "fillers": fillers})
         tables[width] = _with_cache(table, specs, resized, vocabulary)
     return tables.pop(own).model_copy(update={"widths": tables})
 
@@ -51,6 +56,10 @@ def read_table(path: Path, config: Config, vocabulary: int) -> CostTable:
     table = CostTable.load(path / "costs.json" if path.is_dir() else path)
     if table.metric != config.search.cost:
         raise InputError(f"{path} prices {table.metric}. Add --set search.cost={table.metric}.")
+    if table.runtime != config.runtime:
+        raise InputError(
+            f"{path} has the prices of {table.runtime}. Add --runtime {table.runtime}."
+        )
     # A setting that is newer than the table had its default there.
     theirs = table_shapes(Config(), vocabulary) | table.shapes
     differences = [
@@ -115,10 +124,11 @@ def _with_cache(
 
 def _measure(
     specs: list[BlockSpec],
+    fillers: Fillers | None,
     config: Config,
     width: int,
     vocabulary: int,
-    device: torch.device,
+    runtime: Runtime,
     reference: CostTable | None,
 ) -> CostTable:
     """Fit prices to the times of whole networks: a lone block runs from a warm CPU cache.
@@ -137,12 +147,16 @@ def _measure(
         tests = _UNSEEN // 4
     random = np.random.default_rng(0)
 
+    def as_run(blocks: Iterable[BlockSpec]) -> Architecture:
+        """With the zero sublayers as real ones, so that the runtime holds all in one way."""
+        return fillers.pad(list(fillers.pad(blocks))[:slots]) if fillers else Architecture(blocks)
+
     def draw() -> Architecture:
         length = random.integers(max(1, slots // 3), slots + 1)
-        return Architecture(specs[k] for k in random.integers(len(specs), size=length))
+        return as_run(specs[k] for k in random.integers(len(specs), size=length))
 
     units = [(), *((spec,) for spec in specs), *pairs]
-    probes = [Architecture((unit * slots)[:slots]) for unit in units]
+    probes = [as_run((unit * slots)[:slots]) for unit in units]
     probes += [draw() for _ in units]
     drawn = (draw() for _ in range(20 * _UNSEEN))
     unseen = [a for a in dict.fromkeys(drawn) if a not in [*probes, baseline]][:tests]
@@ -151,8 +165,8 @@ def _measure(
     everything = Architecture(specs * slots)
     weights = inference_footprint([everything], resized.model, vocabulary, lengths).weights
     group = inference_footprint([baseline] * (_GROUP + 1), config.model, vocabulary, lengths)
-    replace(group, weights=weights).require(device, "Measuring the latency table")
-    baseline_ms, ratios, spread = _time(specs, probes + unseen, config, width, vocabulary, device)
+    replace(group, weights=weights).require(runtime.device, "Measuring the latency table")
+    baseline_ms, ratios, spread = _time(probes + unseen, config, width, vocabulary, runtime)
     tick = reference.tick if reference else float(f"{baseline_ms / _BASELINE_TICKS:.4g}")
 
     names = [str(spec) for spec in specs]
@@ -160,8 +174,9 @@ def _measure(
 
     def table(prices: Sequence[int], **details: Any) -> CostTable:
         return CostTable(
-            metric="latency",
+            metric=config.search.cost,
             tick=tick,
+            fillers=fillers,
             base=prices[0],
             blocks=dict(zip(names, prices[1:], strict=False)),
             handover=dict(zip(handing, prices[1 + len(names) :], strict=True)),
@@ -172,7 +187,7 @@ def _measure(
     counters = [table(row) for row in np.eye(1 + len(names) + len(handing), dtype=int).tolist()]
     known = probes if reference else [*probes, baseline]
     counts = np.array([[counter.ticks(a) for counter in counters] for a in known])
-    fitted = _fit(counts, np.append(ratios[: len(probes)], 1.0)[: len(known)])
+    fitted = fit_prices(counts, np.append(ratios[: len(probes)], 1.0)[: len(known)])
     whole = reference.ticks(baseline) if reference else _BASELINE_TICKS
     prices = np.rint(fitted * whole).astype(int).tolist()
     predicted = np.array([table(prices, reference=reference).fraction(a, baseline) for a in unseen])
@@ -186,45 +201,26 @@ def _measure(
         "seconds": time.perf_counter() - started,
     }
     shapes = table_shapes(resized, vocabulary)
-    return table(
-        prices, shapes=shapes, hardware=hardware(device, config.eval.precision), check=check
-    )
+    return table(prices, shapes=shapes, hardware=runtime.hardware(), check=check)
 
 
 def _time(
-    specs: list[BlockSpec],
-    architectures: list[Architecture],
-    config: Config,
-    width: int,
-    vocabulary: int,
-    device: torch.device,
+    architectures: list[Architecture], config: Config, width: int, vocabulary: int, runtime: Runtime
 ) -> tuple[float, np.ndarray, float]:
     """The baseline's milliseconds, each architecture's ratio to it at `width`, and the spread."""
-    inference = Inference.of(config.eval)
-    repeats = _repeats(config)
-    baseline = config.search.baseline
-
-    def build(blocks: Iterable[BlockSpec], slots: int, model: ModelConfig) -> Supernet:
-        return inference.prepare(
-            Supernet(list(blocks), slots, model, vocabulary).at_dearest().to(device)
-        )
-
+    repeats, baseline = _repeats(config), [config.search.baseline]
     if width == config.model.d_model:
-        network = usual = build(specs, len(baseline), config.model)
+        networks = runtime.build_many(baseline + architectures, config.model, vocabulary)
+        usual = next(networks)
     else:
-        network = build(specs, max(map(len, architectures)), config.model.at_width(width))
-        usual = build(dict.fromkeys(baseline), len(baseline), config.model)
-
-    def segments(architecture: Architecture, supernet: Supernet) -> Segments:
-        path = [supernet.candidates.index(spec) for spec in architecture]
-        return Segments(supernet, config.profile_lengths, inference, supernet.single(path))
-
-    groups = [architectures[k : k + _GROUP] for k in range(0, len(architectures), _GROUP)]
+        networks = runtime.build_many(architectures, config.model.at_width(width), vocabulary)
+        [usual] = runtime.build_many(baseline, config.model, vocabulary)
     references, ratios = [], []
-    with Bar("latency table", repeats * len(groups)) as bar:
-        for group in groups:
-            calls = [segments(baseline, usual), *(segments(each, network) for each in group)]
-            reference, *timings = time_in_turn(calls, repeats, network.device, bar.advance)
+    with Bar("latency table", repeats * math.ceil(len(architectures) / _GROUP)) as bar:
+        while group := list(islice(networks, _GROUP)):
+            reference, *timings = runtime.time(
+                [usual, *group], config.workload, repeats, bar.advance
+            )
             references.append(reference)
             ratios += [timing.relative_to(reference) for timing in timings]
     milliseconds, spread = np.median([(r.median_ms, r.spread) for r in references], axis=0)
@@ -236,6 +232,11 @@ def _repeats(config: Config) -> int:
     return max(3, config.profile.repeats // len(config.widths))
 
 
-def _fit(counts: np.ndarray, times: np.ndarray) -> np.ndarray:
-    """Non-negative least squares on relative errors: noise must not make a price negative."""
-    return nnls(counts / times[:, None], np.ones(len(times)))[0]
+def fit_prices(counts: np.ndarray, times: np.ndarray) -> np.ndarray:
+    """Non-negative least squares on relative errors: noise must not make a price negative.
+
+    Blocks that never run apart, as in llama.cpp's layers, share their price by a faint ridge.
+    """
+    ridge = _RIDGE * np.eye(counts.shape[1]) / times.max()
+    wanted = np.append(np.ones(len(times)), np.zeros(len(ridge)))
+    return nnls(np.vstack([counts / times[:, None], ridge]), wanted)[0]

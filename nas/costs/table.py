@@ -10,9 +10,17 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, ValidationError, mode
 from ...evaluate.runtime.files import read_json, write_json
 from ...search_spaces import Architecture, InputError
 from ...search_spaces.config import Settings
+from ...supernet.convert.layers import Fillers
 from ..config.search import Budget, Metric
 
-FORMAT_VERSION = 2  # A table without other widths is still written as version 1.
+FORMAT_VERSION = 3  # A table is written in the earliest version that holds it; see `save`.
+_UNITS = {
+    "latency": "ms",
+    "decode": "ms/token",
+    "flops": "flops",
+    "parameters": "params",
+    "cache": "B",
+}
 
 
 class CostTable(Settings):
@@ -25,6 +33,8 @@ class CostTable(Settings):
     # The handover: a block's extra price when a later one reads its attention scores (RealFormer).
     handover: dict[str, NonNegativeInt] = Field(default={})
     cache: dict[str, NonNegativeInt] = Field(default={})  # each block's KV cache, in bytes
+    runtime: str = "torch"
+    fillers: Fillers | None = None  # the runtime's zero sublayers, which are priced as blocks
     shapes: dict[str, Any] = Field(default={})  # what the prices hold for
     hardware: dict[str, Any] | None = None
     check: dict[str, Any] | None = None  # the error on strings that the table was not fitted to
@@ -43,7 +53,14 @@ class CostTable(Settings):
     @property
     def of_cache(self) -> "CostTable":
         reference = self.reference and self.reference.of_cache
-        return CostTable(metric="cache", tick=1, base=0, blocks=self.cache, reference=reference)
+        return CostTable(
+            metric="cache",
+            tick=1,
+            base=0,
+            blocks=self.cache,
+            fillers=self.fillers,
+            reference=reference,
+        )
 
     def at_width(self, width: int) -> "CostTable":
         if width == self.shapes.get("d_model", width):
@@ -59,7 +76,7 @@ class CostTable(Settings):
     def ticks(self, architecture: Architecture) -> int:
         total = self.base
         pending = 0  # the handover price of the latest attention scores
-        for spec in architecture:
+        for spec in self.fillers.pad(architecture) if self.fillers else architecture:
             if str(spec) not in self.blocks:
                 raise InputError(f"The cost table has no price for the block '{spec}'.")
             total += self.blocks[str(spec)]
@@ -82,7 +99,7 @@ class CostTable(Settings):
         """The most ticks that `budget` allows."""
         if budget.metric is None:
             return math.floor(budget.amount * self.whole(baseline))
-        if budget.metric != self.metric:
+        if budget.metric != self.metric and (budget.metric, self.metric) != ("latency", "decode"):
             raise InputError(
                 f"The budget is an amount of {budget.metric}, but cost is {self.metric} here. "
                 f"Give a fraction, or search with --set search.cost={budget.metric}."
@@ -91,12 +108,16 @@ class CostTable(Settings):
 
     def describe(self, ticks: int) -> str:
         """The amount with its unit, as a budget that allows it."""
-        unit = {"latency": "ms", "flops": "flops", "parameters": "params", "cache": "B"}
-        return f"{ticks * self.tick:.12g}{unit[self.metric]}"
+        return f"{ticks * self.tick:.12g}{_UNITS[self.metric]}"
 
     def save(self, path: Path) -> None:
-        content = self.model_dump(mode="json", exclude=None if self.widths else {"widths"})
-        write_json(path, content, FORMAT_VERSION if self.widths else 1)
+        """Version 2 adds other widths, and version 3 decoding and other runtimes."""
+        if self.runtime != "torch" or self.metric == "decode":
+            write_json(path, self.model_dump(mode="json"), FORMAT_VERSION)
+            return
+        newer = {"runtime": True, "fillers": True}
+        left_out: Any = newer | {"widths": {"__all__": newer} if self.widths else True}
+        write_json(path, self.model_dump(mode="json", exclude=left_out), 2 if self.widths else 1)
 
     @classmethod
     def load(cls, path: Path) -> "CostTable":

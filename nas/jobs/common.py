@@ -7,6 +7,7 @@ import torch
 
 from ...evaluate.data import Tokenizer
 from ...evaluate.measure.memory import Footprint
+from ...evaluate.measure.runtimes import Runtime
 from ...evaluate.runtime.device import hardware, versions
 from ...evaluate.runtime.extras import require
 from ...evaluate.runtime.files import atomic, write_text
@@ -25,7 +26,8 @@ from ..runs.run import Result
 
 def open_checkpointer(run: NewRun, config: Config, device: torch.device) -> Checkpointer:
     """Begin the run. Call it after the last check, since it changes the folder."""
-    require_precision(config.eval.precision, device)
+    if config.runtime == "torch" or run.kind not in ("search", "prune"):  # Those only time in it.
+        require_precision(config.eval.precision, device)
     if config.tensorboard:
         require("tensorboard", "tensorboard", "The setting tensorboard")
     run.begin(config)
@@ -84,6 +86,11 @@ def provenance(run: NewRun, config: Config, device: torch.device) -> Result:
         "tf32": _asks_for_tf32(run, config) and _has_tf32(device),
         "versions": versions(),
     }
+
+
+def timed_in(runtime: Runtime) -> Result:
+    """What a result with timings adds to its `provenance`."""
+    return {"runtime": runtime.name, "hardware": runtime.hardware()}
 
 
 def _asks_for_tf32(run: NewRun, config: Config) -> bool:

@@ -10,13 +10,12 @@ import numpy as np
 import pandas as pd
 
 from ...evaluate.data import Corpus
-from ...evaluate.measure.latency import noise_warnings, time_models
+from ...evaluate.measure.latency import noise_warnings
 from ...evaluate.measure.memory import measure_size, model_footprint
 from ...evaluate.measure.speed import speed_warnings
 from ...evaluate.runtime.device import pick_device
 from ...evaluate.runtime.files import write_text
 from ...evaluate.runtime.progress import Bar
-from ...evaluate.streams import Inference
 from ...search_spaces import Architecture, InputError
 from ..config.schema import Config
 from ..costs.budgets import (
@@ -40,8 +39,8 @@ from ..runs.new_run import NewRun
 from ..runs.run import Result
 from ..trials.pool import TrialRunner
 from ..trials.trial import FullTraining, TrialContext
-from .common import open_checkpointer, provenance, require_memory, text_task
-from .inspect import require_room, timed_models
+from .common import open_checkpointer, provenance, require_memory, text_task, timed_in
+from .inspect import require_room, time_designs
 
 _FRESH = 1000  # added to the seed, so that no training repeats one of the search's
 
@@ -98,6 +97,8 @@ def compare(
         "results": rows,
         "verdict": comparison_verdict(rows),
         "noise": margin,
+        "runtime": config.runtime,
+        "decoding": config.workload.decoding,
         "seeds": seed_list,
         "settings": config.eval_lengths.model_dump(),
         "seconds": time.perf_counter() - started,
@@ -119,7 +120,7 @@ def compare(
             table["model"] = table["model"].map(describe_model)
         write_text(draft / "results.csv", table.to_csv(index=False, lineterminator="\n"))
         write_comparison(draft, result, config, search)
-        return run.finish(result | provenance(run, config, device))
+        return run.finish(result | provenance(run, config, device) | timed_in(config.timer()))
 
     return world.on_rank0(publish)
 
@@ -192,12 +193,11 @@ def _time(roles: dict[Design, str], context: TrialContext) -> list[Result]:
     """A row of times and sizes for each architecture. It comes first, while the machine is idle."""
     config = context.config
     designs = list(roles)
-    inference = Inference.of(config.eval)
+    runtime = config.timer()
     lengths = config.profile_lengths
     rows = []
-    require_room(designs, lengths, context.device, f"Timing {len(designs)} at once")
-    models = timed_models(designs, context.device, inference)
-    timings = time_models(models, lengths, config.profile.repeats, inference)
+    require_room(designs, lengths, runtime.device, f"Timing {len(designs)} at once")
+    timings = time_designs(designs, config, runtime)
     models_described = describe_models(designs, config.model)
     for design, own, timing in zip(designs, models_described, timings, strict=True):
         size = measure_size(*design, context.vocabulary, lengths, config.eval.precision)

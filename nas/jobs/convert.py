@@ -1,7 +1,6 @@
-"""Imports a Transformer-XL or a BERT as a run, and exports a run to ONNX."""
+"""Imports a Transformer-XL or a BERT as a run."""
 
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from pydantic import ValidationError
@@ -11,7 +10,6 @@ from ...evaluate.data.decoding import open_text
 from ...evaluate.data.files import Input
 from ...evaluate.data.notes import Notes
 from ...evaluate.data.sources import find_source
-from ...evaluate.runtime.files import PRIVATE
 from ...search_spaces import InputError
 from ...supernet import Model
 from ...supernet.convert.transformer_xl import Checkpoint, convert, read_checkpoint
@@ -20,10 +18,9 @@ from ..config.loading import ConfigSource, flatten, load_config
 from ..config.schema import Config
 from ..runs.new_run import NewRun
 from ..runs.pretrained import PretrainedEncoder
-from ..runs.run import Result, Run
+from ..runs.run import Result
 from .common import provenance, save_model
 
-_LONGEST = 256  # tokens in one call, unless the model's segments are longer
 # Where the lengths of an imported model's own config go.
 _IMPORTED = {
     "tgt_len": "train.segment",
@@ -127,20 +124,3 @@ def _read_words(path: Path) -> list[str]:
     if not text.strip():
         raise InputError(f"The vocabulary {path} is empty.")
     return [line.split()[0] for line in text.splitlines() if line.strip()]
-
-
-def export_onnx(run: Run, config: Config, path: Path) -> Result:
-    from ...supernet.convert.onnx import write_encoder_onnx, write_onnx  # It needs an extra.
-
-    lengths = config.eval_lengths
-    path.parent.mkdir(parents=True, exist_ok=True)
-    # In a folder of its own until it is checked, because it names its data file.
-    with TemporaryDirectory(prefix=PRIVATE, dir=path.parent) as folder:
-        draft = Path(folder, path.name)
-        if config.model.encoder:
-            facts = write_encoder_onnx(run.model(), config.model.max_length, draft)
-        else:
-            facts = write_onnx(run.model(), lengths.window, max(_LONGEST, lengths.segment), draft)
-        drafts = sorted(draft.parent.iterdir(), reverse=True)  # the graph last
-        files = [str(file.replace(path.with_name(file.name))) for file in drafts]
-    return facts | {"files": files[::-1]}

@@ -16,7 +16,7 @@ from ...evaluate.runtime.world import SINGLE_PROCESS, World
 from ...evaluate.streams import PROMPT_SEGMENT, Inference, continue_tokens
 from ...evaluate.tasks.base import PretrainingTask
 from ...search_spaces import Architecture
-from ...supernet import Model
+from ...supernet import Model, for_inference
 from ..config.schema import Config
 from ..runs.run import Result, Run
 from .common import text_task
@@ -66,7 +66,8 @@ def generate(
         [architecture], config.model, config.model.vocabulary or 1, shape
     )
     footprint.require(device, f"Generating behind {shape.memory:,} tokens")
-    model = inference.prepare(run.model().to(device))
+    # Packed weights pay only for many rows.
+    model = for_inference(run.model().to(device), inference.precision, pack=False)
     stream = inference.stream(model, lengths.window)
     return continue_tokens(stream, torch.tensor(prompt), config.seed, temperature, top_k, top_p)
 

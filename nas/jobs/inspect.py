@@ -10,24 +10,13 @@ from typing import Any
 import torch
 
 from ...evaluate.config import Lengths
-from ...evaluate.measure.latency import (
-    Decoding,
-    Segments,
-    noise_warnings,
-    peak_bytes,
-    random_models,
-    time_in_turn,
-    time_shares,
-)
+from ...evaluate.measure.latency import Timing, noise_warnings
 from ...evaluate.measure.memory import inference_footprint, measure_size
-from ...evaluate.runtime.device import hardware, pick_device
+from ...evaluate.measure.runtimes import Runtime, Workload
 from ...evaluate.runtime.progress import Bar
-from ...evaluate.streams import Inference
-from ...supernet import Model
+from ..config.schema import Config
 from ..runs.designs import Design, Designs, describe_models
 from ..runs.run import Result
-
-_SHARE_ROUNDS = 5
 
 
 def profile(
@@ -38,10 +27,8 @@ def profile(
     plot: Path | None,
 ) -> Result:
     config = given.config
-    differences = describe_models(given.designs, config.model)
-    device = pick_device(config.device)
+    runtime = config.timer(cache)
     lengths = config.profile_lengths
-    inference = Inference.of(config.eval, cache)
     repeats = config.profile.repeats
     swept = "segment" if config.model.encoder else "memory"
     points = [
@@ -50,11 +37,11 @@ def profile(
     ]
     for point in lengths, *points:
         what = f"Timing a batch of {point.batch_size} with {point.keys} tokens"
-        require_room(given.designs, point, device, what)
-    models = timed_models(given.designs, device, inference)
+        require_room(given.designs, point, runtime.device, what)
+    networks = build_networks(given.designs, runtime)
     modes = 1 if config.model.encoder else 2  # whole segments, and for a decoder single tokens
     with Bar("timing", modes * repeats * (1 + len(points))) as bar:
-        measure = partial(_measure, models, differences, inference, repeats, bar)
+        measure = partial(_measure, given, networks, runtime, bar)
         results = measure(lengths, in_detail=True)
         sweep = [
             point.model_dump(include={"batch_size", "segment", "memory"})
@@ -67,7 +54,8 @@ def profile(
     result: Result = {
         "results": results,
         "settings": lengths.model_dump() | {"cache": cache, "repeats": repeats},
-        "hardware": hardware(device, inference.precision),
+        "runtime": runtime.name,
+        "hardware": runtime.hardware(),
         "warnings": given.warnings + noise_warnings(max(time["spread"] for time in times)),
     }
     if sweep:
@@ -90,47 +78,46 @@ def require_room(designs: list[Design], lengths: Lengths, device: torch.device, 
     replace(footprints[0], weights=weights, working=working).require(device, what)
 
 
-def timed_models(designs: list[Design], device: torch.device, inference: Inference) -> list[Model]:
-    return [
-        random_models([architecture], model, model.vocabulary or 1, device, inference)[0]
-        for architecture, model in designs
-    ]
+def build_networks(designs: Sequence[Design], runtime: Runtime) -> list[Any]:
+    return [runtime.build(blocks, model, model.vocabulary or 1) for blocks, model in designs]
+
+
+def time_designs(designs: Sequence[Design], config: Config, runtime: Runtime) -> list[Timing]:
+    """Side by side, on the work that the config's budget is about."""
+    networks = build_networks(designs, runtime)
+    with Bar("timing", config.profile.repeats) as bar:
+        return runtime.time(networks, config.workload, config.profile.repeats, bar.advance)
 
 
 def _measure(
-    models: list[Model],
-    differences: list[Result],
-    inference: Inference,
-    repeats: int,
+    given: Designs,
+    networks: list[Any],
+    runtime: Runtime,
     bar: Bar,
     lengths: Lengths,
     in_detail: bool,
 ) -> list[Result]:
     """For each model a row on whole segments, and inside it one on decoding, or None."""
+    config, repeats = given.config, given.config.profile.repeats
 
-    def rows(kind: type[Segments], tokens: int) -> list[Result]:
-        calls = [kind(model, lengths, inference) for model in models]
-        timings = time_in_turn(calls, repeats, models[0].device, bar.advance)
-        found: list[Result] = [
-            timing.summary(timings[0]) | {"tokens_per_second": 1000 * tokens / timing.median_ms}
-            for timing in timings
+    def rows(workload: Workload, tokens: int) -> list[Result]:
+        timings = runtime.time(networks, workload, repeats, bar.advance)
+        return [
+            timing.summary(timings[0])
+            | {"tokens_per_second": 1000 * tokens / timing.median_ms}
+            | (runtime.details(network, workload, repeats) if in_detail else {})
+            for network, timing in zip(networks, timings, strict=True)
         ]
-        if not in_detail:
-            return found
-        for row, model in zip(found, models, strict=True):
-            row["shares"] = time_shares(calls.pop(0), min(repeats, _SHARE_ROUNDS))
-            row["peak_bytes"] = peak_bytes(model, partial(kind, model, lengths, inference))
-        return found
 
-    segments = rows(Segments, lengths.batch_size * lengths.segment)
-    encoder = models[0].config.encoder
+    segments = rows(Workload(lengths), lengths.batch_size * lengths.segment)
+    decoded: Sequence[Any] = [None] * len(networks)
+    if not config.model.encoder:
+        decoded = rows(Workload(lengths, decoding=True), lengths.batch_size)
     results = []
-    decoded: Sequence[Any] = [None] * len(models) if encoder else rows(Decoding, lengths.batch_size)
-    for model, own, row, decoding in zip(models, differences, segments, decoded, strict=True):
-        size = measure_size(
-            model.architecture, model.config, model.vocabulary, lengths, inference.precision
-        )
-        kept = size.cache_bytes if inference.cached else size.input_bytes
-        named = {"architecture": str(model.architecture)} | own
+    described = zip(given.designs, describe_models(given.designs, config.model), strict=True)
+    for ((blocks, model), own), row, decoding in zip(described, segments, decoded, strict=True):
+        size = measure_size(blocks, model, model.vocabulary or 1, lengths, config.eval.precision)
+        kept = size.cache_bytes if runtime.cached else size.input_bytes
+        named = {"architecture": str(blocks)} | own
         results.append(named | row | {"cache_bytes": kept, "decoding": decoding})
     return results

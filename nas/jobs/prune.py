@@ -19,7 +19,6 @@ import torch
 
 from ...evaluate.data import load_corpus
 from ...evaluate.data.tokenization.subwords import SubwordTokenizer
-from ...evaluate.measure.latency import time_in_turn
 from ...evaluate.runtime.device import pick_device
 from ...evaluate.runtime.progress import Bar
 from ...evaluate.tasks.distill import Healing, TextWindows, path_losses
@@ -32,7 +31,7 @@ from ...supernet.pretrained.supernet import Kept, PretrainedSupernet
 from ..config.loading import load_config
 from ..config.schema import Config
 from ..costs.table import CostTable
-from ..pruning.budget import CANDIDATES, PruningBudget, as_path, cache_bytes, make_table
+from ..pruning.budget import CANDIDATES, PruningBudget, as_path, cache_bytes, make_table, workload
 from ..pruning.evaluator import Evaluator
 from ..pruning.gates import Gates
 from ..pruning.heuristics import HEURISTICS
@@ -41,7 +40,7 @@ from ..reporting import model_card
 from ..reporting.report import write_pruning
 from ..runs.new_run import NewRun
 from ..runs.run import Result
-from .common import open_checkpointer, provenance, save_choice
+from .common import open_checkpointer, provenance, save_choice, timed_in
 
 _SCORING_SEED = 0  # so that all seeds and methods are scored on the same windows
 
@@ -59,9 +58,10 @@ class _Outcome(NamedTuple):
 def prune(run: NewRun, name: str, family: Family, config: Config) -> Result:
     started = time.perf_counter()
     device = pick_device(config.device)
-    dtype = getattr(torch, config.eval.precision)
+    dtype = _compute_dtype(config)
 
     description = loading.load_config(name)
+    config.timer().pretrained_fillers(description)  # It refuses a model that it cannot load.
     footprint = pruning_footprint(loading.outline(description, family, name), config.prune, dtype)
     footprint.require(device, f"Pruning {name}")
     tokenizer = loading.load_tokenizer(name, description)
@@ -87,7 +87,12 @@ def prune(run: NewRun, name: str, family: Family, config: Config) -> Result:
 
     result = _write_reports(draft, run_files, outcome, config)
     result |= {"seconds": time.perf_counter() - started} | provenance(run, config, device)
-    return run.finish(result)
+    return run.finish(result | timed_in(config.timer()))
+
+
+def _compute_dtype(config: Config) -> torch.dtype:
+    """Other precisions are those of a runtime, in which the model is only timed."""
+    return torch.bfloat16 if config.eval.precision == "bfloat16" else torch.float32
 
 
 def open_texts(
@@ -141,7 +146,7 @@ def _prune_model(
     """Price, choose, score, heal and time. Returns the smaller transformers model first."""
     settings = config.prune
     device = pick_device(config.device)
-    dtype = getattr(torch, config.eval.precision)
+    dtype = _compute_dtype(config)
     stored_dtype = model.dtype
     loading.cast(model, dtype).to(device)
     with loading.refusing(f"Cannot run {name}"):
@@ -218,12 +223,12 @@ def choose(
     started = time.perf_counter()
     if config.prune.method == "gates":
         gates = Gates(evaluator, budget, config.prune, config.seed)
-        kept = gates.run()
+        kept = budget.refill(gates.run())
         probabilities = gates.probabilities
         finalists = gates.standings
         metrics = gates.metrics
     else:
-        kept = HEURISTICS[config.prune.method](evaluator, budget)
+        kept = budget.refill(HEURISTICS[config.prune.method](evaluator, budget))
         probabilities = np.eye(len(CANDIDATES))[list(as_path(kept))]
         finalists = []
         metrics = []
@@ -275,17 +280,18 @@ def _describe_removal(kept: Kept, table: CostTable, config: Config) -> Result:
         "method": config.prune.method,
         "budget": config.search.budget,
         "metric": table.metric,
+        "runtime": config.runtime,
         "cost": table.fraction(architecture, config.search.baseline),
     }
 
 
 def time_pair(pruned: Any, original: Any, config: Config) -> Result:
-    """Time both models as transformers runs them, on one window."""
-    tokens = torch.randint(original.config.vocab_size, (1, config.prune.window))
-    given = {"input_ids": tokens.to(original.device)}
-    with torch.inference_mode(), Bar("timing", config.prune.repeats) as bar:
-        calls = [partial(model, **given) for model in (pruned, original)]
-        timing, whole = time_in_turn(calls, config.prune.repeats, original.device, bar.advance)
+    """Time both models in the runtime: on one window, or on one token behind it."""
+    repeats = config.prune.repeats
+    with Bar("timing", repeats) as bar:
+        timing, whole = config.timer().time(
+            [pruned, original], workload(config), repeats, bar.advance
+        )
     return timing.beside(whole)
 
 

@@ -17,17 +17,17 @@ from typing import Any, NamedTuple
 import torch
 
 from ...evaluate.data import Corpus
-from ...evaluate.measure.latency import time_models
 from ...evaluate.measure.memory import model_footprint
+from ...evaluate.measure.runtimes import Runtime
 from ...evaluate.runtime.device import pick_device
 from ...evaluate.runtime.files import atomic
 from ...evaluate.runtime.world import World
-from ...evaluate.streams import Inference
 from ...evaluate.tasks.base import Task
 from ...evaluate.tasks.examples import Dataset
 from ...search_spaces import Architecture, InputError
 from ...supernet import Supernet
 from ...supernet.weights import write_network
+from ..config.loading import load_config
 from ..config.schema import Config
 from ..config.search import Limit
 from ..costs.budgets import budget_limit, search_spaces
@@ -45,7 +45,7 @@ from ..runs.run import Result
 from ..trials.trial import TrialContext, split_text
 from .common import open_checkpointer, provenance, require_memory, save_choice, text_task
 from .finetune import prepare
-from .inspect import timed_models
+from .inspect import time_designs
 from .racing import Race
 from .searcher import Searcher, search_footprint
 
@@ -61,11 +61,17 @@ class _Outcome(NamedTuple):
 
 
 def search_text(
-    run: NewRun, config: Config, corpus: Corpus, data: Result, seeds: int, costs: str | Path | None
+    run: NewRun,
+    config: Config,
+    corpus: Corpus,
+    data: Result,
+    seeds: int,
+    costs: str | Path | None,
+    warnings: Sequence[str],
 ) -> Result:
     """Search from scratch, on a corpus."""
     task = text_task(config, corpus.tokenizer)
-    return _search(run, config, task, corpus.tokens("train"), data, seeds, costs)
+    return _search(run, config, task, corpus.tokens("train"), data, seeds, costs, None, warnings)
 
 
 def search_downstream(
@@ -105,16 +111,19 @@ def _search(
     chosen, by_seed = _search_each_seed(context, spaces, seeds, pretrained)
 
     def publish() -> Result:
-        result = chosen.result | _against_baseline(chosen.result, context, table) | {"data": data}
+        runtime, absent = _runtime_here(config)
+        result = chosen.result | _against_baseline(chosen.result, context, table, runtime)
+        result["data"] = data
         if seeds > 1:
             result["agreement"] = verdict.agreement(by_seed)
-        origin = provenance(run, config, device)
+        origin = provenance(run, config, device) | {"hardware": runtime.hardware()}
         space = spaces[chosen.result["d_model"]][config.search.budget]
         result["verdict"] = verdict.verdict(result)
         result["warnings"] = [
             *verdict.warnings(result, space, table.hardware == origin["hardware"]),
             *verdict.left_out(result, config),
             *table_warnings(table, origin["hardware"]),
+            *absent,
             *warnings,
             *checkpointer.warnings,
         ]
@@ -203,7 +212,19 @@ def search_seed(searchers: Sequence[Searcher]) -> Result:
     return result | ({"front": front} if settings.budgets else {}) | {"times": times}
 
 
-def _against_baseline(found: Result, context: TrialContext, table: CostTable) -> Result:
+def _runtime_here(config: Config) -> tuple[Runtime, list[str]]:
+    """The search's runtime, unless only the machine that made the cost table has it."""
+    try:
+        config.timer().require()
+    except InputError as error:
+        usual = load_config(config, {"runtime": "torch", "eval.precision": "float32"})
+        return usual.timer(), [f"The result was timed in PyTorch instead. {error}"]
+    return config.timer(), []
+
+
+def _against_baseline(
+    found: Result, context: TrialContext, table: CostTable, runtime: Runtime
+) -> Result:
     """Time the winners beside the baseline, and record what the search was asked for."""
     config, settings = context.config, context.config.search
     winners = found.get("front", [found])
@@ -211,11 +232,7 @@ def _against_baseline(found: Result, context: TrialContext, table: CostTable) ->
     designs = [
         Design(Architecture(w["architecture"]), model.at_width(w["d_model"])) for w in winners
     ]
-    inference = Inference.of(config.eval)
-    models = timed_models([*designs, Design(settings.baseline, model)], context.device, inference)
-    *timings, baseline = time_models(
-        models, config.profile_lengths, config.profile.repeats, inference
-    )
+    *timings, baseline = time_designs([*designs, Design(settings.baseline, model)], config, runtime)
     result = {
         "task": config.task,
         "method": settings.method,
@@ -224,6 +241,7 @@ def _against_baseline(found: Result, context: TrialContext, table: CostTable) ->
         "budget": settings.budget,
         "cache_budget": settings.cache_budget,
         "metric": table.metric,
+        "runtime": config.runtime,
         "table_check": table.at_width(found["d_model"]).check,
         "timing": timings[0].beside(baseline),
         "undecided": verdict.undecided_slots(found["probabilities"]),

@@ -1,20 +1,25 @@
 """What a pretrained model's sublayers cost, and which choices of them the budget allows."""
 
 import time
+from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 
+from ...evaluate.config import Lengths
 from ...evaluate.measure.latency import synchronize
+from ...evaluate.measure.runtimes import Workload
 from ...evaluate.runtime.device import hardware
 from ...evaluate.runtime.progress import Bar
 from ...search_spaces import Architecture, InputError
 from ...search_spaces.architecture import parse_blocks
-from ...supernet.pretrained.saving import letters
+from ...supernet.pretrained.saving import build_pruned, letters
 from ...supernet.pretrained.supernet import Kept, PretrainedSupernet
 from ..config.schema import Config
 from ..costs.budgets import budget_limit
+from ..costs.layered import LayeredSpace
+from ..costs.pricing import fit_prices
 from ..costs.space import Space, SupernetPath
 from ..costs.table import CostTable
 
@@ -29,6 +34,8 @@ def make_table(supernet: PretrainedSupernet, config: Config) -> CostTable:
     metric = config.search.cost
     model = supernet.model
     shapes = {"batch_size": 1, "segment": supernet.length, "memory": 0}
+    if metric == "decode" or (metric == "latency" and config.runtime != "torch"):
+        return _fit_table(supernet, config).model_copy(update={"shapes": shapes})
     if metric == "latency":
         base, *prices = _milliseconds(supernet, config.prune.repeats)
         tick = float(f"{(base + len(supernet.layers) * sum(prices)) / _TICKS:.4g}")
@@ -55,6 +62,37 @@ def make_table(supernet: PretrainedSupernet, config: Config) -> CostTable:
     else:
         s, f, base = cache_bytes(supernet), 0, 0
     return CostTable(metric=metric, tick=1, base=base, blocks={"s": s, "f": f}, shapes=shapes)
+
+
+def workload(config: Config) -> Workload:
+    return Workload(Lengths(batch_size=1, segment=config.prune.window), config.workload.decoding)
+
+
+def _fit_table(supernet: PretrainedSupernet, config: Config) -> CostTable:
+    """From the times of whole models, where the runtime's sublayers cannot be timed one by one."""
+    runtime, layers, repeats = config.timer(), len(supernet.layers), config.prune.repeats
+    fillers = runtime.pretrained_fillers(supernet.model.config)
+    # One layer, only the attentions, and only the feed-forwards behind the first attention.
+    probes = [(True, True) + (False, False) * (layers - 1), (True, False) * layers]
+    probes.append((True, True) + (False, True) * (layers - 1))
+    models = [supernet.model, *(build_pruned(supernet, kept) for kept in probes)]
+    with Bar("latency table", repeats) as bar:
+        timings = runtime.time(models, workload(config), repeats, bar.advance)
+    strings = [Architecture(letters(kept)) for kept in (supernet.whole, *probes)]
+    specs = list(dict.fromkeys([*CANDIDATES[:EMPTY], *(fillers.blocks if fillers else [])]))
+    counted = [Counter(fillers.pad(each) if fillers else each) for each in strings]
+    counts = np.array([[1, *(own[spec] for spec in specs)] for own in counted])
+    ratios = np.array([timing.relative_to(timings[0]) for timing in timings])
+    base, *prices = np.rint(_TICKS * fit_prices(counts, ratios)).astype(int).tolist()
+    return CostTable(
+        metric=config.search.cost,
+        tick=float(f"{timings[0].median_ms / _TICKS:.4g}"),
+        base=base,
+        blocks={str(spec): max(1, price) for spec, price in zip(specs, prices, strict=True)},
+        runtime=runtime.name,
+        fillers=fillers,
+        hardware=runtime.hardware(),
+    )
 
 
 def cache_bytes(supernet: PretrainedSupernet) -> int:
@@ -130,7 +168,7 @@ class PruningBudget:
         return self.table.blocks["sf"[slot % 2]]
 
     def fits(self, kept: Kept) -> bool:
-        return self.table.ticks(Architecture(letters(kept))) <= self.ticks
+        return self._ticks(kept) <= self.ticks
 
     def removable(self, kept: Kept) -> list[int]:
         """The slots that would save something, and are not the last attention."""
@@ -145,8 +183,21 @@ class PruningBudget:
         for slot, row in enumerate(menu):
             row[slot % 2] = True
             row[EMPTY] = slot != anchor and self.price(slot) > 0
-        floor = self.ticks - max(self.table.blocks.values()) + 1
-        return Space(CANDIDATES, self.slots, self.table, self.ticks, False, menu, floor)
+        # With zero sublayers, the smallest saving may be that of a whole layer.
+        kind, step = (LayeredSpace, sum) if self.table.fillers else (Space, max)
+        floor = self.ticks - step([self.price(0), self.price(1)]) + 1
+        return kind(CANDIDATES, self.slots, self.table, self.ticks, False, menu, floor)
+
+    def refill(self, kept: Kept) -> Kept:
+        """Put back each sublayer whose place a zero one of the same cost would take."""
+        for slot in range(self.slots) if self.table.fillers else ():
+            fuller = (*kept[:slot], True, *kept[slot + 1 :])
+            if self._ticks(fuller) <= self._ticks(kept):
+                kept = fuller
+        return kept
+
+    def _ticks(self, kept: Kept) -> int:
+        return self.table.ticks(Architecture(letters(kept)))
 
 
 def as_kept(path: SupernetPath) -> Kept:

@@ -4,7 +4,7 @@ import math
 import re
 
 from ...evaluate.measure.speed import describe_speed, speed_warnings, timed_pair
-from .tables import Record
+from .tables import Record, in_runtime
 
 _HEAVY_LOSS = 1.5  # times the original's perplexity
 
@@ -15,7 +15,12 @@ def verdict(result: Record) -> list[str]:
 
     speed = describe_speed(*timed_pair(result["timing"]))
     scored = result["scored"]
-    timed = f"One window takes {speed}." if speed else "The timings were too noisy to give a speed."
+    work = "generated token" if result["metric"] == "decode" else "window"
+    timed = (
+        f"One {work} takes {speed}{in_runtime(result)}."
+        if speed
+        else "The timings were too noisy to give a speed."
+    )
     before, after, unhealed = (result[f"perplexity_{k}"] for k in ("before", "after", "unhealed"))
     sentences = [
         f"Removed, by layer from 0: attention {layers('attention')}; feed-forward "
@@ -49,9 +54,13 @@ def warnings(result: Record) -> list[str]:
     return found + speed_warnings(*timed_pair(result["timing"]), "prune.repeats")
 
 
-def loading_lines(result: Record, folder: str) -> str:
+def pruned_loading_lines(result: Record, folder: str) -> str:
     auto = "AutoModelForMaskedLM" if result["masked"] else "AutoModelForCausalLM"
-    given = repr(folder) + ("" if result["stock"] else ", trust_remote_code=True")
+    return loading_lines(auto, result["stock"], folder)
+
+
+def loading_lines(auto: str, stock: bool, folder: str) -> str:
+    given = repr(folder) + ("" if stock else ", trust_remote_code=True")
     return (
         f"from transformers import {auto}, AutoTokenizer\n\n"
         f"model = {auto}.from_pretrained({given})\n"
@@ -75,7 +84,7 @@ def readme(result: Record) -> str:
         "`s` is an attention sublayer and `f` a feed-forward one. The original's licence applies.",
         "\n".join(f"- {sentence}" for sentence in result["verdict"]),
         "From inside this folder, or with its path in place of the dot:",
-        f"```python\n{loading_lines(result, '.')}\n```",
+        f"```python\n{pruned_loading_lines(result, '.')}\n```",
         code,
     ]
     return "\n\n".join(paragraphs) + "\n"

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from ...evaluate.measure.speed import milliseconds
+
 Record = Mapping[str, Any]
 
 
@@ -51,7 +53,7 @@ def comparison_table(result: Record) -> Table:
             *([_mean_and_sd(row, "accuracy", ".2%")] if "accuracy" in row else []),
             *([_mean_and_sd(row["recall"], "loss", ".2f")] if recall.get("tokens") else []),
             "" if row["verdict"] == "reference" else f"{row['difference']:+.4f} {row['verdict']}",
-            f"{row['median_ms']:.2f} ± {row['spread'] / 2:.0%}",
+            f"{milliseconds(row['median_ms'])} ± {row['spread'] / 2:.0%}",
             f"{row['parameters']:,}",
             *([f"{row['cache_bytes'] / 1e6:,.2f}"] if caches else []),
             "yes" if row["pareto"] else "",
@@ -72,7 +74,7 @@ def comparison_table(result: Record) -> Table:
         *(["accuracy ± sd"] if "accuracy" in result["results"][0] else []),
         *(["recall ± sd"] if recall.get("tokens") else []),
         "loss against the first",
-        "ms",
+        ("ms a token" if result.get("decoding") else "ms") + in_runtime(result),
         "parameters",
         *(["cache MB"] if caches else []),
         "Pareto",
@@ -107,10 +109,16 @@ def cost_table(table: Record) -> Table:
     prices |= {
         f"{name}, extra when its scores are read": n for name, n in table["handover"].items()
     }
-    unit = {"latency": "ms", "flops": "FLOPs a token", "cache": "bytes"}.get(table["metric"])
-    style = ".3f" if unit == "ms" else ",.0f"
+    units = {"latency": "ms", "decode": "ms a token", "flops": "FLOPs a token", "cache": "bytes"}
+    unit = units.get(table["metric"])
+    style = {"latency": ".3f", "decode": ".4f"}.get(table["metric"], ",.0f")
     rows = [[name, format(ticks * table["tick"], style)] for name, ticks in prices.items()]
     note = describe_lengths(table["shapes"])
+    if table["fillers"]:
+        note += (
+            f" {table['runtime']} runs whole layers, which zero sublayers complete. So only a "
+            "layer's price is measured, and not always how its two blocks share it."
+        )
     if (check := table["check"]) and check["strings"]:
         note += (
             f" {describe_hardware(table['hardware'])} On {check['strings']} unseen strings the "
@@ -122,22 +130,22 @@ def cost_table(table: Record) -> Table:
 def profile_tables(result: Record) -> list[Table]:
     def cells(row: Record) -> list[str]:
         shares = "  ".join(f"{name} {share:.0%}" for name, share in row["shares"].items())
+        shares = shares.replace("embedding and head", "ends")
         return [
-            f"{row['median_ms']:.2f}",
-            f"{row['p90_ms']:.2f}",
+            milliseconds(row["median_ms"]),
+            milliseconds(row["p90_ms"]),
             f"{row['spread']:.0%}",
             f"{row['relative']:.2f}",
             f"{row['tokens_per_second']:,.0f}",
-            f"{row['peak_bytes'] / 1e6:,.1f}",
-            shares.replace("embedding and head", "ends"),
+            *([f"{row['peak_bytes'] / 1e6:,.1f}", shares] if detailed else []),
         ]
 
-    columns = ["median ms", "p90 ms", "spread", "relative", "tokens/s", "peak MB", "time in"]
+    columns = ["median ms", "p90 ms", "spread", "relative", "tokens/s"]
     rows = result["results"]
-    note = (
-        "The ends are embedding and head. "
-        f"{describe_lengths(result['settings'])} {describe_hardware(result['hardware'])}"
-    )
+    note = f"{describe_lengths(result['settings'])} {describe_hardware(result['hardware'])}"
+    if detailed := rows[0]["peak_bytes"] is not None:
+        columns += ["peak MB", "time in"]
+        note = f"The ends are embedding and head. {note}"
     decodes = bool(rows[0]["decoding"])
     segments = [[label(row), f"{row['cache_bytes']:,}", *cells(row)] for row in rows]
     tables = [Table("One segment", ["architecture", "cache bytes", *columns], segments)]
@@ -237,4 +245,10 @@ def describe_lengths(lengths: Record) -> str:
 
 
 def describe_hardware(hardware: Record) -> str:
-    return "{name}, threads: {threads}, {dtype}.".format(**hardware)
+    runtime = f"{hardware['runtime']} on " if "runtime" in hardware else ""
+    return runtime + "{name}, threads: {threads}, {dtype}.".format(**hardware)
+
+
+def in_runtime(result: Record) -> str:
+    """Words to follow a time. PyTorch goes without saying."""
+    return "" if result.get("runtime", "torch") == "torch" else f" in {result['runtime']}"

@@ -11,12 +11,12 @@ from ...search_spaces import Architecture
 from ..config.schema import Config
 from ..costs.space import Space
 from ..runs.run import Result
-from .tables import beats_plain, headline, with_width
+from .tables import beats_plain, headline, in_runtime, with_width
 
 _CLEAR_LEAD = 0.1  # of a slot's likeliest block over the next
 _TIMING_SLACK = 1.05
 _NO_SPEED = "The timings here were too noisy to say how fast it is."
-_METRICS = {"flops": "FLOPs", "cache": "cache size"}
+_METRICS = {"flops": "FLOPs", "cache": "cache size", "decode": "decoding time"}
 
 
 def undecided_slots(probabilities: Sequence[Sequence[float]]) -> list[int]:
@@ -56,7 +56,7 @@ def verdict(result: Result) -> list[str]:
     sentences = [
         f"It {width}attends in {found.attention_count} of {len(found)} blocks, and costs "
         f"{result['cost']:.3f} of {baseline} in "
-        f"{_METRICS.get(result['metric'], result['metric'])}{budget}. {timed}",
+        f"{_METRICS.get(result['metric'], result['metric'])}{in_runtime(result)}{budget}. {timed}",
         _origin(result),
     ]
     if "cache" in result and result["metric"] != "cache":

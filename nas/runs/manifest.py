@@ -30,7 +30,7 @@ _FREE = (
     "eval.cuda_graphs",
 )
 _FREE_IN_RECIPES = "accumulation", "activation_checkpointing", "compile"
-_UNUSED_IN_TRAINING = "search.", "profile.", "prune."
+_UNUSED_IN_TRAINING = "search.", "profile.", "prune.", "runtime"
 
 
 class Manifest(Settings):

@@ -7,13 +7,20 @@ from pathlib import Path
 
 from ...evaluate.data.files import list_inputs, locate
 from ...evaluate.data.notes import Notes
+from ...evaluate.runtime.files import read_json
 from ...evaluate.runtime.ownership import owned_files
 from ...evaluate.runtime.unrecorded import ANALYSIS_HEADER
 from ...search_spaces import InputError
 from ..config.schema import Config
 
 PICTURE_MARK = "Drawn by parsearch"  # in the metadata of every picture
-_MARKS = PICTURE_MARK.encode(), ANALYSIS_HEADER, b'{"format_version": 1, "architecture"'
+EXPORT_RECORD, EXPORT_VERSION = "parsearch-export.json", 1  # the files of an exported folder
+_MARKS = (
+    PICTURE_MARK.encode(),
+    ANALYSIS_HEADER,
+    b'{"format_version": 1, "architecture"',  # ONNX
+    b"parsearch.format_version",  # GGUF
+)
 _MARKED_BYTES = 2**16  # at either end of a file
 _DEEPEST = 3  # of a run's files within its folder
 
@@ -61,8 +68,27 @@ def require_output(
         )
 
 
+def exported_files(folder: Path) -> set[str]:
+    """The files of an earlier export into `folder`."""
+    if not (folder / EXPORT_RECORD).is_file():
+        return set()
+    listed = read_json(folder / EXPORT_RECORD, EXPORT_VERSION).get("files")
+    return {f.name for f in folder.iterdir() if isinstance(listed, list) and f.name in listed}
+
+
+def require_model_folder(folder: Path, names: Iterable[str], inputs: list[Path]) -> None:
+    """Refuse a folder in which a model with these files would replace more than an earlier one."""
+    if os.path.lexists(folder) and not folder.is_dir():
+        raise InputError(
+            f"{folder} is a file, and a folder is to be written. Choose another --out."
+        )
+    earlier = exported_files(folder)
+    for name in sorted({*names, *earlier}):
+        require_output(folder / name, inputs, named=name in earlier)
+
+
 def is_marked(path: Path) -> bool:
-    """Whether it is one of our pictures, tables of `analyze` or ONNX graphs, or is empty."""
+    """Whether it is one of our pictures, tables of `analyze` or exported models, or is empty."""
     if not path.is_file():
         return False
     with path.open("rb") as file:

@@ -47,6 +47,10 @@ class _Choice(_Imported):
         return self
 
 
+class _Pruned(_Choice):
+    files: list[str]
+
+
 class _Width(BaseModel):
     d_model: int = Field(ge=2, le=WIDEST)
     probability: FiniteFloat
@@ -88,7 +92,7 @@ class _SearchEntry(_Entry):
 
 _SCHEMAS: dict[str, type[BaseModel]] = {
     "search": _Searched,
-    "prune": _Choice,
+    "prune": _Pruned,
     "train": _Trained,
     "finetune": _Trained,
     "import": _Imported,

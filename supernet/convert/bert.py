@@ -1,8 +1,8 @@
-"""Imports a Hugging Face BERT: its config, which needs no PyTorch, and its weights."""
+"""A Hugging Face BERT, both ways: its config, which needs no PyTorch, and its weights."""
 
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
 
@@ -119,3 +119,33 @@ def rename(state: dict[str, "Tensor"], config: ModelConfig) -> dict[str, "Tensor
 def unnamed_labels(count: int) -> tuple[str, ...]:
     """What transformers calls labels that were given no names."""
     return tuple(f"LABEL_{number}" for number in range(count))
+
+
+def write_config(config: ModelConfig) -> dict[str, Any]:
+    """The inverse of `read_config`, but for the number of layers."""
+    own = config.model_copy(update={"d_inner": config.inner_width})
+    values = {theirs: getattr(own, ours) for ours, (theirs, _) in _SETTINGS.items()}
+    return {key: value for key, value in values.items() if value is not None}
+
+
+def with_their_names(state: dict[str, "Tensor"], config: ModelConfig) -> dict[str, "Tensor"]:
+    """The inverse of `rename`, with a fine-tuned head too."""
+    ends = {ours: theirs for theirs, ours in _ENDS.items()}
+    ends["head.output"] = "classifier" if config.head == "label" else "qa_outputs"
+    parts = {ours: theirs for theirs, ours in _PARTS.items()}
+    found = {}
+    for name, tensor in state.items():
+        part, _, leaf = name.rpartition(".")
+        if block := re.fullmatch(r"blocks\.(\d+)\.(\w+)", part):
+            layer, offset = divmod(int(block[1]), 2)
+            names = ["query", "key", "value"] if block[2] == "qkv" else [block[2]]
+            for own, piece in zip(names, tensor.chunk(len(names)), strict=True):
+                found[f"bert.encoder.layer.{layer}.{parts[offset, own]}.{leaf}"] = piece
+        else:
+            theirs = ends.get(name) or f"{ends[part]}.{leaf}"
+            found[f"bert.{theirs}" if theirs.startswith(("embeddings", "pooler")) else theirs] = (
+                tensor
+            )
+    if "head.tables.0" in state:  # Untied, the output layer has a bias of its own.
+        found["cls.predictions.decoder.bias"] = state["head.bias"]
+    return found

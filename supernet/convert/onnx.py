@@ -21,7 +21,7 @@ FORMAT_VERSION = 1
 _TOLERANCE = 1e-3  # in log-probabilities: a larger difference is not from rounding
 
 
-class _Step(nn.Module):
+class Step(nn.Module):
     """One call of a decoder, with its KV cache as plain tensors among the inputs and outputs."""
 
     def __init__(self, model: Model, span: Span, longest: int) -> None:
@@ -43,15 +43,44 @@ class _Step(nn.Module):
         shapes = (window.rows.shape for window in self.windows.values())
         return [torch.zeros(batch, *shape[1:-2], length, shape[-1]) for shape in shapes]
 
-    def forward(self, tokens: Tensor, position: Tensor, pasts: list[Tensor]) -> list[Tensor]:
-        kept = pasts[self.keeps.index(max(self.keeps))].shape[-2] if pasts else 0
+    def past_shapes(self, batch: Any) -> tuple[dict[int, Any], list[dict[int, Any]]]:
+        """The dynamic axis for each length that is kept, and all such axes of each past."""
+        kept = {
+            most: torch.export.Dim(
+                "kept" if most == self.span.memory else f"kept_of_{most}", min=0, max=max(3, most)
+            )
+            for most in {self.span.memory, *self.keeps}
+        }
+        pairs = zip(self.pasts(0, 0), self.keeps, strict=True)
+        return kept, [{0: batch, past.ndim - 2: kept[keep]} for past, keep in pairs]
+
+    def memory(
+        self, position: Tensor, kept: int, pasts: list[Tensor]
+    ) -> tuple[Memory, list[JoiningWindow]]:
+        """The memory that `pasts` stand for, and its windows, which will hold the next ones."""
         memory = Memory(self.span, cached=True, seen=kept, forgotten=position - kept)
         windows = list(map(JoiningWindow, self.keeps, pasts))
         named = [(*key, window) for key, window in zip(self.windows, windows, strict=True)]
         for slot, name, value in *self.constants, *named:
             memory.caches.setdefault(slot, {})[name] = value
+        return memory, windows
+
+    def forward(self, tokens: Tensor, position: Tensor, pasts: list[Tensor]) -> list[Tensor]:
+        kept = pasts[self.keeps.index(max(self.keeps))].shape[-2] if pasts else 0
+        memory, windows = self.memory(position, kept, pasts)
         output = self.model(tokens, memory)
         return [output, position + tokens.shape[1], *(window.rows for window in windows)]
+
+
+def longest_call(segment: int) -> int:
+    """The most tokens that a decoder's graph takes at once."""
+    return max(256, segment)
+
+
+def write_model(model: Model, span: Span, segment: int, path: Path) -> dict[str, Any]:
+    if model.config.encoder:
+        return write_encoder_onnx(model, model.config.max_length, path)
+    return write_onnx(model, span, longest_call(segment), path)
 
 
 def write_onnx(model: Model, span: Span, longest: int, path: Path) -> dict[str, Any]:
@@ -59,21 +88,15 @@ def write_onnx(model: Model, span: Span, longest: int, path: Path) -> dict[str, 
 
     Returns the names of the inputs and outputs, and the largest difference from `model`.
     """
-    step = _Step(model.eval(), span, longest).eval()
+    step = Step(model.eval(), span, longest).eval()
     inputs = ["tokens", "position", *(f"past.{name}" for name in step.names)]
     outputs = ["log_probabilities", "next_position", *(f"present.{name}" for name in step.names)]
     batch, length = torch.export.Dim("batch"), torch.export.Dim("length", max=longest)
-    names = {most: "kept" if most == span.memory else f"kept_of_{most}" for most in step.keeps}
-    kept = {most: torch.export.Dim(name, min=0, max=max(3, most)) for most, name in names.items()}
-    pasts = step.pasts(2, 2)
-    past_shapes = [
-        {0: batch, past.ndim - 2: kept[keep]} for past, keep in zip(pasts, step.keeps, strict=True)
-    ]
-    shapes = {0: batch, 1: length}, None, past_shapes
-    example = torch.zeros(2, 3, dtype=torch.long), torch.tensor(5), pasts
+    shapes = {0: batch, 1: length}, None, step.past_shapes(batch)[1]
+    example = torch.zeros(2, 3, dtype=torch.long), torch.tensor(5), step.pasts(2, 2)
     facts = {"architecture": str(model.architecture), "window": span.memory, "longest": longest}
-    _export(step, example, shapes, inputs, outputs, facts, path)
-    return _checked(facts, inputs, outputs, _largest_difference(step, longest, path, inputs))
+    export(step, example, shapes, inputs, outputs, facts, path)
+    return checked(facts, inputs, outputs, _largest_difference(step, longest, path, inputs))
 
 
 class _Encoding(nn.Module):
@@ -94,7 +117,7 @@ def write_encoder_onnx(model: Model, longest: int, path: Path) -> dict[str, Any]
     sizes = {0: torch.export.Dim("batch"), 1: torch.export.Dim("length", max=longest)}
     facts = {"architecture": str(model.architecture), "longest": longest}
     example = tuple(torch.full((2, 3), value) for value in (0, 1, 0))
-    _export(step, example, (sizes,) * 3, inputs, outputs, facts, path)
+    export(step, example, (sizes,) * 3, inputs, outputs, facts, path)
     length = min(longest, 16)
     given = [
         torch.randint(model.vocabulary, (3, length), generator=random),
@@ -104,10 +127,10 @@ def write_encoder_onnx(model: Model, longest: int, path: Path) -> dict[str, Any]
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
     [found] = session.run(None, {name: t.numpy() for name, t in zip(inputs, given, strict=True)})
     with torch.inference_mode():
-        return _checked(facts, inputs, outputs, float(np.abs(found - step(*given).numpy()).max()))
+        return checked(facts, inputs, outputs, float(np.abs(found - step(*given).numpy()).max()))
 
 
-def _export(
+def export(
     step: nn.Module,
     example: tuple[Any, ...],
     shapes: tuple[Any, ...],
@@ -116,6 +139,20 @@ def _export(
     facts: dict[str, Any],
     path: Path,
 ) -> None:
+    program = trace(step, example, shapes, inputs, outputs, facts["architecture"])
+    record = {"format_version": FORMAT_VERSION} | facts
+    program.model.metadata_props["parsearch"] = json.dumps(record)
+    program.save(path)
+
+
+def trace(
+    step: nn.Module,
+    example: tuple[Any, ...],
+    shapes: tuple[Any, ...],
+    inputs: list[str],
+    outputs: list[str],
+    name: str,
+) -> Any:
     try:
         with _quietly(), torch.no_grad():
             program = torch.onnx.export(
@@ -129,18 +166,14 @@ def _export(
             )
     except torch.onnx.OnnxExporterError as error:
         cause = str(error.__cause__ or error).strip().splitlines()[0]
-        raise InputError(
-            f"PyTorch cannot export {facts['architecture']} to ONNX: {cause}"
-        ) from None
+        raise InputError(f"PyTorch cannot export {name} to ONNX: {cause}") from None
     assert program is not None
-    record = {"format_version": FORMAT_VERSION} | facts
-    program.model.metadata_props["parsearch"] = json.dumps(record)
     for node in program.model.graph:
         node.metadata_props.clear()  # Stack traces, with this machine's paths.
-    program.save(path)
+    return program
 
 
-def _checked(
+def checked(
     facts: dict[str, Any], inputs: list[str], outputs: list[str], difference: float
 ) -> dict[str, Any]:
     if not difference < _TOLERANCE:
@@ -148,7 +181,7 @@ def _checked(
             f"In ONNX Runtime, {facts['architecture']} differs by {difference:.2g}. A block of "
             "your own must keep all that changes between segments in a Window."
         )
-    return facts | {"inputs": inputs, "outputs": outputs, "largest_difference": difference}
+    return facts | {"inputs": inputs, "outputs": outputs, "largest_difference": float(difference)}
 
 
 @contextmanager
@@ -165,7 +198,7 @@ def _quietly() -> Iterator[None]:
 
 
 @torch.inference_mode()
-def _largest_difference(step: _Step, longest: int, path: Path, inputs: list[str]) -> float:
+def _largest_difference(step: Step, longest: int, path: Path, inputs: list[str]) -> float:
     """Over single tokens and segments, from an empty cache until it has overflowed."""
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
     memory = Memory(step.span, cached=True)

@@ -10,6 +10,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from itertools import pairwise
+from typing import Any
 
 from ....search_spaces.errors import InputError
 
@@ -40,26 +41,29 @@ def learn_bpe(chunks: Iterable[str], size: int | None) -> str:
         counts.update(_WORD.findall(chunk))
     words: Counter[str] = Counter()
     for word, count in counts.most_common(MOST_WORDS):
-        words[_spell(word.encode()[:LONGEST_WORD])] += count
+        words[spell(word.encode()[:LONGEST_WORD])] += count
     merges, uses = learn_merges(words, size - 256)
-    tokens = dict.fromkeys([*_spell(bytes(range(256))), *map("".join, merges)])
+    tokens = dict.fromkeys([*spell(bytes(range(256))), *map("".join, merges)])
     # Adaptive softmax expects the frequent tokens first.
     ranked = sorted(tokens, key=lambda token: -uses[token])
+    return json.dumps(byte_level_definition(ranked, merges))
+
+
+def byte_level_definition(tokens: Iterable[str], merges: list[Pair]) -> dict[str, Any]:
+    """The content of a tokenizer.json."""
     byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
     model = {
         "type": "BPE",
-        "vocab": {token: number for number, token in enumerate(ranked)},
+        "vocab": {token: number for number, token in enumerate(tokens)},
         "merges": merges,
     }
-    return json.dumps(
-        {
-            "version": "1.0",
-            "added_tokens": [],
-            "pre_tokenizer": byte_level,
-            "decoder": byte_level,
-            "model": model,
-        }
-    )
+    return {
+        "version": "1.0",
+        "added_tokens": [],
+        "pre_tokenizer": byte_level,
+        "decoder": byte_level,
+        "model": model,
+    }
 
 
 def learn_merges(counts: Mapping[str, int], most: int) -> tuple[list[Pair], Counter[str]]:
@@ -120,5 +124,5 @@ def _merge(word: list[str], pair: Pair, token: str) -> list[str]:
     return merged
 
 
-def _spell(word: bytes) -> str:
+def spell(word: bytes) -> str:
     return word.decode("latin-1").translate(_STAND_INS)

@@ -14,10 +14,16 @@ from .tokenizer import Tokenizer
 
 # Stands for the end of a document in a stream of text. No decoded text holds a lone surrogate.
 BOUNDARY = "\udfff"
-_SPELLING = "<|endoftext|>"
+END_OF_DOCUMENT = "<|endoftext|>"
 # As GPT-2, Llama 3, DeepSeek, Gemma, Llama 2 and T5, and BERT spell it.
 _USUAL_NAMES = (
-    *(_SPELLING, "<|end_of_text|>", "<\uff5cend\u2581of\u2581sentence\uff5c>", "<eos>", "</s>"),
+    *(
+        END_OF_DOCUMENT,
+        "<|end_of_text|>",
+        "<\uff5cend\u2581of\u2581sentence\uff5c>",
+        "<eos>",
+        "</s>",
+    ),
     *("[EOS]", "<|im_end|>", "[SEP]"),
 )
 # As BERT and as RoBERTa spell them.
@@ -72,7 +78,7 @@ class DocumentTokenizer(Tokenizer):
     def _decode(self, ids: list[int]) -> str:
         runs = groupby(ids, key=lambda number: number == self.inner.size)
         return "".join(
-            _SPELLING * len(list(run)) if added else self.inner.decode(list(run))
+            END_OF_DOCUMENT * len(list(run)) if added else self.inner.decode(list(run))
             for added, run in runs
         )
 

@@ -1,0 +1,180 @@
+"""llama.cpp on the CPU: `llama-bench` times a GGUF file, and `llama-perplexity` checks one."""
+
+import json
+import re
+import shutil
+import subprocess
+from collections.abc import Callable, Sequence
+from functools import cache
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ....search_spaces import Architecture, InputError
+from ....search_spaces.architecture import BlockSpec, parse_blocks
+from ....supernet.config import ModelConfig
+from ....supernet.convert import gguf_layouts
+from ....supernet.convert.gguf_vocabulary import Vocabulary, read_vocabulary
+from ....supernet.convert.layers import Fillers
+from ...data import Tokenizer
+from ...data.tokenization.definitions import as_definition, in_bytes
+from ...runtime.extras import require_installed
+from .base import DECODED, Runtime, Workload
+
+if TYPE_CHECKING:
+    from ..latency import Timing
+
+HOW_TO_INSTALL = (
+    "Install it with 'micromamba install -c conda-forge llama.cpp' or 'brew install llama.cpp', "
+    "and put its programs on PATH."
+)
+RECORDED_NATS = 16
+_BENCH, _PERPLEXITY = "llama-bench", "llama-perplexity"
+_SAMPLES = 4  # that llama-bench takes of a model each time that it loads it
+_LOGITS_HEADER = 20  # bytes: a mark of 8, and the context, the vocabulary and the chunks
+
+
+class LlamaCpp(Runtime):
+    name = "llama.cpp"
+    batches = False
+
+    def require(self) -> None:
+        require_installed("gguf", "export", "The runtime llama.cpp")
+        for program in _BENCH, _PERPLEXITY:
+            if not shutil.which(program):
+                raise InputError(f"llama.cpp's {program} is not on PATH. {HOW_TO_INSTALL}")
+
+    def require_tokenizer(self, tokenizer: Tokenizer) -> None:
+        vocabulary_of(tokenizer, tokenizer.size)
+
+    def objection(self, architecture: Architecture, model: ModelConfig) -> str | None:
+        return gguf_layouts.objection(architecture, model)
+
+    def narrow(
+        self, candidates: Sequence[BlockSpec], model: ModelConfig
+    ) -> tuple[list[BlockSpec], Fillers]:
+        return gguf_layouts.narrow(candidates, model)
+
+    def pretrained_fillers(self, config: Any) -> Fillers:
+        from ....supernet.convert.decoders import describe_pretrained
+
+        return gguf_layouts.narrow(parse_blocks("sf"), *describe_pretrained(config))[1]
+
+    def time(
+        self,
+        networks: Sequence[Any],
+        workload: Workload,
+        repeats: int,
+        advance: Callable[[int], None],
+    ) -> list["Timing"]:
+        from ..latency import Timing
+
+        rounds = max(3, repeats // _SAMPLES)
+        samples = np.empty((rounds, len(networks)))
+        random = np.random.default_rng(0)
+        with TemporaryDirectory() as folder:
+            files = [Path(folder, f"{number}.gguf") for number in range(len(networks))]
+            limit = min(self._write(n, workload, f) for n, f in zip(networks, files, strict=True))
+            for done, row in enumerate(samples):
+                order = random.permutation(len(files))
+                row[order] = self._bench([files[k] for k in order], workload, limit)
+                advance(repeats * (done + 1) // rounds - repeats * done // rounds)
+        return [Timing(column) for column in samples.T]
+
+    def hardware(self) -> dict[str, Any]:
+        return super().hardware() | {"runtime": f"llama.cpp {_build()}"}
+
+    def _write(self, network: Any, workload: Workload, path: Path) -> float:
+        """Returns the most tokens that the model has positions for."""
+        from ....supernet import Model
+        from ....supernet.convert.decoders import of_model, of_pretrained
+        from ....supernet.convert.gguf import write_gguf
+
+        if isinstance(network, Model):
+            decoder = of_model(network, workload.lengths.window.memory)
+        else:
+            decoder = of_pretrained(network)
+        write_gguf(decoder, None, self.settings.precision, path)
+        return len(decoder.ends.get("position_embd.weight", ())) or np.inf
+
+    def _bench(self, files: list[Path], workload: Workload, limit: float) -> list[float]:
+        """The milliseconds of a segment or a token, for each file."""
+        lengths, tokens = workload.lengths, 2 * DECODED
+        if workload.decoding:
+            work = ["-p", 0, "-n", tokens, "-d", max(0, min(lengths.keys, limit - tokens))]
+        else:
+            work, tokens = ["-p", lengths.segment, "-n", 0, "-d", lengths.memory], 1
+        work += ["-t", self.hardware()["threads"], "-ngl", 0, "-r", _SAMPLES, "-o", "json"]
+        models = ",".join(file.name for file in files)
+        rows = json.loads(_run(_BENCH, ["-m", models, *work], files[0].parent).stdout)
+        return [float(np.median(row["samples_ns"])) / 1e6 / tokens for row in rows]
+
+
+def vocabulary_of(tokenizer: Tokenizer, size: int) -> Vocabulary:
+    """For a model of ours with `size` tokens."""
+    definition, end = as_definition(tokenizer), tokenizer.end_of_document
+    if tokenizer.unit == "character":
+        definition = in_bytes(definition)
+    return read_vocabulary(definition, size, {} if end is None else {"eos": end})
+
+
+def can_check() -> bool:
+    return bool(shutil.which(_PERPLEXITY))
+
+
+def read_text(file: Path, text: str, length: int, chunks: int) -> tuple[np.ndarray, np.ndarray]:
+    """What llama.cpp makes of the first chunks of `text`, each `length` tokens long.
+
+    Returns the tokens (chunks, length), and behind those of the second half the log-probabilities
+    (chunks, length / 2 − 1, vocabulary), which are cut off `RECORDED_NATS` below the highest.
+    """
+    with TemporaryDirectory() as name:
+        folder = Path(name)
+        (folder / "text").write_bytes(text.encode())
+        given = [
+            "-m",
+            file.absolute(),
+            "-bf",
+            "text",
+            "--save-all-logits",
+            "logits",
+            "--chunks",
+            chunks,
+        ]
+        exact = ["-ctk", "f32", "-ctv", "f32", "-fa", "off", "-ngl", 0, "--no-escape", "-t", 1]
+        _run(_PERPLEXITY, [*given, *exact, "-c", length, "-b", length, "--no-warmup"], folder)
+        content = (folder / "logits").read_bytes() if (folder / "logits").exists() else b""
+    if len(content) <= _LOGITS_HEADER:
+        raise InputError(f"llama.cpp finds fewer than {chunks * length} tokens in the sample text.")
+    size = int(np.frombuffer(content, np.int32, 3, 8)[1])
+    tokens = np.frombuffer(content, np.int32, chunks * length, _LOGITS_HEADER).reshape(chunks, -1)
+    row = np.dtype([("step", "f4"), ("lowest", "f4"), ("levels", "u2", size + size % 2)])
+    rows = np.frombuffer(content, row, offset=_LOGITS_HEADER + tokens.nbytes).reshape(chunks, -1, 1)
+    return tokens, rows["lowest"] + rows["step"] * rows["levels"][:, :, 0, :size]
+
+
+@cache
+def _build() -> str:
+    found = _run(_PERPLEXITY, ["--version"])
+    return next(iter(re.findall(r"version: (\S+)", found.stdout + found.stderr)), "")
+
+
+def _run(
+    program: str, arguments: Sequence[object], folder: Path | None = None
+) -> subprocess.CompletedProcess[str]:
+    done = subprocess.run(
+        [str(Path(shutil.which(program) or program).absolute()), *map(str, arguments)],
+        cwd=folder,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        encoding="utf-8",
+        errors="replace",
+    )
+    if done.returncode:
+        lines = done.stderr.splitlines()
+        causes = [line for line in lines if re.search("error|assert|failed", line, re.IGNORECASE)]
+        cause = next(iter(causes or lines[-1:]), f"exit status {done.returncode}").strip()
+        raise InputError(f"llama.cpp's {program} failed ({cause}). An old build may be the cause.")
+    return done

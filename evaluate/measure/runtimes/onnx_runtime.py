@@ -1,0 +1,132 @@
+"""ONNX Runtime on the CPU, with the graphs that `export --format onnx` writes."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
+from importlib.metadata import version
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING, Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from ....search_spaces import Architecture, InputError
+from ....supernet.config import ModelConfig
+from ...config import Lengths
+from ...runtime.extras import require_installed
+from .base import DECODED, Runtime, Workload
+
+if TYPE_CHECKING:
+    from ..latency import Timing
+
+# Exporting is slow, so each network keeps the session of its latest lengths.
+_sessions: WeakKeyDictionary[Any, tuple[Lengths, Any]] = WeakKeyDictionary()
+
+
+class _Joined(NamedTuple):
+    """A network whose graph is joined from traced blocks."""
+
+    architecture: Architecture
+    joiner: Callable[[Lengths], Any]
+
+
+def require_libraries(purpose: str) -> None:
+    for library in "onnx", "onnxscript", "onnxruntime":
+        require_installed(library, "onnx", purpose)
+
+
+class OnnxRuntime(Runtime):
+    name = "onnxruntime"
+
+    def require(self) -> None:
+        require_libraries("The runtime onnxruntime")
+        if self.settings.precision != "float32":
+            raise InputError(f"The ONNX export is in float32, not in {self.settings.precision}.")
+
+    def objection(self, architecture: Architecture, model: ModelConfig) -> str | None:
+        for spec in architecture:
+            if not spec.kind.exportable(model):
+                return f"'{spec}' ({spec.kind.name}) of this model cannot be exported to ONNX"
+        return None
+
+    def build_many(
+        self, architectures: Sequence[Architecture], model: ModelConfig, vocabulary: int
+    ) -> Iterator[Any]:
+        from ....supernet.convert.onnx import longest_call
+        from ....supernet.convert.onnx_joined import Joiner
+
+        if model.encoder:
+            return super().build_many(architectures, model, vocabulary)
+        joiner = cache(lambda own: Joiner(model, vocabulary, own.window, longest_call(own.segment)))
+        return (_Joined(each, joiner) for each in architectures)
+
+    def time(
+        self,
+        networks: Sequence[Any],
+        workload: Workload,
+        repeats: int,
+        advance: Callable[[int], None],
+    ) -> list["Timing"]:
+        from ..latency import time_in_turn
+
+        sessions = [self._session(network, workload.lengths) for network in networks]
+        calls = [partial(own.run, None, _inputs(own, workload)) for own in sessions]
+        in_a_row = DECODED if workload.decoding else 1
+        return time_in_turn(calls, repeats, self.device, advance, in_a_row)
+
+    def hardware(self) -> dict[str, Any]:
+        return super().hardware() | {"runtime": f"onnxruntime {version('onnxruntime')}"}
+
+    def _session(self, network: Any, lengths: Lengths) -> Any:
+        if isinstance(network, _Joined):
+            return self._open(network.joiner(lengths).join(network.architecture))
+        if network not in _sessions or _sessions[network][0] != lengths:
+            with TemporaryDirectory() as folder:
+                _write(network, lengths, path := Path(folder, "model.onnx"))
+                _sessions[network] = lengths, self._open(path)
+        return _sessions[network][1]
+
+    def _open(self, graph: bytes | Path) -> Any:
+        import onnxruntime
+
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = self.hardware()["threads"]
+        options.log_severity_level = 3
+        # Otherwise one session's threads would go on spinning while the next is timed.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        return onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
+
+
+def _write(network: Any, lengths: Lengths, path: Path) -> None:
+    from ....supernet import Model
+    from ....supernet.convert.onnx import write_model
+
+    if isinstance(network, Model):
+        write_model(network, lengths.window, lengths.segment, path)
+    else:
+        from ....supernet.convert.onnx_pretrained import write_pretrained_onnx
+
+        write_pretrained_onnx(network, "the model", path)
+
+
+def _inputs(session: Any, workload: Workload) -> dict[str, np.ndarray]:
+    """The same for every call, with a cache as full as the workload has it."""
+    lengths = workload.lengths
+    kept = lengths.window.memory if workload.decoding else lengths.memory
+    sizes = {"batch": lengths.batch_size, "length": 1 if workload.decoding else lengths.segment}
+    random, found = np.random.default_rng(0), {}
+
+    def size(axis: int | str) -> int:
+        if isinstance(axis, int):
+            return axis
+        shorter = axis.removeprefix("kept_of_")  # A window or a recurrent state keeps less.
+        return sizes.get(axis, min(kept, int(shorter)) if shorter.isdecimal() else kept)
+
+    for given in session.get_inputs():
+        shape = list(map(size, given.shape))
+        if given.type == "tensor(float)":
+            found[given.name] = random.standard_normal(shape, np.float32)
+        else:
+            value = {"position": kept, "token_type_ids": 0}.get(given.name, 1)
+            found[given.name] = np.full(shape, value, np.int64)
+    return found

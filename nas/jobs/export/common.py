@@ -1,0 +1,73 @@
+"""What the exports of a model share."""
+
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from itertools import takewhile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ....evaluate.data import Tokenizer
+from ....evaluate.data.tokenization.tokenizer import UNKNOWN_CHARACTER
+from ....evaluate.runtime.files import make_scratch
+from ....search_spaces import Architecture
+
+SAMPLE = (
+    "The ferry left at 7:45, and didn't wait.\n\n\"Who's there?\" asked Zoë.  Nobody was.\n"
+    "def total(rows):\n    return sum(row[2] for row in rows)  # 1234567\n"
+)
+_COMMONEST = 64  # tokens of a learned vocabulary
+
+
+@contextmanager
+def drafting(folder: Path, earlier: Iterable[str] = ()) -> Iterator[Path]:
+    """A scratch folder, whose files move into `folder` if the block ends without an error.
+
+    They take the place of the `earlier` files.
+    """
+    made = list(takewhile(lambda place: not place.exists(), [folder, *folder.parents]))
+    try:
+        draft = make_scratch(folder)
+        try:
+            yield draft
+            names = {file.name for file in draft.iterdir()}
+            # The file that names the others goes last.
+            for name in sorted(names, key=lambda name: name.endswith((".onnx", "config.json"))):
+                (draft / name).replace(folder / name)
+            for name in set(earlier) - names:
+                (folder / name).unlink(missing_ok=True)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+    finally:
+        for empty in made:
+            with suppress(OSError):
+                empty.rmdir()
+
+
+def load_pruned(folder: Path) -> tuple[Any, Any]:
+    """The transformers model in float32, and its tokenizer."""
+    from ....supernet.pretrained import loading
+
+    model = loading.cast(loading.load_pruned(folder), torch.float32)
+    return model, loading.load_tokenizer(folder, model.config)
+
+
+def sample_text(tokenizer: Tokenizer) -> str:
+    """A text for checks, which has no token that the tokenizer does not know."""
+    if tokenizer.kind in ("byte", "bpe", "huggingface"):
+        return SAMPLE
+    numbers = range(min(_COMMONEST, tokenizer.size))
+    known = [k for k in numbers if k not in (tokenizer.unknown, tokenizer.end_of_document)]
+    usual = tokenizer.decode(tokenizer.encode(SAMPLE)) if tokenizer.kind == "char" else ""
+    return usual.replace(UNKNOWN_CHARACTER, "") + tokenizer.decode(known)
+
+
+def context_warnings(architecture: Architecture, context: int, runtime: str) -> list[str]:
+    if not architecture.attention_count:
+        return []
+    return [
+        f"The model has learned to attend over {context:,} tokens, and in {runtime} it has no "
+        "sliding window, so it does worse on longer texts. For those, raise train.segment."
+    ]

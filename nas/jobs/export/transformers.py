@@ -1,0 +1,138 @@
+"""`export --format transformers`."""
+
+import json
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ....evaluate.data import Tokenizer, load_tokenizer
+from ....evaluate.data.tokenization.bpe import spell
+from ....evaluate.data.tokenization.definitions import as_definition, spellings
+from ....evaluate.data.tokenization.special import SpecialTokens
+from ....evaluate.runtime.files import write_json
+from ....evaluate.tasks.registry import load_task
+from ....search_spaces import InputError
+from ....supernet.convert import hugging_face
+from ....supernet.pretrained import loading
+from ...config.schema import Config
+from ...runs.outputs import EXPORT_RECORD, EXPORT_VERSION, exported_files
+from ...runs.run import Result, Run
+from .common import SAMPLE, context_warnings, drafting, load_pruned, sample_text
+
+_CHECKED_TOKENS = 16
+
+
+def export_transformers(run: Run, config: Config, folder: Path) -> Result:
+    with drafting(folder, exported_files(folder)) as draft:
+        write = _copy_pruned if run.result["kind"] == "prune" else _write_trained
+        result = write(run, config, draft)
+        names = sorted([EXPORT_RECORD, *(file.name for file in draft.iterdir())])
+        write_json(draft / EXPORT_RECORD, {"files": names}, EXPORT_VERSION)
+    return result | {"out": str(folder), "files": [str(folder / name) for name in names]}
+
+
+@torch.no_grad()
+def _copy_pruned(run: Run, config: Config, draft: Path) -> Result:
+    """A pruned run is a model folder already. This is its model, without the search's files."""
+    for file in run.folder.iterdir():
+        if file.name in run.result["files"] and file.is_file():
+            shutil.copyfile(file, draft / file.name)
+    outputs = []
+    for folder in run.folder, draft:
+        model, tokenizer = load_pruned(folder)
+        outputs.append(model(torch.tensor([tokenizer(SAMPLE).input_ids[:_CHECKED_TOKENS]])).logits)
+    ours, theirs = outputs
+    return {
+        "stock": not hasattr(model.config, "sublayers"),
+        "class": type(model).__name__,
+        "auto_class": "AutoModelForCausalLM" if model.can_generate() else "AutoModelForMaskedLM",
+        "largest_difference": hugging_face.require_close([(ours, theirs)], "The pruned model"),
+        "warnings": [],
+    }
+
+
+def _write_trained(run: Run, config: Config, draft: Path) -> Result:
+    model, tokenizer, span = run.model(), load_tokenizer(run.folder), config.eval_lengths.window
+    marks = SpecialTokens.of(tokenizer) if model.config.encoder else None
+    context = model.config.max_length if marks else span.memory
+    special = _write_tokenizer(tokenizer, marks, context, draft)
+    labels = _take_labels(run, config, model)
+    written = hugging_face.write_folder(model, span, special | labels, draft)
+    warnings = []
+    if not marks:
+        hugging_face.write_generation_settings(context, special, draft)
+        warnings = context_warnings(model.architecture, context, "transformers")
+    loaded = hugging_face.read_folder(written, draft)
+    difference = hugging_face.largest_difference(model, span, loaded)
+    _require_same_ids(tokenizer, loading.load_tokenizer(draft, loaded.config))
+    return {
+        "stock": written.model_type != "parsearch",
+        "class": written.architectures[0],
+        "auto_class": hugging_face.auto_class(model.config),
+        "largest_difference": difference,
+        "warnings": warnings,
+    }
+
+
+def _write_tokenizer(
+    tokenizer: Tokenizer, marks: SpecialTokens | None, context: int, folder: Path
+) -> dict[str, int | None]:
+    """Returns the ids that the model's config names."""
+    definition = as_definition(tokenizer, marks)
+    texts = spellings(definition)
+    roles = {"bos": None, "eos": tokenizer.end_of_document, "pad": _padding(tokenizer, texts)}
+    special = {f"{role}_token_id": number for role, number in roles.items()}
+    inputs = ["input_ids", "attention_mask"]
+    if marks:
+        roles = {"cls": marks.start, "sep": marks.separator, "mask": marks.mask}
+        roles["pad"] = special["pad_token_id"] = marks.padding
+        inputs.append("token_type_ids")
+    settings = {f"{role}_token": texts[k] for role, k in roles.items() if k is not None} | {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "model_input_names": inputs,
+        "model_max_length": context,
+        "padding_side": "right" if marks else "left",
+        "clean_up_tokenization_spaces": False,
+        # Our own tokenizers take the spelling of a special token for ordinary text.
+        "split_special_tokens": not marks and tokenizer.kind != "huggingface",
+    }
+    for name, content in ("tokenizer.json", definition), ("tokenizer_config.json", settings):
+        (folder / name).write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
+    return special
+
+
+def _padding(tokenizer: Tokenizer, texts: dict[int, str]) -> int | None:
+    """A decoder has no token for it, so it gets one that is not missed when decoding drops it."""
+    null = next((k for k, text in texts.items() if text == spell(b"\0")), None)
+    spare = null if tokenizer.kind in ("byte", "bpe") else None
+    choices = tokenizer.end_of_document, tokenizer.unknown, spare
+    own = (tokenizer.special(name) for name in ("<pad>", "[PAD]", "<|endoftext|>", "</s>"))
+    return next((number for number in (*choices, *own) if number is not None), None)
+
+
+def _require_same_ids(ours: Tokenizer, theirs: Any) -> None:
+    text = sample_text(ours)
+    if (
+        theirs(text, add_special_tokens=False, verbose=False).input_ids
+        != ours.encode(text).tolist()
+    ):
+        raise InputError(
+            "In this version of transformers the tokenizer gives other ids, so the export was "
+            "not kept."
+        )
+
+
+@torch.no_grad()
+def _take_labels(run: Run, config: Config, model: Any) -> Result:
+    """A classifier's settings. A regression's head is rescaled, to give the number itself."""
+    if model.config.head != "label":
+        return {}
+    task: Any = load_task(config.task, run.folder)
+    if not task.labels:
+        model.head.output.weight.mul_(task.scale)
+        model.head.output.bias.mul_(task.scale).add_(task.mean)
+        return {"num_labels": 1, "problem_type": "regression"}
+    ids = {label: number for number, label in enumerate(task.labels)}
+    return {"id2label": dict(enumerate(task.labels)), "label2id": ids}

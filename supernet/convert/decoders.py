@@ -1,0 +1,208 @@
+"""A decoder's weights in one form, whether it was trained here or pruned.
+
+The names are GGUF's. RoPE pairs each channel with the one half a head later, as in transformers.
+
+Shapes: V vocabulary, d model width, w head width.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...search_spaces import Architecture, InputError
+from ..config import ModelConfig
+from ..network import Model
+from ..pretrained.families import FAMILIES
+from .gguf_layouts import DECI, GPT2, LLAMA, OPENELM, QWEN3, TRAINED, Family
+
+Weights = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Decoder:
+    architecture: Architecture
+    config: ModelConfig
+    context: int  # the most tokens that it has learned to attend over
+    ends: Weights  # the embedding, the last norm, and an output layer that is not tied
+    blocks: list[Weights]
+    families: tuple[Family, ...] = TRAINED  # those of llama.cpp that compute it
+
+
+def in_halves(rows: Tensor, width: int) -> Tensor:
+    """Reorder each head's `width` rows, from RoPE's neighbouring pairs to its halves."""
+    return rows.unflatten(0, (-1, width // 2, 2)).transpose(1, 2).flatten(0, 2)
+
+
+def in_pairs(rows: Tensor, width: int) -> Tensor:
+    return rows.unflatten(0, (-1, 2, width // 2)).transpose(1, 2).flatten(0, 2)
+
+
+@torch.no_grad()
+def of_model(model: Model, context: int) -> Decoder:
+    """For a model with Llama's conventions, and the blocks `s`, `c`, `d` and `f`."""
+    config = model.config
+    final_norm: Any = model.final_norm
+    ends = {"token_embd.weight": model.embedding.tables[0], "output_norm.weight": final_norm.weight}
+    if not config.tie_embeddings:
+        ends["output.weight"] = model.head.tables[0]  # type: ignore[index]
+    if config.scale_embedding:
+        ends["token_embd.weight"] = ends["token_embd.weight"] * config.d_model**0.5
+        if config.tie_embeddings:  # The last norm undoes that for the output layer.
+            ends["output_norm.weight"] = final_norm.weight / config.d_model**0.5
+    blocks = [_CONVERTERS[block.letter](block) for block in model.each_block()]
+    return Decoder(model.architecture, config, context, ends, blocks)
+
+
+def _attention(block: Any) -> Weights:
+    width = block.shape.head_width
+    query, key, value = block.qkv.weight.split([block.width, block.kv_width, block.kv_width])
+    rotated = {"attn_q": query, "attn_k": key}
+    if block.shape.qk_norm:
+        rotated |= {"attn_q_norm": block.query_norm.weight, "attn_k_norm": block.key_norm.weight}
+    halves = {name: in_halves(rows, width) for name, rows in rotated.items()}
+    return _named(attn_norm=block.norm.weight, attn_v=value, attn_output=block.out.weight, **halves)
+
+
+def _feed_forward(block: Any) -> Weights:
+    gate, up = block.expand.weight.chunk(2)
+    down = block.contract.weight
+    return _named(ffn_norm=block.norm.weight, ffn_gate=gate, ffn_up=up, ffn_down=down)
+
+
+def _convolution(block: Any) -> Weights:
+    return {
+        "attn_norm.weight": block.norm.weight,
+        "shortconv.in_proj.weight": block.expand.weight,
+        "shortconv.conv.weight": block.convolution.taps.T,
+        "shortconv.out_proj.weight": block.out.weight,
+    }
+
+
+def _delta_net(block: Any) -> Weights:
+    writing, decay = block.rates.weight.chunk(2)
+    return {"ssm_dt.bias": block.step_bias, "ssm_a": -block.log_rate.exp()} | _named(
+        attn_norm=block.norm.weight,
+        attn_qkv=block.qkv.weight,
+        attn_gate=block.gate.weight,
+        ssm_conv1d=block.convolution.taps.T,
+        ssm_beta=writing,
+        ssm_alpha=decay,
+        ssm_norm=block.head_norm.weight,
+        ssm_out=block.out.weight,
+    )
+
+
+_CONVERTERS = {"s": _attention, "f": _feed_forward, "c": _convolution, "d": _delta_net}
+
+
+def _named(**weights: Tensor) -> Weights:
+    return {f"{name}.weight": weight for name, weight in weights.items()}
+
+
+def describe_pretrained(config: Any) -> tuple[ModelConfig, tuple[Family, ...]]:
+    """A transformers config as ours, and the architectures of llama.cpp that compute its model."""
+    kind = config.model_type.removeprefix("pruned_")
+    if reason := _pretrained_objection(config, kind):
+        raise InputError(f"llama.cpp cannot hold this {kind} model: {reason}.")
+    sizes = {"d_model": config.hidden_size, "n_heads": config.num_attention_heads}
+    sizes["tie_embeddings"] = config.tie_word_embeddings
+    if kind == "gpt2":
+        own = {"d_inner": config.n_inner, "norm_eps": config.layer_norm_epsilon}
+        return ModelConfig(activation="gelu", **sizes, **own), (GPT2,)
+    ours = ModelConfig(
+        kv_heads=config.num_key_value_heads,
+        d_head=getattr(config, "head_dim", None),
+        d_inner=config.intermediate_size,
+        norm_type="rms",
+        norm_eps=config.rms_norm_eps,
+        activation="swiglu",
+        bias=False,
+        qk_norm=kind == "qwen3",
+        rope_base=config.rope_parameters["rope_theta"],
+        **sizes,
+    )
+    return ours, (QWEN3, OPENELM) if ours.qk_norm else (LLAMA, DECI)
+
+
+def _pretrained_objection(config: Any, kind: str) -> str | None:
+    if FAMILIES[kind].masked:
+        return "it is an encoder"
+    if kind == "gpt2":
+        usual = config.activation_function in ("gelu_new", "gelu_pytorch_tanh")
+        return None if usual and config.scale_attn_weights else "it is not built as GPT-2 is"
+    if config.hidden_act != "silu":
+        return f"its activation is {config.hidden_act}"
+    if not all(getattr(config, "no_rope_layers", None) or [True]):
+        return "some of its layers have no RoPE, and there only every fourth can lack it"
+    if kind == "qwen3" and config.attention_bias:
+        return "its attention has both biases and QK-norm"
+    scaling = config.rope_parameters["rope_type"]
+    if scaling not in (["default"] if kind == "qwen3" else ["default", "linear", "llama3"]):
+        return f"its RoPE is scaled by {scaling}"
+    return None
+
+
+@torch.no_grad()
+def of_pretrained(model: Any) -> Decoder:
+    """For a transformers model of a family that can be pruned, whether or not it has been."""
+    config, families = describe_pretrained(model.config)
+    family = FAMILIES[model.config.model_type.removeprefix("pruned_")]
+    norm, head = map(model.get_submodule, family.head)
+    ends = _under("token_embd", model.get_input_embeddings()) | _under("output_norm", norm)
+    if not config.tie_embeddings:
+        ends |= _under("output", head)
+    if families == (GPT2,):
+        ends |= _under("position_embd", model.transformer.wpe)
+    elif model.config.rope_parameters["rope_type"] != "default":
+        planes = torch.arange(0, config.head_width, 2) / config.head_width
+        ends["rope_freqs.weight"] = (
+            config.rope_base**-planes / model.model.rotary_emb.inv_freq.cpu()
+        )
+    convert = _gpt2_sublayer if families == (GPT2,) else _llama_sublayer
+    sublayers = list(_sublayers(model, family))
+    letters = Architecture("".join(letter for letter, _, _ in sublayers))
+    # None of these architectures has a sliding window, so the context ends where that would begin.
+    window = getattr(model.config, "sliding_window", None) or torch.inf
+    context = min(model.config.max_position_embeddings, window)
+    return Decoder(letters, config, context, ends, [convert(*s) for s in sublayers], families)
+
+
+def _sublayers(model: Any, family: Any) -> Iterator[tuple[str, nn.Module, Any]]:
+    """Each one's letter, norm and module, in the order in which `modeling_pruned` runs them."""
+    from ..pretrained.modeling_pruned import FeedForward, Removed  # This loads transformers.
+
+    for layer in model.get_submodule(family.layers):
+        yield from (("f", own.first, own.second) for own in getattr(layer, "before", ()))
+        yield "s", getattr(layer, family.attention_norm), getattr(layer, family.attention)
+        for own in FeedForward(layer), *getattr(layer, "after", ()):
+            if not isinstance(own.second, Removed):
+                yield "f", own.first, own.second
+
+
+def _llama_sublayer(letter: str, norm: nn.Module, module: Any) -> Weights:
+    prefix = "attn" if letter == "s" else "ffn"
+    weights = _under(f"{prefix}_norm", norm)
+    for name, part in module.named_children():
+        own = name.removesuffix("_proj")
+        weights |= _under(f"{prefix}_{'output' if own == 'o' else own}", part)
+    return weights
+
+
+def _gpt2_sublayer(letter: str, norm: nn.Module, module: Any) -> Weights:
+    if letter == "f":
+        weights = _under("ffn_norm", norm) | _under("ffn_up", module.c_fc)
+        weights |= _under("ffn_down", module.c_proj)
+        return {name: weight.t() for name, weight in weights.items()}  # GPT-2 stores transposes.
+    weights = _under("attn_norm", norm) | _under("attn_output", module.c_proj)
+    scale = 1 / (module.layer_idx + 1) if module.scale_attn_by_inverse_layer_idx else 1
+    for name, fused in module.c_attn.named_parameters():
+        query, key, value = fused.chunk(3, -1)
+        weights |= {f"attn_q.{name}": scale * query, f"attn_k.{name}": key, f"attn_v.{name}": value}
+    return {name: weight.t() for name, weight in weights.items()}
+
+
+def _under(prefix: str, module: nn.Module) -> Weights:
+    return dict(module.named_parameters(prefix))

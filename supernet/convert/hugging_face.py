@@ -1,0 +1,212 @@
+"""Writes a model as a folder for transformers, and checks what `from_pretrained` makes of it."""
+
+import json
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors.torch import save_file
+from torch import Tensor
+
+from ...search_spaces import Arrangement, InputError, Span
+from ...search_spaces.architecture import BlockSpec
+from ..config import ModelConfig
+from ..heads import Head
+from ..network import Memory, Model
+from ..pretrained.loading import quietly, refusing
+from . import modeling_parsearch
+from .decoders import Weights
+from .layers import sizes
+from .stock import Converted, as_stock
+
+_CODE = Path(modeling_parsearch.__file__)
+_TOLERANCE = 1e-3  # in log-probabilities: a larger difference is not from rounding
+_CHECKED_TOKENS = 24
+# Those of our settings that the modelling file reads under the same name.
+_SHARED = {"norm", "norm_type", "norm_eps", "qk_norm", "bias", "admin", "encoder", "positions"}
+_SHARED |= {"rope_base", "activation"}
+_RENAMED = {
+    "embedding.segments": "segments.weight",
+    "embedding.places": "places.weight",
+    "embedding.norm.": "embedding_norm.",
+    "head.bias": "output.bias",
+    "head.": "",
+}
+
+
+def auto_class(config: ModelConfig) -> str:
+    tasks = {"label": "SequenceClassification", "span": "QuestionAnswering"}
+    return "AutoModelFor" + tasks.get(config.head, "MaskedLM" if config.encoder else "CausalLM")
+
+
+@torch.no_grad()
+def write_folder(model: Model, span: Span, settings: dict[str, Any], folder: Path) -> Any:
+    """Write the config, with these further `settings`, and the weights. Returns the config."""
+    stock = as_stock(model, span.memory)
+    model_type, own, weights = stock or _as_custom(model, span)
+    settings = own | settings | {"vocab_size": model.vocabulary, "dtype": "float32"}
+    auto = auto_class(model.config)
+    with quietly():
+        if stock:
+            config = transformers.AutoConfig.for_model(model_type, **settings)
+            kind = getattr(transformers, auto)._model_mapping[type(config)]
+        else:
+            kind = getattr(modeling_parsearch, auto.replace("AutoModel", "Parsearch"))
+            classes = {"AutoConfig": kind.config_class, auto: kind}
+            classes["AutoModel"] = modeling_parsearch.ParsearchModel
+            named = {name: f"{_CODE.stem}.{each.__name__}" for name, each in classes.items()}
+            config = kind.config_class(auto_map=named, **settings)
+            shutil.copyfile(_CODE, folder / _CODE.name)
+        config.architectures = [kind.__name__]
+        config.save_pretrained(folder)
+    # Copies, because safetensors refuses tensors that share memory, as the parts of `qkv` do.
+    tensors = {name: weight.detach().contiguous().clone() for name, weight in weights.items()}
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    shutil.copymode(folder / "config.json", folder / "model.safetensors")
+    return config
+
+
+def write_generation_settings(context: int, special: dict[str, Any], folder: Path) -> None:
+    """As `generate` samples, but only as far as the model has learned to attend."""
+    settings = {"do_sample": True, "top_k": 0, "max_length": context} | special
+    (folder / "generation_config.json").write_text(json.dumps(settings, indent=2) + "\n")
+
+
+def _as_custom(model: Model, span: Span) -> Converted:
+    config = model.config
+    settings = (
+        config.model_dump(include=_SHARED)
+        | {
+            "format_version": modeling_parsearch.FORMAT_VERSION,
+            "blocks": [_describe_block(spec, config) for spec in model.architecture],
+            "hidden_size": config.d_model,
+            "num_attention_heads": config.n_heads,
+            "num_hidden_layers": len(model.blocks) + 1,  # of the cache
+            "head_dim": config.head_width,
+            "max_position_embeddings": config.max_length if config.encoder else span.memory,
+            "type_vocab_size": config.segments,
+            "final_norm": config.norm == "pre" and config.final_norm,
+            "embedding_scale": config.d_model**0.5
+            if config.scale_embedding and not config.encoder
+            else 1,
+            "cutoffs": config.cluster_edges(model.vocabulary)[1:-1],
+            "clamp_len": span.clamp,
+        }
+    )
+    weights = {"embedding.weight": model.embedding.vectors(torch.arange(model.vocabulary))}
+    for name, weight in model.state_dict().items():
+        if name.startswith("positions."):  # Transformer-XL's two biases, which all layers share.
+            attending = (k for k, spec in enumerate(model.architecture) if spec.letter in "srw")
+            weights |= {f"blocks.{k}.{name.partition('.')[2]}": weight[:, None] for k in attending}
+        elif not any(part in name for part in (".tables.", ".projections.", ".gates.")):
+            old = next((start for start in _RENAMED if name.startswith(start)), "")
+            weights[_RENAMED.get(old, "") + name.removeprefix(old)] = weight
+    if isinstance(model.head, Head):
+        weights |= _output_layer(model.head, model)
+        settings["tied"] = weights["output.weight"].equal(weights["embedding.weight"])
+        if settings["tied"]:
+            del weights["output.weight"]
+    return Converted("parsearch", settings, weights)
+
+
+def _describe_block(spec: BlockSpec, config: ModelConfig) -> dict[str, Any]:
+    options = spec.settings.model_dump(exclude={"globals"})
+    if (own := sizes(spec, config)) is None:  # An `r` or a `w`, which has the sizes of an `s`.
+        heads = tuple(item for item in spec.options if item[0] in ("heads", "kv_heads"))
+        return options | _describe_block(BlockSpec("s", heads), config) | {"letter": spec.letter}
+    return {name: value for name, value in own._asdict().items() if value}
+
+
+def _output_layer(head: Head, model: Model) -> Weights:
+    """With the projections of narrow embeddings multiplied out."""
+
+    def widened(weight: Tensor, projection: Tensor | None) -> Tensor:
+        return weight if projection is None else weight @ projection.T
+
+    clusters = head.clusters(model.embedding)
+    found = {"output.weight": torch.cat([widened(c.weight, c.projection) for c in clusters])}
+    if head.gates is not None:
+        found |= dict(head.gates.named_parameters("output.gates"))
+        found["output.gates.weight"] = widened(head.gates.weight, clusters[0].projection)
+    return found
+
+
+def read_folder(config: Any, folder: Path) -> Any:
+    """The model that was just written. The modelling file is this package's, not the folder's."""
+    home = modeling_parsearch if config.model_type == "parsearch" else transformers
+    with refusing("transformers cannot load the exported model"):
+        kind = getattr(home, config.architectures[0])
+        loaded, report = kind.from_pretrained(folder, output_loading_info=True)
+    if missing := sorted(report["missing_keys"]):
+        raise InputError(f"transformers finds no {missing[0]} in the exported model.")
+    return loaded.eval()
+
+
+@torch.no_grad()
+def largest_difference(model: Model, span: Span, loaded: Any) -> float:
+    """In a padded batch, and for a decoder also token by token."""
+    random = torch.Generator().manual_seed(0)
+    length = min(_CHECKED_TOKENS, model.config.max_length)
+    tokens = torch.randint(model.vocabulary, (2, length), generator=random)
+    with refusing("transformers cannot run the exported model"):
+        compare = _encoder_outputs if model.config.encoder else _decoder_outputs
+        pairs = compare(model.eval(), span, loaded, tokens)
+    return require_close(pairs, str(model.architecture))
+
+
+def require_close(pairs: list[tuple[Tensor, Tensor]], name: str) -> float:
+    difference = float(torch.stack([(a - b).abs().max() for a, b in pairs]).max())
+    if not difference < _TOLERANCE:
+        raise InputError(
+            f"{name} differs by {difference:.2g} in transformers {transformers.__version__}, so "
+            "the export was not kept. That version may not be supported."
+        )
+    return difference
+
+
+def _decoder_outputs(
+    model: Model, span: Span, loaded: Any, tokens: Tensor
+) -> list[tuple[Tensor, Tensor]]:
+    padding, prompt = tokens.shape[1] // 4, tokens.shape[1] // 2
+    mask = torch.ones_like(tokens)
+    mask[1, :padding] = 0
+
+    def ours(row: Tensor) -> Tensor:
+        return model(row[None], Memory(Span(clamp=span.clamp)))[0]
+
+    whole = loaded(tokens, attention_mask=mask, use_cache=False).logits.log_softmax(-1)
+    made = loaded.generate(
+        tokens[:, :prompt],
+        attention_mask=mask[:, :prompt],
+        generation_config=transformers.GenerationConfig(
+            max_new_tokens=3, do_sample=False, eos_token_id=[model.vocabulary], pad_token_id=0
+        ),
+        output_logits=True,
+        return_dict_in_generate=True,
+    )
+    cached = torch.stack(made.logits, 1).log_softmax(-1)
+    return [
+        pair
+        for row, start in enumerate([0, padding])
+        for pair in (
+            (whole[row, start:], ours(tokens[row, start:])),
+            (cached[row], ours(made.sequences[row, start:-1])[-3:]),
+        )
+    ]
+
+
+def _encoder_outputs(
+    model: Model, span: Span, loaded: Any, tokens: Tensor
+) -> list[tuple[Tensor, Tensor]]:
+    length, head = tokens.shape[1], model.config.head
+    real = torch.arange(length) < torch.tensor([[length], [length // 2]])
+    types = (torch.arange(length) > length // 3).expand_as(tokens) * (model.config.segments > 1)
+    ours = model(tokens, arrangement=Arrangement(real, types.long()))
+    found = loaded(tokens, attention_mask=real.long(), token_type_ids=types.long())
+    if head == "label":
+        return [(found.logits, ours)]
+    if head == "span":
+        return [(torch.stack([found.start_logits, found.end_logits], -1)[real], ours[real])]
+    return [(found.logits.log_softmax(-1)[real], ours[real])]

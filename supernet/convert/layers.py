@@ -1,0 +1,116 @@
+"""A string as the layers of a stock decoder: in each a mixer, and then a feed-forward.
+
+A sublayer whose weights are zero adds nothing to the residual stream. So any string can be padded
+into such layers, at the cost of that sublayer's time.
+"""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from ...search_spaces import Architecture
+from ...search_spaces.architecture import BlockSpec, parse_blocks
+from ...search_spaces.config import Settings
+from ...search_spaces.kinds import (
+    AttentionKind,
+    ConvolutionKind,
+    DeltaNetKind,
+    FeedForwardKind,
+    kv_heads,
+    with_own_heads,
+)
+from ..config import ModelConfig
+
+# What Llama and its successors have in common.
+_CONVENTIONS = {
+    "encoder": False,
+    "norm": "pre",
+    "norm_type": "rms",
+    "activation": "swiglu",
+    "bias": False,
+    "positions": "rotary",
+    "final_norm": True,
+}
+
+
+class Sizes(NamedTuple):
+    """Of a block that stock decoders have: `s`, `c`, `d` or `f`."""
+
+    letter: str
+    heads: int = 0
+    kv_heads: int = 0  # in a `d`, the heads of the keys
+    inner: int = 0
+    kernel: int = 0
+
+
+def sizes(spec: BlockSpec, config: ModelConfig) -> Sizes | None:
+    """None for any other block, and for a plug-in that has taken one of those letters."""
+    kind, options = spec.kind, spec.settings
+    if kind is AttentionKind:
+        own = with_own_heads(options, config)
+        return Sizes("s", own.n_heads, kv_heads(options, own))
+    if kind is ConvolutionKind:
+        return Sizes("c", kernel=options.kernel)
+    if kind is DeltaNetKind:
+        heads = options.heads or config.n_heads
+        return Sizes("d", heads, options.key_heads or heads, kernel=options.kernel)
+    return Sizes("f", inner=options.width(config)) if kind is FeedForwardKind else None
+
+
+def is_portable(spec: BlockSpec, config: ModelConfig) -> bool:
+    """Whether modeling_parsearch.py has this block."""
+    if spec.letter == "w":
+        return not spec.settings.globals
+    return spec.letter == "r" or sizes(spec, config) is not None
+
+
+def unusual_settings(config: ModelConfig) -> list[str]:
+    """Those in which the model is no decoder of Llama's kind, each as `model.key=value`."""
+    found = {
+        key: own for key, usual in _CONVENTIONS.items() if (own := getattr(config, key)) != usual
+    }
+    if config.cutoffs:
+        found["cutoffs"] = list(config.cutoffs)
+    if config.d_embed not in (None, config.d_model):
+        found["d_embed"] = config.d_embed
+    return [f"model.{key}={str(value).lower()}" for key, value in found.items()]
+
+
+class Sublayer(NamedTuple):
+    spec: BlockSpec
+    source: int | None  # its index in the string; None for a zero sublayer
+
+
+class Layer(NamedTuple):
+    mixer: Sublayer | None
+    feed_forward: Sublayer
+
+
+class Fillers(Settings):
+    """The zero sublayers with which a runtime completes a string's layers."""
+
+    mixer: str | None  # None: a layer needs none, unless it is the first
+    feed_forward: str
+    attention: str  # for a first layer that needs a mixer, or a string that has no attention
+
+    @property
+    def blocks(self) -> list[BlockSpec]:
+        return parse_blocks((self.mixer or "") + self.feed_forward + self.attention)
+
+    def layers(self, architecture: Iterable[BlockSpec]) -> list[Layer]:
+        *mixers, feed_forward, attention = (Sublayer(spec, None) for spec in self.blocks)
+        layers: list[Layer] = []
+        for own in (Sublayer(spec, k) for k, spec in enumerate(architecture)):
+            if own.spec.kind.attends:
+                layers.append(Layer(own, feed_forward))
+            elif layers and layers[-1].feed_forward.source is None:
+                layers[-1] = Layer(layers[-1].mixer, own)
+            else:
+                layers.append(Layer(mixers[0] if mixers else None if layers else attention, own))
+        if not Architecture(mixer.spec for mixer, _ in layers if mixer).attention_count:
+            layers.append(Layer(attention, feed_forward))
+        return layers
+
+    def pad(self, architecture: Iterable[BlockSpec]) -> Architecture:
+        """The string that the runtime computes."""
+        layers = self.layers(architecture)
+        return Architecture(part.spec for layer in layers for part in layer if part)
