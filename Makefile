@@ -6,7 +6,9 @@ TORCH_INDEX ?=
 BIN := .venv/bin
 PACKAGES := search_spaces supernet evaluate nas experiments
 
-.PHONY: setup demo test test-slow test-lowest gpu-check lint
+export PATH := $(PATH):$(CURDIR)/.llama.cpp/bin
+
+.PHONY: setup llama.cpp demo test test-slow test-lowest gpu-check lint
 
 setup: .venv/.installed
 
@@ -14,6 +16,15 @@ setup: .venv/.installed
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
+
+llama.cpp: .llama.cpp/bin/llama-bench
+
+.llama.cpp/bin/llama-bench:
+	@if command -v micromamba > /dev/null; then \
+		micromamba create --yes --quiet --prefix "$(CURDIR)/.llama.cpp" --channel conda-forge 'llama.cpp=*=cpu*'; \
+	else \
+		echo "Without micromamba, llama.cpp is not installed. The tests that need it skip, unless it is on PATH."; \
+	fi
 
 demo: setup
 	$(BIN)/python -m parsearch.experiments.demo

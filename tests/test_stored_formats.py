@@ -6,11 +6,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from torch.nn.functional import cross_entropy
 
 from parsearch import nas
 from parsearch.evaluate.measure.recall import read_trigrams
 from parsearch.nas.jobs.prune import open_texts
+from parsearch.supernet.convert.modeling_parsearch import ParsearchForCausalLM
 from parsearch.supernet.pretrained.families import FAMILIES
 
 FIXTURES = Path(__file__).with_name("fixtures")
@@ -119,3 +121,15 @@ def test_a_search_over_widths_and_budgets(tmp_path, monkeypatch, empty_pictures)
     for point, again in zip(stored["front"], resumed["front"], strict=True):
         for found in again, nas.export("widths", budget=point["budget"]):
             assert all(found[key] == point[key] for key in ("architecture", "d_model", "cost"))
+
+
+def test_a_table_of_llama_cpp_and_an_exported_folder(tmp_path, monkeypatch, empty_pictures):
+    monkeypatch.chdir(shutil.copytree(FIXTURES / "version-3", tmp_path / "stored"))
+    monkeypatch.setenv("PATH", "")  # The table is all that a search needs.
+    given = {"search": {"cost": "decode", "slots": 4, "budget": 1}}
+    found = nas.search("shipped", given, costs="costs.json", out="search")
+    assert found["runtime"] == "llama.cpp" and found["cost"] <= 1 and "s" in found["architecture"]
+    tokens = torch.tensor([[1, 2, 3, 4]])
+    logits = ParsearchForCausalLM.from_pretrained("exported")(tokens).logits
+    torch.testing.assert_close(logits.log_softmax(-1), nas.load_model("shipped")[0](tokens))
+    assert not nas.export("shipped", format="transformers", out="exported")["stock"]

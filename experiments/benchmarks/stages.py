@@ -33,9 +33,10 @@ class Experiment:
         self.work, self.out, self.workers = arguments.work, arguments.out, arguments.workers
         self.table = self.work / "costs.json"
 
-    def costs(self) -> None:
+    def costs(self) -> Record | None:
         if not self.table.exists():
             nas.measure_costs(self.table, self.config)
+        return None
 
     def each(self, calls: Sequence[Callable[[], T]]) -> list[T]:
         """With several workers, each has a process and one thread."""

@@ -80,4 +80,4 @@ class LayeredSpace(Space):
         else:
             first = None if string else self.table.fillers.attention
             between = None if spec.kind.attends else self.table.fillers.mixer or first
-        return between not in map(str, self.candidates)
+        return between not in {str(spec) for spec in self.candidates}

@@ -11,7 +11,9 @@ from .drawing import BLUE, GREY, MARKERS, ORANGE, as_text, blank, open_frame, sh
 from .tables import Record, describe_hardware, label
 
 
-def tradeoff(rows: Sequence[Record], split: str = "validation", marked: str = "given") -> Figure:
+def tradeoff(
+    rows: Sequence[Record], split: str = "validation", marked: str = "given", timed: str = "latency"
+) -> Figure:
     """Loss against latency. Random strings are small and unnamed, so that the rest stand out.
 
     Roles that begin with `marked` have a colour of their own.
@@ -35,7 +37,7 @@ def tradeoff(rows: Sequence[Record], split: str = "validation", marked: str = "g
         axes.errorbar(
             row["median_ms"], row["loss"], row["loss_sd"], ls="", elinewidth=1, capsize=2, **style
         )
-    axes.set(xlabel="median latency, ms", ylabel=f"{split} loss, nats a token (± sd over seeds)")
+    axes.set(xlabel=f"median {timed}, ms", ylabel=f"{split} loss, nats a token (± sd over seeds)")
     figure.legend(loc="outside right upper", frameon=False)
     open_frame(axes)
     return figure

@@ -20,6 +20,7 @@ from .tables import (
     comparison_table,
     cost_table,
     headline,
+    in_runtime,
     pruning_tables,
     search_tables,
     with_width,
@@ -54,7 +55,8 @@ def write_pruning(
 
 
 def write_comparison(folder: Path, result: Result, config: Config, search: Run | None) -> None:
-    drawn = {"tradeoff": tradeoff(result["results"])}
+    timed = ("time of a generated token" if result["decoding"] else "latency") + in_runtime(result)
+    drawn = {"tradeoff": tradeoff(result["results"], timed=timed)}
     if search:
         drawn["heatmap"] = heatmap(search.result)
     kicker = f"Compared on {config.data.source}"

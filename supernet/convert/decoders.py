@@ -165,8 +165,8 @@ def of_pretrained(model: Any) -> Decoder:
     sublayers = list(_sublayers(model, family))
     letters = Architecture("".join(letter for letter, _, _ in sublayers))
     # None of these architectures has a sliding window, so the context ends where that would begin.
-    window = getattr(model.config, "sliding_window", None) or torch.inf
-    context = min(model.config.max_position_embeddings, window)
+    context = model.config.max_position_embeddings
+    context = min(context, getattr(model.config, "sliding_window", None) or context)
     return Decoder(letters, config, context, ends, [convert(*s) for s in sublayers], families)
 
 

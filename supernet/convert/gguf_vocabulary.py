@@ -9,7 +9,7 @@ from ...search_spaces import InputError
 
 NORMAL, CONTROL, USER_DEFINED, UNUSED, BYTE = 1, 3, 4, 5, 6  # the types of tokens
 # The bytes 0xFE and 0xFF, as byte-level BPE spells them. No UTF-8 text holds either.
-_NEVER = "\xfe", "\xff"
+_NEVER = ["\xfe", "\xff"]
 # llama.cpp knows pre-tokenizers by name. Each is told here by a telling part of its pattern.
 _PATTERNS = {r"\p{Lu}": "tekken", r"|\p{N}{1,3}|": "llama-bpe", r"\p{L}+|\p{N}|": "qwen2"}
 

@@ -40,7 +40,7 @@ class _Ends(nn.Module):
 
 
 class _Block(Step):
-    """A model's one block. `memory` (m,) only tells its length. `scores` has one or none."""
+    """A model's one block. `memory` (B, 1, m, 1) only tells sizes. `scores` has one or none."""
 
     wanted = False  # whether a later block reads its scores
 
@@ -53,7 +53,7 @@ class _Block(Step):
         scores: list[Tensor],
         pasts: list[Tensor],
     ) -> list[Tensor]:
-        kept, windows = self.memory(position, memory.shape[0], pasts)
+        kept, windows = self.memory(position, memory.shape[2], pasts)
         placement = Placement(
             self.model.positions, self.span, tokens.shape[1], kept.seen, x, kept.forgotten
         )
@@ -99,19 +99,26 @@ class Joiner:
         lengths, past_shapes = block.past_shapes(self.rows[0])
         scores = [torch.zeros(2, self.config.n_heads, 3, 5)] * reads
         (tokens, x), pasts = self.example, block.pasts(2, 2)
-        example = tokens, torch.tensor(5), torch.zeros(2), x, scores, pasts
+        example = tokens, torch.tensor(5), torch.zeros(2, 1, 2, 1), x, scores, pasts
         score_shapes = [{0: self.rows[0], 2: self.rows[1], 3: Dim.DYNAMIC}] * reads
         shapes = (
             self.rows,
             None,
-            {0: lengths[self.span.memory]},
+            {0: self.rows[0], 2: lengths[self.span.memory]},
             self.rows,
             score_shapes,
             past_shapes,
         )
         inputs = [*_SHARED, "x", *["scores"] * reads, *(f"past.{n}" for n in block.names)]
         outputs = ["y", *["next_scores"] * wanted, *(f"present.{n}" for n in block.names)]
-        return trace(block, example, shapes, inputs, outputs, str(spec)).model_proto
+        traced = trace(block, example, shapes, inputs, outputs, str(spec)).model_proto
+        # Only what is computed from the same input can be merged.
+        kept = zip(block.names, block.keeps, strict=True)
+        whole = {f"past.{name}" for name, keep in kept if keep == self.span.memory}
+        for node in traced.graph.node:
+            if node.op_type == "Shape" and node.input[0] in whole:
+                node.input[0] = "memory"
+        return traced
 
 
 def _append(

@@ -16,7 +16,7 @@ _ENCODER_SPELLINGS = {"start": "[CLS]", "separator": "[SEP]", "mask": "[MASK]", 
 def as_definition(tokenizer: Tokenizer, marks: SpecialTokens | None = None) -> Definition:
     """Like `encode`, it adds nothing to a text. With an encoder's `marks` it adds BERT's frame."""
     inner = tokenizer.inner if isinstance(tokenizer, DocumentTokenizer) else tokenizer
-    found = {"version": "1.0", "added_tokens": []} | _own(inner)
+    found: Definition = {"version": "1.0", "added_tokens": []} | _own(inner)
     found |= {"truncation": None, "padding": None, "post_processor": None}
     added = {inner.size: END_OF_DOCUMENT} if tokenizer.size > inner.size else {}
     if marks:

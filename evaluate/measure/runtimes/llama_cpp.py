@@ -158,7 +158,7 @@ def read_text(file: Path, text: str, length: int, chunks: int) -> tuple[np.ndarr
 @cache
 def _build() -> str:
     found = _run(_PERPLEXITY, ["--version"])
-    return next(iter(re.findall(r"version: (\S+)", found.stdout + found.stderr)), "")
+    return next(iter(re.findall(r"version: (.+)", found.stdout + found.stderr)), "")
 
 
 def _run(

@@ -124,7 +124,7 @@ def test_a_decoding_budget_in_pytorch(tmp_path):
 @pytest.mark.slow
 def test_a_joined_graph_computes_what_an_exported_one_does(tmp_path):
     config, span = nas.load_config("modern", SMALL).model, Span(16, same_length=True)
-    architecture = Architecture("scfrsfrd")
+    architecture = Architecture("scrsfd")
     write_onnx(Model(architecture, config, 30), span, 256, tmp_path / "exported.onnx")
     (tmp_path / "joined.onnx").write_bytes(Joiner(config, 30, span, 256).join(architecture))
     counts = []
@@ -134,7 +134,6 @@ def test_a_joined_graph_computes_what_an_exported_one_does(tmp_path):
         onnxruntime.InferenceSession(tmp_path / f"{name}.onnx", options)
         counts.append(Counter(n.op_type for n in onnx.load(tmp_path / "optimized.onnx").graph.node))
     exported, joined = counts
-    print(exported - joined, joined - exported, exported.total())
     for heavy in "MatMul", "FusedMatMul", "Softmax", "Cos", "Scan":
         assert joined[heavy] == exported[heavy]
     assert joined.total() == pytest.approx(exported.total(), 0.1)
@@ -143,7 +142,7 @@ def test_a_joined_graph_computes_what_an_exported_one_does(tmp_path):
 @pytest.mark.slow
 def test_a_search_in_onnx_runtime(tmp_path):
     given = {"runtime": "onnxruntime", "search.cost": "decode", "search.slots": 2}
-    found = nas.search("smoke", given | {"search.blocks": "sfrli"}, out=tmp_path)
+    found = nas.search("smoke", given | {"search.blocks": "sfrmi"}, out=tmp_path)
     assert found["hardware"]["runtime"].startswith("onnxruntime") and found["timing"]["median_ms"]
     assert [each["block"] for each in found["candidates"]] == list("sfri")
 

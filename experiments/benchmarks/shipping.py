@@ -1,0 +1,222 @@
+"""What a budget in the deployed runtime is worth, and how fast an exported model decodes.
+
+    python -m parsearch.experiments.benchmarks.shipping CORPUS [STAGE...] --work DIR --out FILE
+
+It needs llama.cpp on PATH, and for `speed` the folder DIR/release/parsearch: a checkout of version
+0.1.0. All stages but `search` take times, and so need a quiet machine. All work has one thread.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from argparse import Namespace
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import ClassVar
+
+import numpy as np
+import onnxruntime
+import torch
+
+from ... import nas
+from ...nas.costs.table import CostTable
+from ...nas.reporting.tables import with_width
+from ...search_spaces import InputError
+from .harness import SEEDS, Record
+from .stages import Experiment, run_stages
+
+_LONG = 2048  # tokens of context
+_DECODE = {"search.cost": "decode"}
+_CLOCKS: dict[str, Record] = {
+    "torch segment": {},
+    "torch token": _DECODE,
+    "onnxruntime token": _DECODE | {"runtime": "onnxruntime"},
+    "llama.cpp segment": {"runtime": "llama.cpp"},
+    "llama.cpp token": _DECODE | {"runtime": "llama.cpp"},
+    "llama.cpp long": _DECODE | {"runtime": "llama.cpp", "eval.memory": _LONG - 64},
+}
+_SEARCHED = "torch segment", "onnxruntime token", "llama.cpp token", "llama.cpp long"
+_TOKENS, _ROUNDS = 128, 7
+# Reads a run's folder from each line, and answers with the milliseconds of a generated token.
+_GENERATE = """
+import sys, time
+from parsearch import nas
+def seconds(run, tokens):
+    start = time.perf_counter()
+    nas.generate(run, "a", tokens=tokens, temperature=0)
+    return time.perf_counter() - start
+for run in sys.stdin:
+    once = seconds(run.strip(), 8)  # Loading the model is no part of a token's time.
+    print(1000 * (seconds(run.strip(), 264) - min(once, seconds(run.strip(), 8))) / 256, flush=True)
+"""
+
+
+class Shipping(Experiment):
+    preset = "modern"
+    settings: ClassVar[Record] = {"workers": 1, "search.budget": 0.5}
+    seeds = 0, 1
+    stages = "costs", "search", "report", "speed"
+
+    def __init__(self, arguments: Namespace) -> None:
+        super().__init__(arguments)
+        torch.set_num_threads(1)
+
+    def costs(self) -> Record:
+        """Each table's error on unseen strings, at the baseline's width."""
+        found = {}
+        for name, given in _CLOCKS.items():
+            if not (path := self.work / f"{name}.json").exists():
+                widths = {} if name in _SEARCHED else {"search.widths": []}
+                nas.measure_costs(path, self.config, given | widths)
+            found[name] = CostTable.load(path).model_dump(mode="json")
+        return found
+
+    def search(self) -> None:
+        self.retrain({model: (model, {}) for model in self._models().values()})
+
+    def report(self) -> Record:
+        """Each winner's test loss, and its time on every clock, as a share of the full model's."""
+        models = self._models()
+        runs = self.retrain({model: (model, {}) for model in models.values()})
+        rows = {name: {"model": model} | self.losses(runs[model]) for name, model in models.items()}
+        folders = {name: runs[model][0] for name, model in models.items()}
+        segments = nas.profile(list(models.values()), self.config)["results"]
+        for row, timing in zip(rows.values(), segments, strict=True):
+            row["torch segment"] = {"share": timing["relative"], "ms": timing["median_ms"]}
+        for clock in _SEARCHED[1:]:
+            calls = {name: self._timer(clock, name, folder) for name, folder in folders.items()}
+            for name, timing in _in_turn({n: call for n, call in calls.items() if call}).items():
+                rows[name][clock] = timing
+        for name in _SEARCHED:
+            table = CostTable.load(self.work / f"{name}.json")
+            whole = table.ticks(self.config.search.baseline) * table.tick
+            rows[name] |= {"cost": self._search(name)["cost"], "budget_ms": whole / 2}
+        return rows
+
+    def speed(self) -> Record:
+        """Generating with `(sf)x6` at the width 256, with random weights."""
+        sizes = {"model": {"d_model": 256, "n_heads": 4}, "eval.max_tokens": 9}
+        sizes |= {"train": {"steps": 1, "batch_size": 1, "segment": 256}}
+        old = self.work / "release-run"
+        given = json.dumps(sizes | {"data.source": self.config.data.source})
+        script = f"from parsearch import nas; nas.train('(sf)x6', None, {given}, out={str(old)!r})"
+        if not old.exists():
+            subprocess.run([sys.executable, "-c", script], env=self._python(True), check=True)
+        new = Path(
+            nas.train("(sf)x6", self.config, sizes, out=self.work / "wide", resume=True)["out"]
+        )
+        with self._generator(True) as release, self._generator(False) as ours:
+            calls: dict[str, Callable[[], float]] = {
+                "generate, 0.1.0": partial(_ask, release, old),
+                "generate": partial(_ask, ours, old),
+                "generate, modern": partial(_ask, ours, new),
+                "onnxruntime": _onnx_loop(_exported(old, "onnx"), 0),
+                "onnxruntime, modern": _onnx_loop(_exported(new, "onnx"), 0),
+            }
+            for precision in "float32", "float16", "q8_0":
+                file = self.work / f"wide-{precision}.gguf"
+                nas.export(new, format="gguf", precision=precision, out=file)
+                calls[f"llama.cpp, {precision}"] = partial(_llama_bench, file, 0, 256)
+            return _in_turn(calls)
+
+    def _search(self, name: str) -> Record:
+        table, out = self.work / f"{name}.json", self.work / f"search {name}"
+        return nas.search(self.config, _CLOCKS[name], costs=table, out=out, resume=True)
+
+    def _models(self) -> dict[str, str]:
+        found = self.each([partial(self._search, name) for name in _SEARCHED])
+        full = f"{self.config.search.baseline}@{self.config.model.d_model}"
+        return {"full": full} | dict(zip(_SEARCHED, map(with_width, found), strict=True))
+
+    def _timer(self, clock: str, name: str, run: Path) -> Callable[[], float] | None:
+        """The runtime's own way to time a token. None if it cannot hold the model."""
+        if clock == "onnxruntime token":
+            return _onnx_loop(_exported(run, "onnx"), self.config.eval_lengths.keys)
+        lengths = nas.load_config(self.config, _CLOCKS[clock]).eval_lengths
+        # The window is the run's, so the long context needs a run that has it.
+        model = with_width(nas.export(run))
+        given = {"train.steps": 1, "eval.max_tokens": 9, "eval.memory": lengths.memory}
+        copy = nas.train(model, self.config, given, out=self.work / f"{clock} {name}", resume=True)
+        try:
+            return partial(
+                _llama_bench, _exported(Path(copy["out"]), "gguf"), lengths.keys, _TOKENS
+            )
+        except InputError:
+            return None
+
+    def _python(self, release: bool) -> dict[str, str]:
+        path = {"PYTHONPATH": str(self.work / "release")} if release else {}
+        return os.environ | {"OMP_NUM_THREADS": "1"} | path
+
+    def _generator(self, release: bool) -> subprocess.Popen[str]:
+        return subprocess.Popen(
+            [sys.executable, "-c", _GENERATE],
+            env=self._python(release),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+
+
+def _in_turn(calls: Mapping[str, Callable[[], float]]) -> Record:
+    """Each call returns its own milliseconds. `share` is of the first's, round by round."""
+    random, names = np.random.default_rng(SEEDS[0]), list(calls)
+    samples = np.empty((_ROUNDS + 1, len(names)))
+    for row in samples:
+        for k in random.permutation(len(names)):
+            row[k] = calls[names[k]]()
+    shares = samples[1:] / samples[1:, :1]
+    return {
+        name: {
+            "ms": np.median(samples[1:, k]),
+            "share": np.median(shares[:, k]),
+            "share_quartiles": np.percentile(shares[:, k], [25, 75]).tolist(),
+        }
+        for k, name in enumerate(names)
+    }
+
+
+def _exported(run: Path, form: str) -> Path:
+    if not (file := run / f"model.{form}").exists():
+        nas.export(run, format=form)
+    return file
+
+
+def _ask(process: subprocess.Popen[str], run: Path) -> float:
+    assert process.stdin and process.stdout
+    print(run, file=process.stdin, flush=True)
+    return float(process.stdout.readline())
+
+
+def _llama_bench(file: Path, context: int, tokens: int) -> float:
+    given = ["-m", file, "-p", 0, "-n", tokens, "-d", context, "-t", 1, "-r", 3, "-o", "json"]
+    printed = subprocess.run(["llama-bench", *map(str, given)], capture_output=True, check=True)
+    return 1000 / json.loads(printed.stdout)[0]["avg_ts"]
+
+
+def _onnx_loop(file: Path, context: int) -> Callable[[], float]:
+    """Greedy decoding as the docs show it, behind `context` tokens."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    session = onnxruntime.InferenceSession(file, options)
+    names = [given.name for given in session.get_inputs()]
+    shapes = [given.shape for given in session.get_inputs()[2:]]
+    empty = [np.array(0), *(np.zeros((1, s[1], 0, s[3]), np.float32) for s in shapes)]
+    prompt = np.ones((1, max(1, context)), np.int64)
+
+    def decode() -> float:
+        scores, *state = session.run(None, dict(zip(names, [prompt, *empty], strict=True)))
+        start = time.perf_counter()
+        for _ in range(2 * _TOKENS):
+            tokens = scores[:, -1:].argmax(-1)
+            scores, *state = session.run(None, dict(zip(names, [tokens, *state], strict=True)))
+        return 1000 * (time.perf_counter() - start) / (2 * _TOKENS)
+
+    return decode
+
+
+if __name__ == "__main__":
+    run_stages(Shipping, __doc__)
