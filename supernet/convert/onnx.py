@@ -170,6 +170,11 @@ def trace(
     assert program is not None
     for node in program.model.graph:
         node.metadata_props.clear()  # Stack traces, with this machine's paths.
+    # The exporter leaves axes unnamed when an argument is an empty list.
+    each = [axes for given in shapes for axes in (given if isinstance(given, list) else [given])]
+    for value, axes in zip(program.model.graph.inputs, each, strict=True):
+        named = {k: axis.__name__ for k, axis in (axes or {}).items() if hasattr(axis, "__name__")}
+        value.shape = type(value.shape)(named.get(k, size) for k, size in enumerate(value.shape))
     return program
 
 

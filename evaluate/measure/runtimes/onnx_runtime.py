@@ -113,14 +113,15 @@ def _inputs(session: Any, workload: Workload) -> dict[str, np.ndarray]:
     """The same for every call, with a cache as full as the workload has it."""
     lengths = workload.lengths
     kept = lengths.window.memory if workload.decoding else lengths.memory
-    sizes = {"batch": lengths.batch_size, "length": 1 if workload.decoding else lengths.segment}
+    length = 1 if workload.decoding else lengths.segment
+    sizes = {"batch": lengths.batch_size, "length": length, "kept": kept}
     random, found = np.random.default_rng(0), {}
 
     def size(axis: int | str) -> int:
         if isinstance(axis, int):
             return axis
         shorter = axis.removeprefix("kept_of_")  # A window or a recurrent state keeps less.
-        return sizes.get(axis, min(kept, int(shorter)) if shorter.isdecimal() else kept)
+        return min(kept, int(shorter)) if shorter.isdecimal() else sizes[axis]
 
     for given in session.get_inputs():
         shape = list(map(size, given.shape))

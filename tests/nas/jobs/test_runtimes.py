@@ -127,13 +127,15 @@ def test_a_joined_graph_computes_what_an_exported_one_does(tmp_path):
     architecture = Architecture("scrsfd")
     write_onnx(Model(architecture, config, 30), span, 256, tmp_path / "exported.onnx")
     (tmp_path / "joined.onnx").write_bytes(Joiner(config, 30, span, 256).join(architecture))
-    counts = []
+    counts, shapes = [], []
     for name in "exported", "joined":
         options = onnxruntime.SessionOptions()
         options.optimized_model_filepath = str(tmp_path / "optimized.onnx")
-        onnxruntime.InferenceSession(tmp_path / f"{name}.onnx", options)
+        session = onnxruntime.InferenceSession(tmp_path / f"{name}.onnx", options)
+        shapes.append([given.shape for given in session.get_inputs() if given.name != "memory"])
         counts.append(Counter(n.op_type for n in onnx.load(tmp_path / "optimized.onnx").graph.node))
     exported, joined = counts
+    assert shapes[0] == shapes[1] and shapes[0][0] == ["batch", "length"]
     for heavy in "MatMul", "FusedMatMul", "Softmax", "Cos", "Scan":
         assert joined[heavy] == exported[heavy]
     assert joined.total() == pytest.approx(exported.total(), 0.1)
