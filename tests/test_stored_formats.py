@@ -128,7 +128,7 @@ def test_a_table_of_llama_cpp_and_an_exported_folder(tmp_path, monkeypatch, empt
     monkeypatch.setenv("PATH", "")  # The table is all that a search needs.
     given = {"search": {"cost": "decode", "slots": 4, "budget": 1}}
     found = nas.search("shipped", given, costs="costs.json", out="search")
-    assert found["runtime"] == "llama.cpp" and found["cost"] <= 1 and "s" in found["architecture"]
+    assert found["runtime"] == "llama.cpp" and found["cost"] <= 1 and len(found["path"]) == 4
     tokens = torch.tensor([[1, 2, 3, 4]])
     logits = ParsearchForCausalLM.from_pretrained("exported")(tokens).logits
     torch.testing.assert_close(logits.log_softmax(-1), nas.load_model("shipped")[0](tokens))

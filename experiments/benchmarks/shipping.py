@@ -63,6 +63,7 @@ class Shipping(Experiment):
     def __init__(self, arguments: Namespace) -> None:
         super().__init__(arguments)
         torch.set_num_threads(1)
+        self.work = self.work.resolve()
 
     def costs(self) -> Record:
         """Each table's error on unseen strings, at the baseline's width."""
@@ -100,11 +101,13 @@ class Shipping(Experiment):
         """Generating with `(sf)x6` at the width 256, with random weights."""
         sizes = {"model": {"d_model": 256, "n_heads": 4}, "eval.max_tokens": 9}
         sizes |= {"train": {"steps": 1, "batch_size": 1, "segment": 256}}
+        if not (self._root(True) / "parsearch" / "nas").is_dir():
+            raise SystemExit(f"Check version 0.1.0 out into {self._root(True) / 'parsearch'}.")
         old = self.work / "release-run"
         given = json.dumps(sizes | {"data.source": self.config.data.source})
         script = f"from parsearch import nas; nas.train('(sf)x6', None, {given}, out={str(old)!r})"
         if not old.exists():
-            subprocess.run([sys.executable, "-c", script], env=self._python(True), check=True)
+            subprocess.run([sys.executable, "-c", script], cwd=self._root(True), check=True)
         new = Path(
             nas.train("(sf)x6", self.config, sizes, out=self.work / "wide", resume=True)["out"]
         )
@@ -147,14 +150,15 @@ class Shipping(Experiment):
         except InputError:
             return None
 
-    def _python(self, release: bool) -> dict[str, str]:
-        path = {"PYTHONPATH": str(self.work / "release")} if release else {}
-        return os.environ | {"OMP_NUM_THREADS": "1"} | path
+    def _root(self, release: bool) -> Path:
+        """`python -c` imports from the current folder first."""
+        return self.work / "release" if release else Path(nas.__file__).parents[2]
 
     def _generator(self, release: bool) -> subprocess.Popen[str]:
         return subprocess.Popen(
             [sys.executable, "-c", _GENERATE],
-            env=self._python(release),
+            cwd=self._root(release),
+            env=os.environ | {"OMP_NUM_THREADS": "1"},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,

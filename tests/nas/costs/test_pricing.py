@@ -109,7 +109,7 @@ def test_a_table_from_another_machine_gives_a_reproducible_search(tmp_path):
             '{"format_version":1,"metric":"flops","tick":1,"base":1,"blocks":{},"check":{"a":1}}',
             "lacks",
         ),
-        ('{"format_version": 3}', "Upgrade"),
+        ('{"format_version": 4}', "Upgrade"),
         ('{"format_version": 1, "metric": "latency", "tick": 1, "base": -1}', "base"),
     ],
 )
