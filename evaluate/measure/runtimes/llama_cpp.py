@@ -78,8 +78,8 @@ class LlamaCpp(Runtime):
             files = [Path(folder, f"{number}.gguf") for number in range(len(networks))]
             limit = min(self._write(n, workload, f) for n, f in zip(networks, files, strict=True))
             for done, row in enumerate(samples):
-                order = random.permutation(len(files))
-                row[order] = self._bench([files[k] for k in order], workload, limit)
+                for k in random.permutation(len(files)):
+                    row[k] = self._bench(files[k], workload, limit)
                 advance(repeats * (done + 1) // rounds - repeats * done // rounds)
         return [Timing(column) for column in samples.T]
 
@@ -99,17 +99,19 @@ class LlamaCpp(Runtime):
         write_gguf(decoder, None, self.settings.precision, path)
         return len(decoder.ends.get("position_embd.weight", ())) or np.inf
 
-    def _bench(self, files: list[Path], workload: Workload, limit: float) -> list[float]:
-        """The milliseconds of a segment or a token, for each file."""
+    def _bench(self, file: Path, workload: Workload, limit: float) -> float:
+        """The milliseconds of a segment or a token.
+
+        Given several files, llama-bench would load one model's KV cache into the next.
+        """
         lengths, tokens = workload.lengths, 2 * DECODED
         if workload.decoding:
             work = ["-p", 0, "-n", tokens, "-d", max(0, min(lengths.keys, limit - tokens))]
         else:
             work, tokens = ["-p", lengths.segment, "-n", 0, "-d", lengths.memory], 1
         work += ["-t", self.hardware()["threads"], "-ngl", 0, "-r", _SAMPLES, "-o", "json"]
-        models = ",".join(file.name for file in files)
-        rows = json.loads(_run(_BENCH, ["-m", models, *work], files[0].parent).stdout)
-        return [float(np.median(row["samples_ns"])) / 1e6 / tokens for row in rows]
+        [row] = json.loads(_run(_BENCH, ["-m", file.name, *work], file.parent).stdout)
+        return float(np.median(row["samples_ns"])) / 1e6 / tokens
 
 
 def vocabulary_of(tokenizer: Tokenizer, size: int) -> Vocabulary:

@@ -99,7 +99,8 @@ def test_llama_bench_gets_the_users_threads_precision_and_context(llama, monkeyp
         if program == "llama-bench":
             kind = gguf.GGUFReader(folder / "0.gguf").tensors[0].tensor_type.name
             keys = "n_threads", "n_prompt", "n_gen", "n_depth"
-            seen.extend((kind, *map(row.get, keys)) for row in json.loads(done.stdout))
+            [row] = json.loads(done.stdout)  # A second model would get the first one's KV cache.
+            seen.append((kind, *map(row.get, keys)))
         return done
 
     monkeypatch.setattr(llama_cpp, "_run", watched)
