@@ -29,6 +29,7 @@ _WARM_UP = 4  # rounds; a CUDA graph is captured in the last
 @dataclass(frozen=True)
 class Timing:
     samples_ms: np.ndarray  # one for each round
+    paired: bool = True  # whether a round is so short that the machine's speed holds through it
 
     @property
     def median_ms(self) -> float:
@@ -66,7 +67,12 @@ class Timing:
         }
 
     def relative_to(self, other: "Timing") -> float:
-        """The median of the ratios round by round, in which a drift of the machine cancels."""
+        """The median of the ratios round by round, in which a drift of the machine cancels.
+
+        Where it would not, that of the fastest rounds: whatever disturbs a timing adds to it.
+        """
+        if not self.paired:
+            return self.fastest_ms / other.fastest_ms
         return float(np.median(self.samples_ms / other.samples_ms))
 
 
@@ -116,19 +122,20 @@ class Decoding(Segments):
 
 
 def pretrained_call(model: Any, lengths: Lengths, decoding: bool) -> Callable[[], object]:
-    """One window through a transformers model, or one token behind it."""
-    tokens = torch.randint(model.config.vocab_size, (1, lengths.segment)).to(model.device)
+    """A batch of windows through a transformers model, or one token behind each."""
+    shape = lengths.batch_size, lengths.segment
+    tokens = torch.randint(model.config.vocab_size, shape).to(model.device)
     run = torch.inference_mode()(partial(model))
     if not decoding:
         return partial(run, input_ids=tokens)
-    from transformers import DynamicCache
-
-    cache = DynamicCache()
-    run(input_ids=tokens[:, :-1], past_key_values=cache, use_cache=True)
+    cache = run(input_ids=tokens[:, :-1], use_cache=True).past_key_values
+    # `crop` would refuse a sliding window that is full.
+    states = [dict(vars(layer)) for layer in cache.layers]
 
     def decode() -> None:
         run(input_ids=tokens[:, -1:], past_key_values=cache, use_cache=True)
-        cache.crop(-1)
+        for layer, state in zip(cache.layers, states, strict=True):
+            vars(layer).update(state)
 
     return decode
 
@@ -145,6 +152,8 @@ def time_in_turn(
     random = np.random.default_rng(0)
     for round_number, row in enumerate(samples):
         for index in random.permutation(len(calls)):
+            for _ in range(in_a_row // 2):  # Calls in a row find the CPU's caches warm.
+                calls[index]()
             synchronize(device)
             start = time.perf_counter()
             for _ in range(in_a_row):

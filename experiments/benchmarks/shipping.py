@@ -70,7 +70,7 @@ class Shipping(Experiment):
         found = {}
         for name, given in _CLOCKS.items():
             if not (path := self.work / f"{name}.json").exists():
-                widths = {} if name in _SEARCHED else {"search.widths": []}
+                widths: Record = {} if name in _SEARCHED else {"search.widths": []}
                 nas.measure_costs(path, self.config, given | widths)
             found[name] = CostTable.load(path).model_dump(mode="json")
         return found
@@ -89,7 +89,7 @@ class Shipping(Experiment):
             row["torch segment"] = {"share": timing["relative"], "ms": timing["median_ms"]}
         for clock in _SEARCHED[1:]:
             calls = {name: self._timer(clock, name, folder) for name, folder in folders.items()}
-            for name, timing in _in_turn({n: call for n, call in calls.items() if call}).items():
+            for name, timing in in_turn({n: call for n, call in calls.items() if call}).items():
                 rows[name][clock] = timing
         for name in _SEARCHED:
             table = CostTable.load(self.work / f"{name}.json")
@@ -122,8 +122,8 @@ class Shipping(Experiment):
             for precision in "float32", "float16", "q8_0":
                 file = self.work / f"wide-{precision}.gguf"
                 nas.export(new, format="gguf", precision=precision, out=file)
-                calls[f"llama.cpp, {precision}"] = partial(_llama_bench, file, 0, 256)
-            return _in_turn(calls)
+                calls[f"llama.cpp, {precision}"] = partial(llama_bench, file, 0, 256)
+            return in_turn(calls)
 
     def _search(self, name: str) -> Record:
         table, out = self.work / f"{name}.json", self.work / f"search {name}"
@@ -144,9 +144,7 @@ class Shipping(Experiment):
         given = {"train.steps": 1, "eval.max_tokens": 9, "eval.memory": lengths.memory}
         copy = nas.train(model, self.config, given, out=self.work / f"{clock} {name}", resume=True)
         try:
-            return partial(
-                _llama_bench, _exported(Path(copy["out"]), "gguf"), lengths.keys, _TOKENS
-            )
+            return partial(llama_bench, _exported(Path(copy["out"]), "gguf"), lengths.keys, _TOKENS)
         except InputError:
             return None
 
@@ -165,7 +163,7 @@ class Shipping(Experiment):
         )
 
 
-def _in_turn(calls: Mapping[str, Callable[[], float]]) -> Record:
+def in_turn(calls: Mapping[str, Callable[[], float]]) -> Record:
     """Each call returns its own milliseconds. `share` is of the first's, round by round."""
     random, names = np.random.default_rng(SEEDS[0]), list(calls)
     samples = np.empty((_ROUNDS + 1, len(names)))
@@ -195,7 +193,7 @@ def _ask(process: subprocess.Popen[str], run: Path) -> float:
     return float(process.stdout.readline())
 
 
-def _llama_bench(file: Path, context: int, tokens: int) -> float:
+def llama_bench(file: Path, context: int, tokens: int) -> float:
     given = ["-m", file, "-p", 0, "-n", tokens, "-d", context, "-t", 1, "-r", 3, "-o", "json"]
     printed = subprocess.run(["llama-bench", *map(str, given)], capture_output=True, check=True)
     return 1000 / json.loads(printed.stdout)[0]["avg_ts"]

@@ -157,7 +157,8 @@ def _measure(
 
     units = [(), *((spec,) for spec in specs), *pairs]
     probes = [as_run((unit * slots)[:slots]) for unit in units]
-    probes += [draw() for _ in units]
+    # For one token, a mix of blocks costs more than its parts, so mixes must lead the fit.
+    probes += [draw() for _ in units * (2 if config.workload.decoding else 1)]
     drawn = (draw() for _ in range(20 * _UNSEEN))
     unseen = [a for a in dict.fromkeys(drawn) if a not in [*probes, baseline]][:tests]
     # The weights of one block of each kind in every slot, and the caches of a group.

@@ -174,7 +174,8 @@ def trace(
     each = [axes for given in shapes for axes in (given if isinstance(given, list) else [given])]
     for value, axes in zip(program.model.graph.inputs, each, strict=True):
         named = {k: axis.__name__ for k, axis in (axes or {}).items() if hasattr(axis, "__name__")}
-        value.shape = type(value.shape)(named.get(k, size) for k, size in enumerate(value.shape))
+        shape: Any = value.shape
+        value.shape = type(shape)(named.get(k, size) for k, size in enumerate(shape))
     return program
 
 

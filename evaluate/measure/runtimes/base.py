@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
     from ..latency import Timing
 
-DECODED = 8  # tokens in a row for one timing, since the first finds the CPU's caches cold
+DECODED = 8  # tokens in a row for one timing
 
 
 class Workload(NamedTuple):

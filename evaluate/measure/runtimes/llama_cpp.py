@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import subprocess
+import time
 from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
@@ -33,6 +34,9 @@ HOW_TO_INSTALL = (
 RECORDED_NATS = 16
 _BENCH, _PERPLEXITY = "llama-bench", "llama-perplexity"
 _SAMPLES = 4  # that llama-bench takes of a model each time that it loads it
+# Processes differ more than the samples within one. So there are up to so many times the rounds, if
+# they take under so many seconds.
+_MORE, _AFFORDABLE = 4, 10
 _LOGITS_HEADER = 20  # bytes: a mark of 8, and the context, the vocabulary and the chunks
 
 
@@ -71,17 +75,24 @@ class LlamaCpp(Runtime):
     ) -> list["Timing"]:
         from ..latency import Timing
 
-        rounds = max(3, repeats // _SAMPLES)
-        samples = np.empty((rounds, len(networks)))
+        fewest, samples = max(3, repeats // _SAMPLES), []
         random = np.random.default_rng(0)
         with TemporaryDirectory() as folder:
             files = [Path(folder, f"{number}.gguf") for number in range(len(networks))]
             limit = min(self._write(n, workload, f) for n, f in zip(networks, files, strict=True))
-            for done, row in enumerate(samples):
+            started = time.perf_counter()
+            for done in range(_MORE * fewest):
+                if done >= fewest and time.perf_counter() - started > _AFFORDABLE:
+                    break
+                samples.append(row := np.empty(len(files)))
                 for k in random.permutation(len(files)):
                     row[k] = self._bench(files[k], workload, limit)
-                advance(repeats * (done + 1) // rounds - repeats * done // rounds)
-        return [Timing(column) for column in samples.T]
+                advance(
+                    repeats * (done + 1) // fewest - repeats * done // fewest
+                    if done < fewest
+                    else 0
+                )
+        return [Timing(column, paired=len(samples) > fewest) for column in np.transpose(samples)]
 
     def hardware(self) -> dict[str, Any]:
         return super().hardware() | {"runtime": f"llama.cpp {_build()}"}
