@@ -11,7 +11,7 @@ from torch.nn.functional import cross_entropy
 
 from parsearch import nas
 from parsearch.evaluate.measure.recall import read_trigrams
-from parsearch.nas.jobs.prune import open_texts
+from parsearch.nas.pruning.texts import open_texts
 from parsearch.supernet.convert.modeling_parsearch import ParsearchForCausalLM
 from parsearch.supernet.pretrained.families import FAMILIES
 
@@ -133,3 +133,20 @@ def test_a_table_of_llama_cpp_and_an_exported_folder(tmp_path, monkeypatch, empt
     logits = ParsearchForCausalLM.from_pretrained("exported")(tokens).logits
     torch.testing.assert_close(logits.log_softmax(-1), nas.load_model("shipped")[0](tokens))
     assert not nas.export("shipped", format="transformers", out="exported")["stock"]
+
+
+def test_a_narrowed_model_and_its_measurements(tmp_path, monkeypatch, empty_pictures):
+    monkeypatch.chdir(shutil.copytree(FIXTURES / "version-3", tmp_path / "stored"))
+    stored = json.loads(Path("narrow/result.json").read_text())
+    assert nas.load_pruned("narrow")[0].config.sublayers_version == 2
+    assert nas.evaluate("narrow")["perplexity"] == pytest.approx(stored["perplexity_after"], 1e-4)
+    monkeypatch.setattr("parsearch.nas.pruning.calibration.nest_each", None)
+    assert nas.prune("narrow", None, {"search.budget": 0.6}, out="less")["cost"] <= 0.6
+
+
+def test_a_pruned_model_of_the_first_version_is_no_dead_end(stored, empty_pictures):
+    assert nas.evaluate("prune")["perplexity"] == pytest.approx(
+        stored("prune")["perplexity_after"], 1e-4
+    )
+    healed = nas.prune("prune", None, {"prune.heal.steps": 2}, out="healed")
+    assert healed["healing"]["steps"] == 2 + stored("prune")["healing"]["steps"]

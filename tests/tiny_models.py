@@ -8,18 +8,26 @@ import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from parsearch import nas
-from parsearch.evaluate.tasks.distill import TextWindows
+from parsearch.evaluate.tasks.text_windows import TextWindows
 from parsearch.nas.costs.table import CostTable
 from parsearch.nas.pruning.budget import PruningBudget
 from parsearch.supernet.pretrained import loading
 from parsearch.supernet.pretrained.families import FAMILIES
+from parsearch.supernet.pretrained.modeling_pruned import part_names
 
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *"abcdefghijklmnopqrstuvwxyz"]
 TOKENS = torch.randint(5, len(WORDS), (2, 12), generator=torch.Generator().manual_seed(0))
 QUICK = {
     "prune": {"window": 12, "windows": 2, "scored_windows": 4, "repeats": 3},
+    "prune.calibration": 16,
+    "prune.steps": 2,
     "search.cost": "flops",
 }
+# A turn is its role's first letter, its text and [SEP].
+_TEMPLATE = (
+    "{% for m in messages %}{{ m.role[0] }} {{ m.content }} [SEP] {% endfor %}"
+    "{% if add_generation_prompt %}a {% endif %}"
+)
 _SLIDING = {"use_sliding_window": True, "sliding_window": 4}
 _MIXED = {"layer_types": ["full_attention", "sliding_attention"] * 2}
 # Whatever makes a layer depend on its number is switched on.
@@ -30,6 +38,8 @@ SPECIAL = {
     "qwen2": _SLIDING | _MIXED,
     "qwen3": _SLIDING | _MIXED | {"head_dim": 4, "tie_word_embeddings": True},
     "smollm3": {"no_rope_layers": [1, 0, 1, 0]},
+    "gemma3_text": _MIXED | {"sliding_window": 4, "head_dim": 4},
+    "lfm2": {"layer_types": ["conv", "full_attention"] * 2, "block_auto_adjust_ff_dim": False},
 }
 # The first attention, a whole layer, a feed-forward between two attentions, and the end.
 REMOVALS = {"first": (0, 2), "layers": (0, 1, 4, 5), "mixed": (1, 4, 7), "joined": (3, 4)}
@@ -51,16 +61,18 @@ def tiny(kind, **settings):
     return model
 
 
-def tokenizer():
+def tokenizer(chat=False):
     inner = Tokenizer(models.WordLevel({word: k for k, word in enumerate(WORDS)}, "[UNK]"))
     inner.pre_tokenizer = pre_tokenizers.Whitespace()
     inner.post_processor = processors.TemplateProcessing(
         "[CLS] $A [SEP]", special_tokens=[("[CLS]", 2), ("[SEP]", 3)]
     )
     names = ["pad_token", "unk_token", "cls_token", "sep_token", "mask_token"]
-    return transformers.PreTrainedTokenizerFast(
+    found = transformers.PreTrainedTokenizerFast(
         tokenizer_object=inner, **dict(zip(names, WORDS, strict=False))
     )
+    found.chat_template = _TEMPLATE if chat else None
+    return found
 
 
 def text_windows(masked=False, seed=0):
@@ -84,17 +96,15 @@ def silenced(kind, removed):
     model, family = tiny(kind), FAMILIES[kind]
     for slot in removed:
         layer = model.get_submodule(family.layers)[slot // 2]
-        if slot % 2 == 0:
-            undo = (
-                (lambda m, x, y: (x[0], None))
-                if family.masked
-                else (lambda m, x, y: (0 * y[0], None))
+        parts = [getattr(layer, name) for name in part_names(layer)[slot % 2]]
+        if family.masked:
+            parts[-1].register_forward_hook(
+                lambda m, x, y: x[1] if torch.is_tensor(y) else (x[0], None)
             )
-            layer.get_submodule(family.attention).register_forward_hook(undo)
-        elif family.masked:
-            layer.output.register_forward_hook(lambda m, x, y: x[1])
         else:
-            layer.mlp.register_forward_hook(lambda m, x, y: 0 * y)
+            parts[1].register_forward_hook(
+                lambda m, x, y: 0 * y if torch.is_tensor(y) else (0 * y[0], None)
+            )
     return model
 
 

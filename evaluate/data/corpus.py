@@ -1,9 +1,10 @@
 """A corpus: the token ids of each split, prepared when first asked for and then kept on disk."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -108,6 +109,10 @@ class _Prepared:
     notes: list[str]
 
 
+class _NoConversationsError(Exception):
+    pass
+
+
 class Corpus:
     """A source and its tokenizer. A split's files stay unopened until its tokens are asked for."""
 
@@ -126,6 +131,29 @@ class Corpus:
     def whole(self) -> np.ndarray:
         """The ids of all the source's text, uncut and in the order of the splits."""
         return self._prepare("whole", SplitRange(self._source.all_files)).tokens
+
+    def conversations(self, split: str, most: int) -> list[list[Message]] | None:
+        """At most `most`, spread evenly over the split. None unless all its files hold some."""
+        if split != "all":
+            self._split(split)  # It refuses one that there is not.
+        part = SplitRange(self._source.all_files) if split == "all" else self._ranges[split]
+        config, notes = self._config, Notes()
+
+        def read() -> Iterator[list[Message]]:
+            for file in part.files:
+                table = open_table(file, config.encoding, config.column, notes)
+                if not (schema := find_schema(table, config.column)):
+                    raise _NoConversationsError
+                yield from filter(None, conversations_in(table, schema, notes))
+
+        if not all(map(is_table, part.files)):
+            return None
+        try:
+            count = sum(1 for _ in read())
+        except _NoConversationsError:
+            return None
+        start, stop = round(part.start * count), round(part.stop * count)
+        return list(islice(read(), start, stop, max(1, math.ceil((stop - start) / most))))
 
     @property
     def comes_in_splits(self) -> bool:

@@ -7,11 +7,10 @@ Hinton et al., "Distilling the Knowledge in a Neural Network", 2015.
 Hu et al., "LoRA: Low-Rank Adaptation of Large Language Models", 2021, arXiv:2106.09685.
 """
 
-import copy
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -23,74 +22,12 @@ from ...search_spaces import InputError
 from ...supernet.heads import precise
 from ...supernet.pretrained.loading import cast
 from ...supernet.pretrained.supernet import Kept, PretrainedSupernet
-from ..config import MASKED_SHARE, HealConfig, TrainConfig
+from ..config import HealConfig, TrainConfig
+from ..runtime.world import SINGLE_PROCESS, World
 from ..training.checkpointer import Entry, State
 from ..training.dataloader import Batch, Batches
 from ..training.trainer import DivergedError, ModuleTrainer, Training
-
-TOKENS_AT_ONCE = 512  # in a batch for evaluation
-
-
-class WindowBatch(NamedTuple):
-    tokens: Tensor  # (B, n), as the model gets them
-    scored: Tensor  # (B, n): true at the positions that have a target
-    targets: Tensor  # one for each of those positions
-
-
-class TextWindows:
-    """A text's non-overlapping windows, shuffled by `seed`. Numbers past the last wrap round.
-
-    Each has `length` tokens, including the special tokens that the tokenizer puts round a text.
-    """
-
-    def __init__(
-        self, text: np.ndarray, tokenizer: Any, length: int, masked: bool, seed: int, name: str
-    ) -> None:
-        self.text = text
-        self.length = length
-        self.masked = masked
-        self.seed = seed
-        self.mask = tokenizer.mask_token_id
-        if masked and self.mask is None:
-            raise InputError(
-                "The tokenizer has no mask token, which a masked language model needs."
-            )
-        sample = tokenizer("a", return_special_tokens_mask=True)
-        ordinary = np.flatnonzero(np.array(sample["special_tokens_mask"]) == 0)
-        self.prefix = sample["input_ids"][: ordinary[0]]
-        self.suffix = sample["input_ids"][ordinary[-1] + 1 :] if masked else []
-        self.inner = length - len(self.prefix) - len(self.suffix)  # tokens of text in a window
-        self.targets = max(1, round(MASKED_SHARE * self.inner)) if masked else self.inner
-        self.count = (len(text) - 1) // self.inner
-        if self.count < 1:
-            raise InputError(
-                f"The {name} text has {len(text):,} tokens, too few for one window of {length}. "
-                "Give more text, or lower prune.window."
-            )
-        self.order = np.random.default_rng(seed).permutation(self.count)
-
-    def get(self, numbers: Sequence[int]) -> WindowBatch:
-        rows = [self._window(number) for number in numbers]
-        tokens, scored, targets = (
-            torch.from_numpy(np.stack(part)) for part in zip(*rows, strict=True)
-        )
-        return WindowBatch(tokens, scored, targets[scored])
-
-    def batches(self, numbers: range) -> Iterator[WindowBatch]:
-        size = max(1, TOKENS_AT_ONCE // self.length)
-        return (self.get(numbers[k : k + size]) for k in range(0, len(numbers), size))
-
-    def _window(self, number: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        start = self.order[number % self.count] * self.inner
-        size = self.inner if self.masked else self.inner + 1  # One more is the last target.
-        words = self.text[start : start + size]
-        row = np.array([*self.prefix, *words, *self.suffix], np.int64)
-        if not self.masked:
-            return row[:-1], np.arange(self.length) >= len(self.prefix), row[1:]
-        scored = np.zeros(self.length, bool)
-        random = np.random.default_rng([self.seed, number])
-        scored[len(self.prefix) + random.choice(self.inner, self.targets, replace=False)] = True
-        return np.where(scored, self.mask, row), scored, row
+from .text_windows import WindowBatch, Windows
 
 
 def log_probabilities(supernet: PretrainedSupernet, hidden: Tensor, batch: WindowBatch) -> Tensor:
@@ -104,23 +41,24 @@ def target_loss(log_probs: Tensor, batch: WindowBatch) -> Tensor:
 
 @torch.inference_mode()
 def path_losses(
-    supernet: PretrainedSupernet, text_windows: TextWindows, numbers: range, paths: Sequence[Kept]
+    supernet: PretrainedSupernet, text_windows: Windows, numbers: range, paths: Sequence[Kept]
 ) -> list[float]:
     """Each path's loss on the windows `numbers`, in nats a token."""
-    totals = np.zeros(len(paths))
+    totals, targets = np.zeros(len(paths)), 0
     for batch in text_windows.batches(numbers):
         for index, hidden in supernet.each_hidden(batch.tokens, paths):
             loss = target_loss(log_probabilities(supernet, hidden, batch), batch)
-            totals[index] += loss.item() * len(batch.tokens)
-    return (totals / len(numbers)).tolist()
+            totals[index] += loss.item() * len(batch.targets)
+        targets += len(batch.targets)
+    return (totals / targets).tolist()
 
 
 @torch.inference_mode()
 def path_damage(
-    supernet: PretrainedSupernet, text_windows: TextWindows, numbers: range, paths: Sequence[Kept]
+    supernet: PretrainedSupernet, text_windows: Windows, numbers: range, paths: Sequence[Kept]
 ) -> list[list[float]]:
     """For each path, its rise in loss over the unpruned model, and its KL divergence from it."""
-    totals = np.zeros((1 + len(paths), 2))
+    totals, targets = np.zeros((1 + len(paths), 2)), 0
     for batch in text_windows.batches(numbers):
         for index, hidden in supernet.each_hidden(batch.tokens, [supernet.whole, *paths]):
             log_probs = log_probabilities(supernet, hidden, batch)
@@ -129,8 +67,9 @@ def path_damage(
             # Row by row, because one long sum in float32 would drown the small differences.
             cross_entropy = -(original[:, None] @ log_probs[..., None]).mean()
             loss = target_loss(log_probs, batch)
-            totals[index] += len(batch.tokens) * np.array([loss.item(), cross_entropy.item()])
-    return ((totals[1:] - totals[0]) / len(numbers)).tolist()
+            totals[index] += len(batch.targets) * np.array([loss.item(), cross_entropy.item()])
+        targets += len(batch.targets)
+    return ((totals[1:] - totals[0]) / targets).tolist()
 
 
 class LoRA(nn.Module):
@@ -159,13 +98,18 @@ def _predict(supernet: PretrainedSupernet, kept: Kept, batch: WindowBatch) -> Te
 class Student(nn.ModuleList):
     """The pruned model. Its submodules are only what healing trains.
 
-    It shares the teacher's frozen matrices, so they are in memory only once.
+    It has the slots `kept` of `start`, by default of the teacher, and shares their matrices.
     """
 
-    def __init__(self, teacher: PretrainedSupernet, kept: Kept, rank: int) -> None:
+    def __init__(
+        self,
+        teacher: PretrainedSupernet,
+        kept: Kept,
+        rank: int,
+        start: PretrainedSupernet | None = None,
+    ) -> None:
         model = teacher.model
-        matrices = {id(weight): weight for weight in model.parameters() if weight.ndim > 1}
-        student = PretrainedSupernet(copy.deepcopy(model, matrices), teacher.length)
+        student = (start or teacher).copy()
         used = nn.ModuleList(m for k, stays in enumerate(kept) if stays for m in student.modules(k))
         layers = [m for m in used.modules() if isinstance(m, nn.Linear | Conv1D)]
         adapters = [LoRA(layer, rank).to(model.device) for layer in layers]
@@ -212,7 +156,7 @@ class _DistillationBatch(Batch):
 
 
 class _DistillationBatches(Batches):
-    """Its items are `TextWindows`."""
+    """Its items are `Windows`."""
 
     @property
     def per_epoch(self) -> int:
@@ -228,7 +172,13 @@ class Healing(Training[Student]):
     """The training loop that distils `teacher` into the student with the blocks `kept`."""
 
     def __init__(
-        self, teacher: PretrainedSupernet, kept: Kept, windows: TextWindows, settings: HealConfig
+        self,
+        teacher: PretrainedSupernet,
+        kept: Kept,
+        windows: Windows,
+        settings: HealConfig,
+        start: PretrainedSupernet | None = None,
+        world: World = SINGLE_PROCESS,
     ) -> None:
         recipe = TrainConfig(
             steps=settings.steps,
@@ -239,9 +189,9 @@ class Healing(Training[Student]):
             weight_decay=0,
         )
         torch.manual_seed(windows.seed)
-        student = Student(teacher, kept, settings.rank)
+        student = Student(teacher, kept, settings.rank, start)
         batches = _DistillationBatches(windows, recipe, windows.seed)
-        super().__init__(ModuleTrainer(student, list(student.parameters()), batches))
+        super().__init__(ModuleTrainer(student, list(student.parameters()), batches, world))
 
     def log_entry(self) -> Entry:
         return {"step": self.steps_done, "phase": "healing"} | super().log_entry()

@@ -174,6 +174,24 @@ class Checkpointer:
         require_version(version, VALUE_VERSION, path)
         return value
 
+    def remember_tensors(self, name: str, tensors: dict[str, Tensor]) -> None:
+        write_checkpoint(self.claim(f"{name}.safetensors"), tensors)
+
+    def has_tensors(self, name: str) -> bool:
+        if not (path := self.path(f"{name}.safetensors")).exists():
+            return False
+        try:
+            read_checkpoint(path)
+        except DamagedError as error:
+            self.warn(f"{error} Its work is done again.")
+            return False
+        return True
+
+    def mapped_tensors(self, name: str) -> dict[str, Tensor]:
+        """They take memory only while they are held. `has_tensors` is what checks them."""
+        found = read_tensors(self.path(f"{name}.safetensors"))[0]
+        return {key.removeprefix("/"): tensor for key, tensor in found.items()}
+
     def run_loop(self, name: str, loop: Loop, bar: Bar, until: int | None = None) -> None:
         """Run `loop` to its end, from its last checkpoint that is not past the step `until`."""
         start = loop.steps_done

@@ -1,4 +1,4 @@
-"""Prunes one pretrained model by every method, at three budgets and with three seeds.
+"""Removes whole sublayers of a model by every method, at three budgets and with three seeds.
 
     python -m parsearch.experiments.benchmarks.pruning MODEL CORPUS --work DIR --out FILE
 
@@ -29,9 +29,11 @@ from ...evaluate.tasks.distill import Healing, path_losses
 from ...evaluate.training.checkpointer import Checkpointer
 from ...nas.config.schema import Config
 from ...nas.costs.table import CostTable
-from ...nas.jobs.prune import choose, open_texts
-from ...nas.pruning.budget import PruningBudget, make_table
+from ...nas.pruning.budget import PruningBudget
+from ...nas.pruning.choosing import choose
 from ...nas.pruning.evaluator import Evaluator
+from ...nas.pruning.pricing import make_table
+from ...nas.pruning.texts import open_texts
 from ...search_spaces import Architecture
 from ...supernet.pretrained import loading
 from ...supernet.pretrained.families import FAMILIES

@@ -26,6 +26,7 @@ class Experiment:
     settings: ClassVar[Record] = {}
     seeds: ClassVar[tuple[int, ...]] = SEEDS  # of retraining
     stages: ClassVar[tuple[str, ...]]  # methods; what one returns goes into the results
+    options: ClassVar[dict[str, str]] = {}  # further flags that it needs, with their help
 
     def __init__(self, arguments: argparse.Namespace) -> None:
         given = {"data.source": arguments.corpus, "device": arguments.device}
@@ -87,6 +88,8 @@ def run_stages(kind: type[Experiment], description: str | None) -> None:
     parser.add_argument("--out", type=Path, required=True, help="the JSON file of results")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--workers", type=int, default=1, help="runs side by side")
+    for flag, text in kind.options.items():
+        parser.add_argument(flag, required=True, help=text)
     arguments = parser.parse_args()
     if unknown := set(arguments.stages) - set(kind.stages):
         parser.error(f"there is no stage {min(unknown)}")

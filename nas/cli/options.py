@@ -54,6 +54,7 @@ _KEYS = {
     "valid": "finetune.valid",
     "keep": "finetune.keep",
     "method": "prune.method",
+    "stock": "prune.stock",
     "drop": "prune.drop_attention",
     "heal": "prune.heal.steps",
 }

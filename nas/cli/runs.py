@@ -178,7 +178,10 @@ def finetune(
 
 @app.command()
 def prune(
-    model: Annotated[str, Argument(metavar="MODEL", help="A Hugging Face model's name or folder.")],
+    model: Annotated[
+        str,
+        Argument(metavar="MODEL", help="A Hugging Face model's name or folder, or a pruned run."),
+    ],
     budget: Annotated[
         str | None,
         Option(help="A fraction of the model's cost (0.8), or an amount (120ms, 20ms/token)."),
@@ -186,7 +189,18 @@ def prune(
     drop_attention: Annotated[
         int | None, Option(metavar="N", help="Remove this many attention sublayers instead.")
     ] = None,
-    method: Annotated[str | None, Option(help="gates (default), greedy, cosine or last.")] = None,
+    method: Annotated[
+        str | None, Option(help="narrow (default), gates, greedy, cosine or last.")
+    ] = None,
+    stock: Annotated[
+        bool, Option("--stock", help="Only what the model's own class can hold.")
+    ] = False,
+    cache_budget: Annotated[
+        str | None, Option(help="Also limit the KV cache: 0.5, or 4MB.")
+    ] = None,
+    costs: Annotated[
+        Path | None, Option(help="The costs.json of another pruning of this model.")
+    ] = None,
     heal: Annotated[
         int | None, Option(metavar="STEPS", help="Distil from the original afterwards.")
     ] = None,
@@ -204,13 +218,16 @@ def prune(
     resume: Resume = False,
     as_json: Json = False,
 ) -> None:
-    """Remove the sublayers that a pretrained model can do without."""
+    """Narrow a pretrained model to a budget."""
     choice = {"budget": budget, "drop": drop_attention, "method": method, "heal": heal}
+    choice |= {"stock": stock or None, "cache_budget": cache_budget}
     given = overrides(
         sets, data=data, seed=seed, device=device, runtime=runtime, precision=precision, **choice
     )
     answer(
-        lambda: nas.prune(model, config, given, out=out, overwrite=overwrite, resume=resume),
+        lambda: nas.prune(
+            model, config, given, costs=costs, out=out, overwrite=overwrite, resume=resume
+        ),
         output.prune,
         as_json,
     )

@@ -99,7 +99,7 @@ def evaluate(
     precision: Precision = None,
     as_json: Json = False,
 ) -> None:
-    """Score a trained, imported or fine-tuned model."""
+    """Score a trained, imported, fine-tuned or pruned model."""
     given = overrides(sets, data=data, device=device, precision=precision)
     answer(lambda: nas.evaluate(run, given, split=split), output.score, as_json)
 
@@ -113,13 +113,16 @@ def generate(
     top_k: Annotated[int | None, Option(help="Draw from the k likeliest tokens.")] = None,
     top_p: Annotated[float, Option(help="Draw from the fewest tokens with this mass.")] = 1.0,
     stop: Annotated[bool, Option(help="End at the model's end-of-document token.")] = True,
+    chat: Annotated[
+        bool, Option("--chat", help="Have a pruned model answer, through its chat template.")
+    ] = False,
     sets: Sets = None,
     seed: Seed = None,
     device: Device = None,
     precision: Precision = None,
     as_json: Json = False,
 ) -> None:
-    """Sample text from a trained model."""
+    """Sample text from a trained or pruned model."""
     given = overrides(sets, seed=seed, device=device, precision=precision)
     answer(
         lambda: nas.generate(
@@ -131,6 +134,7 @@ def generate(
             top_k=top_k,
             top_p=top_p,
             stop=stop,
+            chat=chat,
         ),
         output.text,
         as_json,

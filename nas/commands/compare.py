@@ -7,10 +7,11 @@ from pathlib import Path
 from ...search_spaces.errors import InputError, suggest
 from ..config.loading import ConfigSource, Overrides
 from ..costs.budgets import RIVALS
-from ..runs.designs import Given, resolve
+from ..runs.designs import Given, as_list, resolve
 from ..runs.manifest import Manifest, config_to_resume
 from ..runs.new_run import new_run
 from ..runs.run import Result
+from . import pruned
 from .common import for_runtime, join_world, open_corpus, require_loadable, require_seeds
 
 _MOST_TRAININGS = 10_000  # of a comparison
@@ -34,6 +35,7 @@ def compare(
     `add` names rivals: "full", "shallower", "sandwich", "par", "plain" or "all". They and the
     `random` strings keep within `search.budget`, or without one within the first architecture's
     cost. "plain" is the deepest `(sf)xN` of each of `search.widths`; "all" has it if there are any.
+    Pruned runs are scored as they are, and their one rival is "full", the original.
     """
     require_seeds(seeds)
     if random < 0:
@@ -41,6 +43,8 @@ def compare(
     if unknown := set(add) - {*RIVALS, "all"}:
         wrong = min(unknown)
         raise InputError(f"There is no rival '{wrong}'. {suggest(wrong, [*RIVALS, 'all'])}")
+    if pruned.any_pruned(architectures := as_list(architectures)):
+        return pruned.compare(architectures, config, overrides, add, random, out, overwrite, resume)
     resumed = config_to_resume(config, out, resume)
     own_models = config is None
     if out is not None and resumed is not config:

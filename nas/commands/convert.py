@@ -54,8 +54,7 @@ def export(
     if stretch and slots is None:
         raise InputError("--stretch needs --slots, the number of blocks to stretch to.")
     asks_search = budget is not None or samples
-    with_models = (*TRAINED, "prune") if isinstance(kind, ModelFormat) else TRAINED
-    found = Run.open(run, "search", *(() if asks_search else with_models))
+    found = Run.open(run, "search", *(() if asks_search else (*TRAINED, "prune")))
     config = found.config()
     searched = found.result["kind"] == "search"
     if isinstance(kind, ModelFormat):

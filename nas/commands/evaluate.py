@@ -15,6 +15,7 @@ from ..config.loading import Overrides
 from ..config.schema import Config
 from ..runs.outputs import input_files, require_output
 from ..runs.run import TRAINED, Result, Run, model_config
+from . import pruned
 from .finetune import scored_examples
 
 _MOST_ANALYZED = 2**20
@@ -23,12 +24,14 @@ _MOST_GENERATED = 1_000_000
 
 
 def evaluate(run: str | Path, overrides: Overrides = None, *, split: str | None = None) -> Result:
-    """Score a trained model on "train", "valid", "test" or "all" of its own or other data.
+    """Score a trained or pruned model on "train", "valid", "test" or "all" of some data.
 
     The default is "valid", but "all" for other data that does not come in splits. With another
     `eval.precision` than float32, `loss_change` is what that costs on this text.
     """
-    opened = Run.open(run, *TRAINED)
+    opened = Run.open(run, *TRAINED, "prune")
+    if opened.result["kind"] == "prune":
+        return pruned.evaluate(opened, overrides, split)
     settings = model_config(opened, overrides)
     if settings.task_kind.finetunes:
         dataset = scored_examples(opened, settings, overrides, split)
@@ -112,16 +115,23 @@ def generate(
     top_k: int | None = None,
     top_p: float = 1.0,
     stop: bool = True,
+    chat: bool = False,
 ) -> Result:
     """Continue `prompt`. A temperature of 0 always takes the likeliest token.
 
-    With `stop`, a model that was trained with `data.end_of_document` ends at that token.
+    With `stop`, a model that was trained with `data.end_of_document` ends at that token. With
+    `chat`, a pruned model answers the prompt through its chat template.
     """
     if not 1 <= tokens <= _MOST_GENERATED or (top_k is not None and top_k < 1):
         raise InputError(f"Ask for 1 to {_MOST_GENERATED:,} tokens, and a top-k of 1 or more.")
     if not 0 <= temperature < math.inf or not 0 < top_p <= 1:
         raise InputError("The temperature must be 0 or more, and top-p above 0 and at most 1.")
-    opened = Run.open(run, *TRAINED)
+    opened = Run.open(run, *TRAINED, "prune")
+    if opened.result["kind"] == "prune":
+        sampling = {"tokens": tokens, "temperature": temperature, "top_k": top_k, "top_p": top_p}
+        return pruned.generate(opened, prompt, overrides, chat, stop, **sampling)
+    if chat:
+        raise InputError(f"{run} has no chat template. Leave --chat out.")
     settings = model_config(opened, overrides)
     tokenizer = load_tokenizer(opened.folder)
     if settings.model.encoder:

@@ -32,7 +32,7 @@ def finetune(
     config = config_to_resume(config, out, resume)
     origin = {"pretrained": str(run)}
     if Path(run, "result.json").is_file():
-        found = Run.open(run, "search", *TRAINED).result
+        found = Run.open(run, "search", *TRAINED, "prune").result
         if found["kind"] == "search":
             searched = run_config(run)
             if searched.pretrained is None:

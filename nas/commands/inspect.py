@@ -11,9 +11,10 @@ from ...search_spaces.errors import InputError
 from ...search_spaces.plugins import all_kinds
 from ..config.loading import ConfigSource, Overrides, load_config
 from ..config.schema import Config
-from ..runs.designs import Given, resolve
+from ..runs.designs import Given, as_list, resolve
 from ..runs.outputs import input_files, require_output
 from ..runs.run import Result, Run, require_picture_format
+from . import pruned
 from .common import for_runtime, require_loadable, vocabulary_of
 
 _MOST_POINTS = 64
@@ -103,48 +104,68 @@ def profile(
 
     Without `cache`, the memory is projected again for every segment, as Transformer-XL does.
     `batch_sizes` and `contexts` (lengths of the memory, or of an encoder's rows) add a sweep,
-    which `out` draws.
+    which `out` draws. Beside pruned runs, "full" stands for their original.
     """
+    plot = None if out is None else Path(out)
+    if pruned.any_pruned(architectures := as_list(architectures)):
+        if not cache:
+            raise InputError("A pruned model always has its KV cache: leave --no-cache out.")
+        models, settings = pruned.to_profile(architectures, config, overrides)
+        sweep = _sweep(settings, config, batch_sizes, contexts, (1, settings.prune.window), plot)
+        if min(sweep[1], default=2) < 2:
+            raise InputError("A pruned model's contexts must be 2 or more.")
+        from ..jobs.pruned import profile as profile_pruned
+
+        return profile_pruned(models, settings, *sweep, plot)
     given = resolve(architectures, config, overrides, own_models=config is None)
     settings = given.config
     lengths = settings.profile_lengths
-    plot = None if out is None else Path(out)
     runtime = settings.timer()
     require_loadable(given.designs, settings)
     if not cache and runtime.name != "torch":
         raise InputError(f"{runtime.name} always has a KV cache: leave --no-cache out.")
-    if max(batch_sizes, default=1) > 1 and not runtime.batches:
-        raise InputError(f"{runtime.name} is timed on one sequence: leave --batch-sizes out.")
+    usual = lengths.batch_size, lengths.memory or lengths.segment
+    batch_sizes, contexts = _sweep(settings, config, batch_sizes, contexts, usual, plot)
     runtime.require()
     if not cache and settings.eval.precision == "int8":
         raise InputError("--no-cache is the published way, which has no int8. Leave one out.")
     if settings.model.encoder and not cache:
         raise InputError("An encoder has no cache: leave --no-cache out.")
-    if plot:
-        require_picture_format(plot)
-        require_output(plot, input_files(settings, config))
-    usual = lengths.memory or lengths.segment
-    if plot and not (batch_sizes or contexts):
-        batch_sizes, contexts = (
-            [1, 4, 16] if runtime.batches else [1],
-            [max(1, usual // 4), usual, 4 * usual],
-        )
     for architecture, model in given.designs:
         bounded = model.positions == "learned" or any(spec.kind.bounded for spec in architecture)
         if bounded and max(contexts, default=0) > model.max_length:
             raise InputError(f"model.max_length is {model.max_length}: give --contexts up to that.")
-    if batch_sizes or contexts:
-        batch_sizes = sorted(set(batch_sizes)) or [lengths.batch_size]
-        contexts = sorted(set(contexts)) or [usual]
-        if min(batch_sizes[0], contexts[0]) < 1 or len(batch_sizes) * len(contexts) > _MOST_POINTS:
-            raise InputError(
-                f"Batch sizes and contexts must be 1 or more, and {_MOST_POINTS} pairs at most."
-            )
     if _needs_data(settings, overrides) or not all(d.model.vocabulary for d in given.designs):
         given = given.on_vocabulary(_vocabulary(settings, overrides))
     from ..jobs import inspect as job
 
     return job.profile(given, cache, batch_sizes, contexts, plot)
+
+
+def _sweep(
+    settings: Config,
+    config: ConfigSource,
+    batch_sizes: Sequence[int],
+    contexts: Sequence[int],
+    usual: tuple[int, int],
+    plot: Path | None,
+) -> tuple[list[int], list[int]]:
+    """The batch sizes and contexts to time besides the `usual` pair, if any."""
+    runtime, (size, context) = settings.timer(), usual
+    if max(batch_sizes, default=1) > 1 and not runtime.batches:
+        raise InputError(f"{runtime.name} is timed on one sequence: leave --batch-sizes out.")
+    if plot:
+        require_picture_format(plot)
+        require_output(plot, input_files(settings, config))
+    if not (batch_sizes or contexts):
+        sizes = [1, 4, 16] if runtime.batches else [1]
+        return (sizes, sorted({max(1, context // 4), context, 4 * context})) if plot else ([], [])
+    sizes, lengths = sorted(set(batch_sizes)) or [size], sorted(set(contexts)) or [context]
+    if min(sizes[0], lengths[0]) < 1 or len(sizes) * len(lengths) > _MOST_POINTS:
+        raise InputError(
+            f"Batch sizes and contexts must be 1 or more, and {_MOST_POINTS} pairs at most."
+        )
+    return sizes, lengths
 
 
 def measure_costs(
@@ -187,7 +208,8 @@ def plot(run: str | Path, *, out: str | Path | None = None) -> Result:
     first = found.folder / "heatmap.png" if out is None else Path(out)
     require_picture_format(first)
     from ..reporting.drawing import save  # matplotlib takes a second to load.
-    from ..reporting.search_figures import pruning_figures, search_figures
+    from ..reporting.pruning_figures import pruning_figures
+    from ..reporting.search_figures import search_figures
 
     draw = search_figures if found.result["kind"] == "search" else pruning_figures
     if "agreement" in found.result or "widths" in found.result:

@@ -5,13 +5,24 @@ from typing import Any
 
 from ...evaluate.data.sources import find_source
 from ...evaluate.runtime.extras import require_installed
+from ...evaluate.runtime.world import launched_rank
 from ...search_spaces import InputError
-from ...supernet.pretrained.families import read_description
+from ...supernet.pretrained.families import FAMILIES, read_description
 from ...supernet.pretrained.hub import find_model, model_file
 from ..config.loading import ConfigSource, Overrides, load_config
-from ..runs.manifest import config_to_resume
+from ..config.schema import Config
+from ..runs.manifest import Manifest, config_to_resume
 from ..runs.new_run import new_run
 from ..runs.run import Result, Run
+from .common import join_world
+
+# What a pruning to another budget does not take over from the earlier one.
+_OF_ONE_BUDGET = {
+    "search.budget": None,
+    "search.cache_budget": None,
+    "prune.drop_attention": None,
+    "prune.heal.steps": 0,
+}
 
 
 def prune(
@@ -19,23 +30,31 @@ def prune(
     config: ConfigSource = None,
     overrides: Overrides = None,
     *,
+    costs: str | Path | None = None,
     out: str | Path | None = None,
     overwrite: bool = False,
     resume: bool = False,
 ) -> Result:
-    """Remove sublayers from a Hugging Face model, given by name or as a folder.
+    """Narrow or remove the sublayers of a Hugging Face model, given by name or as a folder.
 
     Give `search.budget` or `prune.drop_attention`. The run folder is also the smaller model's.
+    `costs` is the table of another pruning of this model. If `model` is itself a pruning, another
+    budget applies to its original, and `prune.heal.steps` alone heals it further.
     """
     name = find_model(model)
-    settings = load_config(config_to_resume(config, out, resume), overrides)
+    resumed = config_to_resume(config, out, resume)
+    earlier, heals_on = _earlier(name, load_config(resumed, overrides), out, resume)
+    if earlier:
+        if out is not None and earlier.folder == Path(out).resolve():
+            raise InputError(f"{out} is the model's own folder. Choose another --out.")
+        name = find_model(model := earlier.result["model"])
+        resumed = resumed or earlier.whole_config({} if heals_on else _OF_ONE_BUDGET)
+    settings = _with_method(load_config(resumed, overrides), config_to_resume(None, out, resume))
     if settings.task_kind.encoder:
         raise InputError("prune takes its loss from the model: leave task out.")
     count = settings.prune.drop_attention
     if (count is None) == (settings.search.budget is None):
         raise InputError("Say how much may go: give either --budget or --drop-attention.")
-    if settings.search.cache_budget is not None:
-        raise InputError("prune takes one budget. For the cache, add --set search.cost=cache.")
     precision = settings.eval.precision
     if settings.runtime == "torch" and precision not in ("float32", "bfloat16"):
         raise InputError(f"prune computes in float32 or bfloat16, not in {precision}.")
@@ -55,17 +74,67 @@ def prune(
         raise InputError(
             f"{model} is an encoder, which generates no tokens. Choose another budget."
         )
+    if settings.prune.method != "narrow" and family == FAMILIES["lfm2"]:
+        raise InputError(f"{model} has convolutions, which only --method narrow can prune.")
+    if family.masked and settings.search.cache_budget is not None:
+        raise InputError(f"{model} is an encoder, which has no cache. Leave its budget out.")
     settings = load_config(settings, {"search.slots": 2 * layers, "search.blocks": "sfi"})
     inputs = [file for file in Path(name).glob("*") if file.is_file()]
-    with new_run("prune", out, overwrite, resume, inputs=inputs) as run:
+    table = None if costs is None else Path(costs)
+    if launched_rank() is not None and not heals_on:
+        raise InputError(
+            "Only healing runs under torchrun. Prune in one process first, then start "
+            "'prune RUN --heal STEPS' under torchrun."
+        )
+    with new_run("prune", out, overwrite, resume, join_world(), [*inputs, table]) as run:
         from ..jobs import prune as job
 
-        return job.prune(run, name, family, settings)
+        return job.prune(run, job.Start(name, family, table, earlier, heals_on), settings)
+
+
+def _earlier(
+    name: str, asked: Config, out: str | Path | None, resume: bool
+) -> tuple[Run | None, bool]:
+    """The pruning in the folder `name` if this one goes on from it, and whether by healing.
+
+    A stock model that only lost whole layers is pruned further, as any other model would be.
+    """
+    if not all(Path(name, own).is_file() for own in ("result.json", "config.yaml", "costs.json")):
+        return None, False
+    run = Run.open(name, "prune")
+    heals_on = asked.search.budget is None and asked.prune.drop_attention is None
+    if resume and out is not None and Manifest.path(Path(out)).exists():
+        heals_on = "heals" in Manifest.read(Path(out)).arguments
+    if heals_on and not asked.prune.heal.steps:
+        raise InputError(f"{name} is pruned already. Give another --budget, or --heal it further.")
+    goes_on = heals_on or run.result["method"] == "narrow" or not run.result["stock"]
+    return run if goes_on else None, heals_on
+
+
+def _with_method(settings: Config, began_with: ConfigSource) -> Config:
+    """`auto` resolved. A resumed run keeps the method that it began with."""
+    own = settings.prune
+    method = own.method
+    if method == "auto" and isinstance(began_with, Config):
+        method = began_with.prune.method
+    elif method == "auto":
+        method = "narrow" if own.drop_attention is None else "gates"
+    if method == "narrow" and own.drop_attention is not None:
+        raise InputError("--drop-attention removes whole sublayers. Add --method gates.")
+    if method != "narrow" and own.stock:
+        raise InputError(f"--stock needs --method narrow and a --budget, not the method {method}.")
+    if method != "narrow" and settings.search.cache_budget is not None:
+        raise InputError(
+            f"The method {method} takes one budget. Use --method narrow, or for the cache alone "
+            "--set search.cost=cache."
+        )
+    return load_config(settings, {"prune.method": method})
 
 
 def load_pruned(run: str | Path) -> tuple[Any, Any]:
     """The transformers model of a pruned folder, and its tokenizer. No code in the folder runs."""
-    folder = Run.open(run, "prune").folder
+    is_copy = Path(run, "config.json").exists() and not Path(run, "config.yaml").exists()
+    folder = Path(run) if is_copy else Run.open(run, "prune").folder
     require_installed("transformers", "prune", "Pruning")
     from ...supernet.pretrained import loading
 

@@ -46,11 +46,15 @@ def _keep_name(name: Any) -> str:
 class PruneConfig(Settings):
     """For pretrained models. The budget and its metric are `search.budget` and `search.cost`."""
 
-    method: Literal["gates", "greedy", "cosine", "last"] = "gates"
+    # auto: narrow, but gates with `drop_attention`
+    method: Literal["auto", "narrow", "gates", "greedy", "cosine", "last"] = "auto"
+    stock: bool = False  # only what the model's own class can hold
     drop_attention: int | None = Field(default=None, ge=1)  # in place of a budget
     window: int = Field(default=128, ge=4)  # tokens
     windows: int = Field(default=8, ge=1)  # that a choice is evaluated on
-    steps: int | None = Field(default=None, ge=1)  # of the gates
+    steps: int | None = Field(default=None, ge=1)  # of the search
+    calibration: int = Field(default=128, ge=1, le=2**16)  # windows that `narrow` fits to
+    own_text: float = Field(default=0.5, ge=0, le=1)  # the share of them that the model writes
     scored_windows: int = Field(default=64, ge=1)
     repeats: int = Field(default=10, ge=3, le=10**6)  # timed rounds
     heal: HealConfig = HealConfig()  # healing: LoRA distillation from the original, after pruning

@@ -24,9 +24,14 @@ from ..runs.new_run import NewRun
 from ..runs.run import Result
 
 
-def open_checkpointer(run: NewRun, config: Config, device: torch.device) -> Checkpointer:
-    """Begin the run. Call it after the last check, since it changes the folder."""
-    if config.runtime == "torch" or run.kind not in ("search", "prune"):  # Those only time in it.
+def open_checkpointer(
+    run: NewRun, config: Config, device: torch.device, only_times: bool = False
+) -> Checkpointer:
+    """Begin the run. Call it after the last check, since it changes the folder.
+
+    With `only_times`, nothing is computed in `eval.precision` unless the runtime is PyTorch.
+    """
+    if config.runtime == "torch" or not (only_times or run.kind in ("search", "prune")):
         require_precision(config.eval.precision, device)
     if config.tensorboard:
         require("tensorboard", "tensorboard", "The setting tensorboard")

@@ -1,11 +1,11 @@
 """Times architectures side by side, at one shape or over a sweep."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -19,6 +19,13 @@ from ..runs.designs import Design, Designs, describe_models
 from ..runs.run import Result
 
 
+class Timed(NamedTuple):
+    networks: Sequence[Any]
+    describe: Callable[[Lengths], list[Result]]  # each one's name, and its cache at these lengths
+    decodes: bool
+    runtime: Runtime
+
+
 def profile(
     given: Designs,
     cache: bool,
@@ -29,19 +36,38 @@ def profile(
     config = given.config
     runtime = config.timer(cache)
     lengths = config.profile_lengths
-    repeats = config.profile.repeats
     swept = "segment" if config.model.encoder else "memory"
-    points = [
-        lengths.model_copy(update={"batch_size": size, swept: context})
-        for size, context in product(batch_sizes, contexts)
-    ]
+    points = sweep_points(lengths, swept, batch_sizes, contexts)
     for point in lengths, *points:
         what = f"Timing a batch of {point.batch_size} with {point.keys} tokens"
         require_room(given.designs, point, runtime.device, what)
     networks = build_networks(given.designs, runtime)
-    modes = 1 if config.model.encoder else 2  # whole segments, and for a decoder single tokens
-    with Bar("timing", modes * repeats * (1 + len(points))) as bar:
-        measure = partial(_measure, given, networks, runtime, bar)
+    timed = Timed(networks, partial(_describe, given, cache), not config.model.encoder, runtime)
+    result = time_all(timed, lengths, swept, points, config.profile.repeats, plot)
+    return result | {"warnings": given.warnings + result["warnings"]}
+
+
+def sweep_points(
+    lengths: Lengths, swept: str, batch_sizes: Sequence[int], contexts: Sequence[int]
+) -> list[Lengths]:
+    return [
+        lengths.model_copy(update={"batch_size": size, swept: context})
+        for size, context in product(batch_sizes, contexts)
+    ]
+
+
+def time_all(
+    timed: Timed,
+    lengths: Lengths,
+    swept: str,
+    points: list[Lengths],
+    repeats: int,
+    plot: Path | None,
+) -> Result:
+    """At `lengths`, and at the `points` of a sweep, whose context is their field `swept`."""
+    runtime = timed.runtime
+    with Bar("timing", (1 + timed.decodes) * repeats * (1 + len(points))) as bar:
+        measure = partial(_measure, timed, repeats, bar)
         results = measure(lengths, in_detail=True)
         sweep = [
             point.model_dump(include={"batch_size", "segment", "memory"})
@@ -53,10 +79,10 @@ def profile(
     times = [time for row in (*results, *sweep) for time in (row, row["decoding"]) if time]
     result: Result = {
         "results": results,
-        "settings": lengths.model_dump() | {"cache": cache, "repeats": repeats},
+        "settings": lengths.model_dump() | {"cache": runtime.cached, "repeats": repeats},
         "runtime": runtime.name,
         "hardware": runtime.hardware(),
-        "warnings": given.warnings + noise_warnings(max(time["spread"] for time in times)),
+        "warnings": noise_warnings(max(time["spread"] for time in times)),
     }
     if sweep:
         result["sweep"] = sweep
@@ -89,16 +115,21 @@ def time_designs(designs: Sequence[Design], config: Config, runtime: Runtime) ->
         return runtime.time(networks, config.workload, config.profile.repeats, bar.advance)
 
 
+def _describe(given: Designs, cache: bool, lengths: Lengths) -> list[Result]:
+    config, rows = given.config, []
+    described = describe_models(given.designs, config.model)
+    for (blocks, model), own in zip(given.designs, described, strict=True):
+        size = measure_size(blocks, model, model.vocabulary or 1, lengths, config.eval.precision)
+        kept = size.cache_bytes if cache else size.input_bytes
+        rows.append({"architecture": str(blocks)} | own | {"cache_bytes": kept})
+    return rows
+
+
 def _measure(
-    given: Designs,
-    networks: list[Any],
-    runtime: Runtime,
-    bar: Bar,
-    lengths: Lengths,
-    in_detail: bool,
+    timed: Timed, repeats: int, bar: Bar, lengths: Lengths, in_detail: bool
 ) -> list[Result]:
     """For each model a row on whole segments, and inside it one on decoding, or None."""
-    config, repeats = given.config, given.config.profile.repeats
+    networks, runtime = timed.networks, timed.runtime
 
     def rows(workload: Workload, tokens: int) -> list[Result]:
         timings = runtime.time(networks, workload, repeats, bar.advance)
@@ -111,13 +142,7 @@ def _measure(
 
     segments = rows(Workload(lengths), lengths.batch_size * lengths.segment)
     decoded: Sequence[Any] = [None] * len(networks)
-    if not config.model.encoder:
+    if timed.decodes:
         decoded = rows(Workload(lengths, decoding=True), lengths.batch_size)
-    results = []
-    described = zip(given.designs, describe_models(given.designs, config.model), strict=True)
-    for ((blocks, model), own), row, decoding in zip(described, segments, decoded, strict=True):
-        size = measure_size(blocks, model, model.vocabulary or 1, lengths, config.eval.precision)
-        kept = size.cache_bytes if runtime.cached else size.input_bytes
-        named = {"architecture": str(blocks)} | own
-        results.append(named | row | {"cache_bytes": kept, "decoding": decoding})
-    return results
+    parts = zip(timed.describe(lengths), segments, decoded, strict=True)
+    return [named | row | {"decoding": decoding} for named, row, decoding in parts]

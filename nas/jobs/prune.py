@@ -1,48 +1,69 @@
 """The `prune` command, in the order in which it runs.
 
 1. Check that the model fits in memory, then load it and the texts.
-2. Price the sublayers, and choose those to remove within the budget.
-3. Score the choice, and heal it if asked: distil from the original into LoRA adapters.
+2. Price the sublayers, and choose their sizes within the budget.
+3. Refit and score the choice, and heal it if asked: distil from the original into LoRA adapters.
 4. Time the smaller model, save it, read it back as a check, and write the run.
+
+With an earlier pruning to go on from, step 2 starts from its measurements, or takes its choice.
 """
 
 import gc
 import hashlib
 import math
+import shutil
 import time
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
-from ...evaluate.data import load_corpus
-from ...evaluate.data.tokenization.subwords import SubwordTokenizer
+from ...evaluate.data.cache import digest
 from ...evaluate.runtime.device import pick_device
 from ...evaluate.runtime.progress import Bar
-from ...evaluate.tasks.distill import Healing, TextWindows, path_losses
+from ...evaluate.tasks.distill import Healing
+from ...evaluate.tasks.text_windows import ChatWindows, Windows
 from ...evaluate.training.checkpointer import Checkpointer
-from ...search_spaces import Architecture, InputError
+from ...search_spaces import InputError
 from ...supernet.pretrained import loading
 from ...supernet.pretrained.families import Family
-from ...supernet.pretrained.saving import build_pruned, is_stock, letters, save_pruned
+from ...supernet.pretrained.onednn import fast_products
+from ...supernet.pretrained.saving import build_pruned, is_stock, save_pruned
 from ...supernet.pretrained.supernet import Kept, PretrainedSupernet
 from ..config.loading import load_config
 from ..config.schema import Config
 from ..costs.table import CostTable
-from ..pruning.budget import CANDIDATES, PruningBudget, as_path, cache_bytes, make_table, workload
+from ..pruning import pricing, scoring
+from ..pruning.budget import PruningBudget
+from ..pruning.calibration import Calibration
+from ..pruning.choosing import choose, choose_sizes, describe_cuts, size_space
 from ..pruning.evaluator import Evaluator
-from ..pruning.gates import Gates
-from ..pruning.heuristics import HEURISTICS
 from ..pruning.memory import pruning_footprint
+from ..pruning.size_spaces import AnySizes
+from ..pruning.texts import open_texts
 from ..reporting import model_card
 from ..reporting.report import write_pruning
+from ..runs.manifest import CHECKPOINT, Manifest
 from ..runs.new_run import NewRun
-from ..runs.run import Result
-from .common import open_checkpointer, provenance, save_choice, timed_in
+from ..runs.run import Result, Run
+from .common import open_checkpointer, provenance, require_memory, save_choice, timed_in
 
-_SCORING_SEED = 0  # so that all seeds and methods are scored on the same windows
+_HEALING_REPEATS = 4  # how often healing may meet each window that the model wrote
+
+# The model that has the chosen sizes, its slots that stay, their description, and the log.
+_Cut = tuple[PretrainedSupernet, Kept, Result, list[Result]]
+
+
+class Start(NamedTuple):
+    """What a pruning starts from."""
+
+    name: str  # of the original model
+    family: Family
+    costs: Path | None = None
+    earlier: Run | None = None  # another pruning of it
+    heals_on: bool = False  # whether that one's model is healed further, with no new choice
 
 
 class _Outcome(NamedTuple):
@@ -51,74 +72,72 @@ class _Outcome(NamedTuple):
     result: Result
     metrics: list[Result]
     table: CostTable
+    measurements: list[Path]  # that stay with the run
     sample: torch.Tensor  # one window of tokens
     expected: torch.Tensor  # the logits that the saved model must give for it
 
 
-def prune(run: NewRun, name: str, family: Family, config: Config) -> Result:
+def prune(run: NewRun, start: Start, config: Config) -> Result:
     started = time.perf_counter()
+    name, family = start.name, start.family
     device = pick_device(config.device)
-    dtype = _compute_dtype(config)
+    dtype = compute_dtype(config)
 
     description = loading.load_config(name)
     config.timer().pretrained_fillers(description)  # It refuses a model that it cannot load.
     footprint = pruning_footprint(loading.outline(description, family, name), config.prune, dtype)
-    footprint.require(device, f"Pruning {name}")
+    require_memory(footprint, f"Pruning {name}", device, run.world)
     tokenizer = loading.load_tokenizer(name, description)
-    choosing, scoring, data = open_texts(config, tokenizer, family)
+    choosing, scored, data = open_texts(config, tokenizer, family)
     config = load_config(config, {"data.source": data["source"]})
     model = loading.load_original(name, family, mapped=description.dtype == dtype)
-    _check_fit(model, tokenizer, config.prune.window, name)
-    if finished := run.identify(config, data, weights=_fingerprint(model)):
+    check_fit(model, tokenizer, config.prune.window, name)
+    weights = _fingerprint(model)
+    if start.earlier and Manifest.read(start.earlier.folder).arguments.get("weights") != weights:
+        raise InputError(f"{name} is no longer the model that {start.earlier.folder} was cut from.")
+    healed = {"heals": str(start.earlier.folder)} if start.earlier and start.heals_on else {}
+    if finished := run.identify(config, data, weights=weights, **healed):
         return finished
 
     stored_dtype = model.dtype
-    pruned, outcome = _prune_model(run, name, model, config, choosing, scoring, data)
+    with loading.refusing(f"Cannot run {name}"):
+        original = PretrainedSupernet(loading.cast(model, dtype).to(device), config.prune.window)
+    table = pricing.read_table(start.costs, original, config) if start.costs else None
+    checkpointer = open_checkpointer(run, config, device)
+    settings = config.prune.model_dump(include={"window", "calibration", "own_text"})
+    text = data["fingerprints"][data["chosen_on"]]
+    identity = digest([weights, text, config.seed, settings, str(dtype)])[:16]
+    calibration = Calibration(original, tokenizer, choosing, config.prune, checkpointer, identity)
+    pruned, outcome = _Pruning(start, config, calibration, scored, stored_dtype).run(table, data)
 
     # One model at a time, as the footprint assumes. Modules with hooks wait for the collector.
-    del model
+    del model, original, calibration
     gc.collect()
-    draft = run.publishing(config, outcome.metrics)
-    run_files = set(draft.iterdir())
-    save_pruned(loading.cast(pruned, stored_dtype), tokenizer, draft)
+    held = [pruned]  # `publish` takes it, so that it is freed before its copy is read.
     del pruned
-    gc.collect()
-    _check_saved(draft, outcome.sample, outcome.expected)
 
-    result = _write_reports(draft, run_files, outcome, config)
-    result |= {"seconds": time.perf_counter() - started} | provenance(run, config, device)
-    return run.finish(result | timed_in(config.timer()))
+    def publish() -> Result:
+        draft = run.publishing(config, outcome.metrics)
+        run_files = set(draft.iterdir())
+        save_pruned(loading.cast(held.pop(), stored_dtype), tokenizer, draft)
+        gc.collect()
+        _check_saved(draft, outcome.sample, outcome.expected)
+        result = _write_reports(draft, run_files, outcome, config)
+        result |= {"seconds": time.perf_counter() - started} | provenance(run, config, device)
+        return run.finish(result | timed_in(config.timer()), keep=outcome.measurements)
+
+    return run.world.on_rank0(publish)
 
 
-def _compute_dtype(config: Config) -> torch.dtype:
+def compute_dtype(config: Config) -> torch.dtype:
     """Other precisions are those of a runtime, in which the model is only timed."""
     return torch.bfloat16 if config.eval.precision == "bfloat16" else torch.float32
 
 
-def open_texts(
-    config: Config, tokenizer: Any, family: Family
-) -> tuple[TextWindows, TextWindows, Result]:
-    """Windows of the first split, for choosing and healing, and of the next, for scoring."""
-    corpus = load_corpus(config.data, SubwordTokenizer(tokenizer.backend_tokenizer.to_str()))
-    if len(splits := corpus.splits[:2]) < 2:
-        raise InputError(
-            f"{corpus.source} has only a {splits[0]} split, and another is needed to score on. "
-            "Give a single file, which is then cut, or a folder with two splits."
-        )
-    data = corpus.describe(splits) | {"chosen_on": splits[0], "scored_on": splits[1]}
-    choosing, scoring = (
-        TextWindows(
-            corpus.tokens(split), tokenizer, config.prune.window, family.masked, seed, split
-        )
-        for split, seed in zip(splits, (config.seed, _SCORING_SEED), strict=True)
-    )
-    return choosing, scoring, data
-
-
-def _check_fit(model: Any, tokenizer: Any, window: int, name: str) -> None:
+def check_fit(model: Any, tokenizer: Any, window: int, name: str) -> None:
     config = model.config
     # RoBERTa counts its positions from behind the padding token.
-    skipped = config.pad_token_id + 1 if config.model_type == "roberta" else 0
+    skipped = config.pad_token_id + 1 if config.model_type.endswith("roberta") else 0
     if window > (most := config.max_position_embeddings - skipped):
         raise InputError(f"{name} takes {most} tokens at most. Lower prune.window from {window}.")
     if len(tokenizer) > config.vocab_size:
@@ -134,155 +153,197 @@ def _fingerprint(model: Any) -> str:
     return hashlib.sha256(starts.numpy().tobytes()).hexdigest()[:16]
 
 
-def _prune_model(
-    run: NewRun,
-    name: str,
-    model: Any,
-    config: Config,
-    choosing: TextWindows,
-    scoring: TextWindows,
-    data: Result,
-) -> tuple[Any, _Outcome]:
-    """Price, choose, score, heal and time. Returns the smaller transformers model first."""
-    settings = config.prune
-    device = pick_device(config.device)
-    dtype = _compute_dtype(config)
-    stored_dtype = model.dtype
-    loading.cast(model, dtype).to(device)
-    with loading.refusing(f"Cannot run {name}"):
-        original = PretrainedSupernet(model, settings.window)
-    checkpointer = open_checkpointer(run, config, device)
+@dataclass
+class _Pruning:
+    start: Start
+    config: Config
+    calibration: Calibration
+    scored: Windows
+    stored_dtype: torch.dtype
 
-    table = _price_sublayers(original, config, checkpointer)
+    @property
+    def original(self) -> PretrainedSupernet:
+        return self.calibration.original
 
-    evaluator = Evaluator(original, choosing, settings.windows, checkpointer)
-    budget = PruningBudget.of(table, config)
-    stays, choice, metrics = checkpointer.once(
-        "prune-choice", lambda: choose(evaluator, budget, config)
-    )
-    kept = tuple(stays)
+    @property
+    def checkpointer(self) -> Checkpointer:
+        return self.calibration.checkpointer
 
-    score = partial(perplexities, text_windows=scoring, windows=settings.scored_windows)
-    before, unhealed = checkpointer.once(
-        "prune-scores", lambda: score(original, [original.whole, kept])
-    )
+    def run(self, table: CostTable | None, data: Result) -> tuple[Any, _Outcome]:
+        """Returns the smaller transformers model first."""
+        earlier, original = self.start.earlier, self.original.model
+        if earlier and self.start.heals_on:
+            table = CostTable.load(earlier.folder / "costs.json")
+        else:
+            table = self._price(table)
+        with fast_products(original.device):
+            student, kept, result, metrics = self._make(table)
+            pruned = build_pruned(student, kept)
+            if result["healing"]:
+                result["perplexity_after"] = self._score(pruned)
+            result |= self._guards(pruned)
+        timing = self.checkpointer.world.on_rank0(partial(time_pair, pruned, original, self.config))
+        result |= {
+            "model": self.start.name,
+            "masked": self.original.family.masked,
+            "scored": {
+                "windows": min(self.config.prune.scored_windows, self.scored.count),
+                "window": self.scored.length,
+                "chat": isinstance(self.scored, ChatWindows),
+            },
+            "timing": timing,
+            **self._sizes(pruned),
+            "stock": is_stock(pruned),
+            "data": data,
+        }
+        result["verdict"] = model_card.verdict(result)
+        result["warnings"] = model_card.warnings(result) + self.checkpointer.warnings
 
-    healing: Result | None
-    if settings.heal.steps:
-        student, healing, log = _heal(original, kept, choosing, config, checkpointer)
-        # What is scored must be what is saved, and the original may be stored in 16 bits.
-        loading.cast(loading.cast(student.model, stored_dtype), dtype)
-        [after] = score(student, [kept])
-        metrics = metrics + log
-    else:
-        student = original
-        healing = None
-        after = unhealed
+        sample = self.scored.get([0]).tokens
+        with torch.inference_mode():
+            expected = student.head(student.hidden(sample, kept))
+        return pruned, _Outcome(result, metrics, table, self.calibration.files(), sample, expected)
 
-    pruned = build_pruned(student, kept)
-    result: Result = choice | {
-        "model": name,
-        **_describe_removal(kept, table, config),
-        "perplexity_before": before,
-        "perplexity_unhealed": unhealed,
-        "perplexity_after": after,
-        "masked": original.family.masked,
-        "scored": {
-            "windows": min(settings.scored_windows, scoring.count),
-            "window": settings.window,
-        },
-        "healing": healing,
-        "timing": time_pair(pruned, model, config),
-        **_describe_sizes(original, pruned, kept),
-        "stock": is_stock(kept),
-        "data": data,
-    }
-    result["verdict"] = model_card.verdict(result)
-    result["warnings"] = model_card.warnings(result) + checkpointer.warnings
+    def _make(self, table: CostTable) -> _Cut:
+        """Cut the model or open the earlier one, score it, and heal it."""
+        earlier = self.start.earlier if self.start.heals_on else None
+        if earlier:
+            student = self._opened(earlier.folder)
+            kept, result, metrics = student.whole, _inherited(earlier.result), earlier.metrics()
+        else:
+            student, kept, result, metrics = self._cut(table)
+        suffix = "-chat" if isinstance(self.scored, ChatWindows) else ""
+        before, unhealed = self.checkpointer.once(
+            f"prune-scores{suffix}",
+            lambda: [self._score(m) for m in (self.original.model, build_pruned(student, kept))],
+        )
+        # On the same text, a model that is healed further keeps its figure from before all healing.
+        if not math.isclose(result.get("perplexity_before", 0), before, rel_tol=1e-4):
+            result["perplexity_unhealed"] = unhealed
+        result |= {"perplexity_before": before, "perplexity_after": unhealed}
+        result.setdefault("healing", None)
+        if self.config.prune.heal.steps:
+            student, result["healing"], log = self._heal(student, kept, result["healing"])
+            metrics = metrics + log
+        return student, kept, result, metrics
 
-    sample = scoring.get([0]).tokens
-    with torch.inference_mode():
-        expected = student.head(student.hidden(sample, kept))
-    return pruned, _Outcome(result, metrics, table, sample, expected)
+    def _price(self, given: CostTable | None) -> CostTable:
+        """A resumed run keeps the cost table that it began with."""
+
+        def table() -> CostTable:
+            if given is None and self.start.earlier:
+                theirs = CostTable.load(self.start.earlier.folder / "costs.json")
+                is_here = theirs.hardware in (None, self.config.timer().hardware())
+                if is_here and not pricing.misfit(theirs, self.original, self.config):
+                    return theirs
+            return given or pricing.make_table(self.original, self.config)
+
+        stored = self.checkpointer.once("setup-costs", lambda: table().model_dump(mode="json"))
+        return CostTable.model_validate(stored)
+
+    def _cut(self, table: CostTable) -> _Cut:
+        config, calibration, once = self.config, self.calibration, self.checkpointer.once
+        if config.prune.method != "narrow":
+            budget = PruningBudget.of(table, config)
+            text, windows = calibration.text, config.prune.windows
+            evaluator = Evaluator(self.original, text, windows, self.checkpointer)
+            kept, result, metrics = once("prune-choice", lambda: choose(evaluator, budget, config))
+            result |= describe_cuts(calibration, kept, table, config)
+            return self.original, tuple(kept), result, metrics
+        space = size_space(calibration, table, config)
+        self._inherit_measurements()
+        kept, result, metrics = once(
+            "prune-choice", lambda: choose_sizes(calibration, space, config.seed)
+        )
+        if config.prune.stock:
+            result["without_stock"] = once("prune-without-stock", lambda: self._unbound(table))
+        started = time.perf_counter()
+        student = self._as_stored(calibration.narrowed(kept))
+        result["search_seconds"] += time.perf_counter() - started
+        return student, kept, result | describe_cuts(calibration, kept, table, config), metrics
+
+    def _unbound(self, table: CostTable) -> Result:
+        """What the search finds if every slot may have its own size."""
+        space = AnySizes(self.original.sublayers, table, self.config.search)
+        kept = choose_sizes(self.calibration, space, self.config.seed)[0]
+        model = build_pruned(self._as_stored(self.calibration.narrowed(kept)), kept)
+        return {"architecture": str(space.architecture(kept)), "perplexity": self._score(model)}
+
+    def _inherit_measurements(self) -> None:
+        if self.start.earlier:
+            folder = self.start.earlier.folder / CHECKPOINT
+            for file in folder.glob(f"{self.calibration.name}-*"):
+                if not self.checkpointer.path(file.name).exists():
+                    shutil.copyfile(file, self.checkpointer.claim(file.name))
+
+    def _opened(self, folder: Path) -> PretrainedSupernet:
+        model = self.original.model
+        pruned = loading.cast(loading.load_pruned(folder, mapped=False), model.dtype)
+        return PretrainedSupernet(pruned.to(model.device), self.original.length)
+
+    def _as_stored(self, student: PretrainedSupernet) -> PretrainedSupernet:
+        """What is scored must be what is saved, and the original may be stored in 16 bits."""
+        for weight in student.model.parameters():
+            weight.data = weight.data.to(self.stored_dtype).to(self.original.model.dtype)
+        return student
+
+    def _score(self, model: Any) -> float:
+        return scoring.perplexity(model, self.scored, self.config.prune.scored_windows)
+
+    def _heal(
+        self, student: PretrainedSupernet, kept: Kept, before: Result | None
+    ) -> tuple[PretrainedSupernet, Result, list[Result]]:
+        """The student with its LoRA adapters merged, a summary that includes `before`, the log."""
+        settings = self.config.prune.heal
+        done, seconds = (before["steps"], before["seconds"]) if before else (0, 0)
+        text = self.calibration.text.reshuffled(done)
+        if self.config.prune.method == "narrow":
+            count = max(1, settings.steps * settings.batch_size // _HEALING_REPEATS)
+            text = self.calibration.with_own_text(count, text)
+        healing = Healing(self.original, kept, text, settings, student, self.checkpointer.world)
+        with Bar("healing", settings.steps) as bar:
+            self.checkpointer.run_loop("prune-healing", healing, bar)
+        facts = {
+            "steps": done + settings.steps,
+            "parameters": sum(weight.numel() for weight in healing.model.parameters()),
+            "seconds": seconds + healing.seconds,
+        }
+        log = [entry | {"step": done + entry["step"]} for entry in healing.metrics]
+        return self._as_stored(healing.model.merged()), facts, log
+
+    def _guards(self, pruned: Any) -> Result:
+        """What the user's text does not measure."""
+        tokenizer, settings = self.calibration.tokenizer, self.config.prune
+        models = {"before": self.original.model, "after": pruned}
+        general = {
+            f"perplexity_{when}": scoring.general_perplexity(
+                model, tokenizer, settings.window, settings.scored_windows
+            )
+            for when, model in models.items()
+        }
+        with Bar("answers", None):
+            written = [scoring.answers(model, tokenizer, self.scored) for model in models.values()]
+        answers = [
+            {"prompt": before["prompt"], "before": before["text"], "after": after["text"]}
+            | {"looped_before": before["loops"], "loops": after["loops"]}
+            for before, after in zip(*written, strict=True)
+        ]
+        return {"general": general, "answers": answers}
+
+    def _sizes(self, pruned: Any) -> Result:
+        """The parameters and the KV cache, before and after."""
+        both = {"before": self.original, "after": PretrainedSupernet(pruned, self.original.length)}
+        return {
+            f"{name}_{when}": pricing.total(supernet, name.removesuffix("_bytes"))
+            for name in ("parameters", "cache_bytes")
+            for when, supernet in both.items()
+        }
 
 
-def _price_sublayers(
-    original: PretrainedSupernet, config: Config, checkpointer: Checkpointer
-) -> CostTable:
-    """A resumed run keeps the cost table that it began with."""
-    stored = checkpointer.once(
-        "setup-costs", lambda: make_table(original, config).model_dump(mode="json")
-    )
-    return CostTable.model_validate(stored)
-
-
-def choose(
-    evaluator: Evaluator, budget: PruningBudget, config: Config
-) -> tuple[Kept, Result, list[Result]]:
-    """The sublayers that stay, what the heatmap and the report need of that, and the log."""
-    started = time.perf_counter()
-    if config.prune.method == "gates":
-        gates = Gates(evaluator, budget, config.prune, config.seed)
-        kept = budget.refill(gates.run())
-        probabilities = gates.probabilities
-        finalists = gates.standings
-        metrics = gates.metrics
-    else:
-        kept = budget.refill(HEURISTICS[config.prune.method](evaluator, budget))
-        probabilities = np.eye(len(CANDIDATES))[list(as_path(kept))]
-        finalists = []
-        metrics = []
-    description = {
-        "candidates": [{"block": str(spec), "name": spec.kind.name} for spec in CANDIDATES],
-        "path": list(as_path(kept)),
-        "probabilities": probabilities.tolist(),
-        "finalists": finalists,
-        # Includes the time of the measurements that were made before a resume.
-        "search_seconds": time.perf_counter() - started + evaluator.seconds_recalled,
-    }
-    return kept, description, metrics
-
-
-def perplexities(
-    supernet: PretrainedSupernet, paths: list[Kept], text_windows: TextWindows, windows: int
-) -> list[float]:
-    with Bar("score", None):
-        losses = path_losses(supernet, text_windows, range(min(windows, text_windows.count)), paths)
-    return [math.exp(min(loss, 700)) for loss in losses]
-
-
-def _heal(
-    original: PretrainedSupernet,
-    kept: Kept,
-    text_windows: TextWindows,
-    config: Config,
-    checkpointer: Checkpointer,
-) -> tuple[PretrainedSupernet, Result, list[Result]]:
-    """The student with its LoRA adapters merged, a summary, and the log."""
-    healing = Healing(original, kept, text_windows, config.prune.heal)
-    steps = config.prune.heal.steps
-    with Bar("healing", steps) as bar:
-        checkpointer.run_loop("prune-healing", healing, bar)
-    learned = sum(weight.numel() for weight in healing.model.parameters())
-    facts = {"steps": steps, "parameters": learned, "seconds": healing.seconds}
-    return healing.model.merged(), facts, healing.metrics
-
-
-def _describe_removal(kept: Kept, table: CostTable, config: Config) -> Result:
-    architecture = Architecture(letters(kept))
-    return {
-        "architecture": str(architecture),
-        "baseline": str(config.search.baseline),
-        "removed": {
-            kind: [layer for layer, stays in enumerate(kept[k::2]) if not stays]
-            for k, kind in enumerate(["attention", "feed_forward"])
-        },
-        "method": config.prune.method,
-        "budget": config.search.budget,
-        "metric": table.metric,
-        "runtime": config.runtime,
-        "cost": table.fraction(architecture, config.search.baseline),
-    }
+def _inherited(earlier: Result) -> Result:
+    """All of a result but what is said of the run and of its folder."""
+    own = {"kind", "files", "format_version", "timed_in"}
+    return {key: value for key, value in earlier.items() if key not in own}
 
 
 def time_pair(pruned: Any, original: Any, config: Config) -> Result:
@@ -290,20 +351,9 @@ def time_pair(pruned: Any, original: Any, config: Config) -> Result:
     repeats = config.prune.repeats
     with Bar("timing", repeats) as bar:
         timing, whole = config.timer().time(
-            [pruned, original], workload(config), repeats, bar.advance
+            [pruned, original], pricing.workload(config), repeats, bar.advance
         )
     return timing.beside(whole)
-
-
-def _describe_sizes(original: PretrainedSupernet, pruned: Any, kept: Kept) -> Result:
-    """The parameters and the KV cache, before and after."""
-    attentions_left = Architecture(letters(kept)).attention_count
-    return {
-        "parameters_before": original.model.num_parameters(),
-        "parameters_after": pruned.num_parameters(),
-        "cache_bytes_before": cache_bytes(original) * len(original.layers),
-        "cache_bytes_after": cache_bytes(original) * attentions_left,
-    }
 
 
 @torch.inference_mode()

@@ -54,7 +54,7 @@ def train(
         if common is not None:
             write_trigrams(draft, common)
         last = checkpointer.checkpoint("train", config.train.steps)
-        return run.finish(result | provenance(run, config, device), keep=last)
+        return run.finish(result | provenance(run, config, device), keep=[last])
 
     return world.on_rank0(publish)
 

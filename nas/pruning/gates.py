@@ -1,4 +1,4 @@
-"""The default method: a Gumbel gate on every slot, drawn only as choices within the budget.
+"""The method `gates`: a Gumbel gate on every slot, drawn only as choices within the budget.
 
 1. Measure the damage of emptying each slot alone.
 2. Propose choices by Thompson sampling from a surrogate of the damage, measure them, and refit it.
@@ -15,10 +15,9 @@ from ...supernet.pretrained.supernet import Kept
 from ..config.schema import PruneConfig
 from ..config.search import ARCHITECTURE
 from ..costs.space import SupernetPath
-from ..methods.halving import Entrant, race, total_steps
 from ..runs.run import Result
 from .budget import CANDIDATES, EMPTY, PruningBudget, as_kept, as_path, without
-from .evaluator import Evaluator
+from .evaluator import Evaluator, standings
 from .surrogate import Measurement, Posterior
 
 _SURVEY_WINDOWS = 2
@@ -35,7 +34,6 @@ class Gates:
     ) -> None:
         self.evaluator, self.budget, self.settings = evaluator, budget, settings
         self.random = np.random.default_rng(seed)
-        self.windows_used = 0
         self.alone = self._survey()
         self.space = budget.space(anchor=2 * int(self.alone[::2].argmax()))
         self.posterior = Posterior(self.alone, [], evaluator.text_windows.targets)
@@ -47,15 +45,13 @@ class Gates:
         self._learn()
         proposals = self._propose(20 * _ENTRANTS)
         damage = self.posterior.likeliest.of(np.array(proposals) == EMPTY)
-        return self._race([proposals[k] for k in damage.argsort(kind="stable")[:_ENTRANTS]])
-
-    def _fresh(self, count: int) -> range:
-        """The numbers of the next `count` windows."""
-        self.windows_used += count
-        return range(self.windows_used - count, self.windows_used)
+        best = [as_kept(proposals[k]) for k in damage.argsort(kind="stable")[:_ENTRANTS]]
+        order = self.evaluator.race(best, max(1, self.evaluator.windows // 8))
+        self.standings = standings(order, lambda kept: self.space.architecture(as_path(kept)))
+        return order[0].path
 
     def _measure(self, paths: list[Kept], windows: int) -> np.ndarray:
-        rise, divergence = self.evaluator.damage(paths, self._fresh(windows)).T
+        rise, divergence = self.evaluator.damage(paths, self.evaluator.fresh(windows)).T
         return np.maximum((rise + divergence) / 2, divergence / 4).clip(min=_LEAST)
 
     def _survey(self) -> np.ndarray:
@@ -119,33 +115,3 @@ class Gates:
         free = self.space.menu[:, EMPTY].sum()
         gone = self.space.best(self._logits())[0].count(EMPTY)
         return max(2, round(gone * (free - gone / 2) * self.evaluator.windows / (6 * _PATHS)))
-
-    def _race(self, paths: list[SupernetPath]) -> Kept:
-        """Successive halving. A trial measures a choice on the new windows that its rung adds."""
-        entrants = [Entrant(path, "gates") for path in paths]
-        sums = dict.fromkeys(entrants, np.zeros(2))
-        first = max(1, self.evaluator.windows // 8)
-
-        def measure(running: list[Entrant], windows: int) -> list[float | None]:
-            added = windows - running[0].steps
-            found = self.evaluator.damage([as_kept(e.path) for e in running], self._fresh(added))
-            for entrant, pair in zip(running, found, strict=True):
-                sums[entrant] = sums[entrant] + added * pair
-                bar.advance(added)
-            # The loss is what counts, but on few windows the divergence is the less noisy.
-            trust = windows / (windows + 2)
-            return [float(sums[entrant] @ [trust, 1 - trust]) / windows for entrant in running]
-
-        with Bar("race", total_steps(len(entrants), first)) as bar:
-            order = race(entrants, first, measure, retire=lambda entrant: None)
-        self.standings = [
-            {
-                "architecture": str(self.space.architecture(entrant.path)),
-                "empty": (np.flatnonzero(np.array(entrant.path) == EMPTY) + 1).tolist(),
-                "windows": entrant.steps,
-                "damage": entrant.losses,
-            }
-            for entrant in order
-            if entrant.losses
-        ]
-        return as_kept(order[0].path)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from ...evaluate.measure.memory import Footprint
-from ...evaluate.tasks.distill import TOKENS_AT_ONCE
+from ...evaluate.tasks.text_windows import TOKENS_AT_ONCE
 from ..config.schema import PruneConfig
 
 _FLOAT = 4
@@ -15,12 +15,15 @@ def pruning_footprint(outline: Any, settings: PruneConfig, dtype: torch.dtype) -
     """`outline` is the model on the meta device, and `dtype` the type that it will compute in.
 
     The weights are held once: each cast frees what it replaces, and the original is dropped before
-    the smaller model is saved, as that is before it is read back. Only healing ends with new
-    matrices beside the original ones.
+    the smaller model is saved, as that is before it is read back. Only the refit and healing
+    end with new matrices beside the original ones.
     """
     config, heal = outline.config, settings.heal
     stored = (config.dtype or torch.float32).itemsize
-    weights = outline.num_parameters() * max(stored, dtype.itemsize * (2 if heal.steps else 1))
+    narrows = settings.method == "narrow"
+    copies = 1 + narrows + bool(heal.steps)
+    shared = outline.get_input_embeddings().weight.numel() * dtype.itemsize * (copies - 1)
+    weights = outline.num_parameters() * max(stored, dtype.itemsize * copies) - shared
     # A weight is there twice while it is cast, and the allocator cannot fill every gap it leaves.
     casting = _FLOAT * max(weight.numel() for weight in outline.parameters()) + weights // 4
 
@@ -30,6 +33,10 @@ def pruning_footprint(outline: Any, settings: PruneConfig, dtype: torch.dtype) -
     # For each token: logits and log-probabilities of two models, and the state behind each slot.
     tokens = max(settings.window, TOKENS_AT_ONCE)
     numbers = tokens * (5 * vocabulary + 2 * layers * width + layer)
+    if narrows:
+        # The refit holds two residual streams, and two sets of moments with their sum and factors.
+        streams = 2 * settings.calibration * settings.window * width * dtype.itemsize // _FLOAT
+        numbers = max(numbers, streams + 6 * inner * (inner + 2 * width) + tokens * 2 * layer)
     if heal.steps:
         tokens = heal.batch_size * settings.window
         adapters = 4 * layers * heal.rank * (11 * width + 3 * inner)  # LoRA, with Adam's state
@@ -37,6 +44,6 @@ def pruning_footprint(outline: Any, settings: PruneConfig, dtype: torch.dtype) -
     return Footprint(
         weights,
         casting + _FLOAT * numbers,
-        "Lower prune.window or prune.heal.batch_size, or add --precision bfloat16.",
+        "Lower prune.window, prune.calibration or prune.heal.batch_size.",
         "Choose a smaller model, leave --heal out, or add --precision bfloat16.",
     )

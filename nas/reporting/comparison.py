@@ -11,8 +11,9 @@ _COSTS = "median_ms", "flops", "parameters", "cache_bytes"
 _NOTABLE = 1.05  # a ratio of two losses on recall that is worth a warning, if the noise is unknown
 
 
-def comparison_verdict(rows: list[Result]) -> list[str]:
-    return _against_each(rows) + _lost_recall(rows) + _against_plain(rows)
+def comparison_verdict(rows: list[Result], sample: str = "seed") -> list[str]:
+    """`sample` is what the noise is taken over."""
+    return _against_each(rows, sample) + _lost_recall(rows) + _against_plain(rows)
 
 
 def _against_plain(rows: list[Result]) -> list[str]:
@@ -35,7 +36,7 @@ def _against_plain(rows: list[Result]) -> list[str]:
     ]
 
 
-def _against_each(rows: list[Result]) -> list[str]:
+def _against_each(rows: list[Result], sample: str) -> list[str]:
     """A sentence on the first architecture against each rival, and one for the random strings."""
     first = rows[0]
     sentences = []
@@ -45,7 +46,7 @@ def _against_each(rows: list[Result]) -> list[str]:
         change = first["loss"] / row["loss"] - 1
         certainty = {
             "within noise": "which is within the noise",
-            "noise unknown": "but one seed cannot tell that from noise",
+            "noise unknown": f"but one {sample} cannot tell that from noise",
         }.get(row["verdict"], "which is more than the noise")
         name = label(row) + ("" if row["role"] == "given" else f" ({row['role']})")
         loss = f"is {abs(change):.1%} {'higher' if change > 0 else 'lower'}, {certainty}."

@@ -37,7 +37,8 @@ def tradeoff(
         axes.errorbar(
             row["median_ms"], row["loss"], row["loss_sd"], ls="", elinewidth=1, capsize=2, **style
         )
-    axes.set(xlabel=f"median {timed}, ms", ylabel=f"{split} loss, nats a token (± sd over seeds)")
+    spread = "" if rows[0]["loss_sd"] is None else " (± sd over seeds)"
+    axes.set(xlabel=f"median {timed}, ms", ylabel=f"{split} loss, nats a token{spread}")
     figure.legend(loc="outside right upper", frameon=False)
     open_frame(axes)
     return figure

@@ -7,12 +7,10 @@ from ...evaluate.measure.speed import describe_speed, speed_warnings, timed_pair
 from .tables import Record, in_runtime
 
 _HEAVY_LOSS = 1.5  # times the original's perplexity
+_GENERAL_EXCESS = 1.2  # how much more the general perplexity may rise than the user's
 
 
 def verdict(result: Record) -> list[str]:
-    def layers(kind: str) -> str:
-        return ", ".join(map(str, result["removed"][kind])) or "none"
-
     speed = describe_speed(*timed_pair(result["timing"]))
     scored = result["scored"]
     work = "generated token" if result["metric"] == "decode" else "window"
@@ -23,11 +21,12 @@ def verdict(result: Record) -> list[str]:
     )
     before, after, unhealed = (result[f"perplexity_{k}"] for k in ("before", "after", "unhealed"))
     sentences = [
-        f"Removed, by layer from 0: attention {layers('attention')}; feed-forward "
-        f"{layers('feed_forward')}.",
+        _cuts(result),
         f"{'Masked-token perplexity' if result['masked'] else 'Perplexity'} goes from {before:.2f} "
-        f"to {after:.2f}, on {scored['windows']} windows of {scored['window']} tokens of the "
-        f"{result['data']['scored_on']} text, which had no part in the choice.",
+        f"to {after:.2f}, on {'the answers in ' * scored['chat']}{scored['windows']} windows of "
+        f"{scored['window']} tokens of the {result['data']['scored_on']} text, which had no part "
+        "in the choice. On general text it goes from {perplexity_before:.2f} to "
+        "{perplexity_after:.2f}.".format(**result["general"]),
         f"{timed} Parameters go from {result['parameters_before']:,} to "
         f"{result['parameters_after']:,}.",
     ]
@@ -40,7 +39,22 @@ def verdict(result: Record) -> list[str]:
             f"{math.log(unhealed / after) / math.log(unhealed / before):.0%} of the lost "
             "log-perplexity."
         )
+    if free := result.get("without_stock"):
+        sentences.append(
+            f"Without --stock, the same budget gives {free['perplexity']:.2f} in place of "
+            f"{unhealed:.2f}, before any healing."
+        )
     return sentences
+
+
+def _cuts(result: Record) -> str:
+    def listed(cuts: Record) -> str:
+        by_kind = ((kind.replace("_", "-"), ", ".join(map(str, own))) for kind, own in cuts.items())
+        return "; ".join(f"{kind} {layers or 'none'}" for kind, layers in by_kind)
+
+    text = f"Removed, by layer from 0: {listed(result['removed'])}."
+    narrowed = result.get("narrowed", {})
+    return f"{text} Narrowed: {listed(narrowed)}." if any(narrowed.values()) else text
 
 
 def warnings(result: Record) -> list[str]:
@@ -51,6 +65,19 @@ def warnings(result: Record) -> list[str]:
         found.append(f"Much is lost. {advice}, or remove less.")
     if after > result["perplexity_unhealed"]:
         found.append("Healing made the perplexity worse. Lower prune.heal.lr, or leave it out.")
+    rise = after / result["perplexity_before"]
+    general = result["general"]["perplexity_after"] / result["general"]["perplexity_before"]
+    if general > _GENERAL_EXCESS * max(1, rise):
+        found.append(
+            f"On general text the perplexity rises {general:.2f} times, and on yours {rise:.2f} "
+            "times. If the model must do more than your text shows, give a more varied one"
+            + (", or raise prune.own_text." if result["method"] == "narrow" else ".")
+        )
+    if new := sum(each["loops"] and not each["looped_before"] for each in result["answers"]):
+        found.append(
+            f"{new} of {len(result['answers'])} sample answers now go round in a loop. See the "
+            "report, and heal the model or remove less."
+        )
     return found + speed_warnings(*timed_pair(result["timing"]), "prune.repeats")
 
 
@@ -73,9 +100,9 @@ def readme(result: Record) -> str:
     parts = re.split(r"[/\\]", result["model"])
     name = re.sub(r"[^\w./-]", "_", "/".join(parts) if len(parts) <= 2 else parts[-1])
     code = (
-        "It is a stock model with fewer layers."
+        "It is a stock model, with fewer or narrower layers."
         if result["stock"]
-        else "Single sublayers are gone, which the stock class cannot express. The code that is "
+        else "Its layers differ, which the stock class cannot express. The code that is "
         "trusted here is `modeling_pruned.py` in this folder, which needs only transformers. "
         "`parsearch.nas.load_pruned(folder)` loads the same without running it."
     )

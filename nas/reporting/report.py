@@ -12,9 +12,10 @@ from ...evaluate.runtime.files import write_text
 from ..config.schema import Config
 from ..costs.table import CostTable
 from ..runs.run import Result, Run
-from .drawing import save
+from .drawing import save, shorten
 from .latency_figures import tradeoff
-from .search_figures import heatmap, pruning_figures, search_figures
+from .pruning_figures import pruning_figures
+from .search_figures import heatmap, search_figures
 from .tables import (
     Table,
     comparison_table,
@@ -51,16 +52,18 @@ def write_pruning(
     drawn = pruning_figures(result, metrics)
     tables = [*pruning_tables(result), cost_table(table.model_dump())]
     kicker = f"{result['model']}, pruned on {config.data.source}"
-    _write(folder, kicker, result["architecture"], result, config, drawn, tables)
+    _write(folder, kicker, shorten(result["architecture"], 120), result, config, drawn, tables)
 
 
 def write_comparison(folder: Path, result: Result, config: Config, search: Run | None) -> None:
     timed = ("time of a generated token" if result["decoding"] else "latency") + in_runtime(result)
-    drawn = {"tradeoff": tradeoff(result["results"], timed=timed)}
+    drawn = {
+        "tradeoff": tradeoff(result["results"], result.get("split", "validation"), timed=timed)
+    }
     if search:
         drawn["heatmap"] = heatmap(search.result)
     kicker = f"Compared on {config.data.source}"
-    first = with_width(result["results"][0])
+    first = result["results"][0].get("name") or with_width(result["results"][0])
     _write(folder, kicker, first, result, config, drawn, [comparison_table(result)])
 
 

@@ -1,4 +1,4 @@
-"""The pictures of a search, from scratch or in a pretrained model."""
+"""The pictures of a search."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -26,19 +26,6 @@ def search_figures(result: Record, metrics: Sequence[Record]) -> dict[str, Figur
     return drawn | {"evolution": evolution(result, metrics), "curves": curves(metrics)}
 
 
-def pruning_figures(result: Record, metrics: Sequence[Record]) -> dict[str, Figure]:
-    drawn = {"heatmap": heatmap(result)}
-    if len(gating := [entry for entry in metrics if "probabilities" in entry]) > 1:
-        drawn["evolution"] = evolution(result, gating)
-    if healing := [entry for entry in metrics if entry["phase"] == "healing"]:
-        drawn["healing"] = blank(8, 3.4)
-        axes = drawn["healing"].subplots()
-        axes.plot(*zip(*((e["step"], e["loss"]) for e in healing), strict=True), color=BLUE)
-        axes.set(xlabel="step", ylabel="divergence from the original, nats", ylim=(0, None))
-        open_frame(axes)
-    return drawn
-
-
 def heatmap(result: Record) -> Figure:
     """The supernet's probabilities and, if there was a race, the same after its evidence."""
     tables = {"The supernet": np.array(result["probabilities"]).T}
@@ -59,7 +46,7 @@ def heatmap(result: Record) -> Figure:
     grid = figure.add_gridspec(len(heights), columns, height_ratios=heights)
     panels = [figure.add_subplot(grid[k]) for k in range(len(tables))]
     for axes, (title, probabilities) in zip(panels, tables.items(), strict=True):
-        image = _shade(axes, probabilities[:, :slots], result["path"][:slots])
+        image = shade(axes, probabilities[:, :slots], result["path"][:slots])
         named = axes is panels[0] or not beside
         axes.set_yticks(range(kinds), _labels(result) if named else [""] * kinds)
         axes.set_xlabel("slot, from input to output (framed: the result)")
@@ -69,7 +56,7 @@ def heatmap(result: Record) -> Figure:
     if strip:
         widths = [row["d_model"] for row in result["widths"]]
         axes = figure.add_subplot(grid[-1, -1])
-        _shade(axes, np.array([[row["probability"] for row in result["widths"]]]), [])
+        shade(axes, np.array([[row["probability"] for row in result["widths"]]]), [])
         _frame(axes, widths.index(result["d_model"]), 0)
         axes.set_xticks(range(1, len(widths) + 1), list(map(str, widths)))
         axes.set(yticks=[], xlabel="model width")
@@ -88,7 +75,7 @@ def _slots_in_use(result: Record) -> int:
     return min(len(filled), int(np.flatnonzero(filled).max(initial=0)) + 2)
 
 
-def _shade(axes: Axes, probabilities: np.ndarray, path: Sequence[int]) -> AxesImage:
+def shade(axes: Axes, probabilities: np.ndarray, path: Sequence[int]) -> AxesImage:
     """`probabilities` is (candidates, slots), and `path` has the cells to frame."""
     kinds, slots = probabilities.shape
     extent = (0.5, slots + 0.5, kinds - 0.5, -0.5)

@@ -26,6 +26,15 @@ def noise_margin(losses: np.ndarray) -> float | None:
     return t_critical(architectures * (seeds - 1)) * math.sqrt(2 * variance / seeds)
 
 
+def paired_margin(losses: np.ndarray, others: np.ndarray, sizes: np.ndarray) -> float | None:
+    """The same for two models' mean losses on the same windows, which have `sizes` tokens."""
+    if (count := len(sizes)) < 2:
+        return None
+    differences, shares = losses - others, sizes / sizes.sum()
+    deviations = shares * (differences - shares @ differences)
+    return t_critical(count - 1) * math.sqrt(deviations @ deviations * count / (count - 1))
+
+
 def race_noise(losses: Losses) -> float | None:
     """The least lead in a race that counts at 95%. None if there was only one rung.
 

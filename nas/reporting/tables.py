@@ -37,6 +37,8 @@ def beats_plain(result: Record) -> bool:
 
 def label(row: Record) -> str:
     """A row's architecture, with its width or the model settings in which the rows differ."""
+    if "name" in row:  # A pruned model's string is too long to tell it by.
+        return row["name"]
     if "d_model" in row or "model" not in row:
         return with_width(row)
     return f"{row['architecture']} at {describe_model(row['model'])}"
@@ -50,6 +52,7 @@ def comparison_table(result: Record) -> Table:
             label(row),
             row["role"],
             _mean_and_sd(row, "loss", ".4f"),
+            *(f"{row[key]:.2f}" for key in ("perplexity", "general") if "general" in row),
             *([_mean_and_sd(row, "accuracy", ".2%")] if "accuracy" in row else []),
             *([_mean_and_sd(row["recall"], "loss", ".2f")] if recall.get("tokens") else []),
             "" if row["verdict"] == "reference" else f"{row['difference']:+.4f} {row['verdict']}",
@@ -61,7 +64,13 @@ def comparison_table(result: Record) -> Table:
         for row in result["results"]
     ]
     note = f"Validation loss in nats a token; seeds {', '.join(map(str, result['seeds']))}. "
-    if result["noise"] is None:
+    if pruned := "windows" in result:
+        note = (
+            f"Loss in nats a token, on the same {result['windows']} windows of the "
+            f"{result['split']} text. The noise is that between windows (95%). General is the "
+            "perplexity on general text."
+        )
+    elif result["noise"] is None:
         note += "One seed cannot tell a difference from noise."
     else:
         note += f"Differences under {result['noise']:.4f} are within the noise (95%)."
@@ -70,7 +79,7 @@ def comparison_table(result: Record) -> Table:
     columns = [
         "architecture",
         "role",
-        "loss ± sd",
+        *(["loss", "perplexity", "general"] if pruned else ["loss ± sd"]),
         *(["accuracy ± sd"] if "accuracy" in result["results"][0] else []),
         *(["recall ± sd"] if recall.get("tokens") else []),
         "loss against the first",
@@ -79,7 +88,7 @@ def comparison_table(result: Record) -> Table:
         *(["cache MB"] if caches else []),
         "Pareto",
     ]
-    return Table("Retrained and timed", columns, rows, note)
+    return Table(f"{'Scored' if pruned else 'Retrained'} and timed", columns, rows, note)
 
 
 def _mean_and_sd(row: Record, key: str, style: str) -> str:
@@ -223,17 +232,23 @@ def search_tables(result: Record) -> list[Table]:
 
 
 def pruning_tables(result: Record) -> list[Table]:
+    def flagged(text: str, loops: bool) -> str:
+        return f"[loops] {text}" if loops else text
+
+    answers = [
+        [a["prompt"], flagged(a["before"], a["looped_before"]), flagged(a["after"], a["loops"])]
+        for a in result["answers"]
+    ]
     rows = [
-        [
-            " ".join(map(str, entry["empty"])),
-            str(entry["windows"]),
-            "  ".join(f"{damage:.3f}" for damage in entry["damage"]),
-        ]
-        for entry in result["finalists"]
+        [e["architecture"], str(e["windows"]), "  ".join(f"{d:.3f}" for d in e["damage"])]
+        for e in result["finalists"]
     ]
     note = "Damage is a blend of the rise in loss and the divergence from the original, in nats."
-    columns = ["empty slots", "windows", "damage after each round"]
-    return [Table("The race", columns, rows, note)] if rows else []
+    tables = [
+        Table("Answers", ["prompt", "before", "after"], answers, "Always the likeliest token."),
+        Table("The race", ["architecture", "windows", "damage after each round"], rows, note),
+    ]
+    return [table for table in tables if table.rows]
 
 
 def describe_copyable(recall: Record) -> str:

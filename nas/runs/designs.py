@@ -84,6 +84,10 @@ def differences(designs: Sequence[Design]) -> list[dict[str, Any]]:
     return [{name: model[name] for name in names} for model in models]
 
 
+def as_list(given: Given | Iterable[Given]) -> list[Given]:
+    return [given] if isinstance(given, Given) else list(given)
+
+
 def resolve(
     given: Given | Iterable[Given],
     config: ConfigSource,
@@ -94,8 +98,7 @@ def resolve(
 
     A string may end in a width, as `sssf@96` does. A search run brings the width that it found.
     """
-    items = [given] if isinstance(given, Given) else list(given)
-    if not items:
+    if not (items := as_list(given)):
         raise InputError("Give at least one architecture, such as '(sf)x6'.")
     runs, stored, found = {}, {}, {}
     for k, item in enumerate(items):

@@ -113,8 +113,8 @@ class NewRun:
         write_lines(self.draft / "metrics.jsonl", metrics)
         return self.draft
 
-    def finish(self, result: Result, keep: Path | None = None) -> Result:
-        """Put the draft in place. `keep` is a checkpoint that stays with the finished run."""
+    def finish(self, result: Result, keep: Iterable[Path] = ()) -> Result:
+        """Put the draft in place. The checkpoints in `keep` stay with the finished run."""
         folder, draft = self.folder, self.draft
         result = {"kind": self.kind} | result
         if letters := built_in_letters(strings_of(result)):
@@ -125,8 +125,7 @@ class NewRun:
             self.manifest.model_copy(update={"finished": True}).write(draft / CHECKPOINT / FILE)
         # By the name that each file will have, where it is now.
         sources = {p.relative_to(draft).as_posix(): p for p in draft.rglob("*") if p.is_file()}
-        if keep is not None and keep.exists():
-            sources[f"{CHECKPOINT}/{keep.name}"] = keep
+        sources |= {f"{CHECKPOINT}/{path.name}": path for path in keep if path.exists()}
         ownership.write_record(draft / RECORD, sources)
         sources[RECORD] = draft / RECORD
         sources["result.json"] = sources.pop("result.json")  # It comes last.

@@ -54,7 +54,9 @@ class PretrainedEncoder:
 
     @classmethod
     def _of_run(cls, name: str) -> "PretrainedEncoder":
-        run = Run.open(name, *TRAINED)
+        run = Run.open(name, *TRAINED, "prune")
+        if run.result.get("masked"):
+            return cls.of_bert(name)
         config = run.whole_config()
         if not config.model.encoder:
             raise InputError(
@@ -95,7 +97,8 @@ class PretrainedEncoder:
         return {name: tensor for shard in shards for name, tensor in shard.items()}
 
     def weights(self) -> dict[str, "Tensor"]:
-        return bert.rename(self.stored(), self.config) if self.foreign else self.stored()
+        stored = self.stored()
+        return bert.rename(stored, self.architecture, self.config) if self.foreign else stored
 
     def body(self) -> dict[str, "Tensor"]:
         from ...supernet.weights import body_weights

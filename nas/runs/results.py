@@ -49,6 +49,14 @@ class _Choice(_Imported):
 
 class _Pruned(_Choice):
     files: list[str]
+    model: str
+    baseline: str
+    method: str
+    masked: bool
+    stock: bool
+    data: _Data
+    parameters_before: int
+    parameters_after: int
 
 
 class _Width(BaseModel):

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any
 from pydantic import ValidationError
 
 from ...search_spaces import Architecture, InputError, interleaved
+from ...search_spaces.architecture import BlockSpec
 from ..config import ModelConfig
-from ..pretrained.families import read_foreign_config
+from ..pretrained.families import read_foreign_config, read_sublayers
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -58,7 +59,7 @@ def read_config(path: Path, name: str) -> tuple[Architecture, ModelConfig]:
     """From the config.json of the model `name`."""
     content = read_foreign_config(path)
     kind = content.get("model_type")
-    if kind != "bert":
+    if kind not in ("bert", "pruned_bert"):
         raise InputError(f"{name} is a model of the type '{kind}'. Only 'bert' can be read here.")
     usual = {
         "is_decoder": False,
@@ -77,7 +78,16 @@ def read_config(path: Path, name: str) -> tuple[Architecture, ModelConfig]:
         raise InputError(f"{path}: {key}{first['msg']}.") from None
     if not isinstance(layers := content.get("num_hidden_layers", 12), int):
         raise InputError(f"{path} does not say how many layers the model has.")
-    return interleaved(layers), config
+    if kind == "bert":
+        return interleaved(layers), config
+    left = read_sublayers(content, layers, name)
+    blocks = [BlockSpec(letter) for letter in left["sublayers"]]
+    for k, width in enumerate(left.get("sublayer_widths", ())):
+        if blocks[k].letter == "f" and width != config.inner_width:
+            blocks[k] = BlockSpec("f", (("inner", width),))
+        elif blocks[k].letter == "s" and width != config.d_model:
+            blocks[k] = BlockSpec("s", (("heads", config.n_heads * width // config.d_model),))
+    return Architecture(blocks), config
 
 
 def read_labels(path: Path) -> tuple[str, ...] | None:
@@ -93,18 +103,21 @@ def read_labels(path: Path) -> tuple[str, ...] | None:
     return tuple(str(names.get(str(number), f"LABEL_{number}")) for number in range(len(names)))
 
 
-def rename(state: dict[str, "Tensor"], config: ModelConfig) -> dict[str, "Tensor"]:
+def rename(
+    state: dict[str, "Tensor"], architecture: Architecture, config: ModelConfig
+) -> dict[str, "Tensor"]:
     """The weights of the encoder, and of any pooler and masked-LM head, under our names."""
     import torch
 
+    starts = [k for k, spec in enumerate(architecture) if spec.letter == "s"]  # of the layers
     ours = {}
     for name, tensor in sorted(state.items()):
         name = name.removeprefix("bert.").replace(".gamma", ".weight").replace(".beta", ".bias")
         part, _, leaf = name.rpartition(".")
         layer = re.fullmatch(r"encoder\.layer\.(\d+)\.(.+)", part)
-        if layer and layer[2] in _PARTS:
-            offset, own = _PARTS[layer[2]]
-            ours[f"blocks.{2 * int(layer[1]) + offset}.{own}.{leaf}"] = tensor.float()
+        if layer and int(layer[1]) < len(starts) and (found := _place(layer[2], starts[0])):
+            offset, own = found
+            ours[f"blocks.{starts[int(layer[1])] + offset}.{own}.{leaf}"] = tensor.float()
         elif name in _ENDS or part in _ENDS:
             ours[_ENDS.get(name) or f"{_ENDS[part]}.{leaf}"] = tensor.float()
     for name in [name for name in ours if ".query." in name]:
@@ -114,6 +127,14 @@ def rename(state: dict[str, "Tensor"], config: ModelConfig) -> dict[str, "Tensor
     if config.tie_embeddings:
         ours.pop("head.tables.0", None)
     return ours
+
+
+def _place(part: str, leading: int) -> tuple[int, str] | None:
+    """As `_PARTS`, also for a pruned model, which has `leading` feed-forwards at its start."""
+    if not (extra := re.fullmatch(r"(before|after)\.(\d+)\.(first|second)(\..+)", part)):
+        return _PARTS.get(part)
+    own = _PARTS.get(("intermediate" if extra[3] == "first" else "output") + extra[4])
+    return own and (int(extra[2]) + (2 if extra[1] == "after" else -leading), own[1])
 
 
 def unnamed_labels(count: int) -> tuple[str, ...]:

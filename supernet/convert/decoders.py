@@ -5,7 +5,6 @@ The names are GGUF's. RoPE pairs each channel with the one half a head later, as
 Shapes: V vocabulary, d model width, w head width.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +14,7 @@ from torch import Tensor, nn
 from ...search_spaces import Architecture, InputError
 from ..config import ModelConfig
 from ..network import Model
-from ..pretrained.families import FAMILIES
+from ..pretrained.families import family_of
 from .gguf_layouts import DECI, GPT2, LLAMA, OPENELM, QWEN3, TRAINED, Family
 
 Weights = dict[str, Tensor]
@@ -128,11 +127,15 @@ def describe_pretrained(config: Any) -> tuple[ModelConfig, tuple[Family, ...]]:
 
 
 def _pretrained_objection(config: Any, kind: str) -> str | None:
-    if FAMILIES[kind].masked:
+    if family_of(config).masked:
         return "it is an encoder"
     if kind == "gpt2":
         usual = config.activation_function in ("gelu_new", "gelu_pytorch_tanh")
         return None if usual and config.scale_attn_weights else "it is not built as GPT-2 is"
+    if kind in ("gemma3_text", "lfm2"):
+        return "parsearch does not write its family as GGUF"
+    if config.rope_parameters.get("partial_rotary_factor", 1) != 1:
+        return "its RoPE turns only a part of each head"
     if config.hidden_act != "silu":
         return f"its activation is {config.hidden_act}"
     if not all(getattr(config, "no_rope_layers", None) or [True]):
@@ -148,8 +151,11 @@ def _pretrained_objection(config: Any, kind: str) -> str | None:
 @torch.no_grad()
 def of_pretrained(model: Any) -> Decoder:
     """For a transformers model of a family that can be pruned, whether or not it has been."""
+    from ..pretrained.modeling_pruned import sublayers  # This loads transformers.
+    from ..pretrained.sizes import architecture_of
+
     config, families = describe_pretrained(model.config)
-    family = FAMILIES[model.config.model_type.removeprefix("pruned_")]
+    family = family_of(model.config)
     norm, head = map(model.get_submodule, family.head)
     ends = _under("token_embd", model.get_input_embeddings()) | _under("output_norm", norm)
     if not config.tie_embeddings:
@@ -162,24 +168,11 @@ def of_pretrained(model: Any) -> Decoder:
             config.rope_base**-planes / model.model.rotary_emb.inv_freq.cpu()
         )
     convert = _gpt2_sublayer if families == (GPT2,) else _llama_sublayer
-    sublayers = list(_sublayers(model, family))
-    letters = Architecture("".join(letter for letter, _, _ in sublayers))
+    blocks = [convert(own.letter, *own.parts) for own in sublayers(model)]
     # None of these architectures has a sliding window, so the context ends where that would begin.
     context = model.config.max_position_embeddings
     context = min(context, getattr(model.config, "sliding_window", None) or context)
-    return Decoder(letters, config, context, ends, [convert(*s) for s in sublayers], families)
-
-
-def _sublayers(model: Any, family: Any) -> Iterator[tuple[str, nn.Module, Any]]:
-    """Each one's letter, norm and module, in the order in which `modeling_pruned` runs them."""
-    from ..pretrained.modeling_pruned import FeedForward, Removed  # This loads transformers.
-
-    for layer in model.get_submodule(family.layers):
-        yield from (("f", own.first, own.second) for own in getattr(layer, "before", ()))
-        yield "s", getattr(layer, family.attention_norm), getattr(layer, family.attention)
-        for own in FeedForward(layer), *getattr(layer, "after", ()):
-            if not isinstance(own.second, Removed):
-                yield "f", own.first, own.second
+    return Decoder(architecture_of(model), config, context, ends, blocks, families)
 
 
 def _llama_sublayer(letter: str, norm: nn.Module, module: Any) -> Weights:
@@ -188,6 +181,12 @@ def _llama_sublayer(letter: str, norm: nn.Module, module: Any) -> Weights:
     for name, part in module.named_children():
         own = name.removesuffix("_proj")
         weights |= _under(f"{prefix}_{'output' if own == 'o' else own}", part)
+    if (fused := weights.pop("ffn_gate_up.weight", None)) is not None:  # as in Phi-3
+        weights["ffn_gate.weight"], weights["ffn_up.weight"] = fused.chunk(2)
+    if (fused := weights.pop("attn_qkv.weight", None)) is not None:
+        queries = module.o_proj.in_features
+        key, value = fused[queries:].chunk(2)
+        weights |= _named(attn_q=fused[:queries], attn_k=key, attn_v=value)
     return weights
 
 

@@ -177,8 +177,14 @@ def _zeros(own: Sizes, config: ModelConfig, family: Family) -> Weights:
 def _feed_forward(given: Weights, own: Sizes, config: ModelConfig, family: Family) -> Weights:
     if not (missing := own.inner - len(given["ffn_up.weight"])):
         return given
-    rows = {n: pad(given[n], (0, 0, 0, missing)) for n in ("ffn_gate.weight", "ffn_up.weight")}
+    first = [name for name in given if name.startswith(("ffn_gate.", "ffn_up."))]
+    rows = {name: _with_rows(given[name], own.inner) for name in first}
     return given | rows | {"ffn_down.weight": pad(given["ffn_down.weight"], (0, missing))}
+
+
+def _with_rows(rows: Tensor, count: int) -> Tensor:
+    """A matrix or a bias, filled up with zeros."""
+    return torch.cat([rows, rows.new_zeros(count - len(rows), *rows.shape[1:])])
 
 
 def _convolution(given: Weights, own: Sizes, config: ModelConfig, family: Family) -> Weights:
@@ -212,20 +218,16 @@ def _with_heads(given: Weights, own: Sizes, width: int) -> Weights:
 
     def queries(rows: Tensor) -> Tensor:
         """(H · w, d) to (own H · w, d)."""
-        grouped = rows.unflatten(0, (groups, -1))
-        spread = pad(grouped, (0, 0, 0, room * width - grouped.shape[1])).flatten(0, 1)
-        return pad(spread, (0, 0, 0, own.heads * width - len(spread)))
+        spread = [_with_rows(group, room * width) for group in rows.chunk(groups)]
+        return _with_rows(torch.cat(spread), own.heads * width)
 
     def keys(rows: Tensor) -> Tensor:
         repeated = rows.unflatten(0, (groups, -1)).repeat_interleave(copies, 0).flatten(0, 1)
-        return pad(repeated, (0, 0, 0, own.kv_heads * width - len(repeated)))
+        return _with_rows(repeated, own.kv_heads * width)
 
-    return {
-        "attn_q.weight": queries(given["attn_q.weight"]),
-        "attn_k.weight": keys(given["attn_k.weight"]),
-        "attn_v.weight": keys(given["attn_v.weight"]),
-        "attn_output.weight": queries(given["attn_output.weight"].T).T,
-    }
+    found = {name: queries(rows) for name, rows in given.items() if name.startswith("attn_q.")}
+    found |= {n: keys(rows) for n, rows in given.items() if n.startswith(("attn_k.", "attn_v."))}
+    return found | {"attn_output.weight": queries(given["attn_output.weight"].T).T}
 
 
 def _delta_net(given: Weights, own: Sizes, config: ModelConfig, family: Family) -> Weights:

@@ -16,9 +16,8 @@ from safetensors import safe_open
 from torch import Tensor
 
 from ...search_spaces import InputError
-from ...search_spaces.architecture import MAX_BLOCKS
 from . import modeling_pruned
-from .families import Family, describe_model, model_type, read_foreign_config
+from .families import Family, describe_model, model_type, read_foreign_config, read_sublayers
 from .hub import HUB_PREFIX, model_file, optional_file, reason, weight_files
 
 # Keys of a config.json that name code or files, or change what a forward pass returns.
@@ -34,6 +33,7 @@ _IGNORED = {
     "output_attentions",
     "output_hidden_states",
     "return_dict",
+    "sublayer_widths",
     "sublayers",
     "sublayers_version",
     "transformers_weights",
@@ -121,7 +121,7 @@ def load_pruned(folder: Path, mapped: bool = True) -> Any:
         return _load(_model_class(config, family), config, name, mapped)
     own = modeling_pruned.pruned_class(_model_class(config, family).__name__)
     config = _build_config(own.config_class, content, name)
-    config.update(_sublayers(content, layers, name))
+    config.update(read_sublayers(content, layers, name))
     return _load(own, config, name, mapped)
 
 
@@ -175,18 +175,6 @@ def _model_class(config: Any, family: Family) -> Any:
     if family.masked:
         return transformers.MODEL_FOR_MASKED_LM_MAPPING[type(config)]
     return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-
-
-def _sublayers(content: dict[str, Any], layers: int, name: str) -> dict[str, Any]:
-    letters, version = content.get("sublayers"), content.get("sublayers_version")
-    if not (
-        isinstance(letters, str)
-        and isinstance(version, int)
-        and letters.replace("f", "") == "s" * layers
-        and len(letters) <= MAX_BLOCKS
-    ):
-        raise InputError(f"The config.json of {name} is damaged: its sublayers do not fit it.")
-    return {"sublayers": letters, "sublayers_version": version}
 
 
 def _load(kind: Any, config: Any, name: str, mapped: bool) -> Any:

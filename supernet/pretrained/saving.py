@@ -7,48 +7,38 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import transformers
 from torch import Tensor
 from transformers import GenerationConfig
 
-from . import modeling_pruned
-from .loading import auto_class, load_whole, quietly
-from .modeling_pruned import feed_forward_parts, pruned_class
+from .loading import load_whole, quietly
+from .modeling_pruned import FEED_FORWARD_PARTS, PREFIX, part_names, pruned_class
 from .supernet import Kept, PretrainedSupernet
 
-_BY_LAYER = "layer_types", "no_rope_layers"  # config lists with an entry for each attention
-_CODE = Path(modeling_pruned.__file__)
+_BY_LAYER = "layer_types", "no_rope_layers"  # config lists with an entry for each mixer
+_OF_THE_FOLDER = "auto_map", "model_type", "architectures", "_name_or_path"
+_OF_PRUNING = "sublayers", "sublayers_version", "sublayer_widths"
 
 
 def letters(kept: Kept) -> str:
+    """For a model whose mixers are all attention."""
     return "".join("sf"[slot % 2] for slot, stays in enumerate(kept) if stays)
 
 
-def is_stock(kept: Kept) -> bool:
-    """Whether the model's own class can hold what is left: it still alternates `s` and `f`."""
-    return not letters(kept).replace("sf", "")
+def is_stock(model: Any) -> bool:
+    return not hasattr(model.config, "sublayers")
 
 
 def build_pruned(supernet: PretrainedSupernet, kept: Kept) -> Any:
-    """A model of the kept sublayers, which must include an attention. It may share weights."""
+    """A model of the kept sublayers, which must include an attention. It shares their weights.
+
+    It has the stock class wherever that can hold them.
+    """
     model = supernet.model
-    attention = [k for k, stays in enumerate(kept[::2]) if stays]
-    settings = model.config.to_dict()
-    for name in "auto_map", "model_type", "architectures", "_name_or_path":
-        settings.pop(name, None)
-    depth = model.config.attribute_map.get("num_hidden_layers", "num_hidden_layers")
-    settings[depth] = len(attention)
-    settings |= {
-        name: [settings[name][k] for k in attention] for name in _BY_LAYER if settings.get(name)
-    }
-    kind = type(model)
-    if not is_stock(kept):
+    settings = _settings(supernet, kept)
+    kind = getattr(transformers, type(model).__name__.removeprefix(PREFIX))
+    if "sublayers" in settings:
         kind = pruned_class(kind.__name__)
-        classes = {"AutoConfig": kind.config_class, auto_class(supernet.family).__name__: kind}
-        settings |= {
-            "sublayers": letters(kept),
-            "sublayers_version": modeling_pruned.FORMAT_VERSION,
-            "auto_map": {auto: f"{_CODE.stem}.{own.__name__}" for auto, own in classes.items()},
-        }
     inside = f"{supernet.family.layers}."
     state = {name: t for name, t in model.state_dict().items() if not name.startswith(inside)}
     for name, source in model.all_tied_weights_keys.items():
@@ -63,25 +53,56 @@ def build_pruned(supernet: PretrainedSupernet, kept: Kept) -> Any:
     return pruned.to(model.device)
 
 
+def _settings(supernet: PretrainedSupernet, kept: Kept) -> dict[str, Any]:
+    """The smaller model's config."""
+    config = supernet.model.config
+    pairs = list(zip(supernet.sublayers, kept, strict=True))
+    left = [own for own, stays in pairs if stays]
+    layers = [k for k, stays in enumerate(s for own, s in pairs if own.letter != "f") if stays]
+    settings = {k: v for k, v in config.to_dict().items() if k not in _OF_THE_FOLDER + _OF_PRUNING}
+    settings[config.attribute_map.get("num_hidden_layers", "num_hidden_layers")] = len(layers)
+    settings |= {
+        name: [settings[name][k] for k in layers] for name in _BY_LAYER if settings.get(name)
+    }
+    if "max_window_layers" in settings:
+        settings["max_window_layers"] = sum(k < config.max_window_layers for k in layers)
+    if "full_attn_idxs" in settings:
+        kinds = settings["layer_types"]
+        settings["full_attn_idxs"] = [k for k, kind in enumerate(kinds) if kind != "conv"]
+        settings["block_auto_adjust_ff_dim"] = False  # The width below is the true one.
+    inner = {own.width for own in left if own.letter == "f"}
+    if inner:
+        settings["n_inner" if "n_inner" in settings else "intermediate_size"] = max(inner)
+    heads = {own.heads[0] for own in left if own.letter == "s"}
+    uneven = len(inner) > 1 or heads != {config.num_attention_heads}
+    string = "".join(own.letter for own in left)
+    if uneven or not re.fullmatch("([sc]f)+", string):
+        settings |= {"sublayers": string, "sublayers_version": 2 if uneven else 1}
+    if uneven:
+        settings["sublayer_widths"] = [own.width for own in left]
+    return settings
+
+
 def _layer_weights(supernet: PretrainedSupernet, kept: Kept) -> Iterator[tuple[str, Tensor]]:
     """The kept weights under `modeling_pruned`'s names, which for a stock model are the usual."""
-    family = supernet.family
-    parts = feed_forward_parts(supernet.layers[0])
-    layer = -1  # the new index of the last attention so far
+    parts = part_names(supernet.layers[0])[1]
+    source = -1  # the index that the last mixer so far has in the supernet's model
+    layer = -1  # and the new one of the last that is kept
     behind = 0  # the feed-forwards since then
-    for slot in (slot for slot, stays in enumerate(kept) if stays):
-        if slot % 2 == 0:
+    for own, stays in zip(supernet.sublayers, kept, strict=True):
+        source += own.letter != "f"
+        if not stays:
+            continue
+        if own.letter != "f":
             layer, behind = layer + 1, 0
-            names = [
-                f"{layer}.{name}" for name in (family.attention_norm, family.attention) if name
-            ]
+            names = [f"{layer}.{name}" for name in part_names(supernet.layers[source])[0]]
         elif layer >= 0 and behind == 0:
             names = [f"{layer}.{part}" for part in parts]
         else:
             place = f"0.before.{behind}" if layer < 0 else f"{layer}.after.{behind - 1}"
-            names = [f"{place}.first", f"{place}.second"]
-        behind += slot % 2
-        for name, module in zip(names, supernet.modules(slot), strict=True):
+            names = [f"{place}.{part}" for part in FEED_FORWARD_PARTS[: len(parts)]]
+        behind += own.letter == "f"
+        for name, module in zip(names, own.parts, strict=True):
             for key, tensor in module.state_dict().items():
                 if (
                     key.startswith("c_attn.")
@@ -89,7 +110,7 @@ def _layer_weights(supernet: PretrainedSupernet, kept: Kept) -> Iterator[tuple[s
                 ):
                     # Such a GPT-2 divides its scores by the layer's number, which has changed.
                     tensor = tensor.clone()
-                    tensor[..., : tensor.shape[-1] // 3] *= (layer + 1) / (slot // 2 + 1)
+                    tensor[..., : tensor.shape[-1] // 3] *= (layer + 1) / (source + 1)
                 yield f"{name}.{key}", tensor
 
 
@@ -106,8 +127,9 @@ def save_pruned(model: Any, tokenizer: Any, folder: Path) -> None:
         raise
     for weights in folder.glob("*.safetensors"):  # They come private to their owner.
         shutil.copymode(folder / "config.json", weights)
-    if hasattr(model.config, "sublayers"):
-        shutil.copyfile(_CODE, folder / _CODE.name)
+    # transformers no longer writes SentencePiece's file, which other tools still read.
+    if (pieces := Path(getattr(tokenizer, "vocab_file", None) or "")).name == "tokenizer.model":
+        shutil.copyfile(pieces, folder / pieces.name)
 
 
 def _save_model(model: Any, folder: Path) -> None:

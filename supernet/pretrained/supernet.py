@@ -1,8 +1,10 @@
 """A pretrained model, run a sublayer at a time.
 
-Slot 2k is the attention of layer k, and slot 2k + 1 its feed-forward.
+A slot is one sublayer. In a model that has not been pruned, slot 2k is the mixer of layer k, and
+slot 2k + 1 its feed-forward.
 """
 
+import copy
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from typing import Any
@@ -10,10 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .families import FAMILIES
-from .modeling_pruned import FeedForward
+from .families import family_of
+from .modeling_pruned import FeedForward, sublayers
 
-Kept = tuple[bool, ...]  # for each slot, whether its sublayer stays
+# For each slot, whether its sublayer stays. Where sublayers can narrow: how many of its units do.
+Kept = tuple[int, ...]
 
 
 class _StopError(Exception):
@@ -25,25 +28,27 @@ class PretrainedSupernet:
 
     def __init__(self, model: Any, length: int) -> None:
         self.model = model
-        self.family = FAMILIES[model.config.model_type]
+        self.family = family_of(model.config)
         self.layers = model.get_submodule(self.family.layers)
-        self.feed_forwards = [FeedForward(layer) for layer in self.layers]
+        self.sublayers = list(sublayers(model))
         self.head = nn.Sequential(*map(model.get_submodule, self.family.head))
         self.length = length
-        self.arguments = self._attention_arguments()
+        self.arguments = self._mixer_arguments()
 
     def __len__(self) -> int:
-        return 2 * len(self.layers)
+        return len(self.sublayers)
 
     @property
     def whole(self) -> Kept:
         return (True,) * len(self)
 
     def modules(self, slot: int) -> list[nn.Module]:
-        if slot % 2:
-            return list(self.feed_forwards[slot // 2].children())
-        names = self.family.attention_norm, self.family.attention
-        return [self.layers[slot // 2].get_submodule(name) for name in names if name]
+        return self.sublayers[slot].parts
+
+    def copy(self) -> "PretrainedSupernet":
+        """One with modules and vectors of its own. It shares the matrices."""
+        matrices = {id(weight): weight for weight in self.model.parameters() if weight.ndim > 1}
+        return PretrainedSupernet(copy.deepcopy(self.model, matrices), self.length)
 
     def embed(self, tokens: Tensor) -> Tensor:
         """Tokens (B, n) to what enters the first slot, (B, n, d)."""
@@ -53,24 +58,29 @@ class PretrainedSupernet:
             found.append(given[0])
             raise _StopError
 
-        with self.layers[0].register_forward_pre_hook(take), suppress(_StopError):
+        with self.layers[0].register_forward_pre_hook(take, prepend=True), suppress(_StopError):
             self._run_base(tokens)
         return found[0]
 
     def step(self, slot: int, x: Tensor) -> Tensor:
         """Run one sublayer on `x` (B, n, d), with its norm and residual connection."""
-        if slot % 2:
-            return self.feed_forwards[slot // 2](x)
-        *norm, attention = self.modules(slot)
-        given, named = self.arguments[slot // 2]
-        y = attention(norm[0](x) if norm else x, *given, **named)[0]
-        return x + y if norm else y
+        letter, parts = self.sublayers[slot]
+        if letter == "f":
+            return FeedForward(parts)(x)
+        given, named = self.arguments[slot]
+        if len(parts) == 1:
+            return parts[0](x, *given, **named)[0]
+        norm, mixer, *behind = parts
+        y = mixer(norm(x), *given, **named)
+        return x + nn.Sequential(*behind)(y if letter == "c" else y[0])
+
+    def apply(self, slot: int, x: Tensor, kept: int) -> Tensor:
+        return self.step(slot, x) if kept else x
 
     def hidden(self, tokens: Tensor, kept: Kept) -> Tensor:
         x = self.embed(tokens)
         for slot in range(len(self)):
-            if kept[slot]:
-                x = self.step(slot, x)
+            x = self.apply(slot, x, kept[slot])
         return x
 
     def each_hidden(self, tokens: Tensor, paths: Sequence[Kept]) -> Iterator[tuple[int, Tensor]]:
@@ -84,23 +94,23 @@ class PretrainedSupernet:
                 common += 1
             del states[common + 1 :]
             for slot in range(common, len(self)):
-                states.append(self.step(slot, states[-1]) if kept[slot] else states[-1])
+                states.append(self.apply(slot, states[-1], kept[slot]))
             last = kept
             yield index, states[-1]
 
     def _run_base(self, tokens: Tensor) -> None:
         self.model.base_model(input_ids=tokens.to(self.model.device), use_cache=False)
 
-    def _attention_arguments(self) -> list[tuple[tuple[Any, ...], dict[str, Any]]]:
-        """The masks and positions that the model itself gives each attention, whatever they are."""
+    def _mixer_arguments(self) -> dict[int, tuple[tuple[Any, ...], dict[str, Any]]]:
+        """The masks and positions that the model itself gives each mixer, whatever they are."""
+        mixers = {k: own.parts[:2][-1] for k, own in enumerate(self.sublayers) if own.letter != "f"}
         found = []
 
         def note(_: nn.Module, given: tuple[Any, ...], named: dict[str, Any]) -> None:
             found.append((given[1:], {k: v for k, v in named.items() if k != "hidden_states"}))
 
         with ExitStack() as hooks, torch.no_grad():
-            for slot in range(0, len(self), 2):
-                attention = self.modules(slot)[-1]
-                hooks.enter_context(attention.register_forward_pre_hook(note, with_kwargs=True))
+            for mixer in mixers.values():
+                hooks.enter_context(mixer.register_forward_pre_hook(note, with_kwargs=True))
             self._run_base(torch.full((1, self.length), self.model.config.vocab_size - 1))
-        return found
+        return dict(zip(mixers, found, strict=True))

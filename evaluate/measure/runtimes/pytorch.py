@@ -67,9 +67,11 @@ class PyTorch(Runtime):
         in_a_row = DECODED if workload.decoding else 1
         return time_in_turn(calls, repeats, self.device, advance, in_a_row)
 
-    def details(self, network: Routed, workload: Workload, repeats: int) -> dict[str, Any]:
+    def details(self, network: Any, workload: Workload, repeats: int) -> dict[str, Any]:
         from ..latency import peak_bytes, time_shares
 
+        if not isinstance(network, Routed):
+            return super().details(network, workload, repeats)
         call = partial(self._call, network, workload)
         shares = time_shares(call(), min(repeats, _SHARE_ROUNDS))
         return {"shares": shares, "peak_bytes": peak_bytes(network.network, call)}

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -34,7 +34,7 @@ class _Source(NamedTuple):
 
 def export_gguf(run: Run, config: Config, path: Path, precision: Precision) -> Result:
     is_pruned = run.result["kind"] == "prune"
-    source = _pruned(run) if is_pruned else _trained(run, config)
+    source = pretrained_source(*load_pruned(run.folder)) if is_pruned else _trained(run, config)
     decoder, warnings = source.decoder, []
     check: Result = {"checked": False, "largest_difference": None, "divergence": None}
     with drafting(path.parent) as draft:
@@ -70,8 +70,7 @@ def _trained(run: Run, config: Config) -> _Source:
     return _Source(decoder, vocabulary, text, lambda text: tokenizer.encode(text).tolist(), model)
 
 
-def _pruned(run: Run) -> _Source:
-    model, tokenizer = load_pruned(run.folder)
+def pretrained_source(model: Any, tokenizer: Any) -> _Source:
     decoder = of_pretrained(model)
     ids = {role: getattr(tokenizer, f"{role}_token_id") for role in ("bos", "eos", "pad")}
     special = {role.replace("pad", "padding"): k for role, k in ids.items() if k is not None}

@@ -17,6 +17,8 @@ from torch import distributed as dist
 from parsearch import nas
 from parsearch.evaluate.runtime import distributed
 
+from ...tiny_models import WORDS, prune, tiny, tokenizer
+
 pytestmark = pytest.mark.usefixtures("empty_pictures")
 
 NCCL = "cpu:gloo,cuda:nccl"
@@ -108,6 +110,20 @@ def spread(tmp_path_factory, loopback):
         return folder
 
     return launch
+
+
+@pytest.mark.slow
+def test_two_ranks_heal_as_one_does(tmp_path, empty_pictures):
+    tiny("llama").save_pretrained(tmp_path / "model")
+    tokenizer().save_pretrained(tmp_path / "model")
+    (tmp_path / "text.txt").write_text(" ".join(WORDS[5:] * 99))
+    cut = prune(tmp_path, "model", tmp_path / "cut", search__budget=0.7)
+    alone = nas.prune(cut["out"], None, {"prune.heal.steps": 6}, out=tmp_path / "alone")
+    command = torchrun("-m", "parsearch.nas", "prune", "cut", "--heal=6", "--out=both")
+    subprocess.run(command, cwd=tmp_path, check=True, timeout=200)
+    both = json.loads((tmp_path / "both" / "result.json").read_text())
+    assert both["ranks"] == 2 and both["perplexity_after"] != cut["perplexity_after"]
+    assert both["perplexity_after"] == pytest.approx(alone["perplexity_after"], 1e-4)
 
 
 def assert_nearly(found, expected):

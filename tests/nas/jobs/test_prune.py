@@ -12,8 +12,8 @@ from typer.testing import CliRunner
 from parsearch import nas
 from parsearch.evaluate.tasks.distill import Healing
 from parsearch.nas.cli import app
-from parsearch.nas.jobs.prune import open_texts
 from parsearch.nas.pruning.evaluator import Evaluator
+from parsearch.nas.pruning.texts import open_texts
 from parsearch.search_spaces import InputError
 from parsearch.supernet.pretrained import loading
 from parsearch.supernet.pretrained.families import FAMILIES
@@ -40,12 +40,18 @@ def shelf(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("kind", "precision"),
-    [("llama", "float32"), pytest.param("bert", "bfloat16", marks=pytest.mark.slow)],
+    ("kind", "precision", "method"),
+    [
+        ("llama", "float32", "narrow"),
+        pytest.param("llama", "float32", "gates", marks=pytest.mark.slow),
+        pytest.param("bert", "bfloat16", "narrow", marks=pytest.mark.slow),
+    ],
 )
-def test_the_folder_holds_the_smaller_model_that_was_scored(kind, precision, shelf, tmp_path):
+def test_the_folder_holds_the_smaller_model_that_was_scored(
+    kind, precision, method, shelf, tmp_path
+):
     settings = {"search__budget": 0.7, "prune__heal__steps": 3, "eval__precision": precision}
-    result = prune(shelf, kind, tmp_path / "run", **settings)
+    result = prune(shelf, kind, tmp_path / "run", prune__method=method, **settings)
     assert result["cost"] <= 0.7
     sizes = [
         (folder / "model.safetensors").stat().st_size for folder in (tmp_path / "run", shelf / kind)
@@ -63,7 +69,9 @@ def test_the_folder_holds_the_smaller_model_that_was_scored(kind, precision, she
     card = (tmp_path / "run" / "README.md").read_text()
     assert ("trust_remote_code=True" in card) != result["stock"]
     assert str(shelf) not in card + (tmp_path / "run" / "config.json").read_text()
-    assert len(nas.plot(tmp_path / "run", out=tmp_path / "map.svg")["files"]) == 3
+    assert len(nas.plot(tmp_path / "run", out=tmp_path / "map.svg")["files"]) == 2 + (
+        method == "gates"
+    )
     assert not list((tmp_path / "run").rglob(".*"))
 
 
@@ -85,10 +93,12 @@ def test_the_command_and_the_line_that_it_prints(shelf, tmp_path, monkeypatch):
 
 @pytest.mark.usefixtures("empty_pictures")
 @pytest.mark.slow
-def test_a_stopped_pruning_ends_the_same(shelf, tmp_path, monkeypatch):
+@pytest.mark.parametrize("method", ["narrow", "gates"])
+def test_a_stopped_pruning_ends_the_same(method, shelf, tmp_path, monkeypatch):
     settings = {"search__budget": 0.7, "prune__heal__steps": 9, "checkpoint__every": 4}
+    settings["prune__method"] = method
     whole = prune(shelf, "gpt2", tmp_path / "whole", **settings)
-    for kind, name, calls in (Evaluator, "damage", 3), (Healing, "step", 6):
+    for kind, name, calls in (Evaluator, "once", 1), (Healing, "step", 6):
         real, left = getattr(kind, name), iter(range(calls))
         with monkeypatch.context() as patch, pytest.raises(StopIteration):
             patch.setattr(kind, name, lambda *a, real=real, left=left: (next(left), real(*a))[1])
@@ -112,6 +122,9 @@ def test_a_stopped_pruning_ends_the_same(shelf, tmp_path, monkeypatch):
         ({"prune__drop_attention": 4}, "one of them must stay"),
         ({"search__budget": 0.01}, "least possible"),
         ({"search__budget": 1}, "nothing need go"),
+        ({"search__budget": 0.8, "search__cache_budget": 0.01}, "fits the cache budget"),
+        ({"search__budget": 0.8, "prune__stock": True, "prune__method": "last"}, "--stock needs"),
+        ({"prune__drop_attention": 1, "prune__method": "narrow"}, "whole sublayers"),
         ({"search__budget": 0.8, "prune__window": 41}, "40 tokens at most"),
         ({"search__budget": 0.8, "prune__window": 400}, "too few for one window"),
     ],

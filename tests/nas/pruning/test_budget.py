@@ -2,7 +2,8 @@ from itertools import product
 
 import pytest
 
-from parsearch.nas.pruning.budget import as_kept, cache_bytes
+from parsearch.nas.pruning.budget import as_kept
+from parsearch.nas.pruning.pricing import total
 from parsearch.supernet.pretrained.supernet import PretrainedSupernet
 
 from ...tiny_models import TOKENS, budget, tiny
@@ -11,7 +12,7 @@ from ...tiny_models import TOKENS, budget, tiny
 def test_the_cache_is_counted_as_transformers_fills_it():
     slots = PretrainedSupernet(tiny("llama"), 12)
     layer = slots.model(TOKENS[:1], use_cache=True).past_key_values.layers[0]
-    assert cache_bytes(slots) == layer.keys.nbytes + layer.values.nbytes
+    assert total(slots, "cache") == 4 * (layer.keys.nbytes + layer.values.nbytes)
 
 
 @pytest.mark.parametrize("ticks", [3, 9, 14, 20])

@@ -4,9 +4,9 @@ import pytest
 
 from parsearch import nas
 from parsearch.evaluate.training.checkpointer import Checkpointer
-from parsearch.nas.jobs.prune import choose
 from parsearch.nas.pruning import heuristics
 from parsearch.nas.pruning.budget import without
+from parsearch.nas.pruning.choosing import choose
 from parsearch.nas.pruning.evaluator import Evaluator
 from parsearch.nas.pruning.gates import Gates
 from parsearch.supernet.pretrained.supernet import PretrainedSupernet

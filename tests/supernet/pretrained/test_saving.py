@@ -11,9 +11,12 @@ import torch
 import transformers
 
 from parsearch import nas
+from parsearch.nas.pruning.budget import without
 from parsearch.search_spaces import InputError
 from parsearch.supernet.pretrained import loading
 from parsearch.supernet.pretrained.families import FAMILIES
+from parsearch.supernet.pretrained.saving import build_pruned
+from parsearch.supernet.pretrained.supernet import PretrainedSupernet
 
 from ...tiny_models import TOKENS, WORDS, edit_config, prune, tiny, tokenizer
 
@@ -104,13 +107,27 @@ def test_no_file_of_a_folder_chooses_code(pruned, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+def test_a_copy_that_transformers_saves_opens_again(pruned, tmp_path):
+    model, words = nas.load_pruned(pruned)
+    model.save_pretrained(tmp_path / "copy")
+    words.save_pretrained(tmp_path / "copy")
+    assert (tmp_path / "copy" / "modeling_pruned.py").is_file()
+    assert torch.equal(nas.load_pruned(tmp_path / "copy")[0](TOKENS).logits, model(TOKENS).logits)
+
+
+def test_max_window_layers_counts_the_layers_that_are_left():
+    slots = PretrainedSupernet(tiny("qwen2", max_window_layers=2), 12)
+    assert build_pruned(slots, without(slots.whole, 0, 1)).config.max_window_layers == 1
+
+
 def test_a_damaged_config_is_refused(pruned):
     whole = json.loads((pruned / "config.json").read_text())
     for key, value, cause in [
         ("model_type", "t5", "'t5'"),
         ("sublayers", "sf", "sublayers"),
         ("sublayers", "sss" + "f" * 10**6, "sublayers"),
-        ("sublayers_version", 2, "Upgrade"),
+        ("sublayers_version", 3, "Upgrade"),
+        ("sublayer_widths", [8], "sublayers"),
         ("vocab_size", 10**10, "its files have"),
         ("quantization_config", {"quant_method": "fp8"}, "quantization_config"),
     ]:
@@ -146,7 +163,8 @@ def test_a_full_disk_gets_its_message_and_the_old_run_stands(owner, name, pruned
         assert (pruned / name).read_bytes() == (old / name).read_bytes()
 
 
-def test_no_other_model_is_held_while_the_saved_one_is_read_back(tmp_path, monkeypatch):
+@pytest.mark.parametrize("settings", [ONE_ATTENTION, {"search__budget": 0.8}])
+def test_no_other_model_is_held_while_the_saved_one_is_read_back(settings, tmp_path, monkeypatch):
     stock(tmp_path)
     weights, held, load = [], [], loading.load_whole
 
@@ -157,5 +175,5 @@ def test_no_other_model_is_held_while_the_saved_one_is_read_back(tmp_path, monke
         return model
 
     monkeypatch.setattr(loading, "load_whole", watched)
-    prune(tmp_path, "model", tmp_path / "run", prune__heal__steps=1, **ONE_ATTENTION)
+    prune(tmp_path, "model", tmp_path / "run", prune__heal__steps=1, **settings)
     assert held == [0, 0]

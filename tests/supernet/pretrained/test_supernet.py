@@ -40,8 +40,9 @@ def test_the_supernet_and_the_smaller_model_equal_the_silenced_one(kind, removal
         options = {"max_new_tokens": 8, "output_logits": True, "return_dict_in_generate": True}
         cached, plain = (pruned.generate(TOKENS, use_cache=use, **options) for use in (True, False))
         torch.testing.assert_close(cached.logits, plain.logits, atol=1e-4, rtol=1e-4)
-        lengths = [layer.keys.shape[2] for layer in cached.past_key_values.layers]
-        assert len(lengths) == sum(kept[::2]) and min(lengths) > 0
+        layers = cached.past_key_values.layers
+        lengths = [layer.keys.shape[2] for layer in layers if hasattr(layer, "keys")]
+        assert len(layers) == sum(kept[::2]) and min(lengths) > 0
 
 
 @pytest.mark.slow

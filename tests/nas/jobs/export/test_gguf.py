@@ -200,6 +200,16 @@ def test_a_pruned_model(pruned, llama, kind, settings, stored_as):
     assert {"modeling_pruned.py", "tokenizer.json"} <= {Path(name).name for name in copy["files"]}
 
 
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "phi3", "qwen3"])
+def test_a_narrowed_model(pruned, llama, kind):
+    sizes = {"hidden_size": 128, "num_attention_heads": 4}
+    sizes |= {} if kind == "gpt2" else {"intermediate_size": 128, "num_key_value_heads": 2}
+    run = pruned(kind, sizes, **{"search.budget": 0.6})
+    assert any(run["narrowed"].values())
+    for precision in "float32", "q8_0":
+        assert nas.export(run["out"], format="gguf", precision=precision)["checked"]
+
+
 def test_pruning_to_a_decoding_budget(pruned, llama):
     sizes = {"hidden_size": 128, "intermediate_size": 512}
     given = {"runtime": "llama.cpp", "search.cost": "decode", "search.budget": 0.7}

@@ -1,0 +1,191 @@
+"""Windows of one length, cut from a text or from conversations, for a pretrained model."""
+
+import copy
+import json
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...search_spaces import InputError
+from ..config import MASKED_SHARE
+from ..data.conversations import Message
+
+TOKENS_AT_ONCE = 512  # in a batch for evaluation
+
+Window = tuple[np.ndarray, np.ndarray, np.ndarray]  # its tokens, `scored`, and every next token
+
+
+class WindowBatch(NamedTuple):
+    tokens: Tensor  # (B, n), as the model gets them
+    scored: Tensor  # (B, n): true at the positions that have a target
+    targets: Tensor  # one for each of those positions
+
+
+class Windows(ABC):
+    """`count` windows in an order that `seed` fixes. Numbers past the last wrap round."""
+
+    length: int
+    count: int
+    seed: int
+    order: np.ndarray
+    targets: int  # in a window, on average
+
+    @abstractmethod
+    def window(self, number: int) -> Window: ...
+
+    def reshuffled(self, by: int) -> "Windows":
+        """The same windows under a seed that is `by` higher."""
+        other = copy.copy(self)
+        other.seed += by
+        other.order = np.random.default_rng(other.seed).permutation(self.count)
+        return other
+
+    def get(self, numbers: Sequence[int]) -> WindowBatch:
+        rows = [self.window(number) for number in numbers]
+        tokens, scored, targets = (
+            torch.from_numpy(np.stack(part)) for part in zip(*rows, strict=True)
+        )
+        return WindowBatch(tokens, scored, targets[scored])
+
+    def batches(self, numbers: range) -> Iterator[WindowBatch]:
+        size = max(1, TOKENS_AT_ONCE // self.length)
+        return (self.get(numbers[k : k + size]) for k in range(0, len(numbers), size))
+
+
+class TextWindows(Windows):
+    """A text's non-overlapping windows, shuffled by `seed`.
+
+    Each has `length` tokens, including the special tokens that the tokenizer puts round a text.
+    """
+
+    def __init__(
+        self, text: np.ndarray, tokenizer: Any, length: int, masked: bool, seed: int, name: str
+    ) -> None:
+        self.text = text
+        self.length = length
+        self.masked = masked
+        self.seed = seed
+        self.mask = tokenizer.mask_token_id
+        if masked and self.mask is None:
+            raise InputError(
+                "The tokenizer has no mask token, which a masked language model needs."
+            )
+        sample = tokenizer("a", return_special_tokens_mask=True)
+        ordinary = np.flatnonzero(np.array(sample["special_tokens_mask"]) == 0)
+        self.prefix = sample["input_ids"][: ordinary[0]]
+        self.suffix = sample["input_ids"][ordinary[-1] + 1 :] if masked else []
+        self.inner = length - len(self.prefix) - len(self.suffix)  # tokens of text in a window
+        self.targets = max(1, round(MASKED_SHARE * self.inner)) if masked else self.inner
+        self.count = (len(text) - 1) // self.inner
+        if self.count < 1:
+            raise InputError(
+                f"The {name} text has {len(text):,} tokens, too few for one window of {length}. "
+                "Give more text, or lower prune.window."
+            )
+        self.order = np.random.default_rng(seed).permutation(self.count)
+
+    def window(self, number: int) -> Window:
+        start = self.order[number % self.count] * self.inner
+        size = self.inner if self.masked else self.inner + 1  # One more is the last target.
+        words = self.text[start : start + size]
+        row = np.array([*self.prefix, *words, *self.suffix], np.int64)
+        if not self.masked:
+            return row[:-1], np.arange(self.length) >= len(self.prefix), row[1:]
+        scored = np.zeros(self.length, bool)
+        random = np.random.default_rng([self.seed, number])
+        scored[len(self.prefix) + random.choice(self.inner, self.targets, replace=False)] = True
+        return np.where(scored, self.mask, row), scored, row
+
+
+class ChatWindows(Windows):
+    """Conversations in the model's chat template. The targets are the assistant's tokens.
+
+    A window begins with its conversation, or goes on with a long one. The next conversations fill
+    it up, unscored.
+    """
+
+    def __init__(
+        self, chats: Sequence[list[Message]], tokenizer: Any, length: int, seed: int, name: str
+    ) -> None:
+        self.chats = chats
+        self.length = length
+        self.seed = seed
+        encoded = [_encode(chat, tokenizer) for chat in chats]
+        self.text = np.concatenate([np.zeros(0, np.int64), *(ids for ids, _ in encoded)])
+        self.spans = []  # each window's start in the text, and its `scored`
+        begin = 0
+        for ids, answers in encoded:
+            for start in range(0, len(ids), length):
+                if (scored := answers[start + 1 : start + 1 + length]).any():
+                    self.spans.append((begin + start, np.pad(scored, (0, length - len(scored)))))
+            begin += len(ids)
+        self.count = len(self.spans)
+        if not self.count:
+            raise InputError(f"The {name} conversations have no answer of the assistant to score.")
+        self.targets = round(sum(scored.sum() for _, scored in self.spans) / self.count)
+        self.order = np.random.default_rng(seed).permutation(self.count)
+
+    def window(self, number: int) -> Window:
+        start, scored = self.spans[self.order[number % self.count]]
+        row = self.text.take(range(start, start + self.length + 1), mode="wrap")
+        return row[:-1], scored, row[1:]
+
+
+class MixedWindows(Windows):
+    """The windows of `first`, with those of `second` spread evenly between them, as its `share`."""
+
+    def __init__(self, first: Windows, second: Windows, share: float) -> None:
+        self.first, self.second, self.share = first, second, share
+        self.length, self.seed, self.targets = first.length, first.seed, first.targets
+        self.count = first.count + second.count
+
+    def window(self, number: int) -> Window:
+        before, through = (math.floor(k * self.share) for k in (number, number + 1))
+        return (
+            self.second.window(before) if through > before else self.first.window(number - before)
+        )
+
+
+def templated(chat: Sequence[Message], tokenizer: Any, prompting: bool = False) -> str:
+    """With `prompting`, up to where the assistant's next answer would begin."""
+    turns: list[dict[str, Any]] = []
+    for role, content, calls in chat:
+        turns.append({"role": role, "content": content})
+        if calls:
+            functions = [{"name": name, "arguments": json.loads(given)} for name, given in calls]
+            turns[-1]["tool_calls"] = [{"type": "function", "function": f} for f in functions]
+    try:
+        return tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=prompting)
+    except Exception as error:  # A template can raise anything.
+        roles = ", ".join(message.role for message in chat[:8])
+        raise InputError(
+            f"The model's chat template refuses a conversation with the roles {roles}: {error}."
+        ) from None
+
+
+def _encode(chat: list[Message], tokenizer: Any) -> tuple[np.ndarray, np.ndarray]:
+    """The ids, and which of them the assistant wrote, with the token that ends its turn."""
+    text = templated(chat, tokenizer)
+    found = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+    starts, stops = np.array(found["offset_mapping"]).reshape(-1, 2).T
+    answers = np.zeros(len(starts), bool)
+    for k in (k for k, message in enumerate(chat) if k and message.role == "assistant"):
+        begin = _shared(text, templated(chat[:k], tokenizer, prompting=True))
+        end = _shared(text, templated(chat[: k + 1], tokenizer).rstrip())
+        # Some templates write a turn in another way when it is the last.
+        if (at := text.find(content := chat[k].content.strip(), begin)) >= 0:
+            end = max(end, at + len(content))
+        answers |= (stops > begin) & (starts < end)
+    return np.array(found["input_ids"], np.int64), answers
+
+
+def _shared(text: str, start: str) -> int:
+    """The length of what both begin with."""
+    if text.startswith(start):
+        return len(start)
+    return next((k for k, (a, b) in enumerate(zip(text, start, strict=False)) if a != b), len(text))

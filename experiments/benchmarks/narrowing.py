@@ -1,0 +1,256 @@
+"""Narrows one pretrained model, and sets the result beside other ways to make it cheaper.
+
+    python -m parsearch.experiments.benchmarks.narrowing CORPUS [STAGE...] --model MODEL \\
+        --seeds 3 --other TEXT --tasks DIR --work DIR --out FILE
+
+Choices are made on the corpus's first split, and scored on 32 windows of its second, and of the
+other text. `costs`, `times` and `llama_cpp` need a quiet machine. `tasks` needs lm-eval.
+"""
+
+import json
+import subprocess
+from argparse import Namespace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+
+from ... import nas
+from ...evaluate.measure.latency import time_in_turn
+from ...evaluate.runtime.device import hardware
+from ...evaluate.tasks.distill import path_losses
+from ...evaluate.tasks.text_windows import Windows
+from ...evaluate.training.checkpointer import Checkpointer
+from ...nas.costs.table import CostTable
+from ...nas.jobs.export.gguf import pretrained_source
+from ...nas.pruning import pricing, texts
+from ...nas.pruning.calibration import Calibration
+from ...supernet.config import Precision
+from ...supernet.convert.gguf import write_gguf
+from ...supernet.pretrained import loading
+from ...supernet.pretrained.families import family_of
+from ...supernet.pretrained.onednn import fast_products
+from ...supernet.pretrained.saving import build_pruned, save_pruned
+from ...supernet.pretrained.supernet import PretrainedSupernet
+from . import other_prunings
+from .harness import Record
+from .shipping import in_turn, llama_bench
+from .stages import Experiment, run_stages
+
+_SHARES = 0.88, 0.75  # of the weights
+_TIME = 0.8  # of the whole model's
+_PRECISIONS: tuple[Precision, ...] = "float32", "int8"
+_HEALING = 600  # steps
+_EXAMPLES = 500  # of each task
+_KEPT = "architecture", "cost", "search_seconds", "healing", "answers", "without_stock", "warnings"
+_PROMPT = "Question: {{goal}}\nAnswer:"
+
+
+class Narrowing(Experiment):
+    preset = "tiny"
+    settings: ClassVar[Record] = {"prune": {"scored_windows": 32, "repeats": 3}}
+    stages = "costs", "weights", "heal", "stock", "rivals", "times", "llama_cpp", "tasks"
+    options: ClassVar[dict[str, str]] = {
+        "--model": "a Hugging Face model's name or folder",
+        "--seeds": "how many, for `weights` and `heal`",
+        "--other": "a text unlike the corpus",
+        "--tasks": "a folder with lambada/lambada_test.jsonl, piqa/valid.jsonl and its labels",
+    }
+
+    def __init__(self, arguments: Namespace) -> None:
+        super().__init__(arguments)
+        self.name, self.other, self.task_files = arguments.model, arguments.other, arguments.tasks
+        self.work, self.searches = self.work.resolve(), range(int(arguments.seeds))
+        self.family = family_of(loading.load_config(self.name))
+        self.tokenizer = loading.load_tokenizer(self.name)
+        self.config = nas.load_config(self.config, {"prune.method": "narrow"})
+
+    @cached_property
+    def original(self) -> PretrainedSupernet:
+        return self._supernet(loading.load_original(self.name, self.family))
+
+    def costs(self) -> None:
+        self.work.mkdir(parents=True, exist_ok=True)
+        if not self.table.exists():
+            config = nas.load_config(self.config, {"prune.repeats": 10})
+            pricing.make_table(self.original, config).save(self.table)
+
+    def weights(self) -> Record:
+        rows = {
+            str(b): [self._row(self._by_weights(b, seed)) for seed in self.searches]
+            for b in _SHARES
+        }
+        return rows | {"whole": self._scores(self.original), "hardware": self._hardware()}
+
+    def heal(self) -> Record:
+        return {"runs": [self._row(self._healed(seed)) for seed in self.searches]}
+
+    def stock(self) -> Record:
+        given = {"search.budget": _SHARES[0], "prune.stock": True}
+        return self._row(self._from(self._by_weights(_SHARES[0], 0), "stock", given))
+
+    def rivals(self) -> Record:
+        """At one budget of time, with the first seed."""
+        given = {"search.budget": _TIME, "search.cost": "latency"}
+        first = self._by_weights(_SHARES[0], 0)
+        rows = {
+            method: self._row(self._from(first, method, given | {"prune.method": method}, True))
+            for method in ("narrow", "gates")
+        }
+        text = texts.open_texts(self.config, self.tokenizer, self.family)[0]
+        [terms] = Path(first["out"], "checkpoint").glob("calibration-*-0.safetensors")
+        stored, identity = Checkpointer(Path(first["out"])), terms.name.split("-")[1]
+        own = Calibration(self.original, self.tokenizer, text, self.config.prune, stored, identity)
+        fits = other_prunings.within(self.original.sublayers, CostTable.load(self.table), _TIME)
+        for name, make in {
+            "even": partial(other_prunings.even, own, fits),
+            "flap": partial(other_prunings.flap, self.original, own.batches(), fits),
+        }.items():
+            with fast_products(self.original.model.device):
+                student = make()
+            rows[name] = self._scores(student) | {"units": [s.units for s in student.sublayers]}
+            # For `times`. Where the class has no biases, FLAP's are lost, which is in its favour.
+            save_pruned(build_pruned(student, student.whole), self.tokenizer, self.work / name)
+        return rows | {"whole": self._scores(self.original), "hardware": self._hardware()}
+
+    def times(self) -> Record:
+        """Of those rivals, as shares of the whole model's."""
+        names = "narrow", "gates", "even", "flap"
+        pruned = [self._supernet(loading.load_pruned(self.work / name)) for name in names]
+        tokens = self._scoring["test"].get([0]).tokens
+        calls = [partial(each.model, tokens) for each in (self.original, *pruned)]
+        with torch.inference_mode():
+            whole, *timings = time_in_turn(calls, 20, self.original.model.device)
+        return {name: timing.beside(whole) for name, timing in zip(names, timings, strict=True)}
+
+    def llama_cpp(self) -> Record:
+        """Under a budget for decoding there, in float32 and then also in Q8_0."""
+        given = {"search.budget": _TIME, "search.cost": "decode", "runtime": "llama.cpp"}
+        first = self._by_weights(_SHARES[0], 0)
+        run = self._from(first, "llama.cpp", given | {"prune.repeats": 12})
+        files, whole = {}, pretrained_source(self.original.model, self.tokenizer)
+        for precision in _PRECISIONS:
+            files[f"whole, {precision}"] = file = self.work / f"whole-{precision}.gguf"
+            write_gguf(whole.decoder, whole.vocabulary, precision, file)
+            files[f"pruned, {precision}"] = file = self.work / f"pruned-{precision}.gguf"
+            if not file.exists():
+                nas.export(run["out"], format="gguf", precision=precision, out=file)
+        window = self.config.prune.window
+        rows = in_turn({name: partial(llama_bench, f, window, 16) for name, f in files.items()})
+        for name, file in files.items():
+            rows[name] |= {"bytes": file.stat().st_size, "perplexity": self._llama_perplexity(file)}
+        return {"run": self._row(run), "rows": rows}
+
+    def tasks(self) -> Record:
+        """lm-evaluation-harness opens the folders as it would any other model."""
+        import lm_eval
+
+        folders = {str(b): self._by_weights(b, 0)["out"] for b in _SHARES}
+        folders = {"whole": self.name} | folders | {"healed": self._healed(0)["out"]}
+        found = {}
+        for name, folder in folders.items():
+            given = {"pretrained": folder, "trust_remote_code": True, "dtype": "float32"}
+            found[name] = lm_eval.simple_evaluate(
+                "hf",
+                given,
+                self._tasks(),
+                limit=_EXAMPLES,
+                batch_size=8,
+                device="cpu",
+                bootstrap_iters=1000,
+            )["results"]
+        return found
+
+    def _by_weights(self, share: float, seed: int) -> Record:
+        given = {"search.budget": share, "search.cost": "parameters", "seed": seed}
+        if share != _SHARES[0]:
+            return self._from(self._by_weights(_SHARES[0], seed), f"{share}-{seed}", given)
+        out = self.work / f"{share}-{seed}"
+        return _finished(out) or nas.prune(self.name, self.config, given, out=out, resume=True)
+
+    def _healed(self, seed: int) -> Record:
+        start = self._by_weights(_SHARES[-1], seed)
+        return self._from(start, f"healed-{seed}", {"prune.heal.steps": _HEALING})
+
+    def _from(self, earlier: Record, name: str, given: Record, priced: bool = False) -> Record:
+        costs, out = self.table if priced else None, self.work / name
+        return _finished(out) or nas.prune(
+            earlier["out"], None, given, costs=costs, out=out, resume=True
+        )
+
+    def _row(self, run: Record) -> Record:
+        scores = {"test": run["perplexity_after"], "general": run["general"]["perplexity_after"]}
+        scores["other"] = nas.evaluate(run["out"], {"data.source": self.other})["perplexity"]
+        return {key: run[key] for key in _KEPT if key in run} | scores
+
+    @cached_property
+    def _scoring(self) -> dict[str, Windows]:
+        window, words, family = self.config.prune.window, self.tokenizer, self.family
+        other = texts.open_corpus(nas.load_config(None, {"data.source": self.other}), words)
+        return {
+            "test": texts.open_texts(self.config, words, family)[1],
+            "other": texts.windows_of(other, "all", words, window, family),
+            "general": texts.general_windows(words, window, family),
+        }
+
+    def _scores(self, supernet: PretrainedSupernet) -> Record:
+        most = self.config.prune.scored_windows
+        with fast_products(supernet.model.device):
+            losses = {
+                name: path_losses(supernet, own, range(min(most, own.count)), [supernet.whole])
+                for name, own in self._scoring.items()
+            }
+        return {name: np.exp(loss) for name, [loss] in losses.items()}
+
+    def _supernet(self, model: Any) -> PretrainedSupernet:
+        return PretrainedSupernet(loading.cast(model, torch.float32), self.config.prune.window)
+
+    def _hardware(self) -> Record:
+        return hardware(self.original.model.device)
+
+    def _llama_perplexity(self, file: Path) -> float:
+        """By llama.cpp's own rule, which scores only the second half of each window."""
+        tokens = self._scoring["test"].get(range(self.config.prune.scored_windows)).tokens
+        (text := self.work / "test.txt").write_text(self.tokenizer.decode(tokens.flatten()))
+        given = ["-m", file, "-f", text, "-c", self.config.prune.window, "--chunks", 16, "-t", 1]
+        done = subprocess.run(
+            ["llama-perplexity", *map(str, given)], capture_output=True, check=True
+        )
+        return float((done.stdout + done.stderr).partition(b"PPL = ")[2].split()[0])
+
+    def _tasks(self) -> list[Record]:
+        folder = Path(self.task_files)
+        labels = (folder / "piqa" / "valid-labels.lst").read_text().split()
+        rows = map(json.loads, (folder / "piqa" / "valid.jsonl").read_text().splitlines())
+        labelled = [row | {"label": int(label)} for row, label in zip(rows, labels, strict=True)]
+        (piqa := self.work / "piqa.json").write_text(json.dumps(labelled))
+        lambada: Record = {
+            "output_type": "loglikelihood",
+            "doc_to_text": lambda row: row["text"].rpartition(" ")[0],
+            "doc_to_target": lambda row: " " + row["text"].rpartition(" ")[2],
+        }
+        choice: Record = {"output_type": "multiple_choice", "doc_to_text": _PROMPT}
+        choice |= {"doc_to_target": "label", "doc_to_choice": "{{[sol1, sol2]}}"}
+        return [
+            own
+            | {"task": name, "dataset_path": "json", "test_split": "test"}
+            | {"dataset_kwargs": {"data_files": {"test": str(file)}}}
+            | {"metric_list": [{"metric": "acc", "aggregation": "mean", "higher_is_better": True}]}
+            for name, own, file in [
+                ("lambada_file", lambada, folder / "lambada" / "lambada_test.jsonl"),
+                ("piqa_file", choice, piqa),
+            ]
+        ]
+
+
+def _finished(run: Path) -> Record | None:
+    """Without loading the model, as `resume` would."""
+    if not (run / "result.json").exists():
+        return None
+    return json.loads((run / "result.json").read_text()) | {"out": str(run)}
+
+
+if __name__ == "__main__":
+    run_stages(Narrowing, __doc__)

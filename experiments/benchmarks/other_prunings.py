@@ -1,0 +1,76 @@
+"""Two other ways to narrow a model to a budget: evenly, and by FLAP.
+
+An et al., "Fluctuation-based Adaptive Structured Pruning for Large Language Models" (2023),
+arXiv:2312.11983.
+"""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...evaluate.tasks.distill import path_losses
+from ...nas.costs.table import CostTable
+from ...nas.pruning.calibration import Calibration
+from ...supernet.pretrained.modeling_pruned import Sublayer, matrix_of
+from ...supernet.pretrained.refitting import trace
+from ...supernet.pretrained.sizes import block, ladder
+from ...supernet.pretrained.supernet import Kept, PretrainedSupernet
+
+Fits = Callable[[Kept], bool]
+
+_STEP = 32  # channels: finer than the search's ladder, so that they can use all of the budget
+_JUDGING = 16  # windows
+
+
+def within(whole: Sequence[Sublayer], table: CostTable, budget: float) -> Fits:
+    """For any sizes. Prices between those of the table are interpolated."""
+    known = [ladder(own)[1:] for own in whole]
+    prices = [[table.blocks[str(block(own, n))] for n in ladder(own)[1:]] for own in whole]
+    limit = budget * (table.base + sum(own[-1] for own in prices))
+    return lambda kept: bool(table.base + sum(map(np.interp, kept, known, prices)) <= limit)
+
+
+def even(calibration: Calibration, fits: Fits) -> PretrainedSupernet:
+    """All layers alike, with the search's own order of units and its refit.
+
+    Of the ways to share the budget between attention and feed-forward, it takes the best.
+    """
+    supernet = calibration.supernet
+    attention, feed_forward = supernet.sublayers[:2]
+    choices: list[Kept] = []
+    for heads in ladder(attention)[1:]:
+        widths = range(feed_forward.units, 0, -_STEP)
+        choices += list(filter(fits, ((heads, w) * len(supernet.layers) for w in widths)))[:1]
+    first = calibration.settings.calibration
+    losses = path_losses(supernet, calibration.windows, range(first, first + _JUDGING), choices)
+    return calibration.narrowed(choices[int(np.argmin(losses))])
+
+
+@torch.no_grad()
+def flap(original: PretrainedSupernet, batches: Sequence[Tensor], fits: Fits) -> PretrainedSupernet:
+    """One threshold on the standardised scores of all units. A bias stands in for those that go."""
+    stream, means, scores = [original.embed(tokens) for tokens in batches], [], []
+    for slot, own in enumerate(original.sublayers):
+        traces = [trace(original, slot, x) for x in stream]
+        stream = [each.after for each in traces]
+        variance, mean = torch.var_mean(torch.cat([each.inputs for each in traces]), 0)
+        score = variance * matrix_of(own.matrices[-1]).square().sum(0)
+        score = score.square() if own.letter == "s" else score
+        scores.append(((score - score.mean()) / score.std()).view(own.units, -1).mean(1))
+        means.append(mean)
+
+    def above(threshold: float) -> Kept:
+        steps = (_STEP if own.letter == "f" else 1 for own in original.sublayers)
+        counts = zip((int((own > threshold).sum()) for own in scores), steps, strict=True)
+        return tuple(step * max(1, round(count / step)) for count, step in counts)
+
+    thresholds = torch.cat(scores).sort().values[::8].tolist()
+    kept, student = next(filter(fits, map(above, thresholds))), original.copy()
+    for own, score, mean, count in zip(student.sublayers, scores, means, kept, strict=True):
+        units, last = score.topk(count).indices.sort().values, own.matrices[-1]
+        lost = matrix_of(last) @ mean.index_fill(0, own.channels(units), 0)
+        own.narrow(units)
+        last.bias = torch.nn.Parameter(lost if last.bias is None else last.bias + lost, False)
+    return student

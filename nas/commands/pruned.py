@@ -1,0 +1,125 @@
+"""`eval`, `generate`, `profile` and `compare`, as they work on the runs of `prune`."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from ...evaluate.runtime.extras import require_installed
+from ...evaluate.runtime.files import read_json
+from ...search_spaces import InputError
+from ...supernet.pretrained.hub import find_model
+from ..config.loading import ConfigSource, Overrides, flatten, load_config
+from ..config.schema import Config
+from ..runs.designs import Given
+from ..runs.manifest import config_to_resume
+from ..runs.new_run import new_run
+from ..runs.pruned import FULL, Listed
+from ..runs.run import FORMAT_VERSION, Result, Run
+
+_ALWAYS = "device", "eval.precision"
+_SCORING = "data", "prune.window", "prune.scored_windows"
+_TIMING = "runtime", "prune.window", "prune.repeats", "profile.repeats"
+
+
+def any_pruned(given: Sequence[Given]) -> bool:
+    return any(map(_is_pruned, given))
+
+
+def evaluate(run: Run, overrides: Overrides, split: str | None) -> Result:
+    settings = _settings(run, None, overrides, _SCORING)
+    from ..jobs import pruned as job
+
+    return job.evaluate(Listed(run), settings, split)
+
+
+def generate(
+    run: Run, prompt: str, overrides: Overrides, chat: bool, stop: bool, **sampling: float | None
+) -> Result:
+    if run.result["masked"]:
+        raise InputError(f"{run.folder} is an encoder, which cannot continue a text.")
+    settings = _settings(run, None, overrides, ["seed"])
+    from ..jobs import pruned as job
+
+    return job.generate(Listed(run), prompt, settings, chat, stop, **sampling)
+
+
+def to_profile(
+    given: Sequence[Given], config: ConfigSource, overrides: Overrides
+) -> tuple[list[Listed], Config]:
+    models = _listed(given)
+    settings = _settings(models[0].run, config, overrides, _TIMING)
+    settings.timer().require()
+    return models, settings
+
+
+def compare(
+    given: Sequence[Given],
+    config: ConfigSource,
+    overrides: Overrides,
+    add: Sequence[str],
+    random: int,
+    out: str | Path | None,
+    overwrite: bool,
+    resume: bool,
+) -> Result:
+    """Nothing is trained. A single run is compared with its original."""
+    if random or set(add) - {FULL, "all"}:
+        raise InputError("The only rival of a pruned model is its original: --add full.")
+    models = _listed(given)
+    if (add or len(models) == 1) and not any(each.is_original for each in models):
+        models.append(Listed(models[0].run, is_original=True))
+    allowed = *_SCORING, *_TIMING, "search.cost"
+    settings = _settings(models[0].run, config_to_resume(config, out, resume), overrides, allowed)
+    settings.timer().require()
+    inputs = [each.run.folder / "result.json" for each in models]
+    with new_run("compare", out, overwrite, resume, inputs=inputs) as run:
+        from ..jobs import pruned as job
+
+        return job.compare(run, models, settings)
+
+
+def _is_pruned(item: Given) -> bool:
+    with suppress(InputError, OSError, ValueError):  # A long string is no file name.
+        return read_json(Path(str(item), "result.json"), FORMAT_VERSION).get("kind") == "prune"
+    return False
+
+
+def _listed(given: Sequence[Given]) -> list[Listed]:
+    """Beside pruned runs there may be an original, by its name or as `full`."""
+    items = [str(item) for item in given]
+    runs = {item: Run.open(item, "prune") for item in items if _is_pruned(item)}
+    if len({run.result["masked"] for run in runs.values()}) > 1:
+        raise InputError("Give either encoders or decoders, not both.")
+    originals = {run.result["model"]: run for run in runs.values()}
+    originals[FULL] = next(iter(runs.values()))
+
+    def original(item: str) -> Listed:
+        with suppress(InputError, KeyError):
+            return Listed(originals[item if item == FULL else find_model(item)], is_original=True)
+        raise InputError(
+            f"{item} is no pruned run. Beside those, give only their original, or '{FULL}' for it."
+        )
+
+    return [Listed(runs[item]) if item in runs else original(item) for item in items]
+
+
+def _settings(
+    run: Run, config: ConfigSource, overrides: Overrides, allowed: Sequence[str]
+) -> Config:
+    """The run's own, with only such overrides as mean something here."""
+    keys, given = (*_ALWAYS, *allowed), flatten(overrides or {})
+    for key in given:
+        if key not in keys and key.partition(".")[0] not in keys:
+            raise InputError(
+                f"{key} does not apply to a pruned model. These do: {', '.join(keys)}."
+            )
+    require_installed("transformers", "prune", "A pruned model")
+    if "profile.repeats" in given:
+        given["prune.repeats"] = given["profile.repeats"]
+    settings = load_config(config or run.config(), given)
+    in_torch = settings.runtime == "torch" or "runtime" not in keys
+    if in_torch and settings.eval.precision not in ("float32", "bfloat16"):
+        if "eval.precision" in given:
+            raise InputError("In PyTorch, a pruned model computes in float32 or bfloat16.")
+        return load_config(settings, {"eval.precision": "float32"})  # It was another runtime's.
+    return settings

@@ -1,0 +1,142 @@
+"""What `narrow` measures before it looks at a budget. It stays with the run, for other budgets."""
+
+import math
+from collections.abc import Iterable
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...evaluate.runtime.progress import Bar
+from ...evaluate.tasks.distill import log_probabilities, path_damage
+from ...evaluate.tasks.text_windows import MixedWindows, TextWindows, Windows
+from ...evaluate.tasks.writing import own_text
+from ...evaluate.training.checkpointer import Checkpointer, NotFiniteError
+from ...search_spaces import InputError
+from ...supernet.pretrained.least_squares import Nested
+from ...supernet.pretrained.nested import NestedSupernet, lost_by_size
+from ...supernet.pretrained.refitting import narrowed, nest_each
+from ...supernet.pretrained.supernet import Kept, PretrainedSupernet
+from ..config.schema import PruneConfig
+from .budget import without
+
+PREFIX = "calibration-"  # of its files
+# Windows to which nothing is fitted, as shares of those to which the terms are.
+_HELD_OUT, _FISHER_SHARE = 1 / 2, 1 / 4
+_SURVEY_WINDOWS = 2
+_LEAST = 1e-9
+
+
+class Calibration:
+    """`identity` names all that the measurements depend on, so that no others pass for them."""
+
+    def __init__(
+        self,
+        original: PretrainedSupernet,
+        tokenizer: Any,
+        text: Windows,
+        settings: PruneConfig,
+        checkpointer: Checkpointer,
+        identity: str,
+    ) -> None:
+        self.original, self.tokenizer, self.text = original, tokenizer, text
+        self.settings, self.checkpointer = settings, checkpointer
+        self.name = PREFIX + identity
+
+    @cached_property
+    def windows(self) -> Windows:
+        """The calibration windows, and then held-out ones."""
+        return self.with_own_text(math.ceil((1 + _HELD_OUT) * self.settings.calibration), self.text)
+
+    def with_own_text(self, count: int, text: Windows) -> Windows:
+        """`text`, mixed with enough of the model's own for `count` windows in all."""
+        share, length, seed = self.settings.own_text, text.length, text.seed
+        if self.original.family.masked or not share:
+            return text
+
+        def windows(tokens: Iterable[int]) -> TextWindows:
+            return TextWindows(np.array(tokens), self.tokenizer, length, False, seed, "sampled")
+
+        own, model = math.ceil(share * count), self.original.model
+        tokens = self.checkpointer.once(
+            f"{self.name}-text-{seed}-{own}",
+            lambda: own_text(model, self.tokenizer, windows(range(length + 1)), own, seed),
+        )
+        return MixedWindows(text, windows(tokens), share)
+
+    @cached_property
+    def supernet(self) -> NestedSupernet:
+        names = [f"{self.name}-{slot}" for slot in range(len(self.original))]
+        if not all(map(self.checkpointer.has_tensors, names)):
+            batches = self.batches()
+            with Bar("calibration", len(names)) as bar:
+                try:
+                    for name, terms in zip(names, nest_each(self.original, batches), strict=True):
+                        # They only rank sizes, for which 16 bits are plenty.
+                        small = {k: getattr(terms, k).bfloat16() for k in ("whitening", "outputs")}
+                        self.checkpointer.remember_tensors(name, terms._asdict() | small)
+                        bar.advance()
+                except (torch.linalg.LinAlgError, NotFiniteError):
+                    raise InputError(
+                        "The model's activations are not finite. Check that its weights are whole."
+                    ) from None
+        read = self.checkpointer.mapped_tensors
+        return NestedSupernet(self.original, lambda slot: Nested(**read(names[slot])))
+
+    @cached_property
+    def alone(self) -> list[np.ndarray]:
+        """For each slot and size, the KL divergence from the original if all else is whole."""
+        found = self.checkpointer.once(f"{self.name}-damage", self._survey)
+        return [np.array(own) for own in found]
+
+    def narrowed(self, kept: Kept) -> PretrainedSupernet:
+        units = [self.supernet.terms(slot).order[:count].clone() for slot, count in enumerate(kept)]
+        with Bar("refit", len(kept)) as bar:
+            return narrowed(self.original, units, self.batches(), bar.advance)
+
+    def files(self) -> list[Path]:
+        return sorted(self.checkpointer.path(".").glob(f"{self.name}-*"))
+
+    def batches(self) -> list[Tensor]:
+        count = min(self.settings.calibration, self.windows.count)
+        return [batch.tokens for batch in self.windows.batches(range(count))]
+
+    def _held_out(self, count: int) -> range:
+        """On fitted windows, a cut in an early layer shows only half of its damage."""
+        return range(self.settings.calibration, self.settings.calibration + count)
+
+    def _survey(self) -> list[list[float]]:
+        """The Fisher information holds for small cuts, and emptying the slot is measured.
+
+        Between the two, the correction grows with the cut.
+        """
+        fisher, whole = self._fisher(), self.original.whole
+        emptied = [without(whole, slot) for slot in range(len(whole))]
+        with Bar("survey", None):
+            measured = path_damage(
+                self.original, self.windows, self._held_out(_SURVEY_WINDOWS), emptied
+            )
+        return [
+            (own * (max(divergence, _LEAST) / own[0]) ** (own / own[0]).clip(max=1)).tolist()
+            for own, (_, divergence) in zip(fisher, measured, strict=True)
+        ]
+
+    def _fisher(self) -> list[np.ndarray]:
+        """Half the squared change in the loss of targets that are drawn from the model."""
+        supernet, count = self.supernet, math.ceil(_FISHER_SHARE * self.settings.calibration)
+        totals, targets = [np.zeros(len(sizes)) for sizes in supernet.ladders], 0
+        random = torch.Generator(supernet.model.device).manual_seed(self.text.seed)
+        with Bar("sensitivity", count) as bar:
+            for batch in self.windows.batches(self._held_out(count)):
+                hidden, gates = supernet.gated(batch.tokens, supernet.whole)
+                log_probs = log_probabilities(supernet, hidden, batch)
+                drawn = torch.multinomial(log_probs.detach().exp(), 1, generator=random)
+                log_probs.gather(1, drawn).sum().backward()
+                for total, own in zip(totals, gates, strict=True):
+                    total += lost_by_size(own).square().sum((0, 1)).cpu().numpy() / 2
+                targets += len(drawn)
+                bar.advance(len(batch.tokens))
+        return [total / targets + _LEAST * (np.arange(len(total)) == 0) for total in totals]

@@ -1,0 +1,58 @@
+"""The pictures of a pruning."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from ...search_spaces import Architecture
+from .drawing import BLUE, blank, open_frame
+from .search_figures import evolution, shade
+from .tables import Record
+
+_SEARCHES = "narrow", "gates"  # The other methods have no probabilities.
+
+
+def pruning_figures(result: Record, metrics: Sequence[Record]) -> dict[str, Figure]:
+    drawn = {"heatmap": sizes_by_layer(result)}
+    if len(gating := [entry for entry in metrics if "probabilities" in entry]) > 1:
+        drawn["evolution"] = evolution(result, gating)
+    if healing := [entry for entry in metrics if entry["phase"] == "healing"]:
+        drawn["healing"] = blank(8, 3.4)
+        axes = drawn["healing"].subplots()
+        axes.plot(*zip(*((e["step"], e["loss"]) for e in healing), strict=True), color=BLUE)
+        axes.set(xlabel="step", ylabel="divergence from the original, nats", ylim=(0, None))
+        open_frame(axes)
+    return drawn
+
+
+def sizes_by_layer(result: Record) -> Figure:
+    """The heatmap, with a panel for the mixers and one for the feed-forwards."""
+    blocks = [candidate["block"] for candidate in result["candidates"]]
+    probabilities, path = np.array(result["probabilities"]), result["path"]
+    searched = result["method"] in _SEARCHES
+    letters = {spec.letter for spec in Architecture(result["baseline"])}
+    panels = {
+        title: [k for k, name in enumerate(blocks) if name[0] in (kinds & letters) | {"i"}]
+        for title, kinds in (("Mixers", {"s", "c"}), ("Feed-forwards", {"f"}))
+    }
+    heights, layers = [len(rows) for rows in panels.values()], len(path) // 2
+    figure = blank(min(24, 3.4 + max(3.9, 0.36 * layers)), 1.8 + 0.34 * sum(heights))
+    both = figure.subplots(2, height_ratios=heights)
+    for first, (axes, (title, rows)) in enumerate(zip(both, panels.items(), strict=True)):
+        chosen = [rows.index(choice) for choice in path[first::2]]
+        image = shade(axes, probabilities[first::2, rows].T, [] if not searched else chosen)
+        for number in list(axes.texts):
+            if not searched or number.get_text() == "0":
+                number.remove()
+        ticks = range(0, layers, 1 + layers // 60)
+        axes.set_xticks([layer + 1 for layer in ticks], list(map(str, ticks)))
+        axes.set_yticks(
+            range(len(rows)), ["removed" if blocks[k] == "i" else blocks[k] for k in rows]
+        )
+        axes.set_title(title, loc="left", size="medium")
+    both[-1].set_xlabel(f"layer ({'framed' if searched else 'dark'}: the result)")
+    if searched:
+        scale = figure.colorbar(image, ax=both, label="probability, %", pad=0.015, aspect=40)
+        scale.set_ticks([0, 0.5, 1], labels=["0", "50", "100"])
+    return figure

@@ -1,0 +1,125 @@
+"""Which inputs a linear layer can do without, and its best weights on those that are left.
+
+Shapes: T tokens, n inputs, d outputs. A matrix is (n, d) here. Everything is in float32.
+
+Hassibi and Stork, "Second Order Derivatives for Network Pruning: Optimal Brain Surgeon" (1992).
+Meng et al., "OSSCAR: One-Shot Structured Pruning in Vision and Language Models with Combinatorial
+Optimization" (2024), arXiv:2403.12983.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.linalg import cholesky, solve_triangular
+
+_DAMPING = 0.01  # times the mean of the Gram matrix's diagonal
+_DAMPINGS = 0.003, 0.03, 0.3, 3.0  # from which held-out tokens choose
+_REMOVALS = 96  # the most steps in which units are removed
+
+
+class Moments:
+    """Weighted sums over tokens: of the inputs, of their products, and of those with targets."""
+
+    def __init__(self) -> None:
+        self.weight = self.inputs = self.gram = self.targets = self.cross = torch.zeros(())
+
+    def add(self, inputs: Tensor, weights: Tensor, targets: Tensor | None = None) -> None:
+        """`inputs` (T, n), `weights` (T,), `targets` (T, d)."""
+        weighted = (inputs * weights[:, None]).T
+        self.weight = self.weight + weights.sum()
+        self.inputs = self.inputs + weighted.sum(1)
+        self.gram = self.gram.addmm_(weighted, inputs) if self.gram.ndim else weighted @ inputs
+        if targets is not None:
+            self.targets = self.targets + weights @ targets
+            self.cross = self.cross + weighted @ targets
+
+    def __add__(self, other: "Moments") -> "Moments":
+        total = Moments()
+        vars(total).update({name: own + vars(other)[name] for name, own in vars(self).items()})
+        return total
+
+    @property
+    def mean(self) -> Tensor:
+        return self.inputs / self.weight
+
+    def damped(self, damping: float, centred: bool) -> Tensor:
+        """The Gram matrix (n, n). For a layer with a bias, it is that of the centred inputs."""
+        gram = self.gram.addr(self.inputs, self.mean, alpha=-1) if centred else self.gram.clone()
+        gram.diagonal().add_(damping * self.gram.diagonal().mean().clamp(min=1e-20))
+        return gram
+
+
+class Nested(NamedTuple):
+    """A layer as a sum of terms, of which the first k are its least-squares fit on k inputs.
+
+    For inputs h, the terms are the rows of `outputs`, times `whitening @ h - shift`.
+    """
+
+    order: Tensor  # of the units, from the last to be removed to the first
+    whitening: Tensor  # (n, n)
+    shift: Tensor  # (n,)
+    outputs: Tensor  # (n, d)
+
+
+def nest(moments: Moments, matrix: Tensor, units: int, centred: bool) -> Nested:
+    """With the inputs in that order, Cholesky's factor orthogonalises each against the earlier."""
+    gram = moments.damped(_DAMPING, centred)
+    order = removal_order(gram, matrix, units).flip(0)
+    channels = torch.arange(len(gram), device=gram.device).view(units, -1)[order].flatten()
+    factor = cholesky(gram[channels[:, None], channels])
+    del gram
+    permutation = torch.eye(len(factor), device=factor.device)[channels]
+    whitening = solve_triangular(factor, permutation, upper=False, out=permutation)
+    shift = whitening @ moments.mean * centred
+    return Nested(order, whitening, shift, factor.T @ matrix[channels])
+
+
+def removal_order(gram: Tensor, matrix: Tensor, units: int) -> Tensor:
+    """Greedily, the unit without which the refitted layer has the least error. Units are runs."""
+    inverse, matrix = torch.cholesky_inverse(cholesky(gram)), matrix.clone()
+    size = len(gram) // units
+    channels = torch.arange(len(gram), device=gram.device).view(units, size)
+    left = torch.arange(units, device=gram.device)
+    order = []
+    while len(left):
+        own = channels[left]
+        blocks, rows = inverse[own[:, :, None], own[:, None]], matrix[own]
+        errors = (rows * (torch.linalg.inv(blocks) @ rows)).sum((1, 2))
+        ranked = left[errors.argsort(stable=True)]
+        gone, left = ranked.tensor_split([max(1, units // _REMOVALS)])
+        order.append(gone)
+        removed = channels[gone].flatten()
+        gain = torch.linalg.solve(inverse[removed[:, None], removed], inverse[removed]).T
+        matrix.addmm_(gain, matrix[removed], alpha=-1)
+        inverse.addmm_(gain, inverse[removed], alpha=-1)
+    return torch.cat(order)
+
+
+def ridge(fitted: Moments, held_out: Moments, parts: int, centred: bool) -> tuple[Tensor, Tensor]:
+    """The matrix and bias that predict the sum of the targets' `parts`, which stand side by side.
+
+    Each part has the damping that predicts it best on the held-out tokens, or is left out if none
+    predicts it at all. The result is fitted to all tokens.
+    """
+    errors = [_errors(held_out, *_solve(fitted, damping, centred)) for damping in _DAMPINGS]
+    least, best = torch.stack(errors).unflatten(1, (parts, -1)).sum(2).min(0)
+    both = fitted + held_out
+    total = torch.zeros_like(torch.cat([both.cross, both.targets[None]]).chunk(parts, 1)[0])
+    for choice in best[least < 0].unique().tolist():
+        matrix, bias = _solve(both, _DAMPINGS[choice], centred)
+        solved = torch.cat([matrix, bias[None]]).unflatten(1, (parts, -1))
+        total += solved[:, (best == choice) & (least < 0)].sum(1)
+    return total[:-1], total[-1]
+
+
+def _solve(moments: Moments, damping: float, centred: bool) -> tuple[Tensor, Tensor]:
+    cross = moments.cross.addr(moments.mean, moments.targets, alpha=-centred)
+    matrix = torch.cholesky_solve(cross, cholesky(moments.damped(damping, centred)))
+    return matrix, (moments.targets / moments.weight - moments.mean @ matrix) * centred
+
+
+def _errors(moments: Moments, matrix: Tensor, bias: Tensor) -> Tensor:
+    """For each output, how much the squared error exceeds that of predicting zero."""
+    linear = (matrix * (moments.gram @ matrix - 2 * moments.cross)).sum(0)
+    return linear + bias * (moments.weight * bias + 2 * (moments.inputs @ matrix - moments.targets))

@@ -1,0 +1,54 @@
+"""Large float32 matrix products on the CPU, by oneDNN.
+
+PyTorch gives them to MKL, which takes up to three times as long on AMD's processors.
+"""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+_LEAST_SIDE, _LEAST_MATRIX = 16, 2**16
+_aten = torch.ops.aten
+
+
+def fast_products(device: torch.device) -> AbstractContextManager:
+    """For backward passes too. Nothing may be timed inside it, since users' models run without."""
+    is_usable = device.type == "cpu" and torch.backends.mkl.is_available()
+    return _OneDnn() if is_usable and torch.backends.mkldnn.is_available() else nullcontext()
+
+
+class _OneDnn(TorchDispatchMode):
+    def __torch_dispatch__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function is _aten.linear.default and _pays(*args[:2]):
+            return _linear(*args, **kwargs)
+        if function in (_aten.mm.default, _aten.matmul.default) and _pays(*args):
+            return _linear(args[0], args[1].T)
+        if (
+            function in (_aten.addmm.default, _aten.addmm_.default)
+            and not kwargs
+            and _pays(*args[1:])
+        ):
+            product = _linear(args[1], args[2].T)
+            return (
+                args[0].add_(product) if function is _aten.addmm_.default else product.add_(args[0])
+            )
+        return function(*args, **kwargs)
+
+
+def _pays(rows: Tensor, matrix: Tensor) -> bool:
+    return (
+        rows.dtype == matrix.dtype == torch.float32
+        and rows.is_cpu
+        and rows.ndim >= matrix.ndim == 2
+        and matrix.numel() >= _LEAST_MATRIX
+        and min(*matrix.shape, rows.numel() // rows.shape[-1]) >= _LEAST_SIDE
+        and (matrix.is_contiguous() or matrix.T.is_contiguous())
+    )
+
+
+def _linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(rows, weight, bias, "none", [], "")

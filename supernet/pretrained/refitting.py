@@ -1,0 +1,118 @@
+"""Runs calibration text through a model a sublayer at a time, to measure it or to narrow it.
+
+Only the residual stream of that text is kept, and one sublayer's statistics.
+
+Shapes: B windows, n tokens, d model width, T tokens of a batch.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .least_squares import Moments, Nested, nest, ridge
+from .modeling_pruned import matrix_of, set_matrix
+from .supernet import PretrainedSupernet
+
+_HELD_OUT = 4  # One token in so many chooses the refit's damping.
+
+
+class Trace(NamedTuple):
+    """One sublayer's work on a batch."""
+
+    after: Tensor  # (B, n, d): the residual stream
+    inputs: Tensor  # (T, width): of the last matrix
+    outputs: Tensor  # (T, d)
+
+    @property
+    def weights(self) -> Tensor:
+        """(T,). Later norms see an error relative to the stream, which is huge at some tokens."""
+        return 1 / self.after.flatten(0, 1).float().square().mean(1).clamp(min=1e-12)
+
+
+def trace(supernet: PretrainedSupernet, slot: int, x: Tensor) -> Trace:
+    found: list[Tensor] = []
+
+    def note(_: Any, given: tuple[Tensor], output: Tensor) -> None:
+        found.extend(each.flatten(0, 1).float() for each in (given[0], output))
+
+    with supernet.sublayers[slot].matrices[-1].register_forward_hook(note):
+        return Trace(supernet.step(slot, x), *found)
+
+
+@torch.no_grad()
+def nest_each(supernet: PretrainedSupernet, batches: Sequence[Tensor]) -> Iterator[Nested]:
+    """Each slot's terms, for these batches of tokens."""
+    stream = [supernet.embed(tokens) for tokens in batches]
+    for slot, own in enumerate(supernet.sublayers):
+        moments, last = Moments(), own.matrices[-1]
+        for k, x in enumerate(stream):
+            found = trace(supernet, slot, x)
+            moments.add(found.inputs, found.weights)
+            stream[k] = found.after
+        yield nest(moments, matrix_of(last).T.float(), own.units, last.bias is not None)
+
+
+@torch.no_grad()
+def narrowed(
+    original: PretrainedSupernet,
+    units: Sequence[Tensor],
+    batches: Sequence[Tensor],
+    advance: Callable[[], None],
+) -> PretrainedSupernet:
+    """A copy whose slots have only their `units`. One with none stays as it is, and is passed over.
+
+    Behind the first cut, each last matrix is refitted: to do the work of the units that it lost,
+    and to bring the stream back to the original's.
+    """
+    student = original.copy()
+    whole = [original.embed(tokens) for tokens in batches]
+    stream = list(whole)
+    is_cut = False
+    for slot, kept in enumerate(units):
+        is_cut |= len(kept) < original.sublayers[slot].units
+        if is_cut and len(kept):
+            _refit(original, student, slot, kept.sort().values, whole, stream)
+        else:
+            for k, x in enumerate(whole):
+                whole[k] = original.step(slot, x)
+        for k, x in enumerate(stream):
+            stream[k] = student.apply(slot, x, len(kept)) if is_cut else whole[k]
+        advance()
+    return student
+
+
+def _refit(
+    original: PretrainedSupernet,
+    student: PretrainedSupernet,
+    slot: int,
+    units: Tensor,
+    whole: list[Tensor],
+    stream: list[Tensor],
+) -> None:
+    """Narrow the student's slot. `whole`, the original's stream, moves on behind it."""
+    own = student.sublayers[slot]
+    last = own.matrices[-1]
+    units = units.to(last.weight.device)
+    channels = own.channels(units)
+    is_whole = len(units) == own.units
+    lost = matrix_of(last).T.float().index_fill(0, channels, 0)
+    fitted, held_out = Moments(), Moments()
+    for k, x in enumerate(stream):
+        theirs, ours = trace(original, slot, whole[k]), trace(original, slot, x)
+        drift = theirs.outputs - ours.outputs
+        if len(own.parts) < 3:  # A norm behind the matrix would rescale this.
+            drift += (whole[k] - x).flatten(0, 1).to(drift)
+        targets = drift if is_whole else torch.cat([ours.inputs @ lost, drift], 1)
+        given = ours.inputs[:, channels], theirs.weights, targets
+        # A run of tokens, since neighbours are too much alike to check each other.
+        held = torch.arange(len(targets)) * _HELD_OUT // len(targets) == k % _HELD_OUT
+        fitted.add(*(each[~held] for each in given))
+        held_out.add(*(each[held] for each in given))
+        whole[k] = theirs.after
+    change, shift = ridge(fitted, held_out, 1 if is_whole else 2, last.bias is not None)
+    if not is_whole:
+        own.narrow(units)
+    bias = None if last.bias is None else (last.bias + shift).to(last.bias)
+    set_matrix(last, (matrix_of(last) + change.T).to(last.weight), bias)

@@ -1,0 +1,44 @@
+import pytest
+
+from parsearch.evaluate.data.conversations import Message
+from parsearch.evaluate.tasks.text_windows import ChatWindows, MixedWindows
+from parsearch.evaluate.tasks.writing import loops
+from parsearch.search_spaces import InputError
+
+from ...tiny_models import text_windows, tokenizer
+
+CHAT = [Message(*turn) for turn in [("user", "b c"), ("assistant", "d e f")] * 2]
+
+
+@pytest.mark.parametrize("length", [4, 7, 40])
+def test_a_conversations_targets_are_the_assistants_words_and_its_ends_of_turn(length):
+    words = tokenizer(chat=True)
+    windows = ChatWindows([CHAT], words, length, 0, "test")
+    targets = windows.get(windows.order.argsort().tolist()).targets
+    assert words.convert_ids_to_tokens(targets) == ["d", "e", "f", "[SEP]"] * 2
+
+
+def test_conversations_without_an_answer_are_refused():
+    with pytest.raises(InputError, match="no answer"):
+        ChatWindows([CHAT[:1]], tokenizer(chat=True), 8, 0, "test")
+
+
+def test_a_mixture_takes_each_text_in_its_order():
+    first, second = text_windows(), text_windows(seed=1)
+    rows = MixedWindows(first, second, 0.25).get(range(8)).tokens
+    assert rows[[3, 7]].equal(second.get(range(2)).tokens)
+    assert rows[[0, 1, 2, 4, 5, 6]].equal(first.get(range(6)).tokens)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "expected"),
+    [
+        ([*range(10), *[20, 21, 22] * 18], True),
+        ([7] * 64, True),
+        (list(range(64)), False),
+        ([*range(50), *range(10), 60, 61], False),  # It quotes itself once.
+        ([7] * 6, False),
+    ],
+)
+def test_loops(tokens, expected):
+    assert loops(tokens) is expected

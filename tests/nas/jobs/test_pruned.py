@@ -1,0 +1,185 @@
+"""What can be done with a narrowed model."""
+
+import json
+import math
+import shutil
+
+import numpy as np
+import pytest
+import scipy.stats
+import torch
+import transformers
+from typer.testing import CliRunner
+
+from parsearch import nas
+from parsearch.nas.cli import app
+from parsearch.nas.pruning import calibration
+from parsearch.nas.reporting.model_card import warnings
+from parsearch.nas.reporting.statistics import paired_margin
+from parsearch.nas.runs.pretrained import PretrainedEncoder
+from parsearch.search_spaces import InputError
+from parsearch.supernet.pretrained.saving import build_pruned, save_pruned
+from parsearch.supernet.pretrained.supernet import PretrainedSupernet
+
+from ...tiny_models import TOKENS, WORDS, prune, tiny, tokenizer
+
+pytestmark = pytest.mark.usefixtures("empty_pictures")
+
+
+@pytest.fixture(scope="module")
+def shelf(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models")
+    for kind in "llama", "lfm2", "gemma3_text", "phi3", "bert":
+        tiny(kind).save_pretrained(folder / kind)
+        tokenizer(chat=kind == "llama").save_pretrained(folder / kind)
+    (folder / "text.txt").write_text(" ".join(np.random.default_rng(0).choice(WORDS[5:], 4000)))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def run(shelf):
+    return prune(shelf, "llama", shelf / "run", search__budget=0.7)
+
+
+def command(*words):
+    answer = CliRunner().invoke(app, list(map(str, words)))
+    assert answer.exit_code == 0, answer.output
+    return answer.stdout
+
+
+def test_eval_gives_the_runs_own_figure_and_takes_another_text(run, shelf):
+    assert nas.evaluate(run["out"])["perplexity"] == pytest.approx(run["perplexity_after"], 1e-5)
+    (other := shelf / "other.txt").write_text(" ".join(WORDS[5:] * 9))
+    assert "(all)" in command("eval", run["out"], "--data", other)
+    with pytest.raises(InputError, match="does not apply"):
+        nas.evaluate(run["out"], {"eval.segment": 8})
+
+
+def test_generate_equals_transformers_and_follows_the_seed(run):
+    model, words = nas.load_pruned(run["out"])
+    for chat, text in (False, "[CLS] b c [SEP]"), (True, "u b c [SEP] a"):
+        ids = words(text, add_special_tokens=False, return_tensors="pt").input_ids
+        expected = model.generate(ids, max_new_tokens=6)[0, ids.shape[1] * chat :]
+        found = nas.generate(run["out"], "b c", tokens=6, temperature=0, chat=chat)
+        assert found["text"] == words.decode(expected, skip_special_tokens=True)
+    drawn = [nas.generate(run["out"], "b", {"seed": seed}) for seed in (1, 1, 2)]
+    assert drawn[0] == drawn[1] != drawn[2] and "limit of 40" in drawn[0]["warnings"][0]
+
+
+def test_profile_and_compare_set_it_beside_the_original(run, tmp_path):
+    timed = nas.profile(["full", run["out"]], contexts=[6], batch_sizes=[2])
+    caches = [run["cache_bytes_before"], run["cache_bytes_after"]]
+    for rows in timed["results"], timed["sweep"]:
+        assert [row["cache_bytes"] for row in rows] == caches
+    assert "One decoded token" in command("profile", run["out"])
+    assert "(full)" in command("compare", run["out"], "--out", tmp_path / "both")
+    pruned, whole = json.loads((tmp_path / "both" / "result.json").read_text())["results"]
+    for row, when in (pruned, "after"), (whole, "before"):
+        assert row["perplexity"] == pytest.approx(run[f"perplexity_{when}"], 1e-5)
+        assert row["parameters"] == run[f"parameters_{when}"]
+    with pytest.raises(InputError, match="sfsf is no pruned run"):
+        nas.compare([run["out"], "sfsf"])
+
+
+def test_the_margin_between_windows_is_that_of_a_paired_t_test():
+    first, second = np.random.default_rng(0).random((2, 9))
+    low, high = scipy.stats.ttest_rel(first, second).confidence_interval()
+    assert paired_margin(first, second, np.full(9, 5)) == pytest.approx((high - low) / 2, 1e-3)
+
+
+def test_another_budget_measures_nothing_again_and_equals_a_fresh_run(
+    run, shelf, tmp_path, monkeypatch
+):
+    fresh = prune(shelf, "llama", tmp_path / "fresh", search__budget=0.55)
+    for name in "nest_each", "own_text", "path_damage":
+        monkeypatch.setattr(calibration, name, None)
+    again = nas.prune(run["out"], None, {"search.budget": 0.55}, out=tmp_path / "again")
+    assert all(again[key] == fresh[key] for key in ("architecture", "perplexity_after"))
+
+
+def test_healing_goes_on_from_a_healed_model(run, tmp_path):
+    steps = {"prune.heal.steps": 20, "prune.heal.batch_size": 16}
+    first = nas.prune(run["out"], None, steps, out=tmp_path / "first")
+    second = nas.prune(first["out"], None, steps, out=tmp_path / "second")
+    assert second["architecture"] == run["architecture"] and second["healing"]["steps"] == 40
+    assert second["perplexity_unhealed"] == pytest.approx(run["perplexity_after"], 1e-5)
+    whole = tiny("llama")(TOKENS).logits.log_softmax(-1)
+
+    def divergence(result):
+        found = nas.load_pruned(result["out"])[0](TOKENS).logits.log_softmax(-1)
+        return (whole.exp() * (whole - found)).sum()
+
+    assert divergence(second) < divergence(run)
+    with pytest.raises(InputError, match="pruned already"):
+        nas.prune(run["out"], out=tmp_path / "third")
+
+
+def test_a_stock_model_needs_no_code_and_says_what_that_costs(shelf, tmp_path):
+    result = prune(shelf, "llama", tmp_path, search__budget=0.7, prune__stock=True)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, trust_remote_code=False)
+    assert result["stock"] and type(model) is transformers.LlamaForCausalLM
+    assert result["cost"] <= 0.7 and "Without --stock" in result["verdict"][-1]
+
+
+def test_conversations_are_scored_on_the_answers(shelf, tmp_path):
+    turns = [{"role": "user", "content": "b c d"}, {"role": "assistant", "content": "e f"}]
+    (data := tmp_path / "chats.jsonl").write_text((json.dumps({"messages": turns}) + "\n") * 200)
+    result = prune(shelf, "llama", tmp_path / "run", search__budget=0.7, data__source=str(data))
+    ids = tokenizer()("u b c d [SEP] a e f [SEP]", add_special_tokens=False, return_tensors="pt")
+    logits = tiny("llama")(ids.input_ids).logits[0, -4:-1]
+    loss = torch.nn.functional.cross_entropy(logits, ids.input_ids[0, -3:]).item()
+    assert result["perplexity_before"] == pytest.approx(math.exp(loss), 1e-4)
+    assert result["answers"][0]["prompt"] == "b c d"
+
+
+def test_a_rise_on_general_text_and_a_new_loop_are_warned_of(run):
+    calm = run | {"perplexity_after": run["perplexity_before"], "answers": []}
+    calm |= {"general": {"perplexity_before": 10, "perplexity_after": 11}}
+    bad = calm | {"general": {"perplexity_before": 10, "perplexity_after": 20}}
+    bad |= {"answers": [{"loops": True, "looped_before": old} for old in (True, False)]}
+    general, looping = (text for text in warnings(bad) if text not in warnings(calm))
+    assert "rises 2.00 times" in general and looping.startswith("1 of 2")
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "lfm2",
+        pytest.param("gemma3_text", marks=pytest.mark.slow),
+        pytest.param("phi3", marks=pytest.mark.slow),
+    ],
+)
+def test_the_newer_families_are_pruned_to_a_decoding_time(kind, shelf, tmp_path):
+    result = prune(shelf, kind, tmp_path, search__budget=0.8, search__cost="decode")
+    assert result["cost"] <= 0.8 and result["parameters_after"] < result["parameters_before"]
+
+
+def test_a_narrowed_bert_is_read_for_finetuning(tmp_path):
+    slots = PretrainedSupernet(tiny("bert"), 12)
+    slots.sublayers[2].narrow(torch.tensor([1]))
+    slots.sublayers[5].narrow(torch.arange(7))
+    model = build_pruned(slots, (0, 1, 1, 1, 0, 1, 1, 0))
+    save_pruned(model, tokenizer(), tmp_path / "bert")
+    assert str(PretrainedEncoder.open(tmp_path / "bert").architecture) == "fs[heads=1]ff[inner=7]s"
+    nas.import_checkpoint(tmp_path / "bert", out=tmp_path / "run")
+    found = nas.load_model(tmp_path / "run")[0](TOKENS)
+    torch.testing.assert_close(
+        found.log_softmax(-1), model(TOKENS).logits.log_softmax(-1), atol=1e-4, rtol=0
+    )
+
+
+@pytest.mark.slow
+def test_a_pruned_encoder_is_finetuned(shelf, tmp_path):
+    pruned = prune(shelf, "bert", tmp_path / "pruned", search__budget=0.7)
+    (rows := tmp_path / "rows.csv").write_text("text,label\n" + "a b,x\nc d,y\n" * 40)
+    given = {"task": "classify", "data.source": str(rows), "train.steps": 30}
+    tuned = nas.finetune(pruned["out"], None, given, out=tmp_path / "tuned")
+    assert tuned["metrics"]["accuracy"] == 1
+
+
+def test_a_changed_original_is_refused(shelf, tmp_path):
+    own = shutil.copytree(shelf, tmp_path / "shelf", ignore=shutil.ignore_patterns("run"))
+    first = prune(own, "llama", tmp_path / "first", search__budget=0.7, prune__method="last")
+    tiny("llama", initializer_range=0.2).save_pretrained(own / "llama")
+    with pytest.raises(InputError, match="no longer the model"):
+        nas.prune(first["out"], None, {"prune.heal.steps": 1}, out=tmp_path / "second")

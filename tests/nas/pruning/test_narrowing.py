@@ -1,0 +1,44 @@
+import numpy as np
+import torch
+
+from parsearch import nas
+from parsearch.evaluate.training.checkpointer import Checkpointer
+from parsearch.nas.pruning.calibration import Calibration
+from parsearch.nas.pruning.narrowing import Narrowing, shrunk_means
+from parsearch.nas.pruning.pricing import make_table
+from parsearch.nas.pruning.size_spaces import AnySizes
+from parsearch.supernet.pretrained.supernet import PretrainedSupernet
+
+from ...tiny_models import text_windows, tiny, tokenizer
+
+
+def test_the_search_finds_planted_spare_channels(tmp_path):
+    slots = PretrainedSupernet(tiny("llama"), 12)
+    slots.sublayers[3].matrices[-1].weight[:, 4:] = 0  # Twenty channels add nothing,
+    for layer in slots.sublayers[5].matrices[:2]:  # and twelve repeat the others.
+        layer.weight[12:] = layer.weight[:12]
+    given = {"prune.method": "narrow", "prune.calibration": 64, "prune.steps": 2}
+    given |= {
+        "search.cost": "parameters",
+        "search.budget": 1 - (32 * 3 * 16 - 0.5) / slots.model.num_parameters(),
+    }
+    config = nas.load_config(None, given)
+    calibration = Calibration(
+        slots, tokenizer(), text_windows(), config.prune, Checkpointer(tmp_path), "test"
+    )
+    space = AnySizes(slots.sublayers, make_table(slots, config), config.search)
+    kept = Narrowing(calibration, space, 0).run()
+    assert kept == (2, 24, 2, 4, 2, 12, 2, 24)
+    tokens = text_windows(seed=1).get(range(8)).tokens
+    found, whole = calibration.narrowed(kept).model(tokens).logits, slots.model(tokens).logits
+    assert torch.dist(found, whole) < 0.02 * whole.norm()
+
+
+def test_shrinking_beats_plain_means_and_keeps_clear_differences():
+    random = np.random.default_rng(0)
+    truth, noise = random.normal(1, 0.3, 200), random.normal(0, 1, (8, 200))
+    errors = [
+        np.square(f(truth + noise) - truth).mean() for f in (shrunk_means, lambda x: x.mean(0))
+    ]
+    assert errors[0] < 0.6 * errors[1]
+    np.testing.assert_allclose(shrunk_means(truth + noise / 1000), truth, atol=2e-3)
