@@ -77,7 +77,7 @@ def reply(model: Any, prompt: Sequence[int], count: int, **settings: Any) -> lis
 
 
 def loops(tokens: Sequence[int]) -> bool:
-    """Whether the text's second half is nearly all runs of tokens that it has had before."""
+    """Whether the text's second half is mostly runs of tokens that it has had before."""
     runs = [tuple(tokens[k : k + _RUN]) for k in range(len(tokens) - _RUN + 1)]
     repeated = [run in runs[:k] for k, run in enumerate(runs)][len(runs) // 2 :]
-    return len(repeated) >= 2 * _RUN and bool(np.mean(repeated) >= 0.75)
+    return len(repeated) >= 2 * _RUN and bool(np.mean(repeated) >= 0.6)

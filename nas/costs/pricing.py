@@ -142,9 +142,11 @@ def _measure(
     pairs = [(writer, reader) for writer in writers for reader in readers[:1]]
     slots, tests = config.search.slots, _UNSEEN
     resized = config.at_width(width)
-    if reference:  # No budget has room for as many wider blocks, and timing them would be slow.
-        slots = min(slots, max(2, round(slots * (config.model.d_model / width) ** 2)))
+    if reference:
         tests = _UNSEEN // 4
+    # No budget has room for as many wider blocks, but in decoding the width may cost little.
+    if reference and not config.workload.decoding:
+        slots = min(slots, max(2, round(slots * (config.model.d_model / width) ** 2)))
     random = np.random.default_rng(0)
 
     def as_run(blocks: Iterable[BlockSpec]) -> Architecture:
