@@ -172,7 +172,7 @@ def _scored_windows(
 ) -> tuple[Windows, Result]:
     """By default those on which the run was scored. Also returns what a result says of them."""
     corpus, own = open_corpus(config, tokenizer), given.run.result["data"]
-    is_own = corpus.source == own["source"]
+    is_own = own["source"] in (corpus.source, config.data.source)
     usual = corpus.splits[:2][-1] if is_own or corpus.comes_in_splits else "all"
     split = split or usual
     windows = windows_of(corpus, split, tokenizer, config.prune.window, family_of(model.config))

@@ -200,7 +200,9 @@ def test_a_pruned_model(pruned, llama, kind, settings, stored_as):
     assert {"modeling_pruned.py", "tokenizer.json"} <= {Path(name).name for name in copy["files"]}
 
 
-@pytest.mark.parametrize("kind", ["llama", "gpt2", "phi3", "qwen3"])
+@pytest.mark.parametrize(
+    "kind", ["llama", *(pytest.param(k, marks=pytest.mark.slow) for k in ("gpt2", "phi3", "qwen3"))]
+)
 def test_a_narrowed_model(pruned, llama, kind):
     sizes = {"hidden_size": 128, "num_attention_heads": 4}
     sizes |= {} if kind == "gpt2" else {"intermediate_size": 128, "num_key_value_heads": 2}
@@ -210,6 +212,7 @@ def test_a_narrowed_model(pruned, llama, kind):
         assert nas.export(run["out"], format="gguf", precision=precision)["checked"]
 
 
+@pytest.mark.slow
 def test_pruning_to_a_decoding_budget(pruned, llama):
     sizes = {"hidden_size": 128, "intermediate_size": 512}
     given = {"runtime": "llama.cpp", "search.cost": "decode", "search.budget": 0.7}
