@@ -73,7 +73,7 @@ class PackedLinear(nn.Module):
         return self.packed.to_dense()
 
     def forward(self, x: Tensor) -> Tensor:
-        return _onednn_product(x, self.packed, self.bias)
+        return onednn_product(x, self.packed, self.bias)
 
 
 class Int8Linear(nn.Module):
@@ -114,14 +114,14 @@ def weight_bytes(network: Network) -> int:
     )
 
 
-def _onednn_product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def onednn_product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
 
 
 def _few_rows_product(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     """With few rows and a large table, oneDNN is about twice as fast as the default library."""
     few = 0 < x.numel() <= 128 * x.shape[-1] and weight.numel() >= 16 * _LEAST_PACKED
-    return _onednn_product(x, weight, bias) if few else linear(x, weight, bias)
+    return onednn_product(x, weight, bias) if few else linear(x, weight, bias)
 
 
 @cache

@@ -31,7 +31,7 @@ def open_checkpointer(
 
     With `only_times`, nothing is computed in `eval.precision` unless the runtime is PyTorch.
     """
-    if config.runtime == "torch" or not (only_times or run.kind in ("search", "prune")):
+    if config.runtime == "torch" or not only_times:
         require_precision(config.eval.precision, device)
     if config.tensorboard:
         require("tensorboard", "tensorboard", "The setting tensorboard")

@@ -103,7 +103,7 @@ def prune(run: NewRun, start: Start, config: Config) -> Result:
     with loading.refusing(f"Cannot run {name}"):
         original = PretrainedSupernet(loading.cast(model, dtype).to(device), config.prune.window)
     table = pricing.read_table(start.costs, original, config) if start.costs else None
-    checkpointer = open_checkpointer(run, config, device)
+    checkpointer = open_checkpointer(run, config, device, only_times=True)
     settings = config.prune.model_dump(include={"window", "calibration", "own_text"})
     text = data["fingerprints"][data["chosen_on"]]
     identity = digest([weights, text, config.seed, settings, str(dtype)])[:16]

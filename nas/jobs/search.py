@@ -103,7 +103,7 @@ def _search(
 
     _check_fit(config, task, text, device, run.world)
     given = None if costs is None else read_table(Path(costs), config, task.vocabulary)
-    checkpointer = open_checkpointer(run, config, device)
+    checkpointer = open_checkpointer(run, config, device, only_times=True)
     context = TrialContext(config, {"train": text}, task, device, checkpointer)
 
     table = _price_blocks(context, given, costs)

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from ..inference import onednn_product
+
 _LEAST_SIDE, _LEAST_MATRIX = 16, 2**16
 _aten = torch.ops.aten
 
@@ -24,15 +26,15 @@ class _OneDnn(TorchDispatchMode):
     def __torch_dispatch__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if function is _aten.linear.default and _pays(*args[:2]):
-            return _linear(*args, **kwargs)
+            return onednn_product(*args, **kwargs)
         if function in (_aten.mm.default, _aten.matmul.default) and _pays(*args):
-            return _linear(args[0], args[1].T)
+            return onednn_product(args[0], args[1].T)
         if (
             function in (_aten.addmm.default, _aten.addmm_.default)
             and not kwargs
             and _pays(*args[1:])
         ):
-            product = _linear(args[1], args[2].T)
+            product = onednn_product(args[1], args[2].T)
             return (
                 args[0].add_(product) if function is _aten.addmm_.default else product.add_(args[0])
             )
@@ -48,7 +50,3 @@ def _pays(rows: Tensor, matrix: Tensor) -> bool:
         and min(*matrix.shape, rows.numel() // rows.shape[-1]) >= _LEAST_SIDE
         and (matrix.is_contiguous() or matrix.T.is_contiguous())
     )
-
-
-def _linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise.default(rows, weight, bias, "none", [], "")
