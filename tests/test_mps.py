@@ -4,6 +4,7 @@ It shows that no such call is made. It cannot show that Metal's kernels are righ
 """
 
 import math
+from itertools import compress
 
 import pytest
 import torch
@@ -19,6 +20,7 @@ from parsearch.search_spaces.blocks.attention import dense, lsh, strided, window
 
 MPS, CPU = torch.device("mps"), torch.device("cpu")
 ACROSS_DEVICES = {"to", "copy_", "__getitem__", "__setitem__", "_has_compatible_shallow_copy_type"}
+ACROSS_DEVICES |= {"__deepcopy__"}  # Its memo holds other tensors.
 DROPOUT = {"model.dropout": 0.1, "model.attention_dropout": 0.1}
 MODERN = {"model.norm_type": "rms", "model.activation": "swiglu", "model.qk_norm": True}
 SHORT = {"train.steps": 3, "train.warmup": 0, "eval.max_tokens": 200}
@@ -34,7 +36,7 @@ def on_mps(tensor):
 
 def device_in(value):
     named = isinstance(value, torch.device) or (isinstance(value, str) and value in ("mps", "cpu"))
-    return torch.device(value) if named else None
+    return torch.device(value) if named and str(value) != "meta" else None
 
 
 class StrictMPS(TorchFunctionMode):
@@ -106,11 +108,16 @@ def mac(monkeypatch):
 
     def by_device(lists, **options):
         """This is C++, which sees the CPU. PyTorch's own check of `foreach` reads its keys."""
-        device = lists[0][0].device
-        return {(device, dtype): part for (_, dtype), part in group(lists, **options).items()}
+        found = {}
+        for device in {tensor.device for tensor in lists[0]}:
+            here = [tensor.device == device for tensor in lists[0]]
+            own = [list(compress(each, here)) for each in lists]
+            found |= {(device, dtype): part for (_, dtype), part in group(own, **options).items()}
+        return found
 
     group = clip_grad._group_tensors_by_device_and_dtype
     monkeypatch.setattr(clip_grad, "_group_tensors_by_device_and_dtype", by_device)
+    monkeypatch.setattr(torch.optim.Optimizer, "_group_tensors_by_device_and_dtype", by_device)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
     monkeypatch.setattr(torch.mps, "synchronize", lambda: None)

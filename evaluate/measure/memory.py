@@ -81,6 +81,22 @@ class Footprint:
             "PARSEARCH_FREE_GB to a larger figure."
         )
 
+    def rooms(self, device: torch.device, what: str, processes: int = 1) -> dict[torch.device, int]:
+        """As `require`, for work that may spread over all GPUs: each one's bytes for weights."""
+        count = torch.cuda.device_count() if device == torch.device("cuda") else 1
+        if count < 2 or self.total <= available_bytes(device):
+            self.require(device, what, processes)
+            return {device: self.weights}
+        gpus = (torch.device("cuda", index) for index in range(count))
+        rooms = {gpu: room for gpu in gpus if (room := available_bytes(gpu) - self.working) > 0}
+        if (room := sum(rooms.values())) < self.weights:
+            raise InputError(
+                f"{what} needs about {describe_bytes(self.weights)} for the weights and what goes "
+                f"with them, and the {count} GPUs have {describe_bytes(room)} for that, beside "
+                f"{describe_bytes(self.working)} each to work in. {self.smaller}"
+            )
+        return rooms
+
 
 def training_footprint(
     network: Network, route: Route, recipe: TrainConfig, ranks: int

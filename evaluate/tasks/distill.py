@@ -108,11 +108,10 @@ class Student(nn.ModuleList):
         rank: int,
         start: PretrainedSupernet | None = None,
     ) -> None:
-        model = teacher.model
         student = (start or teacher).copy()
         used = nn.ModuleList(m for k, stays in enumerate(kept) if stays for m in student.modules(k))
         layers = [m for m in used.modules() if isinstance(m, nn.Linear | Conv1D)]
-        adapters = [LoRA(layer, rank).to(model.device) for layer in layers]
+        adapters = [LoRA(layer, rank).to(layer.weight.device) for layer in layers]
         vectors = [w for w in used.append(student.head).parameters() if w.ndim == 1]
         for vector in vectors:
             vector.data = vector.data.float()

@@ -59,9 +59,13 @@ def text_task(config: Config, tokenizer: Tokenizer) -> PretrainingTask:
     return pretraining(config.task, tokenizer, config.model.vocabulary or tokenizer.size)
 
 
+def sharing_memory(device: torch.device, world: World) -> int:
+    """How many processes do. A node's ranks share its main memory, but each has a GPU."""
+    return world.local_size if device.type == "cpu" else 1
+
+
 def require_memory(footprint: Footprint, what: str, device: torch.device, world: World) -> None:
-    # A node's ranks share its main memory, but each has a GPU.
-    footprint.require(device, what, world.local_size if device.type == "cpu" else 1)
+    footprint.require(device, what, sharing_memory(device, world))
 
 
 def save_model(folder: Path, model: Model, tokenizer: Tokenizer) -> None:

@@ -30,6 +30,7 @@ from ...search_spaces import InputError
 from ...supernet.pretrained import loading
 from ...supernet.pretrained.families import Family
 from ...supernet.pretrained.onednn import fast_products
+from ...supernet.pretrained.placement import Rooms, place
 from ...supernet.pretrained.saving import build_pruned, is_stock, save_pruned
 from ...supernet.pretrained.supernet import Kept, PretrainedSupernet
 from ..config.loading import load_config
@@ -48,9 +49,10 @@ from ..reporting.report import write_pruning
 from ..runs.manifest import CHECKPOINT, Manifest
 from ..runs.new_run import NewRun
 from ..runs.run import Result, Run
-from .common import open_checkpointer, provenance, require_memory, save_choice, timed_in
+from .common import open_checkpointer, provenance, save_choice, sharing_memory, timed_in
 
 _HEALING_REPEATS = 4  # how often healing may meet each window that the model wrote
+_ROUNDING = 0.005  # by which a perplexity in bfloat16 may move when units change their order
 
 # The model that has the chosen sizes, its slots that stay, their description, and the log.
 _Cut = tuple[PretrainedSupernet, Kept, Result, list[Result]]
@@ -86,11 +88,12 @@ def prune(run: NewRun, start: Start, config: Config) -> Result:
     description = loading.load_config(name)
     config.timer().pretrained_fillers(description)  # It refuses a model that it cannot load.
     footprint = pruning_footprint(loading.outline(description, family, name), config.prune, dtype)
-    require_memory(footprint, f"Pruning {name}", device, run.world)
+    rooms = footprint.rooms(device, f"Pruning {name}", sharing_memory(device, run.world))
     tokenizer = loading.load_tokenizer(name, description)
     choosing, scored, data = open_texts(config, tokenizer, family)
     config = load_config(config, {"data.source": data["source"]})
-    model = loading.load_original(name, family, mapped=description.dtype == dtype)
+    reorders = config.prune.method == "narrow" and device.type == "cpu"
+    model = loading.load_original(name, family, description.dtype == dtype and not reorders)
     check_fit(model, tokenizer, config.prune.window, name)
     weights = _fingerprint(model)
     if start.earlier and Manifest.read(start.earlier.folder).arguments.get("weights") != weights:
@@ -101,17 +104,18 @@ def prune(run: NewRun, start: Start, config: Config) -> Result:
 
     stored_dtype = model.dtype
     with loading.refusing(f"Cannot run {name}"):
-        original = PretrainedSupernet(loading.cast(model, dtype).to(device), config.prune.window)
+        original = PretrainedSupernet(place(loading.cast(model, dtype), rooms), config.prune.window)
     table = pricing.read_table(start.costs, original, config) if start.costs else None
     checkpointer = open_checkpointer(run, config, device, only_times=True)
     settings = config.prune.model_dump(include={"window", "calibration", "own_text"})
     text = data["fingerprints"][data["chosen_on"]]
     identity = digest([weights, text, config.seed, settings, str(dtype)])[:16]
     calibration = Calibration(original, tokenizer, choosing, config.prune, checkpointer, identity)
-    pruned, outcome = _Pruning(start, config, calibration, scored, stored_dtype).run(table, data)
+    pruning = _Pruning(start, config, calibration, scored, stored_dtype, rooms)
+    pruned, outcome = pruning.run(table, data)
 
     # One model at a time, as the footprint assumes. Modules with hooks wait for the collector.
-    del model, original, calibration
+    del model, original, calibration, pruning
     gc.collect()
     held = [pruned]  # `publish` takes it, so that it is freed before its copy is read.
     del pruned
@@ -121,7 +125,7 @@ def prune(run: NewRun, start: Start, config: Config) -> Result:
         run_files = set(draft.iterdir())
         save_pruned(loading.cast(held.pop(), stored_dtype), tokenizer, draft)
         gc.collect()
-        _check_saved(draft, outcome.sample, outcome.expected)
+        _check_saved(draft, outcome.sample, outcome.expected, rooms)
         result = _write_reports(draft, run_files, outcome, config)
         result |= {"seconds": time.perf_counter() - started} | provenance(run, config, device)
         return run.finish(result | timed_in(config.timer()), keep=outcome.measurements)
@@ -160,6 +164,7 @@ class _Pruning:
     calibration: Calibration
     scored: Windows
     stored_dtype: torch.dtype
+    rooms: Rooms
 
     @property
     def original(self) -> PretrainedSupernet:
@@ -218,7 +223,7 @@ class _Pruning:
             lambda: [self._score(m) for m in (self.original.model, build_pruned(student, kept))],
         )
         # On the same text, a model that is healed further keeps its figure from before all healing.
-        if not math.isclose(result.get("perplexity_before", 0), before, rel_tol=1e-4):
+        if not math.isclose(result.get("perplexity_before", 0), before, rel_tol=_ROUNDING):
             result["perplexity_unhealed"] = unhealed
         result |= {"perplexity_before": before, "perplexity_after": unhealed}
         result.setdefault("healing", None)
@@ -277,14 +282,13 @@ class _Pruning:
                     shutil.copyfile(file, self.checkpointer.claim(file.name))
 
     def _opened(self, folder: Path) -> PretrainedSupernet:
-        model = self.original.model
-        pruned = loading.cast(loading.load_pruned(folder, mapped=False), model.dtype)
-        return PretrainedSupernet(pruned.to(model.device), self.original.length)
+        pruned = loading.cast(loading.load_pruned(folder, mapped=False), self.original.model.dtype)
+        return PretrainedSupernet(place(pruned, self.rooms), self.original.length)
 
     def _as_stored(self, student: PretrainedSupernet) -> PretrainedSupernet:
         """What is scored must be what is saved, and the original may be stored in 16 bits."""
         for weight in student.model.parameters():
-            weight.data = weight.data.to(self.stored_dtype).to(self.original.model.dtype)
+            weight.copy_(weight.to(self.stored_dtype))
         return student
 
     def _score(self, model: Any) -> float:
@@ -357,10 +361,10 @@ def time_pair(pruned: Any, original: Any, config: Config) -> Result:
 
 
 @torch.inference_mode()
-def _check_saved(folder: Path, tokens: torch.Tensor, expected: torch.Tensor) -> None:
+def _check_saved(folder: Path, tokens: torch.Tensor, expected: torch.Tensor, rooms: Rooms) -> None:
     """Read the saved model back and compare its logits, since transformers' internals change."""
     model = loading.load_pruned(folder, mapped=False)
-    model = loading.cast(model, expected.dtype).to(expected.device)
+    model = place(loading.cast(model, expected.dtype), rooms)
     found = model(input_ids=tokens.to(expected.device)).logits
     error = ((found - expected).norm() / expected.norm()).item()
     if not error < (1e-3 if expected.dtype == torch.float32 else 0.05):

@@ -45,6 +45,7 @@ class Calibration:
         self.original, self.tokenizer, self.text = original, tokenizer, text
         self.settings, self.checkpointer = settings, checkpointer
         self.name = PREFIX + identity
+        self._sorted: set[int] = set()
 
     @cached_property
     def windows(self) -> Windows:
@@ -93,8 +94,16 @@ class Calibration:
         return [np.array(own) for own in found]
 
     def narrowed(self, kept: Kept) -> PretrainedSupernet:
-        units = [self.supernet.terms(slot).order[:count].clone() for slot, count in enumerate(kept)]
+        """It sorts the original's units, so that the two models can share those that stay.
+
+        The original computes the same afterwards, but `supernet` no longer does.
+        """
+        for slot, (own, count) in enumerate(zip(self.original.sublayers, kept, strict=True)):
+            if 0 < count < own.units and slot not in self._sorted:
+                own.narrow(self.supernet.terms(slot).order)
+                self._sorted.add(slot)
         with Bar("refit", len(kept)) as bar:
+            units = [torch.arange(count) for count in kept]
             return narrowed(self.original, units, self.batches(), bar.advance)
 
     def files(self) -> list[Path]:

@@ -6,6 +6,7 @@ import torch
 
 from ...evaluate.measure.memory import Footprint
 from ...evaluate.tasks.text_windows import TOKENS_AT_ONCE
+from ...supernet.pretrained.modeling_pruned import Sublayer, sublayers
 from ..config.schema import PruneConfig
 
 _FLOAT = 4
@@ -21,11 +22,15 @@ def pruning_footprint(outline: Any, settings: PruneConfig, dtype: torch.dtype) -
     config, heal = outline.config, settings.heal
     stored = (config.dtype or torch.float32).itemsize
     narrows = settings.method == "narrow"
-    copies = 1 + narrows + bool(heal.steps)
-    shared = outline.get_input_embeddings().weight.numel() * dtype.itemsize * (copies - 1)
-    weights = outline.num_parameters() * max(stored, dtype.itemsize * copies) - shared
-    # A weight is there twice while it is cast, and the allocator cannot fill every gap it leaves.
-    casting = _FLOAT * max(weight.numel() for weight in outline.parameters()) + weights // 4
+    added = sum(
+        layer.weight.numel() * (bool(heal.steps) + (narrows and not _is_shared(layer, own)))
+        for own in sublayers(outline)
+        for layer in own.matrices
+    )
+    count = outline.num_parameters()
+    weights = max(count * stored, (count + added) * dtype.itemsize)
+    weights += weights // 8  # The allocator cannot fill every gap that a freed matrix leaves.
+    casting = _FLOAT * max(weight.numel() for weight in outline.parameters())
 
     width, layers, vocabulary = config.hidden_size, config.num_hidden_layers, config.vocab_size
     inner = getattr(config, "intermediate_size", None) or 4 * width
@@ -47,3 +52,9 @@ def pruning_footprint(outline: Any, settings: PruneConfig, dtype: torch.dtype) -
         "Lower prune.window, prune.calibration or prune.heal.batch_size.",
         "Choose a smaller model, leave --heal out, or add --precision bfloat16.",
     )
+
+
+def _is_shared(layer: Any, own: Sublayer) -> bool:
+    """Whether the refitted sublayer has this matrix in common with the original."""
+    is_plain = isinstance(layer, torch.nn.Linear) and len(layer.weight) <= own.width
+    return is_plain and layer is not own.matrices[-1]

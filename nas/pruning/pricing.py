@@ -165,7 +165,7 @@ def _probe_model(supernet: PretrainedSupernet, kept: Kept) -> Any:
     probe = supernet.copy()
     for own, whole, units in zip(probe.sublayers, supernet.sublayers, kept, strict=True):
         if 0 < units < own.units:
-            own.narrow(torch.arange(units, device=supernet.model.device))
+            own.narrow(torch.arange(units))
             for layer, source in zip(own.matrices, whole.matrices, strict=True):
                 shared = source.weight.data.flatten()[: layer.weight.numel()]
                 layer.weight.data = shared.view_as(layer.weight)

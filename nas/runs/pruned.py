@@ -29,14 +29,15 @@ class Listed(NamedTuple):
         from ...evaluate.measure.memory import Footprint
         from ...supernet.pretrained import loading
         from ...supernet.pretrained.families import family_of
+        from ...supernet.pretrained.placement import place
 
         count = self.run.result["parameters_before" if self.is_original else "parameters_after"]
         advice = "Add --precision bfloat16, or give fewer models at once."
-        Footprint(count * dtype.itemsize, 0, advice, advice).require(device, self.name)
+        rooms = Footprint(count * dtype.itemsize, 0, advice, advice).rooms(device, self.name)
         if self.is_original:
             family = family_of(loading.load_config(self.name))
             model = loading.load_original(self.name, family, mapped=False)
         else:
             model = loading.load_pruned(self.run.folder, mapped=False)
         tokenizer = loading.load_tokenizer(self.name, model.config)
-        return loading.cast(model, dtype).to(device), tokenizer
+        return place(loading.cast(model, dtype), rooms), tokenizer

@@ -7,6 +7,7 @@ Meng et al., "OSSCAR: One-Shot Structured Pruning in Vision and Language Models 
 Optimization" (2024), arXiv:2403.12983.
 """
 
+import copy
 from typing import NamedTuple
 
 import torch
@@ -15,6 +16,7 @@ from torch.linalg import cholesky, solve_triangular
 
 _DAMPING = 0.01  # times the mean of the Gram matrix's diagonal
 _DAMPINGS = 0.003, 0.03, 0.3, 3.0  # from which held-out tokens choose
+_MIXTURES = 128  # of the outputs, on which they do
 _REMOVALS = 96  # the most steps in which units are removed
 
 
@@ -102,7 +104,8 @@ def ridge(fitted: Moments, held_out: Moments, parts: int, centred: bool) -> tupl
     Each part has the damping that predicts it best on the held-out tokens, or is left out if none
     predicts it at all. The result is fitted to all tokens.
     """
-    errors = [_errors(held_out, *_solve(fitted, damping, centred)) for damping in _DAMPINGS]
+    fit, check = _projected(fitted, parts), _projected(held_out, parts)
+    errors = [_errors(check, *_solve(fit, damping, centred)) for damping in _DAMPINGS]
     least, best = torch.stack(errors).unflatten(1, (parts, -1)).sum(2).min(0)
     both = fitted + held_out
     total = torch.zeros_like(torch.cat([both.cross, both.targets[None]]).chunk(parts, 1)[0])
@@ -111,6 +114,20 @@ def ridge(fitted: Moments, held_out: Moments, parts: int, centred: bool) -> tupl
         solved = torch.cat([matrix, bias[None]]).unflatten(1, (parts, -1))
         total += solved[:, (best == choice) & (least < 0)].sum(1)
     return total[:-1], total[-1]
+
+
+def _projected(moments: Moments, parts: int) -> Moments:
+    """With a few random mixtures of each part's targets, which rank fits much as all would."""
+    size = len(moments.targets) // parts
+    if size <= _MIXTURES:
+        return moments
+    mixing = torch.randn(size, _MIXTURES, generator=torch.Generator().manual_seed(0))
+    mixing, found = mixing.to(moments.cross), copy.copy(moments)
+    found.cross, found.targets = (
+        (own.unflatten(-1, (parts, size)) @ mixing).flatten(-2)
+        for own in (moments.cross, moments.targets)
+    )
+    return found
 
 
 def _solve(moments: Moments, damping: float, centred: bool) -> tuple[Tensor, Tensor]:

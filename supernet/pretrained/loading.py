@@ -195,7 +195,7 @@ def _load(kind: Any, config: Any, name: str, mapped: bool) -> Any:
 def _read_weights(files: list[Path], dtype: Any, mapped: bool) -> dict[str, Tensor]:
     """With `mapped`, tensors are memory-mapped: a file stays resident until its last one is freed.
 
-    Weights that will be cast are better copied, so that each is freed as it is replaced.
+    Weights that will be cast or reordered are better copied: each is freed as it is replaced.
     """
     state = {}
     for file in files:

@@ -43,7 +43,7 @@ class NestedSupernet(PretrainedSupernet):
     def apply(self, slot: int, x: Tensor, kept: int) -> Tensor:
         if kept in (0, self.ladders[slot][-1]):
             return super().apply(slot, x, kept)
-        with self._less(slot, kept, 1):
+        with self._less(slot, kept, torch.ones(())):
             return self.step(slot, x)
 
     def gated(self, tokens: Tensor, kept: Kept) -> tuple[Tensor, list[Gates]]:
@@ -70,7 +70,7 @@ class NestedSupernet(PretrainedSupernet):
         return x + (gate * change if kept else (1 + gate) * change - change.detach()).to(x)
 
     @contextmanager
-    def _less(self, slot: int, units: int, weights: Tensor | int) -> Iterator[None]:
+    def _less(self, slot: int, units: int, weights: Tensor) -> Iterator[None]:
         """Subtract the terms behind the first `units`, times `weights`, from the last matrix."""
         own = self.sublayers[slot]
         start = units * own.width // own.units
@@ -78,7 +78,7 @@ class NestedSupernet(PretrainedSupernet):
 
         def subtract(_: Any, given: tuple[Tensor], output: Tensor) -> Tensor:
             whitening, shift, outputs = (t[start:].to(output.device, torch.float32) for t in terms)
-            lost = (given[0].float() @ whitening.T - shift) * weights
+            lost = (given[0].float() @ whitening.T - shift) * weights.to(output.device)
             return output - (lost @ outputs).to(output)
 
         with own.matrices[-1].register_forward_hook(subtract):

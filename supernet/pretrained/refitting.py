@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .least_squares import Moments, Nested, nest, ridge
-from .modeling_pruned import matrix_of, set_matrix
+from .modeling_pruned import Sublayer, matrix_of, set_matrix
 from .supernet import PretrainedSupernet
 
 _HELD_OUT = 4  # One token in so many chooses the refit's damping.
@@ -35,7 +35,7 @@ def trace(supernet: PretrainedSupernet, slot: int, x: Tensor) -> Trace:
     found: list[Tensor] = []
 
     def note(_: Any, given: tuple[Tensor], output: Tensor) -> None:
-        found.extend(each.flatten(0, 1).float() for each in (given[0], output))
+        found.extend(each.flatten(0, 1).to(x.device, torch.float32) for each in (given[0], output))
 
     with supernet.sublayers[slot].matrices[-1].register_forward_hook(note):
         return Trace(supernet.step(slot, x), *found)
@@ -51,7 +51,7 @@ def nest_each(supernet: PretrainedSupernet, batches: Sequence[Tensor]) -> Iterat
             found = trace(supernet, slot, x)
             moments.add(found.inputs, found.weights)
             stream[k] = found.after
-        yield nest(moments, matrix_of(last).T.float(), own.units, last.bias is not None)
+        yield nest(moments, matrix_of(last).T.to(moments.gram), own.units, last.bias is not None)
 
 
 @torch.no_grad()
@@ -94,10 +94,10 @@ def _refit(
     """Narrow the student's slot. `whole`, the original's stream, moves on behind it."""
     own = student.sublayers[slot]
     last = own.matrices[-1]
-    units = units.to(last.weight.device)
     channels = own.channels(units)
     is_whole = len(units) == own.units
-    lost = matrix_of(last).T.float().index_fill(0, channels, 0)
+    lost = matrix_of(last).T.to(stream[0].device, torch.float32, copy=True)
+    lost[channels] = 0
     fitted, held_out = Moments(), Moments()
     for k, x in enumerate(stream):
         theirs, ours = trace(original, slot, whole[k]), trace(original, slot, x)
@@ -114,5 +114,17 @@ def _refit(
     change, shift = ridge(fitted, held_out, 1 if is_whole else 2, last.bias is not None)
     if not is_whole:
         own.narrow(units)
+        _share_rows(own, original.sublayers[slot])
+    change, shift = change.to(last.weight.device), shift.to(last.weight.device)
     bias = None if last.bias is None else (last.bias + shift).to(last.bias)
     set_matrix(last, (matrix_of(last) + change.T).to(last.weight), bias)
+
+
+def _share_rows(own: Sublayer, whole: Sublayer) -> None:
+    """If the units that stay are the first, a matrix that computes them needs no memory of its own.
+
+    That fails for one that is fused or stored transposed.
+    """
+    for layer, source in zip(own.matrices[:-1], whole.matrices, strict=False):
+        if torch.equal(layer.weight, rows := source.weight[: len(layer.weight)]):
+            layer.weight.data = rows

@@ -4,15 +4,18 @@ import os
 import re
 import shutil
 from collections.abc import Iterator
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 from torch import Tensor
 from transformers import GenerationConfig
 
 from .loading import load_whole, quietly
 from .modeling_pruned import FEED_FORWARD_PARTS, PREFIX, part_names, pruned_class
+from .placement import place_each
 from .supernet import Kept, PretrainedSupernet
 
 _BY_LAYER = "layer_types", "no_rope_layers"  # config lists with an entry for each mixer
@@ -47,10 +50,16 @@ def build_pruned(supernet: PretrainedSupernet, kept: Kept) -> Any:
             del state[name]
     state |= {inside + name: tensor for name, tensor in _layer_weights(supernet, kept)}
     config = kind.config_class(**settings)
-    pruned = load_whole(kind, config, state, "The pruned model", model.dtype)
+    # transformers would copy a GPU's weights to main memory, so it gets blanks, which take none.
+    blanks = {name: torch.empty_like(tensor, device="cpu") for name, tensor in state.items()}
+    pruned = load_whole(kind, config, blanks, "The pruned model", model.dtype)
+    built = pruned.state_dict(keep_vars=True)
+    for name, tensor in state.items():
+        built[name].data = tensor
     if model.can_generate():
         pruned.generation_config = model.generation_config
-    return pruned.to(model.device)
+    left = compress(supernet.sublayers, kept)
+    return place_each(pruned, model.device, [own.matrices[0].weight.device for own in left])
 
 
 def _settings(supernet: PretrainedSupernet, kept: Kept) -> dict[str, Any]:

@@ -95,3 +95,16 @@ def test_sizes_are_whole_blocks_of_q8_0():
     slots = PretrainedSupernet(tiny("llama", num_key_value_heads=6, **sizes), 12)
     assert ladder(slots.sublayers[0]) == [0, 2, 4, 6]  # heads of 16
     assert ladder(slots.sublayers[1]) == list(range(0, 1537, 128))
+
+
+def test_only_the_last_matrices_of_a_prefix_of_the_units_take_new_memory():
+    slots = supernet_of("llama")
+    units = [torch.arange(own.units // 2) for own in slots.sublayers]
+    student = narrowed(slots, units, BATCHES[:4], lambda: None)
+    held = {weight.data_ptr() for weight in slots.model.parameters()}
+    new = [
+        name.split(".")[-2]
+        for name, weight in build_pruned(student, student.whole).named_parameters()
+        if weight.ndim == 2 and weight.data_ptr() not in held
+    ]
+    assert new == ["o_proj", "down_proj"] * 4

@@ -1,0 +1,82 @@
+"""The peak memory of `prune`, from loading to the check of what it saved. For Linux.
+
+    python -m parsearch.experiments.benchmarks.pruning_memory --data CORPUS --out FILE
+
+The model has TinyLlama's sizes and random weights, stored in bfloat16.
+"""
+
+import json
+import resource
+from argparse import Namespace
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import psutil
+import torch
+import transformers
+from tokenizers import Tokenizer, models, pre_tokenizers, trainers
+
+from ... import nas
+from ...evaluate.runtime.allocator import keep_freed_memory
+from ...nas.jobs import prune as _  # noqa: F401 (Its libraries are no part of the peak.)
+from ...nas.pruning.memory import pruning_footprint
+from ...supernet.pretrained import loading
+from ...supernet.pretrained.families import FAMILIES
+from .harness import Record, main
+
+_SIZES = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 22}
+_SIZES |= {"num_attention_heads": 32, "num_key_value_heads": 4, "vocab_size": 32000}
+# Fewer windows and steps than by default, in batches of the usual size.
+_SETTINGS: Record = {
+    "search": {"budget": 0.75, "cost": "parameters"},
+    "prune": {"method": "narrow", "calibration": 16, "steps": 1, "windows": 2},
+    "prune.scored_windows": 4,
+    "prune.repeats": 3,
+    "eval.precision": "bfloat16",
+    "device": "cpu",
+}
+
+
+def narrow(arguments: Namespace) -> Record:
+    config = nas.load_config(None, _SETTINGS | {"data.source": arguments.data})
+    with (
+        TemporaryDirectory() as folder,
+        ProcessPoolExecutor(1, get_context("spawn")) as first,
+        ProcessPoolExecutor(1, get_context("spawn")) as second,
+    ):
+        first.submit(_write_model, Path(folder, "model")).result()
+        first.shutdown()
+        return second.submit(_measure, Path(folder, "model"), config).result()
+
+
+def _write_model(folder: Path) -> None:
+    torch.manual_seed(0)
+    config = transformers.LlamaConfig(**_SIZES)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    model.save_pretrained(folder)
+    words = Tokenizer(models.BPE())
+    words.pre_tokenizer = pre_tokenizers.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    words.train_from_iterator([], trainers.BpeTrainer(initial_alphabet=alphabet))
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
+
+
+def _measure(folder: Path, config: nas.Config) -> Record:
+    keep_freed_memory()
+    outline = loading.outline(loading.load_config(str(folder)), FAMILIES["llama"], str(folder))
+    before = psutil.Process().memory_info().rss
+    with nas.show_progress():
+        result = nas.prune(folder, config, out=folder.with_name("pruned"))
+    return {
+        "stored_bytes": sum(file.stat().st_size for file in folder.glob("*.safetensors")),
+        "bytes_at_start": before,
+        "peak_bytes": 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before,
+        "estimate_bytes": pruning_footprint(outline, config.prune, torch.bfloat16).total,
+        "settings": json.loads(config.prune.model_dump_json()),
+    } | {key: result[key] for key in ("architecture", "parameters_before", "cost", "seconds")}
+
+
+if __name__ == "__main__":
+    main({"narrow": narrow}, __doc__)
