@@ -42,6 +42,8 @@ _RULES: list[Rule] = [
 # The plain models also get widths that the search has not, which may fill the budget better.
 _BETWEEN = {"search.blocks": "sfi", "search.widths": ["0.875x", "1.125x", "1.25x"]}
 _FINALISTS = 3  # of a group of rivals, which are trained with the other seeds too
+_SLACK = 1.5  # A race's judging does not grow with its rungs, so they must grow the more.
+_MORE_SEEDS = 4
 _FRONT = 0.4, 0.6, 0.8
 _KEPT = "architecture", "d_model", "cost", "origin", "race", "plain", "widths", "times", "seconds"
 
@@ -62,6 +64,7 @@ class AgainstPlain(Experiment):
         "report",
         "deeper",
         "front",
+        "copying",
     )
 
     def __init__(self, arguments: Namespace) -> None:
@@ -116,9 +119,8 @@ class AgainstPlain(Experiment):
         return {"runs": found}
 
     def random(self) -> Record:
-        longer = [
-            sum(run["times"].values()) / run["times"]["race"] for run in self._searches("race")
-        ]
+        times = [run["times"] for run in self._searches("race")]
+        longer = [_SLACK * sum(own.values()) / own["race"] for own in times]
         return self._rival("random", random_race, longer)
 
     def optuna(self) -> Record:
@@ -134,7 +136,7 @@ class AgainstPlain(Experiment):
             trained = list(map(_result, runs[name]))
             rows[name] = self.losses(runs[name]) | {
                 "valid": np.mean([each["loss"] for each in trained]),
-                "recall": np.mean([self.tested(run)["recall"]["loss"] or 0 for run in runs[name]]),
+                "recall": np.mean([self._recall(run) for run in runs[name]]),
                 "seconds": np.mean([each["seconds"] for each in trained]),
                 "timed": timing["relative"],
                 "parameters": nas.show(name, self.config)["parameters"],
@@ -194,6 +196,29 @@ class AgainstPlain(Experiment):
             name: [{"model": m} | self.losses(runs[m]) for m in map(with_width, group)]
             for name, group in groups.items()
         } | {"time_ratio": together["seconds"] / sum(run["seconds"] for run in apart)}
+
+    def copying(self) -> Record:
+        """Does the short race drop a model that learns to copy late, and do two seeds tell?
+
+        All entrants of the first search are trained in full. Its winner, and at each width the
+        model with the most attention, are trained with more seeds.
+        """
+        search = self._searches("race")[0]
+        entrants = self.retrain({m: (m, {}) for m in map(with_width, search["race"])})
+        strings = [Architecture("s" * count + "f") for count in range(1, self.config.search.slots)]
+        models = [m for w in self.config.widths for m in self._fitting(strings, w)[-1:]]
+        seeds = range(_MORE_SEEDS)
+        by_seed = self.retrain({m: (m, {}) for m in (with_width(search), *models)}, seeds)
+        return {
+            name: {
+                model: self.losses(runs) | {"recall": [self._recall(run) for run in runs]}
+                for model, runs in group.items()
+            }
+            for name, group in {"entrants": entrants, "more_seeds": by_seed}.items()
+        }
+
+    def _recall(self, run: Path) -> float:
+        return self.tested(run)["recall"]["loss"] or 0
 
     def _fitting(
         self, architectures: Iterable[Architecture], width: int, prices: CostTable | None = None

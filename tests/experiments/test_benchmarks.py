@@ -46,6 +46,7 @@ def test_every_rival_of_the_search_is_retrained_and_the_plain_one_chosen_on_vali
     assert rows[best]["valid"] == min(rows[model]["valid"] for model in plain)
     tested = nas.evaluate(tmp_path / f"{best}-0", split="test")["loss"]
     assert rows[best]["losses"][0] == pytest.approx(tested, rel=1e-4)
+    assert len(found["copying"]["entrants"]) == len(found["search"]["runs"][0]["race"])
     assert len(found["deeper"]) in (1, 2)
     assert len(found["front"]["together"]) == len(found["front"]["apart"]) == 3
 
