@@ -20,6 +20,7 @@ TOKENS = torch.randint(5, len(WORDS), (2, 12), generator=torch.Generator().manua
 QUICK = {
     "prune": {"window": 12, "windows": 2, "scored_windows": 4, "repeats": 3},
     "prune.calibration": 16,
+    "prune.refit": 32,
     "prune.steps": 2,
     "search.cost": "flops",
 }

@@ -128,10 +128,9 @@ class Student(nn.ModuleList):
     def forward(self, batch: WindowBatch) -> Tensor:
         """The mean KL divergence of its predictions from the teacher's."""
         teacher = self.teacher
-        model = teacher.model
-        with torch.no_grad():
-            target = _predict(teacher, teacher.whole, batch)
-        with torch.autocast(model.device.type, torch.bfloat16, model.dtype == torch.bfloat16):
+        with teacher.autocast():
+            with torch.no_grad():
+                target = _predict(teacher, teacher.whole, batch)
             log_probs = _predict(self.supernet, self.kept, batch)
         return kl_div(log_probs, target, reduction="batchmean", log_target=True)
 

@@ -13,7 +13,6 @@ from ..data.conversations import Message
 from ..runtime.progress import Bar
 from .text_windows import TextWindows, templated
 
-_ROWS = 32  # sampled side by side
 _CHAT_SHARE = 0.25  # of the samples, for a model with a chat template
 _RUN = 4  # tokens
 _MARK = "\ue000"  # stands for what the user says
@@ -34,7 +33,9 @@ def write(model: Any, prompts: Tensor, count: int, **settings: Any) -> Tensor:
     return found[:, prompts.shape[1] :].cpu()
 
 
-def own_text(model: Any, tokenizer: Any, like: TextWindows, count: int, seed: int) -> list[int]:
+def own_text(
+    model: Any, tokenizer: Any, like: TextWindows, count: int, seed: int, at_once: int = 32
+) -> list[int]:
     """The text of `count` windows, sampled from the model itself.
 
     Each begins with a random token, or with the opening of a conversation.
@@ -47,7 +48,7 @@ def own_text(model: Any, tokenizer: Any, like: TextWindows, count: int, seed: in
     rows = []
     with Bar("own text", count) as bar, torch.random.fork_rng():
         torch.manual_seed(seed)
-        for starts in (s for g in groups if len(g) for s in torch.tensor(g).split(_ROWS)):
+        for starts in (s for g in groups if len(g) for s in torch.tensor(g).split(at_once)):
             prefix = torch.tensor(like.prefix, dtype=torch.long).repeat(len(starts), 1)
             left = like.inner - starts.shape[1]
             written = write(model, torch.cat([prefix, starts], 1), left, do_sample=True, top_k=0)

@@ -42,7 +42,7 @@ from .stages import Experiment, run_stages
 _SHARES = 0.88, 0.75  # of the weights
 _TIME = 0.8  # of the whole model's
 _PRECISIONS: tuple[Precision, ...] = "float32", "int8"
-_HEALING = 600  # steps
+_HEALING = 900  # steps
 _EXAMPLES = 500  # of each task
 _KEPT = "architecture", "cost", "search_seconds", "healing", "answers", "without_stock", "warnings"
 _PROMPT = "Question: {{goal}}\nAnswer:"
@@ -106,7 +106,7 @@ class Narrowing(Experiment):
         fits = other_prunings.within(self.original.sublayers, CostTable.load(self.table), _TIME)
         for name, make in {
             "even": partial(other_prunings.even, own, fits),
-            "flap": partial(other_prunings.flap, self.original, own.batches(), fits),
+            "flap": partial(other_prunings.flap, self.original, own.refit_batches(), fits),
         }.items():
             with fast_products(self.original.model.device):
                 student = make()

@@ -53,9 +53,15 @@ def flap(original: PretrainedSupernet, batches: Sequence[Tensor], fits: Fits) ->
     """One threshold on the standardised scores of all units. A bias stands in for those that go."""
     stream, means, scores = [original.embed(tokens) for tokens in batches], [], []
     for slot, own in enumerate(original.sublayers):
-        traces = [trace(original, slot, x) for x in stream]
-        stream = [each.after for each in traces]
-        variance, mean = torch.var_mean(torch.cat([each.inputs for each in traces]), 0)
+        sums, count = torch.zeros(2, own.width, dtype=torch.float64), 0
+        for k, x in enumerate(stream):
+            stream[k], inputs, _ = trace(original, slot, x)
+            sums += torch.stack([inputs.sum(0), inputs.square().sum(0)])
+            count += len(inputs)
+        mean, variance = (
+            (sums[0] / count).float(),
+            (sums[1] / count - (sums[0] / count) ** 2).float(),
+        )
         score = variance * matrix_of(own.matrices[-1]).square().sum(0)
         score = score.square() if own.letter == "s" else score
         scores.append(((score - score.mean()) / score.std()).view(own.units, -1).mean(1))

@@ -31,7 +31,7 @@ _SIZES |= {"num_attention_heads": 32, "num_key_value_heads": 4, "vocab_size": 32
 # Fewer windows and steps than by default, in batches of the usual size.
 _SETTINGS: Record = {
     "search": {"budget": 0.75, "cost": "parameters"},
-    "prune": {"method": "narrow", "calibration": 16, "steps": 1, "windows": 2},
+    "prune": {"method": "narrow", "calibration": 16, "refit": 16, "steps": 1, "windows": 2},
     "prune.scored_windows": 4,
     "prune.repeats": 3,
     "eval.precision": "bfloat16",

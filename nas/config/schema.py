@@ -53,8 +53,9 @@ class PruneConfig(Settings):
     window: int = Field(default=128, ge=4)  # tokens
     windows: int = Field(default=8, ge=1)  # that a choice is evaluated on
     steps: int | None = Field(default=None, ge=1)  # of the search
-    calibration: int = Field(default=128, ge=1, le=2**16)  # windows that `narrow` fits to
+    calibration: int = Field(default=128, ge=1, le=2**16)  # windows that `narrow` measures on
     own_text: float = Field(default=0.5, ge=0, le=1)  # the share of them that the model writes
+    refit: int = Field(default=512, ge=1, le=2**16)  # windows that the final matrices are fitted to
     scored_windows: int = Field(default=64, ge=1)
     repeats: int = Field(default=10, ge=3, le=10**6)  # timed rounds
     heal: HealConfig = HealConfig()  # healing: LoRA distillation from the original, after pruning

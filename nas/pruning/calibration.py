@@ -22,6 +22,8 @@ from ...supernet.pretrained.refitting import narrowed, nest_each
 from ...supernet.pretrained.supernet import Kept, PretrainedSupernet
 from ..config.schema import PruneConfig
 from .budget import without
+from .memory import SAMPLED_AT_ONCE, SAMPLING_CACHE
+from .pricing import total
 
 PREFIX = "calibration-"  # of its files
 # Windows to which nothing is fitted, as shares of those to which the terms are.
@@ -50,7 +52,7 @@ class Calibration:
     @cached_property
     def windows(self) -> Windows:
         """The calibration windows, and then held-out ones."""
-        return self.with_own_text(math.ceil((1 + _HELD_OUT) * self.settings.calibration), self.text)
+        return self.with_own_text(self._count, self.text)
 
     def with_own_text(self, count: int, text: Windows) -> Windows:
         """`text`, mixed with enough of the model's own for `count` windows in all."""
@@ -62,9 +64,11 @@ class Calibration:
             return TextWindows(np.array(tokens), self.tokenizer, length, False, seed, "sampled")
 
         own, model = math.ceil(share * count), self.original.model
+        at_once = int(np.clip(SAMPLING_CACHE // total(self.original, "cache"), 1, SAMPLED_AT_ONCE))
+        like = windows(range(length + 1))
         tokens = self.checkpointer.once(
             f"{self.name}-text-{seed}-{own}",
-            lambda: own_text(model, self.tokenizer, windows(range(length + 1)), own, seed),
+            lambda: own_text(model, self.tokenizer, like, own, seed, at_once),
         )
         return MixedWindows(text, windows(tokens), share)
 
@@ -84,8 +88,16 @@ class Calibration:
                     raise InputError(
                         "The model's activations are not finite. Check that its weights are whole."
                     ) from None
-        read = self.checkpointer.mapped_tensors
-        return NestedSupernet(self.original, lambda slot: Nested(**read(names[slot])))
+        return NestedSupernet(self.original, self._terms)
+
+    def _terms(self, slot: int) -> Nested:
+        terms = Nested(**self.checkpointer.mapped_tensors(f"{self.name}-{slot}"))
+        if slot not in self._sorted:
+            return terms
+        channels = self.original.sublayers[slot].channels(terms.order)
+        return terms._replace(
+            order=terms.order.sort().values, whitening=terms.whitening[:, channels]
+        )
 
     @cached_property
     def alone(self) -> list[np.ndarray]:
@@ -94,17 +106,14 @@ class Calibration:
         return [np.array(own) for own in found]
 
     def narrowed(self, kept: Kept) -> PretrainedSupernet:
-        """It sorts the original's units, so that the two models can share those that stay.
-
-        The original computes the same afterwards, but `supernet` no longer does.
-        """
+        """It sorts the original's units, so that the two models can share those that stay."""
         for slot, (own, count) in enumerate(zip(self.original.sublayers, kept, strict=True)):
             if 0 < count < own.units and slot not in self._sorted:
                 own.narrow(self.supernet.terms(slot).order)
                 self._sorted.add(slot)
         with Bar("refit", len(kept)) as bar:
             units = [torch.arange(count) for count in kept]
-            return narrowed(self.original, units, self.batches(), bar.advance)
+            return narrowed(self.original, units, self.refit_batches(), bar.advance)
 
     def files(self) -> list[Path]:
         return sorted(self.checkpointer.path(".").glob(f"{self.name}-*"))
@@ -112,6 +121,22 @@ class Calibration:
     def batches(self) -> list[Tensor]:
         count = min(self.settings.calibration, self.windows.count)
         return [batch.tokens for batch in self.windows.batches(range(count))]
+
+    def refit_batches(self) -> list[Tensor]:
+        """The held-out windows too, and then more of the user's, which cost nothing to write.
+
+        Every sublayer's fit adds its noise to the stream, so this wants much more text than the
+        choice of sizes does.
+        """
+        wanted, mixed = self.settings.refit, self.windows
+        count = min(wanted, self._count, mixed.count)
+        used = count if mixed is self.text else count - math.floor(count * self.settings.own_text)
+        more = range(used, min(self.text.count, used + wanted - count))
+        return [b.tokens for b in (*mixed.batches(range(count)), *self.text.batches(more))]
+
+    @property
+    def _count(self) -> int:
+        return math.ceil((1 + _HELD_OUT) * self.settings.calibration)
 
     def _held_out(self, count: int) -> range:
         """On fitted windows, a cut in an early layer shows only half of its damage."""
@@ -144,8 +169,8 @@ class Calibration:
                 log_probs = log_probabilities(supernet, hidden, batch)
                 drawn = torch.multinomial(log_probs.detach().exp(), 1, generator=random)
                 log_probs.gather(1, drawn).sum().backward()
-                for total, own in zip(totals, gates, strict=True):
-                    total += lost_by_size(own).square().sum((0, 1)).cpu().numpy() / 2
+                for sums, own in zip(totals, gates, strict=True):
+                    sums += lost_by_size(own).square().sum((0, 1)).cpu().numpy() / 2
                 targets += len(drawn)
                 bar.advance(len(batch.tokens))
-        return [total / targets + _LEAST * (np.arange(len(total)) == 0) for total in totals]
+        return [sums / targets + _LEAST * (np.arange(len(sums)) == 0) for sums in totals]

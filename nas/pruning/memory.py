@@ -9,6 +9,7 @@ from ...evaluate.tasks.text_windows import TOKENS_AT_ONCE
 from ...supernet.pretrained.modeling_pruned import Sublayer, sublayers
 from ..config.schema import PruneConfig
 
+SAMPLED_AT_ONCE, SAMPLING_CACHE = 96, 2**29  # at most: windows of own text, and their KV bytes
 _FLOAT = 4
 
 
@@ -40,8 +41,11 @@ def pruning_footprint(outline: Any, settings: PruneConfig, dtype: torch.dtype) -
     numbers = tokens * (5 * vocabulary + 2 * layers * width + layer)
     if narrows:
         # The refit holds two residual streams, and two sets of moments with their sum and factors.
-        streams = 2 * settings.calibration * settings.window * width * dtype.itemsize // _FLOAT
-        numbers = max(numbers, streams + 6 * inner * (inner + 2 * width) + tokens * 2 * layer)
+        windows = max(settings.calibration, 2 * settings.refit)
+        streams = windows * settings.window * width * dtype.itemsize // _FLOAT
+        numbers = max(numbers, streams + 6 * inner * (inner + width) + tokens * 2 * layer)
+        sampled = min(SAMPLED_AT_ONCE, settings.calibration) * settings.window
+        numbers = max(numbers, min(SAMPLING_CACHE // _FLOAT, sampled * 2 * layers * width))
     if heal.steps:
         tokens = heal.batch_size * settings.window
         adapters = 4 * layers * heal.rank * (11 * width + 3 * inner)  # LoRA, with Adam's state
@@ -49,7 +53,7 @@ def pruning_footprint(outline: Any, settings: PruneConfig, dtype: torch.dtype) -
     return Footprint(
         weights,
         casting + _FLOAT * numbers,
-        "Lower prune.window, prune.calibration or prune.heal.batch_size.",
+        "Lower prune.window, prune.refit or prune.heal.batch_size.",
         "Choose a smaller model, leave --heal out, or add --precision bfloat16.",
     )
 

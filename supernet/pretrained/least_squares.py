@@ -98,35 +98,27 @@ def removal_order(gram: Tensor, matrix: Tensor, units: int) -> Tensor:
     return torch.cat(order)
 
 
-def ridge(fitted: Moments, held_out: Moments, parts: int, centred: bool) -> tuple[Tensor, Tensor]:
-    """The matrix and bias that predict the sum of the targets' `parts`, which stand side by side.
+def ridge(fitted: Moments, held_out: Moments, centred: bool) -> tuple[Tensor, Tensor]:
+    """The matrix and bias that predict the targets, fitted to all tokens.
 
-    Each part has the damping that predicts it best on the held-out tokens, or is left out if none
-    predicts it at all. The result is fitted to all tokens.
+    They have the damping that does best on the held-out ones, and are zero if none does better.
     """
-    fit, check = _projected(fitted, parts), _projected(held_out, parts)
-    errors = [_errors(check, *_solve(fit, damping, centred)) for damping in _DAMPINGS]
-    least, best = torch.stack(errors).unflatten(1, (parts, -1)).sum(2).min(0)
-    both = fitted + held_out
-    total = torch.zeros_like(torch.cat([both.cross, both.targets[None]]).chunk(parts, 1)[0])
-    for choice in best[least < 0].unique().tolist():
-        matrix, bias = _solve(both, _DAMPINGS[choice], centred)
-        solved = torch.cat([matrix, bias[None]]).unflatten(1, (parts, -1))
-        total += solved[:, (best == choice) & (least < 0)].sum(1)
-    return total[:-1], total[-1]
+    fit, check = _projected(fitted), _projected(held_out)
+    errors = [_errors(check, *_solve(fit, damping, centred)).sum() for damping in _DAMPINGS]
+    least, best = torch.stack(errors).min(0)
+    if not least < 0:
+        return torch.zeros_like(fitted.cross), torch.zeros_like(fitted.targets)
+    return _solve(fitted + held_out, _DAMPINGS[best], centred)
 
 
-def _projected(moments: Moments, parts: int) -> Moments:
-    """With a few random mixtures of each part's targets, which rank fits much as all would."""
-    size = len(moments.targets) // parts
+def _projected(moments: Moments) -> Moments:
+    """With a few random mixtures of the targets, which rank fits much as all would."""
+    size = len(moments.targets)
     if size <= _MIXTURES:
         return moments
     mixing = torch.randn(size, _MIXTURES, generator=torch.Generator().manual_seed(0))
     mixing, found = mixing.to(moments.cross), copy.copy(moments)
-    found.cross, found.targets = (
-        (own.unflatten(-1, (parts, size)) @ mixing).flatten(-2)
-        for own in (moments.cross, moments.targets)
-    )
+    found.cross, found.targets = moments.cross @ mixing, moments.targets @ mixing
     return found
 
 

@@ -55,7 +55,8 @@ class NestedSupernet(PretrainedSupernet):
             values = (torch.tensor(v, device=x.device) for v in (rungs, [float(kept[slot] > 0)]))
             gates.append(Gates(*(v.repeat(*x.shape[:2], 1).requires_grad_() for v in values)))
             step = partial(self._gated_step, slot, kept[slot])
-            x = checkpoint(step, x, *gates[-1], use_reentrant=True, preserve_rng_state=False)
+            with self.autocast():
+                x = checkpoint(step, x, *gates[-1], use_reentrant=True, preserve_rng_state=False)
         return x, gates
 
     def _gated_step(self, slot: int, kept: int, x: Tensor, rungs: Tensor, gate: Tensor) -> Tensor:

@@ -37,7 +37,7 @@ def trace(supernet: PretrainedSupernet, slot: int, x: Tensor) -> Trace:
     def note(_: Any, given: tuple[Tensor], output: Tensor) -> None:
         found.extend(each.flatten(0, 1).to(x.device, torch.float32) for each in (given[0], output))
 
-    with supernet.sublayers[slot].matrices[-1].register_forward_hook(note):
+    with supernet.sublayers[slot].matrices[-1].register_forward_hook(note), supernet.autocast():
         return Trace(supernet.step(slot, x), *found)
 
 
@@ -74,11 +74,11 @@ def narrowed(
         is_cut |= len(kept) < original.sublayers[slot].units
         if is_cut and len(kept):
             _refit(original, student, slot, kept.sort().values, whole, stream)
-        else:
-            for k, x in enumerate(whole):
-                whole[k] = original.step(slot, x)
-        for k, x in enumerate(stream):
-            stream[k] = student.apply(slot, x, len(kept)) if is_cut else whole[k]
+        with original.autocast():
+            for k, x in enumerate(stream):
+                if not (is_cut and len(kept)):
+                    whole[k] = original.step(slot, whole[k])
+                stream[k] = student.apply(slot, x, len(kept)) if is_cut else whole[k]
         advance()
     return student
 
@@ -93,28 +93,22 @@ def _refit(
 ) -> None:
     """Narrow the student's slot. `whole`, the original's stream, moves on behind it."""
     own = student.sublayers[slot]
-    last = own.matrices[-1]
-    channels = own.channels(units)
-    is_whole = len(units) == own.units
-    lost = matrix_of(last).T.to(stream[0].device, torch.float32, copy=True)
-    lost[channels] = 0
-    fitted, held_out = Moments(), Moments()
+    if len(units) < own.units:
+        own.narrow(units)
+        _share_rows(own, original.sublayers[slot])
+    last, fitted, held_out = own.matrices[-1], Moments(), Moments()
     for k, x in enumerate(stream):
-        theirs, ours = trace(original, slot, whole[k]), trace(original, slot, x)
-        drift = theirs.outputs - ours.outputs
+        theirs, ours = trace(original, slot, whole[k]), trace(student, slot, x)
+        targets = theirs.outputs - ours.outputs
         if len(own.parts) < 3:  # A norm behind the matrix would rescale this.
-            drift += (whole[k] - x).flatten(0, 1).to(drift)
-        targets = drift if is_whole else torch.cat([ours.inputs @ lost, drift], 1)
-        given = ours.inputs[:, channels], theirs.weights, targets
+            targets += (whole[k] - x).flatten(0, 1).to(targets)
+        given = ours.inputs, theirs.weights, targets
         # A run of tokens, since neighbours are too much alike to check each other.
         held = torch.arange(len(targets)) * _HELD_OUT // len(targets) == k % _HELD_OUT
         fitted.add(*(each[~held] for each in given))
         held_out.add(*(each[held] for each in given))
         whole[k] = theirs.after
-    change, shift = ridge(fitted, held_out, 1 if is_whole else 2, last.bias is not None)
-    if not is_whole:
-        own.narrow(units)
-        _share_rows(own, original.sublayers[slot])
+    change, shift = ridge(fitted, held_out, last.bias is not None)
     change, shift = change.to(last.weight.device), shift.to(last.weight.device)
     bias = None if last.bias is None else (last.bias + shift).to(last.bias)
     set_matrix(last, (matrix_of(last) + change.T).to(last.weight), bias)

@@ -6,7 +6,7 @@ slot 2k + 1 its feed-forward.
 
 import copy
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -17,6 +17,14 @@ from .modeling_pruned import FeedForward, sublayers
 
 # For each slot, whether its sublayer stays. Where sublayers can narrow: how many of its units do.
 Kept = tuple[int, ...]
+
+_LEAST_WIDTH = 256  # Below it, casts take longer than they save.
+
+
+def _is_bfloat16_fast(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
 
 
 class _StopError(Exception):
@@ -49,6 +57,13 @@ class PretrainedSupernet:
         """One with modules and vectors of its own. It shares the matrices."""
         matrices = {id(weight): weight for weight in self.model.parameters() if weight.ndim > 1}
         return PretrainedSupernet(copy.deepcopy(self.model, matrices), self.length)
+
+    def autocast(self) -> AbstractContextManager:
+        """To bfloat16, where that is faster. For work whose noise averages out, not for scores."""
+        model = self.model
+        pays = model.config.hidden_size >= _LEAST_WIDTH and _is_bfloat16_fast(model.device)
+        is_on = pays or model.dtype == torch.bfloat16
+        return torch.autocast(model.device.type, torch.bfloat16) if is_on else nullcontext()
 
     def embed(self, tokens: Tensor) -> Tensor:
         """Tokens (B, n) to what enters the first slot, (B, n, d)."""

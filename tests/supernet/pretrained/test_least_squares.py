@@ -57,12 +57,15 @@ def test_each_unit_that_goes_is_the_one_that_is_missed_least(units):
 def test_ridge_finds_a_planted_layer_and_leaves_out_noise():
     _, weights, matrix = problem(0)
     inputs = torch.randn(TOKENS, INPUTS) + 1
-    targets = torch.cat([inputs @ matrix + 3, 100 * torch.randn(TOKENS, 5)], 1)
-    targets[300:, 5:] = -inputs[300:] @ torch.linalg.lstsq(inputs[:300], targets[:300, 5:]).solution
-    halves = (
-        moments_of(*(t[part] for t in (inputs, weights, targets)))
-        for part in (slice(300), slice(300, None))
-    )
-    found, bias = ridge(*halves, parts=2, centred=True)
+    noise = 100 * torch.randn(TOKENS, 5)
+    noise[300:] = -inputs[300:] @ torch.linalg.lstsq(inputs[:300], noise[:300]).solution
+
+    def fitted(targets):
+        parts = slice(300), slice(300, None)
+        halves = (moments_of(*(t[part] for t in (inputs, weights, targets))) for part in parts)
+        return ridge(*halves, centred=True)
+
+    found, bias = fitted(inputs @ matrix + 3)
     torch.testing.assert_close(found, matrix, atol=0.03, rtol=0)
     torch.testing.assert_close(bias, torch.full((5,), 3.0), atol=0.1, rtol=0)
+    assert not any(part.any() for part in fitted(noise))
