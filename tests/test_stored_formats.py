@@ -12,8 +12,8 @@ from torch.nn.functional import cross_entropy
 from parsearch import nas
 from parsearch.evaluate.measure.recall import read_trigrams
 from parsearch.nas.pruning.texts import open_texts
-from parsearch.supernet.convert.modeling_parsearch import ParsearchForCausalLM
 from parsearch.supernet.pretrained.families import FAMILIES
+from parsearch.supernet.pretrained.modeling_parsearch import ParsearchForCausalLM
 
 FIXTURES = Path(__file__).with_name("fixtures")
 

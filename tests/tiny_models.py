@@ -41,12 +41,15 @@ SPECIAL = {
     "smollm3": {"no_rope_layers": [1, 0, 1, 0]},
     "gemma3_text": _MIXED | {"sliding_window": 4, "head_dim": 4},
     "lfm2": {"layer_types": ["conv", "full_attention"] * 2, "block_auto_adjust_ff_dim": False},
+    "distilbert": {"hidden_dim": 24},
+    "mpnet": {"pad_token_id": 1},
+    "modernbert": _MIXED | {"local_attention": 4, "cls_token_id": 2, "sep_token_id": 3},
 }
 # The first attention, a whole layer, a feed-forward between two attentions, and the end.
 REMOVALS = {"first": (0, 2), "layers": (0, 1, 4, 5), "mixed": (1, 4, 7), "joined": (3, 4)}
 
 
-def tiny(kind, **settings):
+def tiny(kind, task=None, **settings):
     sizes = {"hidden_size": 16, "num_hidden_layers": 4, "num_attention_heads": 2}
     sizes |= {"vocab_size": len(WORDS), "max_position_embeddings": 40, "initializer_range": 0.3}
     sizes |= {"pad_token_id": 0, "bos_token_id": 2, "eos_token_id": None}
@@ -56,7 +59,8 @@ def tiny(kind, **settings):
         )
     config = transformers.AutoConfig.for_model(kind, **sizes | SPECIAL.get(kind, {}) | settings)
     torch.manual_seed(0)
-    model = loading.auto_class(FAMILIES[kind]).from_config(config).eval().requires_grad_(False)
+    model = loading.auto_class(FAMILIES[kind].for_task(task)).from_config(config)
+    model.eval().requires_grad_(False).config.architectures = [type(model).__name__]
     for vector in (weight for weight in model.parameters() if weight.ndim == 1):
         vector += 0.1 * torch.randn_like(vector)  # so that no two norms are alike
     return model
@@ -66,7 +70,7 @@ def tokenizer(chat=False):
     inner = Tokenizer(models.WordLevel({word: k for k, word in enumerate(WORDS)}, "[UNK]"))
     inner.pre_tokenizer = pre_tokenizers.Whitespace()
     inner.post_processor = processors.TemplateProcessing(
-        "[CLS] $A [SEP]", special_tokens=[("[CLS]", 2), ("[SEP]", 3)]
+        "[CLS] $A [SEP]", "[CLS] $A [SEP] $B:1 [SEP]:1", special_tokens=[("[CLS]", 2), ("[SEP]", 3)]
     )
     names = ["pad_token", "unk_token", "cls_token", "sep_token", "mask_token"]
     found = transformers.PreTrainedTokenizerFast(
@@ -118,3 +122,22 @@ def budget(ticks, s=2, f=3):
 def edit_config(folder, **changes):
     path = folder / "config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def write_embedder(folder, pooling=None, kinds=("Normalize",), **settings):
+    """The files of sentence-transformers, as its version 2 wrote them."""
+    kinds = ["Transformer", "Pooling", *kinds]
+    modules = [
+        {"idx": k, "name": str(k), "path": f"{k}_{kind}" * (k > 0)}
+        | {"type": f"sentence_transformers.models.{kind}"}
+        for k, kind in enumerate(kinds)
+    ]
+    pooling = {"word_embedding_dimension": 16} | (pooling or {"pooling_mode_mean_tokens": True})
+    (folder / "1_Pooling").mkdir()
+    for name, content in {
+        "modules.json": modules,
+        "1_Pooling/config.json": pooling,
+        "sentence_bert_config.json": {"max_seq_length": 32, "do_lower_case": False},
+        "config_sentence_transformers.json": settings,
+    }.items():
+        (folder / name).write_text(json.dumps(content))

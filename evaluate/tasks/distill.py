@@ -15,11 +15,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import kl_div
+from torch.nn.functional import nll_loss
 from transformers.pytorch_utils import Conv1D
 
 from ...search_spaces import InputError
-from ...supernet.heads import precise
 from ...supernet.pretrained.loading import cast
 from ...supernet.pretrained.supernet import Kept, PretrainedSupernet
 from ..config import HealConfig, TrainConfig
@@ -27,16 +26,8 @@ from ..runtime.world import SINGLE_PROCESS, World
 from ..training.checkpointer import Entry, State
 from ..training.dataloader import Batch, Batches
 from ..training.trainer import DivergedError, ModuleTrainer, Training
+from .objective import Objective
 from .text_windows import WindowBatch, Windows
-
-
-def log_probabilities(supernet: PretrainedSupernet, hidden: Tensor, batch: WindowBatch) -> Tensor:
-    """(targets, vocabulary)."""
-    return precise(supernet.head(hidden[batch.scored.to(hidden.device)])).log_softmax(-1)
-
-
-def target_loss(log_probs: Tensor, batch: WindowBatch) -> Tensor:
-    return torch.nn.functional.nll_loss(log_probs, batch.targets.to(log_probs.device))
 
 
 @torch.inference_mode()
@@ -44,11 +35,13 @@ def path_losses(
     supernet: PretrainedSupernet, text_windows: Windows, numbers: range, paths: Sequence[Kept]
 ) -> list[float]:
     """Each path's loss on the windows `numbers`, in nats a token."""
+    if not text_windows.objective.has_targets:
+        return [loss for loss, _ in path_damage(supernet, text_windows, numbers, paths)]
     totals, targets = np.zeros(len(paths)), 0
     for batch in text_windows.batches(numbers):
         for index, hidden in supernet.each_hidden(batch.tokens, paths):
-            loss = target_loss(log_probabilities(supernet, hidden, batch), batch)
-            totals[index] += loss.item() * len(batch.targets)
+            found = text_windows.objective.predict(supernet.head, hidden, batch.scored)
+            totals[index] += nll_loss(found, batch.targets.to(found.device), reduction="sum").item()
         targets += len(batch.targets)
     return (totals / targets).tolist()
 
@@ -57,17 +50,14 @@ def path_losses(
 def path_damage(
     supernet: PretrainedSupernet, text_windows: Windows, numbers: range, paths: Sequence[Kept]
 ) -> list[list[float]]:
-    """For each path, its rise in loss over the unpruned model, and its KL divergence from it."""
-    totals, targets = np.zeros((1 + len(paths), 2)), 0
+    """For each path, its rise in loss over the unpruned model, and its divergence from it."""
+    objective, totals, targets = text_windows.objective, np.zeros((1 + len(paths), 2)), 0
     for batch in text_windows.batches(numbers):
         for index, hidden in supernet.each_hidden(batch.tokens, [supernet.whole, *paths]):
-            log_probs = log_probabilities(supernet, hidden, batch)
+            found = objective.predict(supernet.head, hidden, batch.scored)
             if index == 0:
-                original = log_probs.exp()
-            # Row by row, because one long sum in float32 would drown the small differences.
-            cross_entropy = -(original[:, None] @ log_probs[..., None]).mean()
-            loss = target_loss(log_probs, batch)
-            totals[index] += len(batch.targets) * np.array([loss.item(), cross_entropy.item()])
+                measure = objective.against(found, batch.targets)
+            totals[index] += len(batch.targets) * np.array(measure(found))
         targets += len(batch.targets)
     return ((totals[1:] - totals[0]) / targets).tolist()
 
@@ -91,8 +81,10 @@ class LoRA(nn.Module):
         return change.T if self.transposed else change
 
 
-def _predict(supernet: PretrainedSupernet, kept: Kept, batch: WindowBatch) -> Tensor:
-    return log_probabilities(supernet, supernet.hidden(batch.tokens, kept), batch)
+def predict(
+    supernet: PretrainedSupernet, kept: Kept, batch: WindowBatch, objective: Objective
+) -> Tensor:
+    return objective.predict(supernet.head, supernet.hidden(batch.tokens, kept), batch.scored)
 
 
 class Student(nn.ModuleList):
@@ -125,14 +117,14 @@ class Student(nn.ModuleList):
             for layer, adapter in zip(layers, adapters, strict=True)
         ]
 
-    def forward(self, batch: WindowBatch) -> Tensor:
-        """The mean KL divergence of its predictions from the teacher's."""
+    def forward(self, batch: WindowBatch, objective: Objective = Windows.objective) -> Tensor:
+        """The mean divergence of its predictions from the teacher's."""
         teacher = self.teacher
         with teacher.autocast():
             with torch.no_grad():
-                target = _predict(teacher, teacher.whole, batch)
-            log_probs = _predict(self.supernet, self.kept, batch)
-        return kl_div(log_probs, target, reduction="batchmean", log_target=True)
+                wanted = predict(teacher, teacher.whole, batch, objective)
+            found = predict(self.supernet, self.kept, batch, objective)
+        return objective.divergence(found, wanted)
 
     @torch.no_grad()
     def merged(self) -> PretrainedSupernet:
@@ -147,10 +139,12 @@ class Student(nn.ModuleList):
 
 @dataclass(frozen=True)
 class _DistillationBatch(Batch):
-    scored: Tensor = field(kw_only=True)
+    parts: list[WindowBatch] = field(kw_only=True)
+    objective: Objective = field(kw_only=True)
 
     def losses(self, network: Any, memory: Any = None, route: Any = None) -> Tensor:
-        return network(WindowBatch(self.tokens, self.scored, self.targets))[None]
+        losses = [network(part, self.objective) * len(part.targets) for part in self.parts]
+        return torch.stack(losses).sum(0, keepdim=True) / len(self.targets)
 
 
 class _DistillationBatches(Batches):
@@ -162,8 +156,11 @@ class _DistillationBatches(Batches):
 
     def take(self, step: int, rows: slice) -> Batch:
         size = self.recipe.batch_size
-        tokens, scored, targets = self.items.get(range(step * size, (step + 1) * size)[rows])
-        return _DistillationBatch(tokens, targets, len(tokens) / size, scored=scored)
+        numbers = range(step * size, (step + 1) * size)[rows]
+        parts = list(self.items.batches(numbers))
+        targets = torch.cat([part.targets for part in parts])
+        share, objective = len(numbers) / size, self.items.objective
+        return _DistillationBatch(parts[0].tokens, targets, share, parts=parts, objective=objective)
 
 
 class Healing(Training[Student]):

@@ -67,9 +67,10 @@ class ExampleReader(ABC):
     @abstractmethod
     def texts(example: Any) -> tuple[str, ...]: ...
 
-    def group(self, example: Any) -> Hashable:
+    @classmethod
+    def group(cls, example: Any) -> Hashable:
         """Examples of one group fall on the same side when a validation split is cut off."""
-        return self.texts(example)
+        return cls.texts(example)
 
     def own_files(self, files: list[Input]) -> list[Input]:
         """Those of a split's files to read. GLUE's folders also hold the raw source files."""

@@ -14,6 +14,7 @@ from torch import Tensor
 from ...search_spaces import InputError
 from ..config import MASKED_SHARE
 from ..data.conversations import Message
+from .objective import Objective
 
 TOKENS_AT_ONCE = 512  # in a batch for evaluation
 
@@ -34,9 +35,15 @@ class Windows(ABC):
     seed: int
     order: np.ndarray
     targets: int  # in a window, on average
+    objective: Objective = Objective()
+
+    @property
+    def at_once(self) -> int:
+        """How many `get` takes."""
+        return max(1, TOKENS_AT_ONCE // self.length)
 
     @abstractmethod
-    def window(self, number: int) -> Window: ...
+    def get(self, numbers: Sequence[int]) -> WindowBatch: ...
 
     def reshuffled(self, by: int) -> "Windows":
         """The same windows under a seed that is `by` higher."""
@@ -45,6 +52,17 @@ class Windows(ABC):
         other.order = np.random.default_rng(other.seed).permutation(self.count)
         return other
 
+    def batches(self, numbers: range) -> Iterator[WindowBatch]:
+        size = self.at_once
+        return (self.get(numbers[k : k + size]) for k in range(0, len(numbers), size))
+
+
+class EvenWindows(Windows):
+    """Each is one row, and all are as long."""
+
+    @abstractmethod
+    def window(self, number: int) -> Window: ...
+
     def get(self, numbers: Sequence[int]) -> WindowBatch:
         rows = [self.window(number) for number in numbers]
         tokens, scored, targets = (
@@ -52,12 +70,8 @@ class Windows(ABC):
         )
         return WindowBatch(tokens, scored, targets[scored])
 
-    def batches(self, numbers: range) -> Iterator[WindowBatch]:
-        size = max(1, TOKENS_AT_ONCE // self.length)
-        return (self.get(numbers[k : k + size]) for k in range(0, len(numbers), size))
 
-
-class TextWindows(Windows):
+class TextWindows(EvenWindows):
     """A text's non-overlapping windows, shuffled by `seed`.
 
     Each has `length` tokens, including the special tokens that the tokenizer puts round a text.
@@ -102,7 +116,7 @@ class TextWindows(Windows):
         return np.where(scored, self.mask, row), scored, row
 
 
-class ChatWindows(Windows):
+class ChatWindows(EvenWindows):
     """Conversations in the model's chat template. The targets are the assistant's tokens.
 
     A window begins with its conversation, or goes on with a long one. The next conversations fill
@@ -136,10 +150,10 @@ class ChatWindows(Windows):
         return row[:-1], scored, row[1:]
 
 
-class MixedWindows(Windows):
+class MixedWindows(EvenWindows):
     """The windows of `first`, with those of `second` spread evenly between them, as its `share`."""
 
-    def __init__(self, first: Windows, second: Windows, share: float) -> None:
+    def __init__(self, first: EvenWindows, second: EvenWindows, share: float) -> None:
         self.first, self.second, self.share = first, second, share
         self.length, self.seed, self.targets = first.length, first.seed, first.targets
         self.count = first.count + second.count

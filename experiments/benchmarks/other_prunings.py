@@ -5,6 +5,8 @@ arXiv:2312.11983.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import product
 
 import numpy as np
 import torch
@@ -13,6 +15,7 @@ from torch import Tensor
 from ...evaluate.tasks.distill import path_losses
 from ...nas.costs.table import CostTable
 from ...nas.pruning.calibration import Calibration
+from ...nas.pruning.size_spaces import Damage, SizeSpace
 from ...supernet.pretrained.modeling_pruned import Sublayer, matrix_of
 from ...supernet.pretrained.refitting import trace
 from ...supernet.pretrained.sizes import block, ladder
@@ -22,6 +25,20 @@ Fits = Callable[[Kept], bool]
 
 _STEP = 32  # channels: finer than the search's ladder, so that they can use all of the budget
 _JUDGING = 16  # windows
+
+
+class EvenSizes(SizeSpace):
+    """All layers alike. In place of the search's own space, it leaves all else as it is."""
+
+    def best(self, damage: Damage) -> Kept:
+        layers = len(self.ladders) // 2
+        choices = (pair * layers for pair in product(*(own[1:] for own in self.ladders[:2])))
+        return min(
+            filter(self.fits, choices), key=partial(self.total, damage), default=self.least()
+        )
+
+    def least(self) -> Kept:
+        return tuple(sizes[1] for sizes in self.ladders)
 
 
 def within(whole: Sequence[Sublayer], table: CostTable, budget: float) -> Fits:

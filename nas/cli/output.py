@@ -18,7 +18,7 @@ from ...evaluate.runtime.interrupts import Interrupted
 from ...evaluate.runtime.progress import printable
 from ...evaluate.runtime.world import launched_rank
 from ...search_spaces import InputError
-from ..reporting import tables
+from ..reporting import tables, task_card
 from ..reporting.model_card import pruned_loading_lines
 from ..reporting.tables import Record, Table
 
@@ -98,12 +98,14 @@ def search(result: Record) -> None:
 
 
 def compare(result: Record) -> None:
-    _table(tables.comparison_table(result))
+    _table((task_card if "task_metric" in result else tables).comparison_table(result))
     _paragraphs(*result["verdict"])
     echo(f"\nReport: {result['out']}/report.html")
 
 
 def prune(result: Record) -> None:
+    for table in task_card.tables(result) if "task" in result else []:
+        _table(table)
     echo(f"{result['architecture']}\n")
     _paragraphs(*result["verdict"])
     echo(f"\nReport: {result['out']}/report.html\n\n{pruned_loading_lines(result, result['out'])}")

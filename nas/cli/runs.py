@@ -186,6 +186,10 @@ def prune(
         str | None,
         Option(help="A fraction of the model's cost (0.8), or an amount (120ms, 20ms/token)."),
     ] = None,
+    keep: Annotated[
+        float | None,
+        Option(help="Or the share of a classifier's or embedder's metric to keep, such as 0.99."),
+    ] = None,
     drop_attention: Annotated[
         int | None, Option(metavar="N", help="Remove this many attention sublayers instead.")
     ] = None,
@@ -207,20 +211,28 @@ def prune(
     config: ConfigName = None,
     sets: Sets = None,
     data: Data = None,
+    valid: Annotated[
+        str | None, Option(metavar="FILE", help="For a model with a task: examples to score on.")
+    ] = None,
+    batch_size: Annotated[
+        int | None, Option(help="For a model with a task: the texts that are timed together.")
+    ] = None,
     seed: Seed = None,
     device: Device = None,
     runtime: RuntimeName = None,
     precision: Annotated[
-        str | None, Option(help="float32 or bfloat16; for llama.cpp also float16 or q8_0.")
+        str | None,
+        Option(help="float32 or bfloat16; with a task also int8; in llama.cpp float16 or q8_0."),
     ] = None,
     out: Out = None,
     overwrite: Overwrite = False,
     resume: Resume = False,
     as_json: Json = False,
 ) -> None:
-    """Narrow a pretrained model to a budget."""
+    """Narrow a pretrained language model, classifier or embedder to a budget."""
     choice = {"budget": budget, "drop": drop_attention, "method": method, "heal": heal}
-    choice |= {"stock": stock or None, "cache_budget": cache_budget}
+    choice |= {"stock": stock or None, "cache_budget": cache_budget, "valid": valid}
+    choice |= {"prune.keep": keep, "profile.batch_size": batch_size}
     given = overrides(
         sets, data=data, seed=seed, device=device, runtime=runtime, precision=precision, **choice
     )

@@ -76,7 +76,12 @@ def _as_x_transformers(result: Result, config: Config) -> Result:
 
 
 def _export_onnx(found: Run, config: Config, out: Destination, precision: str | None) -> Result:
-    _require_float32("ONNX", precision)
+    chosen = "float32"
+    if found.result["kind"] == "prune" and "task" in found.result:
+        asked = load_config(config, {"eval.precision": precision} if precision else {})
+        chosen = "int8" if asked.eval.precision == "int8" else chosen
+    if chosen == "float32":
+        _require_float32("ONNX", precision)
     path = _file(found, config, out, "ONNX", ".onnx")
     # Large weights go into a second file, which is ours if the graph beside it is.
     require_output(path.with_name(f"{path.name}.data"), input_files(config), named=is_marked(path))
@@ -86,7 +91,7 @@ def _export_onnx(found: Run, config: Config, out: Destination, precision: str | 
     require_libraries("The format onnx")
     from ..jobs.export.onnx import export_onnx
 
-    result = export_onnx(found, config, path)
+    result = export_onnx(found, config, path, chosen)
     return result | {"text": "\n".join(result["files"])}
 
 
@@ -138,7 +143,10 @@ def _file(found: Run, config: Config, out: Destination, title: str, ending: str)
 
 def _require_float32(title: str, precision: str | None) -> None:
     if precision not in (None, "float32"):
-        raise InputError(f"For {title} the weights stay as they are. Only GGUF takes --precision.")
+        raise InputError(
+            f"For {title} the weights stay as they are. Only GGUF takes --precision, and the ONNX "
+            "of a pruned classifier or embedder takes int8."
+        )
 
 
 FORMATS: dict[str, TextFormat | ModelFormat] = {

@@ -7,22 +7,31 @@ from ...evaluate.data.sources import find_source
 from ...evaluate.runtime.extras import require_installed
 from ...evaluate.runtime.world import launched_rank
 from ...search_spaces import InputError
-from ...supernet.pretrained.families import FAMILIES, read_description
-from ...supernet.pretrained.hub import find_model, model_file
-from ..config.loading import ConfigSource, Overrides, load_config
+from ...supernet.pretrained.families import FAMILIES, OWN, read_foreign_config
+from ...supernet.pretrained.hub import describe, find_model, model_file
+from ..config.loading import ConfigSource, Overrides, flatten, load_config
 from ..config.schema import Config
 from ..runs.manifest import Manifest, config_to_resume
 from ..runs.new_run import new_run
 from ..runs.run import Result, Run
 from .common import join_world
+from .prune_tasks import (
+    as_transformers,
+    is_finetuned_run,
+    open_examples,
+    task_defaults,
+    with_defaults,
+)
 
 # What a pruning to another budget does not take over from the earlier one.
-_OF_ONE_BUDGET = {
+_OF_ONE_BUDGET: Result = {
     "search.budget": None,
     "search.cache_budget": None,
     "prune.drop_attention": None,
+    "prune.keep": None,
     "prune.heal.steps": 0,
 }
+_OF_THE_DATA = {"prune.lengths": (), "finetune.valid": None}
 
 
 def prune(
@@ -37,35 +46,56 @@ def prune(
 ) -> Result:
     """Narrow or remove the sublayers of a Hugging Face model, given by name or as a folder.
 
-    Give `search.budget` or `prune.drop_attention`. The run folder is also the smaller model's.
-    `costs` is the table of another pruning of this model. If `model` is itself a pruning, another
-    budget applies to its original, and `prune.heal.steps` alone heals it further.
+    Give `search.budget`, `prune.drop_attention` or, for a model with a task, `prune.keep`. The run
+    folder is also the smaller model's. `costs` is the table of another pruning of this model. If
+    `model` is itself a pruning, another budget applies to its original, and `prune.heal.steps`
+    alone heals it further.
     """
     name = find_model(model)
     resumed = config_to_resume(config, out, resume)
+    is_fresh = resumed is config  # Otherwise the settings are a run's, with all defaults in them.
     earlier, heals_on = _earlier(name, load_config(resumed, overrides), out, resume)
     if earlier:
         if out is not None and earlier.folder == Path(out).resolve():
             raise InputError(f"{out} is the model's own folder. Choose another --out.")
         name = find_model(model := earlier.result["model"])
-        resumed = resumed or earlier.whole_config({} if heals_on else _OF_ONE_BUDGET)
+        if not resumed:
+            changes = {} if heals_on else _OF_ONE_BUDGET
+            other_data = _OF_THE_DATA if "data.source" in flatten(overrides or {}) else {}
+            resumed, is_fresh = earlier.whole_config(changes | other_data), False
     settings = _with_method(load_config(resumed, overrides), config_to_resume(None, out, resume))
     if settings.task_kind.encoder:
         raise InputError("prune takes its loss from the model: leave task out.")
-    count = settings.prune.drop_attention
-    if (count is None) == (settings.search.budget is None):
-        raise InputError("Say how much may go: give either --budget or --drop-attention.")
-    precision = settings.eval.precision
-    if settings.runtime == "torch" and precision not in ("float32", "bfloat16"):
-        raise InputError(f"prune computes in float32 or bfloat16, not in {precision}.")
+    count, keep = settings.prune.drop_attention, settings.prune.keep
+    if [count, keep, settings.search.budget].count(None) != 2:
+        raise InputError(
+            "Say how much may go: give either --budget or --drop-attention, or for a classifier or "
+            "an embedder --keep."
+        )
     if settings.data.tokenizer != "auto" or settings.data.max_vocabulary:
         raise InputError("A pretrained model keeps its tokenizer: leave the data's own out.")
     require_installed("transformers", "prune", "Pruning")
-    settings.timer().require()
     find_source(settings.data.source)
     if out is not None and Path(name) == Path(out).resolve():
         raise InputError(f"{out} is the model's own folder. Choose another --out.")
-    family, layers = read_description(model_file(name, "config.json"), str(model))
+    if is_finetuned_run(name):
+        name, trained_with = as_transformers(name)
+        settings = (
+            with_defaults(settings, trained_with, config, overrides) if is_fresh else settings
+        )
+    content = read_foreign_config(model_file(name, "config.json"))
+    family, layers = describe(name, content, str(model))
+    if settings.prune.stock and content["model_type"] == OWN:
+        raise InputError(f"No stock class holds {model}, even whole. Leave --stock out.")
+    dataset = None
+    if family.task:
+        if is_fresh:
+            settings = with_defaults(
+                settings, task_defaults(name, content, family), config, overrides
+            )
+        settings, dataset = open_examples(family.task, settings)
+    else:
+        _require_for_language(settings, str(model))
     if count is not None and count >= layers:
         raise InputError(f"{model} has {layers} attention sublayers, and one of them must stay.")
     if family.masked and settings.search.cost == "cache":
@@ -76,6 +106,8 @@ def prune(
         )
     if settings.prune.method != "narrow" and family == FAMILIES["lfm2"]:
         raise InputError(f"{model} has convolutions, which only --method narrow can prune.")
+    if settings.prune.method not in ("narrow", "last") and content["model_type"] == "modernbert":
+        raise InputError(f"The first attention of {model} must stay. Use --method narrow.")
     if family.masked and settings.search.cache_budget is not None:
         raise InputError(f"{model} is an encoder, which has no cache. Leave its budget out.")
     settings = load_config(settings, {"search.slots": 2 * layers, "search.blocks": "sfi"})
@@ -89,7 +121,20 @@ def prune(
     with new_run("prune", out, overwrite, resume, join_world(), [*inputs, table]) as run:
         from ..jobs import prune as job
 
-        return job.prune(run, job.Start(name, family, table, earlier, heals_on), settings)
+        return job.prune(run, job.Start(name, family, table, earlier, heals_on, dataset), settings)
+
+
+def _require_for_language(settings: Config, model: str) -> None:
+    given: Result = {"--keep": settings.prune.keep, "prune.lengths": settings.prune.lengths}
+    given["--valid"] = settings.finetune.valid
+    for name in filter(given.get, given):
+        raise InputError(
+            f"{name} is for classifiers and embedders, and {model} is a language model."
+        )
+    precision = settings.eval.precision
+    if settings.runtime == "torch" and precision not in ("float32", "bfloat16"):
+        raise InputError(f"prune computes in float32 or bfloat16, not in {precision}.")
+    settings.timer().require()
 
 
 def _earlier(
@@ -102,7 +147,7 @@ def _earlier(
     if not all(Path(name, own).is_file() for own in ("result.json", "config.yaml", "costs.json")):
         return None, False
     run = Run.open(name, "prune")
-    heals_on = asked.search.budget is None and asked.prune.drop_attention is None
+    heals_on = not (asked.search.budget or asked.prune.drop_attention or asked.prune.keep)
     if resume and out is not None and Manifest.path(Path(out)).exists():
         heals_on = "heals" in Manifest.read(Path(out)).arguments
     if heals_on and not asked.prune.heal.steps:
@@ -121,6 +166,8 @@ def _with_method(settings: Config, began_with: ConfigSource) -> Config:
         method = "narrow" if own.drop_attention is None else "gates"
     if method == "narrow" and own.drop_attention is not None:
         raise InputError("--drop-attention removes whole sublayers. Add --method gates.")
+    if method != "narrow" and own.keep:
+        raise InputError(f"--keep needs --method narrow, not the method {method}.")
     if method != "narrow" and own.stock:
         raise InputError(f"--stock needs --method narrow and a --budget, not the method {method}.")
     if method != "narrow" and settings.search.cache_budget is not None:

@@ -6,6 +6,8 @@ from pathlib import Path
 
 from ...evaluate.runtime.extras import require_installed
 from ...evaluate.runtime.files import read_json
+from ...evaluate.tasks.examples import Dataset
+from ...evaluate.tasks.pretrained.data import READERS
 from ...search_spaces import InputError
 from ...supernet.pretrained.hub import find_model
 from ..config.loading import ConfigSource, Overrides, flatten, load_config
@@ -19,6 +21,12 @@ from ..runs.run import FORMAT_VERSION, Result, Run
 _ALWAYS = "device", "eval.precision"
 _SCORING = "data", "prune.window", "prune.scored_windows"
 _TIMING = "runtime", "prune.window", "prune.repeats", "profile.repeats"
+_EXAMPLES = "data", "prune.window", "finetune"  # This and the next are for a model with a task.
+_BATCHES = "profile.batch_size", "prune.lengths"
+
+
+def has_task(run: Run) -> bool:
+    return run.result["kind"] == "prune" and "task" in run.result
 
 
 def any_pruned(given: Sequence[Given]) -> bool:
@@ -26,6 +34,12 @@ def any_pruned(given: Sequence[Given]) -> bool:
 
 
 def evaluate(run: Run, overrides: Overrides, split: str | None) -> Result:
+    if has_task(run):
+        settings = _settings(run, None, overrides, (*_EXAMPLES, "runtime"))
+        dataset = _examples(run, settings, split)
+        from ..jobs import pruned_tasks
+
+        return pruned_tasks.evaluate(Listed(run), dataset, settings)
     settings = _settings(run, None, overrides, _SCORING)
     from ..jobs import pruned as job
 
@@ -47,8 +61,9 @@ def to_profile(
     given: Sequence[Given], config: ConfigSource, overrides: Overrides
 ) -> tuple[list[Listed], Config]:
     models = _listed(given)
-    settings = _settings(models[0].run, config, overrides, _TIMING)
-    settings.timer().require()
+    allowed = *_TIMING, *_BATCHES * has_task(models[0].run)
+    settings = _settings(models[0].run, config, overrides, allowed)
+    _require_runtime(models[0].run, settings)
     return models, settings
 
 
@@ -68,14 +83,32 @@ def compare(
     models = _listed(given)
     if (add or len(models) == 1) and not any(each.is_original for each in models):
         models.append(Listed(models[0].run, is_original=True))
-    allowed = *_SCORING, *_TIMING, "search.cost"
-    settings = _settings(models[0].run, config_to_resume(config, out, resume), overrides, allowed)
-    settings.timer().require()
+    first = models[0].run
+    own = (*_EXAMPLES, *_BATCHES) if has_task(first) else (*_SCORING, "search.cost")
+    settings = _settings(first, config_to_resume(config, out, resume), overrides, (*own, *_TIMING))
+    _require_runtime(first, settings)
+    dataset = _examples(first, settings, None) if has_task(first) else None
     inputs = [each.run.folder / "result.json" for each in models]
     with new_run("compare", out, overwrite, resume, inputs=inputs) as run:
         from ..jobs import pruned as job
+        from ..jobs import pruned_tasks
 
+        if dataset:
+            return pruned_tasks.compare(run, models, dataset, settings)
         return job.compare(run, models, settings)
+
+
+def _require_runtime(run: Run, settings: Config) -> None:
+    runtime = settings.timer()
+    (runtime.require_for_tasks if has_task(run) else runtime.require)()
+
+
+def _examples(run: Run, settings: Config, split: str | None) -> Dataset:
+    """By default those on which the run was scored, or all of other data without splits."""
+    reader = READERS[run.result["task"]](settings.data, settings.finetune)
+    is_own = reader.source.name == run.result["data"]["source"]
+    has_valid = settings.finetune.valid or "valid" in reader.source.files
+    return reader.split(split or ("valid" if is_own or has_valid else "all"))
 
 
 def _is_pruned(item: Given) -> bool:
@@ -90,6 +123,8 @@ def _listed(given: Sequence[Given]) -> list[Listed]:
     runs = {item: Run.open(item, "prune") for item in items if _is_pruned(item)}
     if len({run.result["masked"] for run in runs.values()}) > 1:
         raise InputError("Give either encoders or decoders, not both.")
+    if len({run.result.get("task") for run in runs.values()}) > 1:
+        raise InputError("Give models of one task.")
     originals = {run.result["model"]: run for run in runs.values()}
     originals[FULL] = next(iter(runs.values()))
 
@@ -116,7 +151,11 @@ def _settings(
     require_installed("transformers", "prune", "A pruned model")
     if "profile.repeats" in given:
         given["prune.repeats"] = given["profile.repeats"]
+    if "data.source" in given:
+        given.setdefault("finetune.valid", None)  # That file belongs to the run's own data.
     settings = load_config(config or run.config(), given)
+    if has_task(run) and settings.eval.precision == "int8":
+        return settings
     in_torch = settings.runtime == "torch" or "runtime" not in keys
     if in_torch and settings.eval.precision not in ("float32", "bfloat16"):
         if "eval.precision" in given:

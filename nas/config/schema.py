@@ -50,6 +50,9 @@ class PruneConfig(Settings):
     method: Literal["auto", "narrow", "gates", "greedy", "cosine", "last"] = "auto"
     stock: bool = False  # only what the model's own class can hold
     drop_attention: int | None = Field(default=None, ge=1)  # in place of a budget
+    keep: float | None = Field(default=None, gt=0, le=1)  # the same: a share of a task's metric
+    # For a model with a task: the tokens of the batches that are timed. Default: as in the texts.
+    lengths: tuple[Annotated[int, Field(ge=1)], ...] = Field(default=(), max_length=64)
     window: int = Field(default=128, ge=4)  # tokens
     windows: int = Field(default=8, ge=1)  # that a choice is evaluated on
     steps: int | None = Field(default=None, ge=1)  # of the search

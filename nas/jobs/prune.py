@@ -1,7 +1,8 @@
 """The `prune` command, in the order in which it runs.
 
 1. Check that the model fits in memory, then load it and the texts.
-2. Price the sublayers, and choose their sizes within the budget.
+2. Price the sublayers, and choose their sizes within the budget. To `keep` a share of a metric,
+   first go through steps 2 and 3 for several budgets, and take the lowest that does.
 3. Refit and score the choice, and heal it if asked: distil from the original into LoRA adapters.
 4. Time the smaller model, save it, read it back as a check, and write the run.
 
@@ -10,10 +11,9 @@ With an earlier pruning to go on from, step 2 starts from its measurements, or t
 
 import gc
 import hashlib
-import math
 import shutil
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,11 +24,12 @@ from ...evaluate.data.cache import digest
 from ...evaluate.runtime.device import pick_device
 from ...evaluate.runtime.progress import Bar
 from ...evaluate.tasks.distill import Healing
-from ...evaluate.tasks.text_windows import ChatWindows, Windows
+from ...evaluate.tasks.examples import Dataset
 from ...evaluate.training.checkpointer import Checkpointer
 from ...search_spaces import InputError
 from ...supernet.pretrained import loading
-from ...supernet.pretrained.families import Family
+from ...supernet.pretrained.encoders import model_inputs, raw_output
+from ...supernet.pretrained.families import Family, longest_input
 from ...supernet.pretrained.onednn import fast_products
 from ...supernet.pretrained.placement import Rooms, place
 from ...supernet.pretrained.saving import build_pruned, is_stock, save_pruned
@@ -36,23 +37,26 @@ from ...supernet.pretrained.supernet import Kept, PretrainedSupernet
 from ..config.loading import load_config
 from ..config.schema import Config
 from ..costs.table import CostTable
-from ..pruning import pricing, scoring
+from ..pruning import pricing
+from ..pruning.assessment import Assessment, Perplexities
 from ..pruning.budget import PruningBudget
 from ..pruning.calibration import Calibration
 from ..pruning.choosing import choose, choose_sizes, describe_cuts, size_space
 from ..pruning.evaluator import Evaluator
+from ..pruning.front import search_front
 from ..pruning.memory import pruning_footprint
 from ..pruning.size_spaces import AnySizes
-from ..pruning.texts import open_texts
+from ..pruning.task_metrics import TaskMetrics, as_point, open_task
 from ..reporting import model_card
 from ..reporting.report import write_pruning
 from ..runs.manifest import CHECKPOINT, Manifest
 from ..runs.new_run import NewRun
+from ..runs.outputs import files_in
 from ..runs.run import Result, Run
 from .common import open_checkpointer, provenance, save_choice, sharing_memory, timed_in
 
+_NEARLY_WHOLE = 0.999  # a budget
 _HEALING_REPEATS = 4  # how often healing may meet each window that the model wrote
-_ROUNDING = 0.005  # by which a perplexity in bfloat16 may move when units change their order
 
 # The model that has the chosen sizes, its slots that stay, their description, and the log.
 _Cut = tuple[PretrainedSupernet, Kept, Result, list[Result]]
@@ -66,6 +70,7 @@ class Start(NamedTuple):
     costs: Path | None = None
     earlier: Run | None = None  # another pruning of it
     heals_on: bool = False  # whether that one's model is healed further, with no new choice
+    dataset: Dataset | None = None  # the examples, if the model has a task
 
 
 class _Outcome(NamedTuple):
@@ -90,11 +95,15 @@ def prune(run: NewRun, start: Start, config: Config) -> Result:
     footprint = pruning_footprint(loading.outline(description, family, name), config.prune, dtype)
     rooms = footprint.rooms(device, f"Pruning {name}", sharing_memory(device, run.world))
     tokenizer = loading.load_tokenizer(name, description)
-    choosing, scored, data = open_texts(config, tokenizer, family)
-    config = load_config(config, {"data.source": data["source"]})
+    check_fit(description, tokenizer, max([config.prune.window, *config.prune.lengths]), name)
+    assessment = (
+        TaskMetrics(config, open_task(name, description, tokenizer, config), start.dataset)
+        if start.dataset
+        else Perplexities(config, tokenizer, family)
+    )
+    config, data = assessment.config, assessment.data
     reorders = config.prune.method == "narrow" and device.type == "cpu"
     model = loading.load_original(name, family, description.dtype == dtype and not reorders)
-    check_fit(model, tokenizer, config.prune.window, name)
     weights = _fingerprint(model)
     if start.earlier and Manifest.read(start.earlier.folder).arguments.get("weights") != weights:
         raise InputError(f"{name} is no longer the model that {start.earlier.folder} was cut from.")
@@ -104,15 +113,17 @@ def prune(run: NewRun, start: Start, config: Config) -> Result:
 
     stored_dtype = model.dtype
     with loading.refusing(f"Cannot run {name}"):
-        original = PretrainedSupernet(place(loading.cast(model, dtype), rooms), config.prune.window)
+        original = PretrainedSupernet(place(loading.cast(model, dtype), rooms), assessment.length)
     table = pricing.read_table(start.costs, original, config) if start.costs else None
     checkpointer = open_checkpointer(run, config, device, only_times=True)
     settings = config.prune.model_dump(include={"window", "calibration", "own_text"})
     text = data["fingerprints"][data["chosen_on"]]
     identity = digest([weights, text, config.seed, settings, str(dtype)])[:16]
-    calibration = Calibration(original, tokenizer, choosing, config.prune, checkpointer, identity)
-    pruning = _Pruning(start, config, calibration, scored, stored_dtype, rooms)
-    pruned, outcome = pruning.run(table, data)
+    calibration = Calibration(
+        original, tokenizer, assessment.choosing, config.prune, checkpointer, identity
+    )
+    pruning = _Pruning(start, config, calibration, assessment, stored_dtype, rooms)
+    pruned, outcome = pruning.run(table)
 
     # One model at a time, as the footprint assumes. Modules with hooks wait for the collector.
     del model, original, calibration, pruning
@@ -122,8 +133,11 @@ def prune(run: NewRun, start: Start, config: Config) -> Result:
 
     def publish() -> Result:
         draft = run.publishing(config, outcome.metrics)
-        run_files = set(draft.iterdir())
+        run_files = set(files_in(draft))
         save_pruned(loading.cast(held.pop(), stored_dtype), tokenizer, draft)
+        for own, source in assessment.files.items():
+            (draft / own).parent.mkdir(exist_ok=True)
+            shutil.copyfile(source, draft / own)
         gc.collect()
         _check_saved(draft, outcome.sample, outcome.expected, rooms)
         result = _write_reports(draft, run_files, outcome, config)
@@ -138,11 +152,9 @@ def compute_dtype(config: Config) -> torch.dtype:
     return torch.bfloat16 if config.eval.precision == "bfloat16" else torch.float32
 
 
-def check_fit(model: Any, tokenizer: Any, window: int, name: str) -> None:
-    config = model.config
-    # RoBERTa counts its positions from behind the padding token.
-    skipped = config.pad_token_id + 1 if config.model_type.endswith("roberta") else 0
-    if window > (most := config.max_position_embeddings - skipped):
+def check_fit(config: Any, tokenizer: Any, window: int, name: str) -> None:
+    """`config` is the model's."""
+    if window > (most := longest_input(config.model_type, partial(getattr, config))):
         raise InputError(f"{name} takes {most} tokens at most. Lower prune.window from {window}.")
     if len(tokenizer) > config.vocab_size:
         raise InputError(
@@ -162,9 +174,10 @@ class _Pruning:
     start: Start
     config: Config
     calibration: Calibration
-    scored: Windows
+    assessment: Assessment
     stored_dtype: torch.dtype
     rooms: Rooms
+    suffix: str = ""  # of the names under which the work for one of several budgets is stored
 
     @property
     def original(self) -> PretrainedSupernet:
@@ -174,37 +187,35 @@ class _Pruning:
     def checkpointer(self) -> Checkpointer:
         return self.calibration.checkpointer
 
-    def run(self, table: CostTable | None, data: Result) -> tuple[Any, _Outcome]:
+    def run(self, table: CostTable | None) -> tuple[Any, _Outcome]:
         """Returns the smaller transformers model first."""
-        earlier, original = self.start.earlier, self.original.model
+        earlier, original, assessment = self.start.earlier, self.original.model, self.assessment
+        within, front = self, {}
         if earlier and self.start.heals_on:
             table = CostTable.load(earlier.folder / "costs.json")
         else:
             table = self._price(table)
+            if self.config.prune.keep:
+                within, front = self._within_keep(table)
         with fast_products(original.device):
-            student, kept, result, metrics = self._make(table)
+            student, kept, result, metrics = within._make(table)
             pruned = build_pruned(student, kept)
-            if result["healing"]:
-                result["perplexity_after"] = self._score(pruned)
-            result |= self._guards(pruned)
-        timing = self.checkpointer.world.on_rank0(partial(time_pair, pruned, original, self.config))
+            result |= front | assessment.at_the_end(original, pruned, bool(result["healing"]))
         result |= {
             "model": self.start.name,
             "masked": self.original.family.masked,
-            "scored": {
-                "windows": min(self.config.prune.scored_windows, self.scored.count),
-                "window": self.scored.length,
-                "chat": isinstance(self.scored, ChatWindows),
-            },
-            "timing": timing,
+            "timing": self._time(pruned),
             **self._sizes(pruned),
             "stock": is_stock(pruned),
-            "data": data,
+            "data": assessment.data,
         }
+        if self.config.prune.lengths:
+            result["timed"] = {"batch_size": self.config.profile.batch_size}
+            result["timed"] |= {"lengths": list(self.config.prune.lengths)}
         result["verdict"] = model_card.verdict(result)
         result["warnings"] = model_card.warnings(result) + self.checkpointer.warnings
 
-        sample = self.scored.get([0]).tokens
+        sample = assessment.sample
         with torch.inference_mode():
             expected = student.head(student.hidden(sample, kept))
         return pruned, _Outcome(result, metrics, table, self.calibration.files(), sample, expected)
@@ -217,20 +228,51 @@ class _Pruning:
             kept, result, metrics = student.whole, _inherited(earlier.result), earlier.metrics()
         else:
             student, kept, result, metrics = self._cut(table)
-        suffix = "-chat" if isinstance(self.scored, ChatWindows) else ""
-        before, unhealed = self.checkpointer.once(
-            f"prune-scores{suffix}",
-            lambda: [self._score(m) for m in (self.original.model, build_pruned(student, kept))],
+            if self.config.prune.stock:
+                once = self.checkpointer.once
+                result["without_stock"] = once("prune-without-stock", lambda: self._unbound(table))
+        scores = self.assessment.before_healing(
+            self.original.model, build_pruned(student, kept), self.checkpointer
         )
-        # On the same text, a model that is healed further keeps its figure from before all healing.
-        if not math.isclose(result.get("perplexity_before", 0), before, rel_tol=_ROUNDING):
-            result["perplexity_unhealed"] = unhealed
-        result |= {"perplexity_before": before, "perplexity_after": unhealed}
+        result |= scores | (self.assessment.healed_before(result, scores) if earlier else {})
         result.setdefault("healing", None)
         if self.config.prune.heal.steps:
             student, result["healing"], log = self._heal(student, kept, result["healing"])
             metrics = metrics + log
         return student, kept, result, metrics
+
+    def _within_keep(self, table: CostTable) -> tuple["_Pruning", Result]:
+        """This pruning with the budget that `keep` asks for, and the front on which that lies."""
+        assessment, keep, original = self.assessment, self.config.prune.keep, self.original.model
+        assert isinstance(assessment, TaskMetrics) and keep
+
+        def within(budget: float) -> "_Pruning":
+            config = load_config(self.config, {"search.budget": budget})
+            return replace(self, config=config, suffix=f"-{round(1000 * budget)}")
+
+        def measure(own: "_Pruning") -> Result:
+            with fast_products(original.device):
+                student, kept, result, _ = own._cut(table)
+                if self.config.prune.heal.steps:
+                    student = own._heal(student, kept, None)[0]
+                pruned = build_pruned(student, kept)
+                found = as_point(assessment.selecting.compare(original, pruned))
+            return (
+                {key: result[key] for key in ("architecture", "cost")} | found | own._time(pruned)
+            )
+
+        def remembered(budget: float) -> Result:
+            own = within(budget)
+            return self.checkpointer.once(f"prune-front{own.suffix}", partial(measure, own))
+
+        space = size_space(self.calibration, table, within(_NEARLY_WHOLE).config)
+        least = table.fraction(space.architecture(space.least()), space.baseline)
+        chosen, front = search_front(remembered, least, keep)
+        return within(chosen["budget"]), {"keep": keep, "front": front}
+
+    def _time(self, pruned: Any) -> Result:
+        time_both = partial(time_pair, pruned, self.original.model, self.config)
+        return self.checkpointer.world.on_rank0(time_both)
 
     def _price(self, given: CostTable | None) -> CostTable:
         """A resumed run keeps the cost table that it began with."""
@@ -258,10 +300,8 @@ class _Pruning:
         space = size_space(calibration, table, config)
         self._inherit_measurements()
         kept, result, metrics = once(
-            "prune-choice", lambda: choose_sizes(calibration, space, config.seed)
+            f"prune-choice{self.suffix}", lambda: choose_sizes(calibration, space, config.seed)
         )
-        if config.prune.stock:
-            result["without_stock"] = once("prune-without-stock", lambda: self._unbound(table))
         started = time.perf_counter()
         student = self._as_stored(calibration.narrowed(kept))
         result["search_seconds"] += time.perf_counter() - started
@@ -272,7 +312,8 @@ class _Pruning:
         space = AnySizes(self.original.sublayers, table, self.config.search)
         kept = choose_sizes(self.calibration, space, self.config.seed)[0]
         model = build_pruned(self._as_stored(self.calibration.narrowed(kept)), kept)
-        return {"architecture": str(space.architecture(kept)), "perplexity": self._score(model)}
+        found = self.assessment.in_brief(self.original.model, model)
+        return {"architecture": str(space.architecture(kept))} | found
 
     def _inherit_measurements(self) -> None:
         if self.start.earlier:
@@ -291,9 +332,6 @@ class _Pruning:
             weight.copy_(weight.to(self.stored_dtype))
         return student
 
-    def _score(self, model: Any) -> float:
-        return scoring.perplexity(model, self.scored, self.config.prune.scored_windows)
-
     def _heal(
         self, student: PretrainedSupernet, kept: Kept, before: Result | None
     ) -> tuple[PretrainedSupernet, Result, list[Result]]:
@@ -306,7 +344,7 @@ class _Pruning:
             text = self.calibration.with_own_text(count, text)
         healing = Healing(self.original, kept, text, settings, student, self.checkpointer.world)
         with Bar("healing", settings.steps) as bar:
-            self.checkpointer.run_loop("prune-healing", healing, bar)
+            self.checkpointer.run_loop(f"prune-healing{self.suffix}", healing, bar)
         facts = {
             "steps": done + settings.steps,
             "parameters": sum(weight.numel() for weight in healing.model.parameters()),
@@ -314,25 +352,6 @@ class _Pruning:
         }
         log = [entry | {"step": done + entry["step"]} for entry in healing.metrics]
         return self._as_stored(healing.model.merged()), facts, log
-
-    def _guards(self, pruned: Any) -> Result:
-        """What the user's text does not measure."""
-        tokenizer, settings = self.calibration.tokenizer, self.config.prune
-        models = {"before": self.original.model, "after": pruned}
-        general = {
-            f"perplexity_{when}": scoring.general_perplexity(
-                model, tokenizer, settings.window, settings.scored_windows
-            )
-            for when, model in models.items()
-        }
-        with Bar("answers", None):
-            written = [scoring.answers(model, tokenizer, self.scored) for model in models.values()]
-        answers = [
-            {"prompt": before["prompt"], "before": before["text"], "after": after["text"]}
-            | {"looped_before": before["loops"], "loops": after["loops"]}
-            for before, after in zip(*written, strict=True)
-        ]
-        return {"general": general, "answers": answers}
 
     def _sizes(self, pruned: Any) -> Result:
         """The parameters and the KV cache, before and after."""
@@ -365,7 +384,7 @@ def _check_saved(folder: Path, tokens: torch.Tensor, expected: torch.Tensor, roo
     """Read the saved model back and compare its logits, since transformers' internals change."""
     model = loading.load_pruned(folder, mapped=False)
     model = place(loading.cast(model, expected.dtype), rooms)
-    found = model(input_ids=tokens.to(expected.device)).logits
+    found = raw_output(model(**model_inputs(model, tokens)))
     error = ((found - expected).norm() / expected.norm()).item()
     if not error < (1e-3 if expected.dtype == torch.float32 else 0.05):
         raise InputError(
@@ -374,10 +393,10 @@ def _check_saved(folder: Path, tokens: torch.Tensor, expected: torch.Tensor, roo
         )
 
 
-def _write_reports(draft: Path, run_files: set[Path], outcome: _Outcome, config: Config) -> Result:
+def _write_reports(draft: Path, run_files: set[str], outcome: _Outcome, config: Config) -> Result:
     """Returns the result with the model's own files listed: all in `draft` but `run_files`."""
     (draft / "README.md").write_text(model_card.readme(outcome.result), encoding="utf-8")
-    files = sorted(file.name for file in set(draft.iterdir()) - run_files)
+    files = sorted(set(files_in(draft)) - run_files)
     result = outcome.result | {"files": files}
     save_choice(draft, result, outcome.table)
     write_pruning(draft, result, config, outcome.metrics, outcome.table)

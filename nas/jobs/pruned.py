@@ -38,7 +38,7 @@ from .prune import check_fit, compute_dtype
 
 def evaluate(given: Listed, config: Config, split: str | None) -> Result:
     started = time.perf_counter()
-    model, tokenizer = _load(given, config, config.prune.window)
+    model, tokenizer = load(given, config, config.prune.window)
     windows, described = _scored_windows(given, model, tokenizer, config, split)
     count = min(config.prune.scored_windows, windows.count)
     with fast_products(model.device):
@@ -60,7 +60,7 @@ def evaluate(given: Listed, config: Config, split: str | None) -> Result:
 def generate(
     given: Listed, prompt: str, config: Config, chat: bool, stop: bool, **sampling: Any
 ) -> Result:
-    model, tokenizer = _load(given, config, 1)
+    model, tokenizer = load(given, config, 1)
     if chat and not tokenizer.chat_template:
         raise InputError(f"{given.name} has no chat template. Leave --chat out.")
     ids = chat_prompt([Message("user", prompt)], tokenizer) if chat else tokenizer(prompt).input_ids
@@ -90,7 +90,7 @@ def profile(
 ) -> Result:
     """A context is the window's length."""
     runtime = config.timer()
-    models = [_load(each, config, max([config.prune.window, *contexts]))[0] for each in given]
+    models = [load(each, config, max([config.prune.window, *contexts]))[0] for each in given]
     for model in models:
         runtime.pretrained_fillers(model.config)  # It refuses a model that it cannot load.
 
@@ -108,7 +108,7 @@ def profile(
 def compare(run: NewRun, given: Sequence[Listed], config: Config) -> Result:
     started = time.perf_counter()
     runtime, device = config.timer(), pick_device(config.device)
-    models, tokenizers = zip(*(_load(g, config, config.prune.window) for g in given), strict=True)
+    models, tokenizers = zip(*(load(g, config, config.prune.window) for g in given), strict=True)
     for each, model, tokenizer in zip(given, models, tokenizers, strict=True):
         runtime.pretrained_fillers(model.config)
         if tokenizer.get_vocab() != tokenizers[0].get_vocab():
@@ -161,9 +161,9 @@ def compare(run: NewRun, given: Sequence[Listed], config: Config) -> Result:
     return run.finish(result | provenance(run, config, device) | timed_in(runtime))
 
 
-def _load(given: Listed, config: Config, longest: int) -> tuple[Any, Any]:
+def load(given: Listed, config: Config, longest: int) -> tuple[Any, Any]:
     model, tokenizer = given.load(compute_dtype(config), pick_device(config.device))
-    check_fit(model, tokenizer, longest, given.name)
+    check_fit(model.config, tokenizer, longest, given.name)
     return model, tokenizer
 
 

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from ...evaluate.runtime.progress import Bar
-from ...evaluate.tasks.distill import log_probabilities, path_damage
-from ...evaluate.tasks.text_windows import MixedWindows, TextWindows, Windows
+from ...evaluate.tasks.distill import path_damage
+from ...evaluate.tasks.text_windows import EvenWindows, MixedWindows, TextWindows, Windows
 from ...evaluate.tasks.writing import own_text
 from ...evaluate.training.checkpointer import Checkpointer, NotFiniteError
 from ...search_spaces import InputError
@@ -28,7 +28,9 @@ from .pricing import total
 PREFIX = "calibration-"  # of its files
 # Windows to which nothing is fitted, as shares of those to which the terms are.
 _HELD_OUT, _FISHER_SHARE = 1 / 2, 1 / 4
-_SURVEY_WINDOWS = 2
+_SURVEY_TARGETS = (
+    256  # on which a slot is emptied, if the windows of the Fisher information hold them
+)
 _LEAST = 1e-9
 
 
@@ -59,6 +61,7 @@ class Calibration:
         share, length, seed = self.settings.own_text, text.length, text.seed
         if self.original.family.masked or not share:
             return text
+        assert isinstance(text, EvenWindows)
 
         def windows(tokens: Iterable[int]) -> TextWindows:
             return TextWindows(np.array(tokens), self.tokenizer, length, False, seed, "sampled")
@@ -107,12 +110,14 @@ class Calibration:
 
     def narrowed(self, kept: Kept) -> PretrainedSupernet:
         """It sorts the original's units, so that the two models can share those that stay."""
+        units = []
         for slot, (own, count) in enumerate(zip(self.original.sublayers, kept, strict=True)):
-            if 0 < count < own.units and slot not in self._sorted:
+            is_cut = 0 < count < own.units
+            if is_cut and slot not in self._sorted and not own.has_head_biases:
                 own.narrow(self.supernet.terms(slot).order)
                 self._sorted.add(slot)
+            units.append(self.supernet.terms(slot).order[:count] if is_cut else torch.arange(count))
         with Bar("refit", len(kept)) as bar:
-            units = [torch.arange(count) for count in kept]
             return narrowed(self.original, units, self.refit_batches(), bar.advance)
 
     def files(self) -> list[Path]:
@@ -149,10 +154,10 @@ class Calibration:
         """
         fisher, whole = self._fisher(), self.original.whole
         emptied = [without(whole, slot) for slot in range(len(whole))]
+        wanted = math.ceil(_SURVEY_TARGETS / self.windows.targets)
+        count = max(2, min(wanted, math.ceil(_FISHER_SHARE * self.settings.calibration)))
         with Bar("survey", None):
-            measured = path_damage(
-                self.original, self.windows, self._held_out(_SURVEY_WINDOWS), emptied
-            )
+            measured = path_damage(self.original, self.windows, self._held_out(count), emptied)
         return [
             (own * (max(divergence, _LEAST) / own[0]) ** (own / own[0]).clip(max=1)).tolist()
             for own, (_, divergence) in zip(fisher, measured, strict=True)
@@ -162,15 +167,15 @@ class Calibration:
         """Half the squared change in the loss of targets that are drawn from the model."""
         supernet, count = self.supernet, math.ceil(_FISHER_SHARE * self.settings.calibration)
         totals, targets = [np.zeros(len(sizes)) for sizes in supernet.ladders], 0
+        objective = self.windows.objective
         random = torch.Generator(supernet.model.device).manual_seed(self.text.seed)
         with Bar("sensitivity", count) as bar:
             for batch in self.windows.batches(self._held_out(count)):
                 hidden, gates = supernet.gated(batch.tokens, supernet.whole)
-                log_probs = log_probabilities(supernet, hidden, batch)
-                drawn = torch.multinomial(log_probs.detach().exp(), 1, generator=random)
-                log_probs.gather(1, drawn).sum().backward()
+                found = objective.predict(supernet.head, hidden, batch.scored)
+                objective.probe(found, random).backward()
                 for sums, own in zip(totals, gates, strict=True):
                     sums += lost_by_size(own).square().sum((0, 1)).cpu().numpy() / 2
-                targets += len(drawn)
-                bar.advance(len(batch.tokens))
+                targets += len(found)
+                bar.advance(min(self.windows.at_once, len(batch.tokens)))
         return [sums / targets + _LEAST * (np.arange(len(sums)) == 0) for sums in totals]

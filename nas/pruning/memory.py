@@ -6,6 +6,7 @@ import torch
 
 from ...evaluate.measure.memory import Footprint
 from ...evaluate.tasks.text_windows import TOKENS_AT_ONCE
+from ...supernet.pretrained.families import family_of
 from ...supernet.pretrained.modeling_pruned import Sublayer, sublayers
 from ..config.schema import PruneConfig
 
@@ -34,7 +35,10 @@ def pruning_footprint(outline: Any, settings: PruneConfig, dtype: torch.dtype) -
     casting = _FLOAT * max(weight.numel() for weight in outline.parameters())
 
     width, layers, vocabulary = config.hidden_size, config.num_hidden_layers, config.vocab_size
-    inner = getattr(config, "intermediate_size", None) or 4 * width
+    inner = max(own.width for own in sublayers(outline))
+    window = settings.window
+    if family_of(config).task:  # Its windows are batches, and it predicts no tokens.
+        window, vocabulary = max(window, TOKENS_AT_ONCE), 0
     layer = 12 * width + 4 * inner + 2 * config.num_attention_heads * settings.window
     # For each token: logits and log-probabilities of two models, and the state behind each slot.
     tokens = max(settings.window, TOKENS_AT_ONCE)
@@ -42,12 +46,12 @@ def pruning_footprint(outline: Any, settings: PruneConfig, dtype: torch.dtype) -
     if narrows:
         # The refit holds two residual streams, and two sets of moments with their sum and factors.
         windows = max(settings.calibration, 2 * settings.refit)
-        streams = windows * settings.window * width * dtype.itemsize // _FLOAT
+        streams = windows * window * width * dtype.itemsize // _FLOAT
         numbers = max(numbers, streams + 6 * inner * (inner + width) + tokens * 2 * layer)
         sampled = min(SAMPLED_AT_ONCE, settings.calibration) * settings.window
         numbers = max(numbers, min(SAMPLING_CACHE // _FLOAT, sampled * 2 * layers * width))
     if heal.steps:
-        tokens = heal.batch_size * settings.window
+        tokens = heal.batch_size * window
         adapters = 4 * layers * heal.rank * (11 * width + 3 * inner)  # LoRA, with Adam's state
         numbers = max(numbers, tokens * (7 * vocabulary + layers * layer) + adapters)
     return Footprint(

@@ -16,11 +16,9 @@ from functools import partial
 import numpy as np
 import torch
 from scipy.stats import median_abs_deviation
-from torch.nn.functional import kl_div
 
 from ...evaluate.runtime.progress import Bar
-from ...evaluate.tasks.distill import log_probabilities
-from ...evaluate.tasks.text_windows import TOKENS_AT_ONCE
+from ...evaluate.tasks.distill import predict
 from ...supernet.pretrained.nested import lost_by_size
 from ...supernet.pretrained.supernet import Kept
 from ..config.search import ARCHITECTURE
@@ -74,7 +72,7 @@ class Narrowing:
         with Bar("sizes", steps) as bar:
             for step in range(1, steps + 1):
                 kept = self.space.best(self.damage())
-                numbers = self.evaluator.fresh(max(1, TOKENS_AT_ONCE // self.supernet.length))
+                numbers = self.evaluator.fresh(self.evaluator.text_windows.at_once)
                 key = ["gradient", kept, numbers.start]
                 divergence, *lost = self.evaluator.once(key, partial(self._gradient, kept, numbers))
                 self.excess.append(self._excess(kept, np.array(lost)))
@@ -95,13 +93,12 @@ class Narrowing:
     def _gradient(self, kept: Kept, numbers: range) -> list[float]:
         """The divergence, and behind it what each size of each slot adds to it, to first order."""
         supernet, batch = self.supernet, self.evaluator.text_windows.get(numbers)
+        objective = self.evaluator.text_windows.objective
         with torch.no_grad():
-            target = log_probabilities(
-                supernet, supernet.hidden(batch.tokens, supernet.whole), batch
-            )
+            wanted = predict(supernet, supernet.whole, batch, objective)
         hidden, gates = supernet.gated(batch.tokens, kept)
-        found = log_probabilities(supernet, hidden, batch)
-        divergence = kl_div(found, target, reduction="batchmean", log_target=True)
+        found = objective.predict(supernet.head, hidden, batch.scored)
+        divergence = objective.divergence(found, wanted)
         divergence.backward()
         lost = torch.cat([lost_by_size(own).sum((0, 1)) for own in gates])
         return [divergence.item(), *lost.tolist()]

@@ -67,6 +67,9 @@ def misfit(table: CostTable, supernet: PretrainedSupernet, config: Config) -> st
 
 
 def workload(config: Config) -> Workload:
+    if segments := config.prune.lengths:
+        lengths = Lengths(batch_size=config.profile.batch_size, segment=round(np.mean(segments)))
+        return Workload(lengths, segments=segments)
     return Workload(Lengths(batch_size=1, segment=config.prune.window), config.workload.decoding)
 
 
@@ -92,7 +95,8 @@ def count(own: Sublayer, supernet: PretrainedSupernet, metric: str) -> int:
 
 
 def _shapes(supernet: PretrainedSupernet, config: Config) -> dict[str, Any]:
-    lengths = {"batch_size": 1, "segment": supernet.length, "memory": 0}
+    size = workload(config).lengths.batch_size
+    lengths = {"batch_size": size, "segment": supernet.length, "memory": 0}
     weights = supernet.model.num_parameters()
     return lengths | {"parameters": weights, "precision": config.eval.precision}
 

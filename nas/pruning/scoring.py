@@ -9,7 +9,7 @@ from torch.nn.functional import nll_loss
 
 from ...evaluate.data.conversations import Message
 from ...evaluate.runtime.progress import Bar
-from ...evaluate.tasks.distill import log_probabilities
+from ...evaluate.tasks.distill import predict
 from ...evaluate.tasks.text_windows import ChatWindows, Windows
 from ...evaluate.tasks.writing import chat_prompt, loops, reply
 from ...supernet.pretrained.families import family_of
@@ -32,8 +32,7 @@ def window_losses(model: Any, windows: Windows, count: int) -> tuple[np.ndarray,
     losses, sizes = [], []
     with Bar("score", count := min(count, windows.count)) as bar:
         for batch in windows.batches(range(count)):
-            hidden = supernet.hidden(batch.tokens, supernet.whole)
-            log_probs = log_probabilities(supernet, hidden, batch)
+            log_probs = predict(supernet, supernet.whole, batch, windows.objective)
             each = nll_loss(log_probs, batch.targets.to(log_probs.device), reduction="none")
             sizes += (own := batch.scored.sum(1).tolist())
             losses += [part.mean().item() for part in each.split(own)]

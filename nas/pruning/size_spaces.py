@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
@@ -33,14 +34,14 @@ class SizeSpace(ABC):
         self.blocks = [[block(own, n) for n in ladder(own)] for own in whole]
         listed = (spec for own in self.blocks for spec in own[:0:-1])
         self.candidates = [*dict.fromkeys(listed), self.blocks[0][0]]
-        least = self.architecture(self._least())
+        least = self.architecture(self.least())
         assert settings.budget is not None
         self.limit = limit_within(table, settings.budget, least, self.baseline)
         self.cache_limit = None
         if settings.cache_budget is not None:
             budget = Budget.parse(settings.cache_budget)
             self.cache_limit = table.of_cache.limit(budget, self.baseline)
-            if not self.fits(self._least()):
+            if not self.fits(self.least()):
                 raise InputError(
                     f"No pruned model fits the cache budget {settings.cache_budget}. The least "
                     f"possible one is {table.of_cache.describe(self._cache(least))}."
@@ -51,7 +52,7 @@ class SizeSpace(ABC):
         """The sizes within the budgets whose damages have the least sum."""
 
     @abstractmethod
-    def _least(self) -> Kept: ...
+    def least(self) -> Kept: ...
 
     def architecture(self, kept: Kept) -> Architecture:
         return architecture_with(self.sublayers, kept)
@@ -59,6 +60,9 @@ class SizeSpace(ABC):
     def rungs(self, kept: Kept) -> list[int]:
         """Each slot's place in its ladder."""
         return [sizes.index(units) for sizes, units in zip(self.ladders, kept, strict=True)]
+
+    def total(self, damage: Damage, kept: Kept) -> float:
+        return sum(own[rung] for own, rung in zip(damage, self.rungs(kept), strict=True))
 
     def path(self, kept: Kept) -> SupernetPath:
         specs = (own[rung] for own, rung in zip(self.blocks, self.rungs(kept), strict=True))
@@ -93,7 +97,7 @@ class AnySizes(SizeSpace):
         if self.fits(found := self._best(damage, 0)):
             return found
         usual = sum(own.max() for own in damage) / max(1, self._cache(self.baseline))
-        found, low, high = self._least(), -16.0, 16.0
+        found, low, high = self.least(), -16.0, 16.0
         for _ in range(_BISECTIONS):
             middle = (low + high) / 2
             if self.fits(kept := self._best(damage, usual * math.exp(middle))):
@@ -111,7 +115,7 @@ class AnySizes(SizeSpace):
         slots = zip(self.ladders, self.columns, path, strict=True)
         return tuple(sizes[columns.index(choice)] for sizes, columns, choice in slots)
 
-    def _least(self) -> Kept:
+    def least(self) -> Kept:
         return tuple(sizes[slot == self.anchor] for slot, sizes in enumerate(self.ladders))
 
     def _coarse(self) -> tuple[CostTable, int]:
@@ -127,7 +131,7 @@ class AnySizes(SizeSpace):
         }
         coarse = self.table.model_copy(update={"blocks": blocks, "base": 0})
         limit = coarse.ticks(self.baseline) - math.ceil((whole - self.limit) / grain)
-        return coarse, max(limit, coarse.ticks(self.architecture(self._least())))
+        return coarse, max(limit, coarse.ticks(self.architecture(self.least())))
 
 
 class StockSizes(SizeSpace):
@@ -135,11 +139,9 @@ class StockSizes(SizeSpace):
 
     def best(self, damage: Damage) -> Kept:
         choices = [self._with_width(rung, damage) for rung in range(1, len(self.ladders[1]))]
-
-        def total(kept: Kept) -> float:
-            return sum(own[rung] for own, rung in zip(damage, self.rungs(kept), strict=True))
-
-        return min(filter(self.fits, choices), key=total, default=self._least())
+        return min(
+            filter(self.fits, choices), key=partial(self.total, damage), default=self.least()
+        )
 
     def _with_width(self, rung: int, damage: Damage) -> Kept:
         """Layers go until the rest fits, those first that do the least damage for their price."""
@@ -155,6 +157,6 @@ class StockSizes(SizeSpace):
                 kept[slot : slot + 2] = 0, 0
         return tuple(kept)
 
-    def _least(self) -> Kept:
+    def least(self) -> Kept:
         rungs = {self.anchor: -1, self.anchor + 1: 1}
         return tuple(sizes[rungs.get(slot, 0)] for slot, sizes in enumerate(self.ladders))

@@ -4,6 +4,7 @@ import math
 import re
 
 from ...evaluate.measure.speed import describe_speed, speed_warnings, timed_pair
+from . import task_card
 from .tables import Record, in_runtime
 
 _HEAVY_LOSS = 1.5  # times the original's perplexity
@@ -11,28 +12,41 @@ _GENERAL_EXCESS = 1.2  # how much more the general perplexity may rise than the 
 
 
 def verdict(result: Record) -> list[str]:
+    has_task = "task" in result
     speed = describe_speed(*timed_pair(result["timing"]))
-    scored = result["scored"]
     work = "generated token" if result["metric"] == "decode" else "window"
+    if has_task:
+        size, lengths = result["timed"]["batch_size"], result["timed"]["lengths"]
+        work = "text" if size == 1 else f"batch of {size} texts"
+        work += f" of {sum(lengths) / len(lengths):.0f} tokens on average"
     timed = (
         f"One {work} takes {speed}{in_runtime(result)}."
         if speed
         else "The timings were too noisy to give a speed."
     )
-    before, after, unhealed = (result[f"perplexity_{k}"] for k in ("before", "after", "unhealed"))
-    sentences = [
-        _cuts(result),
+    sizes = f"Parameters go from {result['parameters_before']:,} to {result['parameters_after']:,}."
+    if not result["masked"]:
+        left = result["cache_bytes_after"] / result["cache_bytes_before"]
+        sizes += f" The cache is {left:.2f} of the original's."
+    scores = task_card.scores(result) if has_task else [_perplexities(result)]
+    remedies = task_card.remedies(result) if has_task else _remedies(result)
+    return [_cuts(result), *scores, f"{timed} {sizes}", *remedies]
+
+
+def _perplexities(result: Record) -> str:
+    scored, before, after = (result[k] for k in ("scored", "perplexity_before", "perplexity_after"))
+    return (
         f"{'Masked-token perplexity' if result['masked'] else 'Perplexity'} goes from {before:.2f} "
         f"to {after:.2f}, on {'the answers in ' * scored['chat']}{scored['windows']} windows of "
         f"{scored['window']} tokens of the {result['data']['scored_on']} text, which had no part "
         "in the choice. On general text it goes from {perplexity_before:.2f} to "
-        "{perplexity_after:.2f}.".format(**result["general"]),
-        f"{timed} Parameters go from {result['parameters_before']:,} to "
-        f"{result['parameters_after']:,}.",
-    ]
-    if not result["masked"]:
-        left = result["cache_bytes_after"] / result["cache_bytes_before"]
-        sentences[-1] += f" The cache is {left:.2f} of the original's."
+        "{perplexity_after:.2f}.".format(**result["general"])
+    )
+
+
+def _remedies(result: Record) -> list[str]:
+    before, after, unhealed = (result[f"perplexity_{k}"] for k in ("before", "after", "unhealed"))
+    sentences = []
     if result["healing"] and unhealed > before:
         sentences.append(
             f"Before healing it was {unhealed:.2f}: {result['healing']['steps']} steps won back "
@@ -58,6 +72,11 @@ def _cuts(result: Record) -> str:
 
 
 def warnings(result: Record) -> list[str]:
+    found = task_card.warnings(result) if "task" in result else _of_language(result)
+    return found + speed_warnings(*timed_pair(result["timing"]), "prune.repeats")
+
+
+def _of_language(result: Record) -> list[str]:
     found = []
     after = result["perplexity_after"]
     if after > _HEAVY_LOSS * result["perplexity_before"]:
@@ -78,10 +97,13 @@ def warnings(result: Record) -> list[str]:
             f"{new} of {len(result['answers'])} sample answers now go round in a loop. See the "
             "report, and heal the model or remove less."
         )
-    return found + speed_warnings(*timed_pair(result["timing"]), "prune.repeats")
+    return found
 
 
 def pruned_loading_lines(result: Record, folder: str) -> str:
+    if "task" in result:
+        usual = task_card.loading_lines(result, folder)
+        return usual or loading_lines("AutoModelForQuestionAnswering", result["stock"], folder)
     auto = "AutoModelForMaskedLM" if result["masked"] else "AutoModelForCausalLM"
     return loading_lines(auto, result["stock"], folder)
 

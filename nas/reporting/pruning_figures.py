@@ -6,15 +6,18 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from ...search_spaces import Architecture
-from .drawing import BLUE, blank, open_frame
+from .drawing import BLUE, GREY, ORANGE, blank, open_frame, shorten
 from .search_figures import evolution, shade
-from .tables import Record
+from .tables import Record, in_runtime
 
 _SEARCHES = "narrow", "gates"  # The other methods have no probabilities.
 
 
 def pruning_figures(result: Record, metrics: Sequence[Record]) -> dict[str, Figure]:
     drawn = {"heatmap": sizes_by_layer(result)}
+    if front := result.get("front"):
+        names = ["chosen" * (point["budget"] == result["budget"]) for point in front]
+        drawn = {"front": metric_front(result, front, names)} | drawn
     if len(gating := [entry for entry in metrics if "probabilities" in entry]) > 1:
         drawn["evolution"] = evolution(result, gating)
     if healing := [entry for entry in metrics if entry["phase"] == "healing"]:
@@ -24,6 +27,27 @@ def pruning_figures(result: Record, metrics: Sequence[Record]) -> dict[str, Figu
         axes.set(xlabel="step", ylabel="divergence from the original, nats", ylim=(0, None))
         open_frame(axes)
     return drawn
+
+
+def metric_front(result: Record, points: Sequence[Record], names: Sequence[str]) -> Figure:
+    """The share of the metric that each model keeps, against its share of the original's time."""
+    figure = blank(8, 4.2)
+    axes = figure.subplots()
+    for point, name in zip(points, names, strict=True):
+        x, y, colour = point["relative"], 100 * point["kept"], ORANGE if name else BLUE
+        axes.vlines(x, *100 * np.array(point["interval"]), color=colour, linewidth=1)
+        axes.plot(x, y, "o", color=colour)
+        axes.annotate(shorten(name, 40), (x, y), (6, -12), textcoords="offset points")
+    axes.plot(1, 100, "s", color=GREY)
+    axes.annotate("original", (1, 100), (0, 8), textcoords="offset points", ha="center")
+    if keep := result.get("keep"):
+        axes.axhline(100 * keep, color=GREY, linestyle="--", linewidth=1)
+    axes.set_xlabel(f"measured time{in_runtime(result)}, as a share of the original's")
+    axes.set_ylabel(f"{result['task_metric']} kept, % (with 95% intervals)")
+    axes.set_xlim(0)
+    axes.margins(y=0.1)
+    open_frame(axes)
+    return figure
 
 
 def sizes_by_layer(result: Record) -> Figure:

@@ -12,9 +12,10 @@ from ...evaluate.runtime.files import write_text
 from ..config.schema import Config
 from ..costs.table import CostTable
 from ..runs.run import Result, Run
+from . import task_card
 from .drawing import save, shorten
 from .latency_figures import tradeoff
-from .pruning_figures import pruning_figures
+from .pruning_figures import metric_front, pruning_figures
 from .search_figures import heatmap, search_figures
 from .tables import (
     Table,
@@ -29,6 +30,7 @@ from .tables import (
 
 _TITLES = {
     "tradeoff": "Loss against latency",
+    "front": "The metric against the measured time",
     "heatmap": "Which block each slot prefers",
     "attention": "Attention along the depth",
     "evolution": "How the probabilities moved",
@@ -50,7 +52,8 @@ def write_pruning(
     folder: Path, result: Result, config: Config, metrics: Sequence[Result], table: CostTable
 ) -> None:
     drawn = pruning_figures(result, metrics)
-    tables = [*pruning_tables(result), cost_table(table.model_dump())]
+    tables = task_card.tables(result) if "task" in result else []
+    tables += [*pruning_tables(result), cost_table(table.model_dump())]
     kicker = f"{result['model']}, pruned on {config.data.source}"
     _write(folder, kicker, shorten(result["architecture"], 120), result, config, drawn, tables)
 
@@ -65,6 +68,14 @@ def write_comparison(folder: Path, result: Result, config: Config, search: Run |
     kicker = f"Compared on {config.data.source}"
     first = result["results"][0].get("name") or with_width(result["results"][0])
     _write(folder, kicker, first, result, config, drawn, [comparison_table(result)])
+
+
+def write_task_comparison(folder: Path, result: Result, config: Config) -> None:
+    rows, tables = result["results"], [task_card.comparison_table(result)]
+    drawn = {"front": metric_front(result, rows[1:], [row["name"] for row in rows[1:]])}
+    _write(
+        folder, f"Compared on {config.data.source}", rows[0]["name"], result, config, drawn, tables
+    )
 
 
 def _write(

@@ -237,7 +237,7 @@ def pruning_tables(result: Record) -> list[Table]:
 
     answers = [
         [a["prompt"], flagged(a["before"], a["looped_before"]), flagged(a["after"], a["loops"])]
-        for a in result["answers"]
+        for a in result.get("answers", [])
     ]
     rows = [
         [e["architecture"], str(e["windows"]), "  ".join(f"{d:.3f}" for d in e["damage"])]

@@ -73,7 +73,13 @@ def exported_files(folder: Path) -> set[str]:
     if not (folder / EXPORT_RECORD).is_file():
         return set()
     listed = read_json(folder / EXPORT_RECORD, EXPORT_VERSION).get("files")
-    return {f.name for f in folder.iterdir() if isinstance(listed, list) and f.name in listed}
+    return {name for name in files_in(folder) if isinstance(listed, list) and name in listed}
+
+
+def files_in(folder: Path) -> list[str]:
+    """A model's files. An embedder has some of them one folder down."""
+    found = (*folder.glob("*"), *folder.glob("[0-9]*_*/*"))
+    return sorted(file.relative_to(folder).as_posix() for file in found if not file.is_dir())
 
 
 def require_model_folder(folder: Path, names: Iterable[str], inputs: list[Path]) -> None:

@@ -15,8 +15,8 @@ from ...search_spaces.architecture import BlockSpec
 from ..config import ModelConfig
 from ..heads import Head
 from ..network import Memory, Model
+from ..pretrained import modeling_parsearch
 from ..pretrained.loading import quietly, refusing
-from . import modeling_parsearch
 from .decoders import Weights
 from .layers import sizes
 from .stock import Converted, as_stock

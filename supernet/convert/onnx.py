@@ -154,7 +154,7 @@ def trace(
     name: str,
 ) -> Any:
     try:
-        with _quietly(), torch.no_grad():
+        with quietly(), torch.no_grad():
             program = torch.onnx.export(
                 step,
                 example,
@@ -191,7 +191,7 @@ def checked(
 
 
 @contextmanager
-def _quietly() -> Iterator[None]:
+def quietly() -> Iterator[None]:
     """Silence the exporter. Its warnings are about its internals, and the result is checked."""
     before = logging.root.manager.disable
     logging.disable(logging.WARNING)

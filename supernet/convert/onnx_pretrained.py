@@ -10,7 +10,10 @@ from torch import Tensor, nn
 from torch.export import Dim
 from transformers import DynamicCache
 
+from ..pretrained.encoders import takes_types
+from ..pretrained.families import family_of
 from .onnx import checked, export
+from .onnx_tasks import write_task_onnx
 
 _CHECKED_LENGTHS = 5, 1, 3
 
@@ -31,13 +34,20 @@ class _Step(nn.Module):
 
 class _Encoding(_Step):
     def forward(self, tokens: Tensor, real: Tensor, segments: Tensor) -> Tensor:  # type: ignore[override]
-        found = self.model(tokens, attention_mask=real, token_type_ids=segments)
-        return found.logits.log_softmax(-1)
+        types = {"token_type_ids": segments} if takes_types(self.model.config) else {}
+        return self.model(tokens, attention_mask=real, **types).logits.log_softmax(-1)
 
 
 @torch.no_grad()
-def write_pretrained_onnx(model: Any, name: str, path: Path) -> dict[str, Any]:
-    """As `write_onnx`, for a model in float32 on the CPU. Its cache keeps every token."""
+def write_pretrained_onnx(
+    model: Any, name: str, path: Path, precision: str = "float32", pooling: nn.Module | None = None
+) -> dict[str, Any]:
+    """As `write_onnx`, for a model in float32 on the CPU. Its cache keeps every token.
+
+    `precision` and `pooling` are for a model with a task.
+    """
+    if family_of(model.config).task:
+        return write_task_onnx(model, name, path, precision, pooling)
     config, random = model.config, torch.Generator().manual_seed(0)
     facts = {"architecture": name, "longest": config.max_position_embeddings}
     tokens = torch.randint(config.vocab_size, (2, sum(_CHECKED_LENGTHS)), generator=random)

@@ -2,7 +2,8 @@
 
 import json
 import re
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +17,27 @@ class Family:
 
     layers: str
     head: tuple[str, ...]  # the modules from the last layer's output to the logits
-    masked: bool = False  # a masked language model, not a causal one
+    masked: bool = False  # an encoder: as a language model, it is a masked one
+    task: str | None = None  # what it does in place of that: a key of TASK_CLASSES
+
+    @property
+    def auto_class(self) -> str:
+        language_model = "ForMaskedLM" if self.masked else "ForCausalLM"
+        return "AutoModel" + (TASK_CLASSES[self.task] if self.task else language_model)
+
+    def for_task(self, task: str | None) -> "Family":
+        """An embedder is the bare base model, whose names lack the prefix."""
+        layers = self.layers.partition(".")[2] if task == "embed" else self.layers
+        return replace(self, layers=layers, task=task)
 
 
+TASK_CLASSES = {
+    "classify": "ForSequenceClassification",
+    "tag": "ForTokenClassification",
+    "span": "ForQuestionAnswering",
+    "embed": "",
+}
+_DISTILBERT_HEAD = "vocab_transform", "activation", "vocab_layer_norm", "vocab_projector"
 _LIKE_LLAMA = "llama", "mistral", "ministral", "qwen2", "qwen3", "smollm3", "gemma3_text", "phi3"
 FAMILIES = {
     "gpt2": Family("transformer.h", ("transformer.ln_f", "lm_head")),
@@ -26,6 +45,10 @@ FAMILIES = {
     "lfm2": Family("model.layers", ("model.embedding_norm", "lm_head")),
     "bert": Family("bert.encoder.layer", ("cls",), masked=True),
     "roberta": Family("roberta.encoder.layer", ("lm_head",), masked=True),
+    "xlm-roberta": Family("roberta.encoder.layer", ("lm_head",), masked=True),
+    "distilbert": Family("distilbert.transformer.layer", _DISTILBERT_HEAD, masked=True),
+    "mpnet": Family("mpnet.encoder.layer", ("lm_head",), masked=True),
+    "modernbert": Family("model.layers", ("model.final_norm", "head", "decoder"), masked=True),
 }
 _UNUSUAL = (
     "add_cross_attention",
@@ -34,11 +57,28 @@ _UNUSUAL = (
     "quantization_config",
     "use_bidirectional_attention",
 )
+OWN = "parsearch"  # the type of an exported run that no stock class holds
+_KNOWN = FAMILIES | {OWN: Family("blocks", (), masked=True)}
 
 
 def family_of(config: Any) -> Family:
     """For a transformers config, whether or not the model has been pruned."""
-    return FAMILIES[config.model_type.removeprefix("pruned_")]
+    family = _KNOWN[config.model_type.removeprefix("pruned_")]
+    [name] = config.architectures or [""]
+    return family.for_task(_task_of(name, name.endswith("Model")) if family.masked else None)
+
+
+def _task_of(class_name: str, embeds: bool) -> str | None:
+    named = (task for task, end in TASK_CLASSES.items() if end and class_name.endswith(end))
+    return next(named, "embed" if embeds else None)
+
+
+def longest_input(kind: str, setting: Callable[[str], Any]) -> int:
+    """RoBERTa and its like count their positions from behind the padding token."""
+    skipped = (
+        setting("pad_token_id") + 1 if kind.endswith("roberta") else 2 * kind.endswith("mpnet")
+    )
+    return setting("max_position_embeddings") - skipped
 
 
 def read_foreign_config(path: Path) -> dict[str, Any]:
@@ -54,19 +94,17 @@ def read_foreign_config(path: Path) -> dict[str, Any]:
     return content
 
 
-def read_description(path: Path, name: str) -> tuple[Family, int]:
-    """The family and the number of layers, from the config.json of the model `name`."""
-    return describe_model(read_foreign_config(path), name)
-
-
 def model_type(content: dict[str, Any]) -> str:
     """As transformers reads it: for a Mistral whose layers differ, it has another class."""
     kind = str(content.get("model_type"))
     return "ministral" if kind == "mistral" and "layer_types" in content else kind
 
 
-def describe_model(content: dict[str, Any], name: str) -> tuple[Family, int]:
-    if (kind := model_type(content)) not in FAMILIES:
+def describe_model(content: dict[str, Any], name: str, embeds: bool = False) -> tuple[Family, int]:
+    """The family and the number of layers. `embeds` if it comes with a pooling."""
+    kind, classes = model_type(content), content.get("architectures")
+    task = _task_of(str(classes[0]) if isinstance(classes, list) and classes else "", embeds)
+    if kind not in FAMILIES and not (kind == OWN and task in ("classify", "span")):
         raise InputError(
             f"{name} is a model of the type '{kind}', which cannot be pruned. "
             f"The types that can are {', '.join(FAMILIES)}."
@@ -74,16 +112,18 @@ def describe_model(content: dict[str, Any], name: str) -> tuple[Family, int]:
     for unusual in _UNUSUAL:
         if content.get(unusual):
             raise InputError(f"{name} has {unusual}, and such a model cannot be pruned.")
-    if FAMILIES[kind].masked and content.get("is_decoder"):
-        raise InputError(
-            f"{name} is a {kind} decoder. Only the masked language model can be pruned."
-        )
-    layers = content.get("num_hidden_layers", content.get("n_layer"))
+    if _KNOWN[kind].masked and content.get("is_decoder"):
+        raise InputError(f"{name} is a {kind} decoder. Only the encoder can be pruned.")
+    layers = content.get("num_hidden_layers", content.get("n_layer", content.get("n_layers")))
     if not isinstance(layers, int) or layers < 1:
         raise InputError(f"The config.json of {name} does not say how many layers the model has.")
     if layers > MAX_BLOCKS // 2:
         raise InputError(f"{name} has {layers:,} layers, and the limit is {MAX_BLOCKS // 2}.")
-    return FAMILIES[kind], layers
+    if task and not _KNOWN[kind].masked:
+        raise InputError(
+            f"{name} is a decoder with the head of a task. Only encoders may have one."
+        )
+    return _KNOWN[kind].for_task(task), layers // 2 if kind == OWN else layers
 
 
 def read_sublayers(content: dict[str, Any], layers: int, name: str) -> dict[str, Any]:

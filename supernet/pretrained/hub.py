@@ -6,12 +6,15 @@ be replaced by a default.
 
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from ...search_spaces import InputError
-from .families import read_foreign_config
+from .families import Family, describe_model, read_foreign_config
 
 HUB_PREFIX = "hf:"
+MODULES = "modules.json"  # sentence-transformers lists an embedder's parts in it
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _SHARD = re.compile(r"[^/\\:\0]+\.safetensors")  # transformers would unpickle any other file
@@ -63,6 +66,16 @@ def optional_file(name: str, file: str) -> Path | None:
         return model_file(name, file, "Try again, or give the model's folder.")
     except _MissingFileError:
         return None
+
+
+def describe(name: str, content: dict[str, Any], shown: str | None = None) -> tuple[Family, int]:
+    """The family, with its task, and the number of layers. `content` is of its config.json."""
+    family, layers = describe_model(content, shown or name)
+    if family.masked and not family.task:
+        with suppress(InputError):  # An embedder taken for a language model lacks a head to load.
+            model_file(name, MODULES)
+            return describe_model(content, shown or name, embeds=True)
+    return family, layers
 
 
 def weight_files(name: str) -> list[Path]:

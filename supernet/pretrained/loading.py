@@ -16,9 +16,10 @@ from safetensors import safe_open
 from torch import Tensor
 
 from ...search_spaces import InputError
-from . import modeling_pruned
-from .families import Family, describe_model, model_type, read_foreign_config, read_sublayers
-from .hub import HUB_PREFIX, model_file, optional_file, reason, weight_files
+from . import modeling_pruned, own
+from .families import OWN, Family, model_type, read_foreign_config, read_sublayers
+from .hub import HUB_PREFIX, describe, model_file, optional_file, reason, weight_files
+from .modeling_parsearch import ParsearchConfig
 
 # Keys of a config.json that name code or files, or change what a forward pass returns.
 _IGNORED = {
@@ -38,6 +39,7 @@ _IGNORED = {
     "sublayers_version",
     "transformers_weights",
 }
+_WITH_POOLER = "bert", "roberta", "xlm-roberta", "mpnet"
 
 
 @contextmanager
@@ -68,14 +70,16 @@ def refusing(what: str) -> Iterator[None]:
 
 
 def auto_class(family: Family) -> Any:
-    return transformers.AutoModelForMaskedLM if family.masked else transformers.AutoModelForCausalLM
+    return getattr(transformers, family.auto_class)
 
 
 def load_config(name: str) -> Any:
     """The config of a model that transformers defines. Only its model_type selects the class."""
     content = read_foreign_config(model_file(name, "config.json"))
-    describe_model(content, name)
-    return _build_config(transformers.CONFIG_MAPPING[model_type(content)], content, name)
+    config = _stock_config(content, describe(name, content)[0], name)
+    with refusing(f"Cannot build {name} from its config"):
+        own.require_layers(config, name)
+    return config
 
 
 def outline(config: Any, family: Family, name: str) -> Any:
@@ -86,6 +90,12 @@ def outline(config: Any, family: Family, name: str) -> Any:
 
 def load_whole(kind: Any, config: Any, state: dict[str, Tensor], name: str, dtype: Any) -> Any:
     """A model that shares the tensors of `state`. It is an error if any weight is missing."""
+    # An embedder has no use for BERT's pooler, and may be stored without.
+    is_bare = (
+        kind.__name__.endswith("Model")
+        and config.model_type.removeprefix("pruned_") in _WITH_POOLER
+    )
+    lacks_pooler = is_bare and not any("pooler." in key for key in state)
     with refusing(f"Cannot load the model {name}"):
         model, report = kind.from_pretrained(
             None,
@@ -94,11 +104,13 @@ def load_whole(kind: Any, config: Any, state: dict[str, Tensor], name: str, dtyp
             dtype=dtype,
             use_kernels=False,
             output_loading_info=True,
+            **({"add_pooling_layer": False} if lacks_pooler else {}),
         )
     if missing := sorted(report["missing_keys"]):
         raise InputError(
             f"{name} lacks {len(missing)} weights of a {type(model).__name__}, such as "
-            f"{missing[0]}. Pruning needs a whole language model, with its head."
+            f"{missing[0]}. Pruning needs a model with its head, or an embedder with the "
+            "modules.json of sentence-transformers."
         )
     return model.eval().requires_grad_(False)
 
@@ -115,14 +127,14 @@ def load_pruned(folder: Path, mapped: bool = True) -> Any:
     content = read_foreign_config(model_file(name, "config.json"))
     kind = str(content.get("model_type"))
     stock = content | {"model_type": kind.removeprefix("pruned_")}
-    family, layers = describe_model(stock, name)
-    config = _build_config(transformers.CONFIG_MAPPING[model_type(stock)], content, name)
+    family, layers = describe(name, stock)
+    config = _stock_config(stock, family, name)
     if not kind.startswith("pruned_"):
         return _load(_model_class(config, family), config, name, mapped)
-    own = modeling_pruned.pruned_class(_model_class(config, family).__name__)
-    config = _build_config(own.config_class, content, name)
-    config.update(read_sublayers(content, layers, name))
-    return _load(own, config, name, mapped)
+    twin = modeling_pruned.pruned_class(_model_class(config, family).__name__)
+    config = _build_config(twin.config_class, content, name)
+    config.update(read_sublayers(content, layers, name) | {"architectures": [twin.__name__]})
+    return _load(twin, config, name, mapped)
 
 
 def cast(model: Any, dtype: torch.dtype) -> Any:
@@ -154,6 +166,15 @@ def load_tokenizer(name: str | Path, config: Any = None) -> Any:
     return tokenizer
 
 
+def _stock_config(content: dict[str, Any], family: Family, name: str) -> Any:
+    """Its `architectures` is the class that will be built, from which `family_of` has the task."""
+    kind = model_type(content)
+    config_class = ParsearchConfig if kind == OWN else transformers.CONFIG_MAPPING[kind]
+    config = _build_config(config_class, content, name)
+    config.architectures = [_model_class(config, family).__name__]
+    return config
+
+
 def _build_config(kind: Any, content: dict[str, Any], name: str) -> Any:
     # Each key becomes an attribute, so none may take the place of a private one or a method.
     settings = {
@@ -172,9 +193,9 @@ def _build_config(kind: Any, content: dict[str, Any], name: str) -> Any:
 
 
 def _model_class(config: Any, family: Family) -> Any:
-    if family.masked:
-        return transformers.MODEL_FOR_MASKED_LM_MAPPING[type(config)]
-    return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    if config.model_type == OWN:
+        return own.model_class(family.task)
+    return auto_class(family)._model_mapping[type(config)]
 
 
 def _load(kind: Any, config: Any, name: str, mapped: bool) -> Any:

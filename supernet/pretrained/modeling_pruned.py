@@ -33,7 +33,15 @@ _LAYERS = (
         ("pre_feedforward_layernorm", "mlp", "post_feedforward_layernorm"),
     ),
     (("input_layernorm", "self_attn"), ("post_attention_layernorm", "mlp")),
+    (("attn_norm", "attn"), ("mlp_norm", "mlp")),
+    (("attention", "sa_layer_norm"), ("ffn", "output_layer_norm")),  # Post-norm.
     (("attention",), ("intermediate", "output")),  # Post-norm: these add the residual themselves.
+)
+_HEADS = (
+    "ForMaskedLM",
+    "ForSequenceClassification",
+    "ForTokenClassification",
+    "ForQuestionAnswering",
 )
 FEED_FORWARD_PARTS = "first", "second", "third"
 
@@ -52,6 +60,8 @@ class FeedForward(nn.ModuleDict):
     def forward(self, x: Tensor) -> Tensor:
         if self.post_norm:
             return self["second"](self["first"](x), x)
+        if isinstance(self["second"], nn.LayerNorm):
+            return self["second"](x + self["first"](x))
         y = x
         for part in self.values():
             y = part(y)
@@ -59,7 +69,7 @@ class FeedForward(nn.ModuleDict):
 
 
 class Removed(nn.Module):
-    """In place of a feed-forward's second module, it leaves the residual as it is."""
+    """In place of a feed-forward's body, it leaves the residual as it is."""
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         return x.new_zeros(()) if residual is None else residual
@@ -106,6 +116,12 @@ class Sublayer(NamedTuple):
         return [module for _, module in named if isinstance(module, nn.Linear | Conv1D)]
 
     @property
+    def body(self) -> Any:
+        """The part that has the last matrix."""
+        last = self.matrices[-1]
+        return next(part for part in self.parts if last in part.modules())
+
+    @property
     def width(self) -> int:
         return matrix_of(self.matrices[-1]).shape[1]
 
@@ -149,19 +165,41 @@ class Sublayer(NamedTuple):
         set_matrix(last, matrix_of(last)[:, channels], None)
         if self.letter == "s":
             self._count_heads()
+        if self.has_head_biases:
+            _keep_head_biases(self._attention, units)
+
+    @property
+    def has_head_biases(self) -> bool:
+        """MPNet's layers share one position bias for each head, so a head's number matters."""
+        return hasattr(self.body, "attn")
 
     @property
     def _attention(self) -> Any:
-        return self.parts[1] if len(self.parts) > 1 else self.parts[0].self
+        body = self.body
+        return getattr(body, "self", getattr(body, "attn", body))
 
     def _count_heads(self) -> None:
         module, (heads, groups) = self._attention, self.heads
         counts = {"num_heads": heads, "num_attention_heads": heads, "num_key_value_heads": groups}
         counts |= {"num_key_value_groups": heads // groups}
         counts |= {"split_size": self.width, "all_head_size": self.width}
-        vars(module).update({name: n for name, n in counts.items() if hasattr(module, name)})
+        sizes: dict[str, Any] = counts | {"counts": [heads, groups, groups]}
+        vars(module).update({name: n for name, n in sizes.items() if hasattr(module, name)})
         if hasattr(module, "qkv_proj"):  # Phi-3 splits its fused matrix by the config.
             module.config = _OwnHeads(module.config, heads)
+
+
+def _keep_head_biases(attention: Any, heads: Tensor) -> None:
+    if hasattr(attention, "kept_heads"):
+        attention.kept_heads = attention.kept_heads[heads]
+    else:
+        attention.register_buffer("kept_heads", heads.clone())
+        attention.register_forward_pre_hook(_select_head_biases)
+
+
+def _select_head_biases(attention: Any, given: tuple[Any, ...]) -> tuple[Any, ...]:
+    x, mask, biases = given
+    return x, mask, biases[:, attention.kept_heads]
 
 
 def layers_of(model: Any) -> nn.ModuleList:
@@ -171,10 +209,13 @@ def layers_of(model: Any) -> nn.ModuleList:
 def sublayers(model: Any) -> Iterator[Sublayer]:
     """Those of a stock or a pruned model, in the order in which they run."""
     for layer in layers_of(model):
+        if hasattr(layer, "sizes"):  # parsearch's own layers are sublayers.
+            yield Sublayer(layer.sizes["letter"], [layer])
+            continue
         mixer, own = ([getattr(layer, name) for name in names] for names in part_names(layer))
         yield from (Sublayer("f", list(each.values())) for each in getattr(layer, "before", ()))
         yield Sublayer("c" if hasattr(layer, "conv") else "s", mixer)
-        if not isinstance(own[1], Removed):
+        if not any(isinstance(part, Removed) for part in own):
             yield Sublayer("f", own)
         yield from (Sublayer("f", list(each.values())) for each in getattr(layer, "after", ()))
 
@@ -183,7 +224,9 @@ def _run_before(layer: Any, given: tuple[Any, ...]) -> tuple[Any, ...]:
     return layer.before(given[0]), *given[1:]
 
 
-def _run_after(layer: Any, given: tuple[Any, ...], output: Tensor) -> Tensor:
+def _run_after(layer: Any, given: tuple[Any, ...], output: Any) -> Any:
+    if isinstance(output, tuple):
+        return layer.after(output[0]), *output[1:]
     return layer.after(output)
 
 
@@ -208,8 +251,9 @@ def _rearrange(model: Any) -> None:
             layer.after = copies(count - 1)
             layer.register_forward_hook(_run_after)
         elif count == 0:
+            body = Sublayer("f", [getattr(layer, name) for name in names]).body
             for name in names:
-                setattr(layer, name, Removed() if name == names[1] else nn.Identity())
+                setattr(layer, name, Removed() if getattr(layer, name) is body else nn.Identity())
     widths = getattr(model.config, "sublayer_widths", ())
     for sublayer, width in zip(sublayers(model), widths, strict=False):
         if width < sublayer.width:
@@ -221,14 +265,14 @@ def pruned_class(name: str) -> Any:
     """The pruned twin of the model or config class `name` in transformers."""
     stock = getattr(transformers, name)
 
-    def build(self: Any, config: Any) -> None:
-        stock.__init__(self, config)
+    def build(self: Any, config: Any, **named: Any) -> None:
+        stock.__init__(self, config, **named)
         _rearrange(self)
 
     def save(self: Any, save_directory: str | Path, *given: Any, **named: Any) -> None:
         """With this file, without which nothing could open the copy."""
-        auto = "AutoModelForCausalLM" if self.can_generate() else "AutoModelForMaskedLM"
-        classes = {"AutoConfig": self.config_class.__name__, auto: PREFIX + name}
+        head = "ForCausalLM" if self.can_generate() else next(filter(name.endswith, _HEADS), "")
+        classes = {"AutoConfig": self.config_class.__name__, "AutoModel" + head: PREFIX + name}
         self.config.auto_map = {key: f"modeling_pruned.{own}" for key, own in classes.items()}
         stock.save_pretrained(self, save_directory, *given, **named)
         shutil.copyfile(__file__, Path(save_directory, "modeling_pruned.py"))

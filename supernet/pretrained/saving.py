@@ -13,9 +13,12 @@ import transformers
 from torch import Tensor
 from transformers import GenerationConfig
 
+from . import own as own_models
+from .families import OWN
 from .loading import load_whole, quietly
 from .modeling_pruned import FEED_FORWARD_PARTS, PREFIX, part_names, pruned_class
 from .placement import place_each
+from .sizes import INNER_NAMES
 from .supernet import Kept, PretrainedSupernet
 
 _BY_LAYER = "layer_types", "no_rope_layers"  # config lists with an entry for each mixer
@@ -29,7 +32,7 @@ def letters(kept: Kept) -> str:
 
 
 def is_stock(model: Any) -> bool:
-    return not hasattr(model.config, "sublayers")
+    return not hasattr(model.config, "sublayers") and model.config.model_type != OWN
 
 
 def build_pruned(supernet: PretrainedSupernet, kept: Kept) -> Any:
@@ -38,6 +41,8 @@ def build_pruned(supernet: PretrainedSupernet, kept: Kept) -> Any:
     It has the stock class wherever that can hold them.
     """
     model = supernet.model
+    if model.config.model_type == OWN:
+        return own_models.build(supernet, kept)
     settings = _settings(supernet, kept)
     kind = getattr(transformers, type(model).__name__.removeprefix(PREFIX))
     if "sublayers" in settings:
@@ -49,7 +54,7 @@ def build_pruned(supernet: PretrainedSupernet, kept: Kept) -> Any:
         if model.get_parameter(name) is model.get_parameter(source):
             del state[name]
     state |= {inside + name: tensor for name, tensor in _layer_weights(supernet, kept)}
-    config = kind.config_class(**settings)
+    config = kind.config_class(**settings, architectures=[kind.__name__])
     # transformers would copy a GPU's weights to main memory, so it gets blanks, which take none.
     blanks = {name: torch.empty_like(tensor, device="cpu") for name, tensor in state.items()}
     pruned = load_whole(kind, config, blanks, "The pruned model", model.dtype)
@@ -81,7 +86,7 @@ def _settings(supernet: PretrainedSupernet, kept: Kept) -> dict[str, Any]:
         settings["block_auto_adjust_ff_dim"] = False  # The width below is the true one.
     inner = {own.width for own in left if own.letter == "f"}
     if inner:
-        settings["n_inner" if "n_inner" in settings else "intermediate_size"] = max(inner)
+        settings[next(filter(settings.__contains__, INNER_NAMES), INNER_NAMES[-1])] = max(inner)
     heads = {own.heads[0] for own in left if own.letter == "s"}
     uneven = len(inner) > 1 or heads != {config.num_attention_heads}
     string = "".join(own.letter for own in left)
@@ -126,7 +131,7 @@ def _layer_weights(supernet: PretrainedSupernet, kept: Kept) -> Iterator[tuple[s
 def save_pruned(model: Any, tokenizer: Any, folder: Path) -> None:
     try:
         with quietly():
-            _save_model(model, folder)
+            (own_models.save if model.config.model_type == OWN else _save_model)(model, folder)
             tokenizer.init_kwargs.pop("auto_map", None)  # The original's code does not come along.
             tokenizer.save_pretrained(folder)
     except Exception as error:

@@ -8,6 +8,7 @@ from ...search_spaces import Architecture
 from ...search_spaces.architecture import BlockSpec
 from .modeling_pruned import Sublayer, sublayers
 
+INNER_NAMES = "n_inner", "hidden_dim", "intermediate_size"  # a feed-forward's width in a config
 _BLOCK = 32  # channels: Q8_0 quantizes a row in blocks of so many
 _RUNGS = 12  # of a feed-forward, roughly
 
@@ -38,7 +39,7 @@ def architecture_with(whole: Sequence[Sublayer], units: Sequence[int]) -> Archit
 def architecture_of(model: Any) -> Architecture:
     """With options wherever a sublayer has other sizes than the model's config gives it."""
     config = model.config
-    inner = getattr(config, "n_inner", None) or getattr(config, "intermediate_size", None)
+    inner = next(filter(None, (getattr(config, name, None) for name in INNER_NAMES)), None)
 
     def is_usual(own: Sublayer) -> bool:
         if own.letter == "s":

@@ -7,17 +7,21 @@ slot 2k + 1 its feed-forward.
 import copy
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from itertools import cycle
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from .encoders import TaskHead, model_inputs
 from .families import family_of
 from .modeling_pruned import FeedForward, sublayers
 
 # For each slot, whether its sublayer stays. Where sublayers can narrow: how many of its units do.
 Kept = tuple[int, ...]
+_Arguments = dict[int, tuple[tuple[Any, ...], dict[str, Any]]]  # of each slot's mixer
 
+_MOST_LENGTHS = 64
 _LEAST_WIDTH = 256  # Below it, casts take longer than they save.
 
 
@@ -32,16 +36,24 @@ class _StopError(Exception):
 
 
 class PretrainedSupernet:
-    """For texts of one length, without padding. It uses the model's modules, and changes none."""
+    """For batches without padding. It uses the model's modules, and changes none.
+
+    `length` is that of the usual text, for which costs are counted.
+    """
 
     def __init__(self, model: Any, length: int) -> None:
         self.model = model
         self.family = family_of(model.config)
         self.layers = model.get_submodule(self.family.layers)
         self.sublayers = list(sublayers(model))
-        self.head = nn.Sequential(*map(model.get_submodule, self.family.head))
+        self.head: nn.Module = (
+            TaskHead(model)
+            if self.family.task
+            else nn.Sequential(*map(model.get_submodule, self.family.head))
+        )
         self.length = length
-        self.arguments = self._mixer_arguments()
+        self._arguments: dict[int, _Arguments] = {}  # by length
+        self._mixer_arguments(length)
 
     def __len__(self) -> int:
         return len(self.sublayers)
@@ -56,7 +68,9 @@ class PretrainedSupernet:
     def copy(self) -> "PretrainedSupernet":
         """One with modules and vectors of its own. It shares the matrices."""
         matrices = {id(weight): weight for weight in self.model.parameters() if weight.ndim > 1}
-        return PretrainedSupernet(copy.deepcopy(self.model, matrices), self.length)
+        found = PretrainedSupernet(copy.deepcopy(self.model, matrices), self.length)
+        found._arguments = self._arguments
+        return found
 
     def autocast(self) -> AbstractContextManager:
         """To bfloat16, where that is faster. For work whose noise averages out, not for scores."""
@@ -66,7 +80,8 @@ class PretrainedSupernet:
         return torch.autocast(model.device.type, torch.bfloat16) if is_on else nullcontext()
 
     def embed(self, tokens: Tensor) -> Tensor:
-        """Tokens (B, n) to what enters the first slot, (B, n, d)."""
+        """Tokens, as `model_inputs` takes them, to what enters the first slot, (B, n, d)."""
+        self._mixer_arguments(tokens.shape[1])
         found = []
 
         def take(_: nn.Module, given: tuple[Tensor, ...]) -> None:
@@ -81,10 +96,13 @@ class PretrainedSupernet:
         """Run one sublayer on `x` (B, n, d), with its norm and residual connection."""
         letter, parts = self.sublayers[slot]
         if letter == "f":
-            return FeedForward(parts)(x)
-        given, named = self.arguments[slot]
+            return FeedForward(parts)(x) if len(parts) > 1 else parts[0](x, None)
+        given, named = self._mixer_arguments(x.shape[1])[slot]
         if len(parts) == 1:
-            return parts[0](x, *given, **named)[0]
+            y = parts[0](x, *given, **named)
+            return y[0] if isinstance(y, tuple) else y
+        if isinstance(parts[1], nn.LayerNorm):
+            return parts[1](x + parts[0](x, *given, **named)[0])
         norm, mixer, *behind = parts
         y = mixer(norm(x), *given, **named)
         return x + nn.Sequential(*behind)(y if letter == "c" else y[0])
@@ -114,18 +132,32 @@ class PretrainedSupernet:
             yield index, states[-1]
 
     def _run_base(self, tokens: Tensor) -> None:
-        self.model.base_model(input_ids=tokens.to(self.model.device), use_cache=False)
+        caching = {} if self.family.masked else {"use_cache": False}
+        self.model.base_model(**model_inputs(self.model, tokens), **caching)
 
-    def _mixer_arguments(self) -> dict[int, tuple[tuple[Any, ...], dict[str, Any]]]:
-        """The masks and positions that the model itself gives each mixer, whatever they are."""
-        mixers = {k: own.parts[:2][-1] for k, own in enumerate(self.sublayers) if own.letter != "f"}
+    def _mixer_arguments(self, length: int) -> _Arguments:
+        """The masks and positions that the model itself gives each mixer, whatever they are.
+
+        Where all get the same, they are quickly found again and may be large, so few are kept.
+        Otherwise it takes a whole pass, which no hook of the caller's must see: `embed` makes it.
+        """
+        if length in self._arguments:
+            return self._arguments[length]
+        mixers = {k: own.body for k, own in enumerate(self.sublayers) if own.letter != "f"}
+        alike = self.family.masked and not hasattr(self.model.config, "layer_types")
         found = []
 
         def note(_: nn.Module, given: tuple[Any, ...], named: dict[str, Any]) -> None:
             found.append((given[1:], {k: v for k, v in named.items() if k != "hidden_states"}))
+            if alike:
+                raise _StopError
 
-        with ExitStack() as hooks, torch.no_grad():
+        with ExitStack() as stack, torch.inference_mode(False), torch.no_grad():
+            stack.enter_context(suppress(_StopError))
             for mixer in mixers.values():
-                hooks.enter_context(mixer.register_forward_pre_hook(note, with_kwargs=True))
-            self._run_base(torch.full((1, self.length), self.model.config.vocab_size - 1))
-        return dict(zip(mixers, found, strict=True))
+                stack.enter_context(mixer.register_forward_pre_hook(note, with_kwargs=True))
+            self._run_base(torch.full((1, length), self.model.config.vocab_size - 1))
+        if alike and len(self._arguments) >= _MOST_LENGTHS:
+            self._arguments.clear()
+        self._arguments[length] = dict(zip(mixers, cycle(found)))
+        return self._arguments[length]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import cycle
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from ....search_spaces import Architecture
@@ -24,6 +25,22 @@ class Workload(NamedTuple):
 
     lengths: Lengths
     decoding: bool = False
+    segments: tuple[int, ...] = ()  # for an encoder of transformers: lengths that take turns
+
+    @property
+    def each(self) -> list[Lengths]:
+        own = [self.lengths.model_copy(update={"segment": n}) for n in self.segments]
+        return own or [self.lengths]
+
+    @property
+    def in_a_row(self) -> int:
+        """The calls whose mean is one timing."""
+        return DECODED if self.decoding else len(self.each)
+
+
+def in_rotation(calls: Sequence[Callable[[], object]]) -> Callable[[], object]:
+    turns = cycle(calls)
+    return calls[0] if len(calls) == 1 else lambda: next(turns)()
 
 
 @dataclass(frozen=True)
@@ -47,6 +64,14 @@ class Runtime:
 
     def require(self) -> None:
         """Refuse, with the remedy, if it is not installed or lacks the precision."""
+
+    def require_for_tasks(self) -> None:
+        """The same, for a classifier or the like of transformers, which `forward` runs."""
+        self.require()
+
+    def forward(self, model: Any) -> Callable[["torch.Tensor"], "torch.Tensor"]:
+        """Such a model's raw output for tokens (B, n, 2), as it is timed here."""
+        raise NotImplementedError
 
     def require_tokenizer(self, tokenizer: Tokenizer) -> None:
         """Refuse one with which a model could not be used there."""

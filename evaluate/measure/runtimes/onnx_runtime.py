@@ -14,13 +14,15 @@ from ....search_spaces import Architecture, InputError
 from ....supernet.config import ModelConfig
 from ...config import Lengths
 from ...runtime.extras import require_installed
-from .base import DECODED, Runtime, Workload
+from .base import Runtime, Workload, in_rotation
 
 if TYPE_CHECKING:
+    import torch
+
     from ..latency import Timing
 
-# Exporting is slow, so each network keeps the session of its latest lengths.
-_sessions: WeakKeyDictionary[Any, tuple[Lengths, Any]] = WeakKeyDictionary()
+# Exporting is slow, so each network keeps the session of its latest lengths and precision.
+_sessions: WeakKeyDictionary[Any, tuple[Any, Any]] = WeakKeyDictionary()
 
 
 class _Joined(NamedTuple):
@@ -42,6 +44,17 @@ class OnnxRuntime(Runtime):
         require_libraries("The runtime onnxruntime")
         if self.settings.precision != "float32":
             raise InputError(f"The ONNX export is in float32, not in {self.settings.precision}.")
+
+    def require_for_tasks(self) -> None:
+        if self.settings.precision == "int8":
+            require_libraries("The runtime onnxruntime")
+        else:
+            self.require()
+
+    def forward(self, model: Any) -> Callable[["torch.Tensor"], "torch.Tensor"]:
+        from ....supernet.convert.onnx_tasks import run_session
+
+        return partial(run_session, self._session(model, Lengths(batch_size=1, segment=1)))
 
     def objection(self, architecture: Architecture, model: ModelConfig) -> str | None:
         for spec in architecture:
@@ -70,9 +83,12 @@ class OnnxRuntime(Runtime):
         from ..latency import time_in_turn
 
         sessions = [self._session(network, workload.lengths) for network in networks]
-        calls = [partial(own.run, None, _inputs(own, workload)) for own in sessions]
-        in_a_row = DECODED if workload.decoding else 1
-        return time_in_turn(calls, repeats, self.device, advance, in_a_row)
+        works = [Workload(lengths, workload.decoding) for lengths in workload.each]
+        calls = [
+            in_rotation([partial(own.run, None, _inputs(own, work)) for work in works])
+            for own in sessions
+        ]
+        return time_in_turn(calls, repeats, self.device, advance, workload.in_a_row)
 
     def hardware(self) -> dict[str, Any]:
         return super().hardware() | {"runtime": f"onnxruntime {version('onnxruntime')}"}
@@ -80,10 +96,12 @@ class OnnxRuntime(Runtime):
     def _session(self, network: Any, lengths: Lengths) -> Any:
         if isinstance(network, _Joined):
             return self._open(network.joiner(lengths).join(network.architecture))
-        if network not in _sessions or _sessions[network][0] != lengths:
+        # The graph of a transformers model is the same for all lengths.
+        key = None if hasattr(network, "base_model") else lengths, self.settings.precision
+        if network not in _sessions or _sessions[network][0] != key:
             with TemporaryDirectory() as folder:
-                _write(network, lengths, path := Path(folder, "model.onnx"))
-                _sessions[network] = lengths, self._open(path)
+                _write(network, lengths, key[1], path := Path(folder, "model.onnx"))
+                _sessions[network] = key, self._open(path)
         return _sessions[network][1]
 
     def _open(self, graph: bytes | Path) -> Any:
@@ -97,7 +115,7 @@ class OnnxRuntime(Runtime):
         return onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
 
 
-def _write(network: Any, lengths: Lengths, path: Path) -> None:
+def _write(network: Any, lengths: Lengths, precision: str, path: Path) -> None:
     from ....supernet import Model
     from ....supernet.convert.onnx import write_model
 
@@ -106,7 +124,7 @@ def _write(network: Any, lengths: Lengths, path: Path) -> None:
     else:
         from ....supernet.convert.onnx_pretrained import write_pretrained_onnx
 
-        write_pretrained_onnx(network, "the model", path)
+        write_pretrained_onnx(network, "the model", path, precision)
 
 
 def _inputs(session: Any, workload: Workload) -> dict[str, np.ndarray]:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ....search_spaces import Architecture
 from ....supernet.config import ModelConfig
-from .base import DECODED, Runtime, Workload
+from .base import Runtime, Workload, in_rotation
 
 if TYPE_CHECKING:
     import torch
@@ -63,26 +63,39 @@ class PyTorch(Runtime):
     ) -> list["Timing"]:
         from ..latency import time_in_turn
 
-        calls = [self._call(network, workload) for network in networks]
-        in_a_row = DECODED if workload.decoding else 1
-        return time_in_turn(calls, repeats, self.device, advance, in_a_row)
+        calls = [self.call(network, workload) for network in networks]
+        return time_in_turn(calls, repeats, self.device, advance, workload.in_a_row)
+
+    def forward(self, model: Any) -> Callable[["torch.Tensor"], "torch.Tensor"]:
+        from ....supernet.pretrained.encoders import model_inputs, raw_output
+
+        model = self._rounded(model)
+        return lambda tokens: raw_output(model(**model_inputs(model, tokens)))
 
     def details(self, network: Any, workload: Workload, repeats: int) -> dict[str, Any]:
         from ..latency import peak_bytes, time_shares
 
         if not isinstance(network, Routed):
             return super().details(network, workload, repeats)
-        call = partial(self._call, network, workload)
+        call = partial(self.call, network, workload)
         shares = time_shares(call(), min(repeats, _SHARE_ROUNDS))
         return {"shares": shares, "peak_bytes": peak_bytes(network.network, call)}
 
     def _prepare(self, network: Any) -> Any:
         return self.inference.prepare(network.to(self.device))
 
-    def _call(self, network: Any, workload: Workload) -> Any:
+    def _rounded(self, model: Any) -> Any:
+        from ....supernet.pretrained.encoders import in_int8
+
+        return in_int8(model) if self.settings.precision == "int8" else model
+
+    def call(self, network: Any, workload: Workload) -> Any:
         from ..latency import Decoding, Segments, pretrained_call
 
         if not isinstance(network, Routed):
-            return pretrained_call(network, *workload)
+            model = self._rounded(network)
+            return in_rotation(
+                [pretrained_call(model, own, workload.decoding) for own in workload.each]
+            )
         kind = Decoding if workload.decoding else Segments
         return kind(network.network, workload.lengths, self.inference, network.route)

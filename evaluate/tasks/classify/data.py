@@ -75,7 +75,7 @@ def read_examples(
     for name in filter(None, required):
         if name not in names:
             raise InputError(f"{file} has no column '{name}'. {listed(names)}")
-    label = wanted.label or next((n for n in _LABELS if n in names and n not in wanted), None)
+    label = _usual_label(names, wanted)
     others = [name for name in names if name != label and name not in _IDS]
     texts = _text_columns(file, others, sample, wanted)
     if label is None and labelled:
@@ -105,6 +105,19 @@ def read_examples(
     if lacking := len(examples) - len(whole):
         notes.add("Rows without text or label left out", f"{file} ({lacking:,})")
     return whole
+
+
+def label_column(file: str, records: Sequence[Record], named: Columns) -> str | None:
+    """The one that the user has named, or else one with a usual name."""
+    names = list(dict.fromkeys(name for record in records[:SAMPLE_ROWS] for name in record.cells))
+    label = _usual_label(names, Columns(*(name and plain(name) for name in named)))
+    if label and label not in names:
+        raise InputError(f"{file} has no column '{label}'. {listed(names)}")
+    return label
+
+
+def _usual_label(names: list[str], wanted: Columns) -> str | None:
+    return wanted.label or next((n for n in _LABELS if n in names and n not in wanted), None)
 
 
 def _text_columns(

@@ -62,7 +62,7 @@ class Classification(FinetuningTask):
         counts = Counter[str]()
         usual: dict[str, str] = {}  # each label's commonest spelling
         for label, count in Counter(str(example.label) for example in examples).most_common():
-            counts[usual.setdefault(_key(label), label)] += count
+            counts[usual.setdefault(label_key(label), label)] += count
         numbers = {label: as_number(label) for label in counts}
         numeric = None not in numbers.values()
         shared["paired"] = len(examples[0].texts) == 2
@@ -98,22 +98,22 @@ class Classification(FinetuningTask):
 
     @cached_property
     def _classes(self) -> dict[str, int]:
-        return {_key(label): number for number, label in enumerate(self.labels)}
+        return {label_key(label): number for number, label in enumerate(self.labels)}
 
     def places_among(self, theirs: Sequence[str]) -> dict[str, int]:
         """For each label that another model has too, in any spelling, its index in `theirs`."""
 
         def key(label: str) -> str | float:
-            return _key(label) if (number := as_number(label)) is None else number
+            return label_key(label) if (number := as_number(label)) is None else number
 
         by_value = {key(label): place for place, label in enumerate(theirs)}
-        by_name = {_key(label): place for place, label in enumerate(theirs)}
-        found = {own: by_name.get(_key(own), by_value.get(key(own))) for own in self.labels}
+        by_name = {label_key(label): place for place, label in enumerate(theirs)}
+        found = {own: by_name.get(label_key(own), by_value.get(key(own))) for own in self.labels}
         return {label: place for label, place in found.items() if place is not None}
 
     def _spelled(self, label: str | None) -> str:
         """`label` as most training examples spell it."""
-        number = self._classes.get(_key(str(label)))
+        number = self._classes.get(label_key(str(label)))
         return str(label) if number is None else self.labels[number]
 
     def encode(self, examples: Sequence[Example], tokenizer: Tokenizer, length: int) -> list[Row]:
@@ -132,7 +132,7 @@ class Classification(FinetuningTask):
                 room -= len(second)
             target: float
             if self.labels:
-                target = self._classes.get(_key(str(example.label)), -1)
+                target = self._classes.get(label_key(str(example.label)), -1)
             elif example.label is None:
                 target = 0.0
             else:
@@ -144,7 +144,7 @@ class Classification(FinetuningTask):
         """Warn of labels that no training example has. If all are such, it is an error."""
         spelled = (self._spelled(example.label) for example in examples)
         unknown = Counter(
-            label for label in spelled if self.labels and _key(label) not in self._classes
+            label for label in spelled if self.labels and label_key(label) not in self._classes
         )
         theirs = listing(map(repr, unknown))
         if unknown.total() == len(examples):
@@ -232,7 +232,7 @@ def _head_for_numbers(old: TrainedHead, task: Classification, source: str) -> Ca
     return CarriedHead("kept", head_weights(old.weight * stretch, old.bias * stretch + shift), [])
 
 
-def _key(label: str) -> str:
+def label_key(label: str) -> str:
     """Labels that differ only in case or in Unicode normalisation get the same key."""
     return unicodedata.normalize("NFKC", label).casefold()
 

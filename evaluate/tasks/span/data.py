@@ -42,7 +42,8 @@ class QuestionReader(ExampleReader):
     def texts(example: Question) -> tuple[str, ...]:
         return example.question, example.context
 
-    def group(self, example: Question) -> str:
+    @classmethod
+    def group(cls, example: Question) -> str:
         return example.context
 
     def own_files(self, files: list[Input]) -> list[Input]:
@@ -61,7 +62,8 @@ def _versions(file: Input) -> set[str]:
     return set(_SQUAD_VERSION.findall(file.plain_name.name))
 
 
-def read_questions(records: Sequence[Record], labelled: bool) -> list[Question]:
+def read_questions(records: Sequence[Record], labelled: bool | None) -> list[Question]:
+    """With None, each question has answers if its row has a place for them."""
     rows = (row for record in records for row in _unfold(record))
     return [_question(row, number, labelled) for number, row in enumerate(rows, 1)]
 
@@ -85,13 +87,15 @@ def _unfold(record: Record) -> Iterator[Record]:
         ) from None
 
 
-def _question(row: Record, number: int, labelled: bool) -> Question:
+def _question(row: Record, number: int, labelled: bool | None) -> Question:
     for name in "question", "context":
         if not row.text(name).strip():
             raise InputError(f"{row.place} has no '{name}'. Give a question, context and answer.")
     asked = Question(
         row.text("id") or str(number), row.text("question").strip(), row.text("context")
     )
+    if labelled is None:
+        labelled = not row.cells.keys().isdisjoint(["answer", "answers"])
     if not labelled:
         return asked
     try:

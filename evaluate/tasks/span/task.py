@@ -127,16 +127,9 @@ class Spans(FinetuningTask):
         return found
 
     def _best_span(self, row: Row, logits: np.ndarray) -> tuple[float, int, int]:
-        """Its score, and the characters at which it starts and ends."""
         assert row.offsets is not None
-        if not (size := len(row.offsets)):
-            return -np.inf, 0, 0
-        starts, ends = logits[row.first : row.first + size].T
-        longest = min(self.max_answer, size)
-        padded = np.pad(ends, (0, longest - 1), constant_values=-np.inf)
-        scores = starts[:, None] + np.lib.stride_tricks.sliding_window_view(padded, longest)
-        first, further = divmod(int(scores.argmax()), longest)
-        return float(scores.max()), int(row.offsets[first, 0]), int(row.offsets[first + further, 1])
+        context = logits[row.first : row.first + len(row.offsets)]
+        return best_span(context, row.offsets, self.max_answer)
 
     def metrics(self, examples: Sequence[Question], predictions: Sequence[Any]) -> dict[str, float]:
         return squad_metrics([example.answers or () for example in examples], predictions)
@@ -145,6 +138,18 @@ class Spans(FinetuningTask):
         if not all(example.answers for example in examples):
             return "never an answer", [""] * len(examples)
         return "the sentence most like the question", list(map(_nearest_sentence, examples))
+
+
+def best_span(logits: np.ndarray, offsets: np.ndarray, most: int) -> tuple[float, int, int]:
+    """Its score, and the characters at which it starts and ends. Both arrays are (tokens, 2)."""
+    if not len(offsets):
+        return -np.inf, 0, 0
+    starts, ends = logits.T
+    longest = min(most, len(offsets))
+    padded = np.pad(ends, (0, longest - 1), constant_values=-np.inf)
+    scores = starts[:, None] + np.lib.stride_tricks.sliding_window_view(padded, longest)
+    first, further = divmod(int(scores.argmax()), longest)
+    return float(scores.max()), int(offsets[first, 0]), int(offsets[first + further, 1])
 
 
 def _answer_tokens(example: Question, offsets: np.ndarray) -> tuple[int, int] | None:

@@ -13,6 +13,7 @@ from ....evaluate.data import Tokenizer
 from ....evaluate.data.tokenization.tokenizer import UNKNOWN_CHARACTER
 from ....evaluate.runtime.files import make_scratch
 from ....search_spaces import Architecture
+from ...runs.outputs import files_in
 
 SAMPLE = (
     "The ferry left at 7:45, and didn't wait.\n\n\"Who's there?\" asked Zoë.  Nobody was.\n"
@@ -32,9 +33,10 @@ def drafting(folder: Path, earlier: Iterable[str] = ()) -> Iterator[Path]:
         draft = make_scratch(folder)
         try:
             yield draft
-            names = {file.name for file in draft.iterdir()}
+            names = set(files_in(draft))
             # The file that names the others goes last.
             for name in sorted(names, key=lambda name: name.endswith((".onnx", "config.json"))):
+                (folder / name).parent.mkdir(exist_ok=True)
                 (draft / name).replace(folder / name)
             for name in set(earlier) - names:
                 (folder / name).unlink(missing_ok=True)

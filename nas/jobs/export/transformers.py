@@ -16,8 +16,11 @@ from ....evaluate.tasks.registry import load_task
 from ....search_spaces import InputError
 from ....supernet.convert import hugging_face
 from ....supernet.pretrained import loading
+from ....supernet.pretrained.encoders import raw_output
+from ....supernet.pretrained.families import family_of
+from ....supernet.pretrained.saving import is_stock
 from ...config.schema import Config
-from ...runs.outputs import EXPORT_RECORD, EXPORT_VERSION, exported_files
+from ...runs.outputs import EXPORT_RECORD, EXPORT_VERSION, exported_files, files_in
 from ...runs.run import Result, Run
 from .common import SAMPLE, context_warnings, drafting, load_pruned, sample_text
 
@@ -28,7 +31,7 @@ def export_transformers(run: Run, config: Config, folder: Path) -> Result:
     with drafting(folder, exported_files(folder)) as draft:
         write = _copy_pruned if run.result["kind"] == "prune" else _write_trained
         result = write(run, config, draft)
-        names = sorted([EXPORT_RECORD, *(file.name for file in draft.iterdir())])
+        names = sorted([EXPORT_RECORD, *files_in(draft)])
         write_json(draft / EXPORT_RECORD, {"files": names}, EXPORT_VERSION)
     return result | {"out": str(folder), "files": [str(folder / name) for name in names]}
 
@@ -36,18 +39,19 @@ def export_transformers(run: Run, config: Config, folder: Path) -> Result:
 @torch.no_grad()
 def _copy_pruned(run: Run, config: Config, draft: Path) -> Result:
     """A pruned run is a model folder already. This is its model, without the search's files."""
-    for file in run.folder.iterdir():
-        if file.name in run.result["files"] and file.is_file():
-            shutil.copyfile(file, draft / file.name)
+    for name in set(files_in(run.folder)) & set(run.result["files"]):
+        (draft / name).parent.mkdir(exist_ok=True)
+        shutil.copyfile(run.folder / name, draft / name)
     outputs = []
     for folder in run.folder, draft:
         model, tokenizer = load_pruned(folder)
-        outputs.append(model(torch.tensor([tokenizer(SAMPLE).input_ids[:_CHECKED_TOKENS]])).logits)
+        tokens = torch.tensor([tokenizer(SAMPLE).input_ids[:_CHECKED_TOKENS]])
+        outputs.append(raw_output(model(tokens)))
     ours, theirs = outputs
     return {
-        "stock": not hasattr(model.config, "sublayers"),
+        "stock": is_stock(model),
         "class": type(model).__name__,
-        "auto_class": "AutoModelForCausalLM" if model.can_generate() else "AutoModelForMaskedLM",
+        "auto_class": family_of(model.config).auto_class,
         "largest_difference": hugging_face.require_close([(ours, theirs)], "The pruned model"),
         "warnings": [],
     }

@@ -99,6 +99,7 @@ class FeedForward(Block):
 
 class Attention(Block):
     def build(self, config: Any, d: int, w: int) -> None:
+        self.head_dim = w
         self.counts = [self.sizes[name] for name in ("heads", "kv_heads", "kv_heads")]
         self.qkv = nn.Linear(d, sum(self.counts) * w, config.encoder and config.bias)
         self.out = nn.Linear(self.counts[0] * w, d, config.encoder and config.bias)
@@ -111,7 +112,7 @@ class Attention(Block):
             self.position_bias = nn.Parameter(torch.zeros(self.counts[0], 1, w))
 
     def transform(self, x: Tensor, context: Context) -> Tensor:
-        heads = self.qkv(x).unflatten(-1, (-1, self.config.head_dim)).transpose(1, 2)
+        heads = self.qkv(x).unflatten(-1, (-1, self.head_dim)).transpose(1, 2)
         query, key, value = heads.split(self.counts, 1)
         query = self.rotate(self.query_norm(query), context)
         key = self.rotate(self.key_norm(key), context)

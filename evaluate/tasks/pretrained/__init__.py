@@ -1,0 +1,1 @@
+"""The tasks of Hugging Face encoders that are trained already. `data` needs no PyTorch."""

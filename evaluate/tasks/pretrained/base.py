@@ -1,0 +1,171 @@
+"""What the tasks share. Rows of one length make a batch, so that nothing is ever padded.
+
+Shapes: B rows, n tokens, T targets, k classes or values.
+"""
+
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ....search_spaces import InputError
+from ...config import FinetuneConfig
+from ...runtime.progress import Bar
+from ..objective import Objective
+from ..text_windows import TOKENS_AT_ONCE, WindowBatch, Windows
+
+# A trained classifier is sure of most texts. Softened, those too tell how a cut moves it.
+TEMPERATURE = 2
+
+
+class Row(NamedTuple):
+    """One input sequence. An example may make several."""
+
+    tokens: np.ndarray  # (n, 2): ids and token types
+    scored: np.ndarray  # (n,): the positions that the task reads
+    example: int
+    cut: bool = False  # whether the text was truncated
+    places: Any = None  # where the scored tokens are in the example
+
+
+@dataclass(eq=False)
+class EncoderTask(Objective, ABC):
+    """A subclass has the task's outputs and its metrics. The original is always the teacher."""
+
+    config: Any
+    tokenizer: Any
+    longest: int  # tokens in a row
+    settings: FinetuneConfig
+
+    has_targets = False
+    is_continuous: ClassVar[bool] = False  # It predicts values, and not log-probabilities.
+
+    @abstractmethod
+    def encode(self, examples: Sequence[Any]) -> list[Row]: ...
+
+    @abstractmethod
+    def targets(self, outputs: Tensor, scored: Tensor) -> Tensor:
+        """(T, k): the logits or values on which two models are compared."""
+
+    @abstractmethod
+    def answers(
+        self, examples: Sequence[Any], rows: Sequence[Row], outputs: Sequence[np.ndarray]
+    ) -> list[Any]:
+        """Each example's prediction. `outputs` has one for each row."""
+
+    @abstractmethod
+    def truths(self, examples: Sequence[Any]) -> list[Any]:
+        """Each example's label, or None. Labels that the model does not have are refused."""
+
+    @abstractmethod
+    def metrics(self, truths: Sequence[Any], answers: Sequence[Any]) -> dict[str, float]:
+        """The first is the one to keep."""
+
+    def agreement(self, before: Sequence[Any], after: Sequence[Any]) -> dict[str, np.ndarray]:
+        """For each example, how well two models' answers agree. The first is the one to keep."""
+        return {"agreement": np.array([a == b for a, b in zip(before, after, strict=True)], float)}
+
+    def first_metric(
+        self, truths: Sequence[Any], answers: Sequence[Any]
+    ) -> Callable[[np.ndarray], float]:
+        """As a function of the examples' indices, for the bootstrap."""
+
+        def of_sample(sample: np.ndarray) -> float:
+            found = self.metrics([truths[k] for k in sample], [answers[k] for k in sample])
+            return next(iter(found.values()))
+
+        return of_sample
+
+    def hits(self, truth: Any, answer: Any) -> Iterator[tuple[str, bool]]:
+        """Each class that an example has, and whether the answer finds it."""
+        return iter(())
+
+    def outputs(self, raw: Tensor, scored: Tensor) -> Tensor:
+        """(B, ...), from what the model returns."""
+        return raw
+
+    def predict(self, head: nn.Module, hidden: Tensor, scored: Tensor) -> Tensor:
+        scored = scored.to(hidden.device)
+        found = self.targets(self.outputs(head(hidden).float(), scored), scored).float()
+        return found if self.is_continuous else (found / TEMPERATURE).log_softmax(-1)
+
+    def divergence(self, found: Tensor, wanted: Tensor) -> Tensor:
+        if self.is_continuous:
+            return (found - wanted).square().sum(1).mean() / 2
+        return super().divergence(found, wanted)
+
+    def probe(self, found: Tensor, random: torch.Generator) -> Tensor:
+        """With a sign for every class. A drawn one would nearly always be the likeliest."""
+        signs = torch.randn(found.shape, generator=random, device=found.device).sign()
+        return (found * signs * (1 if self.is_continuous else (found.detach() / 2).exp())).sum()
+
+    def against(self, wanted: Tensor, targets: Tensor) -> Callable[[Tensor], list[float]]:
+        return lambda found: [self.divergence(found, wanted).item()] * 2
+
+    def tokenized(self, *texts: Sequence[Any], **settings: Any) -> list[Any]:
+        """The tokenizers library's encodings of texts or pairs."""
+        given = {"truncation": True, "max_length": self.longest} | settings
+        return self.tokenizer(*map(list, texts), **given).encodings
+
+    @torch.inference_mode()
+    def run(
+        self, forward: Callable[[Tensor], Tensor], examples: Sequence[Any], rows: Sequence[Row]
+    ) -> list[Any]:
+        """The answers of a model. `forward` takes tokens (B, n, 2) to its raw output."""
+        outputs: dict[int, np.ndarray] = {}
+        with Bar("score", len(rows)) as bar:
+            for group in by_length(rows, range(len(rows))):
+                tokens, scored = stacked(rows, group)
+                found = self.outputs(forward(tokens).float().cpu(), scored)
+                if not found.isfinite().all():
+                    raise InputError("The model's outputs are not finite. Check its weights.")
+                outputs.update(zip(group, found.numpy(), strict=True))
+                bar.advance(len(group))
+        return self.answers(examples, rows, [outputs[k] for k in range(len(rows))])
+
+
+def row_of(encoding: Any, example: int, scored: Any = None, places: Any = None) -> Row:
+    tokens = np.array([encoding.ids, encoding.type_ids], np.int32).T
+    marked = np.ones(len(tokens), bool) if scored is None else np.array(scored, bool)
+    return Row(tokens, marked, example, bool(encoding.overflowing), places)
+
+
+def by_length(rows: Sequence[Row], order: Sequence[int]) -> list[list[int]]:
+    """The rows' indices in batches of one length, each in this order."""
+    groups = defaultdict(list)
+    for index in order:
+        groups[len(rows[index].tokens)].append(index)
+    sizes = {length: max(1, TOKENS_AT_ONCE // length) for length in groups}
+    return [
+        own[k : k + sizes[n]] for n, own in groups.items() for k in range(0, len(own), sizes[n])
+    ]
+
+
+def stacked(rows: Sequence[Row], group: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """The tokens (B, n, 2), and `scored` (B, n)."""
+    tokens, scored = (torch.from_numpy(np.stack([rows[k][p] for k in group])) for p in (0, 1))
+    return tokens.long(), scored
+
+
+class RowWindows(Windows):
+    """A window is a batch of rows here."""
+
+    at_once = 1
+
+    def __init__(self, task: EncoderTask, rows: Sequence[Row], seed: int) -> None:
+        random = np.random.default_rng(seed)
+        self.objective, self.rows, self.seed = task, rows, seed
+        self.groups = by_length(rows, random.permutation(len(rows)).tolist())
+        self.count, self.order = len(self.groups), random.permutation(len(self.groups))
+        self.length = round(np.mean([len(row.tokens) for row in rows]))
+        self.targets = max(1, len(rows) // self.count)
+
+    def get(self, numbers: Sequence[int]) -> WindowBatch:
+        [number] = numbers
+        tokens, scored = stacked(self.rows, self.groups[self.order[number % self.count]])
+        return WindowBatch(tokens, scored, torch.zeros(len(tokens)))

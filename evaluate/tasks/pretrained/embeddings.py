@@ -1,0 +1,106 @@
+"""Embeddings, with the model's own prompts, pooling and normalisation."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from ....supernet.pretrained.embedder import Embedder
+from ....supernet.pretrained.pooling import Pooling
+from ..classify.data import Example, as_number
+from ..classify.task import regression_metrics
+from .base import EncoderTask, Row, row_of
+
+NEIGHBOURS = 10
+_QUERIES_AT_ONCE = 1024
+
+
+@dataclass(eq=False)
+class Embeddings(EncoderTask):
+    """A pair is a query and a document. Single texts take turns at being either."""
+
+    embedder: Embedder
+
+    is_continuous = True
+
+    @cached_property
+    def pooling(self) -> Pooling:
+        return Pooling(self.embedder)
+
+    def encode(self, examples: Sequence[Example]) -> list[Row]:
+        own, numbers, texts, skipped = self.embedder, [], [], []
+        prompts = own.prompt(is_query=True), own.prompt(is_query=False)
+        sizes = [0 if own.include_prompt or not each else self._size(each) for each in prompts]
+        for number, example in enumerate(examples):
+            for place, text in enumerate(example.texts):
+                role = place if len(example.texts) > 1 else number % 2
+                text = prompts[role] + text
+                numbers.append(number)
+                texts.append(text.lower() if own.do_lower_case else text)
+                skipped.append(sizes[role])
+        parts = zip(self.tokenized(texts), numbers, skipped, strict=True)
+        return [row_of(row, number, np.arange(len(row)) >= skip) for row, number, skip in parts]
+
+    def outputs(self, raw: Tensor, scored: Tensor) -> Tensor:
+        """Vectors whose dot products are the model's similarities."""
+        vectors = self.pooling(raw, scored)
+        return vectors if self.embedder.similarity_fn_name == "dot" else normalize(vectors, dim=-1)
+
+    def targets(self, outputs: Tensor, scored: Tensor) -> Tensor:
+        return outputs
+
+    def answers(
+        self, examples: Sequence[Example], rows: Sequence[Row], outputs: Sequence[np.ndarray]
+    ) -> list[Any]:
+        groups = groupby(zip(rows, outputs, strict=True), lambda pair: pair[0].example)
+        return [np.stack([vector for _, vector in group]) for _, group in groups]
+
+    def truths(self, examples: Sequence[Example]) -> list[Any]:
+        """Only the score of a pair says anything of an embedder."""
+        return [as_number(e.label) if e.label and len(e.texts) > 1 else None for e in examples]
+
+    def metrics(self, truths: Sequence[Any], answers: Sequence[Any]) -> dict[str, float]:
+        found = regression_metrics(truths, [first @ second for first, second in answers])
+        return {name: found[name] for name in ("spearman", "pearson")}
+
+    def agreement(self, before: Sequence[Any], after: Sequence[Any]) -> dict[str, np.ndarray]:
+        """`stored_neighbours` has new queries search among the original's vectors."""
+        old, new = np.concatenate(before), np.concatenate(after)
+        # Copies of a text would be each other's neighbours under any model.
+        _, firsts, copies = np.unique(old.round(4), True, True, axis=0)
+        old, new = old[firsts], new[firsts]
+        wanted = _nearest(old, old)
+
+        def staying(found: np.ndarray) -> np.ndarray:
+            shared = (found[:, :, None] == wanted[:, None]).any(2)
+            return shared.mean(1) if shared.size else np.ones(len(old))
+
+        lengths = np.linalg.norm(old, axis=1) * np.linalg.norm(new, axis=1)
+        of_texts = {
+            "neighbours": staying(_nearest(new, new)),
+            "stored_neighbours": staying(_nearest(new, old)),
+            "cosine": (old * new).sum(1) / lengths.clip(min=1e-12),
+        }
+        counts = np.array([len(vectors) for vectors in before])
+        starts = counts.cumsum() - counts
+        return {k: np.add.reduceat(v[copies.ravel()], starts) / counts for k, v in of_texts.items()}
+
+    def _size(self, prompt: str) -> int:
+        """Its tokens, with the special ones before it."""
+        [encoding] = self.tokenized([prompt])
+        return len(encoding) - encoding.special_tokens_mask[-1]
+
+
+def _nearest(queries: np.ndarray, stored: np.ndarray) -> np.ndarray:
+    """(texts, neighbours): for each text's query, the other texts that are most like it."""
+    count, parts = min(NEIGHBOURS, len(stored) - 1), []
+    for start in range(0, len(queries), _QUERIES_AT_ONCE):
+        distances = -queries[start : start + _QUERIES_AT_ONCE] @ stored.T
+        np.fill_diagonal(distances[:, start:], np.inf)
+        parts.append(distances.argpartition(count)[:, :count])
+    return np.concatenate(parts)

@@ -1,0 +1,136 @@
+"""Classification of texts or pairs, with one label or several, and regression."""
+
+import re
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ....search_spaces import InputError
+from ...data.notes import listing
+from ...runtime.progress import show_note
+from ..classify.data import Example, as_number
+from ..classify.task import classification_metrics, label_key, regression_metrics
+from .base import EncoderTask, Row, row_of
+
+
+def names_of(config: Any) -> list[str]:
+    return [str(config.id2label[k]) for k in range(config.num_labels)]
+
+
+def matched(labels: Collection[str], config: Any) -> dict[str, str]:
+    """The model's name for each label: the same in any case, or else that with its number."""
+    names = names_of(config)
+    by_name = {label_key(name): name for name in names}
+    if not (unknown := sorted(label for label in labels if label_key(label) not in by_name)):
+        return {label: by_name[label_key(label)] for label in labels}
+    by_number = {str(number): name for number, name in enumerate(names)}
+    if by_number.keys() >= set(labels):
+        meanings = listing(f"{label} for {by_number[label]!r}" for label in sorted(labels, key=int))
+        show_note(f"The labels are taken as the model's numbers: {meanings}.")
+        return by_number
+    strange = [label for label in unknown if label not in by_number] or unknown
+    raise InputError(
+        f"The model has no label {listing(map(repr, strange))}. Its own are "
+        f"{listing(map(repr, names))}. Rename them, or leave the labels out: none are needed."
+    )
+
+
+def set_metrics(truths: Sequence[frozenset], answers: Sequence[frozenset]) -> dict[str, float]:
+    """Over all members of all sets together."""
+    right = sum(len(truth & answer) for truth, answer in zip(truths, answers, strict=True))
+    true, given = sum(map(len, truths)), sum(map(len, answers))
+    return {
+        "f1": 2 * right / (true + given) if true + given else 1.0,
+        "precision": right / given if given else 0.0,
+        "recall": right / true if true else 0.0,
+    }
+
+
+class Labels(EncoderTask):
+    def encode(self, examples: Sequence[Example]) -> list[Row]:
+        if len({len(example.texts) for example in examples}) > 1:
+            raise InputError("Some examples are single texts and some are pairs. Give one kind.")
+        encodings = self.tokenized(*zip(*(example.texts for example in examples), strict=True))
+        return [row_of(encoding, number) for number, encoding in enumerate(encodings)]
+
+    def targets(self, outputs: Tensor, scored: Tensor) -> Tensor:
+        return outputs
+
+    def answers(self, examples: Any, rows: Any, outputs: Sequence[np.ndarray]) -> list[Any]:
+        names = names_of(self.config)
+        return [names[logits.argmax()] for logits in outputs]
+
+    def truths(self, examples: Sequence[Example]) -> list[Any]:
+        names = matched({example.label for example in examples if example.label}, self.config)
+        return [example.label and names[example.label] for example in examples]
+
+    def metrics(self, truths: Sequence[Any], answers: Sequence[Any]) -> dict[str, float]:
+        return classification_metrics(truths, answers, names_of(self.config))
+
+    def hits(self, truth: Any, answer: Any) -> Iterator[tuple[str, bool]]:
+        yield truth, truth == answer
+
+
+class SeveralLabels(Labels):
+    """Each label is a choice of its own."""
+
+    def targets(self, outputs: Tensor, scored: Tensor) -> Tensor:
+        return torch.stack([outputs, torch.zeros_like(outputs)], -1).flatten(0, 1)
+
+    def answers(self, examples: Any, rows: Any, outputs: Sequence[np.ndarray]) -> list[Any]:
+        names = np.array(names_of(self.config))
+        return [frozenset(names[logits > 0].tolist()) for logits in outputs]
+
+    def truths(self, examples: Sequence[Example]) -> list[Any]:
+        def parts(label: str | None) -> list[str]:
+            return [part.strip() for part in re.split("[,;|]", label or "") if part.strip()]
+
+        names = matched({part for e in examples for part in parts(e.label)}, self.config)
+        return [e.label and frozenset(names[part] for part in parts(e.label)) for e in examples]
+
+    def metrics(self, truths: Sequence[Any], answers: Sequence[Any]) -> dict[str, float]:
+        return set_metrics(truths, answers)
+
+    def hits(self, truth: Any, answer: Any) -> Iterator[tuple[str, bool]]:
+        return ((label, label in answer) for label in truth)
+
+
+class Numbers(Labels):
+    """A reranker's score is one too."""
+
+    is_continuous = True
+
+    def answers(self, examples: Any, rows: Any, outputs: Sequence[np.ndarray]) -> list[Any]:
+        return [float(values[0]) for values in outputs]
+
+    def truths(self, examples: Sequence[Example]) -> list[Any]:
+        labels = {example.label for example in examples if example.label}
+        if words := sorted(label for label in labels if as_number(label) is None):
+            raise InputError(
+                f"The model gives a number, and these labels are none: {listing(map(repr, words))}."
+                " Change them, or leave the labels out: none are needed."
+            )
+        return [example.label and as_number(example.label) for example in examples]
+
+    def metrics(self, truths: Sequence[Any], answers: Sequence[Any]) -> dict[str, float]:
+        found = regression_metrics(truths, answers)
+        return {name: found[name] for name in ("spearman", "pearson")}
+
+    def agreement(self, before: Sequence[Any], after: Sequence[Any]) -> dict[str, np.ndarray]:
+        """Each example's part in Spearman's correlation of the two."""
+        from scipy.stats import rankdata
+
+        gaps = rankdata(before) - rankdata(after)
+        return {"agreement": 1 - 6 * gaps**2 / max(1, len(gaps) ** 2 - 1)}
+
+    def hits(self, truth: Any, answer: Any) -> Iterator[tuple[str, bool]]:
+        return iter(())
+
+
+def for_config(config: Any) -> type[Labels]:
+    if config.num_labels == 1 or config.problem_type == "regression":
+        return Numbers
+    return SeveralLabels if config.problem_type == "multi_label_classification" else Labels

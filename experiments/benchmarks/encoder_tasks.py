@@ -1,0 +1,107 @@
+"""Narrows a classifier, answerer or embedder, beside other ways to make it cheaper.
+
+    python -m parsearch.experiments.benchmarks.encoder_tasks DATA [STAGE...] --model MODEL \\
+        --budgets 0.4,0.2 --seeds 3 --work DIR --out FILE
+
+`narrow` takes the first budget of time, and `heal` the last. `rivals` and `healed_rivals` set
+dropping the top layers and even narrowing beside them. All stages take times.
+"""
+
+import json
+from argparse import Namespace
+from typing import ClassVar
+from unittest.mock import patch
+
+import torch
+
+from ... import nas
+from ...evaluate.measure.latency import time_in_turn
+from ...evaluate.measure.runtimes.pytorch import PyTorch
+from ...nas.config.schema import Config
+from ...nas.costs.table import CostTable
+from ...nas.pruning.calibration import Calibration
+from ...nas.pruning.pricing import workload
+from ...nas.runs.pruned import Listed
+from ...nas.runs.run import Run
+from .harness import Record
+from .other_prunings import EvenSizes
+from .stages import Experiment, run_stages
+
+_HEALING = 400  # steps
+_ROUNDS = 15
+_KEPT = "architecture cost timing timed search_seconds seconds healing kept intervals hardware"
+_KEPT += " metrics_before metrics_unhealed metrics_after scored classes parameters_after"
+
+
+class EncoderTasks(Experiment):
+    preset = "tiny"
+    stages = "narrow", "rivals", "heal", "healed_rivals", "int8"
+    options: ClassVar[dict[str, str]] = {
+        "--model": "a Hugging Face model's name or folder",
+        "--budgets": "shares of its time",
+        "--seeds": "how many, for `narrow` and `heal`",
+    }
+
+    def __init__(self, arguments: Namespace) -> None:
+        super().__init__(arguments)
+        self.name, self.searches = arguments.model, range(int(arguments.seeds))
+        self.given = {"data.source": arguments.corpus, "device": arguments.device}
+        budgets = list(map(float, arguments.budgets.split(",")))
+        self.plain = {"search.budget": budgets[0]}
+        self.healed = {"search.budget": budgets[-1], "prune.heal.steps": _HEALING}
+
+    def narrow(self) -> Record:
+        return {"runs": [_row(self._first(seed)) for seed in self.searches]}
+
+    def heal(self) -> Record:
+        return {"runs": [_row(self._from(s, "healed", self.healed)) for s in self.searches]}
+
+    def rivals(self) -> Record:
+        return self._rivals("", self.plain)
+
+    def healed_rivals(self) -> Record:
+        return self._rivals("healed-", self.healed)
+
+    def int8(self) -> Record:
+        """The original and the first pruned model in PyTorch, each in both precisions."""
+        run, rows, calls = Run.open(self._first(0)["out"], "prune"), {}, {}
+        work, device = workload(run.config()), torch.device("cpu")
+        for precision in "float32", "int8":
+            given = {"eval.precision": precision}
+            scored = nas.evaluate(run.folder, given)
+            runtime = PyTorch(nas.load_config(None, given).eval, "cpu")
+            for name, when in ("whole", "before"), ("pruned", "after"):
+                model = Listed(run, name == "whole").load(torch.float32, device)[0]
+                rows[f"{name}, {precision}"] = scored[f"metrics_{when}"]
+                calls[f"{name}, {precision}"] = runtime.call(model, work)
+        timings = time_in_turn(list(calls.values()), _ROUNDS, device, in_a_row=work.in_a_row)
+        return {k: rows[k] | t.summary(timings[0]) for k, t in zip(calls, timings, strict=True)}
+
+    def _rivals(self, prefix: str, given: Record) -> Record:
+        last = self._from(0, f"{prefix}last", given | {"prune.method": "last"})
+        with patch("parsearch.nas.jobs.prune.size_space", _even_sizes):
+            even = self._from(0, f"{prefix}even", given)
+        return {"last": _row(last), "even": _row(even)}
+
+    def _first(self, seed: int) -> Record:
+        return self._prune(self.name, f"narrow-{seed}", self.given | self.plain | {"seed": seed})
+
+    def _from(self, seed: int, name: str, given: Record) -> Record:
+        return self._prune(self._first(seed)["out"], f"{name}-{seed}", given)
+
+    def _prune(self, model: str, name: str, given: Record) -> Record:
+        if (result := self.work / name / "result.json").exists():
+            return json.loads(result.read_text()) | {"out": str(result.parent)}
+        return nas.prune(model, None, given, out=result.parent, resume=True)
+
+
+def _even_sizes(calibration: Calibration, table: CostTable, config: Config) -> EvenSizes:
+    return EvenSizes(calibration.original.sublayers, table, config.search)
+
+
+def _row(run: Record) -> Record:
+    return {key: run[key] for key in _KEPT.split()}
+
+
+if __name__ == "__main__":
+    run_stages(EncoderTasks, __doc__)

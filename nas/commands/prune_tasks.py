@@ -1,0 +1,83 @@
+"""What `prune` checks and reads for a classifier, tagger, answerer or embedder."""
+
+from pathlib import Path
+from typing import Any
+
+from ...evaluate.data.files import locate
+from ...evaluate.runtime.progress import show_note
+from ...evaluate.tasks.examples import Dataset
+from ...evaluate.tasks.pretrained.data import READERS
+from ...search_spaces import InputError
+from ...supernet.pretrained.embedder import Embedder
+from ...supernet.pretrained.families import Family, longest_input
+from ..config.loading import ConfigSource, Overrides, flatten, load_config, read_settings
+from ..config.schema import Config
+from ..runs.run import Run
+from .convert import export
+
+_LONGEST, _LONGEST_WITH_QUESTION = 512, 384
+# A window is a batch of 512 tokens here, so fewer are needed.
+_DEFAULTS = {
+    "prune.calibration": 48,
+    "prune.refit": 192,
+    "prune.heal.rank": 32,
+    "prune.heal.lr": 5e-4,
+    "data.valid_fraction": 0.2,
+    "finetune.max_examples": 50_000,
+    "finetune.max_scored": 2000,
+}
+
+
+def task_defaults(name: str, content: dict[str, Any], family: Family) -> dict[str, Any]:
+    """`content` is that of the model's config.json."""
+    longest = _LONGEST_WITH_QUESTION if family.task == "span" else _LONGEST
+    if family.task == "embed":
+        longest = Embedder.read(name).max_seq_length or longest
+    usual = {"pad_token_id": 1, "max_position_embeddings": _LONGEST}
+    known = usual | {key: content[key] for key in usual if isinstance(content.get(key), int)}
+    most = longest_input(content["model_type"], known.__getitem__)
+    # As `SentenceTransformer.encode` and `pipeline` have it.
+    batch_size = 32 if family.task == "embed" else 1
+    return _DEFAULTS | {"prune.window": min(longest, most), "profile.batch_size": batch_size}
+
+
+def with_defaults(
+    settings: Config, defaults: dict[str, Any], config: ConfigSource, overrides: Overrides
+) -> Config:
+    """Each applies where the user has said nothing, and no earlier default has applied."""
+    stated = flatten(overrides or {}) | (
+        {} if isinstance(config, Config) else read_settings(config)
+    )
+    usual, ours = read_settings(Config()), read_settings(settings)
+    free = (key for key in defaults if key not in stated and ours[key] == usual[key])
+    return load_config(settings, {key: defaults[key] for key in free})
+
+
+def open_examples(task: str, settings: Config) -> tuple[Config, Dataset]:
+    if settings.data.source is None:
+        raise InputError(
+            "Give texts like those that the model will get with --data. Labels are optional."
+        )
+    if settings.runtime == "torch" and settings.eval.precision == "float16":
+        raise InputError("prune computes in float32, bfloat16 or int8, not in float16.")
+    settings.timer().require_for_tasks()
+    if valid := locate(settings.finetune.valid or ""):
+        settings = load_config(settings, {"finetune.valid": str(valid)})
+    return settings, READERS[task](settings.data, settings.finetune).dataset()
+
+
+def is_finetuned_run(name: str) -> bool:
+    has_result = Path(name, "result.json").is_file() and not Path(name, "config.json").exists()
+    return has_result and Run.open(name, "finetune").result["kind"] == "finetune"
+
+
+def as_transformers(name: str) -> tuple[str, dict[str, Any]]:
+    """A fine-tuned run's export, which is the original from here on, and settings that follow."""
+    folder = export(name, format="transformers")["out"]
+    show_note(f"The original is the run's model as transformers has it, in {folder}.")
+    own = Run.open(name, "finetune").config()
+    columns = {f"finetune.{k}": v for k, v in own.finetune if k.endswith("_column")}
+    return folder, columns | {
+        "prune.window": own.eval_lengths.segment,
+        "data.column": own.data.column,
+    }
