@@ -1,8 +1,8 @@
 """Decodes one token on a CPU, where an operation takes longer to start than to run.
 
-So the small vectors are NumPy's, whose operations start several times as fast. The matrix products
-and attention stay with PyTorch and its threads, on the same memory. The caches are those of
-`Network.transform`, so single tokens and segments may follow each other.
+So the small vectors are NumPy's, whose operations start several times as fast. Large matrix
+products and attention stay with PyTorch and its threads, on the same memory. The caches are those
+of `Network.transform`, so single tokens and segments may follow each other.
 
 Shapes: d model width, H heads, G key-value heads, w head width, k keys.
 """
@@ -22,25 +22,35 @@ from ..search_spaces.windows import Window
 from .inference import Int8Linear
 from .network import Memory, Network, Route
 
+_MOST_FOR_ONE_THREAD = 450_000  # weights: above about this many, OpenBLAS starts its threads
+
 
 def _array(tensor: Tensor) -> np.ndarray:
     return tensor.detach().numpy()
 
 
 class _Linear:
-    """Its output is overwritten by the next call."""
+    """Its output is overwritten by the next call.
+
+    NumPy's product starts sooner, and on AMD's processors it runs up to three times as fast as
+    MKL's. But it has threads of its own, so what is worth several threads stays with PyTorch.
+    """
 
     def __init__(self, layer: Any) -> None:
-        self.weight, self.bias = layer.weight.detach(), layer.bias
+        self.weight = layer.weight.detach()
         self.output, self.input = map(self.weight.new_empty, self.weight.shape)
-        self.y, self.x = _array(self.output), _array(self.input)
+        self.y, self.x, self.matrix = map(_array, (self.output, self.input, self.weight))
+        self.bias = None if layer.bias is None else _array(layer.bias)
+        self.is_large = self.weight.numel() > _MOST_FOR_ONE_THREAD
 
     def __call__(self, x: np.ndarray) -> np.ndarray:
         self.x[:] = x
-        if self.bias is None:
+        if self.is_large:
             torch.mv(self.weight, self.input, out=self.output)
         else:
-            torch.addmv(self.bias, self.weight, self.input, out=self.output)
+            np.dot(self.matrix, self.x, out=self.y)
+        if self.bias is not None:
+            self.y += self.bias
         return self.y
 
 

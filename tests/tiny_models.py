@@ -102,7 +102,10 @@ def silenced(kind, removed):
     for slot in removed:
         layer = model.get_submodule(family.layers)[slot // 2]
         parts = [getattr(layer, name) for name in part_names(layer)[slot % 2]]
-        if family.masked:
+        if kind == "distilbert":
+            parts[1].register_forward_hook(lambda m, x, y: x[0])
+            parts = parts[::-1]
+        if family.masked and kind not in ("distilbert", "modernbert"):
             parts[-1].register_forward_hook(
                 lambda m, x, y: x[1] if torch.is_tensor(y) else (x[0], None)
             )

@@ -30,7 +30,7 @@ from .harness import SEEDS, Record
 from .ledger import Ledger
 from .modern_quality import CODE
 from .other_searches import random_race, tpe
-from .stages import Experiment, run_stages
+from .stages import Experiment, Rivals, run_stages
 
 _WORDS: Record = {"data": {"tokenizer": "bpe", "max_vocabulary": 8192}}
 _CORPORA = {"stdlib": CODE, "wikitext-2": _WORDS}
@@ -200,18 +200,22 @@ class AgainstPlain(Experiment):
     def copying(self) -> Record:
         """Does the short race drop a model that learns to copy late, and do two seeds tell?
 
-        All entrants of the first search are trained in full. Its winner, and at each width the
-        model with the most attention, are trained with more seeds.
+        Each entrant of the first search is trained in full once. Its winner, and at each width
+        the model with the most attention, are trained with more seeds.
         """
         search = self._searches("race")[0]
-        entrants = self.retrain({m: (m, {}) for m in map(with_width, search["race"])})
+        raced: Rivals = {m: (m, {}) for m in map(with_width, search["race"])}
+        entrants = self.retrain(raced, self.seeds[:1])
         strings = [Architecture("s" * count + "f") for count in range(1, self.config.search.slots)]
         models = [m for w in self.config.widths for m in self._fitting(strings, w)[-1:]]
         seeds = range(_MORE_SEEDS)
         by_seed = self.retrain({m: (m, {}) for m in (with_width(search), *models)}, seeds)
         return {
             name: {
-                model: self.losses(runs) | {"recall": [self._recall(run) for run in runs]}
+                model: {
+                    "losses": [self.tested(run)["loss"] for run in runs],
+                    "recall": [self._recall(run) for run in runs],
+                }
                 for model, runs in group.items()
             }
             for name, group in {"entrants": entrants, "more_seeds": by_seed}.items()

@@ -43,7 +43,7 @@ _SHARES = 0.88, 0.75  # of the weights
 _TIME = 0.8  # of the whole model's
 _PRECISIONS: tuple[Precision, ...] = "float32", "int8"
 _HEALING = 900  # steps
-_EXAMPLES = 500  # of each task
+_EXAMPLES = 300  # of each task
 _KEPT = "architecture", "cost", "search_seconds", "healing", "answers", "without_stock", "warnings"
 _PROMPT = "Question: {{goal}}\nAnswer:"
 

@@ -230,7 +230,12 @@ def prune(
     as_json: Json = False,
 ) -> None:
     """Narrow a pretrained language model, classifier or embedder to a budget."""
-    choice = {"budget": budget, "drop": drop_attention, "method": method, "heal": heal}
+    choice: dict[str, object] = {
+        "budget": budget,
+        "drop": drop_attention,
+        "method": method,
+        "heal": heal,
+    }
     choice |= {"stock": stock or None, "cache_budget": cache_budget, "valid": valid}
     choice |= {"prune.keep": keep, "profile.batch_size": batch_size}
     given = overrides(

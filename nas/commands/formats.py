@@ -21,6 +21,7 @@ from ..runs.outputs import (
     EXPORT_RECORD,
     input_files,
     is_marked,
+    pruned_files,
     require_model_folder,
     require_output,
 )
@@ -116,7 +117,8 @@ def _export_transformers(
 ) -> Result:
     _require_float32("transformers", precision)
     folder = Path(out or found.folder / "transformers")
-    names = found.result["files"] if found.result["kind"] == "prune" else _MODEL_FILES
+    is_pruned = found.result["kind"] == "prune"
+    names = pruned_files(found.folder, found.result["files"]) if is_pruned else _MODEL_FILES
     require_model_folder(folder, [*names, EXPORT_RECORD], input_files(config))
     for spec in Architecture(found.result["architecture"]):
         if not is_portable(spec, config.model):

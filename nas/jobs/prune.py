@@ -51,7 +51,6 @@ from ..reporting import model_card
 from ..reporting.report import write_pruning
 from ..runs.manifest import CHECKPOINT, Manifest
 from ..runs.new_run import NewRun
-from ..runs.outputs import files_in
 from ..runs.run import Result, Run
 from .common import open_checkpointer, provenance, save_choice, sharing_memory, timed_in
 
@@ -95,13 +94,13 @@ def prune(run: NewRun, start: Start, config: Config) -> Result:
     footprint = pruning_footprint(loading.outline(description, family, name), config.prune, dtype)
     rooms = footprint.rooms(device, f"Pruning {name}", sharing_memory(device, run.world))
     tokenizer = loading.load_tokenizer(name, description)
-    check_fit(description, tokenizer, max([config.prune.window, *config.prune.lengths]), name)
     assessment = (
         TaskMetrics(config, open_task(name, description, tokenizer, config), start.dataset)
         if start.dataset
         else Perplexities(config, tokenizer, family)
     )
     config, data = assessment.config, assessment.data
+    check_fit(description, tokenizer, max([config.prune.window, *config.prune.lengths]), name)
     reorders = config.prune.method == "narrow" and device.type == "cpu"
     model = loading.load_original(name, family, description.dtype == dtype and not reorders)
     weights = _fingerprint(model)
@@ -133,7 +132,7 @@ def prune(run: NewRun, start: Start, config: Config) -> Result:
 
     def publish() -> Result:
         draft = run.publishing(config, outcome.metrics)
-        run_files = set(files_in(draft))
+        run_files = set(draft.iterdir())
         save_pruned(loading.cast(held.pop(), stored_dtype), tokenizer, draft)
         for own, source in assessment.files.items():
             (draft / own).parent.mkdir(exist_ok=True)
@@ -190,7 +189,7 @@ class _Pruning:
     def run(self, table: CostTable | None) -> tuple[Any, _Outcome]:
         """Returns the smaller transformers model first."""
         earlier, original, assessment = self.start.earlier, self.original.model, self.assessment
-        within, front = self, {}
+        within, front = self, Result()
         if earlier and self.start.heals_on:
             table = CostTable.load(earlier.folder / "costs.json")
         else:
@@ -393,10 +392,10 @@ def _check_saved(folder: Path, tokens: torch.Tensor, expected: torch.Tensor, roo
         )
 
 
-def _write_reports(draft: Path, run_files: set[str], outcome: _Outcome, config: Config) -> Result:
+def _write_reports(draft: Path, run_files: set[Path], outcome: _Outcome, config: Config) -> Result:
     """Returns the result with the model's own files listed: all in `draft` but `run_files`."""
     (draft / "README.md").write_text(model_card.readme(outcome.result), encoding="utf-8")
-    files = sorted(set(files_in(draft)) - run_files)
+    files = sorted(file.name for file in set(draft.iterdir()) - run_files)
     result = outcome.result | {"files": files}
     save_choice(draft, result, outcome.table)
     write_pruning(draft, result, config, outcome.metrics, outcome.table)

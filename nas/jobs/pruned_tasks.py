@@ -67,7 +67,7 @@ def compare(run: NewRun, given: Sequence[Listed], dataset: Dataset, config: Conf
     result |= {"seconds": time.perf_counter() - started, "warnings": noisy + checkpointer.warnings}
     draft = run.publishing(config)
     table = pd.DataFrame(rows).drop(columns=["metrics", "interval"])
-    table = table.join(pd.DataFrame(row["metrics"] for row in rows))
+    table = table.join(pd.DataFrame([found["metrics_after"] for found in scores]))
     write_text(draft / "results.csv", table.to_csv(index=False, lineterminator="\n"))
     write_task_comparison(draft, result, config)
     return run.finish(provenance(run, config, device) | result)

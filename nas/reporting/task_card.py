@@ -14,7 +14,8 @@ _PIPELINES = {"classify": "text-classification", "tag": "token-classification"}
 
 
 def metric_name(result: Record) -> str:
-    return _NAMES.get(result["task_metric"], result["task_metric"])
+    key: str = result["task_metric"]
+    return _NAMES.get(key, key)
 
 
 def scores(result: Record) -> list[str]:

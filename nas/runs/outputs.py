@@ -77,9 +77,15 @@ def exported_files(folder: Path) -> set[str]:
 
 
 def files_in(folder: Path) -> list[str]:
-    """A model's files. An embedder has some of them one folder down."""
-    found = (*folder.glob("*"), *folder.glob("[0-9]*_*/*"))
+    """A model's files. An embedder's modules and named chat templates are one folder down."""
+    patterns = "*", "[0-9]*_*/*", "additional_chat_templates/*"
+    found = (file for pattern in patterns for file in folder.glob(pattern))
     return sorted(file.relative_to(folder).as_posix() for file in found if not file.is_dir())
+
+
+def pruned_files(folder: Path, listed: list[str]) -> list[str]:
+    """Those of the model in a pruning's folder. Its result has `listed` the top level."""
+    return [name for name in files_in(folder) if name.partition("/")[0] in listed]
 
 
 def require_model_folder(folder: Path, names: Iterable[str], inputs: list[Path]) -> None:

@@ -15,9 +15,13 @@ from ...search_spaces import Architecture, InputError
 from ..config import ModelConfig
 from ..network import Model
 from ..pretrained.families import family_of
-from .gguf_layouts import DECI, GPT2, LLAMA, OPENELM, QWEN3, TRAINED, Family
+from .gguf_layouts import DECI, GPT2, LFM2, LLAMA, OPENELM, QWEN3, TRAINED, Family
 
 Weights = dict[str, Tensor]
+
+# GGUF's names for the parts of a transformers sublayer, where they differ.
+_PARTS = {"o": "output", "out": "output", "w1": "gate", "w3": "up", "w2": "down"}
+_PARTS |= {"q_layernorm": "q_norm", "k_layernorm": "k_norm"}
 
 
 @dataclass(frozen=True)
@@ -116,13 +120,15 @@ def describe_pretrained(config: Any) -> tuple[ModelConfig, tuple[Family, ...]]:
         d_head=getattr(config, "head_dim", None),
         d_inner=config.intermediate_size,
         norm_type="rms",
-        norm_eps=config.rms_norm_eps,
+        norm_eps=config.norm_eps if kind == "lfm2" else config.rms_norm_eps,
         activation="swiglu",
         bias=False,
-        qk_norm=kind == "qwen3",
+        qk_norm=kind in ("qwen3", "lfm2"),
         rope_base=config.rope_parameters["rope_theta"],
         **sizes,
     )
+    if kind == "lfm2":  # Without its convolutions, it is one of the others.
+        return ours, (LFM2, QWEN3, OPENELM)
     return ours, (QWEN3, OPENELM) if ours.qk_norm else (LLAMA, DECI)
 
 
@@ -132,8 +138,12 @@ def _pretrained_objection(config: Any, kind: str) -> str | None:
     if kind == "gpt2":
         usual = config.activation_function in ("gelu_new", "gelu_pytorch_tanh")
         return None if usual and config.scale_attn_weights else "it is not built as GPT-2 is"
-    if kind in ("gemma3_text", "lfm2"):
+    if kind == "gemma3_text":
         return "parsearch does not write its family as GGUF"
+    if kind == "lfm2":
+        rope = config.rope_parameters["rope_type"]
+        usual = (config.conv_L_cache, config.conv_bias, rope) == (3, False, "default")
+        return None if usual else "its convolutions or its RoPE are not those of LFM2"
     if config.rope_parameters.get("partial_rotary_factor", 1) != 1:
         return "its RoPE turns only a part of each head"
     if config.hidden_act != "silu":
@@ -155,6 +165,10 @@ def of_pretrained(model: Any) -> Decoder:
     from ..pretrained.sizes import architecture_of
 
     config, families = describe_pretrained(model.config)
+    if LFM2 in families and not hasattr(model.config, "sublayer_widths"):
+        # Its config may hold the number from which the width is computed.
+        widths = (own.width for own in sublayers(model) if own.letter == "f")
+        config = config.model_copy(update={"d_inner": max(widths, default=config.d_inner)})
     family = family_of(model.config)
     norm, head = map(model.get_submodule, family.head)
     ends = _under("token_embd", model.get_input_embeddings()) | _under("output_norm", norm)
@@ -176,11 +190,14 @@ def of_pretrained(model: Any) -> Decoder:
 
 
 def _llama_sublayer(letter: str, norm: nn.Module, module: Any) -> Weights:
+    if letter == "c":
+        taps = {"shortconv.conv.weight": module.conv.weight[:, 0]}
+        return _under("attn_norm", norm) | _under("shortconv", module) | taps
     prefix = "attn" if letter == "s" else "ffn"
     weights = _under(f"{prefix}_norm", norm)
     for name, part in module.named_children():
         own = name.removesuffix("_proj")
-        weights |= _under(f"{prefix}_{'output' if own == 'o' else own}", part)
+        weights |= _under(f"{prefix}_{_PARTS.get(own, own)}", part)
     if (fused := weights.pop("ffn_gate_up.weight", None)) is not None:  # as in Phi-3
         weights["ffn_gate.weight"], weights["ffn_up.weight"] = fused.chunk(2)
     if (fused := weights.pop("attn_qkv.weight", None)) is not None:

@@ -209,8 +209,8 @@ def layers_of(model: Any) -> nn.ModuleList:
 def sublayers(model: Any) -> Iterator[Sublayer]:
     """Those of a stock or a pruned model, in the order in which they run."""
     for layer in layers_of(model):
-        if hasattr(layer, "sizes"):  # parsearch's own layers are sublayers.
-            yield Sublayer(layer.sizes["letter"], [layer])
+        if sizes := getattr(layer, "sizes", None):  # parsearch's own layers are sublayers.
+            yield Sublayer(sizes["letter"], [layer])
             continue
         mixer, own = ([getattr(layer, name) for name in names] for names in part_names(layer))
         yield from (Sublayer("f", list(each.values())) for each in getattr(layer, "before", ()))

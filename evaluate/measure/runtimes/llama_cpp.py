@@ -64,7 +64,8 @@ class LlamaCpp(Runtime):
     def pretrained_fillers(self, config: Any) -> Fillers:
         from ....supernet.convert.decoders import describe_pretrained
 
-        return gguf_layouts.narrow(parse_blocks("sf"), *describe_pretrained(config))[1]
+        blocks = "scf" if "conv" in (getattr(config, "layer_types", None) or ()) else "sf"
+        return gguf_layouts.narrow(parse_blocks(blocks), *describe_pretrained(config))[1]
 
     def time(
         self,

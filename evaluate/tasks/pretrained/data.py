@@ -9,7 +9,6 @@ from ...data.decoding import read_lines
 from ...data.files import Input
 from ...data.notes import Notes
 from ...data.tables.base import Record
-from ...data.tables.columns import SAMPLE_ROWS
 from ...data.tables.literals import unpack
 from ...data.tables.reader import is_table, open_table
 from ..classify.data import Columns, Example, LabelReader, as_label, label_column, read_examples
@@ -18,6 +17,7 @@ from ..span.data import Question, QuestionReader, read_questions
 
 _WORDS = "tokens", "words"
 _TAGS = "ner_tags", "tags", "labels", "ner", "label"
+_SAMPLE_LINES, _KINDS_OF_LINE = 2000, 3
 _DOCUMENT = "-DOCSTART-"
 _CONLL = ".conll", ".conll03", ".iob", ".iob2", ".bio"
 
@@ -79,16 +79,15 @@ class TagReader(TextReader):
     """CoNLL's columns, a table with lists of words and tags, or any texts without tags."""
 
     def read_file(self, file: Input, labelled: bool, notes: Notes) -> list[Any]:
-        if is_table(file):
-            records = self._records(file, notes)
-            if records and any(name in records[0].cells for name in _WORDS):
-                notes.add("Read as lists of words", file.name)
-                return [each for row in records if (each := self._sentence(row)).texts]
-        else:
+        if not is_table(file) or file.plain_name.suffix == ".tsv":
             lines = [line.split() for line in read_lines(file, self.data.encoding, notes)]
             if file.plain_name.suffix in _CONLL or _is_conll(lines):
                 notes.add("Read as a word on each line, with its tag last", file.name)
                 return list(_sentences(lines, file.name))
+        records = self._records(file, notes) if is_table(file) else []
+        if records and any(name in records[0].cells for name in _WORDS):
+            notes.add("Read as lists of words", file.name)
+            return [each for row in records if (each := self._sentence(row)).texts]
         examples = super().read_file(file, labelled, notes)
         return [Sentence(example.id, (" ".join(example.texts),)) for example in examples]
 
@@ -116,10 +115,10 @@ class TagReader(TextReader):
 
 
 def _is_conll(lines: list[list[str]]) -> bool:
-    """Whether the lines have as many fields each, of which the last is often the tag O."""
-    filled = [fields for fields in lines[: 50 * SAMPLE_ROWS] if fields and fields[0] != _DOCUMENT]
+    """Whether the lines are alike in their fields, of which the last is often the tag O."""
+    filled = [fields for fields in lines[:_SAMPLE_LINES] if fields and fields[0] != _DOCUMENT]
     outside = sum(len(fields) > 1 and fields[-1] == "O" for fields in filled)
-    return 4 * outside > len(filled)
+    return 4 * outside > len(filled) and len({len(fields) for fields in filled}) <= _KINDS_OF_LINE
 
 
 def _sentences(lines: list[list[str]], file: str) -> Iterator[Sentence]:

@@ -20,7 +20,7 @@ from ....supernet.pretrained.encoders import raw_output
 from ....supernet.pretrained.families import family_of
 from ....supernet.pretrained.saving import is_stock
 from ...config.schema import Config
-from ...runs.outputs import EXPORT_RECORD, EXPORT_VERSION, exported_files, files_in
+from ...runs.outputs import EXPORT_RECORD, EXPORT_VERSION, exported_files, files_in, pruned_files
 from ...runs.run import Result, Run
 from .common import SAMPLE, context_warnings, drafting, load_pruned, sample_text
 
@@ -39,7 +39,7 @@ def export_transformers(run: Run, config: Config, folder: Path) -> Result:
 @torch.no_grad()
 def _copy_pruned(run: Run, config: Config, draft: Path) -> Result:
     """A pruned run is a model folder already. This is its model, without the search's files."""
-    for name in set(files_in(run.folder)) & set(run.result["files"]):
+    for name in pruned_files(run.folder, run.result["files"]):
         (draft / name).parent.mkdir(exist_ok=True)
         shutil.copyfile(run.folder / name, draft / name)
     outputs = []

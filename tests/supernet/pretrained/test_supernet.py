@@ -26,6 +26,8 @@ families = pytest.mark.parametrize("kind", FAMILIES)
 @families
 @pytest.mark.parametrize("removal", REMOVALS)
 def test_the_supernet_and_the_smaller_model_equal_the_silenced_one(kind, removal):
+    if kind == "modernbert" and 0 in REMOVALS[removal]:
+        pytest.skip("Its first attention has no norm, so prune never removes it.")
     slots = PretrainedSupernet(tiny(kind), 12)
     kept = without(slots.whole, *REMOVALS[removal])
     expected, pruned = silenced(kind, REMOVALS[removal])(TOKENS).logits, build_pruned(slots, kept)

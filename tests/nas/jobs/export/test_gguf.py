@@ -201,7 +201,12 @@ def test_a_pruned_model(pruned, llama, kind, settings, stored_as):
 
 
 @pytest.mark.parametrize(
-    "kind", ["llama", *(pytest.param(k, marks=pytest.mark.slow) for k in ("gpt2", "phi3", "qwen3"))]
+    "kind",
+    [
+        "llama",
+        "lfm2",
+        *(pytest.param(k, marks=pytest.mark.slow) for k in ("gpt2", "phi3", "qwen3")),
+    ],
 )
 def test_a_narrowed_model(pruned, llama, kind):
     sizes = {"hidden_size": 128, "num_attention_heads": 4}
@@ -213,10 +218,11 @@ def test_a_narrowed_model(pruned, llama, kind):
 
 
 @pytest.mark.slow
-def test_pruning_to_a_decoding_budget(pruned, llama):
+@pytest.mark.parametrize("kind", ["llama", "lfm2"])
+def test_pruning_to_a_decoding_budget(pruned, llama, kind):
     sizes = {"hidden_size": 128, "intermediate_size": 512}
     given = {"runtime": "llama.cpp", "search.cost": "decode", "search.budget": 0.7}
-    result = pruned("llama", sizes, **given, **{"eval.precision": "q8_0"})
+    result = pruned(kind, sizes, **given, **{"eval.precision": "q8_0"})
     assert (result["runtime"], result["metric"]) == ("llama.cpp", "decode") and result[
         "cost"
     ] <= 0.7
