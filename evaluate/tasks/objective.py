@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import kl_div, nll_loss
+from torch.nn.functional import nll_loss
 
 from ...supernet.heads import precise
 
@@ -22,16 +22,18 @@ class Objective:
         return precise(head(hidden[scored.to(hidden.device)])).log_softmax(-1)
 
     def divergence(self, found: Tensor, wanted: Tensor) -> Tensor:
-        """The mean over the targets."""
-        return kl_div(found, wanted, reduction="batchmean", log_target=True)
+        """The mean over the targets. Here and below, `softmax` is a much faster `exp`."""
+        return (wanted.softmax(-1) * (wanted - found)).sum(-1).mean()
 
     def probe(self, found: Tensor, random: torch.Generator) -> Tensor:
         """A random number whose gradient has the Fisher information as its mean square."""
-        return found.gather(1, torch.multinomial(found.detach().exp(), 1, generator=random)).sum()
+        return found.gather(
+            1, torch.multinomial(found.detach().softmax(-1), 1, generator=random)
+        ).sum()
 
     def against(self, wanted: Tensor, targets: Tensor) -> Callable[[Tensor], list[float]]:
         """Gives predictions their loss and their divergence, each up to a constant."""
-        original, targets = wanted.exp(), targets.to(wanted.device)
+        original, targets = wanted.softmax(-1), targets.to(wanted.device)
 
         def measure(found: Tensor) -> list[float]:
             # Row by row, because one long sum in float32 would drown the small differences.

@@ -79,7 +79,7 @@ class EncoderTasks(Experiment):
 
     def _rivals(self, prefix: str, given: Record) -> Record:
         last = self._from(0, f"{prefix}last", given | {"prune.method": "last"})
-        with patch("parsearch.nas.jobs.prune.size_space", _even_sizes):
+        with patch("parsearch.nas.jobs.prune_steps.size_space", _even_sizes):
             even = self._from(0, f"{prefix}even", given)
         return {"last": _row(last), "even": _row(even)}
 

@@ -7,7 +7,7 @@ from ...evaluate.data.sources import find_source
 from ...evaluate.runtime.extras import require_installed
 from ...evaluate.runtime.world import launched_rank
 from ...search_spaces import InputError
-from ...supernet.pretrained.families import FAMILIES, OWN, read_foreign_config
+from ...supernet.pretrained.families import OWN, read_foreign_config
 from ...supernet.pretrained.hub import describe, find_model, model_file
 from ..config.loading import ConfigSource, Overrides, flatten, load_config
 from ..config.schema import Config
@@ -66,8 +66,9 @@ def prune(
     settings = _with_method(load_config(resumed, overrides), config_to_resume(None, out, resume))
     if settings.task_kind.encoder:
         raise InputError("prune takes its loss from the model: leave task out.")
-    count, keep = settings.prune.drop_attention, settings.prune.keep
-    if [count, keep, settings.search.budget].count(None) != 2:
+    if [settings.prune.drop_attention, settings.prune.keep, settings.search.budget].count(
+        None
+    ) != 2:
         raise InputError(
             "Say how much may go: give either --budget or --drop-attention, or for a classifier or "
             "an embedder --keep."
@@ -78,38 +79,18 @@ def prune(
     find_source(settings.data.source)
     if out is not None and Path(name) == Path(out).resolve():
         raise InputError(f"{out} is the model's own folder. Choose another --out.")
-    if is_finetuned_run(name):
-        name, trained_with = as_transformers(name)
-        settings = (
-            with_defaults(settings, trained_with, config, overrides) if is_fresh else settings
-        )
+    name, trained_with = as_transformers(name) if is_finetuned_run(name) else (name, {})
     content = read_foreign_config(model_file(name, "config.json"))
     family, layers = describe(name, content, str(model))
-    if settings.prune.stock and content["model_type"] == OWN:
-        raise InputError(f"No stock class holds {model}, even whole. Leave --stock out.")
-    dataset = None
+    _require_possible(settings, content["model_type"], layers, family.masked, str(model))
+    if family.task and is_fresh:
+        defaults = task_defaults(name, content, family) | trained_with
+        settings = with_defaults(settings, defaults, config, overrides)
     if family.task:
-        if is_fresh:
-            settings = with_defaults(
-                settings, task_defaults(name, content, family), config, overrides
-            )
         settings, dataset = open_examples(family.task, settings)
     else:
         _require_for_language(settings, str(model))
-    if count is not None and count >= layers:
-        raise InputError(f"{model} has {layers} attention sublayers, and one of them must stay.")
-    if family.masked and settings.search.cost == "cache":
-        raise InputError(f"{model} is an encoder, which has no cache. Choose another search.cost.")
-    if family.masked and settings.search.cost == "decode":
-        raise InputError(
-            f"{model} is an encoder, which generates no tokens. Choose another budget."
-        )
-    if settings.prune.method != "narrow" and family == FAMILIES["lfm2"]:
-        raise InputError(f"{model} has convolutions, which only --method narrow can prune.")
-    if settings.prune.method not in ("narrow", "last") and content["model_type"] == "modernbert":
-        raise InputError(f"The first attention of {model} must stay. Use --method narrow.")
-    if family.masked and settings.search.cache_budget is not None:
-        raise InputError(f"{model} is an encoder, which has no cache. Leave its budget out.")
+        dataset = None
     settings = load_config(settings, {"search.slots": 2 * layers, "search.blocks": "sfi"})
     inputs = [file for file in Path(name).glob("*") if file.is_file()]
     table = None if costs is None else Path(costs)
@@ -120,8 +101,29 @@ def prune(
         )
     with new_run("prune", out, overwrite, resume, join_world(), [*inputs, table]) as run:
         from ..jobs import prune as job
+        from ..jobs.prune_steps import Start
 
-        return job.prune(run, job.Start(name, family, table, earlier, heals_on, dataset), settings)
+        return job.prune(run, Start(name, family, table, earlier, heals_on, dataset), settings)
+
+
+def _require_possible(settings: Config, kind: str, layers: int, encodes: bool, model: str) -> None:
+    own, search = settings.prune, settings.search
+    if (own.drop_attention or 0) >= layers:
+        raise InputError(f"{model} has {layers} attention sublayers, and one of them must stay.")
+    if encodes and search.cost == "cache":
+        raise InputError(f"{model} is an encoder, which has no cache. Choose another search.cost.")
+    if encodes and search.cost == "decode":
+        raise InputError(
+            f"{model} is an encoder, which generates no tokens. Choose another budget."
+        )
+    if encodes and search.cache_budget is not None:
+        raise InputError(f"{model} is an encoder, which has no cache. Leave its budget out.")
+    if kind == "lfm2" and own.method != "narrow":
+        raise InputError(f"{model} has convolutions, which only --method narrow can prune.")
+    if kind == "modernbert" and own.method not in ("narrow", "last"):
+        raise InputError(f"The first attention of {model} must stay. Use --method narrow.")
+    if kind == OWN and own.stock:
+        raise InputError(f"No stock class holds {model}, even whole. Leave --stock out.")
 
 
 def _require_for_language(settings: Config, model: str) -> None:

@@ -1,5 +1,6 @@
 """The assessment of a classifier, tagger, answerer or embedder, by its task's own metrics."""
 
+import copy
 import math
 from collections import Counter
 from collections.abc import Sequence
@@ -32,7 +33,8 @@ _SELECTED, _MOST_SELECTED = 0.2, 2000  # the examples on which `keep` chooses: a
 
 
 def open_task(name: str, model_config: Any, tokenizer: Any, config: Config) -> EncoderTask:
-    given = model_config, tokenizer, config.prune.window, config.finetune
+    # A copy, because truncating changes a tokenizer, and the model is saved with this one.
+    given = model_config, copy.deepcopy(tokenizer), config.prune.window, config.finetune
     match family_of(model_config).task:
         case "embed":
             return Embeddings(*given, Embedder.read(name))

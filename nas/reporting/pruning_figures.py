@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from ...search_spaces import Architecture
-from .drawing import BLUE, GREY, ORANGE, blank, open_frame, shorten
+from .drawing import BLUE, GREY, ORANGE, as_text, blank, open_frame, shorten
 from .search_figures import evolution, shade
 from .tables import Record, in_runtime
 
@@ -37,7 +37,7 @@ def metric_front(result: Record, points: Sequence[Record], names: Sequence[str])
         x, y, colour = point["relative"], 100 * point["kept"], ORANGE if name else BLUE
         axes.vlines(x, *100 * np.array(point["interval"]), color=colour, linewidth=1)
         axes.plot(x, y, "o", color=colour)
-        axes.annotate(shorten(name, 40), (x, y), (6, -12), textcoords="offset points")
+        axes.annotate(as_text(shorten(name, 40)), (x, y), (6, -12), textcoords="offset points")
     axes.plot(1, 100, "s", color=GREY)
     axes.annotate("original", (1, 100), (0, 8), textcoords="offset points", ha="center")
     if keep := result.get("keep"):

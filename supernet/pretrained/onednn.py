@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from ..inference import onednn_product
 
@@ -20,6 +20,11 @@ def fast_products(device: torch.device) -> AbstractContextManager:
     """For backward passes too. Nothing may be timed inside it, since users' models run without."""
     is_usable = device.type == "cpu" and torch.backends.mkl.is_available()
     return _OneDnn() if is_usable and torch.backends.mkldnn.is_available() else nullcontext()
+
+
+def usual_products() -> AbstractContextManager:
+    """Suspends `fast_products`, which slows every small operation, where it has nothing to gain."""
+    return _disable_current_modes()
 
 
 class _OneDnn(TorchDispatchMode):

@@ -74,10 +74,14 @@ class PretrainedSupernet:
 
     def autocast(self) -> AbstractContextManager:
         """To bfloat16, where that is faster. For work whose noise averages out, not for scores."""
+        device = self.model.device
+        return torch.autocast(device.type, torch.bfloat16) if self.autocasts else nullcontext()
+
+    @property
+    def autocasts(self) -> bool:
         model = self.model
         pays = model.config.hidden_size >= _LEAST_WIDTH and _is_bfloat16_fast(model.device)
-        is_on = pays or model.dtype == torch.bfloat16
-        return torch.autocast(model.device.type, torch.bfloat16) if is_on else nullcontext()
+        return pays or model.dtype == torch.bfloat16
 
     def embed(self, tokens: Tensor) -> Tensor:
         """Tokens, as `model_inputs` takes them, to what enters the first slot, (B, n, d)."""

@@ -21,6 +21,7 @@ from ..text_windows import TOKENS_AT_ONCE, WindowBatch, Windows
 
 # A trained classifier is sure of most texts. Softened, those too tell how a cut moves it.
 TEMPERATURE = 2
+_TOKENIZED_AT_ONCE = 256
 
 
 class Row(NamedTuple):
@@ -107,10 +108,12 @@ class EncoderTask(Objective, ABC):
     def against(self, wanted: Tensor, targets: Tensor) -> Callable[[Tensor], list[float]]:
         return lambda found: [self.divergence(found, wanted).item()] * 2
 
-    def tokenized(self, *texts: Sequence[Any], **settings: Any) -> list[Any]:
-        """The tokenizers library's encodings of texts or pairs."""
+    def tokenized(self, *texts: Sequence[Any], **settings: Any) -> Iterator[Any]:
+        """The encodings of texts or pairs, a few at a time: each still holds what was cut off."""
         given = {"truncation": True, "max_length": self.longest} | settings
-        return self.tokenizer(*map(list, texts), **given).encodings
+        for start in range(0, len(texts[0]), _TOKENIZED_AT_ONCE):
+            parts = (list(own[start : start + _TOKENIZED_AT_ONCE]) for own in texts)
+            yield from self.tokenizer(*parts, **given).encodings
 
     @torch.inference_mode()
     def run(
