@@ -18,6 +18,7 @@ from ...search_spaces import Architecture, Context, Span
 from ...supernet import Model, ModelConfig
 from ...supernet.inference import weight_bytes
 from ...supernet.network import Network, Route, Slot, run_route, run_slot
+from ...supernet.pretrained.families import cache_argument
 from ..config import MASKED_SHARE, Lengths
 from ..streams import Inference
 from .speed import NOISY_SPREAD, describe_noise, describe_spread
@@ -129,11 +130,12 @@ def pretrained_call(model: Any, lengths: Lengths, decoding: bool) -> Callable[[]
     if not decoding:
         return partial(run, input_ids=tokens)
     cache = run(input_ids=tokens[:, :-1], use_cache=True).past_key_values
+    given = {cache_argument(model): cache}
     # `crop` would refuse a sliding window that is full.
     states = [dict(vars(layer)) for layer in cache.layers]
 
     def decode() -> None:
-        run(input_ids=tokens[:, -1:], past_key_values=cache, use_cache=True)
+        run(input_ids=tokens[:, -1:], use_cache=True, **given)
         for layer, state in zip(cache.layers, states, strict=True):
             vars(layer).update(state)
 

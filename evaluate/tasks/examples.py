@@ -45,6 +45,7 @@ class ExampleReader(ABC):
 
     batch_size: ClassVar[int]  # this and `segment` are BERT's defaults for the task
     segment: ClassVar[int]
+    needs_labels: ClassVar[bool] = True
 
     def __init__(self, data: DataConfig, settings: FinetuneConfig) -> None:
         if data.source is None:
@@ -144,7 +145,7 @@ class ExampleReader(ABC):
             found = self.without_unlabelled(found, names)
         empty = [split for split in found if not found[split]]
         if empty and (each or len(empty) == len(found)):
-            what = "labelled examples" if labelled else "examples"
+            what = "labelled examples" if labelled and self.needs_labels else "examples"
             message = f"{names[empty[0]]} holds no {what}."
             if empty[0] in filled:
                 message += " If its labels are real classes, set data.unlabelled=[]."

@@ -27,9 +27,8 @@ class Objective:
 
     def probe(self, found: Tensor, random: torch.Generator) -> Tensor:
         """A random number whose gradient has the Fisher information as its mean square."""
-        return found.gather(
-            1, torch.multinomial(found.detach().softmax(-1), 1, generator=random)
-        ).sum()
+        drawn = torch.multinomial(found.detach().softmax(-1), 1, generator=random)
+        return found.gather(1, drawn).sum()
 
     def against(self, wanted: Tensor, targets: Tensor) -> Callable[[Tensor], list[float]]:
         """Gives predictions their loss and their divergence, each up to a constant."""

@@ -125,7 +125,7 @@ def readme(result: Record) -> str:
         "It is a stock model, with fewer or narrower layers."
         if result["stock"]
         else "Its layers differ, which the stock class cannot express. The code that is "
-        "trusted here is `modeling_pruned.py` in this folder, which needs only transformers. "
+        "trusted here is the `modeling_*.py` in this folder, which needs only transformers. "
         "`parsearch.nas.load_pruned(folder)` loads the same without running it."
     )
     paragraphs = [

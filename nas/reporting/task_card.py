@@ -153,9 +153,13 @@ def tables(result: Record) -> list[Table]:
 
 
 def comparison_table(result: Record) -> Table:
-    rows = [[row["name"], *_point(row), f"{row['parameters']:,}"] for row in result["results"]]
+    rows = [
+        [row["name"], *_point(row), milliseconds(row["median_ms"]), f"{row['parameters']:,}"]
+        for row in result["results"]
+    ]
     note = f"On {result['scored']['examples']:,} examples. Kept is of the original's metric (95%)."
-    return Table("Scored and timed", ["model", *_point_columns(result), "parameters"], rows, note)
+    columns = ["model", *_point_columns(result), f"ms{in_runtime(result)}", "parameters"]
+    return Table("Scored and timed", columns, rows, note)
 
 
 def comparison_verdict(result: Record) -> list[str]:
@@ -167,10 +171,10 @@ def comparison_verdict(result: Record) -> list[str]:
 
 
 def _point_columns(result: Record) -> list[str]:
-    return [result["task_metric"], "kept", f"ms{in_runtime(result)}", "of the time"]
+    return [result["task_metric"], "kept", "of the time"]
 
 
 def _point(own: Record) -> list[str]:
     low, high = own["interval"]
     kept = f"{own['kept']:.1%}" + (f" ({low:.1%} to {high:.1%})" if low < high else "")
-    return [f"{own['score']:.3f}", kept, milliseconds(own["median_ms"]), f"{own['relative']:.2f}"]
+    return [f"{own['score']:.3f}", kept, f"{own['relative']:.2f}"]

@@ -11,11 +11,15 @@ from torch.export import Dim
 from transformers import DynamicCache
 
 from ..pretrained.encoders import takes_types
-from ..pretrained.families import family_of
+from ..pretrained.families import cache_argument, family_of
 from .onnx import checked, export
 from .onnx_tasks import write_task_onnx
 
 _CHECKED_LENGTHS = 5, 1, 3
+
+
+def _logits(model: Any, tokens: Tensor, cache: DynamicCache) -> Tensor:
+    return model(tokens, use_cache=True, **{cache_argument(model): cache}).logits
 
 
 class _Step(nn.Module):
@@ -27,7 +31,7 @@ class _Step(nn.Module):
         cache = DynamicCache()
         for layer, (keys, values) in enumerate(zip(pasts[::2], pasts[1::2], strict=True)):
             cache.update(keys, values, layer)
-        logits = self.model(tokens, past_key_values=cache, use_cache=True).logits
+        logits = _logits(self.model, tokens, cache)
         presents = (part for layer in cache.layers for part in (layer.keys, layer.values))
         return [logits.log_softmax(-1), position + tokens.shape[1], *presents]
 
@@ -60,7 +64,7 @@ def write_pretrained_onnx(
         [found] = _run(path)(dict(zip(inputs, (each.numpy() for each in given), strict=True)))
         return checked(facts, inputs, ["output"], np.abs(found - encoding(*given).numpy()).max())
     cache = DynamicCache()
-    expected = model(tokens, past_key_values=cache, use_cache=True).logits.log_softmax(-1)
+    expected = _logits(model, tokens, cache).log_softmax(-1)
     pasts = [part[:, :, :2].clone() for own in cache.layers for part in (own.keys, own.values)]
     names = [f"{layer}.{part}" for layer in range(len(cache.layers)) for part in ("keys", "values")]
     inputs = ["tokens", "position", *(f"past.{name}" for name in names)]

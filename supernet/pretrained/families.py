@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from inspect import signature
 from pathlib import Path
 from typing import Any
 
@@ -79,6 +80,11 @@ def longest_input(kind: str, setting: Callable[[str], Any]) -> int:
         setting("pad_token_id") + 1 if kind.endswith("roberta") else 2 * kind.endswith("mpnet")
     )
     return setting("max_position_embeddings") - skipped
+
+
+def cache_argument(model: Any) -> str:
+    """transformers has renamed it, and takes a name that it does not know in silence."""
+    return "cache" if "cache" in signature(model.forward).parameters else "past_key_values"
 
 
 def read_foreign_config(path: Path) -> dict[str, Any]:

@@ -36,7 +36,9 @@ def place_each(model: Any, first: torch.device, devices: Sequence[torch.device])
         from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 
         for part in own.parts:
-            hook = AlignDevicesHook(device, io_same_device=True, skip_keys=["past_key_values"])
+            hook = AlignDevicesHook(
+                device, io_same_device=True, skip_keys=["past_key_values", "cache"]
+            )
             add_hook_to_module(part, hook)
     return model
 

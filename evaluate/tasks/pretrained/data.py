@@ -25,6 +25,8 @@ _CONLL = ".conll", ".conll03", ".iob", ".iob2", ".bio"
 class TextReader(LabelReader):
     """A table, or a text on each line. Only a column with a usual or a given name has labels."""
 
+    needs_labels = False
+
     def read_file(self, file: Input, labelled: bool, notes: Notes) -> list[Example]:
         if is_table(file):
             found = self._of_table(file.name, self._records(file, notes), notes)
@@ -135,6 +137,8 @@ def _sentences(lines: list[list[str]], file: str) -> Iterator[Sentence]:
 
 class OpenQuestionReader(QuestionReader):
     """The answers may be missing."""
+
+    needs_labels = False
 
     def read_file(self, file: Input, labelled: bool, notes: Notes) -> list[Question]:
         records = list(open_table(file, self.data.encoding, "question", notes).records())
