@@ -144,6 +144,14 @@ def test_a_narrowed_model_and_its_measurements(tmp_path, monkeypatch, empty_pict
     assert nas.prune("narrow", None, {"search.budget": 0.6}, out="less")["cost"] <= 0.6
 
 
+def test_a_pruned_model_with_a_task(tmp_path, monkeypatch, empty_pictures):
+    monkeypatch.chdir(shutil.copytree(FIXTURES / "version-3", tmp_path / "stored"))
+    stored = json.loads(Path("classifier/result.json").read_text())
+    assert nas.evaluate("classifier")["metrics"] == pytest.approx(stored["metrics_after"], 1e-3)
+    assert Path(nas.plot("classifier")["files"][0]).name == "front.png"
+    assert nas.prune("classifier", None, {"search.budget": 0.6}, out="less")["cost"] <= 0.6
+
+
 def test_a_pruned_model_of_the_first_version_is_no_dead_end(stored, empty_pictures):
     assert nas.evaluate("prune")["perplexity"] == pytest.approx(
         stored("prune")["perplexity_after"], 1e-4

@@ -106,7 +106,7 @@ def _require_runtime(run: Run, settings: Config) -> None:
 def _examples(run: Run, settings: Config, split: str | None) -> Dataset:
     """By default those on which the run was scored, or all of other data without splits."""
     reader = READERS[run.result["task"]](settings.data, settings.finetune)
-    is_own = reader.source.name == run.result["data"]["source"]
+    is_own = run.result["data"]["source"] in (reader.source.name, settings.data.source)
     has_valid = settings.finetune.valid or "valid" in reader.source.files
     return reader.split(split or ("valid" if is_own or has_valid else "all"))
 

@@ -37,7 +37,7 @@ def metric_front(result: Record, points: Sequence[Record], names: Sequence[str])
         x, y, colour = point["relative"], 100 * point["kept"], ORANGE if name else BLUE
         axes.vlines(x, *100 * np.array(point["interval"]), color=colour, linewidth=1)
         axes.plot(x, y, "o", color=colour)
-        axes.annotate(as_text(shorten(name, 40)), (x, y), (6, -12), textcoords="offset points")
+        axes.annotate(as_text(shorten(name, 40)), (x, y), (7, 4), textcoords="offset points")
     axes.plot(1, 100, "s", color=GREY)
     axes.annotate("original", (1, 100), (0, 8), textcoords="offset points", ha="center")
     if keep := result.get("keep"):
