@@ -10,6 +10,7 @@ other text. `costs`, `times` and `llama_cpp` need a quiet machine. `tasks` needs
 import json
 import subprocess
 from argparse import Namespace
+from collections.abc import Callable
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, ClassVar
@@ -108,11 +109,7 @@ class Narrowing(Experiment):
             "even": partial(other_prunings.even, own, fits),
             "flap": partial(other_prunings.flap, self.original, own.refit_batches(), fits),
         }.items():
-            with fast_products(self.original.model.device):
-                student = make()
-            rows[name] = self._scores(student) | {"units": [s.units for s in student.sublayers]}
-            # For `times`. Where the class has no biases, FLAP's are lost, which is in its favour.
-            save_pruned(build_pruned(student, student.whole), self.tokenizer, self.work / name)
+            rows[name] = stored.once(f"rival-{name}", partial(self._rival, name, make))
         return rows | {"whole": self._scores(self.original), "hardware": self._hardware()}
 
     def times(self) -> Record:
@@ -162,6 +159,17 @@ class Narrowing(Experiment):
                 bootstrap_iters=1000,
             )["results"]
         return found
+
+    def _rival(self, name: str, make: Callable[[], PretrainedSupernet]) -> Record:
+        with fast_products(self.original.model.device):
+            student = make()
+        row = self._scores(student) | {"units": [own.units for own in student.sublayers]}
+        # For `times`. Where the class has no biases, FLAP's are left out, which is in its favour.
+        for own, whole in zip(student.sublayers, self.original.sublayers, strict=True):
+            if whole.matrices[-1].bias is None:
+                own.matrices[-1].bias = None
+        save_pruned(build_pruned(student, student.whole), self.tokenizer, self.work / name)
+        return row
 
     def _by_weights(self, share: float, seed: int) -> Record:
         given = {"search.budget": share, "search.cost": "parameters", "seed": seed}
