@@ -39,6 +39,7 @@ class TrainConfig(Settings):
     warmup: int = Field(default=50, ge=0)  # steps
     schedule: Literal["linear", "cosine", "root"] = "linear"
     hold: float = Field(default=0.5, ge=0, le=1)  # the share of the steps before the decay begins
+    label_smoothing: float = Field(default=0.0, ge=0, lt=1)  # for `translate`
     clip: float = Field(default=1.0, ge=0)  # the largest gradient norm; 0 for no limit
     precision: Literal["float32", "bfloat16", "float16"] = "float32"  # the last two by autocast
     tf32: bool = False  # on CUDA, float32 matmuls with TensorFloat-32's 10-bit mantissa
@@ -101,6 +102,9 @@ class EvalConfig(Settings):
     max_tokens: int | None = Field(default=None, ge=1)  # score only the start of the split
     precision: Precision = "float32"
     cuda_graphs: bool = True
+    beams: int = Field(default=4, ge=1, le=256)  # for `translate`
+    length_penalty: float = Field(default=1.0, ge=0, le=10)  # a score is divided by length ** this
+    probe_images: int = Field(default=4000, ge=0)  # for `image`: the most that a probe is fitted to
 
     @field_validator("precision", mode="before")
     @classmethod
@@ -124,6 +128,7 @@ class EvalConfig(Settings):
 
 class ProfileConfig(Settings):
     batch_size: int = Field(default=16, ge=1)  # the lengths are those of evaluation
+    sentence: int = Field(default=20, ge=2, le=1024)  # for `translate`: its tokens in each language
     repeats: int = Field(default=20, ge=3, le=10**6)
 
 

@@ -37,7 +37,8 @@ class Stream:
         self.route = network.default_route() if route is None else route
         self.memory = Memory(span, cached)
         replayable = all(block.replayable for slot in self.route for block in slot.blocks)
-        self.replays = replay and cached and replayable
+        # Sinusoidal positions come from the host at every step.
+        self.replays = replay and cached and replayable and network.config.positions != "sinusoidal"
         self.replay: Replay | None = None
         self.last_shape: torch.Size | None = None
         self.decodes = not replay and TokenDecoder.suits(self.network, self.memory, self.route)

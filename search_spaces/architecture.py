@@ -1,12 +1,16 @@
 """Architecture strings such as `(sfff)x6(f)x8`: their blocks, parser and canonical form.
 
+string   := sequence | [sequence] "|" [sequence]
 sequence := item+
 item     := (letter ["[" options "]"] | "(" sequence ")") [("x" | "×" | "*") count]
+
+In a translator's string the encoder stands before the bar, and the decoder behind it. An `x` is a
+repeat if it follows a group or a digit follows it, and otherwise cross-attention.
 """
 
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -27,6 +31,7 @@ _LONGEST_GROUP = 64  # in blocks: the longest repeat that `format_blocks` looks 
 
 _OPTION = re.compile(r"\s*([a-z_]\w*)\s*(?:=\s*([\w.+-]+)\s*)?", re.ASCII | re.IGNORECASE)
 _COUNT = re.compile("[0-9]+")
+_REPEAT = re.compile(r"[xX]\s*[0-9]")
 
 
 @dataclass(frozen=True, order=True)
@@ -35,6 +40,13 @@ class BlockSpec:
 
     letter: str
     options: tuple[tuple[str, Any], ...] = ()  # sorted by name, without defaults
+    encodes: bool = False  # whether it is in a translator's encoder
+
+    @property
+    def name(self) -> str:
+        """As it stands in a string."""
+        options = ",".join(f"{name}={str(value).lower()}" for name, value in self.options)
+        return f"{self.letter}[{options}]" if options else self.letter
 
     @property
     def kind(self) -> type[Kind]:
@@ -47,9 +59,15 @@ class BlockSpec:
         return self.kind.Options(**dict(self.options))
 
     def require_fit(self, shape: Shape) -> None:
-        reason = self.kind.objection(self.settings, shape)
-        if not (reason or shape.encoder or self.kind.causal):
+        own = shape.of_encoder() if self.encodes else shape
+        reason = self.kind.objection(self.settings, own)
+        if not (reason or own.encoder or self.kind.causal):
             reason = "it cannot be causal, so it would see its own targets"
+        caches = shape.encoder_decoder and self.kind.attends and not self.encodes
+        if caches and not (reason or self.kind.replayable):
+            reason = "beam search cannot reorder its cache"
+        if self.encodes and not shape.encoder_decoder:
+            reason = "only a translator has blocks before a '|', so add --task translate"
         if reason:
             raise InputError(f"'{self}' does not fit this model: {reason}.")
 
@@ -65,11 +83,10 @@ class BlockSpec:
         from .blocks import BLOCKS  # This loads PyTorch.
 
         self.require_fit(shape)
-        return BLOCKS[self.letter](shape, self.settings)
+        return BLOCKS[self.letter](shape.of_encoder() if self.encodes else shape, self.settings)
 
     def __str__(self) -> str:
-        options = ",".join(f"{name}={str(value).lower()}" for name, value in self.options)
-        return f"{self.letter}[{options}]" if options else self.letter
+        return f"{self.name}|" if self.encodes else self.name
 
 
 def parse_blocks(text: str) -> list[BlockSpec]:
@@ -77,10 +94,24 @@ def parse_blocks(text: str) -> list[BlockSpec]:
     if len(text) > MAX_CHARACTERS:
         raise InputError(f"An architecture string has at most {MAX_CHARACTERS:,} characters.")
     parser = _Parser(text)
-    blocks = parser.sequence(depth=0)
-    if parser.peek():
-        parser.fail("This ')' closes nothing.")
+    blocks = [] if parser.peek() == "|" else parser.sequence(depth=0)
+    if parser.peek() == "|":
+        parser.at += 1
+        blocks = [replace(spec, encodes=not spec.kind.skips) for spec in blocks]
+        if parser.peek() or not blocks:
+            blocks += parser.sequence(depth=0, before=len(blocks))
+    if left := parser.peek():
+        parser.fail("This ')' closes nothing." if left == ")" else "There is one '|' at most.")
     return blocks
+
+
+def spell_blocks(blocks: Iterable[BlockSpec]) -> str:
+    """Each block's name in turn, identities included. The encoder's must come first."""
+    specs = list(blocks)
+    names = [spec.name for spec in specs]
+    if encoding := [k for k, spec in enumerate(specs) if spec.encodes]:
+        names[encoding[-1]] += "|"
+    return "".join(names)
 
 
 class _Parser:
@@ -105,13 +136,13 @@ class _Parser:
             f"  {nearby}\n  {' ' * (at - start)}^"
         )
 
-    def sequence(self, depth: int) -> list[BlockSpec]:
+    def sequence(self, depth: int, before: int = 0) -> list[BlockSpec]:
         blocks: list[BlockSpec] = []
-        while self.peek() not in ("", ")"):
-            start = self.at
-            body = self.group(depth + 1) if self.peek() == "(" else [self.block()]
-            count = self.count()
-            if len(blocks) + len(body) * count > MAX_BLOCKS:
+        while self.peek() not in ("", ")", "|"):
+            start, grouped = self.at, self.peek() == "("
+            body = self.group(depth + 1) if grouped else [self.block()]
+            count = self.count(grouped)
+            if before + len(blocks) + len(body) * count > MAX_BLOCKS:
                 self.fail(f"This makes more than {MAX_BLOCKS:,} blocks, the limit.", start)
             blocks += body * count
         if not blocks:
@@ -129,8 +160,9 @@ class _Parser:
         self.at += 1
         return blocks
 
-    def count(self) -> int:
-        if self.peek() not in ("x", "×", "*"):
+    def count(self, grouped: bool) -> int:
+        signs = ("x", "×", "*") if grouped else ("×", "*")
+        if self.peek() not in signs and not _REPEAT.match(self.text, self.at):
             return 1
         self.at += 1
         self.peek()
@@ -189,7 +221,7 @@ def format_blocks(blocks: tuple[BlockSpec, ...], nested: bool = False) -> str:
     A string's cost is its length, with every count taken as one digit. Ties go to groups, except
     inside a group, and mixed groups that begin with attention are preferred.
     """
-    names = [str(block) for block in blocks]
+    names = [block.name for block in blocks]
     size = len(names)
     best = [(0.0, "")] * (size + 1)  # by start: the cost and the string of the blocks from there on
     matching = [0] * (_LONGEST_GROUP + 1)  # by period: how far the blocks repeat from `start`
@@ -224,7 +256,13 @@ class Architecture:
 
     def __init__(self, blocks: str | Iterable[BlockSpec]) -> None:
         specs = parse_blocks(blocks) if isinstance(blocks, str) else blocks
-        self.blocks = tuple(spec for spec in specs if not spec.kind.skips)
+        kept = (spec for spec in specs if not spec.kind.skips)
+        self.blocks = tuple(sorted(kept, key=lambda spec: not spec.encodes))
+
+    @property
+    def crosses(self) -> bool:
+        """Whether it has cross-attention, without which a decoder cannot read its source."""
+        return any(spec.kind.crosses for spec in self.blocks)
 
     @property
     def attention_count(self) -> int:
@@ -248,7 +286,9 @@ class Architecture:
         return hash(self.blocks)
 
     def __str__(self) -> str:
-        return format_blocks(self.blocks) or "i"
+        bar = sum(spec.encodes for spec in self.blocks)
+        stacks = [self.blocks[:bar], self.blocks[bar:]] if bar or self.crosses else [self.blocks]
+        return "|".join(format_blocks(stack) or "i" for stack in stacks)
 
     def __repr__(self) -> str:
         return f"Architecture({str(self)!r})"

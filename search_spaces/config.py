@@ -1,9 +1,11 @@
 """The base of all settings, and those that every block of a network shares."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+S = TypeVar("S", bound="Shape")
 
 
 class Settings(BaseModel):
@@ -27,7 +29,9 @@ class Shape(Settings):
     bias: bool = True  # false: none in the blocks, the norms or the language-model head
     admin: bool = False  # ADMIN: post-norm, with a learned weight on each residual connection
     encoder: bool = False  # bidirectional attention, with BERT's biases, embedding and head
-    positions: Literal["rotary", "relative", "learned"] = "rotary"  # RoPE, Transformer-XL or BERT
+    encoder_decoder: bool = False  # a translator: this is its decoder's shape; see `of_encoder`
+    # RoPE, Transformer-XL's, BERT's, or the first Transformer's
+    positions: Literal["rotary", "relative", "learned", "sinusoidal"] = "rotary"
     rope_base: float = Field(default=10000.0, gt=1)
     max_length: int = Field(default=512, ge=1, le=2**20)  # positions that have learned weights
     activation: Literal["relu", "gelu", "swiglu"] = "relu"
@@ -48,6 +52,9 @@ class Shape(Settings):
             return self.d_inner or 32 * max(1, round(self.d_model * 8 / 3 / 32))
         return self.d_inner or 4 * self.d_model
 
+    def of_encoder(self: S) -> S:
+        return self.model_copy(update={"encoder": True})
+
     @model_validator(mode="after")
     def _check_widths(self) -> "Shape":
         if self.d_head is None and self.d_model % self.n_heads:
@@ -59,8 +66,8 @@ class Shape(Settings):
             raise ValueError(f"kv_heads ({self.kv_heads}) must divide n_heads ({self.n_heads})")
         if self.positions == "rotary" and self.head_width % 2:
             raise ValueError(f"rotary positions need an even head width, not {self.head_width}")
-        if self.positions == "relative" and self.d_model % 2:
-            raise ValueError(f"relative positions need an even d_model, not {self.d_model}")
+        if self.positions in ("relative", "sinusoidal") and self.d_model % 2:
+            raise ValueError(f"{self.positions} positions need an even d_model, not {self.d_model}")
         return self
 
     @model_validator(mode="after")
@@ -69,6 +76,8 @@ class Shape(Settings):
             raise ValueError("admin is for post-norm stacks: set model.norm=post")
         if self.positions != "rotary" and self.rope_base != Shape.model_fields["rope_base"].default:
             raise ValueError("rope_base is for RoPE: set model.positions=rotary")
+        if self.encoder_decoder and self.positions not in ("rotary", "sinusoidal"):
+            raise ValueError("a translator takes rotary or sinusoidal positions")
         if self.positions == "relative" and self.encoder:
             raise ValueError(
                 "relative positions only look back: an encoder takes learned or rotary"

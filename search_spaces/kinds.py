@@ -8,7 +8,7 @@ Every other block does both in one class.
 import math
 from typing import Any, ClassVar
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from .config import Settings, Shape
 
@@ -21,6 +21,7 @@ class Kind:
     causal: ClassVar[bool] = True  # it can keep later tokens from changing earlier outputs
     attends: ClassVar[bool] = False  # it mixes tokens, and so needs memory of earlier segments
     recurrent: ClassVar[bool] = False  # it mixes them through a state of fixed size: no attention
+    crosses: ClassVar[bool] = False  # it reads a translator's encoded source
     skips: ClassVar[bool] = False  # it returns its input, and so is left out of strings
     reads_scores: ClassVar[bool] = False  # it uses earlier attention scores, `Context.carried`
     writes_scores: ClassVar[bool] = False  # it replaces them with its own
@@ -95,6 +96,30 @@ class ResidualAttentionKind(AttentionKind):
         mean: bool = False  # attend with the running mean of the scores; still pass on their sum
 
 
+class CrossAttentionKind(Kind):
+    letter = "x"
+    name = "cross-attention"
+    attends = crosses = replayable = True
+    traceable = False
+    family = "cross-attention"
+
+    class Options(Kind.Options):
+        residual: bool = False  # add the scores of the earlier ones that have this option
+        mean: bool = False  # as in `r`
+
+        @model_validator(mode="after")
+        def _check_mean(self) -> "CrossAttentionKind.Options":
+            if self.mean and not self.residual:
+                raise ValueError("mean is that of residual scores, so write x[residual,mean]")
+            return self
+
+    @classmethod
+    def objection(cls, options: Any, shape: Shape) -> str | None:
+        if not shape.encoder_decoder:
+            return "cross-attention needs --task translate, and a repeat needs its count, as in x6"
+        return "cross-attention belongs to the decoder, behind the '|'" if shape.encoder else None
+
+
 class FeedForwardKind(Kind):
     letter = "f"
     name = "feed-forward"
@@ -154,7 +179,10 @@ class DeltaNetKind(RecurrentKind):
 YIELDING: dict[str, type[Kind]] = {kind.letter: kind for kind in (ConvolutionKind, DeltaNetKind)}
 KINDS: dict[str, type[Kind]] = {
     kind.letter: kind
-    for kind in (AttentionKind, FeedForwardKind, IdentityKind, ResidualAttentionKind)
+    for kind in (
+        *(AttentionKind, FeedForwardKind, IdentityKind, ResidualAttentionKind),
+        CrossAttentionKind,
+    )
 } | YIELDING
 
 

@@ -25,6 +25,11 @@ def interleaved(layers: int) -> Architecture:
     return sandwich(layers, 0)
 
 
+def translator(encoder_layers: int, decoder_layers: int) -> Architecture:
+    """The ordinary encoder and decoder: `(sf)xE|(sxf)xD`."""
+    return Architecture("sf" * encoder_layers + "|" + "sxf" * decoder_layers)
+
+
 def alternating(sublayers: int, attention: str = "s") -> Architecture:
     """`sfsf…`, which ends with `s` if `sublayers` is odd."""
     return Architecture("".join(([attention, "f"] * sublayers)[:sublayers]))

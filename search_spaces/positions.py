@@ -4,8 +4,8 @@
 - `Positions` holds the learned position weights that all layers share.
 - `Placement` is built from both for each segment. Blocks get it as `context.placement`.
 
-Positions are rotary (see rope.py), relative as in Transformer-XL, or learned. Learned ones belong
-to the embedding, and need nothing here.
+Positions are rotary (see rope.py), relative as in Transformer-XL, learned or sinusoidal. The last
+two are added to the embeddings, and blocks need nothing for them.
 
 Shapes: B batch, H heads, d model width, w head width, n tokens in this segment, m tokens in the
 memory, k = m + n keys.
@@ -22,6 +22,7 @@ from torch.nn.functional import dropout
 
 from . import rope
 from .config import Shape, Span
+from .source import Source
 from .transfer import beside
 
 T = TypeVar("T")
@@ -74,6 +75,7 @@ class Placement:
     forgotten: Tensor | None = None
     arrangement: Arrangement = PLAIN
     watched: list[Tensor] | None = None  # if set, attention appends its probabilities (B, H, n, k)
+    source: Source | None = None  # what a translator's cross-attention reads
     keys: int = field(init=False)  # k
     penalty: Tensor | None = field(default=None, init=False)  # the blocks' summed auxiliary loss
     _mask: Tensor | None = field(default=None, init=False)
@@ -191,6 +193,12 @@ class Placement:
             return rope.rotations_at(places, shape)
         first = self.seen + self.queries - self.keys + first_key
         return rope.rotations(first, count, shape, device)
+
+
+def absolute_sinusoids(first: int, like: Tensor) -> Tensor:
+    """(n, d): Vaswani's encodings for `like` (B, n, d), which begins at the position `first`."""
+    angles = rope.angles(torch.arange(first, first + like.shape[1]), like.shape[2])
+    return beside(torch.stack([angles.sin(), angles.cos()], -1).flatten(1).to(like.dtype), like)
 
 
 def _causal_mask(

@@ -20,6 +20,7 @@ def profile(network: Network, run_batch: Callable[[], object]) -> None:
     """Set the weights on the residual connections from one forward pass.
 
     The first is 1. A sublayer norm(w·x + F(x)) gives the next one √(Var[w·x] + Var[F(x)]).
+    A translator's decoder starts at 1 again.
     """
     weight = 1.0
 
@@ -37,6 +38,11 @@ def profile(network: Network, run_batch: Callable[[], object]) -> None:
         weight = math.sqrt(sum((p if real is None else p[real]).var().item() for p in parts))
         return result
 
-    with network.eval().routed_by(partial(run_route, run=run)):
+    def run_stack(*arguments: Any) -> Tensor:
+        nonlocal weight
+        weight = 1.0
+        return partial(run_route, run=run)(*arguments)
+
+    with network.eval().routed_by(run_stack):
         run_batch()
     network.train()

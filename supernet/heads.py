@@ -189,6 +189,16 @@ class Head(nn.Module):
             loss = loss.index_add(0, inside, within)
         return loss.view(targets.shape)
 
+    def lead_over_mean(self, x: Tensor, targets: Tensor, embedding: Embedding) -> Tensor:
+        """(rows,): each target's logit minus the mean of all logits, for a plain softmax.
+
+        Label smoothing by ε adds ε times this to the loss, so it needs no pass over the logits.
+        """
+        [only] = self.clusters(embedding)
+        targets = beside(targets, x)
+        leads = nn.functional.embedding(targets, only.weight) - only.weight.mean(0)
+        return (only.project(x) * leads).sum(1) + only.bias[targets] - only.bias.mean()
+
     def flops(self, embedding: Embedding) -> int:
         """For one token's full distribution."""
         weights = [w for c in self.clusters(embedding) for w in (c.weight, c.projection)]

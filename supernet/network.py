@@ -1,4 +1,4 @@
-"""The network: an embedding, a stack of blocks and a head. It is a decoder or an encoder.
+"""The network: an embedding, a stack of blocks and a head. It is a decoder, an encoder or both.
 
 `Model` is the network of one architecture, and `Supernet` (in supernet.py) holds every candidate.
 Both run a route: a list of slots, each with one block or a weighted mixture of blocks. A model has
@@ -7,6 +7,7 @@ one route, and a supernet has one for each architecture. A forward pass goes:
     Network.forward -> hidden -> transform -> run_route -> run_slot -> Block.forward
 
 A decoder reads a long text in segments, and `Memory` carries the context from one to the next.
+A translator's route begins with its encoder's slots, which `encode` runs and `transform` skips.
 
 Shapes: B batch, d model width, n tokens in this segment, m tokens in the memory.
 """
@@ -24,7 +25,8 @@ from ..search_spaces import Architecture, Block, Context
 from ..search_spaces.blocks.base import PENALTY, Carried, State, States
 from ..search_spaces.config import Span
 from ..search_spaces.layers import build_norm
-from ..search_spaces.positions import PLAIN, Arrangement, Placement, Positions
+from ..search_spaces.positions import PLAIN, Arrangement, Placement, Positions, absolute_sinusoids
+from ..search_spaces.source import Source
 from .config import ModelConfig
 from .embedding import Embedding, EncoderEmbedding
 from .heads import Head, LabelHead, Readout, SpanHead
@@ -48,6 +50,7 @@ class Memory:
     caches: dict[int, dict[str, Any]] = field(default_factory=dict)  # by slot
     forgotten: Tensor | None = None  # in a CUDA graph or an ONNX graph; see `Placement`
     states: dict[int, dict[int, State]] = field(default_factory=dict)  # by slot and block
+    source: Source | None = None  # in a translator: what `Network.encode` has made
 
     def enter(
         self, slot: int, x: Tensor, keep_inputs: bool = True
@@ -76,6 +79,12 @@ class Memory:
         if self.span.memory:
             self.seen += tokens
 
+    def select(self, rows: Tensor) -> None:
+        """Keep these rows of a KV cache, in this order."""
+        for cache in self.caches.values():
+            for window in cache.values():
+                window.hold(window.rows.index_select(0, rows))
+
     def fork(self) -> "Memory":
         """An independent copy of a memory that is not `cached`."""
         return replace(self, inputs=dict(self.inputs), states=dict(self.states))
@@ -86,6 +95,11 @@ class Slot(NamedTuple):
 
     blocks: Sequence[Block]
     weights: Tensor | None = None  # (blocks,), summing to 1; None for a single block
+
+    @property
+    def encodes(self) -> bool:
+        """In a translator: whether it is the encoder's."""
+        return any(block.shape.encoder for block in self.blocks)
 
 
 class Passed(NamedTuple):
@@ -118,6 +132,9 @@ class Network(nn.Module):
         self.head = _build_head(config, self.embedding)
         normed = config.norm == "pre" and config.final_norm
         self.final_norm = build_norm(config) if normed else nn.Identity()
+        if config.encoder_decoder:
+            self.source_positions = Positions(config.of_encoder())
+            self.source_norm = build_norm(config) if normed else nn.Identity()
         self.blocks = nn.ModuleList(blocks)
         for number, block in enumerate(self.each_block()):
             block.number = number
@@ -196,6 +213,8 @@ class Network(nn.Module):
         """Tokens (B, n) to the final hidden states (B, n, d)."""
         if self.config.encoder and memory and memory.span.memory:
             raise ValueError("An encoder reads each row by itself, so it takes no memory.")
+        if self.config.encoder_decoder and not (memory and memory.source):
+            raise ValueError("A translator needs its source: give Memory(source=encode(...)).")
         if arrangement is not PLAIN:
             if not self.config.encoder:
                 raise ValueError("Only an encoder takes an arrangement.")
@@ -212,17 +231,35 @@ class Network(nn.Module):
         """Embeddings (B, n, d) to the final hidden states."""
         memory = memory or Memory()
         route = self.default_route() if route is None else route
-        x = dropout(x, self.config.dropout, self.training)
+        x, source = self._input(x, memory.seen), memory.source
         queries = x.shape[1]
         placement = Placement(
             self.positions, memory.span, queries, memory.seen, x, memory.forgotten, arrangement
         )
+        if source is not None:
+            route, placement.source = [slot for slot in route if not slot.encodes], source
         x = self.run_route(route, x, placement, memory, self.routes_vary)
         memory.advance(queries)
-        if placement.penalty is not None:
-            self.penalty = placement.penalty
+        penalties = placement.penalty, source.penalty if source else None
+        if present := [penalty for penalty in penalties if penalty is not None]:
+            self.penalty = sum(present[1:], present[0])
         drops = self.training and not self.config.encoder  # BERT has no dropout here.
         return dropout(self.final_norm(x), self.config.dropout, drops)
+
+    def encode(self, tokens: Tensor, real: Tensor | None, route: Route | None = None) -> Source:
+        """Run a translator's encoder on sentences (S, s). `real` is False for their padding."""
+        route = self.default_route() if route is None else route
+        x = self._input(self.embedding(tokens), 0)
+        padding = Arrangement(real).beside(x)
+        placement = Placement(self.source_positions, Span(), x.shape[1], 0, x, None, padding)
+        x = self.run_route([slot for slot in route if slot.encodes], x, placement, Memory(), False)
+        mask = None if real is None else placement.mask
+        return Source(self.source_norm(x), mask, placement.penalty)
+
+    def _input(self, embeddings: Tensor, first: int) -> Tensor:
+        if self.config.positions == "sinusoidal":
+            embeddings = embeddings + absolute_sinusoids(first, embeddings)
+        return dropout(embeddings, self.config.dropout, self.training)
 
     def take_penalty(self) -> Tensor | None:
         """Return the blocks' auxiliary loss of the last forward pass, and clear it."""

@@ -138,7 +138,8 @@ class Supernet(Network):
 
 def _weights_key(block: Block, spec: BlockSpec) -> Hashable:
     """Equal for blocks that can use the same weights."""
-    return block.family or spec, tuple((name, p.shape) for name, p in block.named_parameters())
+    shapes = tuple((name, weight.shape) for name, weight in block.named_parameters())
+    return block.family or spec, spec.encodes, shapes
 
 
 def gumbel_like(logits: Tensor, generator: torch.Generator) -> Tensor:

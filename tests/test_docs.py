@@ -1,3 +1,4 @@
+import configparser
 import re
 import shlex
 from pathlib import Path
@@ -60,3 +61,12 @@ def test_the_python_examples_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec(script, {})
     assert (tmp_path / "runs" / "search-1" / "report.html").exists()
+
+
+def test_every_package_is_installed():
+    root, settings = DOCS.parent, configparser.ConfigParser()
+    settings.read(root / "setup.cfg")
+    tops = "search_spaces", "supernet", "evaluate", "nas", "experiments"
+    folders = [file.parent for top in tops for file in (root / top).rglob("__init__.py")]
+    found = {".".join(["parsearch", *folder.relative_to(root).parts]) for folder in folders}
+    assert set(settings["options"]["packages"].split()) == found

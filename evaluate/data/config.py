@@ -33,6 +33,23 @@ class DataConfig(Settings):
     end_of_document: bool = False
     # The labels that mean "no label"; unset, the other labels decide whether -1, NA and so on do.
     unlabelled: tuple[str, ...] | None = None
+    # For translation: the source's and the target's file ending or column.
+    languages: tuple[str, str] | None = None
+    # For images: the pixels on each side of the square that they are scaled and cropped to.
+    image_size: int = Field(default=32, ge=2, le=256)
+
+    @field_validator("languages", mode="before")
+    @classmethod
+    def _read_languages(cls, given: object) -> object:
+        """Also takes "de,en" and "de-en"."""
+        if isinstance(given, str):
+            given = given.split("," if "," in given else "-")
+        if not isinstance(given, list | tuple):
+            return given
+        names = [str(name).strip().casefold() for name in given]
+        if len(names) != 2 or names[0] == names[1]:
+            raise ValueError("name the source and the target, as in de,en")
+        return names
 
     @field_validator("unlabelled", mode="before")
     @classmethod

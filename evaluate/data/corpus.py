@@ -124,6 +124,16 @@ class Corpus:
         self._ranges = plan_splits(source, config)
         self._prepared: dict[str, _Prepared] = {}
 
+    @property
+    def vocabulary(self) -> int:
+        """The ids that a decoder needs for it."""
+        return self.tokenizer.size
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """Those that reading it has found out, for a run's config."""
+        return {}
+
     def tokens(self, split: str) -> np.ndarray:
         """The ids of "train", "valid" or "test": a read-only memory map of the narrowest type."""
         return self._split(split).tokens
@@ -172,7 +182,7 @@ class Corpus:
     @property
     def notes(self) -> list[str]:
         """How the source was read, as far as it has been."""
-        notes = _source_notes(self._source, self._config)
+        notes = self._source_notes()
         for name in (*SPLITS, "whole"):
             if name in self._prepared:
                 notes += self._prepared[name].notes
@@ -211,10 +221,10 @@ class Corpus:
             kept = [file for file in part.files if file.name in files] or part.files
             part = replace(part, files=kept)
         if name == "test" and not part.is_cut:
-            show_start(part.files, self._config)
-        key = [part.key(self._config, tokenizer.unit), tokenizer.fingerprint]
+            self._preview(part)
+        key = [self._content(part), tokenizer.fingerprint]
         path = cache.entry("tokens", key).with_suffix(".bin")
-        dtype = _narrowest(tokenizer.size)
+        dtype = _narrowest(self._id_count())
         record = cache.remember(
             "tokens",
             key,
@@ -229,11 +239,26 @@ class Corpus:
             raise part.lacks_text()
         if unknown:
             notes.append(f"Unknown tokens in {name}: {unknown:,} of {count:,}.")
-        for note in notes:
-            show_note(note)
+        self._show(notes)
         fingerprint = cache.digest([record["hash"], tokenizer.fingerprint])
         self._prepared[name] = _Prepared(np.memmap(path, dtype, "r"), fingerprint, notes)
         return self._prepared[name]
+
+    def _content(self, part: SplitRange) -> list[object]:
+        return part.key(self._config, self.tokenizer.unit)
+
+    def _id_count(self) -> int:
+        return self.tokenizer.size
+
+    def _preview(self, part: SplitRange) -> None:
+        show_start(part.files, self._config)
+
+    def _source_notes(self) -> list[str]:
+        return _source_notes(self._source, self._config)
+
+    def _show(self, notes: list[str]) -> None:
+        for note in notes:
+            show_note(note)
 
     def _encode(self, part: SplitRange, path: Path, dtype: np.dtype) -> cache.Record:
         tokenizer = self.tokenizer

@@ -56,13 +56,17 @@ class Source:
 def open_source(name: str | None, config: DataConfig, *, labelled: bool = False) -> Source:
     """Say where `name` is, and find the files that hold text or, with `labelled`, tables."""
     source = _find(name, config, labelled)
+    show_source(source)
+    return source
+
+
+def show_source(source: Source) -> None:
     if source.path is None:
         show_note(_BUILT_IN[source.name])
     elif source.name == str(source.path):
         show_note(f"Reading {source.path}.")
     else:
         show_note(f"Reading {source.name} from {source.path}.")
-    return source
 
 
 def find_source(name: str | None) -> Source:

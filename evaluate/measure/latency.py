@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves
 
 from ...search_spaces import Architecture, Context, Span
 from ...supernet import Model, ModelConfig
+from ...supernet.beam import BeamSearch
 from ...supernet.inference import weight_bytes
 from ...supernet.network import Network, Route, Slot, run_route, run_slot
 from ...supernet.pretrained.families import cache_argument
@@ -122,6 +123,19 @@ class Decoding(Segments):
         self.stream.next_token(self.tokens[:, :1])
 
 
+class Translating(Segments):
+    """A call translates sentences of a segment's length into as many tokens, by beam search."""
+
+    def __init__(self, *given: Any, beams: int) -> None:
+        super().__init__(*given)
+        self.search = BeamSearch(0, 1, beams, stops=False)
+
+    def __call__(self) -> None:
+        rows, length = self.tokens.shape
+        limits = [length - 1] * rows  # The end token is a step too.
+        self.search.translate(self.stream.network, self.tokens, None, limits, self.stream.route)
+
+
 def pretrained_call(model: Any, lengths: Lengths, decoding: bool) -> Callable[[], object]:
     """A batch of windows through a transformers model, or one token behind each."""
     shape = lengths.batch_size, lengths.segment
@@ -201,7 +215,8 @@ def time_shares(call: Segments, repeats: int) -> dict[str, float]:
         return result
 
     def run(slot: Slot, x: Tensor, context: Context) -> Any:
-        return timed(lambda: run_slot(slot, x, context), slot.blocks[0].letter)
+        bar = "|" if network.config.encoder_decoder and slot.encodes else ""
+        return timed(lambda: run_slot(slot, x, context), slot.blocks[0].letter + bar)
 
     # Neither a CUDA graph nor a `TokenDecoder` is timed in parts.
     call.stream.replays = call.stream.decodes = False

@@ -38,10 +38,11 @@ def measure_size(
     blocks = model.each_block()
     element = 2 if precision.endswith("float16") else 4  # bytes
     rows = 0 if config.encoder else lengths.batch_size
+    caching = [block for block in blocks if not block.shape.encoder]
     return Size(
         parameters=sum(parameter.numel() for parameter in model.parameters()),
         flops=model.head.flops(model.embedding) + sum(b.flops(lengths.keys) for b in blocks),
-        cache_bytes=rows * sum(block.cache_bytes(lengths.keys, element) for block in blocks),
+        cache_bytes=rows * sum(b.cache_bytes(lengths.keys, element) for b in caching),
         input_bytes=rows * element * architecture.attention_count * lengths.keys * config.d_model,
     )
 

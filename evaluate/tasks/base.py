@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from ...search_spaces.config import Settings
-from ...supernet.network import Network
-from ..config import Lengths, TrainConfig
+from ...supernet.network import Model, Network
+from ..config import EvalConfig, Lengths, TrainConfig
 from ..data import Tokenizer
 from ..runtime.progress import Bar
 from ..runtime.world import SINGLE_PROCESS, World
@@ -35,11 +35,25 @@ class Task(Settings, ABC):
 
 
 class PretrainingTask(Task):
-    """Its items are the tokens of a text."""
+    """It trains from scratch. Its items are the ids of a corpus."""
 
     @classmethod
     def of(cls, tokenizer: Tokenizer, vocabulary: int) -> "PretrainingTask":
         return cls(vocabulary=vocabulary)
+
+    def with_settings(self, settings: EvalConfig) -> "PretrainingTask":
+        """A copy with those of `settings` that its scores depend on."""
+        return self
+
+    def doubts(self, items: Any, recipe: TrainConfig) -> list[str]:
+        """Warnings about training on `items`."""
+        return []
+
+    def probe(
+        self, model: Model, fitted: np.ndarray, scored: np.ndarray, lengths: Lengths
+    ) -> Record:
+        """Further scores, of something that is first fitted to the model's hidden states."""
+        return {}
 
     def in_use(self) -> "PretrainingTask":
         """The task whose inputs look like those that the trained model gets at inference."""

@@ -16,7 +16,7 @@ from ..config import FinetuneConfig, Lengths, TrainConfig
 from ..data import Tokenizer
 from ..data.tokenization.special import SpecialTokens
 from ..runtime.progress import Bar
-from ..training.dataloader import Batch, Batches
+from ..training.dataloader import Batch, Batches, by_length
 from .base import Record, Task
 
 HEAD = "head.output"  # the name of the network's output layer
@@ -198,10 +198,5 @@ class _RowBatches(Batches):
 
 @lru_cache(maxsize=4)
 def _epoch(batches: _RowBatches, epoch: int) -> np.ndarray:
-    """(steps, batch): the indices of the rows, bucketed by length."""
-    random = np.random.default_rng([batches.seed, epoch])
-    size = batches.recipe.batch_size
-    order = np.resize(random.permutation(len(batches.items)), batches.per_epoch * size)
-    lengths = np.array([len(row.tokens) for row in batches.items])[order]
-    pools = np.arange(len(order)) // (_POOL * size)
-    return random.permutation(order[np.lexsort([lengths, pools])].reshape(-1, size))
+    lengths = np.array([len(row.tokens) for row in batches.items])
+    return by_length(lengths, batches.recipe.batch_size, _POOL, batches.seed, epoch)

@@ -11,11 +11,13 @@ from typing import TYPE_CHECKING, Any
 from pydantic import ValidationError
 
 from ...search_spaces import InputError
-from ..data import Tokenizer
+from ..data import Corpus, DataConfig, Tokenizer, load_corpus
+from ..data.example_corpus import ExampleCorpus, ExampleFormat
 from ..runtime.files import read_json, write_json
 from .classify.data import LabelReader
 from .examples import ExampleReader
 from .span.data import QuestionReader
+from .translate.data import Pairs
 
 if TYPE_CHECKING:
     from .base import PretrainingTask
@@ -31,6 +33,21 @@ class TaskKind:
     head: str = "tokens"  # the value of `ModelConfig.head`
     permutes: bool = False  # whether the tokens of a row may stand in any order
     reader: type[ExampleReader] | None = None  # only for a task that fine-tunes on examples
+    form: type[ExampleFormat] | None = None  # only for a corpus that is not one text
+    encoder_decoder: bool = False
+    smooths: bool = False  # whether it follows `train.label_smoothing`
+    preset: str | None = None  # what `--task` alone starts from, in place of the defaults
+    portable: bool = True  # whether other runtimes can take its models
+
+    @property
+    def streams(self) -> bool:
+        """Whether it reads one long text, with a memory of earlier segments."""
+        return not (self.encoder or self.form or self.reader)
+
+    def corpus(self, data: DataConfig, tokenizer: Tokenizer | None = None) -> Corpus:
+        if self.form is None:
+            return load_corpus(data, tokenizer)
+        return ExampleCorpus(self.form(data, tokenizer), tokenizer)
 
     @property
     def finetunes(self) -> bool:
@@ -47,6 +64,15 @@ TASKS = {
     "mpnet": TaskKind(".permuted:PermutedLM", permutes=True),
     "classify": TaskKind(".classify.task:Classification", head="label", reader=LabelReader),
     "span": TaskKind(".span.task:Spans", head="span", reader=QuestionReader),
+    "translate": TaskKind(
+        ".translate.task:Translation",
+        encoder=False,
+        form=Pairs,
+        encoder_decoder=True,
+        smooths=True,
+        preset="tiny-translate",
+        portable=False,
+    ),
 }
 
 

@@ -100,6 +100,17 @@ def _starts(length: int, steps: int, recipe: TrainConfig, seed: int, epoch: int)
     return starts.reshape(recipe.batch_size, steps)
 
 
+def by_length(lengths: np.ndarray, size: int, pool: int, seed: int, epoch: int) -> np.ndarray:
+    """(steps, size): the indices of an epoch's rows. Those of `pool` batches are sorted together.
+
+    Some rows are repeated to fill the last batch.
+    """
+    random = np.random.default_rng([seed, epoch])
+    order = np.resize(random.permutation(len(lengths)), -(-len(lengths) // size) * size)
+    pools = np.arange(len(order)) // (pool * size)
+    return random.permutation(order[np.lexsort([lengths[order], pools])].reshape(-1, size))
+
+
 class MicroBatch(NamedTuple):
     """Some rows of a batch, with their memory."""
 

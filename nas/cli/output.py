@@ -93,6 +93,7 @@ def search(result: Record) -> None:
     echo(f"\nReport: {result['out']}/report.html")
     tuned = result.get("task") in finetuning_tasks()
     rivals = "full,plain" if "plain" in result else "full,shallower"
+    rivals += ",deep-encoder" if "encoder_slots" in result else ""
     step = "finetune {out}" if tuned else f"compare {{out}} --add {rivals}"
     echo(f"Next:   parsearch {step.format(**result)}")
 
@@ -191,10 +192,22 @@ def score(result: Record) -> None:
         perplexity=f"{result['perplexity']:.2f}",
         **masked,
         **_recall(result),
+        **_translation(result),
         scored=f"{result['tokens']:,} tokens ({result['split']}); {settings}",
         seconds=f"{result['seconds']:.1f}",
         **({"folder": result["out"]} if "out" in result else {}),
     )
+
+
+def _translation(result: Record) -> dict[str, str]:
+    if "bleu" not in result:
+        return {}
+    signatures, [sample, *_] = result["signatures"], result["samples"]
+    return {
+        "BLEU": f"{result['bleu']:.1f} on {result['sentences']:,} sentences ({signatures['bleu']})",
+        "chrF": f"{result['chrf']:.1f} ({signatures['chrf']})",
+        **{name: printable(text) for name, text in sample.items()},
+    }
 
 
 def _recall(result: Record) -> dict[str, str]:

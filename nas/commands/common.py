@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from ...evaluate.data import Corpus, load_corpus
+from ...evaluate.data import Corpus
 from ...evaluate.data.tokenization.special import SpecialTokens
 from ...evaluate.runtime.world import SINGLE_PROCESS, World, launched_rank
 from ...search_spaces.errors import InputError
@@ -26,19 +26,19 @@ def open_corpus(config: Config, splits: list[str], world: World) -> tuple[Config
             f"The task {config.task} needs pretrained weights: use 'parsearch finetune'."
         )
     if world.size > 1:  # Rank 0 fills the cache for those that share it.
-        world.on_rank0(lambda: load_corpus(config.data).describe(splits))
-    corpus = load_corpus(config.data)
+        world.on_rank0(lambda: config.task_kind.corpus(config.data).describe(splits))
+    corpus = config.task_kind.corpus(config.data)
     data = corpus.describe(splits)
     if any(theirs != data["fingerprints"] for theirs in world.gather(data["fingerprints"])):
         raise InputError(f"The ranks find different texts in {corpus.source}. Give all one copy.")
     found = {"data.source": corpus.source, "model.vocabulary": vocabulary_of(config, corpus)}
-    return load_config(config, found), corpus, data
+    return load_config(config, found | corpus.settings), corpus, data
 
 
 def vocabulary_of(config: Config, corpus: Corpus) -> int:
     if config.model.encoder:
         return SpecialTokens.of(corpus.tokenizer).vocabulary
-    return corpus.tokenizer.size
+    return corpus.vocabulary
 
 
 def require_loadable(designs: Iterable[Design], config: Config) -> None:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ...search_spaces.errors import InputError, suggest
 from ..config.loading import ConfigSource, Overrides
+from ..config.schema import Config
 from ..costs.budgets import RIVALS
 from ..runs.designs import Given, as_list, resolve
 from ..runs.manifest import Manifest, config_to_resume
@@ -32,9 +33,10 @@ def compare(
     """Train and time architectures with one recipe, and compare each with the first.
 
     Unless `config` is given, each run folder keeps its own model settings.
-    `add` names rivals: "full", "shallower", "sandwich", "par", "plain" or "all". They and the
-    `random` strings keep within `search.budget`, or without one within the first architecture's
-    cost. "plain" is the deepest `(sf)xN` of each of `search.widths`; "all" has it if there are any.
+    `add` names rivals: "full", "shallower", "sandwich", "par", "plain", "all", or for a translator
+    "deep-encoder". They and the `random` strings keep within `search.budget`, or without one within
+    the first architecture's cost. "plain" is the deepest `(sf)xN` of each of `search.widths`; "all"
+    has it if there are any.
     Pruned runs are scored as they are, and their one rival is "full", the original.
     """
     require_seeds(seeds)
@@ -53,7 +55,7 @@ def compare(
     require_loadable(given.designs, given.config)
     given = replace(given, config=for_runtime(given.config)[0])
     given.config.timer().require()
-    usual = set(RIVALS) if given.config.search.widths else set(RIVALS) - {"plain"}
+    usual = _usual_rivals(given.config, add)
     rivals = [name for name in RIVALS if name in add or ("all" in add and name in usual)]
     if (trainings := seeds * (len(given.designs) + len(rivals) + random)) > _MOST_TRAININGS:
         raise InputError(
@@ -74,3 +76,13 @@ def compare(
         from ..jobs import compare as job
 
         return job.compare(run, given, settings, corpus, data, seeds, rivals, random)
+
+
+def _usual_rivals(config: Config, asked: Sequence[str]) -> set[str]:
+    """What "all" stands for. Refuses one of `asked` that is for another kind of model."""
+    others = {"sandwich", "par"} if config.model.encoder_decoder else {"deep-encoder"}
+    if wrong := others.intersection(asked):
+        raise InputError(f"The rival '{min(wrong)}' is not for the task {config.task}.")
+    if asked and config.model.encoder_decoder:
+        config.require_search()
+    return set(RIVALS) - others - (set() if config.search.widths else {"plain"})

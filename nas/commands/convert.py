@@ -58,6 +58,8 @@ def export(
     config = found.config()
     searched = found.result["kind"] == "search"
     if isinstance(kind, ModelFormat):
+        if not config.task_kind.portable:
+            raise InputError(f"A model for the task {config.task} has no export to {kind.title}.")
         if searched:
             raise InputError(
                 f"{kind.title} needs a trained model. First run 'parsearch train {run}'."

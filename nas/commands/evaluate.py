@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ...evaluate.data import Corpus, load_corpus, load_tokenizer
+from ...evaluate.data import Corpus, load_tokenizer
 from ...evaluate.runtime.ownership import RECORD, claim, owned_files, require_free
 from ...search_spaces import InputError
 from ..config.loading import Overrides
@@ -42,9 +42,11 @@ def evaluate(run: str | Path, overrides: Overrides = None, *, split: str | None 
     tokens, described = _scored_text(opened, corpus, split)
     is_own = corpus.source == opened.config().data.source
     training_text = partial(corpus.tokens, "train") if is_own else None
+    probes = settings.task_kind.form and described["split"] in ("valid", "test")
+    fitted = corpus.tokens("train") if probes and "train" in corpus.splits else None
     from ..jobs import evaluate as job
 
-    return job.evaluate(opened, tokens, settings, training_text) | described
+    return job.evaluate(opened, tokens, settings, training_text, fitted) | described
 
 
 def analyze(
@@ -63,6 +65,8 @@ def analyze(
         raise InputError(f"Ask for 1 to {_MOST_ANALYZED:,} tokens.")
     opened = Run.open(run, *TRAINED)
     settings = model_config(opened, overrides)
+    if settings.model.encoder_decoder:
+        raise InputError(f"{run} is a translator, and 'analyze' looks into one stack only.")
     usual = Path(run, "analysis")
     folder = Path(out or usual)
     inputs = input_files(settings)
@@ -88,7 +92,7 @@ def analyze(
 def _open_corpus(run: Run, config: Config) -> Corpus:
     if config.data.source is None:
         raise InputError(f"{run.folder} was imported without data. Name a text with --data.")
-    return load_corpus(config.data, load_tokenizer(run.folder))
+    return config.task_kind.corpus(config.data, load_tokenizer(run.folder))
 
 
 def _scored_text(run: Run, corpus: Corpus, split: str | None) -> tuple[np.ndarray, Result]:
@@ -136,6 +140,8 @@ def generate(
     tokenizer = load_tokenizer(opened.folder)
     if settings.model.encoder:
         raise InputError(f"{run} is an encoder, which cannot continue a text. Try 'finetune'.")
+    if settings.model.encoder_decoder:
+        raise InputError(f"{run} is a translator. Use 'parsearch predict {run} --text …'.")
     given = tokenizer.encode(prompt)
     if not len(given):
         raise InputError("The prompt has no tokens. Give a character or word to start from.")

@@ -1,13 +1,15 @@
-"""Commands on encoders: finetune and predict."""
+"""The commands finetune and predict."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
+from ...evaluate.data.notes import Notes
 from ...evaluate.tasks.examples import Dataset
+from ...evaluate.tasks.translate.data import read_sources, sentence
 from ...search_spaces import InputError
 from ..config.loading import ConfigSource, Overrides, flatten, load_config
 from ..config.schema import Config
-from ..reporting.predictions import require_format
+from ..reporting.predictions import require_format, write_predictions
 from ..runs.finetune_config import FinetuneSetup
 from ..runs.manifest import config_to_resume
 from ..runs.new_run import new_run
@@ -61,12 +63,16 @@ def predict(
     *,
     out: str | Path | None = None,
 ) -> Result:
-    """A fine-tuned model's predictions for `texts`, or else for the table in `data.source`.
+    """A fine-tuned model's predictions, or a translator's, for `texts` or else `data.source`.
 
     Each of `texts` is a string, a pair of them, or a question and its context. `out` is a
     .jsonl, .json or .csv file.
     """
-    opened = Run.open(run, "finetune")
+    opened = Run.open(run, "finetune", "train")
+    if opened.result["kind"] == "train" and not opened.config().model.encoder_decoder:
+        raise InputError(
+            f"{run} is a run of 'train', and this needs one of 'finetune', or a translator."
+        )
     given = flatten(overrides or {})
     settings = model_config(opened, given)
     if bool(texts) == ("data.source" in given):
@@ -74,9 +80,11 @@ def predict(
     if out is not None:
         require_format(Path(out))
         require_output(Path(out), input_files(settings) + input_files(opened.config()))
+    rows = [texts] if isinstance(texts, str) else texts
+    if settings.model.encoder_decoder:
+        return _translate(opened, rows, settings, out)
     notes: list[str] = []
     if texts:
-        rows = [texts] if isinstance(texts, str) else texts
         kind = settings.task_kind.reader
         assert kind is not None
         examples = [
@@ -91,6 +99,28 @@ def predict(
     from ..jobs import finetune as job
 
     return job.predict(opened, examples, settings, out) | {"data": {"notes": notes}}
+
+
+def _translate(
+    run: Run, texts: Sequence[str | Sequence[str]], config: Config, out: str | Path | None
+) -> Result:
+    if not all(isinstance(text, str) for text in texts):
+        raise InputError("A translator takes single sentences: leave --pair out.")
+    notes = Notes()
+    sentences = [sentence(str(text), f"Text {k}") for k, text in enumerate(texts, 1)]
+    sentences = sentences or read_sources(config.data, notes)
+    from ..jobs.evaluate import translate
+
+    pairs = zip(sentences, translate(run, sentences, config), strict=True)
+    answers = [
+        {"id": str(k), "text": text, "prediction": found}
+        for k, (text, found) in enumerate(pairs, 1)
+    ]
+    result: Result = {"predictions": answers, "warnings": [], "data": {"notes": notes.lines()}}
+    if out is not None:
+        write_predictions(Path(out), answers)
+        result["files"] = [str(out)]
+    return result
 
 
 def scored_examples(run: Run, config: Config, given: Overrides, split: str | None) -> Dataset:

@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from ...evaluate.data import load_corpus
 from ...search_spaces.architecture import parse_blocks
 from ...search_spaces.errors import InputError
 from ...search_spaces.plugins import all_kinds
@@ -131,6 +130,8 @@ def profile(
         raise InputError("--no-cache is the published way, which has no int8. Leave one out.")
     if settings.model.encoder and not cache:
         raise InputError("An encoder has no cache: leave --no-cache out.")
+    if not (settings.task_kind.streams or cache):
+        raise InputError(f"A model for {settings.task} has no memory: leave --no-cache out.")
     for architecture, model in given.designs:
         bounded = model.positions == "learned" or any(spec.kind.bounded for spec in architecture)
         if bounded and max(contexts, default=0) > model.max_length:
@@ -199,7 +200,7 @@ def prepare_data(
     settings = load_config(config, {**(overrides or {}), "data.source": str(source)})
     if settings.task_kind.finetunes:
         return settings.example_reader().dataset().describe()
-    return load_corpus(settings.data).describe()
+    return settings.task_kind.corpus(settings.data).describe()
 
 
 def plot(run: str | Path, *, out: str | Path | None = None) -> Result:
@@ -230,7 +231,7 @@ def _vocabulary(config: Config, overrides: Overrides) -> int:
     """The size that the config states, unless other data is asked for."""
     if config.model.vocabulary and not _needs_data(config, overrides):
         return config.model.vocabulary
-    return vocabulary_of(config, load_corpus(config.data))
+    return vocabulary_of(config, config.task_kind.corpus(config.data))
 
 
 def _needs_data(config: Config, overrides: Overrides) -> bool:

@@ -54,7 +54,7 @@ def search(
 
             return job.search_downstream(run, setup, dataset, seeds, costs)
     settings = load_config(config, overrides)
-    settings.require_candidates()
+    settings.require_search()
     settings, warnings = for_runtime(settings)
     _check_work(settings, costs)
     fills = settings.search.method == "race" or settings.search.par.within_budget

@@ -10,9 +10,10 @@ from pydantic import BaseModel, ValidationError
 from ...evaluate.config import TrainConfig
 from ...evaluate.runtime.files import require_version, write_text
 from ...evaluate.runtime.ownership import complete_replacement
+from ...evaluate.tasks.registry import TASKS
 from ...search_spaces.errors import InputError, suggest
 from ...search_spaces.plugins import StoredName, looks_like_a_run
-from .schema import Config, module_names
+from .schema import OF_THE_TASK, Config, module_names
 
 FORMAT_VERSION = 1
 PRESETS = Path(__file__).parents[2] / "experiments" / "configs"
@@ -26,12 +27,14 @@ Overrides = Mapping[str, Any] | None
 def load_config(source: ConfigSource = None, overrides: Overrides = None) -> Config:
     """`source` is a preset's name, a YAML file, a run folder or a config.
 
-    `overrides` has dotted keys, as in `{"model.d_model": 128}`.
+    `overrides` has dotted keys, as in `{"model.d_model": 128}`. Without a source, a task among
+    them brings its own preset, if it has one.
     """
-    values = read_settings(source)
     given = flatten(overrides or {})
-    if "task" in given:  # model.encoder and model.head follow the task.
-        values = {k: v for k, v in values.items() if k not in ("model.encoder", "model.head")}
+    kind = TASKS.get(str(given.get("task")))
+    values = read_settings(source or (kind and kind.preset))
+    if "task" in given:
+        values = {k: v for k, v in values.items() if k.removeprefix("model.") not in OF_THE_TASK}
     try:
         return Config.model_validate(_nest(values | given))
     except ValidationError as error:

@@ -3,9 +3,10 @@
 import math
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, PlainValidator, field_validator, model_validator
+from pydantic import Field, PlainValidator, ValidationError, field_validator, model_validator
 
 from ...evaluate.config import (
     CheckpointConfig,
@@ -20,7 +21,7 @@ from ...evaluate.data import DataConfig
 from ...evaluate.measure.runtimes import RUNTIMES, Runtime, Workload
 from ...evaluate.tasks.examples import ExampleReader
 from ...evaluate.tasks.registry import TASKS, TaskKind, finetuning_tasks
-from ...search_spaces import InputError
+from ...search_spaces import Architecture, InputError
 from ...search_spaces.architecture import BlockSpec
 from ...search_spaces.config import Settings
 from ...search_spaces.errors import suggest
@@ -28,6 +29,7 @@ from ...search_spaces.plugins import load_modules
 from ...supernet import ModelConfig
 from .search import SearchConfig
 
+OF_THE_TASK = "encoder", "encoder_decoder", "head"  # the model settings that follow the task
 _SHORTEST_ROW = 5  # of an encoder: three special tokens and two others
 
 
@@ -119,7 +121,8 @@ class Config(Settings):
     def profile_lengths(self) -> Lengths:
         batched = self.search.cost != "decode" and RUNTIMES[self.runtime].batches
         size = self.profile.batch_size if batched else 1
-        return self.eval_lengths.model_copy(update={"batch_size": size})
+        sentence = {"segment": self.profile.sentence} if self.model.encoder_decoder else {}
+        return self.eval_lengths.model_copy(update={"batch_size": size} | sentence)
 
     @property
     def workload(self) -> Workload:
@@ -131,6 +134,11 @@ class Config(Settings):
 
     def require_fit(self, blocks: Iterable[BlockSpec]) -> None:
         """Refuse a block that cannot work with this model, task or length."""
+        if self.model.encoder_decoder and isinstance(blocks, Architecture) and not blocks.crosses:
+            raise InputError(
+                f"{blocks} cannot translate. Write the encoder, a bar, and a decoder with "
+                "cross-attention, as in '(sf)x3|(sxf)x3'."
+            )
         recipes = *self.train.phases, self.supernet_recipe
         longest = max(self.eval_lengths.keys, *(each.segment + each.memory for each in recipes))
         for spec in dict.fromkeys(blocks):
@@ -152,6 +160,15 @@ class Config(Settings):
                 self.at_width(width).require_fit(self.search.candidates)
         except InputError as error:
             raise InputError(f"search.blocks: {error}") from None
+
+    def require_search(self) -> None:
+        """Refuse `search.blocks` unless they make a space for this model."""
+        self.require_candidates()
+        if self.model.encoder_decoder and not self.search.source_slots:
+            raise InputError(
+                "A translator's search.blocks are the encoder's, a bar, and the decoder's, as in "
+                "'sf|sxfi'. The preset tiny-translate has them."
+            )
 
     @model_validator(mode="before")
     @classmethod
@@ -189,29 +206,50 @@ class Config(Settings):
     @model_validator(mode="before")
     @classmethod
     def _follow_task(cls, values: Any) -> Any:
-        """For an encoder's task, the model settings default to BERT's."""
+        """An encoder's settings default to BERT's. An image is one segment."""
         kind = TASKS.get(str(values.get("task"))) if isinstance(values, dict) else None
-        if kind is None or not kind.encoder:
+        if kind is None or kind.streams:
             return values
-        usual = {"encoder": True, "head": kind.head, "positions": "learned", "activation": "gelu"}
-        model = values.get("model", {})
+        usual = {name: getattr(kind, name) for name in OF_THE_TASK}
+        if kind.encoder:
+            usual |= {"positions": "learned", "activation": "gelu"}
+        model, train = values.get("model", {}), values.get("train", {})
+        if kind.form and isinstance(train, dict):
+            with suppress(ValidationError):  # It is reported where `data` is checked.
+                length = kind.form.row_length(DataConfig.model_validate(values.get("data", {})))
+                values = values | {"train": train | {"segment": length}} if length else values
         return values | {"model": usual | model if isinstance(model, dict) else model}
 
     @model_validator(mode="after")
     def _check_task(self) -> "Config":
         task, kind, model = self.task, self.task_kind, self.model
-        if (model.encoder, model.head) != (kind.encoder, kind.head):
+        if any(getattr(model, name) != getattr(kind, name) for name in OF_THE_TASK):
             raise ValueError("model.encoder and model.head follow the task: set task instead")
+        if self.train.label_smoothing and not kind.smooths:
+            raise ValueError(f"the task {task} has no label smoothing: set it to 0")
+        if self.train.label_smoothing and model.cutoffs:
+            raise ValueError("label smoothing needs a plain softmax: leave model.cutoffs out")
+        if kind.portable and model.positions == "sinusoidal":
+            raise ValueError(f"the task {task} takes no sinusoidal positions")
+        if not kind.portable and self.runtime != "torch":
+            raise ValueError(f"a model for {task} runs only in the runtime torch")
         if self.pretrained and not kind.finetunes:
             raise ValueError(
-                f"pretrained weights are for the tasks {' and '.join(finetuning_tasks())}"
+                f"pretrained weights are for the tasks {', '.join(finetuning_tasks())}"
             )
         if not self.search.widths:  # Those of a wide space must not stop a mere training.
             self.require_candidates()
+        if kind.streams:
+            return self
+        what = "an encoder" if kind.encoder else f"a model for {task}"
+        if self.train.memory or self.supernet_recipe.memory or self.eval_lengths.memory:
+            raise ValueError(f"{what} has no memory: set train.memory and eval.memory to 0")
+        if not kind.encoder and (self.eval.segment or self.train.second_phase.share):
+            raise ValueError(f"{what} reads whole examples: no eval.segment or second phase")
+        if kind.encoder_decoder:
+            return self._check_translator()
         if not kind.encoder:
             return self
-        if self.train.memory or self.supernet_recipe.memory or self.eval_lengths.memory:
-            raise ValueError("an encoder has no memory: set train.memory and eval.memory to 0")
         if self.search.cost == "cache":
             raise ValueError("an encoder has no cache: choose another search.cost")
         if self.search.cost == "decode":
@@ -231,6 +269,13 @@ class Config(Settings):
                 f"rows of {max(lengths)} tokens are longer than model.max_length "
                 f"({model.max_length}), the positions that are learned"
             )
+        return self
+
+    def _check_translator(self) -> "Config":
+        if self.search.cost in ("cache", "decode") or self.search.cache_budget is not None:
+            raise ValueError("a translator's budget is on a sentence: latency, flops or parameters")
+        if self.train.compile is True:
+            raise ValueError("sentences differ in length: leave train.compile out")
         return self
 
     @model_validator(mode="after")

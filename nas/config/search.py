@@ -9,9 +9,9 @@ from pydantic import Field, PositiveFloat, field_validator, model_validator
 
 from ...evaluate.config import TrainConfig
 from ...search_spaces import Architecture, InputError
-from ...search_spaces.architecture import MAX_BLOCKS, BlockSpec, parse_blocks
+from ...search_spaces.architecture import MAX_BLOCKS, BlockSpec, parse_blocks, spell_blocks
 from ...search_spaces.config import Settings
-from ...search_spaces.patterns import alternating
+from ...search_spaces.patterns import alternating, translator
 
 WARM_UP, WEIGHTS, ARCHITECTURE = "warm-up", "weights", "architecture"  # the phases
 _MOST_CANDIDATES = 32
@@ -101,6 +101,7 @@ class SearchConfig(Settings):
     method: Literal["race", "par"] = "race"
     slots: int = Field(default=12, ge=1, le=MAX_BLOCKS)
     blocks: str = "sfir"  # the candidates for every slot
+    encoder_slots: int | None = Field(default=None, ge=2)  # of a translator; see `source_slots`
     widths: tuple[int | str, ...] = ()  # of the model: each a d_model, or a multiple such as 1.5x
     nested: bool = False  # narrower candidates use a part of the widest one's weights
     within: str | None = None  # each slot keeps its block of this architecture, or stays empty
@@ -122,8 +123,19 @@ class SearchConfig(Settings):
         return tuple(parse_blocks(self.blocks))
 
     @property
+    def source_slots(self) -> int:
+        """How many slots are a translator's encoder: by default, room for twice the layers."""
+        return (self.encoder_slots or self.slots * 4 // 7) if "|" in self.blocks else 0
+
+    @property
     def baseline(self) -> Architecture:
-        """The model that fills the slots: `within`, or else the interleaved one."""
+        """The model that fills the slots: `within`, or else the interleaved one.
+
+        A translator's fills the decoder's slots, and has as many layers in its encoder.
+        """
+        if source := self.source_slots:
+            layers = (self.slots - source) // 3
+            return translator(min(layers, source // 2), layers)
         return Architecture(self.within) if self.within else alternating(self.slots)
 
     @property
@@ -137,6 +149,11 @@ class SearchConfig(Settings):
     @property
     def menu(self) -> list[list[bool]] | None:
         """(slots, candidates): what each slot may hold, unless that is anything."""
+        if source := self.source_slots:
+            return [
+                [c.kind.skips or c.encodes == (slot < source) for c in self.candidates]
+                for slot in range(self.slots)
+            ]
         if not self.within:
             return None
         return [
@@ -160,7 +177,7 @@ class SearchConfig(Settings):
         specs = parse_blocks(re.sub(r",(?![^\[]*\])", " ", text))
         if not 2 <= len(set(specs)) == len(specs) <= _MOST_CANDIDATES:
             raise ValueError(f"give 2 to {_MOST_CANDIDATES} blocks, each once, as in 'sfi'")
-        return "".join(map(str, specs))
+        return spell_blocks(sorted(specs, key=lambda spec: not spec.encodes))
 
     @field_validator("widths", mode="before")
     @classmethod
@@ -217,8 +234,22 @@ class SearchConfig(Settings):
         return self
 
     @model_validator(mode="after")
+    def _check_stacks(self) -> "SearchConfig":
+        if "|" not in self.blocks:
+            if self.encoder_slots:
+                raise ValueError("encoder_slots is for a translator, whose blocks have a '|'")
+            return self
+        if not 2 <= self.source_slots <= self.slots - 3:
+            raise ValueError("a translator needs 2 slots for its encoder and 3 more at least")
+        if not Architecture(self.blocks).crosses or BlockSpec("i") not in self.candidates:
+            raise ValueError("a translator's blocks must include x and i, as in 'sf|sxfi'")
+        if self.within or self.nested:
+            raise ValueError("a translator's search takes neither within nor nested")
+        return self
+
+    @model_validator(mode="after")
     def _check_within(self) -> "SearchConfig":
-        if len(self.baseline) != self.slots:
+        if self.within and len(self.baseline) != self.slots:
             raise ValueError(f"within has {len(self.baseline)} blocks, so slots must be that too")
         if self.within and not {*self.baseline, BlockSpec("i")} <= {*self.candidates}:
             raise ValueError(f"blocks must include i and those of {self.baseline}")

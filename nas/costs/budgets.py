@@ -12,10 +12,11 @@ import numpy as np
 
 from ...search_spaces import Architecture, InputError, interleaved, par, sandwich
 from ...search_spaces.architecture import BlockSpec
-from ...search_spaces.patterns import alternating
+from ...search_spaces.patterns import alternating, translator
 from ..config.search import Budget, Limit, SearchConfig
 from .layered import LayeredSpace
 from .space import OverBudgetError, Space
+from .stacks import TwoStackSpace
 from .table import CostTable
 
 Rule = Callable[[int], Architecture]  # from a number of sublayers
@@ -27,6 +28,7 @@ RULES: dict[str, Rule] = {
     "PAR rule": lambda depth: par(depth, min(5, depth)),
 }
 PLAIN = "plain"  # the deepest ordinary Transformer of a width, (sf)xN
+DEEP_ENCODER = "deep encoder"  # a translator with one decoder layer (Kasai et al., 2020)
 # What `compare` can add, by the names that it takes.
 RIVALS = {
     "full": "full interleaved",
@@ -34,6 +36,7 @@ RIVALS = {
     "sandwich": "sandwich",
     "par": "PAR rule",
     "plain": PLAIN,
+    "deep-encoder": DEEP_ENCODER,
 }
 
 
@@ -67,14 +70,15 @@ def space_within(
     menu = settings.menu
     most_cache = cache_limit(table, settings)
     floor = 0
-    if menu and limit is not None and most_cache is None:
+    if settings.within and limit is not None and most_cache is None:
         # Paths leave less than one block's cost of the budget unused.
         most_expensive = max(table.blocks[str(spec)] for spec in settings.baseline)
         floor = max(table.base, min(limit, table.ticks(settings.baseline)) - most_expensive) + 1
     allowed = None if menu is None else np.array(menu)
-    packed = packed and menu is None
+    packed = packed and not settings.within
+    kind = TwoStackSpace if settings.source_slots else LayeredSpace if table.fillers else Space
     try:
-        return (LayeredSpace if table.fillers else Space)(
+        return kind(
             settings.candidates, settings.slots, table, limit, packed, allowed, floor, most_cache
         )
     except OverBudgetError as error:
@@ -114,14 +118,30 @@ def search_spaces(
     return {width: own for width, own in spaces.items() if own}
 
 
-def deepest_plain(slots: int, fits: Callable[[Architecture], bool]) -> Architecture | None:
+def deepest_plain(
+    slots: int, fits: Callable[[Architecture], bool], source_slots: int = 0
+) -> Architecture | None:
+    """`source_slots` are those of a translator's encoder, here and in `rule_made`."""
+    if source_slots:
+        most = min(source_slots // 2, (slots - source_slots) // 3)
+        return next(filter(fits, (translator(n, n) for n in range(most, 0, -1))), None)
     return next(filter(fits, map(interleaved, range(slots // 2, 0, -1))), None)
 
 
 def rule_made(
-    slots: int, fits: Callable[[Architecture], bool], candidates: Iterable[BlockSpec] = ()
+    slots: int,
+    fits: Callable[[Architecture], bool],
+    candidates: Iterable[BlockSpec] = (),
+    source_slots: int = 0,
 ) -> dict[str, Architecture]:
     """For each rule, its deepest architecture of two or more blocks that fits, if one does."""
+    if source_slots:
+        deep = (translator(layers, 1) for layers in range(source_slots // 2, 0, -1))
+        made = {
+            RIVALS["shallower"]: deepest_plain(slots, fits, source_slots),
+            DEEP_ENCODER: next(filter(fits, deep), None),
+        }
+        return {name: architecture for name, architecture in made.items() if architecture}
     found = {}
     for name, rule in (RULES | replacements(candidates)).items():
         if deepest := next(filter(fits, map(rule, range(slots, 1, -1))), None):

@@ -34,7 +34,7 @@ def make_table(
     config: Config, vocabulary: int, device: torch.device, extra: Iterable[BlockSpec] = ()
 ) -> CostTable:
     """Prices for the candidates, the baseline's blocks and the `extra` ones, at each width."""
-    config.require_candidates()
+    config.require_search()
     metric, own = config.search.cost, config.model.d_model
     runtime = replace(config.timer(), asked_device=str(device))
     tables: dict[int, CostTable] = {}
@@ -63,9 +63,9 @@ def read_table(path: Path, config: Config, vocabulary: int) -> CostTable:
     # A setting that is newer than the table had its default there.
     theirs = table_shapes(Config(), vocabulary) | table.shapes
     differences = [
-        f"{name} is {theirs[name]} there and {value} here"
+        f"{name} is {theirs.get(name)} there and {value} here"
         for name, value in table_shapes(config, vocabulary).items()
-        if theirs[name] != value
+        if theirs.get(name) != value
     ]
     if differences:
         raise InputError(f"The cost table {path} is for other shapes: {'; '.join(differences)}.")
@@ -95,6 +95,8 @@ def table_shapes(config: Config, vocabulary: int) -> dict[str, Any]:
     free = {"dropout", "attention_dropout", "init_std", "pooler", "rope_base", "scale_embedding"}
     widths = {"d_head": config.model.head_width, "d_inner": config.model.inner_width}
     model = config.model.model_dump(mode="json", exclude=free) | widths
+    if config.model.encoder_decoder:
+        model["beams"] = config.eval.beams
     return model | {"vocabulary": vocabulary} | config.profile_lengths.model_dump()
 
 
@@ -140,6 +142,8 @@ def _measure(
     writers = [spec for spec in specs if spec.kind.writes_scores and not spec.kind.reads_scores]
     readers = [spec for spec in specs if spec.kind.reads_scores]
     pairs = [(writer, reader) for writer in writers for reader in readers[:1]]
+    if config.model.encoder_decoder:  # `TwoStackSpace` has no handovers.
+        pairs = []
     slots, tests = config.search.slots, _UNSEEN
     resized = config.at_width(width)
     if reference:

@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 
 from ...search_spaces import Architecture, InputError
-from ...search_spaces.architecture import BlockSpec
+from ...search_spaces.architecture import BlockSpec, spell_blocks
 from .grid import ENDED, NO_SCORES, START, Grid
 from .table import CostTable
 
@@ -93,7 +93,7 @@ class Space:
 
     def spell(self, path: Iterable[int]) -> str:
         """The path as a string with its identities left in, so that each block's slot shows."""
-        return "".join(str(self.candidates[choice]) for choice in path)
+        return spell_blocks(self.candidates[choice] for choice in path)
 
     def allows(self, architecture: Architecture) -> bool:
         """Whether the slots and the budget can hold `architecture`, even with room to spare."""
@@ -209,16 +209,21 @@ class Space:
         """For each slot, (nodes, candidates): the next layer's node, or -1. Empty if too many."""
         nodes, layers = START, []
         for slot in range(self.slots):
-            targets, allowed = self.follow(nodes, may_end=slot > 0)
-            allowed &= self.menu[slot]
-            if self.floor and slot == self.slots - 1:
-                allowed &= targets[..., 0] >= self.floor - self.table.base
+            targets, allowed = self.moves(slot, nodes)
             nodes, index = np.unique(targets[allowed], axis=0, return_inverse=True)
             if len(nodes) > _MOST_NODES:
                 return []
             layers.append(np.full(allowed.shape, -1, np.int32))
             layers[-1][allowed] = index.ravel()
         return layers
+
+    def moves(self, slot: int, nodes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """`follow`, as far as the slot's menu and the floor allow."""
+        targets, allowed = self.follow(nodes, may_end=slot > 0)
+        allowed &= self.menu[slot]
+        if self.floor and slot == self.slots - 1:
+            allowed &= targets[..., 0] >= self.floor - self.table.base
+        return targets, allowed
 
     def follow(self, nodes: np.ndarray, may_end: bool) -> tuple[np.ndarray, np.ndarray]:
         """Where each candidate leads (nodes, candidates, 3), and whether it may come next.

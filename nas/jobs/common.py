@@ -56,7 +56,8 @@ def open_checkpointer(
 
 
 def text_task(config: Config, tokenizer: Tokenizer) -> PretrainingTask:
-    return pretraining(config.task, tokenizer, config.model.vocabulary or tokenizer.size)
+    task = pretraining(config.task, tokenizer, config.model.vocabulary or tokenizer.size)
+    return task.with_settings(config.eval)
 
 
 def sharing_memory(device: torch.device, world: World) -> int:

@@ -43,6 +43,13 @@ from .common import open_checkpointer, provenance, require_memory, text_task, ti
 from .inspect import require_room, time_designs
 
 _FRESH = 1000  # added to the seed, so that no training repeats one of the search's
+# What a task may score besides the loss, and the key under which a row lists it by seed.
+METRICS = {
+    "accuracy": "accuracies",
+    "bleu": "bleus",
+    "chrf": "chrfs",
+    "probe_accuracy": "probe_accuracies",
+}
 
 
 def compare(
@@ -72,12 +79,13 @@ def compare(
     def plan() -> Result:
         roles = dict.fromkeys(given.designs, "given")
         wanted = [RIVALS[name] for name in rivals]
-        if "shallower" in rivals:
+        if "shallower" in rivals and not config.model.encoder_decoder:
             wanted += replacements(config.search.candidates)
         plain, warnings = _add_rivals(roles, wanted, random, config, given, vocabulary)
         rows = _time(roles, context)
         for row, design in zip(rows, roles, strict=True):
             row.update({"plain": True} if design in plain else {})
+        warnings += task.doubts(texts["train"], config.train)
         return {"rows": rows, "warnings": given.warnings + warnings}
 
     planned = context.checkpointer.once("setup-plan", lambda: world.on_rank0(plan))
@@ -110,7 +118,7 @@ def compare(
         draft = run.publishing(config, metrics)
         by_seed = pd.DataFrame([r["losses"] for r in rows], columns=seed_list).add_prefix("loss_")
         table = pd.DataFrame(rows).drop(
-            columns=["losses", "accuracies", "recall", "plain"], errors="ignore"
+            columns=["losses", *METRICS.values(), "recall", "plain"], errors="ignore"
         )
         table = table.join(by_seed)
         if "recall" in rows[0]:
@@ -151,12 +159,13 @@ def _add_rivals(
         def fits(width: int) -> Callable[[Architecture], bool]:
             return partial(table.at_width(width).within, limit=limit, cache=cache)
 
-        made = rule_made(settings.slots, fits(config.model.d_model), settings.candidates)
+        slots, source_slots = settings.slots, settings.source_slots
+        made = rule_made(slots, fits(config.model.d_model), settings.candidates, source_slots)
         rivals |= {name: [Design(rule, config.model)] for name, rule in made.items()}
         rivals[PLAIN] = [
             Design(plain, config.model.at_width(each))
             for each in sorted({*config.widths, width})
-            if (plain := deepest_plain(settings.slots, fits(each)))
+            if (plain := deepest_plain(slots, fits(each), source_slots))
         ]
         if random:
             space = space_within(table.at_width(width), settings, limit, packed=True)
@@ -253,10 +262,10 @@ def _train(
     ]
     for k, row in enumerate(rows):
         own = results[k * len(seeds) :][: len(seeds)]
-        if "accuracy" in results[0]:
-            accuracies = [result["accuracy"] for result in own]
-            mean, spread = float(np.mean(accuracies)), _spread(accuracies)
-            row.update(accuracy=mean, accuracy_sd=spread, accuracies=accuracies)
+        for name, plural in METRICS.items():
+            if name in results[0]:
+                values = [result[name] for result in own]
+                row |= {name: float(np.mean(values)), f"{name}_sd": _spread(values), plural: values}
         # A comparison that version 0.1.0 began has trainings without it.
         if all("recall" in result for result in results):
             row["recall"] = _mean_recall([result["recall"] for result in own])

@@ -15,6 +15,7 @@ from ...evaluate.runtime.progress import Bar
 from ...evaluate.runtime.world import SINGLE_PROCESS, World
 from ...evaluate.streams import PROMPT_SEGMENT, Inference, continue_tokens
 from ...evaluate.tasks.base import PretrainingTask
+from ...evaluate.tasks.translate.task import Translation
 from ...search_spaces import Architecture
 from ...supernet import Model, for_inference
 from ..config.schema import Config
@@ -23,9 +24,16 @@ from .common import text_task
 
 
 def evaluate(
-    run: Run, tokens: np.ndarray, config: Config, training_text: Callable[[], np.ndarray] | None
+    run: Run,
+    tokens: np.ndarray,
+    config: Config,
+    training_text: Callable[[], np.ndarray] | None,
+    fitted: np.ndarray | None = None,
 ) -> Result:
-    """`training_text` reads the text that the model was trained on, if that is at hand."""
+    """`training_text` reads the text that the model was trained on, if that is at hand.
+
+    `fitted` is what a probe may be fitted to.
+    """
     started = time.perf_counter()
     device = pick_device(config.device)
     architecture = Architecture(run.result["architecture"])
@@ -35,17 +43,27 @@ def evaluate(
     common = None
     if (run.folder / recall.FILE).is_file():
         common = recall.read_trigrams(run.folder)
-    elif training_text and not config.model.encoder:  # An imported run, or one of version 0.1.0.
+    elif training_text and config.task_kind.streams:  # An imported run, or one of version 0.1.0.
         common = task.common_trigrams(training_text())
     result = score_text(task, model, tokens, config, Inference.of(config.eval), common=common)
-    if not config.model.encoder:
+    if config.task_kind.streams:
         result.setdefault("recall", None)
+    if fitted is not None:
+        result |= task.probe(model, fitted, config.eval.scored_part(tokens), config.eval_lengths)
     result["seconds"] = time.perf_counter() - started
     if config.eval.precision != "float32":
         exact = Inference(cuda_graphs=config.eval.cuda_graphs)
         exact_loss = score_text(task, model, tokens, config, exact)["loss"]
         result["loss_change"] = result["loss"] - exact_loss
     return {"architecture": str(architecture)} | result
+
+
+def translate(run: Run, sentences: list[str], config: Config) -> list[str]:
+    task = text_task(config, load_tokenizer(run.folder))
+    assert isinstance(task, Translation)
+    prepared = Inference.of(config.eval).prepare(run.model().to(pick_device(config.device)))
+    with Bar("translate", sum(map(bool, sentences))) as bar:
+        return task.predict(prepared, sentences, config.eval.batch_size, bar.advance)
 
 
 def generate(

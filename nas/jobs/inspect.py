@@ -36,13 +36,14 @@ def profile(
     config = given.config
     runtime = config.timer(cache)
     lengths = config.profile_lengths
-    swept = "segment" if config.model.encoder else "memory"
+    swept = "memory" if config.task_kind.streams else "segment"
     points = sweep_points(lengths, swept, batch_sizes, contexts)
     for point in lengths, *points:
         what = f"Timing a batch of {point.batch_size} with {point.keys} tokens"
         require_room(given.designs, point, runtime.device, what)
     networks = build_networks(given.designs, runtime)
-    timed = Timed(networks, partial(_describe, given, cache), not config.model.encoder, runtime)
+    decodes = not (config.model.encoder or config.model.encoder_decoder)
+    timed = Timed(networks, partial(_describe, given, cache), decodes, runtime)
     result = time_all(timed, lengths, swept, points, config.profile.repeats, plot)
     return result | {"warnings": given.warnings + result["warnings"]}
 

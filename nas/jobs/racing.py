@@ -38,7 +38,7 @@ class Race:
 
     def run(self, proposals: ByWidth) -> list[Entrant]:
         """Successive halving of the best proposals and the rule-made strings. Winner first."""
-        settings = self.settings
+        settings, source_slots = self.settings, self.settings.source_slots
         proposed = self._take_in_turn(proposals)
         if not settings.race.first_round or (settings.method == "par" and not settings.widths):
             width, path = proposed[0]
@@ -47,9 +47,9 @@ class Race:
         for width, space in self.spaces.items():
             rules = {}
             if settings.race.rule_made:
-                rules = rule_made(space.slots, space.allows, space.candidates)
+                rules = rule_made(space.slots, space.allows, space.candidates, source_slots)
             with_plain = settings.widths or not settings.race.rule_made
-            if with_plain and (plain := deepest_plain(space.slots, space.allows)):
+            if with_plain and (plain := deepest_plain(space.slots, space.allows, source_slots)):
                 rules[PLAIN] = plain
             for name, architecture in rules.items():
                 origins.setdefault((width, space.path(architecture)), []).append(name)

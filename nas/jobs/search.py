@@ -71,7 +71,9 @@ def search_text(
 ) -> Result:
     """Search from scratch, on a corpus."""
     task = text_task(config, corpus.tokenizer)
-    return _search(run, config, task, corpus.tokens("train"), data, seeds, costs, None, warnings)
+    text = corpus.tokens("train")
+    warnings = [*warnings, *task.doubts(text, config.train)]
+    return _search(run, config, task, text, data, seeds, costs, None, warnings)
 
 
 def search_downstream(
@@ -246,6 +248,8 @@ def _against_baseline(
         "timing": timings[0].beside(baseline),
         "undecided": verdict.undecided_slots(found["probabilities"]),
     }
+    if settings.source_slots:
+        result["encoder_slots"] = settings.source_slots
     if "front" in found:
         result["front"] = sorted(
             (w | {"timing": t.beside(baseline)} for w, t in zip(winners, timings, strict=True)),

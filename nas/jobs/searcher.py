@@ -26,7 +26,7 @@ Proposals = dict[Limit, list[SupernetPath]]  # for each budget, the supernet's f
 def build_supernet(config: Config, vocabulary: int) -> Supernet:
     settings = config.search
     model = config.model.model_copy(update={"norm": settings.norm or config.model.norm})
-    sharing: Any = "slot" if settings.method == "par" or settings.within else "role"
+    sharing: Any = "slot" if settings.method == "par" or settings.menu else "role"
     candidates, slots = settings.candidates, settings.slots
     return Supernet(candidates, slots, model, vocabulary, sharing, settings.menu, settings.nested)
 
@@ -40,7 +40,8 @@ def search_footprint(config: Config, vocabulary: int, ranks: int) -> Footprint:
         route = supernet.single([supernet.candidates.index(s) for s in config.search.baseline])
     else:  # Paths differ in size. One that cycles through the candidates is about average.
         blocks = [k for k, spec in enumerate(supernet.candidates) if not spec.kind.skips]
-        route = supernet.single([blocks[slot % len(blocks)] for slot in range(len(supernet.grid))])
+        menus = ([k for k in blocks if menu[k]] for menu in supernet.menu)
+        route = supernet.single([own[slot % len(own)] for slot, own in enumerate(menus)])
     return training_footprint(supernet, route, config.supernet_recipe, ranks)
 
 

@@ -38,6 +38,10 @@ def train(
     scores = score_text(
         task, model, corpus.tokens("valid"), config, Inference.of(config.eval), world, common
     )
+    scored = config.eval.scored_part(corpus.tokens("valid"))
+    scores |= world.on_rank0(
+        lambda: task.probe(model, corpus.tokens("train"), scored, config.eval_lengths)
+    )
     result = {
         "architecture": str(architecture),
         **scores,
@@ -45,7 +49,7 @@ def train(
         "seconds": seconds,
         "parameters": sum(weight.numel() for weight in model.parameters()),
         "data": data,
-        "warnings": checkpointer.warnings,
+        "warnings": task.doubts(corpus.tokens("train"), config.train) + checkpointer.warnings,
     }
 
     def publish() -> Result:

@@ -21,13 +21,15 @@ _DEPTHS = 240
 
 def search_figures(result: Record, metrics: Sequence[Record]) -> dict[str, Figure]:
     drawn = {"heatmap": heatmap(result)}
-    if "agreement" in result or "widths" in result:
+    if ("agreement" in result or "widths" in result) and "encoder_slots" not in result:
         drawn["attention"] = attention_by_depth(result)
     return drawn | {"evolution": evolution(result, metrics), "curves": curves(metrics)}
 
 
 def heatmap(result: Record) -> Figure:
     """The supernet's probabilities and, if there was a race, the same after its evidence."""
+    if bar := result.get("encoder_slots"):
+        result = _stacks_in_one(result)
     tables = {"The supernet": np.array(result["probabilities"]).T}
     if "race_probabilities" in result:
         tables["After the race"] = np.array(result["race_probabilities"]).T
@@ -50,6 +52,11 @@ def heatmap(result: Record) -> Figure:
         named = axes is panels[0] or not beside
         axes.set_yticks(range(kinds), _labels(result) if named else [""] * kinds)
         axes.set_xlabel("slot, from input to output (framed: the result)")
+        if bar:
+            axes.axvline(bar + 0.5, color=ORANGE, lw=3)
+            axes.set_xlabel(
+                f"slot: 1 to {bar} are the encoder, and the others the decoder (framed: the result)"
+            )
         if len(tables) > 1:
             at = f" of width {result['d_model']}" if strip and axes is panels[0] else ""
             axes.set_title(title + at, loc="left", size="medium")
@@ -66,6 +73,20 @@ def heatmap(result: Record) -> Figure:
     )
     scale.set_ticks([0, 0.5, 1], labels=["0", "50", "100"])
     return figure
+
+
+def _stacks_in_one(result: Record) -> Record:
+    """A translator's, with one row for a block that both stacks may hold. No slot has both."""
+    names = [candidate["block"].rstrip("|") for candidate in result["candidates"]]
+    rows = {n: own | {"block": n} for n, own in zip(names, result["candidates"], strict=True)}
+    places = [list(rows).index(name) for name in names]
+    merge = np.eye(len(rows))[places]
+    return {
+        **result,
+        **{key: np.array(result[key]) @ merge for key in _TABLES if key in result},
+        "candidates": list(rows.values()),
+        "path": [places[choice] for choice in result["path"]],
+    }
 
 
 def _slots_in_use(result: Record) -> int:

@@ -7,6 +7,13 @@ from ...evaluate.measure.speed import milliseconds
 
 Record = Mapping[str, Any]
 
+_METRICS = {  # a task's own, with their titles and formats
+    "accuracy": ("accuracy", ".2%"),
+    "bleu": ("BLEU", ".1f"),
+    "chrf": ("chrF", ".1f"),
+    "probe_accuracy": ("probe", ".1%"),
+}
+
 
 class Table(NamedTuple):
     title: str
@@ -53,7 +60,7 @@ def comparison_table(result: Record) -> Table:
             row["role"],
             _mean_and_sd(row, "loss", ".4f"),
             *(f"{row[key]:.2f}" for key in ("perplexity", "general") if "general" in row),
-            *([_mean_and_sd(row, "accuracy", ".2%")] if "accuracy" in row else []),
+            *(_mean_and_sd(row, key, style) for key, (_, style) in _METRICS.items() if key in row),
             *([_mean_and_sd(row["recall"], "loss", ".2f")] if recall.get("tokens") else []),
             "" if row["verdict"] == "reference" else f"{row['difference']:+.4f} {row['verdict']}",
             f"{milliseconds(row['median_ms'])} ± {row['spread'] / 2:.0%}",
@@ -80,7 +87,7 @@ def comparison_table(result: Record) -> Table:
         "architecture",
         "role",
         *(["loss", "perplexity", "general"] if pruned else ["loss ± sd"]),
-        *(["accuracy ± sd"] if "accuracy" in result["results"][0] else []),
+        *(f"{name} ± sd" for key, (name, _) in _METRICS.items() if key in result["results"][0]),
         *(["recall ± sd"] if recall.get("tokens") else []),
         "loss against the first",
         ("ms a token" if result.get("decoding") else "ms") + in_runtime(result),
@@ -157,7 +164,8 @@ def profile_tables(result: Record) -> list[Table]:
         note = f"The ends are embedding and head. {note}"
     decodes = bool(rows[0]["decoding"])
     segments = [[label(row), f"{row['cache_bytes']:,}", *cells(row)] for row in rows]
-    tables = [Table("One segment", ["architecture", "cache bytes", *columns], segments)]
+    title = "One translation" if "|" in rows[0]["architecture"] else "One segment"
+    tables = [Table(title, ["architecture", "cache bytes", *columns], segments)]
     if decodes:
         tokens = [[label(row), *cells(row["decoding"])] for row in rows]
         tables.append(Table("One decoded token", ["architecture", *columns], tokens))

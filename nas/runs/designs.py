@@ -12,7 +12,7 @@ from ...search_spaces import Architecture, InputError
 from ...search_spaces.patterns import NAMED
 from ...supernet import ModelConfig
 from ..config.loading import ConfigSource, Overrides, flatten, load_config
-from ..config.schema import Config
+from ..config.schema import OF_THE_TASK, Config
 from ..config.search import WIDEST
 from .run import TRAINED, Run
 
@@ -151,9 +151,10 @@ def _searched_width(run: Run, searched: Config, now: Config, overrides: Override
 def _with_own_model(settings: Config, stored: Config, overrides: Overrides, folder: Path) -> Config:
     changes = flatten(overrides or {})
     changes = {key: value for key, value in changes.items() if key.startswith(("model.", "task"))}
-    if "task" in changes:  # model.encoder and model.head follow the task.
-        changes |= {"model.encoder": settings.model.encoder, "model.head": settings.model.head}
-    elif (stored.model.encoder, stored.model.head) != (settings.model.encoder, settings.model.head):
+    wanted = settings.model.model_dump(include={*OF_THE_TASK})
+    if "task" in changes:
+        changes |= flatten({"model": wanted})
+    elif stored.model.model_dump(include={*OF_THE_TASK}) != wanted:
         raise InputError(
             f"{folder} is a model for the task {stored.task}, and the first is for "
             f"{settings.task}. Give runs of one task."

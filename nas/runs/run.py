@@ -63,7 +63,9 @@ class Run:
         """For using the run. A trained model needs no plug-in that only its search had."""
         if self.result["kind"] not in TRAINED:
             return self.whole_config()
-        return self.whole_config({"search.blocks": "sfi", "search.within": None})
+        return self.whole_config(
+            {"search": {"blocks": "sfi", "within": None, "encoder_slots": None}}
+        )
 
     def whole_config(self, overrides: Overrides = None) -> Config:
         """For starting another run from this one. It also loads the plug-ins that it needs."""

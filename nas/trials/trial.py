@@ -91,6 +91,7 @@ class FullTraining(Trial):
         text = config.eval.scored_part(context.texts["valid"])
         lengths, inference = config.eval_lengths, Inference.of(config.eval)
         found = task.score(training.model, text, lengths, inference, common=context.common)
+        found |= task.probe(training.model, context.texts["train"], text, lengths)
         return found | {"metrics": training.metrics}
 
 

@@ -200,7 +200,7 @@ class Sublayer(Block):
 
 def register(block: B) -> B:
     """Class decorator: makes a block available under its letter, in strings and in searches."""
-    if not re.fullmatch("[a-wyz]", block.letter):
+    if not re.fullmatch("x" if block.crosses else "[a-wyz]", block.letter):
         raise ValueError(f"A block's letter is one of a to z except x, not {block.letter!r}.")
     if yields_letter(block.letter) and block.letter in _blocks:
         del KINDS[block.letter], _blocks[block.letter]

@@ -68,7 +68,7 @@ class Tokenizer(ABC):
     def save(self, folder: Path | str) -> None:
         """Write the file that `load_tokenizer(folder)` reads."""
         version = 1 if self.end_of_document is None else VERSION
-        write_json(Path(folder) / FILE, self._stored(), version)
+        write_json(Path(folder) / FILE, self.stored(), version)
 
     def encode_corpus(self, chunks: Iterable[str], *, ends: bool) -> Iterator[np.ndarray]:
         """The ids of chunks of whole units. `ends` says that they run to the end of a file."""
@@ -77,9 +77,10 @@ class Tokenizer(ABC):
     @cached_property
     def fingerprint(self) -> str:
         """A hash that two tokenizers share only if they give the same ids."""
-        return cache.digest(list(self._stored().values()))
+        return cache.digest(list(self.stored().values()))
 
-    def _stored(self) -> dict[str, Any]:
+    def stored(self) -> dict[str, Any]:
+        """What `restore_tokenizer` takes."""
         content: dict[str, Any] = {"kind": self.kind, "state": self.state()}
         if self.end_of_document is not None:
             content["end_of_document"] = self.end_of_document

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -78,13 +79,17 @@ def load_tokenizer(folder: Path | str) -> Tokenizer:
     path = Path(folder) / FILE
     content = read_json(path, VERSION)
     try:
-        tokenizer = _KINDS[content["kind"]](**content["state"])
-        end = content.get("end_of_document")
-        return tokenizer if end is None else DocumentTokenizer(tokenizer, end)
+        return restore_tokenizer(content)
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise InputError(
             f"{path} does not describe a tokenizer ({error!r}). Copy it again from its run."
         ) from None
+
+
+def restore_tokenizer(content: dict[str, Any]) -> Tokenizer:
+    tokenizer = _KINDS[content["kind"]](**content["state"])
+    end = content.get("end_of_document")
+    return tokenizer if end is None else DocumentTokenizer(tokenizer, end)
 
 
 def existing_tokenizer(name: str) -> Tokenizer:

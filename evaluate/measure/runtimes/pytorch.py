@@ -90,12 +90,14 @@ class PyTorch(Runtime):
         return in_int8(model) if self.settings.precision == "int8" else model
 
     def call(self, network: Any, workload: Workload) -> Any:
-        from ..latency import Decoding, Segments, pretrained_call
+        from ..latency import Decoding, Segments, Translating, pretrained_call
 
         if not isinstance(network, Routed):
             model = self._rounded(network)
             return in_rotation(
                 [pretrained_call(model, own, workload.decoding) for own in workload.each]
             )
-        kind = Decoding if workload.decoding else Segments
-        return kind(network.network, workload.lengths, self.inference, network.route)
+        given = network.network, workload.lengths, self.inference, network.route
+        if network.network.config.encoder_decoder:
+            return Translating(*given, beams=self.settings.beams)
+        return (Decoding if workload.decoding else Segments)(*given)

@@ -6,6 +6,7 @@ other module is one variant.
 
 from . import (  # noqa: F401
     adaptive_span,
+    cross,
     dense,
     entmax,
     global_local,

@@ -45,8 +45,9 @@ class Attention(AttentionKind, Sublayer):
         self.kv_heads = kv_heads(options, shape)
         self.kv_width = self.kv_heads * shape.head_width
         rows = sum(self.width if part == "q" else self.kv_width for part in self.projected)
-        self.qkv = nn.Linear(shape.d_model, rows, bias=shape.encoder and shape.bias)
-        self.out = nn.Linear(self.width, shape.d_model, bias=shape.encoder and shape.bias)
+        bias = shape.bias and (shape.encoder or shape.encoder_decoder)  # Transformer-XL has none.
+        self.qkv = nn.Linear(shape.d_model, rows, bias)
+        self.out = nn.Linear(self.width, shape.d_model, bias)
         if shape.qk_norm:
             self.query_norm = build_norm(shape, "rms", shape.head_width)
             self.key_norm = build_norm(shape, "rms", shape.head_width)

@@ -1,0 +1,1 @@
+"""Translation: `data` reads pairs of sentences, and `task` trains and scores."""
