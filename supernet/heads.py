@@ -207,6 +207,20 @@ class Head(nn.Module):
         return sum(2 * weight.numel() for weight in weights if weight is not None)
 
 
+class PooledHead(Head):
+    """Image GPT's classifier: (B, n, d) to (B, labels), from the mean state. `loss` stays."""
+
+    def __init__(self, config: ModelConfig, embedding: Embedding) -> None:
+        super().__init__(config, embedding)
+        self.output = nn.Linear(config.d_model, config.labels)
+
+    def forward(self, x: Tensor, embedding: Embedding) -> Tensor:
+        return precise(self.output(x.mean(1)))
+
+    def flops(self, embedding: Embedding) -> int:
+        return 0  # It works once for a row, not for each token.
+
+
 def _bert_transform(config: ModelConfig) -> nn.Module:
     return nn.Sequential(expansion(config, config.d_model), activation(config), build_norm(config))
 

@@ -29,7 +29,7 @@ from ..search_spaces.positions import PLAIN, Arrangement, Placement, Positions, 
 from ..search_spaces.source import Source
 from .config import ModelConfig
 from .embedding import Embedding, EncoderEmbedding
-from .heads import Head, LabelHead, Readout, SpanHead
+from .heads import Head, LabelHead, PooledHead, Readout, SpanHead
 
 N = TypeVar("N", bound="Network")
 
@@ -302,8 +302,8 @@ class Model(Network):
 
 
 def _build_head(config: ModelConfig, embedding: Embedding) -> Head | Readout:
-    if config.head == "tokens":
-        return Head(config, embedding)
+    if config.head in ("tokens", "pooled"):
+        return (Head if config.head == "tokens" else PooledHead)(config, embedding)
     return {"label": LabelHead, "span": SpanHead}[config.head](config)
 
 

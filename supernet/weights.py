@@ -84,13 +84,16 @@ def assemble(
 def body_weights(
     architecture: Architecture, config: ModelConfig, stored: Mapping[str, Tensor]
 ) -> dict[str, Tensor]:
-    """All weights but the head's, shared ones under each of their names, and any pooler."""
+    """All weights but the head's, shared ones under each of their names, and any pooler.
+
+    A decoder keeps its language-model head too.
+    """
     with torch.device("meta"):
         model = Model(architecture, config, config.vocabulary or 1)
     firsts = {weight: name for name, weight in model.named_parameters()}
     found = {name: tensor for name, tensor in stored.items() if name.startswith("head.pooler.")}
     for name, weight in model.named_parameters(remove_duplicate=False):
-        if name.startswith("head."):
+        if name.startswith("head." if config.encoder else "head.output."):
             continue
         if (tensor := stored.get(firsts[weight])) is None or tensor.shape != weight.shape:
             stored_shape = "nothing" if tensor is None else list(tensor.shape)

@@ -14,7 +14,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
@@ -41,6 +41,8 @@ _MEDIA_TYPES = mimetypes.MimeTypes().types_map[True]
 _MEDIA = ("image/", "audio/", "video/", "application/pdf")
 _OTHER_MEDIA = {".webp", ".avif", ".heic", ".docx", ".pptx", ".odt", ".ods", ".epub"}
 _RUN = "Left out, as written by a run of parsearch"
+
+Filter = Callable[[str], bool]  # whether a file of this name is wanted
 
 
 class _Zstandard(io.RawIOBase):
@@ -169,9 +171,13 @@ def locate(name: str) -> Path | None:
     return Path(path) if name and os.path.lexists(path) else None
 
 
-def list_inputs(path: Path, notes: Notes) -> list[Input]:
-    """The files at or under `path` in order of name, with archives opened like folders."""
-    files = _walk(path, notes) if path.is_dir() else [Input(path.name, path)]
+def list_inputs(path: Path, notes: Notes, media: bool = False) -> list[Input]:
+    """The files at or under `path` in order of name, with archives opened like folders.
+
+    Images, sound and the like are left out, unless `media` is set.
+    """
+    wanted = partial(_wanted, notes=notes, media=media)
+    files = _walk(path, notes, wanted) if path.is_dir() else [Input(path.name, path)]
     inputs = []
     for file in files:
         with _reading(file.name):
@@ -186,15 +192,15 @@ def list_inputs(path: Path, notes: Notes) -> list[Input]:
         # The source's own name never tells a split, whether it is a folder or an archive.
         prefix = "" if file.path == path else f"{file.name}/"
         if file.path.suffix.lower() == ".zip":
-            inputs += _zip_members(file, prefix, notes)
+            inputs += _zip_members(file, prefix, wanted)
         elif file.plain_name.suffix == ".tar":
-            inputs += _tar_members(file, prefix, notes)
+            inputs += _tar_members(file, prefix, notes, wanted)
         else:
             inputs.append(file)
     return sorted(inputs, key=lambda file: file.name)
 
 
-def _walk(root: Path, notes: Notes) -> Iterator[Input]:
+def _walk(root: Path, notes: Notes, wanted: Filter) -> Iterator[Input]:
     def refuse(error: OSError) -> None:
         raise InputError(f"Cannot list {error.filename}: {error.strerror}.")
 
@@ -207,7 +213,7 @@ def _walk(root: Path, notes: Notes) -> Iterator[Input]:
             target = Path(parent, folder).resolve()
             if target in seen:
                 notes.add("Left out, as the cache or a link to a folder already read", name)
-            if target in seen or not _wanted(name, notes):
+            if target in seen or not wanted(name):
                 folders.remove(folder)
             elif is_run_folder(target):
                 notes.add(_RUN, name)
@@ -217,28 +223,28 @@ def _walk(root: Path, notes: Notes) -> Iterator[Input]:
         for file in sorted(files):
             if (name := (place / file).as_posix()) in owned:
                 notes.add(_RUN, name)
-            elif _wanted(name, notes):
+            elif wanted(name):
                 yield Input(name, root / name)
 
 
-def _zip_members(file: Input, prefix: str, notes: Notes) -> list[Input]:
+def _zip_members(file: Input, prefix: str, wanted: Filter) -> list[Input]:
     with _reading(file.name):
         archive = zipfile.ZipFile(file.path)  # Stays open: its index is slow to read again.
     return [
         Input(prefix + info.filename, file.path, archive, info)
         for info in archive.infolist()
-        if not info.is_dir() and _wanted(info.filename, notes)
+        if not info.is_dir() and wanted(info.filename)
     ]
 
 
-def _tar_members(file: Input, prefix: str, notes: Notes) -> list[Input]:
+def _tar_members(file: Input, prefix: str, notes: Notes, wanted: Filter) -> list[Input]:
     archive = _decompressed(file) if file.compression else file.path
     with _reading(file.name), tarfile.TarFile(archive) as tar:
         # Of two members with one name, the later replaces the earlier.
         members = {PurePosixPath(info.name).as_posix().lstrip("/"): info for info in tar}
     inputs = []
     for name, info in members.items():
-        if info.isdir() or not _wanted(name, notes):
+        if info.isdir() or not wanted(name):
             continue
         if not info.isfile():
             notes.add("Left out, as a link or a device in an archive", prefix + name)
@@ -265,12 +271,13 @@ def _decompressed(file: Input) -> Path:
     return path
 
 
-def _wanted(name: str, notes: Notes) -> bool:
+def _wanted(name: str, notes: Notes, media: bool) -> bool:
     path = PurePosixPath(name.lower())
     if any(part.startswith((".", "~$")) or part in _CLUTTER for part in path.parts):
         notes.add("Left out, as hidden or made by the system", name)
         return False
-    if path.suffix in _OTHER_MEDIA or _MEDIA_TYPES.get(path.suffix, "").startswith(_MEDIA):
+    is_media = path.suffix in _OTHER_MEDIA or _MEDIA_TYPES.get(path.suffix, "").startswith(_MEDIA)
+    if is_media and not media:
         notes.add("Left out, as not text", name)
         return False
     return True

@@ -25,5 +25,11 @@ class Notes:
     def add(self, remark: str, file: str) -> None:
         self._files[remark][file] = None
 
+    def tell(self, sentence: str) -> None:
+        """A line of its own, however many others are like it."""
+        self._files[sentence] = {}
+
     def lines(self) -> list[str]:
-        return [f"{remark}: {listing(files)}." for remark, files in self._files.items()]
+        return [
+            f"{text}: {listing(files)}." if files else text for text, files in self._files.items()
+        ]

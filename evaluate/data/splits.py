@@ -8,7 +8,7 @@ from ...search_spaces.errors import InputError
 from .files import BLOCK, Input
 from .notes import Notes, listing
 
-_SPLIT_WORDS = {
+SPLIT_WORDS = {
     "train": "train",
     "training": "train",
     "valid": "valid",
@@ -86,7 +86,7 @@ def recognise(files: Sequence[Input], notes: Notes) -> tuple[Layout | None, list
 def split_of(file: Input) -> str | None:
     """The split that the file's name tells, or else the nearest folder's; None if none does."""
     for part in reversed(file.plain_name.parts):
-        splits = {_SPLIT_WORDS.get(word) for word in re.findall(r"[^\W\d_]+", part)} - {None}
+        splits = {SPLIT_WORDS.get(word) for word in re.findall(r"[^\W\d_]+", part)} - {None}
         if len(splits) == 1:
             return splits.pop()
     return None
@@ -153,7 +153,7 @@ def require_most_used(
 
 def _named_for_split_alone(file: Input) -> bool:
     """As in test.txt, dev/a.txt or test-00001.parquet, but not in `driving test.txt`."""
-    return any(re.split(r"[.\d]|[-_]\d", part)[0] in _SPLIT_WORDS for part in file.plain_name.parts)
+    return any(re.split(r"[.\d]|[-_]\d", part)[0] in SPLIT_WORDS for part in file.plain_name.parts)
 
 
 def _text_size(file: Input) -> int:

@@ -16,6 +16,7 @@ from ..data.example_corpus import ExampleCorpus, ExampleFormat
 from ..runtime.files import read_json, write_json
 from .classify.data import LabelReader
 from .examples import ExampleReader
+from .image.data import ImageReader, Images
 from .span.data import QuestionReader
 from .translate.data import Pairs
 
@@ -38,6 +39,7 @@ class TaskKind:
     smooths: bool = False  # whether it follows `train.label_smoothing`
     preset: str | None = None  # what `--task` alone starts from, in place of the defaults
     portable: bool = True  # whether other runtimes can take its models
+    tuned_as: str | None = None  # for a decoder: the one task for which it can be fine-tuned
 
     @property
     def streams(self) -> bool:
@@ -73,11 +75,29 @@ TASKS = {
         preset="tiny-translate",
         portable=False,
     ),
+    "image": TaskKind(
+        ".image.task:PixelModelling",
+        encoder=False,
+        form=Images,
+        preset="tiny-image",
+        portable=False,
+        tuned_as="image-classify",
+    ),
+    "image-classify": TaskKind(
+        ".image.classify:ImageClassification",
+        encoder=False,
+        head="pooled",
+        reader=ImageReader,
+        form=Images,
+        portable=False,
+        tuned_as="image-classify",
+    ),
 }
 
 
-def finetuning_tasks() -> list[str]:
-    return [name for name, kind in TASKS.items() if kind.finetunes]
+def finetuning_tasks(encoder: bool = False) -> list[str]:
+    """With `encoder`, only those that start from one."""
+    return [name for name, kind in TASKS.items() if kind.finetunes and kind.encoder >= encoder]
 
 
 def pretraining(name: str, tokenizer: Tokenizer, vocabulary: int) -> "PretrainingTask":

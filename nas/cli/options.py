@@ -22,7 +22,9 @@ Data = Annotated[
     str | None,
     Option(metavar="PATH_OR_NAME", help="A file, folder or corpus name; default: Python's manual."),
 ]
-TaskName = Annotated[str | None, Option("--task", help="lm (default), mlm or mpnet.")]
+TaskName = Annotated[
+    str | None, Option("--task", help="lm (default), mlm, mpnet, translate or image.")
+]
 Seed = Annotated[int | None, Option(help="The seed of all randomness.")]
 Device = Annotated[str | None, Option(help="auto, cpu, cuda, cuda:N or mps.")]
 Budget = Annotated[

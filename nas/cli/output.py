@@ -193,6 +193,7 @@ def score(result: Record) -> None:
         **masked,
         **_recall(result),
         **_translation(result),
+        **_probe(result),
         scored=f"{result['tokens']:,} tokens ({result['split']}); {settings}",
         seconds=f"{result['seconds']:.1f}",
         **({"folder": result["out"]} if "out" in result else {}),
@@ -208,6 +209,16 @@ def _translation(result: Record) -> dict[str, str]:
         "chrF": f"{result['chrf']:.1f} ({signatures['chrf']})",
         **{name: printable(text) for name, text in sample.items()},
     }
+
+
+def _probe(result: Record) -> dict[str, str]:
+    if "probe" not in result:
+        return {}
+    text = (
+        "{0:.1%} after {layer} blocks; {pixel_accuracy:.1%} on raw pixels, "
+        "{untrained_accuracy:.1%} untrained ({scored:,} images)"
+    )
+    return {"probe": text.format(result["probe_accuracy"], **result["probe"])}
 
 
 def _recall(result: Record) -> dict[str, str]:

@@ -46,7 +46,8 @@ def search(
         Path | None, Option(metavar="FILE", help="Use this cost table, or that of this run.")
     ] = None,
     task: Annotated[
-        str | None, Option(help="lm (default), mlm or mpnet; with --from, classify or span.")
+        str | None,
+        Option(help="lm (default), mlm, mpnet, translate or image; with --from, as for finetune."),
     ] = None,
     pretrained: Annotated[
         str | None,
@@ -106,7 +107,7 @@ def compare(
     seeds: Annotated[int, Option(help="Trainings of each architecture.")] = 3,
     add: Annotated[
         list[str] | None,
-        Option(help="Rivals: full, shallower, sandwich, par, plain or all; repeatable."),
+        Option(help="Rivals: full, shallower, sandwich, par, plain, deep-encoder or all."),
     ] = None,
     random: Annotated[int, Option(help="Add this many random strings of equal cost.")] = 0,
     task: TaskName = None,
@@ -167,7 +168,7 @@ def finetune(
     resume: Resume = False,
     as_json: Json = False,
 ) -> None:
-    """Fine-tune an encoder on labelled texts or on questions."""
+    """Fine-tune an encoder on labelled texts or questions, or an image model on classes."""
     given = overrides(sets, task=task, data=data, valid=valid, keep=keep, seed=seed, device=device)
     answer(
         lambda: nas.finetune(run, config, given, out=out, overwrite=overwrite, resume=resume),

@@ -107,7 +107,7 @@ def evaluate(
 @app.command()
 def generate(
     run: RunFolder,
-    prompt: Annotated[str, Option(help="The text to continue.")],
+    prompt: Annotated[str, Option(help="The text to continue.")] = "",
     tokens: Annotated[int, Option(help="How many tokens to add.")] = 200,
     temperature: Annotated[float, Option(help="0 always takes the likeliest token.")] = 1.0,
     top_k: Annotated[int | None, Option(help="Draw from the k likeliest tokens.")] = None,
@@ -116,14 +116,20 @@ def generate(
     chat: Annotated[
         bool, Option("--chat", help="Have a pruned model answer, through its chat template.")
     ] = False,
+    data: Annotated[
+        str | None, Option(metavar="PATH", help="For an image model: the images to complete.")
+    ] = None,
+    out: Annotated[
+        Path | None, Option(metavar="FILE", help="Its sheet; default: RUN/samples.png.")
+    ] = None,
     sets: Sets = None,
     seed: Seed = None,
     device: Device = None,
     precision: Precision = None,
     as_json: Json = False,
 ) -> None:
-    """Sample text from a trained or pruned model."""
-    given = overrides(sets, seed=seed, device=device, precision=precision)
+    """Sample text, or a sheet of images, from a trained or pruned model."""
+    given = overrides(sets, data=data, seed=seed, device=device, precision=precision)
     answer(
         lambda: nas.generate(
             run,
@@ -135,6 +141,7 @@ def generate(
             top_p=top_p,
             stop=stop,
             chat=chat,
+            out=out,
         ),
         output.text,
         as_json,
@@ -271,7 +278,7 @@ def predict(
         Option("--pair", "--context", help="The second text or the context: for each, or for all."),
     ] = None,
     data: Annotated[
-        str | None, Option(metavar="PATH", help="A table or SQuAD's JSON; it needs no labels.")
+        str | None, Option(metavar="PATH", help="Examples, images or lines; no labels needed.")
     ] = None,
     out: Annotated[
         Path | None, Option(metavar="FILE", help="Write to a .jsonl, .json or .csv file.")
@@ -281,7 +288,7 @@ def predict(
     precision: Precision = None,
     as_json: Json = False,
 ) -> None:
-    """Predict with a fine-tuned model."""
+    """Predict with a fine-tuned model, or translate."""
     given = overrides(sets, data=data, device=device, precision=precision)
     firsts = text or []
     seconds = pair * len(firsts) if pair and len(pair) == 1 else pair

@@ -111,7 +111,7 @@ def _scored_text(run: Run, corpus: Corpus, split: str | None) -> tuple[np.ndarra
 
 def generate(
     run: str | Path,
-    prompt: str,
+    prompt: str = "",
     overrides: Overrides = None,
     *,
     tokens: int = 200,
@@ -120,23 +120,34 @@ def generate(
     top_p: float = 1.0,
     stop: bool = True,
     chat: bool = False,
+    out: str | Path | None = None,
 ) -> Result:
     """Continue `prompt`. A temperature of 0 always takes the likeliest token.
 
     With `stop`, a model that was trained with `data.end_of_document` ends at that token. With
     `chat`, a pruned model answers the prompt through its chat template.
+
+    An image model takes no prompt. It draws a sheet into `out`, by default `samples.png` in its
+    folder: samples, and completions of the images of `data.source`.
     """
     if not 1 <= tokens <= _MOST_GENERATED or (top_k is not None and top_k < 1):
         raise InputError(f"Ask for 1 to {_MOST_GENERATED:,} tokens, and a top-k of 1 or more.")
     if not 0 <= temperature < math.inf or not 0 < top_p <= 1:
         raise InputError("The temperature must be 0 or more, and top-p above 0 and at most 1.")
     opened = Run.open(run, *TRAINED, "prune")
+    draws = opened.result["kind"] != "prune" and opened.config().task_kind.tuned_as
+    if out is not None and not draws:
+        raise InputError("Only an image model writes a file: leave --out out.")
+    if not (prompt or draws):
+        raise InputError("The prompt has no tokens. Give a character or word with --prompt.")
     if opened.result["kind"] == "prune":
         sampling = {"tokens": tokens, "temperature": temperature, "top_k": top_k, "top_p": top_p}
         return pruned.generate(opened, prompt, overrides, chat, stop, **sampling)
     if chat:
         raise InputError(f"{run} has no chat template. Leave --chat out.")
     settings = model_config(opened, overrides)
+    if draws:
+        return _draw(opened, settings, prompt, (temperature, top_k, top_p), out)
     tokenizer = load_tokenizer(opened.folder)
     if settings.model.encoder:
         raise InputError(f"{run} is an encoder, which cannot continue a text. Try 'finetune'.")
@@ -158,3 +169,29 @@ def generate(
         "stopped": len(sampled) < tokens,
         "warnings": warnings,
     }
+
+
+def _draw(
+    run: Run,
+    config: Config,
+    prompt: str,
+    sampling: tuple[float, int | None, float],
+    out: str | Path | None,
+) -> Result:
+    if config.task_kind.finetunes:
+        raise InputError(f"{run.folder} classifies images. Draw with the run that it came from.")
+    if prompt:
+        raise InputError("An image model takes no prompt. Name images to complete with --data.")
+    path = Path(out or run.folder / "samples.png")
+    if path.suffix.lower() != ".png":
+        raise InputError(f"Cannot draw into {path}: its name must end in .png.")
+    require_output(path, input_files(config), named=out is not None)
+    given, warnings = None, []
+    if config.data.source != run.config().data.source or Path(str(config.data.source)).exists():
+        given = _scored_text(run, _open_corpus(run, config), None)[0]
+    else:
+        warnings.append(f"{config.data.source} is gone, so there are no images to complete.")
+    from ..jobs.draw import draw
+
+    draw(run, config, given, sampling, path)
+    return {"text": str(path), "files": [str(path)], "warnings": warnings}

@@ -57,6 +57,10 @@ def train(
         save_model(draft, model, corpus.tokenizer)
         if common is not None:
             write_trigrams(draft, common)
+        if "probe" in result:
+            from ..reporting import drawing, image_figures  # matplotlib takes a second to load.
+
+            drawing.save(image_figures.probe_by_depth(scores["probe"]), draft / "probe.png")
         last = checkpointer.checkpoint("train", config.train.steps)
         return run.finish(result | provenance(run, config, device), keep=[last])
 

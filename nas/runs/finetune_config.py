@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ...evaluate.data.files import locate
+from ...evaluate.data.tokenization.palette import Palette
 from ...evaluate.tasks.registry import TASKS, finetuning_tasks
 from ...search_spaces import InputError
 from ...supernet.pretrained.hub import find_model
@@ -31,11 +32,17 @@ class FinetuneSetup:
         given = flatten(overrides or {})
         asked = stated | given
         name = None if asked.get("pretrained") is None else find_model(str(asked["pretrained"]))
-        if asked.get("task") not in finetuning_tasks():
+        if name and Path(name, "result.json").is_file():
+            pretrained = PretrainedEncoder.open(name)
+            if only := pretrained.only_task:
+                if asked.get("task") not in (None, "classify", pretrained.task, only):
+                    raise InputError(f"{name} reads images, so it can only learn to classify them.")
+                return cls(pretrained, stated, given | {"task": only})
+        if asked.get("task") not in (encoder_tasks := finetuning_tasks(encoder=True)):
             which = "A pretrained model"
             if name and not Path(name).is_absolute():
                 which = f"There is no run folder {name}. If it is a model on the hub, it"
-            choices = " or ".join(finetuning_tasks())
+            choices = f"{', '.join(encoder_tasks[:-1])} or {encoder_tasks[-1]}"
             raise InputError(f"{which} needs its task: add --task {choices}.")
         if name is None:
             raise InputError(
@@ -70,6 +77,8 @@ class FinetuneSetup:
             "search.within": str(self.pretrained.architecture),
             "search.slots": max(1, len(self.pretrained.architecture)),
         }
+        if isinstance(palette := self.pretrained.tokenizer, Palette):
+            found["data.image_size"] = palette.side
         if valid := locate(str(asked.get("finetune.valid") or "")):
             found["finetune.valid"] = str(valid)
         config = load_config(None, defaults | model | stated | self.given | found)

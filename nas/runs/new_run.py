@@ -228,8 +228,8 @@ def _committed(folder: Path) -> bool:
 
 def _expected(kind: str) -> list[str]:
     names = ["result.json", *_LIVE, *RESULT_FILES[kind], RECORD]
-    if kind == "train":  # Version 0.1.0 did not write it, so it is not among `RESULT_FILES`.
-        names.append("trigrams.safetensors")
+    if kind == "train":  # Version 0.1.0 did not write these, so they are not in `RESULT_FILES`.
+        names += ["trigrams.safetensors", "probe.png"]
     return names if kind == "import" else [*names, f"{CHECKPOINT}/{FILE}"]
 
 

@@ -29,10 +29,11 @@ def input_files(config: Config, *others: object) -> list[Path]:
     """The local files that `config` names, and those of `others` that are files."""
     files = [Path(f"{name}.py") for name in config.plugins]
     files += [Path(other) for other in others if isinstance(other, str | Path)]
+    media = config.task_kind.form is not None
     for source in config.data.source, config.finetune.valid:
         if path := locate(source or ""):
             with suppress(InputError):  # It is refused where it is read.
-                files += [file.path for file in list_inputs(path, Notes())]
+                files += [file.path for file in list_inputs(path, Notes(), media)]
     if tokenizer := locate(config.data.tokenizer):
         files += [tokenizer, tokenizer / "tokenizer.json", tokenizer / "vocabulary.json"]
     if pretrained := locate(config.pretrained or ""):

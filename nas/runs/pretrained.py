@@ -10,7 +10,7 @@ from ...evaluate.data import Tokenizer, load_tokenizer
 from ...evaluate.data.files import Input
 from ...evaluate.data.tokenization.special import SpecialTokens
 from ...evaluate.data.tokenization.subwords import read_subwords, read_word_pieces
-from ...evaluate.tasks.registry import load_task
+from ...evaluate.tasks.registry import TASKS, load_task
 from ...search_spaces import Architecture, InputError
 from ...search_spaces.architecture import BlockSpec, parse_blocks
 from ...search_spaces.patterns import NAMED
@@ -45,7 +45,7 @@ class PretrainedEncoder:
         is_run = (folder / "result.json").exists() or Manifest.path(folder).exists()
         pretrained = cls._of_run(name) if is_run else cls.of_bert(name)
         needed = SpecialTokens.of(pretrained.tokenizer).vocabulary
-        if needed > (pretrained.config.vocabulary or 0):
+        if pretrained.config.encoder and needed > (pretrained.config.vocabulary or 0):
             raise InputError(
                 f"The tokenizer of {given} needs {needed:,} ids with [CLS], [SEP], [MASK] and "
                 f"[PAD], and the model has {pretrained.config.vocabulary}."
@@ -58,7 +58,7 @@ class PretrainedEncoder:
         if run.result.get("masked"):
             return cls.of_bert(name)
         config = run.whole_config()
-        if not config.model.encoder:
+        if not (config.model.encoder or config.task_kind.tuned_as):
             raise InputError(
                 f"{name} is a causal language model. Fine-tuning needs an encoder: train one "
                 "with --set task=mlm, or name a Hugging Face BERT."
@@ -81,6 +81,11 @@ class PretrainedEncoder:
     def foreign(self) -> bool:
         """Whether the weights have transformers' names."""
         return self.task is None
+
+    @property
+    def only_task(self) -> str | None:
+        """The one for which it can be fine-tuned, if it is no encoder."""
+        return TASKS[self.task].tuned_as if self.task else None
 
     @property
     def fingerprint(self) -> str:

@@ -12,6 +12,7 @@ from ...runtime.files import read_json
 from ..downloads import HUB_PREFIX, download_tokenizer
 from ..files import locate
 from .bpe import learn_bpe
+from .palette import Palette
 from .special import DocumentTokenizer
 from .subwords import BpeTokenizer, SubwordTokenizer, read_subwords
 from .tokenizer import (
@@ -39,6 +40,7 @@ _KINDS: dict[str, Callable[..., Tokenizer]] = {
     "id": IdTokenizer,
     "bpe": BpeTokenizer,
     "huggingface": SubwordTokenizer,
+    "palette": Palette,
 }
 
 
