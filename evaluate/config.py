@@ -66,7 +66,7 @@ class TrainConfig(Settings):
 
 
 class FinetuneConfig(Settings):
-    """For the tasks `classify` and `span`. The recipe is `train`."""
+    """For the tasks that start from a pretrained model. The recipe is `train`."""
 
     epochs: float = Field(default=3, gt=0, le=1e6)  # unless train.steps is given
     keep: str | None = None  # the pretrained blocks to keep; default: all
@@ -78,6 +78,7 @@ class FinetuneConfig(Settings):
     regression: bool | None = None  # default: if the labels are numbers, and not all whole
     stride: int = Field(default=128, ge=1)  # tokens from one window of a context to the next
     max_answer: int = Field(default=30, ge=1)  # tokens
+    attention: str = "g"  # for `wikihop` and `hotpotqa`: the block in place of each pretrained one
 
 
 class HealConfig(Settings):

@@ -120,6 +120,17 @@ class CrossAttentionKind(Kind):
         return "cross-attention belongs to the decoder, behind the '|'" if shape.encoder else None
 
 
+class LinkedAttentionKind(AttentionKind):
+    letter = "g"
+    name = "linked global-local attention"
+    causal = writes_scores = traceable = any_mask = replayable = False
+
+    class Options(Kind.Options):
+        radius: int = Field(default=84, ge=1, le=2**12)  # long tokens on each side
+        globals: bool = True  # false: the window alone
+        residual: bool = False  # add the scores of the earlier ones that have this option
+
+
 class FeedForwardKind(Kind):
     letter = "f"
     name = "feed-forward"
@@ -176,7 +187,9 @@ class DeltaNetKind(RecurrentKind):
 
 
 # Version 0.1.0 left these letters to plug-ins, so a plug-in that registers one still gets it.
-YIELDING: dict[str, type[Kind]] = {kind.letter: kind for kind in (ConvolutionKind, DeltaNetKind)}
+YIELDING: dict[str, type[Kind]] = {
+    kind.letter: kind for kind in (ConvolutionKind, DeltaNetKind, LinkedAttentionKind)
+}
 KINDS: dict[str, type[Kind]] = {
     kind.letter: kind
     for kind in (

@@ -60,7 +60,7 @@ def refusals() -> list[str]:
 def all_kinds() -> dict[str, type[Kind]]:
     import_module(".blocks", __package__)
     _load_entry_points()
-    return {letter: KINDS[letter] for letter in (*"sfircd", *LETTERS, *KINDS)}
+    return {letter: KINDS[letter] for letter in (*"sfircd", *LETTERS, *"gx", *KINDS)}
 
 
 def found_anywhere(letter: str) -> bool:

@@ -23,6 +23,7 @@ from torch.nn.functional import dropout
 from . import rope
 from .config import Shape, Span
 from .source import Source
+from .structure import Structure
 from .transfer import beside
 
 T = TypeVar("T")
@@ -76,6 +77,7 @@ class Placement:
     arrangement: Arrangement = PLAIN
     watched: list[Tensor] | None = None  # if set, attention appends its probabilities (B, H, n, k)
     source: Source | None = None  # what a translator's cross-attention reads
+    structure: Structure | None = None  # of a long input with global tokens
     keys: int = field(init=False)  # k
     penalty: Tensor | None = field(default=None, init=False)  # the blocks' summed auxiliary loss
     _mask: Tensor | None = field(default=None, init=False)

@@ -24,7 +24,7 @@ class ModelConfig(Shape):
     init_std: float | None = Field(default=None, gt=0)  # default: 0.8 / sqrt(d_model)
     segments: int = Field(default=2, ge=1, le=256)  # an encoder's token types
     # These three come from the task and the imported model.
-    head: Literal["tokens", "label", "span", "pooled"] = "tokens"
+    head: Literal["tokens", "label", "span", "pooled", "linked"] = "tokens"
     labels: int = Field(default=1, ge=1)
     pooler: bool = False  # the masked-LM head keeps BERT's pooler, for fine-tuning
 

@@ -84,7 +84,7 @@ class EncoderEmbedding(Embedding):
         if self.places is None:
             return self.norm(x)
         if places is not None:
-            return self.norm(x + embedding(places, self.places))
+            return self.norm(x + embedding(places.clamp(max=len(self.places) - 1), self.places))
         if tokens.shape[1] > len(self.places):
             raise InputError(
                 f"The model has learned {len(self.places)} positions, and a row has "

@@ -259,3 +259,10 @@ class SpanHead(Readout):
 
     def forward(self, x: Tensor, embedding: Embedding) -> Tensor:
         return precise(self.output(x))
+
+
+class TokenHead(SpanHead):
+    """(B, n, d) to (B, n, labels): for an encoder with global tokens, which are among the n."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        Readout.__init__(self, config, config.labels)

@@ -27,9 +27,10 @@ from ..search_spaces.config import Span
 from ..search_spaces.layers import build_norm
 from ..search_spaces.positions import PLAIN, Arrangement, Placement, Positions, absolute_sinusoids
 from ..search_spaces.source import Source
+from ..search_spaces.structure import Structure
 from .config import ModelConfig
 from .embedding import Embedding, EncoderEmbedding
-from .heads import Head, LabelHead, PooledHead, Readout, SpanHead
+from .heads import Head, LabelHead, PooledHead, Readout, SpanHead, TokenHead
 
 N = TypeVar("N", bound="Network")
 
@@ -51,6 +52,7 @@ class Memory:
     forgotten: Tensor | None = None  # in a CUDA graph or an ONNX graph; see `Placement`
     states: dict[int, dict[int, State]] = field(default_factory=dict)  # by slot and block
     source: Source | None = None  # in a translator: what `Network.encode` has made
+    structure: Structure | None = None  # in an encoder of long inputs, for this batch alone
 
     def enter(
         self, slot: int, x: Tensor, keep_inputs: bool = True
@@ -236,6 +238,7 @@ class Network(nn.Module):
         placement = Placement(
             self.positions, memory.span, queries, memory.seen, x, memory.forgotten, arrangement
         )
+        placement.structure = memory.structure
         if source is not None:
             route, placement.source = [slot for slot in route if not slot.encodes], source
         x = self.run_route(route, x, placement, memory, self.routes_vary)
@@ -304,7 +307,7 @@ class Model(Network):
 def _build_head(config: ModelConfig, embedding: Embedding) -> Head | Readout:
     if config.head in ("tokens", "pooled"):
         return (Head if config.head == "tokens" else PooledHead)(config, embedding)
-    return {"label": LabelHead, "span": SpanHead}[config.head](config)
+    return {"label": LabelHead, "span": SpanHead, "linked": TokenHead}[config.head](config)
 
 
 def scores_wanted(route: Route) -> list[bool]:

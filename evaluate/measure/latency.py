@@ -15,7 +15,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from ...search_spaces import Architecture, Context, Span
-from ...supernet import Model, ModelConfig
+from ...search_spaces.positions import Arrangement
+from ...search_spaces.structure import Structure
+from ...supernet import Memory, Model, ModelConfig
 from ...supernet.beam import BeamSearch
 from ...supernet.inference import weight_bytes
 from ...supernet.network import Network, Route, Slot, run_route, run_slot
@@ -134,6 +136,21 @@ class Translating(Segments):
         rows, length = self.tokens.shape
         limits = [length - 1] * rows  # The end token is a step too.
         self.search.translate(self.stream.network, self.tokens, None, limits, self.stream.route)
+
+
+class LinkedRows(Segments):
+    """A call reads rows of a segment's length, of which a twelfth are global tokens."""
+
+    def __init__(self, *given: Any) -> None:
+        super().__init__(*given)
+        rows, length = self.tokens.shape
+        structure = Structure.typical(rows, length // 12, length - length // 12)
+        self.memory = Memory(structure=structure.beside(self.stream.network.embedding.tables[0]))
+        self.arrangement = Arrangement(places=torch.zeros_like(self.tokens))
+
+    @torch.inference_mode()
+    def __call__(self) -> None:
+        self.stream.network(self.tokens, self.memory, self.stream.route, self.arrangement)
 
 
 def pretrained_call(model: Any, lengths: Lengths, decoding: bool) -> Callable[[], object]:

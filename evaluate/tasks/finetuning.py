@@ -2,7 +2,7 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple
@@ -155,6 +155,14 @@ class FinetuningTask(Task):
         segments = ((columns >= firsts) & real).long() if self.segments > 1 else None
         return tokens, Arrangement(None if real.all() else real, segments)
 
+    def outputs(self, prepared: Network, rows: Sequence[Row]) -> Iterable[Any]:
+        tokens, arrangement = self.pad(rows)
+        return prepared(tokens, arrangement=arrangement).cpu().numpy()
+
+    def predicted(self, answer: Record) -> Any:
+        """What `metrics` takes of one of `answers`."""
+        return answer["prediction"]
+
     @torch.inference_mode()
     def predict(
         self, prepared: Network, examples: Sequence[Any], rows: Sequence[Row], batch_size: int
@@ -164,8 +172,7 @@ class FinetuningTask(Task):
         with Bar("predict", len(rows)) as bar:
             for start in range(0, len(rows), batch_size):
                 chosen = order[start : start + batch_size]
-                tokens, arrangement = self.pad([rows[k] for k in chosen])
-                found = prepared(tokens, arrangement=arrangement).cpu().numpy()
+                found = self.outputs(prepared, [rows[k] for k in chosen])
                 outputs.update(zip(chosen, found, strict=True))
                 bar.advance(len(chosen))
         return self.answers(examples, rows, [outputs[k] for k in range(len(rows))])
@@ -173,7 +180,7 @@ class FinetuningTask(Task):
     def report(self, examples: Sequence[Any], answers: Sequence[Record]) -> Record:
         name, trivial = self.baseline(examples)
         return {
-            "metrics": self.metrics(examples, [answer["prediction"] for answer in answers]),
+            "metrics": self.metrics(examples, list(map(self.predicted, answers))),
             "baseline": {"name": name, "metrics": self.metrics(examples, trivial)},
             "examples": len(examples),
         }

@@ -17,6 +17,7 @@ from ..runtime.files import read_json, write_json
 from .classify.data import LabelReader
 from .examples import ExampleReader
 from .image.data import ImageReader, Images
+from .multihop.data import HotpotReader, WikiHopReader
 from .span.data import QuestionReader
 from .translate.data import Pairs
 
@@ -46,6 +47,11 @@ class TaskKind:
         """Whether it reads one long text, with a memory of earlier segments."""
         return not (self.encoder or self.form or self.reader)
 
+    @property
+    def links(self) -> bool:
+        """Whether its rows have global tokens, and positions that start again in each paragraph."""
+        return self.head == "linked"
+
     def corpus(self, data: DataConfig, tokenizer: Tokenizer | None = None) -> Corpus:
         if self.form is None:
             return load_corpus(data, tokenizer)
@@ -66,6 +72,12 @@ TASKS = {
     "mpnet": TaskKind(".permuted:PermutedLM", permutes=True),
     "classify": TaskKind(".classify.task:Classification", head="label", reader=LabelReader),
     "span": TaskKind(".span.task:Spans", head="span", reader=QuestionReader),
+    "wikihop": TaskKind(
+        ".multihop.wikihop:WikiHop", head="linked", reader=WikiHopReader, portable=False
+    ),
+    "hotpotqa": TaskKind(
+        ".multihop.hotpotqa:HotpotQA", head="linked", reader=HotpotReader, portable=False
+    ),
     "translate": TaskKind(
         ".translate.task:Translation",
         encoder=False,

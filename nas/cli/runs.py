@@ -151,7 +151,7 @@ def finetune(
         str,
         Argument(metavar="RUN", help="An encoder's run, a Hugging Face BERT, or a search on one."),
     ],
-    task: Annotated[str | None, Option(help="classify or span.")] = None,
+    task: Annotated[str | None, Option(help="classify, span, wikihop or hotpotqa.")] = None,
     data: Annotated[
         str | None, Option(metavar="PATH", help="A table, SQuAD's JSON, or a folder of splits.")
     ] = None,

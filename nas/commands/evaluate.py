@@ -67,6 +67,8 @@ def analyze(
     settings = model_config(opened, overrides)
     if settings.model.encoder_decoder:
         raise InputError(f"{run} is a translator, and 'analyze' looks into one stack only.")
+    if settings.task_kind.links:
+        raise InputError(f"{run} has global tokens, whose attention 'analyze' cannot draw.")
     usual = Path(run, "analysis")
     folder = Path(out or usual)
     inputs = input_files(settings)

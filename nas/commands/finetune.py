@@ -47,7 +47,7 @@ def finetune(
     settings, pretrained = setup.config, setup.pretrained
     if out is not None and Path(out).resolve() in (Path(pretrained.name), Path(run).resolve()):
         raise InputError(f"{out} is the folder that it starts from. Choose another --out.")
-    kept = pretrained.kept(settings.finetune.keep)
+    kept = pretrained.kept(settings.finetune.keep or str(setup.architecture))
     settings.require_fit(kept.values())
     dataset = settings.example_reader().dataset()
     with new_run("finetune", out, overwrite, resume, join_world()) as new:

@@ -133,7 +133,8 @@ def profile(
     if not (settings.task_kind.streams or cache):
         raise InputError(f"A model for {settings.task} has no memory: leave --no-cache out.")
     for architecture, model in given.designs:
-        bounded = model.positions == "learned" or any(spec.kind.bounded for spec in architecture)
+        learned = model.positions == "learned" and not settings.task_kind.links
+        bounded = learned or any(spec.kind.bounded for spec in architecture)
         if bounded and max(contexts, default=0) > model.max_length:
             raise InputError(f"model.max_length is {model.max_length}: give --contexts up to that.")
     if _needs_data(settings, overrides) or not all(d.model.vocabulary for d in given.designs):

@@ -32,7 +32,7 @@ def load_config(source: ConfigSource = None, overrides: Overrides = None) -> Con
     """
     given = flatten(overrides or {})
     kind = TASKS.get(str(given.get("task")))
-    values = read_settings(source or (kind and kind.preset))
+    values = read_settings(source or (kind.preset if kind else None))
     if "task" in given:
         values = {k: v for k, v in values.items() if k.removeprefix("model.") not in OF_THE_TASK}
     try:

@@ -264,7 +264,7 @@ class Config(Settings):
         lengths = [self.eval_lengths.segment, *(recipe.segment for recipe in recipes)]
         if min(lengths) < _SHORTEST_ROW:
             raise ValueError(f"an encoder's segments need {_SHORTEST_ROW} tokens at least")
-        if model.positions == "learned" and max(lengths) > model.max_length:
+        if model.positions == "learned" and not kind.links and max(lengths) > model.max_length:
             raise ValueError(
                 f"rows of {max(lengths)} tokens are longer than model.max_length "
                 f"({model.max_length}), the positions that are learned"

@@ -18,13 +18,15 @@ def require_format(path: Path) -> None:
 
 
 def write_predictions(path: Path, answers: Sequence[Mapping[str, Any]]) -> None:
-    """A .json file maps each id to its prediction, which is what SQuAD's own scorer reads."""
+    """A .json file maps each id to its prediction, as the data sets' own scorers read it."""
     if path.suffix.lower() == ".jsonl":
         write_lines(path, answers)
     elif path.suffix.lower() == ".json":
         by_id = {answer["id"]: answer["prediction"] for answer in answers}
         if len(by_id) < len(answers):
             raise InputError(f"Some examples share an id, so {path} would lose them. Use .jsonl.")
+        if answers and "supporting_facts" in answers[0]:  # HotpotQA's
+            by_id = {"answer": by_id, "sp": {row["id"]: row["supporting_facts"] for row in answers}}
         write_text(path, json.dumps(by_id, indent=0) + "\n")
     else:
         # With the byte-order mark, spreadsheets read it as UTF-8.

@@ -6,10 +6,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from ...evaluate.config import FinetuneConfig
 from ...evaluate.data.files import locate
 from ...evaluate.data.tokenization.palette import Palette
 from ...evaluate.tasks.registry import TASKS, finetuning_tasks
-from ...search_spaces import InputError
+from ...search_spaces import Architecture, InputError
+from ...search_spaces.architecture import BlockSpec, parse_blocks
+from ...search_spaces.kinds import LinkedAttentionKind
 from ...supernet.pretrained.hub import find_model
 from ..config.loading import ConfigSource, Overrides, flatten, load_config, read_settings
 from ..config.schema import Config
@@ -28,8 +31,8 @@ class FinetuneSetup:
 
     @classmethod
     def open(cls, config: ConfigSource, overrides: Overrides) -> "FinetuneSetup":
-        stated = read_settings(config)
         given = flatten(overrides or {})
+        stated = read_settings(config)
         asked = stated | given
         name = None if asked.get("pretrained") is None else find_model(str(asked["pretrained"]))
         if name and Path(name, "result.json").is_file():
@@ -51,14 +54,39 @@ class FinetuneSetup:
         return cls(PretrainedEncoder.open(name), stated, given)
 
     @cached_property
+    def architecture(self) -> Architecture:
+        """The pretrained one. For a task with links, its attention is `finetune.attention`."""
+        asked, own = self.stated | self.given, self.pretrained.architecture
+        if not TASKS[asked["task"]].links:
+            return own
+        if self.pretrained.task == asked["task"] and "finetune.attention" not in asked:
+            return own
+        first, *others = parse_blocks(
+            str(asked.get("finetune.attention", FinetuneConfig().attention))
+        )
+        if others or not any(map(first.takes_over, own)):
+            raise InputError(
+                f"finetune.attention must be one block that can take the weights of the attention "
+                f"in {own}, such as g or g[residual]."
+            )
+        return Architecture(first if first.takes_over(spec) else spec for spec in own)
+
+    def _without_globals(self) -> list[BlockSpec]:
+        """What a search may choose in place of each block that has global tokens."""
+        linked = (spec for spec in self.architecture if issubclass(spec.kind, LinkedAttentionKind))
+        options = (sorted((dict(spec.options) | {"globals": False}).items()) for spec in linked)
+        return [BlockSpec(LinkedAttentionKind.letter, tuple(own)) for own in options]
+
+    @cached_property
     def config(self) -> Config:
         """BERT's recipe, then what the user says. `scheduled` sets the steps later."""
         own = self.pretrained.config
         asked = self.stated | self.given
-        reader = TASKS[asked["task"]].reader
+        kind = TASKS[asked["task"]]
+        reader = kind.reader
         assert reader is not None
-        longest = own.max_length if own.positions == "learned" else math.inf
-        blocks = "".join(map(str, dict.fromkeys(self.pretrained.architecture)))
+        longest = own.max_length if own.positions == "learned" and not kind.links else math.inf
+        blocks = "".join(map(str, dict.fromkeys([*self.architecture, *self._without_globals()])))
         defaults = {
             "train.batch_size": reader.batch_size,
             "train.segment": min(reader.segment, longest),
@@ -70,11 +98,13 @@ class FinetuneSetup:
             "plugins": self.pretrained.plugins,
             "search.blocks": f"{blocks}i",
         }
+        if kind.links:
+            defaults |= {"train.activation_checkpointing": True, "eval.batch_size": 1}
         model = flatten({"model": own.model_dump(exclude={"head", "labels", "pooler"})})
         stated = {k: v for k, v in self.stated.items() if k in _FREE or not k.startswith("model.")}
         found = {
             "pretrained": self.pretrained.name,
-            "search.within": str(self.pretrained.architecture),
+            "search.within": str(self.architecture),
             "search.slots": max(1, len(self.pretrained.architecture)),
         }
         if isinstance(palette := self.pretrained.tokenizer, Palette):

@@ -1,4 +1,4 @@
-"""Keeps a run's `c` and `d` from changing their meaning, since a plug-in may take those letters.
+"""Keeps a run's `c`, `d` and `g` from changing their meaning, since a plug-in may take them.
 
 A result lists under `built_in` those that were parsearch's own. In version 0.1.0 none was.
 """
@@ -37,5 +37,5 @@ def strings_of(result: dict[str, Any]) -> list[str]:
 
 
 def _used(strings: list[str]) -> list[str]:
-    """Those two letters, as far as the strings have them. No block is looked up."""
+    """Those letters, as far as the strings have them. No block is looked up."""
     return sorted(YIELDING.keys() & set(re.sub(r"\[.*?\]", "", "".join(strings))))

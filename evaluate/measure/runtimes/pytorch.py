@@ -90,7 +90,7 @@ class PyTorch(Runtime):
         return in_int8(model) if self.settings.precision == "int8" else model
 
     def call(self, network: Any, workload: Workload) -> Any:
-        from ..latency import Decoding, Segments, Translating, pretrained_call
+        from ..latency import Decoding, LinkedRows, Segments, Translating, pretrained_call
 
         if not isinstance(network, Routed):
             model = self._rounded(network)
@@ -100,4 +100,6 @@ class PyTorch(Runtime):
         given = network.network, workload.lengths, self.inference, network.route
         if network.network.config.encoder_decoder:
             return Translating(*given, beams=self.settings.beams)
+        if network.network.config.head == "linked":
+            return LinkedRows(*given)
         return (Decoding if workload.decoding else Segments)(*given)

@@ -11,6 +11,7 @@ from . import (  # noqa: F401
     entmax,
     global_local,
     linformer,
+    linked,
     lsh,
     skipless,
     strided,

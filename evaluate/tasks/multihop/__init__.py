@@ -1,0 +1,1 @@
+"""Questions over several documents, read by an ETC encoder: WikiHop and HotpotQA."""

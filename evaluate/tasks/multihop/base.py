@@ -1,0 +1,184 @@
+"""What WikiHop and HotpotQA share: rows of global and long tokens, and the links between them.
+
+Shapes: B batch, G global tokens, L long tokens.
+"""
+
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from ....search_spaces import InputError
+from ....search_spaces.positions import Arrangement
+from ....search_spaces.structure import INSIDE, OWN, Structure
+from ....supernet import Memory
+from ....supernet.network import Network, Route
+from ...config import FinetuneConfig
+from ...data import Tokenizer
+from ...training.dataloader import Batch
+from ..finetuning import FinetuningTask, Row
+from .data import Hop
+
+
+@dataclass
+class Layout:
+    """One example's tokens, as they are put together. It is its row's `target`."""
+
+    roles: list[int] = field(default_factory=list)  # each global token's id
+    parents: list[int] = field(default_factory=list)
+    free: list[bool] = field(default_factory=list)
+    texts: list[np.ndarray] = field(default_factory=list)  # the long tokens, by paragraph
+    links: list[tuple[int, int, int, int]] = field(
+        default_factory=list
+    )  # global, start, stop, kind
+    answer: Any = None  # what its task needs for the loss and for decoding
+
+    @property
+    def length(self) -> int:
+        return sum(map(len, self.texts))
+
+    def add_global(self, role: int, parent: int = -1, free: bool = False) -> int:
+        self.roles.append(role)
+        self.parents.append(parent)
+        self.free.append(free)
+        return len(self.roles) - 1
+
+    def add_part(
+        self, pieces: Sequence[np.ndarray], role: int, parent: int = -1, free: bool = False
+    ) -> list[tuple[int, int]]:
+        """A paragraph with a global token for each piece. Returns those, and where each starts."""
+        found, start = [], self.length
+        for piece in pieces:
+            own, stop = self.add_global(role, parent, free), start + len(piece)
+            self.links.append((own, start, stop, OWN))
+            if parent >= 0:
+                self.links.append((parent, start, stop, INSIDE))
+            found.append((own, start))
+            start = stop
+        self.texts.append(np.concatenate([np.empty(0, np.int32), *pieces]).astype(np.int32))
+        return found
+
+
+@dataclass(frozen=True, kw_only=True)
+class LinkedBatch(Batch):
+    structure: Structure
+    loss: Callable[["LinkedBatch", Tensor, Tensor], Tensor]  # from the two `outputs`, to (B,)
+
+    def outputs(self, network: Network, route: Route | None = None) -> tuple[Tensor, Tensor]:
+        """The head's, for the global tokens (B, G, ·) and for the long ones (B, L, ·).
+
+        A global token's include the mean of its own text's, so blocks without links can learn too.
+        """
+        structure = self.structure.beside(network.embedding.tables[0])
+        found = network(self.tokens, Memory(structure=structure), route, self.arrangement)
+        own = (structure.links.mT == OWN).to(found.dtype)
+        summaries, long = found.split(own.shape[1:], 1)
+        return summaries + own @ long / own.sum(2, keepdim=True).clamp(min=1), long
+
+    def losses(
+        self, network: Network, memory: Memory | None = None, route: Route | None = None
+    ) -> Tensor:
+        return self.loss(self, *self.outputs(network, route))
+
+
+class MultiHop(FinetuningTask):
+    most_globals: ClassVar[int]
+    outputs_each: ClassVar[int]  # of the head, for every token
+
+    @classmethod
+    def fit(cls, examples: Sequence[Hop], settings: FinetuneConfig, **shared: Any) -> "MultiHop":
+        return cls(**shared)
+
+    @abstractmethod
+    def lay_out(self, example: Hop, tokenizer: Tokenizer, length: int) -> tuple[Layout, bool]:
+        """With at most `length` long tokens; and whether any sentence had to go."""
+
+    @abstractmethod
+    def targets(self, layouts: Sequence[Layout], count: int) -> Tensor:
+        """For a batch with `count` global tokens."""
+
+    @staticmethod
+    @abstractmethod
+    def loss(batch: LinkedBatch, summaries: Tensor, long: Tensor) -> Tensor: ...
+
+    def model_settings(self) -> dict[str, Any]:
+        return {"labels": self.outputs_each}
+
+    def doubts(self, examples: Sequence[Hop]) -> list[str]:
+        return []
+
+    def prediction_files(self, examples: Sequence[Hop]) -> list[str]:
+        """Adds the file that the official scorer reads, if the ids are unique."""
+        unique = len({example.id for example in examples}) == len(examples)
+        return super().prediction_files(examples) + ["predictions.json"] * unique
+
+    def encode(self, examples: Sequence[Hop], tokenizer: Tokenizer, length: int) -> list[Row]:
+        rows = []
+        for number, example in enumerate(examples):
+            layout, cut = self.lay_out(example, tokenizer, length)
+            tokens = np.concatenate([layout.roles, *layout.texts]).astype(np.int32)
+            rows.append(Row(tokens, len(layout.roles), layout, number, cut))
+        return rows
+
+    def fitting(
+        self, example: Hop, layout: Layout, paragraphs: Sequence[Sequence[np.ndarray]], length: int
+    ) -> list[int]:
+        """How many sentences of each paragraph fit. The one that has most loses its last."""
+        counts = [len(sentences) for sentences in paragraphs]
+        tokens = layout.length + sum(len(piece) for own in paragraphs for piece in own)
+        summaries = len(layout.roles) + sum(count + 1 for count in counts if count)
+        while tokens > length or summaries > self.most_globals:
+            if not any(counts):
+                raise InputError(
+                    f"Without any document, example {example.id} has {tokens:,} tokens and "
+                    f"{summaries:,} global ones. The limits are {length:,} (train.segment) and "
+                    f"{self.most_globals}."
+                )
+            longest = max(reversed(range(len(counts))), key=lambda k: counts[k])
+            counts[longest] -= 1
+            tokens -= len(paragraphs[longest][counts[longest]])
+            summaries -= 1 if counts[longest] else 2
+        return counts
+
+    def batch(self, rows: Sequence[Row], share: float = 1.0) -> LinkedBatch:
+        layouts: list[Layout] = [row.target for row in rows]
+        roles = _padded([own.roles for own in layouts], -1)
+        long = _padded([row.tokens[row.first :] for row in rows], -1)
+        sizes = [list(map(len, own.texts)) for own in layouts]
+        parts = _padded([np.arange(len(own)).repeat(own) for own in sizes], -1)
+        places = _padded([np.concatenate(list(map(np.arange, own))) for own in sizes], 0)
+        links = np.zeros((*long.shape, roles.shape[1]), np.uint8)
+        for own, layout in zip(links, layouts, strict=True):
+            for summary, start, stop, relation in layout.links:
+                own[start:stop, summary] = relation
+        parents = _padded([own.parents for own in layouts], -1)
+        free = _padded([own.free for own in layouts], 0).bool()
+
+        tokens, unplaced = torch.cat([roles, long], 1), torch.zeros_like(roles)
+        types = torch.cat([unplaced + 1, torch.zeros_like(long)], 1)
+        # Positions start again in each paragraph, so BERT's 512 serve a row of any length.
+        arrangement = Arrangement(tokens >= 0, types, torch.cat([unplaced, places], 1))
+        return LinkedBatch(
+            tokens.where(tokens >= 0, self.marks.padding),
+            self.targets(layouts, roles.shape[1]),
+            share,
+            arrangement,
+            structure=Structure(parts, torch.from_numpy(links), parents, free),
+            loss=self.loss,
+        )
+
+    def outputs(self, prepared: Network, rows: Sequence[Row]) -> list[Any]:
+        """For each row a pair of arrays, as from `LinkedBatch.outputs`."""
+        summaries, long = (part.cpu().numpy() for part in self.batch(rows).outputs(prepared))
+        return list(zip(summaries, long, strict=True))
+
+
+def _padded(rows: Sequence[Any], filler: int) -> Tensor:
+    return pad_sequence(
+        [torch.tensor(np.asarray(row), dtype=torch.long) for row in rows], True, filler
+    )
