@@ -29,6 +29,7 @@ import torch
 from ..evaluate.runtime.device import hardware, pick_device, versions
 from ..evaluate.runtime.files import write_json
 from ..search_spaces import InputError
+from .toy_data import write_toy_data
 
 FORMAT_VERSION = 1
 TOTAL_SECONDS = 560  # of all steps, which leaves time to start and to write the file
@@ -236,6 +237,28 @@ def profile(check: Check) -> None:
             }
             for row in result["results"]
         }
+
+
+@step(seconds=120)
+def tasks(check: Check) -> None:
+    """A translator, an image model and an ETC encoder learn on the device, and are scored there."""
+    data = write_toy_data(check.folder)
+    check.parsearch(["train", "sf", "--config", "smoke", "--task", "mlm", "--out", "mlm"], {})
+    commands = {
+        "translate": ["train", "sf|sx[residual]f"],
+        "image": ["train", "sw[size=5]cf", "--set", "data.image_size=4"],
+        "wikihop": ["finetune", "mlm", "--set", "finetune.attention=g[radius=4,residual]"],
+        "hotpotqa": ["finetune", "mlm"],
+    }
+    settings = {"train.steps": 20, "train.warmup": 2, "train.batch_size": 8}
+    for task, words in commands.items():
+        words += ["--task", task, "--data", str(data[task]), "--out", task]
+        result = check.parsearch(words, settings | {"train.precision": "bfloat16"})
+        log = (check.folder / task / "metrics.jsonl").read_text("utf-8").splitlines()
+        first, last = (json.loads(line)["loss"] for line in (log[0], log[-1]))
+        scores = {key: result[key] for key in result.keys() & {"bleu", "probe_accuracy", "metrics"}}
+        check.figures[task] = {"first_loss": first, "last_loss": last} | scores
+        expect(last < first, f"The training for `{task}` learnt nothing.")
 
 
 def run_step(function: Step, device: torch.device, seconds: float) -> Record:

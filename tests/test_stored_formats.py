@@ -152,6 +152,17 @@ def test_a_pruned_model_with_a_task(tmp_path, monkeypatch, empty_pictures):
     assert nas.prune("classifier", None, {"search.budget": 0.6}, out="less")["cost"] <= 0.6
 
 
+def test_a_translator_an_image_model_and_their_like(tmp_path, monkeypatch, empty_pictures):
+    monkeypatch.chdir(shutil.copytree(FIXTURES / "version-3", tmp_path / "stored"))
+    for name in "translator", "image", "image-classifier", "wikihop", "hotpotqa":
+        stored = json.loads(Path(name, "result.json").read_text())
+        found = nas.evaluate(name, split="valid")
+        key = "loss" if "loss" in stored else "metrics"
+        assert found[key] == pytest.approx(stored[key], abs=1e-4)
+    assert nas.export("translator-search", budget=0.95)["cost"] <= 0.95
+    assert nas.plot("translator-search")["files"]
+
+
 def test_a_pruned_model_of_the_first_version_is_no_dead_end(stored, empty_pictures):
     assert nas.evaluate("prune")["perplexity"] == pytest.approx(
         stored("prune")["perplexity_after"], 1e-4

@@ -65,6 +65,9 @@ class Experiment:
             write_text(kept, json.dumps(found))
         return json.loads(kept.read_text())
 
+    def result(self, run: Path) -> Record:
+        return json.loads((run / "result.json").read_text())
+
     def losses(self, runs: Sequence[Path]) -> Record:
         """The runs' losses on the test text."""
         found = [self.tested(run)["loss"] for run in runs]

@@ -20,6 +20,7 @@ def test_every_step_passes_on_the_cpu(tmp_path):
     assert set(figures["search"]) == {"race", "par"}
     assert 0 < figures["resume"]["resumed_from"] < figures["resume"]["steps"]
     assert figures["resume"]["loss"] == figures["resume"]["unbroken_loss"]
+    assert set(figures["tasks"]) == {"translate", "image", "wikihop", "hotpotqa"}
     assert figures["profile"]["graphs"].keys() == figures["profile"]["eager"].keys()
 
 

@@ -16,6 +16,7 @@ from torch import distributed as dist
 
 from parsearch import nas
 from parsearch.evaluate.runtime import distributed
+from parsearch.experiments.toy_data import write_toy_data
 
 from ...tiny_models import WORDS, prune, tiny, tokenizer
 
@@ -110,6 +111,36 @@ def spread(tmp_path_factory, loopback):
         return folder
 
     return launch
+
+
+@pytest.mark.slow
+def test_two_ranks_translate_model_images_and_read_documents_as_one_does(tmp_path, make_bert):
+    data = {
+        task: {"task": task, "data.source": str(path)}
+        for task, path in write_toy_data(tmp_path).items()
+    }
+    common = COMMON | {"train": COMMON["train"] | {"memory": 0, "steps": 6}, "model": {}}
+    search = {"search": COMMON["search"] | {"blocks": "sf|sxfi", "slots": 7, "budget": 0.9}}
+    runs = {
+        "translator": ("train", ["sf|sxf"], data["translate"] | {"train.label_smoothing": 0.1}),
+        "search": ("search", [], data["translate"] | search),
+        "image": ("train", ["sf"], data["image"] | {"data.image_size": 4}),
+        "hops": (
+            "finetune",
+            [str(make_bert(hidden_dropout_prob=0, attention_probs_dropout_prob=0))],
+            data["hotpotqa"]
+            | {"train.segment": 32, "finetune.epochs": 1, "search": {}, "train.steps": 6},
+        ),
+    }
+    (tmp_path / "script.py").write_text(SCRIPT)
+    command = torchrun("script.py", json.dumps([common, runs]))
+    subprocess.run(command, cwd=tmp_path, check=True, timeout=200)
+    for name, (call, given, settings) in runs.items():
+        alone = getattr(nas, call)(*given, "smoke", common | settings, out=tmp_path / f"{name}-1")
+        both = json.loads((tmp_path / name / "result.json").read_text())
+        assert both["ranks"] == 2
+        for key in alone.keys() & {"architecture", "loss", "chrf", "probe_accuracy", "metrics"}:
+            assert both[key] == pytest.approx(alone[key], abs=1e-4)
 
 
 @pytest.mark.slow

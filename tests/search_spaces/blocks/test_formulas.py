@@ -265,6 +265,7 @@ def naive(block, x):
 
 def test_every_built_in_block_is_covered():
     ours = {letter for letter, block in BLOCKS.items() if block.__module__.startswith("parsearch")}
+    ours -= {*"gx"}  # They need more than one row of tokens, and their tasks' tests have formulas.
     assert ours == {spec.letter for spec in VARIANTS} == {*"sfircd", *LETTERS}
 
 
