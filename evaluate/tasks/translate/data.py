@@ -31,6 +31,7 @@ _ROLES = (
     ("source_text", "target_text"),
 )
 _COLUMN_NAME = re.compile(r"([A-Za-z_][\w-]*( \w+)?)?")
+_QUOTED = re.compile(r'"([^"]|"")*"')
 _MOST_LANGUAGES = 16  # that a message lists
 
 
@@ -91,7 +92,7 @@ class Pairs(ExampleFormat):
     def _own(self, files: Sequence[Input], notes: Notes) -> list[Input]:
         """The tables, and each pair of line files with its source first."""
         kept = [file for file in files if is_table(file)]
-        for group in _line_files(files).values():
+        for group in _line_files(files, self.languages).values():
             present = [group[name] for name in self.languages if name in group]
             if len(present) == 1:
                 [missing] = set(self.languages) - group.keys()
@@ -109,7 +110,7 @@ class Pairs(ExampleFormat):
             for record in _records(file, self.data, notes):
                 source, target = (_cell(record, name) for name in self.languages)
                 yield record.place, (source, target)
-        for group in _line_files(files).values():
+        for group in _line_files(files, self.languages).values():
             sides = [group[name] for name in self.languages]
             sources, targets = (_lines(file, self.data, notes) for file in sides)
             if len(sources) != len(targets):
@@ -127,7 +128,7 @@ def read_sources(data: DataConfig, notes: Notes) -> list[str]:
     files = source.files.get("test", source.all_files)
     language = data.languages[0] if data.languages else ""
     if len(files) > 1:
-        groups = _line_files(files).values()
+        groups = _line_files(files, data.languages).values()
         files = [*filter(is_table, files), *(g[language] for g in groups if language in g)]
     if not files:
         raise InputError(f"{source.name} has no table, and no file for '{language}'.")
@@ -166,12 +167,16 @@ def _lines(file: Input, data: DataConfig, notes: Notes) -> list[str]:
     return lines
 
 
-def _line_files(files: Sequence[Input]) -> dict[str, dict[str, Input]]:
-    """By the name without the language, and then by language: `val.de`, `val_de.txt`, `de.txt`."""
+def _line_files(files: Sequence[Input], named: Pair | None) -> dict[str, dict[str, Input]]:
+    """By the name without the language, and then by language: `val.de`, `val_de.txt`, `de.txt`.
+
+    A language is a name's last word, or one of `named`, such as zh-cn.
+    """
+    languages = "|".join([*map(re.escape, named or ()), "[a-z]+"])
     groups: dict[str, dict[str, Input]] = defaultdict(dict)
     for file in files:
         name = str(file.plain_name).removesuffix(".txt")
-        if not is_table(file) and (found := re.fullmatch(r"(.*?)([a-z]+)", name)):
+        if not is_table(file) and (found := re.fullmatch(f"(.*?)({languages})", name)):
             other = groups[found[1]].setdefault(found[2], file)
             if other is not file:
                 raise InputError(f"{other.name} and {file.name} seem to be copies. Remove one.")
@@ -180,7 +185,7 @@ def _line_files(files: Sequence[Input]) -> dict[str, dict[str, Input]]:
 
 def _languages_of(files: Sequence[Input], data: DataConfig) -> list[str]:
     """Those of the line files that have a partner, or else the first table's."""
-    groups = [group for group in _line_files(files).values() if len(group) > 1]
+    groups = [group for group in _line_files(files, data.languages).values() if len(group) > 1]
     if groups:
         names = {name for group in groups for name in group}
         return sorted(names - {"readme", "license", "licence"})
@@ -210,12 +215,14 @@ def _direction(found: list[str], data: DataConfig, name: str) -> Pair:
 
 def _records(file: Input, data: DataConfig, notes: Notes) -> Iterator[Record]:
     """With Hugging Face's `translation` unfolded. A TSV without a header has columns 1, 2, …"""
-    if file.plain_name.suffix == ".tsv" and not _has_header(file, data):
+    if file.plain_name.suffix == ".tsv" and (first := _first_pair(file, data)):
         notes.add("Read without a header", file.name)
+        all_quoted = all(map(_QUOTED.fullmatch, first))
         for number, line in enumerate(read_lines(file, data.encoding, notes), 1):
             if line.strip():
-                cells = {str(k): cell for k, cell in enumerate(line.split("\t"), 1)}
-                yield Record(f"Line {number:,} of {file.name}", cells)
+                cells = (_unquoted(cell.strip(), all_quoted) for cell in line.split("\t"))
+                place = f"Line {number:,} of {file.name}"
+                yield Record(place, {str(k): cell for k, cell in enumerate(cells, 1)})
         return
     for record in open_table(file, data.encoding, None, notes).records():
         if isinstance(nested := unpack(record.cells.get("translation")), dict):
@@ -223,9 +230,18 @@ def _records(file: Input, data: DataConfig, notes: Notes) -> Iterator[Record]:
         yield record
 
 
-def _has_header(file: Input, data: DataConfig) -> bool:
-    first = next(read_lines(file, data.encoding, Notes()), "")
-    return all(_COLUMN_NAME.fullmatch(cell.strip(' "\n')) for cell in first.split("\t"))
+def _first_pair(file: Input, data: DataConfig) -> list[str]:
+    """The first line's cells, unless it is a header or a title."""
+    line = next(filter(str.strip, read_lines(file, data.encoding, Notes())), "")
+    cells = [cell for cell in map(str.strip, line.split("\t")) if cell]
+    is_header = all(_COLUMN_NAME.fullmatch(cell.strip('"')) for cell in cells)
+    return [] if is_header or len(cells) < 2 else cells
+
+
+def _unquoted(cell: str, all_quoted: bool) -> str:
+    """A sentence may stand in quotation marks of its own, but then has no doubled ones."""
+    quoted = _QUOTED.fullmatch(cell) and (all_quoted or '""' in cell)
+    return cell[1:-1].replace('""', '"') if quoted else cell
 
 
 def _text_columns(records: Sequence[Record]) -> list[str]:

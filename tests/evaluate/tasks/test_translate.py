@@ -71,10 +71,10 @@ def translator(data, tmp_path_factory):
 PAIRS = [*make_pairs(5), ('Er sagt "ja", oder?', 'He says "yes", right?')]
 
 
-def _table(separator, header, encoding="utf-8"):
+def _table(separator, header, encoding="utf-8", **options):
     def write(path):
         with path.open("w", encoding=encoding, newline="") as file:
-            csv.writer(file, delimiter=separator).writerows([header, *PAIRS])
+            csv.writer(file, delimiter=separator, **options).writerows([header, *PAIRS])
 
     return write
 
@@ -104,6 +104,8 @@ def _saved_by_windows(folder):
         ("a.csv", _table(",", ["German", "English"])),
         ("b.csv", _table(";", ["source", "target"], "utf-8-sig")),
         ("a.tsv", _table("\t", ["de", "en"], "utf-16")),
+        ("excel.tsv", _table("\t", [])),
+        ("quoted.tsv", _table("\t", [], quoting=csv.QUOTE_ALL)),
         ("b.tsv", lambda p: p.write_text("".join(f"{a}\t{b}\n" for a, b in PAIRS), "utf-8")),
         *((f"hub{ending}", _hugging_face) for ending in (".jsonl", ".csv", ".parquet")),
     ],
@@ -120,6 +122,11 @@ def test_the_direction_can_be_reversed_and_must_be_named_among_three(tmp_path):
     with pytest.raises(InputError, match=r"'de', 'en', 'fr'.*data\.languages"):
         read(tmp_path)
     assert "train.fr" in " ".join(read(tmp_path, languages="de,en")[1].notes)
+
+
+def test_a_language_may_have_a_region(tmp_path):
+    write_lines(tmp_path, "train", PAIRS, ("de-CH", "en"))
+    assert read(tmp_path, languages="de-CH,en")[0] == sorted(PAIRS)
 
 
 def test_files_that_do_not_pair_up_are_refused(tmp_path):
