@@ -138,6 +138,12 @@ class FinetuningTask(Task):
         size = lengths.batch_size
         return (self.batch(items[k : k + size]) for k in range(0, len(items), size))
 
+    @torch.inference_mode()
+    def mean_loss(self, prepared: Network, rows: Sequence[Row], lengths: Lengths) -> float:
+        by_size = sorted(rows, key=lambda row: -len(row.tokens))
+        losses = [batch.losses(prepared) for batch in self.in_order(by_size, lengths)]
+        return float(torch.cat(losses).mean())
+
     def frame(self, first: np.ndarray, second: np.ndarray | None) -> tuple[np.ndarray, int]:
         """`[CLS] first [SEP]`, then `second [SEP]` if given; and the first segment's length."""
         parts: list[Any] = [[self.marks.start], first, [self.marks.separator]]

@@ -57,7 +57,7 @@ class MultiHop(Experiment):
             (data / f"{split}.json").write_text(json.dumps(records))
         words = " ".join(f"{r['query']} {' '.join(r['supports'])}" for r in records)
         (text := self.work / "words.txt").write_text(words)
-        given = {"task": "mlm", "data": {"source": str(text), "tokenizer": "word"}}
+        given: Record = {"task": "mlm", "data": {"source": str(text), "tokenizer": "word"}}
         given |= {"train": {"steps": 1, "lr": 1e-9}, "model": {"n_heads": 4, "d_inner": 128}}
         start = nas.train("(sf)x4", None, given, out=self.work / "untrained", resume=True)["out"]
         given = _PLANTED | {"task": "wikihop", "data.source": str(data)}

@@ -47,7 +47,8 @@ class Translation(Experiment):
         return rows | {"hardware": timed["hardware"]}
 
     def norms(self) -> Record:
-        post, admin = {"model.norm": "post"}, {"model.norm": "post", "model.admin": True}
+        post: Record = {"model.norm": "post"}
+        admin = post | {"model.admin": True}
         rivals = {"post-norm": (self.baseline, post), "ADMIN": (self.baseline, admin)}
         return self._rows(rivals | {"RealFormer": (_REALFORMER, admin)})
 

@@ -111,6 +111,10 @@ def compare(
     ] = None,
     random: Annotated[int, Option(help="Add this many random strings of equal cost.")] = 0,
     task: TaskName = None,
+    pretrained: Annotated[
+        str | None,
+        Option("--from", metavar="RUN", help="Fine-tune the strings, as parts of this encoder."),
+    ] = None,
     budget: Budget = None,
     runtime: RuntimeName = None,
     config: ConfigName = None,
@@ -125,7 +129,14 @@ def compare(
 ) -> None:
     """Train and time architectures, and compare each with the first."""
     given = overrides(
-        sets, task=task, data=data, seed=seed, device=device, budget=budget, runtime=runtime
+        sets,
+        task=task,
+        pretrained=pretrained,
+        data=data,
+        seed=seed,
+        device=device,
+        budget=budget,
+        runtime=runtime,
     )
     rivals = [name.strip() for names in add or [] for name in names.split(",")]
     answer(

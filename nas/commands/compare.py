@@ -4,14 +4,17 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from ...evaluate.tasks.registry import finetuning_tasks
+from ...search_spaces import Architecture
 from ...search_spaces.errors import InputError, suggest
-from ..config.loading import ConfigSource, Overrides
+from ..config.loading import ConfigSource, Overrides, flatten, read_settings
 from ..config.schema import Config
 from ..costs.budgets import RIVALS
-from ..runs.designs import Given, as_list, resolve
+from ..runs.designs import Design, Given, as_list, names_a_run, resolve
+from ..runs.finetune_config import FinetuneSetup, kept_blocks
 from ..runs.manifest import Manifest, config_to_resume
 from ..runs.new_run import new_run
-from ..runs.run import Result
+from ..runs.run import TRAINED, Result, Run
 from . import pruned
 from .common import for_runtime, join_world, open_corpus, require_loadable, require_seeds
 
@@ -37,7 +40,8 @@ def compare(
     "deep-encoder". They and the `random` strings keep within `search.budget`, or without one within
     the first architecture's cost. "plain" is the deepest `(sf)xN` of each of `search.widths`; "all"
     has it if there are any.
-    Pruned runs are scored as they are, and their one rival is "full", the original.
+    Pruned runs are scored as they are, and their one rival is "full", the original. On a downstream
+    task, each architecture is a part of one pretrained model, and is fine-tuned.
     """
     require_seeds(seeds)
     if random < 0:
@@ -48,6 +52,24 @@ def compare(
     if pruned.any_pruned(architectures := as_list(architectures)):
         return pruned.compare(architectures, config, overrides, add, random, out, overwrite, resume)
     resumed = config_to_resume(config, out, resume)
+    runs = [Run.open(str(item), "search", *TRAINED) for item in architectures if names_a_run(item)]
+    stated = resumed or next((run.whole_config() for run in runs), None)
+    if (
+        architectures
+        and (read_settings(stated) | flatten(overrides or {})).get("task") in finetuning_tasks()
+    ):
+        setup, kept = _parts(architectures, stated, overrides)
+        rivals = _rivals(setup.config, add, seeds, len(kept) + random)
+        dataset = setup.config.example_reader().dataset()
+        search = next((run for run in runs[:1] if run.result["kind"] == "search"), None)
+        inputs = [run.folder / "result.json" for run in runs]
+        inputs += setup.pretrained.files
+        with new_run("compare", out, overwrite, resume, join_world(), inputs) as run:
+            from ..jobs import compare_finetuned
+
+            return compare_finetuned.compare(
+                run, setup, dataset, kept, search, seeds, rivals, random
+            )
     own_models = config is None
     if out is not None and resumed is not config:
         own_models = "models" in Manifest.read(Path(out)).arguments
@@ -55,13 +77,7 @@ def compare(
     require_loadable(given.designs, given.config)
     given = replace(given, config=for_runtime(given.config)[0])
     given.config.timer().require()
-    usual = _usual_rivals(given.config, add)
-    rivals = [name for name in RIVALS if name in add or ("all" in add and name in usual)]
-    if (trainings := seeds * (len(given.designs) + len(rivals) + random)) > _MOST_TRAININGS:
-        raise InputError(
-            f"That makes {trainings:,} trainings, and the limit is {_MOST_TRAININGS:,}. Lower "
-            "--seeds or --random."
-        )
+    rivals = _rivals(given.config, add, seeds, len(given.designs) + random)
     with new_run("compare", out, overwrite, resume, join_world(), given.inputs("compare")) as run:
         settings, corpus, data = open_corpus(given.config, ["train", "valid"], run.world)
         given = given.on_vocabulary(settings.model.vocabulary)
@@ -78,11 +94,49 @@ def compare(
         return job.compare(run, given, settings, corpus, data, seeds, rivals, random)
 
 
-def _usual_rivals(config: Config, asked: Sequence[str]) -> set[str]:
-    """What "all" stands for. Refuses one of `asked` that is for another kind of model."""
-    others = {"sandwich", "par"} if config.model.encoder_decoder else {"deep-encoder"}
-    if wrong := others.intersection(asked):
+def _rivals(config: Config, asked: Sequence[str], seeds: int, others: int) -> list[str]:
+    """With "all" spelled out. Refuses one for another kind of model, and too many trainings."""
+    unfit = {"sandwich", "par"} if config.model.encoder_decoder else {"deep-encoder"}
+    unfit |= {"plain"} if config.task_kind.finetunes else set()
+    if wrong := unfit.intersection(asked):
         raise InputError(f"The rival '{min(wrong)}' is not for the task {config.task}.")
     if asked and config.model.encoder_decoder:
         config.require_search()
-    return set(RIVALS) - others - (set() if config.search.widths else {"plain"})
+    usual = set(RIVALS) - unfit - (set() if config.search.widths else {"plain"})
+    rivals = [name for name in RIVALS if name in asked or ("all" in asked and name in usual)]
+    if (trainings := seeds * (others + len(rivals))) > _MOST_TRAININGS:
+        raise InputError(
+            f"That makes {trainings:,} trainings, and the limit is {_MOST_TRAININGS:,}. Lower "
+            "--seeds or --random."
+        )
+    return rivals
+
+
+def _parts(
+    given: Sequence[Given], config: ConfigSource, overrides: Overrides
+) -> tuple[FinetuneSetup, list[str]]:
+    """The pretrained model, and for each run or string the blocks that it keeps of that."""
+    kept: list[str] = []
+    origin: dict[str, str] = {}
+    for item in given:
+        if not names_a_run(item):
+            kept.append(str(item))
+            continue
+        run = Run.open(str(item), "search", *TRAINED)
+        if (start := run.config().pretrained) is None:
+            raise InputError(
+                f"{item} is no run of 'finetune' or of 'search --from'. Name a pretrained model "
+                "with --from."
+            )
+        if origin.setdefault("pretrained", start) != start:
+            raise InputError(
+                f"{item} has started from {start}, and the first run from {origin['pretrained']}. "
+                "Give runs on one pretrained model."
+            )
+        kept.append(kept_blocks(run))
+    setup = FinetuneSetup.open(config, origin | flatten(overrides or {}) | {"finetune.keep": None})
+    for blocks in map(setup.pretrained.kept, kept):
+        setup.config.require_fit(blocks.values())
+        require_loadable([Design(Architecture(blocks.values()), setup.config.model)], setup.config)
+    setup.config.timer().require()
+    return setup, kept

@@ -10,7 +10,7 @@ from ...search_spaces import InputError
 from ..config.loading import ConfigSource, Overrides, flatten, load_config
 from ..config.schema import Config
 from ..reporting.predictions import require_format, write_predictions
-from ..runs.finetune_config import FinetuneSetup
+from ..runs.finetune_config import FinetuneSetup, kept_blocks
 from ..runs.manifest import config_to_resume
 from ..runs.new_run import new_run
 from ..runs.outputs import input_files, require_output
@@ -34,15 +34,15 @@ def finetune(
     config = config_to_resume(config, out, resume)
     origin = {"pretrained": str(run)}
     if Path(run, "result.json").is_file():
-        found = Run.open(run, "search", *TRAINED, "prune").result
-        if found["kind"] == "search":
+        opened = Run.open(run, "search", *TRAINED, "prune")
+        if opened.result["kind"] == "search":
             searched = run_config(run)
             if searched.pretrained is None:
                 raise InputError(
                     f"{run} has no weights to tune. First run 'parsearch train {run}'."
                 )
             config = config or searched
-            origin = {"pretrained": searched.pretrained, "finetune.keep": _kept(found, run)}
+            origin = {"pretrained": searched.pretrained, "finetune.keep": kept_blocks(opened)}
     setup = FinetuneSetup.open(config, origin | flatten(overrides or {}))
     settings, pretrained = setup.config, setup.pretrained
     if out is not None and Path(out).resolve() in (Path(pretrained.name), Path(run).resolve()):
@@ -134,9 +134,3 @@ def scored_examples(run: Run, config: Config, given: Overrides, split: str | Non
     return reader.split(
         split or ("all" if other and "valid" not in reader.source.files else "valid")
     )
-
-
-def _kept(result: Result, run: str | Path) -> str:
-    if not isinstance(result.get("kept"), str):
-        raise InputError(f"{Path(run, 'result.json')} is damaged: it has no 'kept'.")
-    return result["kept"]

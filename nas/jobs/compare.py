@@ -1,10 +1,11 @@
 """Trains and times several architectures: the evidence that one is better than another."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import product
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -36,9 +37,10 @@ from ..reporting.statistics import compare_losses, noise_margin, pareto_front
 from ..reporting.tables import describe_model
 from ..runs.designs import Design, Designs, describe_models
 from ..runs.new_run import NewRun
-from ..runs.run import Result
+from ..runs.run import Result, Run
+from ..trials.finetuning import Finetuning
 from ..trials.pool import TrialRunner
-from ..trials.trial import FullTraining, TrialContext
+from ..trials.trial import FullTraining, Trial, TrialContext
 from .common import open_checkpointer, provenance, require_memory, text_task, timed_in
 from .inspect import require_room, time_designs
 
@@ -49,6 +51,9 @@ METRICS = {
     "bleu": "bleus",
     "chrf": "chrfs",
     "probe_accuracy": "probe_accuracies",
+    "f1": "f1s",
+    "joint_f1": "joint_f1s",
+    "spearman": "spearmans",
 }
 
 
@@ -62,14 +67,12 @@ def compare(
     rivals: list[str],
     random: int,
 ) -> Result:
-    started = time.perf_counter()
     device = pick_device(config.device)
     world = run.world
     texts = {split: corpus.tokens(split) for split in ("train", "valid")}
     task = text_task(config, corpus.tokenizer)
     task.batches(texts["train"], config.train, config.seed)  # It refuses too small a corpus.
     vocabulary = task.vocabulary
-    search = given.search
     full = [Design(config.search.baseline, config.model)] if "full" in rivals else []
     for architecture, model in given.designs + full:
         footprint = model_footprint(architecture, model, vocabulary, config.train, 1)
@@ -82,12 +85,26 @@ def compare(
         if "shallower" in rivals and not config.model.encoder_decoder:
             wanted += replacements(config.search.candidates)
         plain, warnings = _add_rivals(roles, wanted, random, config, given, vocabulary)
-        rows = _time(roles, context)
+        rows = timed_rows(list(roles.items()), context)
         for row, design in zip(rows, roles, strict=True):
             row.update({"plain": True} if design in plain else {})
         warnings += task.doubts(texts["train"], config.train)
         return {"rows": rows, "warnings": given.warnings + warnings}
 
+    return train_and_report(run, context, plan, seeds, data, given.search)
+
+
+def train_and_report(
+    run: NewRun,
+    context: TrialContext,
+    plan: Callable[[], Result],
+    seeds: int,
+    data: Result,
+    search: Run | None,
+) -> Result:
+    """`plan` gives the `rows` to train, from `timed_rows`, and `warnings`."""
+    started = time.perf_counter()
+    config, world, device = context.config, run.world, context.device
     planned = context.checkpointer.once("setup-plan", lambda: world.on_rank0(plan))
     seed_list = [config.seed + _FRESH + k for k in range(seeds)]
     rows, metrics = _train(planned["rows"], context, seed_list)
@@ -151,7 +168,7 @@ def _add_rivals(
     warnings = []
     if random or set(wanted) - set(rivals):
         first, width = given.architectures[0], given.widths[0] or config.model.d_model
-        table = _cost_table(config, given, width, vocabulary)
+        table = cost_table(config, given.search, first, width, vocabulary)
         budget = budget_limit(table, settings)
         limit = table.at_width(width).ticks(first) if budget is None else budget
         cache = cache_limit(table, settings)
@@ -188,30 +205,32 @@ def _add_rivals(
     return rivals[PLAIN] if PLAIN in wanted else [], warnings
 
 
-def _cost_table(config: Config, given: Designs, width: int, vocabulary: int) -> CostTable:
+def cost_table(
+    config: Config, search: Run | None, first: Architecture, width: int, vocabulary: int
+) -> CostTable:
     """That of the search, or a new one. It also has prices at `width`."""
     widths = {"widths": (*config.widths, width)}
     config = config.model_copy(update={"search": config.search.model_copy(update=widths)})
-    if given.search:
+    if search:
         with suppress(InputError):  # The shapes, blocks or metric may have changed since.
-            return read_table(given.search.folder, config, vocabulary)
-    return make_table(config, vocabulary, pick_device(config.device), given.architectures[0])
+            return read_table(search.folder, config, vocabulary)
+    return make_table(config, vocabulary, pick_device(config.device), first)
 
 
-def _time(roles: dict[Design, str], context: TrialContext) -> list[Result]:
+def timed_rows(roles: Sequence[tuple[Design, str]], context: TrialContext) -> list[Result]:
     """A row of times and sizes for each architecture. It comes first, while the machine is idle."""
     config = context.config
-    designs = list(roles)
+    designs = [design for design, _ in roles]
     runtime = config.timer()
     lengths = config.profile_lengths
     rows = []
     require_room(designs, lengths, runtime.device, f"Timing {len(designs)} at once")
     timings = time_designs(designs, config, runtime)
     models_described = describe_models(designs, config.model)
-    for design, own, timing in zip(designs, models_described, timings, strict=True):
+    for (design, role), own, timing in zip(roles, models_described, timings, strict=True):
         size = measure_size(*design, context.vocabulary, lengths, config.eval.precision)
         rows.append(
-            {"architecture": str(design.architecture), "role": roles[design]}
+            {"architecture": str(design.architecture), "role": role}
             | own
             | timing.summary(timings[0])
             | {"parameters": size.parameters, "flops": size.flops, "cache_bytes": size.cache_bytes}
@@ -225,13 +244,7 @@ def _train(
     """Run a trial for each row and seed. Returns the rows with their losses, and the logs."""
     steps = context.config.train.steps
     trials = [
-        FullTraining(
-            name=f"training-{k}-{seed}",
-            architecture=row["architecture"],
-            model=row.get("model", {}),
-            seed=seed,
-            steps=steps,
-        )
+        _trial(row, name=f"training-{k}-{seed}", seed=seed, steps=steps)
         for (k, row), seed in product(enumerate(timed, 1), seeds)
     ]
     with (
@@ -240,10 +253,10 @@ def _train(
     ):
         results = runner.run(trials, bar)
     metrics = [
-        {"architecture": trial.architecture, "seed": trial.seed}
-        | ({"model": trial.model} if trial.model else {})
+        {"architecture": row["architecture"], "seed": seed}
+        | {key: row[key] for key in ("model", "kept") if key in row}
         | entry
-        for trial, result in zip(trials, results, strict=True)
+        for (row, seed), result in zip(product(timed, seeds), results, strict=True)
         for entry in result["metrics"]
     ]
     by_row = np.reshape([result["loss"] for result in results], (len(timed), len(seeds)))
@@ -254,9 +267,12 @@ def _train(
             "loss": float(losses.mean()),
             "loss_sd": _spread(losses.tolist()),
             "losses": losses.tolist(),
-            "perplexity": float(np.exp(losses.mean())),
-            "tokens": results[0]["tokens"],
         }
+        | (
+            {"perplexity": float(np.exp(losses.mean())), "tokens": results[0]["tokens"]}
+            if "tokens" in results[0]
+            else {}
+        )
         | row
         for row, losses in zip(timed, by_row, strict=True)
     ]
@@ -270,6 +286,12 @@ def _train(
         if all("recall" in result for result in results):
             row["recall"] = _mean_recall([result["recall"] for result in own])
     return rows, metrics
+
+
+def _trial(row: Result, **shared: Any) -> Trial:
+    if "kept" in row:
+        return Finetuning(architecture=row["architecture"], kept=row["kept"], **shared)
+    return FullTraining(architecture=row["architecture"], model=row.get("model", {}), **shared)
 
 
 def _mean_recall(by_seed: list[Result]) -> Result:

@@ -6,8 +6,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
-
 from ...evaluate.data import Tokenizer, load_tokenizer
 from ...evaluate.data.tokenization.special import SpecialTokens
 from ...evaluate.measure.memory import model_footprint
@@ -17,11 +15,9 @@ from ...evaluate.streams import Inference
 from ...evaluate.tasks.examples import Dataset
 from ...evaluate.tasks.finetuning import CarriedHead, FinetuningTask, Row
 from ...evaluate.tasks.registry import load_task, save_task
-from ...evaluate.training.trainer import Trainer, Training
 from ...search_spaces import Architecture
 from ...search_spaces.architecture import BlockSpec
 from ...supernet import Model
-from ...supernet.weights import inherit
 from ..config.loading import load_config
 from ..config.schema import Config
 from ..reporting.predictions import write_predictions
@@ -29,6 +25,7 @@ from ..runs.finetune_config import FinetuneSetup
 from ..runs.new_run import NewRun
 from ..runs.pretrained import PretrainedEncoder
 from ..runs.run import Result, Run
+from ..trials.finetuning import FinetuningContext
 from .common import open_checkpointer, provenance, require_memory, save_model
 
 
@@ -61,43 +58,53 @@ def prepare(setup: FinetuneSetup, dataset: Dataset) -> Prepared:
     return Prepared(config, task, rows, replace(setup.pretrained, head=head.weights), head)
 
 
+def open_context(
+    run: NewRun,
+    prepared: Prepared,
+    dataset: Dataset,
+    architectures: Sequence[Architecture],
+    ranks: int,
+) -> tuple[FinetuningContext, list[str]]:
+    """With the warnings about the data. Refuses what would not fit when `ranks` share its batch."""
+    config, task, rows, pretrained, head = prepared
+    device, world, valid = pick_device(config.device), run.world, dataset.splits["valid"]
+    warnings = _cut_warnings(rows, "training", "train.segment") + task.doubts(valid)
+    scored = task.encode(valid, pretrained.tokenizer, config.eval_lengths.segment)
+    longest = config.train.model_copy(update={"segment": max(len(row.tokens) for row in rows)})
+    for each in architectures:
+        footprint = model_footprint(each, config.model, task.vocabulary, longest, ranks)
+        require_memory(footprint, f"Fine-tuning {each}", device, world)
+    checkpointer = open_checkpointer(run, config, device)
+    texts = {"train": rows, "valid": scored}
+    context = FinetuningContext(config, texts, task, device, checkpointer, pretrained, valid)
+    return context, warnings + head.warnings
+
+
 def finetune(
     run: NewRun, setup: FinetuneSetup, dataset: Dataset, kept: dict[int, BlockSpec]
 ) -> Result:
-    config, task, rows, pretrained, head = prepare(setup, dataset)
+    config, task, _, pretrained, head = prepared = prepare(setup, dataset)
     data = dataset.describe()
     if finished := run.identify(config, data, weights=pretrained.fingerprint):
         return finished
-    device = pick_device(config.device)
-    world = run.world
-    valid = dataset.splits["valid"]
-    warnings = _cut_warnings(rows, "training", "train.segment") + task.doubts(valid)
-    warnings += head.warnings
-    scored = task.encode(valid, pretrained.tokenizer, config.eval_lengths.segment)
-    architecture = Architecture(kept.values())
-    longest = config.train.model_copy(update={"segment": max(len(row.tokens) for row in rows)})
-    footprint = model_footprint(architecture, config.model, task.vocabulary, longest, world.size)
-    require_memory(footprint, f"Fine-tuning {architecture}", device, world)
-    torch.manual_seed(config.seed)
-    model = Model(architecture, config.model, task.vocabulary)
-    inherit(model, zip(model.each_block(), kept, strict=True), pretrained.body())
-    checkpointer = open_checkpointer(run, config, device)
-    batches = task.batches(rows, config.train, config.seed)
-    training = Training(Trainer(model.to(device), batches, world))
+    context, warnings = open_context(
+        run, prepared, dataset, [Architecture(kept.values())], run.world.size
+    )
     with Bar("finetune", config.train.steps) as bar:
-        checkpointer.run_loop("train", training, bar)
-    metrics, seconds = training.metrics, training.seconds
+        training = context.finetune(kept, config.seed, "train", bar)
+    model, metrics, seconds = training.model, training.metrics, training.seconds
     del training  # Its optimizer is twice the size of the model.
 
     def publish() -> Result:
-        answers = _answer(model, task, valid, scored, config)
+        valid = context.scored
+        answers = _answer(model, task, valid, context.texts["valid"], config)
         draft = run.publishing(config, metrics)
         save_model(draft, model, pretrained.tokenizer)
         save_task(task, draft)
         for name in task.prediction_files(valid):
             write_predictions(draft / name, answers)
         result = {
-            "architecture": str(architecture),
+            "architecture": str(model.architecture),
             "task": config.task,
             "pretrained": pretrained.name,
             "head": head.state,
@@ -107,11 +114,11 @@ def finetune(
             "seconds": seconds,
             "parameters": sum(weight.numel() for weight in model.parameters()),
             "data": data,
-            "warnings": warnings + checkpointer.warnings,
+            "warnings": warnings + context.checkpointer.warnings,
         }
-        return run.finish(result | provenance(run, config, device))
+        return run.finish(result | provenance(run, config, context.device))
 
-    return world.on_rank0(publish)
+    return run.world.on_rank0(publish)
 
 
 def evaluate(run: Run, dataset: Dataset, config: Config) -> Result:

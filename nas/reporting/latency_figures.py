@@ -38,7 +38,8 @@ def tradeoff(
             row["median_ms"], row["loss"], row["loss_sd"], ls="", elinewidth=1, capsize=2, **style
         )
     spread = "" if rows[0]["loss_sd"] is None else " (± sd over seeds)"
-    axes.set(xlabel=f"median {timed}, ms", ylabel=f"{split} loss, nats a token{spread}")
+    unit = "" if "kept" in rows[0] else ", nats a token"
+    axes.set(xlabel=f"median {timed}, ms", ylabel=f"{split} loss{unit}{spread}")
     figure.legend(loc="outside right upper", frameon=False)
     open_frame(axes)
     return figure

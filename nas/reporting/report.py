@@ -66,8 +66,9 @@ def write_comparison(folder: Path, result: Result, config: Config, search: Run |
     if search:
         drawn["heatmap"] = heatmap(search.result)
     kicker = f"Compared on {config.data.source}"
-    first = result["results"][0].get("name") or with_width(result["results"][0])
-    _write(folder, kicker, first, result, config, drawn, [comparison_table(result)])
+    first = result["results"][0]
+    title = first.get("name") or first.get("kept") or with_width(first)
+    _write(folder, kicker, title, result, config, drawn, [comparison_table(result)])
 
 
 def write_task_comparison(folder: Path, result: Result, config: Config) -> None:

@@ -12,6 +12,9 @@ _METRICS = {  # a task's own, with their titles and formats
     "bleu": ("BLEU", ".1f"),
     "chrf": ("chrF", ".1f"),
     "probe_accuracy": ("probe", ".1%"),
+    "f1": ("F1", ".1%"),
+    "joint_f1": ("joint F1", ".1%"),
+    "spearman": ("Spearman", ".3f"),
 }
 
 
@@ -46,6 +49,8 @@ def label(row: Record) -> str:
     """A row's architecture, with its width or the model settings in which the rows differ."""
     if "name" in row:  # A pruned model's string is too long to tell it by.
         return row["name"]
+    if "kept" in row:
+        return row["kept"]
     if "d_model" in row or "model" not in row:
         return with_width(row)
     return f"{row['architecture']} at {describe_model(row['model'])}"
@@ -70,7 +75,9 @@ def comparison_table(result: Record) -> Table:
         ]
         for row in result["results"]
     ]
-    note = f"Validation loss in nats a token; seeds {', '.join(map(str, result['seeds']))}. "
+    tuned = "kept" in result["results"][0]
+    loss = "The task's validation loss" if tuned else "Validation loss in nats a token"
+    note = f"{loss}; seeds {', '.join(map(str, result['seeds']))}. "
     if pruned := "windows" in result:
         note = (
             f"Loss in nats a token, on the same {result['windows']} windows of the "
@@ -95,7 +102,8 @@ def comparison_table(result: Record) -> Table:
         *(["cache MB"] if caches else []),
         "Pareto",
     ]
-    return Table(f"{'Scored' if pruned else 'Retrained'} and timed", columns, rows, note)
+    done = "Scored" if pruned else "Fine-tuned" if tuned else "Retrained"
+    return Table(f"{done} and timed", columns, rows, note)
 
 
 def _mean_and_sd(row: Record, key: str, style: str) -> str:

@@ -102,8 +102,8 @@ def resolve(
         raise InputError("Give at least one architecture, such as '(sf)x6'.")
     runs, stored, found = {}, {}, {}
     for k, item in enumerate(items):
-        if not isinstance(item, Architecture) and _names_a_run(item):
-            runs[k] = Run.open(item, "search", *TRAINED)
+        if names_a_run(item):
+            runs[k] = Run.open(str(item), "search", *TRAINED)
             stored[k] = runs[k].whole_config()
             found[k] = Architecture(runs[k].result["architecture"])
     settings = load_config(config or next(iter(stored.values()), None), overrides)
@@ -165,7 +165,9 @@ def _with_own_model(settings: Config, stored: Config, overrides: Overrides, fold
         raise InputError(f"The model of {folder} does not fit these settings: {error}") from None
 
 
-def _names_a_run(item: str | Path) -> bool:
+def names_a_run(item: Given) -> bool:
+    if isinstance(item, Architecture):
+        return False
     if isinstance(item, Path) or "/" in item or os.sep in item:
         return True
     with suppress(OSError, ValueError):  # A long string is no file name.

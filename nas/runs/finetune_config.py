@@ -17,6 +17,7 @@ from ...supernet.pretrained.hub import find_model
 from ..config.loading import ConfigSource, Overrides, flatten, load_config, read_settings
 from ..config.schema import Config
 from .pretrained import PretrainedEncoder
+from .run import Run
 
 _FREE = "model.dropout", "model.attention_dropout"  # the others belong to the pretrained weights
 
@@ -132,3 +133,12 @@ class FinetuneSetup:
         still = "train.warmup" in self.stated and self.stated.get("train.steps", steps) == steps
         warmup = config.train.warmup if still or "train.warmup" in self.given else steps // 10
         return load_config(config, {"train.steps": steps, "train.warmup": warmup})
+
+
+def kept_blocks(run: Run) -> str:
+    """Those of its pretrained model, as `finetune.keep`: for a fine-tuning, or a search on one."""
+    if run.result["kind"] != "search":
+        return run.config().finetune.keep or run.result["architecture"]
+    if not isinstance(run.result.get("kept"), str):
+        raise InputError(f"{run.folder / 'result.json'} is damaged: it has no 'kept'.")
+    return run.result["kept"]

@@ -21,7 +21,7 @@ from ....search_spaces.transfer import beside
 from ....supernet import Memory
 from ....supernet.convert.bert import unnamed_labels
 from ....supernet.network import Network, Route
-from ...config import FinetuneConfig
+from ...config import FinetuneConfig, Lengths
 from ...data import Tokenizer
 from ...data.notes import listing
 from ...training.dataloader import Batch
@@ -139,6 +139,11 @@ class Classification(FinetuningTask):
                 target = (_number(example) - self.mean) / self.scale
             rows.append(Row(*self.frame(first[:room], second), target, number, cut))
         return rows
+
+    def mean_loss(self, prepared: Network, rows: Sequence[Row], lengths: Lengths) -> float:
+        """A label that no training example has is a miss in the metrics, and has no loss."""
+        known = [row for row in rows if not self.labels or row.target >= 0]
+        return super().mean_loss(prepared, known, lengths)
 
     def doubts(self, examples: Sequence[Example]) -> list[str]:
         """Warn of labels that no training example has. If all are such, it is an error."""

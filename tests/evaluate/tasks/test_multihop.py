@@ -274,6 +274,9 @@ def test_a_search_chooses_the_layers_with_global_tokens(bert, tmp_path, empty_pi
     tuned = nas.finetune(tmp_path / "search", out=tmp_path / "tuned")
     assert tuned["architecture"] == found["architecture"]
     assert nas.profile(tmp_path / "tuned")["results"][0]["median_ms"] > 0
+    rows = nas.compare(tmp_path / "search", add=["full"], seeds=1)["results"]
+    assert [row["architecture"] for row in rows] == [found["architecture"], found["baseline"]]
+    assert all(row["loss"] > 0 and 0 <= row["accuracy"] <= 1 for row in rows)
 
 
 def test_a_stopped_fine_tuning_ends_as_an_unbroken_one(bert, tmp_path, stop_after, outcome):

@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 
 from parsearch import nas
 from parsearch.nas.cli import app
-from parsearch.search_spaces import InputError
+from parsearch.search_spaces import Architecture, InputError
 
 pytestmark = pytest.mark.usefixtures("empty_pictures")
 
@@ -144,12 +144,48 @@ def test_a_downstream_search_keeps_pretrained_blocks(bert, reviews, tmp_path, me
     assert tuned["architecture"] == found["architecture"] and tuned["metrics"]["accuracy"] > 0.9
 
 
+def test_a_downstream_search_is_compared_with_its_rivals(bert, reviews, tmp_path):
+    search = {"cost": "flops", "budget": 0.7, "steps": 4, "judging_batches": 1}
+    given = reviews | {"pretrained": str(bert), "search": search, "profile.repeats": 3}
+    given |= {"search.race.entrants": 2, "train.steps": 4}
+    found = nas.search(None, given, out=tmp_path / "search")
+    result = nas.compare([tmp_path / "search"], add=["all"], random=2, seeds=1, out=tmp_path / "c")
+    rows = {row["kept"]: row for row in result["results"]}
+    assert next(iter(rows)) == found["kept"] and len(rows) == len(result["results"])
+    assert rows.pop("sfsfsf")["role"] == "full" and "sfsfii" in rows
+    assert [row["role"] for row in rows.values()].count("random") == 2
+    for kept, row in rows.items():
+        assert all(letter in (own, "i") for letter, own in zip(kept, "sfsfsf", strict=True))
+        assert len(Architecture(row["architecture"])) == 6 - kept.count("i") < 6
+    assert found["kept"] in (tmp_path / "c" / "report.html").read_text()
+
+
+def test_a_compared_row_is_the_fine_tuning_of_its_seed(bert, reviews, tmp_path, stop_after):
+    """A label that training has not seen counts against the accuracy, and not in the loss."""
+    (valid := tmp_path / "valid.csv").write_text("text,label\ngood,liked it\nbad,=no\nis,other\n")
+    given = reviews | {"finetune.valid": str(valid), "train.steps": 6, "profile.repeats": 3}
+    asked = ["sfiisf", "sfsf"], None, given | {"pretrained": str(bert)}
+    with stop_after(8, signal.SIGTERM):
+        nas.compare(*asked, seeds=1, out=tmp_path / "both")
+    result = nas.compare(*asked, seeds=1, out=tmp_path / "both", resume=True)
+    assert [row["kept"] for row in result["results"]] == ["sfiisf", "sfsfii"]
+    for row in result["results"]:
+        own = given | {"finetune.keep": row["kept"], "seed": result["seeds"][0]}
+        tuned = nas.finetune(bert, None, own, out=tmp_path / row["kept"])
+        written = pd.read_json(tmp_path / row["kept"] / "predictions.jsonl", lines=True)[:2]
+        right = written.prediction == written.label
+        chances = written.probability.where(right, 1 - written.probability)
+        assert row["loss"] == pytest.approx(-np.log(chances).mean(), abs=1e-4)
+        assert row["accuracy"] == tuned["metrics"]["accuracy"]
+    assert result["results"][0]["loss"] != result["results"][1]["loss"]
+
+
 def test_mistakes(bert, reviews, trained, searched, classifier, tmp_path):
     def tune(start=bert, **given):
         return lambda: nas.finetune(start, None, reviews | given, out=tmp_path / "never")
 
     for call, message in [
-        (tune(task="mlm"), "--task classify or span"),
+        (tune(task="mlm"), "--task classify, span, wikihop or hotpotqa"),
         (tune(trained[0]), "causal language model"),
         (tune(searched[0]), "no weights to tune"),
         (tune(tmp_path / "nowhere"), "is not a folder"),
@@ -160,6 +196,10 @@ def test_mistakes(bert, reviews, trained, searched, classifier, tmp_path):
         (lambda: nas.train("sf", None, reviews, out=tmp_path / "never"), "parsearch finetune"),
         (lambda: nas.search(None, reviews), "--from"),
         (lambda: nas.search(None, reviews | {"pretrained": str(bert)}), "--budget"),
+        (lambda: nas.compare(["sf"], None, reviews), "--from"),
+        (lambda: nas.compare([classifier[0], trained[0]]), "no run of 'finetune'"),
+        (lambda: nas.compare([classifier[0], "(sf)x4"]), "not a part of the pretrained"),
+        (lambda: nas.compare([classifier[0]], add=["plain"]), "not for the task classify"),
         (lambda: nas.predict(classifier[0]), "either texts"),
         (lambda: nas.predict(classifier[0], ["a"], out="a.xls"), "must end in"),
     ]:
