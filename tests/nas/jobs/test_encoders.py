@@ -91,7 +91,7 @@ def test_the_presets_have_transformers_sizes(name, layers, width):
         ({"train.segment": 600}, "model.max_length"),
         ({"train.segment": 4}, "5 tokens"),
         ({"model.head": "span"}, "follow the task"),
-        ({"pretrained": "x"}, "classify and span"),
+        ({"pretrained": "x"}, "for the tasks classify, span"),
     ],
 )
 def test_settings_that_an_encoder_cannot_have(settings, message):

@@ -72,7 +72,6 @@ def test_a_table_travels_to_a_machine_without_the_runtime(table, tmp_path, monke
         ("costs --config modern --out c.json", "llama-bench is not on PATH"),
         ("profile sf --config modern", "llama-bench is not on PATH"),
         ("compare sf --config modern", "llama-bench is not on PATH"),
-        ("prune some/model --budget 0.8", "llama-bench is not on PATH"),
         ("search", "model.norm_type=layer"),
         ("search --config modern --set search.blocks=rwi", "nothing to choose from"),
         ("profile srf --config modern", "no block like 'r'"),
@@ -85,6 +84,15 @@ def test_mistakes_are_refused_before_any_work(words, cause, tmp_path, monkeypatc
     monkeypatch.chdir(tmp_path)
     found = CliRunner().invoke(app, [*words.split(), "--runtime", "llama.cpp"])
     assert found.exit_code == 2 and cause in found.stderr and not list(tmp_path.iterdir())
+
+
+def test_a_missing_runtime_is_named_before_a_pretrained_model_is_read(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    tiny("llama").config.save_pretrained(tmp_path / "model")
+    given = {"runtime": "llama.cpp", "search.budget": 0.8}
+    with pytest.raises(InputError, match="llama-bench is not on PATH"):
+        nas.prune(tmp_path / "model", None, given, out=tmp_path / "never")
+    assert not (tmp_path / "never").exists()
 
 
 def test_llama_bench_gets_the_users_threads_precision_and_context(llama, monkeypatch):
