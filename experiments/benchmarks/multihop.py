@@ -28,10 +28,11 @@ from ...supernet import Model
 from .harness import Record
 from .stages import Experiment, run_stages
 
-_CHAINS, _NAMES, _FILLER = 3, 8, 4
+_CHAINS, _NAMES, _FILLER = 3, 32, 4
 _BLOCKS = {"links": "g[radius=2]", "RealFormer": "g[radius=2,residual]", "windows": "w[size=2]"}
-_PLANTED = {"train": {"steps": 1500, "batch_size": 32, "lr": 2e-3}, "eval.batch_size": 64}
-_PLANTED |= {"train.activation_checkpointing": False}
+_PLANTED: Record = {"train": {"steps": 1000, "batch_size": 32, "lr": 2e-3}, "eval.batch_size": 64}
+_PLANTED["train"] |= {"optimizer": "muon", "muon_lr": 5e-3, "activation_checkpointing": False}
+_UNTRAINED = {"n_heads": 4, "d_inner": 128, "init_std": 0.1, "qk_norm": True}
 _REAL = {"train": {"batch_size": 4, "accumulation": 4, "lr": 1e-4}, "finetune.epochs": 2}
 _LENGTHS = 1024, 2048, 4096
 
@@ -50,16 +51,17 @@ class MultiHop(Experiment):
         self.trainings = range(int(arguments.seeds))
 
     def planted(self) -> Record:
-        """From an untrained encoder of four layers."""
+        """From an untrained encoder of six layers: the answer is five attention steps away."""
         (data := self.work / "planted").mkdir(parents=True, exist_ok=True)
-        for seed, (split, count) in enumerate({"train": 20_000, "dev": 1000}.items()):
-            records = planted_records(count, seed)
+        # On two hops alone, a training may never get past guessing among the chains' ends.
+        splits = {"train": planted_records(20_000, 0, one_hop=0.5), "dev": planted_records(1000, 1)}
+        for split, records in splits.items():
             (data / f"{split}.json").write_text(json.dumps(records))
         words = " ".join(f"{r['query']} {' '.join(r['supports'])}" for r in records)
         (text := self.work / "words.txt").write_text(words)
         given: Record = {"task": "mlm", "data": {"source": str(text), "tokenizer": "word"}}
-        given |= {"train": {"steps": 1, "lr": 1e-9}, "model": {"n_heads": 4, "d_inner": 128}}
-        start = nas.train("(sf)x4", None, given, out=self.work / "untrained", resume=True)["out"]
+        given |= {"train": {"steps": 1, "lr": 1e-9}, "model": _UNTRAINED}
+        start = nas.train("(sf)x6", None, given, out=self.work / "untrained", resume=True)["out"]
         given = _PLANTED | {"task": "wikihop", "data.source": str(data)}
         return {
             name: self._tuned(start, None, given | {"finetune.attention": block}, f"planted-{name}")
@@ -100,22 +102,25 @@ class MultiHop(Experiment):
         return shared | {key: [run[key] for run in runs] for key in ("metrics", "seconds")}
 
 
-def planted_records(count: int, seed: int) -> list[Record]:
-    """WikiHop's records. The query names a person, whose town is in one document.
+def planted_records(count: int, seed: int, one_hop: float = 0.0) -> list[Record]:
+    """WikiHop's records. One document says where the goal is, and another where that place is.
 
-    That town's land, the answer, is in another. The other people's lands are the other candidates.
+    The other chains of two documents begin with a decoy. Every place is a candidate, so the two
+    mentions of the bridge are linked through its global token. In the share `one_hop` of the
+    records, the goal's chain has no bridge.
     """
     random, records = np.random.default_rng(seed), []
     for number in range(count):
-        people, towns, lands = (
-            [f"{kind}{k}" for k in random.permutation(_NAMES)[:_CHAINS]]
-            for kind in ("person", "town", "land")
-        )
-        facts = [*zip(people, towns, strict=True), *zip(towns, lands, strict=True)]
+        places = [f"place{k}" for k in random.permutation(_NAMES)[: 2 * _CHAINS]]
+        bridges, ends = places[:_CHAINS], places[_CHAINS:]
+        starts = ["goal"] + ["decoy"] * (_CHAINS - 1)
+        facts = [*zip(starts, bridges, strict=True), *zip(bridges, ends, strict=True)]
+        if random.random() < one_hop:
+            facts[0], facts[_CHAINS] = ("goal", ends[0]), ("decoy", bridges[0])
         supports = [f"{a} {b}" + " so" * random.integers(_FILLER) for a, b in facts]
         records.append(
-            {"id": str(number), "query": people[0], "answer": lands[0]}
-            | {"candidates": random.permutation(lands).tolist()}
+            {"id": str(number), "query": "goal", "answer": ends[0]}
+            | {"candidates": random.permutation(places).tolist()}
             | {"supports": random.permutation(supports).tolist()}
         )
     return records
