@@ -133,7 +133,7 @@ def _peak_bytes(block: str, length: int) -> int:
     sizes = [len(part) for part in np.array_split(range(length - 3), 17 * 24)]
     paragraphs = [Paragraph("", tuple("a " * n for n in sizes[k::17])) for k in range(17)]
     example = Hop("", "a", tuple(paragraphs), "b", ("b", "c"))
-    model = nas.load_config("bert-base", {"task": "wikihop"}).model
+    model = nas.load_config("bert-base", {"task": "wikihop", "train.second_phase.share": 0}).model
     recipe = TrainConfig(steps=2, batch_size=1, lr=1e-5, activation_checkpointing=True)
     torch.manual_seed(0)
     batches = task.batches(task.encode([example], tokenizer, length), recipe, 0)
