@@ -5,6 +5,7 @@
 `costs` and `report` take times, and so need a quiet machine. Every training has one thread.
 `report` covers the stages that have run. It picks the best of a group of rivals on the validation
 text, and gives losses on the test text. `stdlib` and `wikitext-2` are read in BPE tokens.
+The stage `restore` fills a new work folder from FILE, so that rivals can be added to its results.
 """
 
 import json
@@ -20,6 +21,7 @@ import numpy as np
 import torch
 
 from ... import nas
+from ...evaluate.runtime.files import write_text
 from ...nas.costs.budgets import RULES, Rule, budget_limit
 from ...nas.costs.table import CostTable
 from ...nas.reporting.statistics import t_critical
@@ -52,6 +54,7 @@ class AgainstPlain(Experiment):
     preset = "modern"
     settings: ClassVar[Record] = {"workers": 1}
     seeds = 0, 1
+    extra_stages = "restore", "shorter"
     stages = (
         "costs",
         "plain",
@@ -91,6 +94,21 @@ class AgainstPlain(Experiment):
         if not self.between.exists():
             nas.measure_costs(self.between, self.config, _BETWEEN)
 
+    def restore(self) -> None:
+        """Take over the table, the searches and the losses, if the full model's come out again."""
+        stored = json.loads(self.out.read_text())
+        report = stored["report"]
+        runs = self.retrain({self.full: (self.full, {})})[self.full]
+        now, then = self.losses(runs)["losses"], report["rows"][self.full]["losses"]
+        if not np.allclose(now, then, rtol=0, atol=report["seed_sd"] / 10):
+            raise ValueError(f"the full model has the losses {now}, but {self.out} has {then}")
+        CostTable.model_validate(report["table"]).save(self.table)
+        records = {f"race-{s}": run for s, run in zip(SEEDS, stored["search"]["runs"], strict=True)}
+        records |= {f"rows/{name}": row for name, row in report["rows"].items()}
+        records |= {f"models/{name}": group for name, group in report["means"].items()}
+        for name, record in records.items():
+            self.ledger.once(name, record.copy)
+
     def plain(self) -> None:
         self._retrain("full", [self.full])
         layers = range(1, self.config.search.slots // 2 + 1)
@@ -106,41 +124,46 @@ class AgainstPlain(Experiment):
         self._retrain("rules", self._finalists([model for found in deepest for model in found]))
 
     def search(self) -> Record:
-        found = self._searches("race")
+        found = self._searches()
         self._retrain("search", map(with_width, found))
         return {"budget": self.budgeted.search.budget, "runs": found}
 
     def argmax(self) -> None:
-        self._retrain_argmax("argmax", self._searches("race"))
+        self._retrain_argmax("argmax", self._searches())
 
     def par(self) -> Record:
-        found = self._searches("par")
+        unraced = {"search.method": "par", "search.race.first_round": 0}
+        found = self._searches("par", unraced)
         self._retrain_argmax("par", found)
-        return {"runs": found}
+        return {"runs": found} | self._in_trainings(found)
+
+    def shorter(self) -> Record:
+        """With as many fewer steps as the budget is above a half, which makes each step dearer."""
+        search = self.budgeted.search
+        factor = round(search.steps_factor * 0.5 / search.budget, 2)
+        found = self._searches("shorter", {"search.steps_factor": factor})
+        self._retrain("shorter", map(with_width, found))
+        return {"steps_factor": factor, "runs": found} | self._in_trainings(found)
 
     def random(self) -> Record:
-        times = [run["times"] for run in self._searches("race")]
+        times = [run["times"] for run in self._searches()]
         longer = [_SLACK * sum(own.values()) / own["race"] for own in times]
         return self._rival("random", random_race, longer)
 
     def optuna(self) -> Record:
-        return self._rival("optuna", tpe, [run["seconds"] for run in self._searches("race")])
+        pace = self._training_seconds() / self._row(self.full)["seconds"]  # 1, unless restored
+        return self._rival("optuna", tpe, [pace * run["seconds"] for run in self._searches()])
 
     def report(self) -> Record:
         groups = {p.stem: json.loads(p.read_text()) for p in self.ledger.folder.glob("models/*")}
-        names = list(dict.fromkeys([self.full, *(m for g in groups.values() for m in g["models"])]))
-        runs = self.retrain({name: (name, {}) for name in names})
+        kept = sorted(path.stem for path in self.ledger.folder.glob("rows/*"))
+        grouped = [model for group in groups.values() for model in group["models"]]
+        names = list(dict.fromkeys([self.full, *grouped, *kept]))
         timed = nas.profile(names, self.config)
-        rows = {}
-        for name, timing in zip(names, timed["results"], strict=True):
-            trained = list(map(_result, runs[name]))
-            rows[name] = self.losses(runs[name]) | {
-                "valid": np.mean([each["loss"] for each in trained]),
-                "recall": np.mean([self._recall(run) for run in runs[name]]),
-                "seconds": np.mean([each["seconds"] for each in trained]),
-                "timed": timing["relative"],
-                "parameters": nas.show(name, self.config)["parameters"],
-            }
+        rows = {
+            name: self._row(name) | {"timed": timing["relative"]}
+            for name, timing in zip(names, timed["results"], strict=True)
+        }
         chosen = {name: group["models"] for name, group in sorted(groups.items())}
         for name in chosen.keys() & {"plain", "rules"}:
             chosen[name] = [min(chosen[name], key=lambda model: rows[model]["valid"])]
@@ -159,7 +182,7 @@ class AgainstPlain(Experiment):
             "noise": t_critical(len(rows) * (len(self.seeds) - 1)) * error,
             "search_trainings": [
                 (run["seconds"] + table_seconds) / rows[self.full]["seconds"]
-                for run in self._searches("race")
+                for run in self._searches()
             ],
             "rows": rows,
             "table": self.prices.model_dump(mode="json"),
@@ -203,7 +226,7 @@ class AgainstPlain(Experiment):
         Each entrant of the first search is trained in full once. Its winner, and at each width
         the model with the most attention, are trained with more seeds.
         """
-        search = self._searches("race")[0]
+        search = self._searches()[0]
         raced: Rivals = {m: (m, {}) for m in map(with_width, search["race"])}
         entrants = self.retrain(raced, self.seeds[:1])
         strings = [Architecture("s" * count + "f") for count in range(1, self.config.search.slots)]
@@ -221,6 +244,26 @@ class AgainstPlain(Experiment):
             for name, group in {"entrants": entrants, "more_seeds": by_seed}.items()
         }
 
+    def _row(self, name: str) -> Record:
+        def compute() -> Record:
+            runs = self.retrain({name: (name, {})})[name]
+            return self.losses(runs) | {
+                "valid": np.mean([self.result(run)["loss"] for run in runs]),
+                "recall": np.mean([self._recall(run) for run in runs]),
+                "seconds": np.mean([self.result(run)["seconds"] for run in runs]),
+                "parameters": nas.show(name, self.config)["parameters"],
+            }
+
+        return self.ledger.once(f"rows/{name}", compute)
+
+    def _in_trainings(self, runs: list[Record]) -> Record:
+        return {"trainings": [run["seconds"] / self._training_seconds() for run in runs]}
+
+    def _training_seconds(self) -> float:
+        """Of the full model, on this machine."""
+        runs = self.retrain({self.full: (self.full, {})})[self.full]
+        return float(np.mean([self.result(run)["seconds"] for run in runs]))
+
     def _recall(self, run: Path) -> float:
         return self.tested(run)["recall"]["loss"] or 0
 
@@ -234,12 +277,12 @@ class AgainstPlain(Experiment):
     def _finalists(self, models: list[str]) -> list[str]:
         """Train each in full with the first seed, and keep the best on the validation text."""
         runs = self.retrain({name: (name, {}) for name in models}, self.seeds[:1])
-        return sorted(runs, key=lambda name: _result(runs[name][0])["loss"])[:_FINALISTS]
+        return sorted(runs, key=lambda name: self.result(runs[name][0])["loss"])[:_FINALISTS]
 
     def _retrain(self, group: str, models: Iterable[str]) -> None:
         names = list(models)
         self.retrain({name: (name, {}) for name in names})
-        self.ledger.once(f"models/{group}", lambda: {"models": names})
+        write_text(self.ledger.folder / f"models/{group}.json", json.dumps({"models": names}))
 
     def _retrain_argmax(self, group: str, runs: list[Record]) -> None:
         """At the baseline's width, which a search without a race keeps."""
@@ -247,22 +290,23 @@ class AgainstPlain(Experiment):
         rows = [row for run in runs for row in run["widths"] if row["d_model"] == width]
         self._retrain(group, [f"{row['argmax']}@{width}" for row in rows])
 
-    def _searches(self, method: str) -> list[Record]:
-        return self.each([partial(self._search, method, seed) for seed in SEEDS])
+    def _searches(self, name: str = "race", settings: Record | None = None) -> list[Record]:
+        given = {f"{name}-{seed}": (settings or {}) | {"seed": seed} for seed in SEEDS}
+        return self.each([partial(self._search, *each) for each in given.items()])
 
-    def _search(self, method: str, seed: int) -> Record:
-        given: Record = {"search.method": method, "seed": seed}
-        if method == "par":  # Only its argmax is retrained.
-            given["search.race.first_round"] = 0
-        out = self.work / f"{method}-{seed}"
-        found = nas.search(self.budgeted, given, costs=self.table, out=out, resume=True)
-        return {key: found[key] for key in _KEPT if key in found}
+    def _search(self, name: str, given: Record) -> Record:
+        def compute() -> Record:
+            out = self.work / name
+            found = nas.search(self.budgeted, given, costs=self.table, out=out, resume=True)
+            return {key: found[key] for key in _KEPT if key in found}
+
+        return self.ledger.once(name, compute)
 
     def _rival(self, name: str, search: Callable[..., Record], efforts: list[float]) -> Record:
         pairs = zip(SEEDS, efforts, strict=True)
         found = self.each([partial(self._run_rival, name, search, *pair) for pair in pairs])
         self._retrain(name, map(with_width, found))
-        return {"runs": found}
+        return {"runs": found} | self._in_trainings(found)
 
     def _run_rival(
         self, name: str, search: Callable[..., Record], seed: int, effort: float
@@ -273,10 +317,6 @@ class AgainstPlain(Experiment):
             return found | {"seconds": time.process_time() - started}
 
         return self.ledger.once(f"{name}-{seed}", compute)
-
-
-def _result(run: Path) -> Record:
-    return json.loads((run / "result.json").read_text())
 
 
 if __name__ == "__main__":

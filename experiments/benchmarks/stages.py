@@ -26,6 +26,7 @@ class Experiment:
     settings: ClassVar[Record] = {}
     seeds: ClassVar[tuple[int, ...]] = SEEDS  # of retraining
     stages: ClassVar[tuple[str, ...]]  # methods; what one returns goes into the results
+    extra_stages: ClassVar[tuple[str, ...]] = ()  # which run only when they are named
     options: ClassVar[dict[str, str]] = {}  # further flags that it needs, with their help
 
     def __init__(self, arguments: argparse.Namespace) -> None:
@@ -94,7 +95,7 @@ def run_stages(kind: type[Experiment], description: str | None) -> None:
     for flag, text in kind.options.items():
         parser.add_argument(flag, required=True, help=text)
     arguments = parser.parse_args()
-    if unknown := set(arguments.stages) - set(kind.stages):
+    if unknown := set(arguments.stages) - {*kind.stages, *kind.extra_stages}:
         parser.error(f"there is no stage {min(unknown)}")
     keep_freed_memory()
     experiment = kind(arguments)
