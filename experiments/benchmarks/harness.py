@@ -75,7 +75,8 @@ def main(
     if not arguments.default_allocator:
         keep_freed_memory()
     for name in arguments.parts or parts:
-        found = parts[name](arguments) | {"hardware": hardware(arguments.device)}
+        found = parts[name](arguments)
+        found.setdefault("hardware", hardware(arguments.device))
         key = f"{name}, default allocator" if arguments.default_allocator else name
         add_result(arguments.out, key, found)
         print(name, json.dumps(found), flush=True)

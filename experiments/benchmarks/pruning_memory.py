@@ -20,6 +20,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
 from ... import nas
 from ...evaluate.runtime.allocator import keep_freed_memory
+from ...evaluate.runtime.device import hardware
 from ...nas.jobs import prune as _  # noqa: F401 (Its libraries are no part of the peak.)
 from ...nas.pruning.memory import pruning_footprint
 from ...supernet.pretrained import loading
@@ -74,6 +75,7 @@ def _measure(folder: Path, config: nas.Config) -> Record:
         "bytes_at_start": before,
         "peak_bytes": 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before,
         "estimate_bytes": pruning_footprint(outline, config.prune, torch.bfloat16).total,
+        "hardware": hardware(torch.device("cpu"), config.eval.precision),
         "settings": json.loads(config.prune.model_dump_json()),
     } | {key: result[key] for key in ("architecture", "parameters_before", "cost", "seconds")}
 
