@@ -104,7 +104,9 @@ def train(
 @app.command()
 def compare(
     archs: Archs,
-    seeds: Annotated[int, Option(help="Trainings of each architecture.")] = 3,
+    seeds: Annotated[
+        int | None, Option(help="Trainings of each architecture.", show_default="3")
+    ] = None,
     add: Annotated[
         list[str] | None,
         Option(help="Rivals: full, shallower, sandwich, par, plain, deep-encoder or all."),

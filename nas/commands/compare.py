@@ -19,6 +19,7 @@ from . import pruned
 from .common import for_runtime, join_world, open_corpus, require_loadable, require_seeds
 
 _MOST_TRAININGS = 10_000  # of a comparison
+_SEEDS = 3
 
 
 def compare(
@@ -26,7 +27,7 @@ def compare(
     config: ConfigSource = None,
     overrides: Overrides = None,
     *,
-    seeds: int = 3,
+    seeds: int | None = None,
     add: Sequence[str] = (),
     random: int = 0,
     out: str | Path | None = None,
@@ -35,6 +36,7 @@ def compare(
 ) -> Result:
     """Train and time architectures with one recipe, and compare each with the first.
 
+    Each is trained with `seeds` seeds, by default three.
     Unless `config` is given, each run folder keeps its own model settings.
     `add` names rivals: "full", "shallower", "sandwich", "par", "plain", "all", or for a translator
     "deep-encoder". They and the `random` strings keep within `search.budget`, or without one within
@@ -43,14 +45,16 @@ def compare(
     Pruned runs are scored as they are, and their one rival is "full", the original. On a downstream
     task, each architecture is a part of one pretrained model, and is fine-tuned.
     """
-    require_seeds(seeds)
     if random < 0:
         raise InputError("The number of random strings cannot be negative.")
     if unknown := set(add) - {*RIVALS, "all"}:
         wrong = min(unknown)
         raise InputError(f"There is no rival '{wrong}'. {suggest(wrong, [*RIVALS, 'all'])}")
     if pruned.any_pruned(architectures := as_list(architectures)):
+        if seeds not in (None, 1):
+            raise InputError("Pruned runs are scored once, as they are: leave --seeds out.")
         return pruned.compare(architectures, config, overrides, add, random, out, overwrite, resume)
+    require_seeds(seeds := _SEEDS if seeds is None else seeds)
     resumed = config_to_resume(config, out, resume)
     runs = [Run.open(str(item), "search", *TRAINED) for item in architectures if names_a_run(item)]
     stated = resumed or next((run.whole_config() for run in runs), None)
