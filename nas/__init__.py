@@ -16,8 +16,9 @@ if TYPE_CHECKING:
     from .commands.compare import compare
     from .commands.convert import export, import_checkpoint
     from .commands.evaluate import analyze, evaluate, generate
-    from .commands.finetune import finetune, predict
+    from .commands.finetune import finetune
     from .commands.inspect import blocks, check, measure_costs, plot, prepare_data, profile, show
+    from .commands.predict import predict
     from .commands.prune import load_pruned, prune
     from .commands.search import search
     from .commands.train import train
@@ -60,7 +61,7 @@ __getattr__ = on_first_use(
         ".commands.compare": ["compare"],
         ".commands.convert": ["export", "import_checkpoint"],
         ".commands.evaluate": ["analyze", "evaluate", "generate"],
-        ".commands.finetune": ["finetune", "predict"],
+        ".commands.finetune": ["finetune"],
         ".commands.inspect": [
             "blocks",
             "check",
@@ -70,6 +71,7 @@ __getattr__ = on_first_use(
             "profile",
             "show",
         ],
+        ".commands.predict": ["predict"],
         ".commands.prune": ["load_pruned", "prune"],
         ".commands.search": ["search"],
         ".commands.train": ["train"],

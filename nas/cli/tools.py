@@ -288,7 +288,7 @@ def predict(
     precision: Precision = None,
     as_json: Json = False,
 ) -> None:
-    """Predict with a fine-tuned model, or translate."""
+    """Predict with a fine-tuned or pruned model, or translate."""
     given = overrides(sets, data=data, device=device, precision=precision)
     firsts = text or []
     seconds = pair * len(firsts) if pair and len(pair) == 1 else pair

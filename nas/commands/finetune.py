@@ -1,20 +1,15 @@
-"""The commands finetune and predict."""
+"""The finetune command, and the examples on which its runs are scored."""
 
-from collections.abc import Sequence
 from pathlib import Path
 
-from ...evaluate.data.notes import Notes
 from ...evaluate.tasks.examples import Dataset
-from ...evaluate.tasks.translate.data import read_sources, sentence
 from ...search_spaces import InputError
 from ..config.loading import ConfigSource, Overrides, flatten, load_config
 from ..config.schema import Config
-from ..reporting.predictions import require_format, write_predictions
 from ..runs.finetune_config import FinetuneSetup, kept_blocks
 from ..runs.manifest import config_to_resume
 from ..runs.new_run import new_run
-from ..runs.outputs import input_files, require_output
-from ..runs.run import TRAINED, Result, Run, model_config, run_config
+from ..runs.run import TRAINED, Result, Run, run_config
 from .common import join_world
 
 
@@ -54,73 +49,6 @@ def finetune(
         from ..jobs import finetune as job
 
         return job.finetune(new, setup, dataset, kept)
-
-
-def predict(
-    run: str | Path,
-    texts: Sequence[str | Sequence[str]] = (),
-    overrides: Overrides = None,
-    *,
-    out: str | Path | None = None,
-) -> Result:
-    """A fine-tuned model's predictions, or a translator's, for `texts` or else `data.source`.
-
-    Each of `texts` is a string, a pair of them, or a question and its context. `out` is a
-    .jsonl, .json or .csv file.
-    """
-    opened = Run.open(run, "finetune", "train")
-    if opened.result["kind"] == "train" and not opened.config().model.encoder_decoder:
-        raise InputError(
-            f"{run} is a run of 'train', and this needs one of 'finetune', or a translator."
-        )
-    given = flatten(overrides or {})
-    settings = model_config(opened, given)
-    if bool(texts) == ("data.source" in given):
-        raise InputError("Give either texts (--text, or --question and --context) or --data.")
-    if out is not None:
-        require_format(Path(out))
-        require_output(Path(out), input_files(settings) + input_files(opened.config()))
-    rows = [texts] if isinstance(texts, str) else texts
-    if settings.model.encoder_decoder:
-        return _translate(opened, rows, settings, out)
-    notes: list[str] = []
-    if texts:
-        kind = settings.task_kind.reader
-        assert kind is not None
-        examples = [
-            kind.from_texts(str(number), (row,) if isinstance(row, str) else tuple(row))
-            for number, row in enumerate(rows, 1)
-        ]
-    else:
-        reader = settings.example_reader()
-        found = reader.split("test" if "test" in reader.source.files else "all", labelled=False)
-        [examples] = found.splits.values()
-        notes = found.notes
-    from ..jobs import finetune as job
-
-    return job.predict(opened, examples, settings, out) | {"data": {"notes": notes}}
-
-
-def _translate(
-    run: Run, texts: Sequence[str | Sequence[str]], config: Config, out: str | Path | None
-) -> Result:
-    if not all(isinstance(text, str) for text in texts):
-        raise InputError("A translator takes single sentences: leave --pair out.")
-    notes = Notes()
-    sentences = [sentence(str(text), f"Text {k}") for k, text in enumerate(texts, 1)]
-    sentences = sentences or read_sources(config.data, notes)
-    from ..jobs.evaluate import translate
-
-    pairs = zip(sentences, translate(run, sentences, config), strict=True)
-    answers = [
-        {"id": str(k), "text": text, "prediction": found}
-        for k, (text, found) in enumerate(pairs, 1)
-    ]
-    result: Result = {"predictions": answers, "warnings": [], "data": {"notes": notes.lines()}}
-    if out is not None:
-        write_predictions(Path(out), answers)
-        result["files"] = [str(out)]
-    return result
 
 
 def scored_examples(run: Run, config: Config, given: Overrides, split: str | None) -> Dataset:

@@ -1,4 +1,4 @@
-"""`eval`, `generate`, `profile` and `compare`, as they work on the runs of `prune`."""
+"""`eval`, `generate`, `predict`, `profile` and `compare`, as they work on the runs of `prune`."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -55,6 +55,15 @@ def generate(
     from ..jobs import pruned as job
 
     return job.generate(Listed(run), prompt, settings, chat, stop, **sampling)
+
+
+def to_predict(run: Run, overrides: Overrides) -> Config:
+    if run.result.get("task") not in ("classify", "span"):
+        raise InputError(
+            f"Of pruned models, predict takes classifiers and answerers. {run.folder}/README.md "
+            "has the lines that load this one."
+        )
+    return _settings(run, None, overrides, (*_EXAMPLES, "runtime"))
 
 
 def to_profile(

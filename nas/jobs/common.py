@@ -1,7 +1,9 @@
 """What the jobs that write a run folder share."""
 
 import csv
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -111,3 +113,9 @@ def _asks_for_tf32(run: NewRun, config: Config) -> bool:
 
 def _has_tf32(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def cut_warnings(rows: Sequence[Any], which: str, setting: str) -> list[str]:
+    count = len({row.example for row in rows if row.cut})
+    text = f"{count:,} {which} examples are too long for {setting}, and lose their ends."
+    return [text] if count else []

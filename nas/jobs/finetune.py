@@ -3,7 +3,6 @@
 import time
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...evaluate.data import Tokenizer, load_tokenizer
@@ -26,7 +25,7 @@ from ..runs.new_run import NewRun
 from ..runs.pretrained import PretrainedEncoder
 from ..runs.run import Result, Run
 from ..trials.finetuning import FinetuningContext
-from .common import open_checkpointer, provenance, require_memory, save_model
+from .common import cut_warnings, open_checkpointer, provenance, require_memory, save_model
 
 
 class Prepared(NamedTuple):
@@ -68,7 +67,7 @@ def open_context(
     """With the warnings about the data. Refuses what would not fit when `ranks` share its batch."""
     config, task, rows, pretrained, head = prepared
     device, world, valid = pick_device(config.device), run.world, dataset.splits["valid"]
-    warnings = _cut_warnings(rows, "training", "train.segment") + task.doubts(valid)
+    warnings = cut_warnings(rows, "training", "train.segment") + task.doubts(valid)
     scored = task.encode(valid, pretrained.tokenizer, config.eval_lengths.segment)
     longest = config.train.model_copy(update={"segment": max(len(row.tokens) for row in rows)})
     for each in architectures:
@@ -135,22 +134,17 @@ def evaluate(run: Run, dataset: Dataset, config: Config) -> Result:
         "split": split,
         "seconds": time.perf_counter() - started,
         "data": dataset.describe(),
-        "warnings": warnings + _cut_warnings(rows, "scored", "eval.segment"),
+        "warnings": warnings + cut_warnings(rows, "scored", "eval.segment"),
     }
 
 
-def predict(run: Run, examples: Sequence[Any], config: Config, out: str | Path | None) -> Result:
+def predict(run: Run, examples: Sequence[Any], config: Config) -> Result:
     task, tokenizer = _open(run, config)
     rows = task.encode(examples, tokenizer, config.eval_lengths.segment)
-    answers = _answer(run.model(), task, examples, rows, config)
-    result: Result = {
-        "predictions": answers,
-        "warnings": _cut_warnings(rows, "given", "eval.segment"),
+    return {
+        "predictions": _answer(run.model(), task, examples, rows, config),
+        "warnings": cut_warnings(rows, "given", "eval.segment"),
     }
-    if out is not None:
-        write_predictions(Path(out), answers)
-        result["files"] = [str(out)]
-    return result
 
 
 def _open(run: Run, config: Config) -> tuple[FinetuningTask, Tokenizer]:
@@ -163,9 +157,3 @@ def _answer(
 ) -> list[Result]:
     prepared = Inference.of(config.eval).prepare(model.to(pick_device(config.device)))
     return task.predict(prepared, examples, rows, config.eval.batch_size)
-
-
-def _cut_warnings(rows: Sequence[Row], which: str, setting: str) -> list[str]:
-    count = len({row.example for row in rows if row.cut})
-    text = f"{count:,} {which} examples are too long for {setting}, and lose their ends."
-    return [text] if count else []

@@ -1,4 +1,4 @@
-"""Scores and compares the classifiers, taggers, answerers and embedders that `prune` has saved."""
+"""Uses the classifiers, taggers, answerers and embedders that `prune` has saved."""
 
 import time
 from collections.abc import Sequence
@@ -14,13 +14,13 @@ from ...evaluate.tasks.examples import Dataset
 from ...search_spaces import InputError
 from ..config.schema import Config
 from ..pruning import pricing
-from ..pruning.task_metrics import Scorer, as_point, open_task
+from ..pruning.task_metrics import Scorer, as_point, open_task, scoring_runtime
 from ..reporting import task_card
 from ..reporting.report import write_task_comparison
 from ..runs.new_run import NewRun
 from ..runs.pruned import Listed
 from ..runs.run import Result
-from .common import open_checkpointer, provenance, timed_in
+from .common import cut_warnings, open_checkpointer, provenance, timed_in
 from .pruned import load
 
 
@@ -71,6 +71,18 @@ def compare(run: NewRun, given: Sequence[Listed], dataset: Dataset, config: Conf
     write_text(draft / "results.csv", table.to_csv(index=False, lineterminator="\n"))
     write_task_comparison(draft, result, config)
     return run.finish(provenance(run, config, device) | result)
+
+
+def predict(given: Listed, examples: Sequence[Any], config: Config) -> Result:
+    """Unlike the others, it does not need the original."""
+    model, tokenizer = load(given, config, config.prune.window)
+    task = open_task(given.name, model.config, tokenizer, config)
+    rows = task.encode(examples)
+    found = task.predictions(examples, rows, task.run(scoring_runtime(config).forward(model), rows))
+    return {
+        "predictions": [{"id": e.id} | own for e, own in zip(examples, found, strict=True)],
+        "warnings": cut_warnings(rows, "given", "prune.window"),
+    }
 
 
 def _open(given: Sequence[Listed], dataset: Dataset, config: Config) -> tuple[Scorer, list[Any]]:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from ...evaluate.data.cache import digest
+from ...evaluate.measure.runtimes import Runtime
 from ...evaluate.measure.runtimes.pytorch import PyTorch
 from ...evaluate.tasks.examples import Dataset
 from ...evaluate.tasks.pretrained import labels
@@ -45,6 +46,11 @@ def open_task(name: str, model_config: Any, tokenizer: Any, config: Config) -> E
     return labels.for_config(model_config)(*given)
 
 
+def scoring_runtime(config: Config) -> Runtime:
+    is_int8 = config.eval.precision == "int8"  # Each runtime rounds in its own way.
+    return config.timer() if is_int8 else PyTorch(config.eval, config.device)
+
+
 class Scorer:
     """Answers some examples with any of the task's models, in the precision that is timed."""
 
@@ -53,12 +59,12 @@ class Scorer:
         self.truths, self.rows = task.truths(examples), task.encode(examples)
         if not self.rows:
             raise InputError("None of the texts to score on has a token.")
-        is_int8 = config.eval.precision == "int8"  # Each runtime rounds in its own way.
-        self.runtime = config.timer() if is_int8 else PyTorch(config.eval, config.device)
+        self.runtime = scoring_runtime(config)
         self._before: list[Any] | None = None
 
     def answers(self, model: Any) -> list[Any]:
-        return self.task.run(self.runtime.forward(model), self.examples, self.rows)
+        outputs = self.task.run(self.runtime.forward(model), self.rows)
+        return self.task.answers(self.examples, self.rows, outputs)
 
     def compare(self, original: Any, model: Any) -> Result:
         """`original` must compute the same in every call."""

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from ....search_spaces import InputError
 from ...config import FinetuneConfig
 from ...runtime.progress import Bar
+from ..base import Record
 from ..objective import Objective
 from ..text_windows import TOKENS_AT_ONCE, WindowBatch, Windows
 
@@ -67,6 +68,12 @@ class EncoderTask(Objective, ABC):
     def metrics(self, truths: Sequence[Any], answers: Sequence[Any]) -> dict[str, float]:
         """The first is the one to keep."""
 
+    def predictions(
+        self, examples: Sequence[Any], rows: Sequence[Row], outputs: Sequence[np.ndarray]
+    ) -> list[Record]:
+        """The answers, as `predict` gives them."""
+        return [{"prediction": answer} for answer in self.answers(examples, rows, outputs)]
+
     def agreement(self, before: Sequence[Any], after: Sequence[Any]) -> dict[str, np.ndarray]:
         """For each example, how well two models' answers agree. The first is the one to keep."""
         return {"agreement": np.array([a == b for a, b in zip(before, after, strict=True)], float)}
@@ -116,10 +123,8 @@ class EncoderTask(Objective, ABC):
             yield from self.tokenizer(*parts, **given).encodings
 
     @torch.inference_mode()
-    def run(
-        self, forward: Callable[[Tensor], Tensor], examples: Sequence[Any], rows: Sequence[Row]
-    ) -> list[Any]:
-        """The answers of a model. `forward` takes tokens (B, n, 2) to its raw output."""
+    def run(self, forward: Callable[[Tensor], Tensor], rows: Sequence[Row]) -> list[np.ndarray]:
+        """A model's output for each row. `forward` takes tokens (B, n, 2) to its raw output."""
         outputs: dict[int, np.ndarray] = {}
         with Bar("score", len(rows)) as bar:
             for group in by_length(rows, range(len(rows))):
@@ -129,7 +134,7 @@ class EncoderTask(Objective, ABC):
                     raise InputError("The model's outputs are not finite. Check its weights.")
                 outputs.update(zip(group, found.numpy(), strict=True))
                 bar.advance(len(group))
-        return self.answers(examples, rows, [outputs[k] for k in range(len(rows))])
+        return [outputs[k] for k in range(len(rows))]
 
 
 def row_of(encoding: Any, example: int, scored: Any = None, places: Any = None) -> Row:

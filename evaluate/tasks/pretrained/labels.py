@@ -11,6 +11,7 @@ from torch import Tensor
 from ....search_spaces import InputError
 from ...data.notes import listing
 from ...runtime.progress import show_note
+from ..base import Record
 from ..classify.data import Example, as_number
 from ..classify.task import classification_metrics, label_key, regression_metrics
 from .base import EncoderTask, Row, row_of
@@ -63,6 +64,12 @@ class Labels(EncoderTask):
         names = names_of(self.config)
         return [names[logits.argmax()] for logits in outputs]
 
+    def predictions(self, examples: Any, rows: Any, outputs: Sequence[np.ndarray]) -> list[Record]:
+        return list(map(self._shown, self.answers(examples, rows, outputs), outputs))
+
+    def _shown(self, answer: Any, logits: np.ndarray) -> Record:
+        return {"prediction": answer, "probability": 1 / np.exp(logits - logits.max()).sum().item()}
+
     def truths(self, examples: Sequence[Example]) -> list[Any]:
         names = matched({example.label for example in examples if example.label}, self.config)
         return [example.label and names[example.label] for example in examples]
@@ -83,6 +90,9 @@ class SeveralLabels(Labels):
     def answers(self, examples: Any, rows: Any, outputs: Sequence[np.ndarray]) -> list[Any]:
         names = np.array(names_of(self.config))
         return [frozenset(names[logits > 0].tolist()) for logits in outputs]
+
+    def _shown(self, answer: Any, logits: np.ndarray) -> Record:
+        return {"prediction": ",".join(sorted(answer))}
 
     def truths(self, examples: Sequence[Example]) -> list[Any]:
         def parts(label: str | None) -> list[str]:
@@ -105,6 +115,9 @@ class Numbers(Labels):
 
     def answers(self, examples: Any, rows: Any, outputs: Sequence[np.ndarray]) -> list[Any]:
         return [float(values[0]) for values in outputs]
+
+    def _shown(self, answer: Any, logits: np.ndarray) -> Record:
+        return {"prediction": answer}
 
     def truths(self, examples: Sequence[Example]) -> list[Any]:
         labels = {example.label for example in examples if example.label}

@@ -167,9 +167,7 @@ def test_vectors_are_those_of_sentence_transformers(pooling, tmp_path):
     save_file(weights, dense / "model.safetensors")
     task = Embeddings(model.config, tokenizer(), 32, FinetuneConfig(), Embedder.read(str(tmp_path)))
     pairs = [Example("", ("a b c", "e f"))]
-    [found] = task.run(
-        lambda t: raw_output(model(**model_inputs(model, t))), pairs, task.encode(pairs)
-    )
+    found = task.run(lambda t: raw_output(model(**model_inputs(model, t))), task.encode(pairs))
     theirs = SentenceTransformer(str(tmp_path))
     expected = [theirs.encode_query("a b c"), theirs.encode_document("e f")]
     np.testing.assert_allclose(found, expected, atol=1e-5)

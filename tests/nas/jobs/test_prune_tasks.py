@@ -1,6 +1,7 @@
 """Pruning models that have a task. transformers and sentence-transformers are the references."""
 
 import json
+from itertools import combinations_with_replacement
 
 import numpy as np
 import onnxruntime
@@ -107,6 +108,18 @@ def test_the_other_commands_take_the_run(shelf, cut, tmp_path):
         nas.generate(cut["out"], "a")
 
 
+def test_predict_gives_what_a_pipeline_gives(shelf, cut, tmp_path):
+    given = texts(200)
+    wanted = transformers.pipeline("text-classification", cut["out"], trust_remote_code=True)(given)
+    data, out = {"data.source": str(shelf / "texts.txt")}, tmp_path / "predictions.json"
+    for result in nas.predict(cut["out"], given), nas.predict(cut["out"], (), data, out=out):
+        found = [
+            {"label": r["prediction"], "score": r["probability"]} for r in result["predictions"]
+        ]
+        assert found == [pytest.approx(each, abs=1e-5) for each in wanted]
+    assert json.loads(out.read_text()) == {str(k): e["label"] for k, e in enumerate(wanted, 1)}
+
+
 def test_healing_goes_on_from_the_run_and_lowers_the_divergence(shelf, cut, tmp_path):
     given = {"prune.heal.steps": 40}
     healed = nas.prune(cut["out"], None, given, out=tmp_path / "healed")
@@ -170,6 +183,13 @@ def test_an_answerer_reads_long_contexts_in_windows(tmp_path):
     auto = transformers.AutoModelForQuestionAnswering
     loaded = auto.from_pretrained(run["out"], trust_remote_code=True)
     assert loaded.num_parameters() == run["parameters_after"]
+    [found] = nas.predict(run["out"], [("b c", parts[0])])["predictions"]
+    logits, words = loaded(**tokenizer()("b c", parts[0], return_tensors="pt")), parts[0].split()
+    starts, ends = (own[0, 4:-1] for own in (logits.start_logits, logits.end_logits))
+    first, last = max(
+        combinations_with_replacement(range(len(words)), 2), key=lambda s: starts[s[0]] + ends[s[1]]
+    )
+    assert found["prediction"] == " ".join(words[first : last + 1])
 
 
 def test_an_embedder_loads_in_sentence_transformers_and_in_onnx_runtime(shelf, tmp_path):

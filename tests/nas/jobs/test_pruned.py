@@ -79,6 +79,10 @@ def test_profile_and_compare_set_it_beside_the_original(run, tmp_path):
         assert row["parameters"] == run[f"parameters_{when}"]
     with pytest.raises(InputError, match="sfsf is no pruned run"):
         nas.compare([run["out"], "sfsf"])
+    with pytest.raises(InputError, match="leave --seeds out"):
+        nas.compare([run["out"]], seeds=3)
+    with pytest.raises(InputError, match="classifiers and answerers"):
+        nas.predict(run["out"], ["a"])
 
 
 def test_the_margin_between_windows_is_that_of_a_paired_t_test():
