@@ -54,7 +54,7 @@ class AgainstPlain(Experiment):
     preset = "modern"
     settings: ClassVar[Record] = {"workers": 1}
     seeds = 0, 1
-    extra_stages = "restore", "shorter"
+    extra_stages = ("restore",)
     stages = (
         "costs",
         "plain",
@@ -136,14 +136,6 @@ class AgainstPlain(Experiment):
         found = self._searches("par", unraced)
         self._retrain_argmax("par", found)
         return {"runs": found} | self._in_trainings(found)
-
-    def shorter(self) -> Record:
-        """With as many fewer steps as the budget is above a half, which makes each step dearer."""
-        search = self.budgeted.search
-        factor = round(search.steps_factor * 0.5 / search.budget, 2)
-        found = self._searches("shorter", {"search.steps_factor": factor})
-        self._retrain("shorter", map(with_width, found))
-        return {"steps_factor": factor, "runs": found} | self._in_trainings(found)
 
     def random(self) -> Record:
         times = [run["times"] for run in self._searches()]

@@ -17,7 +17,7 @@ from ...nas.costs.budgets import search_spaces
 from ...nas.costs.space import Space
 from ...nas.costs.table import CostTable
 from ...nas.jobs.racing import Race
-from ...nas.jobs.search import build_searchers
+from ...nas.jobs.search import build_searchers, supernet_steps
 from ...nas.trials.trial import TrialContext
 from ...search_spaces import Architecture
 from ...search_spaces.architecture import BlockSpec
@@ -34,10 +34,9 @@ def random_race(config: Config, table: CostTable, longer: float) -> Record:
     Its rungs are `longer` times as long, for the time that no supernet takes.
     """
     settings, random = config.search, np.random.default_rng([7, config.seed])
-    steps = round(longer * config.supernet_recipe.steps)
-    config = load_config(config, {"search.steps": steps})
+    spaces = search_spaces(table, settings, config.widths)
+    config = load_config(config, {"search.steps": round(longer * supernet_steps(config, spaces))})
     with scratch_workspace() as checkpointer:
-        spaces = search_spaces(table, settings, config.widths)
         searchers = build_searchers(_context(config, checkpointer), spaces, config.seed)
         race = Race(searchers, settings.budget, "random")
         drawn = {

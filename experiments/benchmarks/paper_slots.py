@@ -22,7 +22,9 @@ _RIVALS = {
 
 class PaperSlots(Experiment):
     preset = "modern"
-    settings: ClassVar[Record] = {"search": {"slots": 32, "blocks": "sfi", "widths": []}}
+    settings: ClassVar[Record] = {
+        "search": {"slots": 32, "blocks": "sfi", "widths": [], "steps_budget": 1}
+    }
     seeds = 0, 1
     stages = "costs", "search", "report"
 

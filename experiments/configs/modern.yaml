@@ -17,5 +17,6 @@ search:
   widths: [0.75x, 1x, 1.5x]
   nested: true
   steps_factor: 0.4
+  steps_budget: 0.5
   race: {entrants: 6, shortlist: 24, first_round: 0.33, rule_made: false, prior: blocks}
   par: {within_budget: true, stable: null, temperature: [2.0, 0.5], lr: 0.05, share: 0.3}

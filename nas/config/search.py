@@ -111,6 +111,7 @@ class SearchConfig(Settings):
     cache_budget: float | str | None = None  # on the KV cache, beside the budget on `cost`
     steps: int | None = Field(default=None, ge=2)  # of both phases together, at each width
     steps_factor: float = Field(default=1.0, gt=0, le=100)  # default `steps`, in train.steps
+    steps_budget: float = Field(default=1.0, ge=0.1, le=1)  # above it, those fall in proportion
     held_out: float = Field(default=0.2, gt=0, lt=1)  # the last share of the training text
     judging_batches: int = Field(default=16, ge=1)  # held-out batches that score a path
     norm: Literal["pre", "post"] | None = None  # the supernet's; default: model.norm

@@ -190,10 +190,28 @@ def _search_each_seed(
 def build_searchers(
     context: TrialContext, spaces: Spaces, seed: int, pretrained: PretrainedEncoder | None = None
 ) -> list[Searcher]:
+    steps = {"steps": supernet_steps(context.config, spaces)}
+    settings = context.config.search.model_copy(update=steps)
+    config = context.config.model_copy(update={"search": settings})
     return [
-        Searcher(replace(context, config=context.config.at_width(width)), own, seed, pretrained)
+        Searcher(replace(context, config=config.at_width(width)), own, seed, pretrained)
         for width, own in spaces.items()
     ]
+
+
+def supernet_steps(config: Config, spaces: Spaces) -> int:
+    """A step costs as much as the budget allows, so a looser one gets fewer in the same time."""
+    settings, steps = config.search, config.supernet_recipe.steps
+    if settings.steps:
+        return steps
+    lowest = min(
+        1 if space.limit is None else min(1, space.limit / space.table.whole(settings.baseline))
+        for own in spaces.values()
+        for space in own.values()
+    )
+    # In tenths, so that a budget in milliseconds hardly moves them with the noise of the table.
+    share = round(settings.steps_budget / max(lowest, settings.steps_budget), 1)
+    return max(2, round(share * steps))
 
 
 def search_seed(searchers: Sequence[Searcher]) -> Result:

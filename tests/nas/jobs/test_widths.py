@@ -61,6 +61,21 @@ def test_every_width_races_within_the_budget_of_the_baselines_width(wide):
     assert named(wide[1]) == named(wide[1]["front"][-1])
 
 
+@pytest.mark.parametrize(
+    ("given", "steps"),
+    [
+        ({"search.budget": 0.3}, 10),
+        ({"search.budget": 0.8}, 6),
+        ({"search.budgets": "0.8,0.5"}, 10),
+        ({"search.budget": 0.8, "search.steps": 7}, 7),
+        ({"search.budget": 0.8, "search.steps_budget": 1}, 10),
+    ],
+)
+def test_a_budget_above_a_half_gets_fewer_steps(given, steps, tmp_path):
+    brief = {"search.widths": ["1x"], "search.race.first_round": 0}
+    assert nas.search("modern", WIDE | brief | given, out=tmp_path)["steps"] == steps
+
+
 def test_each_supernets_argmax_keeps_the_budget(wide):
     rows = wide[1]["widths"]
     assert [row["d_model"] for row in rows] == [8, 16, 24]
