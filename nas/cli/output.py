@@ -158,6 +158,8 @@ def predictions(result: Record) -> None:
         return
     for row in result["predictions"]:
         found = row["prediction"]
+        if isinstance(found, list):
+            found = "; ".join(f"{entity['text']} ({entity['type']})" for entity in found)
         shown = f"{found:.4g}" if isinstance(found, float) else " ".join(found.split())
         echo(shown + (f"\t{row['probability']:.3f}" if "probability" in row else ""))
 

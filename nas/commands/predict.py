@@ -29,7 +29,7 @@ def predict(
 ) -> Result:
     """Predictions for `texts`, or else for `data.source`.
 
-    The run is a fine-tuned model, a translator, or a pruned classifier or answerer.
+    The run is a fine-tuned model, a translator, or a pruned classifier, tagger or answerer.
     Each of `texts` is a string, a pair of them, or a question and its context. `out` is a
     .jsonl, .json or .csv file.
     """

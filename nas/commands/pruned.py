@@ -58,10 +58,10 @@ def generate(
 
 
 def to_predict(run: Run, overrides: Overrides) -> Config:
-    if run.result.get("task") not in ("classify", "span"):
+    if run.result.get("task") not in ("classify", "tag", "span"):
         raise InputError(
-            f"Of pruned models, predict takes classifiers and answerers. {run.folder}/README.md "
-            "has the lines that load this one."
+            "Of pruned models, predict takes classifiers, taggers and answerers. "
+            f"{run.folder}/README.md has the lines that load this one."
         )
     return _settings(run, None, overrides, (*_EXAMPLES, "runtime"))
 

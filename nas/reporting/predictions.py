@@ -40,6 +40,8 @@ def write_predictions(path: Path, answers: Sequence[Mapping[str, Any]]) -> None:
 
 
 def _inert(cell: Any) -> Any:
-    """Escape text that a spreadsheet would run as a formula (CSV injection)."""
+    """Escape text that a spreadsheet would run as a formula (CSV injection). Lists are JSON."""
+    if isinstance(cell, list):
+        return json.dumps(cell, ensure_ascii=False)
     risky = isinstance(cell, str) and cell.startswith(_FORMULA) and not cell[1:].isdecimal()
     return f"'{cell}" if risky else cell

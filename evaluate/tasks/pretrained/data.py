@@ -99,6 +99,12 @@ class TagReader(TextReader):
         return found
 
     @staticmethod
+    def from_texts(name: str, texts: tuple[str, ...]) -> Any:
+        if len(texts) != 1:
+            raise InputError("A tagger takes single texts: leave --pair out.")
+        return Sentence(name, texts)
+
+    @staticmethod
     def texts(example: Any) -> tuple[str, ...]:
         return (" ".join(example.texts),)
 

@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
+from ..base import Record
 from .base import EncoderTask, Row, row_of
 from .data import Sentence
 from .labels import matched, names_of, set_metrics
@@ -56,6 +57,25 @@ class Tags(EncoderTask):
             tags[row.places] = names[logits[row.scored].argmax(1)]
             found[row.example] = entities(tags.tolist())
         return found
+
+    def predictions(
+        self, examples: Sequence[Sentence], rows: Sequence[Row], outputs: Sequence[np.ndarray]
+    ) -> list[Record]:
+        answers = self.answers(examples, rows, outputs)
+        return [{"prediction": list(own)} for own in map(self._located, examples, answers)]
+
+    def _located(self, example: Sentence, found: frozenset[Entity]) -> Iterator[Record]:
+        """By characters. Words that came as a list are joined by spaces."""
+        text = " ".join(example.texts)
+        starts = [0, *accumulate(len(word) + 1 for word in example.texts)]
+        [encoding] = self.tokenized([text])
+        for kind, first, last in sorted(found, key=lambda entity: entity[1]):
+            if example.tags:
+                start, end = starts[first], starts[last + 1] - 1
+            else:
+                start, end = encoding.word_to_chars(first)[0], encoding.word_to_chars(last)[1]
+            words = text[start:end].lstrip()  # SentencePiece counts the space before a word.
+            yield {"type": kind, "text": words, "start": end - len(words), "end": end}
 
     def truths(self, examples: Sequence[Sentence]) -> list[Any]:
         names = matched({tag for example in examples for tag in example.tags or ()}, self.config)

@@ -5,6 +5,7 @@ from itertools import combinations_with_replacement
 
 import numpy as np
 import onnxruntime
+import pandas as pd
 import pytest
 import transformers
 from sentence_transformers import SentenceTransformer
@@ -171,6 +172,22 @@ def test_a_tagger_is_scored_on_conll(tmp_path):
     assert run["task"] == "tag" and run["metrics_before"]["f1"] == 1 > run["metrics_after"]["f1"]
     assert {own["label"] for own in run["classes"]} <= {"X", "Y"}
     assert {own["recall_before"] for own in run["classes"]} == {1}
+
+    given = {"trust_remote_code": True, "aggregation_strategy": "simple"}
+    tag = transformers.pipeline("token-classification", run["out"], **given)
+    wanted = [
+        [
+            {"type": e["entity_group"], "text": e["word"], "start": e["start"], "end": e["end"]}
+            for e in found
+        ]
+        for found in tag(texts(80))
+    ]
+    assert any(wanted)
+    assert [r["prediction"] for r in nas.predict(run["out"], texts(80))["predictions"]] == wanted
+    nas.predict(
+        run["out"], (), {"data.source": str(tmp_path / "tags.conll")}, out=tmp_path / "a.csv"
+    )
+    assert list(map(json.loads, pd.read_csv(tmp_path / "a.csv")["prediction"])) == wanted
 
 
 def test_an_answerer_reads_long_contexts_in_windows(tmp_path):

@@ -81,7 +81,7 @@ def test_profile_and_compare_set_it_beside_the_original(run, tmp_path):
         nas.compare([run["out"], "sfsf"])
     with pytest.raises(InputError, match="leave --seeds out"):
         nas.compare([run["out"]], seeds=3)
-    with pytest.raises(InputError, match="classifiers and answerers"):
+    with pytest.raises(InputError, match="classifiers, taggers and answerers"):
         nas.predict(run["out"], ["a"])
 
 
