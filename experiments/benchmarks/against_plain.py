@@ -64,6 +64,7 @@ class AgainstPlain(Experiment):
         "random",
         "optuna",
         "par",
+        "longer",
         "report",
         "deeper",
         "front",
@@ -137,6 +138,12 @@ class AgainstPlain(Experiment):
         found = self._searches("par", unraced)
         self._retrain_argmax("par", found)
         return {"runs": found} | self._in_trainings(found)
+
+    def longer(self) -> None:
+        """The argmax of a supernet that trains four times as long, at the baseline's width."""
+        given: Record = {"search.steps_factor": 4 * self.config.search.steps_factor}
+        given |= {"search.widths": ["1x"], "search.race.first_round": 0}
+        self._retrain_argmax("longer", self._searches("longer", given))
 
     def random(self) -> Record:
         times = [run["times"] for run in self._searches()]
