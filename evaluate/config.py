@@ -88,6 +88,8 @@ class HealConfig(Settings):
     batch_size: int = Field(default=2, ge=1)  # windows
     lr: float = Field(default=1e-3, gt=0)
     rank: int = Field(default=8, ge=1, le=1024)  # of each LoRA
+    # The weight of the loss on the text's own targets. The divergence has the rest.
+    cross_entropy: float = Field(default=0, ge=0, le=1)
 
 
 class CheckpointConfig(Settings):

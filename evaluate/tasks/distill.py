@@ -91,6 +91,7 @@ class Student(nn.ModuleList):
     """The pruned model. Its submodules are only what healing trains.
 
     It has the slots `kept` of `start`, by default of the teacher, and shares their matrices.
+    `cross_entropy` is the share of its loss that is on the text's own targets.
     """
 
     def __init__(
@@ -99,6 +100,7 @@ class Student(nn.ModuleList):
         kept: Kept,
         rank: int,
         start: PretrainedSupernet | None = None,
+        cross_entropy: float = 0,
     ) -> None:
         student = (start or teacher).copy()
         used = nn.ModuleList(m for k, stays in enumerate(kept) if stays for m in student.modules(k))
@@ -112,19 +114,23 @@ class Student(nn.ModuleList):
         self.teacher = teacher
         self.supernet = student
         self.kept = kept
+        self.cross_entropy = cross_entropy
         self.hooked = [
             (layer, adapter, layer.register_forward_hook(adapter.add))
             for layer, adapter in zip(layers, adapters, strict=True)
         ]
 
     def forward(self, batch: WindowBatch, objective: Objective = Windows.objective) -> Tensor:
-        """The mean divergence of its predictions from the teacher's."""
+        """The mean divergence of its predictions from the teacher's, and from the text."""
         teacher = self.teacher
         with teacher.autocast():
             with torch.no_grad():
                 wanted = predict(teacher, teacher.whole, batch, objective)
             found = predict(self.supernet, self.kept, batch, objective)
-        return objective.divergence(found, wanted)
+        divergence = objective.divergence(found, wanted)
+        if not self.cross_entropy:
+            return divergence
+        return divergence.lerp(nll_loss(found, batch.targets.to(found.device)), self.cross_entropy)
 
     @torch.no_grad()
     def merged(self) -> PretrainedSupernet:
@@ -184,7 +190,7 @@ class Healing(Training[Student]):
             weight_decay=0,
         )
         torch.manual_seed(windows.seed)
-        student = Student(teacher, kept, settings.rank, start)
+        student = Student(teacher, kept, settings.rank, start, settings.cross_entropy)
         batches = _DistillationBatches(windows, recipe, windows.seed)
         super().__init__(ModuleTrainer(student, list(student.parameters()), batches, world))
 
@@ -202,7 +208,8 @@ class Healing(Training[Student]):
         super().restore(state | {"network": state["weights"], "scaler": {}, "feed": position})
 
     def describe(self, entry: Entry) -> str:
-        return f"divergence from the original {entry['loss']:.3f}"
+        name = "loss" if self.model.cross_entropy else "divergence from the original"
+        return f"{name} {entry['loss']:.3f}"
 
     def diverged(self, what: str) -> InputError:
         return DivergedError(

@@ -60,6 +60,8 @@ def open_examples(task: str, settings: Config) -> tuple[Config, Dataset]:
         )
     if settings.runtime == "torch" and settings.eval.precision == "float16":
         raise InputError("prune computes in float32, bfloat16 or int8, not in float16.")
+    if settings.prune.heal.cross_entropy:
+        raise InputError("Labels only score here: prune.heal.cross_entropy is for language models.")
     settings.timer().require_for_tasks()
     if valid := locate(settings.finetune.valid or ""):
         settings = load_config(settings, {"finetune.valid": str(valid)})

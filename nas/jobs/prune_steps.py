@@ -254,6 +254,7 @@ class Pruning:
             "steps": done + settings.steps,
             "parameters": sum(weight.numel() for weight in healing.model.parameters()),
             "seconds": seconds + healing.seconds,
+            "adapted": bool(settings.cross_entropy or (before and before.get("adapted"))),
         }
         log = [entry | {"step": done + entry["step"]} for entry in healing.metrics]
         return self._as_stored(healing.model.merged()), facts, log

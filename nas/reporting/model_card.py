@@ -47,7 +47,12 @@ def _perplexities(result: Record) -> str:
 def _remedies(result: Record) -> list[str]:
     before, after, unhealed = (result[f"perplexity_{k}"] for k in ("before", "after", "unhealed"))
     sentences = []
-    if result["healing"] and unhealed > before:
+    if result["healing"] and result["healing"].get("adapted"):
+        sentences.append(
+            f"Before healing it was {unhealed:.2f}. Healing trained on your text's own targets, so "
+            "part of the gain is adaptation, from which the original would gain too."
+        )
+    elif result["healing"] and unhealed > before:
         sentences.append(
             f"Before healing it was {unhealed:.2f}: {result['healing']['steps']} steps won back "
             f"{math.log(unhealed / after) / math.log(unhealed / before):.0%} of the lost "

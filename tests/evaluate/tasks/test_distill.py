@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from parsearch.evaluate.config import HealConfig
-from parsearch.evaluate.tasks.distill import Healing, path_damage, path_losses
+from parsearch.evaluate.tasks.distill import Healing, Student, path_damage, path_losses
 from parsearch.nas.pruning.budget import without
 from parsearch.supernet.pretrained.families import FAMILIES
 from parsearch.supernet.pretrained.saving import build_pruned
@@ -31,6 +31,20 @@ def test_losses_are_those_of_transformers(kind):
     divergences = [(rows[1].exp() * (rows[1] - row)).sum(1).mean().item() for row in rows]
     expected = np.column_stack([np.subtract(losses, losses[1]), divergences])
     np.testing.assert_allclose(path_damage(slots, windows, range(3), paths), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "bert"])
+@pytest.mark.parametrize("weight", [0, 0.25, 1])
+def test_healing_mixes_the_divergence_with_the_cross_entropy(kind, weight):
+    teacher = PretrainedSupernet(tiny(kind), 12)
+    batch = text_windows(FAMILIES[kind].masked).get(range(3))
+    whole, cut = (silenced(kind, gone)(batch.tokens).logits[batch.scored] for gone in ((), (5,)))
+    divergence = torch.distributions.kl_divergence(
+        *(torch.distributions.Categorical(logits=logits) for logits in (whole, cut))
+    ).mean()
+    loss = torch.nn.functional.cross_entropy(cut, batch.targets)
+    student = Student(teacher, without(teacher.whole, 5), 2, cross_entropy=weight)
+    torch.testing.assert_close(student(batch), (1 - weight) * divergence + weight * loss)
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "qwen3", "roberta"])

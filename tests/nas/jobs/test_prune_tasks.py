@@ -269,6 +269,7 @@ def test_a_fine_tuned_run_of_our_own(positions, shelf, tmp_path):
         ([{"text": "a"}], {}, "One text is too few"),
         ([{"text": "a"}, {"text": "b"}], {"prune__keep": 0.9}, "either --budget"),
         ([{"text": "a"}, {"text": "b"}], {"prune__window": 41}, "takes 40 tokens at most"),
+        ([{"text": "a"}, {"text": "b"}], {"prune__heal__cross_entropy": 1}, "Labels only score"),
         ([{"text": "a"}, {"text": "b"}], {"finetune__label_column": "y"}, "has no column 'y'"),
     ],
 )

@@ -118,6 +118,16 @@ def test_healing_goes_on_from_a_healed_model(run, tmp_path):
         nas.prune(run["out"], out=tmp_path / "third")
 
 
+def test_a_model_that_has_been_adapted_says_so_from_then_on(run, tmp_path):
+    given = {"prune.heal": {"steps": 20, "batch_size": 16, "cross_entropy": 1}}
+    first = nas.prune(run["out"], None, given, out=tmp_path / "first")
+    assert first["perplexity_after"] < run["perplexity_after"]
+    given = {"prune.heal": {"steps": 1, "cross_entropy": 0}}
+    second = nas.prune(first["out"], None, given, out=tmp_path / "second")
+    for result in first, second:
+        assert result["healing"]["adapted"] and "adaptation" in " ".join(result["verdict"])
+
+
 def test_a_stock_model_needs_no_code_and_says_what_that_costs(shelf, tmp_path):
     result = prune(shelf, "llama", tmp_path, search__budget=0.7, prune__stock=True)
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, trust_remote_code=False)
