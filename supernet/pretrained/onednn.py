@@ -1,6 +1,7 @@
 """Large float32 matrix products on the CPU, by oneDNN.
 
-PyTorch gives them to MKL, which takes up to three times as long on AMD's processors.
+PyTorch gives them to MKL, which takes up to three times as long on AMD's processors with AVX-512.
+Without AVX-512 the two are as fast, and looking at every operation only costs time.
 """
 
 from contextlib import AbstractContextManager, nullcontext
@@ -18,8 +19,9 @@ _aten = torch.ops.aten
 
 def fast_products(device: torch.device) -> AbstractContextManager:
     """For backward passes too. Nothing may be timed inside it, since users' models run without."""
-    is_usable = device.type == "cpu" and torch.backends.mkl.is_available()
-    return _OneDnn() if is_usable and torch.backends.mkldnn.is_available() else nullcontext()
+    has_both = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
+    pays = device.type == "cpu" and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return _OneDnn() if has_both and pays else nullcontext()
 
 
 def usual_products() -> AbstractContextManager:

@@ -8,7 +8,8 @@ from ...tiny_models import TOKENS, tiny
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])
-def test_outputs_gradients_and_moments_stay_the_same(kind):
+def test_outputs_gradients_and_moments_stay_the_same(kind, monkeypatch):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX512")
     model = tiny(kind, hidden_size=256, num_hidden_layers=1, initializer_range=0.05)
     rows, weights = torch.randn(300, 256), torch.rand(300)
 
