@@ -15,6 +15,7 @@ from .text_windows import TextWindows, templated
 
 _CHAT_SHARE = 0.25  # of the samples, for a model with a chat template
 _RUN = 4  # tokens
+_REPEATED = 0.4  # of the runs. Answers that still say something new reach about 0.25.
 _MARK = "\ue000"  # stands for what the user says
 
 
@@ -78,7 +79,7 @@ def reply(model: Any, prompt: Sequence[int], count: int, **settings: Any) -> lis
 
 
 def loops(tokens: Sequence[int]) -> bool:
-    """Whether the text's second half is mostly runs of tokens that it has had before."""
+    """Whether the text's second half is largely runs of tokens that it has had before."""
     runs = [tuple(tokens[k : k + _RUN]) for k in range(len(tokens) - _RUN + 1)]
     repeated = [run in runs[:k] for k, run in enumerate(runs)][len(runs) // 2 :]
-    return len(repeated) >= 2 * _RUN and bool(np.mean(repeated) >= 0.6)
+    return len(repeated) >= 2 * _RUN and bool(np.mean(repeated) >= _REPEATED)

@@ -37,6 +37,7 @@ def test_a_mixture_takes_each_text_in_its_order():
         ([7] * 64, True),
         (list(range(64)), False),
         ([*range(50), *range(10), 60, 61], False),  # It quotes itself once.
+        ([t for k in range(8) for t in (*range(7), 10 + k)], True),  # One word varies each time.
         ([7] * 6, False),
     ],
 )
