@@ -21,13 +21,16 @@ import torch
 from ... import nas
 from ...evaluate.measure.latency import time_in_turn
 from ...evaluate.runtime.device import hardware
-from ...evaluate.tasks.distill import path_losses
+from ...evaluate.runtime.files import write_text
+from ...evaluate.runtime.progress import Bar
+from ...evaluate.tasks.distill import Healing, path_losses
 from ...evaluate.tasks.text_windows import Windows
 from ...evaluate.training.checkpointer import Checkpointer
+from ...nas.config.schema import PruneConfig
 from ...nas.costs.table import CostTable
 from ...nas.jobs.export.gguf import pretrained_source
 from ...nas.pruning import pricing, texts
-from ...nas.pruning.calibration import Calibration
+from ...nas.pruning.calibration import PREFIX, Calibration
 from ...supernet.config import Precision
 from ...supernet.convert.gguf import write_gguf
 from ...supernet.pretrained import loading
@@ -43,7 +46,8 @@ from .stages import Experiment, run_stages
 _SHARES = 0.88, 0.75  # of the weights
 _TIME = 0.8  # of the whole model's
 _PRECISIONS: tuple[Precision, ...] = "float32", "int8"
-_HEALING = 900  # steps
+_HEALING = {"prune.heal.steps": 900}
+_ADAPTING = {"prune.heal.steps": 400, "prune.heal.cross_entropy": 0.25}
 _EXAMPLES = 300  # of each task
 _KEPT = "architecture", "cost", "search_seconds", "healing", "answers", "without_stock", "warnings"
 _PROMPT = "Question: {{goal}}\nAnswer:"
@@ -52,10 +56,13 @@ _PROMPT = "Question: {{goal}}\nAnswer:"
 class Narrowing(Experiment):
     preset = "tiny"
     settings: ClassVar[Record] = {"prune": {"scored_windows": 32, "repeats": 3}}
-    stages = "costs", "weights", "heal", "stock", "rivals", "times", "llama_cpp", "tasks"
+    stages = (
+        *("costs", "weights", "heal", "adapt", "adapt_whole", "stock"),
+        *("rivals", "times", "llama_cpp", "tasks"),
+    )
     options: ClassVar[dict[str, str]] = {
         "--model": "a Hugging Face model's name or folder",
-        "--seeds": "how many, for `weights` and `heal`",
+        "--seeds": "how many, for `weights`, `heal` and `adapt`",
         "--other": "a text unlike the corpus",
         "--tasks": "a folder with lambada/lambada_test.jsonl, piqa/valid.jsonl and its labels",
     }
@@ -88,6 +95,22 @@ class Narrowing(Experiment):
     def heal(self) -> Record:
         return {"runs": [self._row(self._healed(seed)) for seed in self.searches]}
 
+    def adapt(self) -> Record:
+        return {"runs": [self._row(self._adapted(seed)) for seed in self.searches]}
+
+    def adapt_whole(self) -> Record:
+        """What the same training gives a model that has lost nothing, with the first seed."""
+        settings, whole = nas.load_config(self.config, _ADAPTING).prune, self.original
+        own = self._calibration(self._adapted(0), settings)
+
+        def scores() -> Record:
+            healing = Healing(whole, whole.whole, own.healing_text(), settings.heal)
+            with Bar("healing", settings.heal.steps) as bar, fast_products(whole.model.device):
+                own.checkpointer.run_loop("rival-healing", healing, bar)
+            return self._scores(healing.model.merged())
+
+        return own.checkpointer.once("rival-whole", scores)
+
     def stock(self) -> Record:
         given = {"search.budget": _SHARES[0], "prune.stock": True}
         return self._row(self._from(self._by_weights(_SHARES[0], 0), "stock", given))
@@ -100,16 +123,13 @@ class Narrowing(Experiment):
             method: self._row(self._from(first, method, given | {"prune.method": method}, True))
             for method in ("narrow", "gates")
         }
-        text = texts.open_texts(self.config, self.tokenizer, self.family)[0]
-        [terms] = Path(first["out"], "checkpoint").glob("calibration-*-0.safetensors")
-        stored, identity = Checkpointer(Path(first["out"])), terms.name.split("-")[1]
-        own = Calibration(self.original, self.tokenizer, text, self.config.prune, stored, identity)
+        own = self._calibration(first, self.config.prune)
         fits = other_prunings.within(self.original.sublayers, CostTable.load(self.table), _TIME)
         for name, make in {
             "even": partial(other_prunings.even, own, fits),
             "flap": partial(other_prunings.flap, self.original, own.refit_batches(), fits),
         }.items():
-            rows[name] = stored.once(f"rival-{name}", partial(self._rival, name, make))
+            rows[name] = own.checkpointer.once(f"rival-{name}", partial(self._rival, name, make))
         return rows | {"whole": self._scores(self.original), "hardware": self._hardware()}
 
     def times(self) -> Record:
@@ -141,24 +161,28 @@ class Narrowing(Experiment):
         return {"run": self._row(run), "rows": rows}
 
     def tasks(self) -> Record:
-        """lm-evaluation-harness opens the folders as it would any other model."""
+        """With the first seed."""
+        runs = {str(b): self._by_weights(b, 0) for b in _SHARES}
+        runs |= {"healed": self._healed(0), "adapted": self._adapted(0)}
+        folders = {"whole": self.name} | {name: run["out"] for name, run in runs.items()}
+        return {name: self._accuracies(name, folder) for name, folder in folders.items()}
+
+    def _accuracies(self, name: str, folder: str) -> Record:
+        """lm-evaluation-harness opens the folder as it would any other model."""
         import lm_eval
 
-        folders = {str(b): self._by_weights(b, 0)["out"] for b in _SHARES}
-        folders = {"whole": self.name} | folders | {"healed": self._healed(0)["out"]}
-        found = {}
-        for name, folder in folders.items():
-            given = {"pretrained": folder, "trust_remote_code": True, "dtype": "float32"}
-            found[name] = lm_eval.simple_evaluate(
+        if not (kept := self.work / f"tasks-{name}.json").exists():
+            found = lm_eval.simple_evaluate(
                 "hf",
-                given,
+                {"pretrained": folder, "trust_remote_code": True, "dtype": "float32"},
                 self._tasks(),
                 limit=_EXAMPLES,
                 batch_size=8,
                 device="cpu",
                 bootstrap_iters=1000,
-            )["results"]
-        return found
+            )
+            write_text(kept, json.dumps(found["results"]))
+        return json.loads(kept.read_text())
 
     def _rival(self, name: str, make: Callable[[], PretrainedSupernet]) -> Record:
         with fast_products(self.original.model.device):
@@ -179,8 +203,20 @@ class Narrowing(Experiment):
         return _finished(out) or nas.prune(self.name, self.config, given, out=out, resume=True)
 
     def _healed(self, seed: int) -> Record:
-        start = self._by_weights(_SHARES[-1], seed)
-        return self._from(start, f"healed-{seed}", {"prune.heal.steps": _HEALING})
+        return self._from(self._by_weights(_SHARES[-1], seed), f"healed-{seed}", _HEALING)
+
+    def _adapted(self, seed: int) -> Record:
+        return self._from(self._by_weights(_SHARES[-1], seed), f"adapted-{seed}", _ADAPTING)
+
+    def _calibration(self, run: Record, settings: PruneConfig) -> Calibration:
+        """With the measurements that the run has stored."""
+        text, folder = (
+            texts.open_texts(self.config, self.tokenizer, self.family)[0],
+            Path(run["out"]),
+        )
+        stored = Checkpointer(folder)
+        identity = next(stored.path(".").glob(f"{PREFIX}*")).name.split("-")[1]
+        return Calibration(self.original, self.tokenizer, text, settings, stored, identity)
 
     def _from(self, earlier: Record, name: str, given: Record, priced: bool = False) -> Record:
         costs, out = self.table if priced else None, self.work / name

@@ -45,7 +45,6 @@ from ..runs.manifest import CHECKPOINT
 from ..runs.run import Result, Run
 
 _NEARLY_WHOLE = 0.999  # a budget
-_HEALING_REPEATS = 4  # how often healing may meet each window that the model wrote
 
 # The model that has the chosen sizes, its slots that stay, their description, and the log.
 _Cut = tuple[PretrainedSupernet, Kept, Result, list[Result]]
@@ -242,10 +241,7 @@ class Pruning:
         """The student with its LoRA adapters merged, a summary that includes `before`, the log."""
         settings = self.config.prune.heal
         done, seconds = (before["steps"], before["seconds"]) if before else (0, 0)
-        text = self.calibration.text.reshuffled(done)
-        if self.config.prune.method == "narrow":
-            count = max(1, settings.steps * settings.batch_size // _HEALING_REPEATS)
-            text = self.calibration.with_own_text(count, text)
+        text = self.calibration.healing_text(done)
         healing = Healing(self.original, kept, text, settings, student, self.checkpointer.world)
         products = usual_products() if self.original.autocasts else nullcontext()
         with Bar("healing", settings.steps) as bar, products:

@@ -31,6 +31,7 @@ _HELD_OUT, _FISHER_SHARE = 1 / 2, 1 / 4
 _SURVEY_TARGETS = (
     256  # on which a slot is emptied, if the windows of the Fisher information hold them
 )
+_HEALING_REPEATS = 4  # how often healing may meet each window that the model wrote
 _LEAST = 1e-9
 
 
@@ -55,6 +56,13 @@ class Calibration:
     def windows(self) -> Windows:
         """The calibration windows, and then held-out ones."""
         return self.with_own_text(self._count, self.text)
+
+    def healing_text(self, steps_done: int = 0) -> Windows:
+        """In another order for a healing that goes on from an earlier one."""
+        heal, text = self.settings.heal, self.text.reshuffled(steps_done)
+        if self.settings.method != "narrow":
+            return text
+        return self.with_own_text(max(1, heal.steps * heal.batch_size // _HEALING_REPEATS), text)
 
     def with_own_text(self, count: int, text: Windows) -> Windows:
         """`text`, mixed with enough of the model's own for `count` windows in all."""
