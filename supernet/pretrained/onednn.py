@@ -1,7 +1,7 @@
 """Large float32 matrix products on the CPU, by oneDNN.
 
 PyTorch gives them to MKL, which takes up to three times as long on AMD's processors with AVX-512.
-Without AVX-512 the two are as fast, and looking at every operation only costs time.
+Without AVX-512 it is as fast on large products, and looking at every operation only costs time.
 """
 
 from contextlib import AbstractContextManager, nullcontext
