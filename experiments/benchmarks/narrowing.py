@@ -210,11 +210,8 @@ class Narrowing(Experiment):
 
     def _calibration(self, run: Record, settings: PruneConfig) -> Calibration:
         """With the measurements that the run has stored."""
-        text, folder = (
-            texts.open_texts(self.config, self.tokenizer, self.family)[0],
-            Path(run["out"]),
-        )
-        stored = Checkpointer(folder)
+        text = texts.open_texts(self.config, self.tokenizer, self.family)[0]
+        stored = Checkpointer(Path(run["out"]))
         identity = next(stored.path(".").glob(f"{PREFIX}*")).name.split("-")[1]
         return Calibration(self.original, self.tokenizer, text, settings, stored, identity)
 
