@@ -1,8 +1,9 @@
 """What `narrow` measures before it looks at a budget. It stays with the run, for other budgets."""
 
 import math
-from collections.abc import Iterable
-from functools import cached_property
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +13,20 @@ from torch import Tensor
 
 from ...evaluate.runtime.progress import Bar
 from ...evaluate.tasks.distill import path_damage
-from ...evaluate.tasks.text_windows import EvenWindows, MixedWindows, TextWindows, Windows
+from ...evaluate.tasks.text_windows import (
+    EvenWindows,
+    MixedWindows,
+    TextWindows,
+    WindowBatch,
+    Windows,
+)
 from ...evaluate.tasks.writing import own_text
 from ...evaluate.training.checkpointer import Checkpointer, NotFiniteError
 from ...search_spaces import InputError
 from ...supernet.pretrained.least_squares import Nested
 from ...supernet.pretrained.nested import NestedSupernet, lost_by_size
 from ...supernet.pretrained.refitting import narrowed, nest_each
+from ...supernet.pretrained.sensitivity import Sensitivity, sensitivities
 from ...supernet.pretrained.supernet import Kept, PretrainedSupernet
 from ..config.schema import PruneConfig
 from .budget import without
@@ -87,19 +95,34 @@ class Calibration:
     def supernet(self) -> NestedSupernet:
         names = [f"{self.name}-{slot}" for slot in range(len(self.original))]
         if not all(map(self.checkpointer.has_tensors, names)):
-            batches = self.batches()
-            with Bar("calibration", len(names)) as bar:
-                try:
-                    for name, terms in zip(names, nest_each(self.original, batches), strict=True):
-                        # They only rank sizes, for which 16 bits are plenty.
-                        small = {k: getattr(terms, k).bfloat16() for k in ("whitening", "outputs")}
-                        self.checkpointer.remember_tensors(name, terms._asdict() | small)
-                        bar.advance()
-                except (torch.linalg.LinAlgError, NotFiniteError):
-                    raise InputError(
-                        "The model's activations are not finite. Check that its weights are whole."
-                    ) from None
+            each = nest_each(self.original, self.batches(), self._sensitivities)
+            with Bar("calibration", len(names)) as bar, _finite():
+                for name, terms in zip(names, each, strict=True):
+                    # They only rank sizes, for which 16 bits are plenty.
+                    small = {k: getattr(terms, k).bfloat16() for k in ("whitening", "outputs")}
+                    self.checkpointer.remember_tensors(name, terms._asdict() | small)
+                    bar.advance()
         return NestedSupernet(self.original, self._terms)
+
+    @cached_property
+    def _sensitivities(self) -> list[Sensitivity]:
+        """None for a language model, which reads every token and gains nothing from them."""
+        if not self.original.family.task:
+            return []
+        count = min(self.settings.calibration, self.windows.count)
+        objective, random = self.windows.objective, self._random()
+
+        def probe(batch: WindowBatch, hidden: Tensor) -> Tensor:
+            bar.advance()
+            found = objective.predict(self.original.head, hidden, batch.scored)
+            return objective.probe(found, random)
+
+        with Bar("gradients", count) as bar, _finite():
+            batches = self.windows.batches(range(count))
+            return sensitivities(self.original, [(b.tokens, partial(probe, b)) for b in batches])
+
+    def _random(self) -> torch.Generator:
+        return torch.Generator(self.original.model.device).manual_seed(self.text.seed)
 
     def _terms(self, slot: int) -> Nested:
         terms = Nested(**self.checkpointer.mapped_tensors(f"{self.name}-{slot}"))
@@ -125,8 +148,11 @@ class Calibration:
                 own.narrow(self.supernet.terms(slot).order)
                 self._sorted.add(slot)
             units.append(self.supernet.terms(slot).order[:count] if is_cut else torch.arange(count))
+        firsts = self.checkpointer.once(
+            f"{self.name}-firsts", lambda: [own.first for own in self._sensitivities]
+        )
         with Bar("refit", len(kept)) as bar:
-            return narrowed(self.original, units, self.refit_batches(), bar.advance)
+            return narrowed(self.original, units, self.refit_batches(), bar.advance, firsts)
 
     def files(self) -> list[Path]:
         return sorted(self.checkpointer.path(".").glob(f"{self.name}-*"))
@@ -175,8 +201,7 @@ class Calibration:
         """Half the squared change in the loss of targets that are drawn from the model."""
         supernet, count = self.supernet, math.ceil(_FISHER_SHARE * self.settings.calibration)
         totals, targets = [np.zeros(len(sizes)) for sizes in supernet.ladders], 0
-        objective = self.windows.objective
-        random = torch.Generator(supernet.model.device).manual_seed(self.text.seed)
+        objective, random = self.windows.objective, self._random()
         with Bar("sensitivity", count) as bar:
             for batch in self.windows.batches(self._held_out(count)):
                 hidden, gates = supernet.gated(batch.tokens, supernet.whole)
@@ -187,3 +212,13 @@ class Calibration:
                 targets += len(found)
                 bar.advance(min(self.windows.at_once, len(batch.tokens)))
         return [sums / targets + _LEAST * (np.arange(len(sums)) == 0) for sums in totals]
+
+
+@contextmanager
+def _finite() -> Iterator[None]:
+    try:
+        yield
+    except (torch.linalg.LinAlgError, NotFiniteError):
+        raise InputError(
+            "The model's activations are not finite. Check that its weights are whole."
+        ) from None

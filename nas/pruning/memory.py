@@ -48,6 +48,8 @@ def pruning_footprint(outline: Any, settings: PruneConfig, dtype: torch.dtype) -
         windows = max(settings.calibration, 2 * settings.refit)
         streams = windows * window * width * dtype.itemsize // _FLOAT
         numbers = max(numbers, streams + 6 * inner * (inner + width) + tokens * 2 * layer)
+        if family_of(config).task:  # A backward pass, and each slot's directions.
+            numbers = max(numbers, layers * (tokens * layer + 4 * width * width))
         sampled = min(SAMPLED_AT_ONCE, settings.calibration) * settings.window
         numbers = max(numbers, min(SAMPLING_CACHE // _FLOAT, sampled * 2 * layers * width))
     if heal.steps:

@@ -64,10 +64,16 @@ class Nested(NamedTuple):
     outputs: Tensor  # (n, d)
 
 
-def nest(moments: Moments, matrix: Tensor, units: int, centred: bool) -> Nested:
-    """With the inputs in that order, Cholesky's factor orthogonalises each against the earlier."""
+def nest(
+    moments: Moments, matrix: Tensor, units: int, centred: bool, directions: Tensor | None = None
+) -> Nested:
+    """With the inputs in that order, Cholesky's factor orthogonalises each against the earlier.
+
+    The order is for errors times `directions` (d, d). The best fit on given inputs is the same.
+    """
     gram = moments.damped(_DAMPING, centred)
-    order = removal_order(gram, matrix, units).flip(0)
+    felt = matrix if directions is None else matrix @ directions.to(matrix)
+    order = removal_order(gram, felt, units).flip(0)
     channels = torch.arange(len(gram), device=gram.device).view(units, -1)[order].flatten()
     factor = cholesky(gram[channels[:, None], channels])
     del gram

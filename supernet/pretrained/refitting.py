@@ -13,6 +13,7 @@ from torch import Tensor
 
 from .least_squares import Moments, Nested, nest, ridge
 from .modeling_pruned import Sublayer, matrix_of, set_matrix
+from .sensitivity import Sensitivity
 from .supernet import PretrainedSupernet
 
 _HELD_OUT = 4  # One token in so many chooses the refit's damping.
@@ -42,16 +43,20 @@ def trace(supernet: PretrainedSupernet, slot: int, x: Tensor) -> Trace:
 
 
 @torch.no_grad()
-def nest_each(supernet: PretrainedSupernet, batches: Sequence[Tensor]) -> Iterator[Nested]:
-    """Each slot's terms, for these batches of tokens."""
+def nest_each(
+    supernet: PretrainedSupernet, batches: Sequence[Tensor], felt: Sequence[Sensitivity] = ()
+) -> Iterator[Nested]:
+    """Each slot's terms, for these batches of tokens. Without `felt`, all errors count alike."""
     stream = [supernet.embed(tokens) for tokens in batches]
     for slot, own in enumerate(supernet.sublayers):
         moments, last = Moments(), own.matrices[-1]
         for k, x in enumerate(stream):
             found = trace(supernet, slot, x)
-            moments.add(found.inputs, found.weights)
+            weights = felt[slot].tokens[k].to(found.inputs) if felt else found.weights
+            moments.add(found.inputs, weights)
             stream[k] = found.after
-        yield nest(moments, matrix_of(last).T.to(moments.gram), own.units, last.bias is not None)
+        matrix, directions = matrix_of(last).T, felt[slot].directions if felt else None
+        yield nest(moments, matrix.to(moments.gram), own.units, last.bias is not None, directions)
 
 
 @torch.no_grad()
@@ -60,11 +65,12 @@ def narrowed(
     units: Sequence[Tensor],
     batches: Sequence[Tensor],
     advance: Callable[[], None],
+    firsts: Sequence[float] = (),
 ) -> PretrainedSupernet:
     """A copy whose slots have only their `units`. One with none stays as it is, and is passed over.
 
     Behind the first cut, each last matrix is refitted: to do the work of the units that it lost,
-    and to bring the stream back to the original's.
+    and to bring the stream back to the original's. `firsts` has each slot's `Sensitivity.first`.
     """
     student = original.copy()
     whole = [original.embed(tokens) for tokens in batches]
@@ -73,7 +79,8 @@ def narrowed(
     for slot, kept in enumerate(units):
         is_cut |= len(kept) < original.sublayers[slot].units
         if is_cut and len(kept):
-            _refit(original, student, slot, kept.sort().values, whole, stream)
+            first = firsts[slot] if firsts else 1
+            _refit(original, student, slot, kept.sort().values, whole, stream, first)
         with original.autocast():
             for k, x in enumerate(stream):
                 if not (is_cut and len(kept)):
@@ -90,6 +97,7 @@ def _refit(
     units: Tensor,
     whole: list[Tensor],
     stream: list[Tensor],
+    first: float,
 ) -> None:
     """Narrow the student's slot. `whole`, the original's stream, moves on behind it."""
     own = student.sublayers[slot]
@@ -102,7 +110,9 @@ def _refit(
         targets = theirs.outputs - ours.outputs
         if len(own.parts) < 3:  # A norm behind the matrix would rescale this.
             targets += (whole[k] - x).flatten(0, 1).to(targets)
-        given = ours.inputs, theirs.weights, targets
+        weights = theirs.weights
+        weights[:: x.shape[1]] *= first
+        given = ours.inputs, weights, targets
         # A run of tokens, since neighbours are too much alike to check each other.
         held = torch.arange(len(targets)) * _HELD_OUT // len(targets) == k % _HELD_OUT
         fitted.add(*(each[~held] for each in given))
