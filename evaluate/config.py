@@ -90,6 +90,7 @@ class HealConfig(Settings):
     rank: int = Field(default=8, ge=1, le=1024)  # of each LoRA
     # The weight of the loss on the text's own targets. The divergence has the rest.
     cross_entropy: float = Field(default=0, ge=0, le=1)
+    hidden: float = Field(default=0, ge=0)  # the weight of the last hidden states' squared error
 
 
 class CheckpointConfig(Settings):

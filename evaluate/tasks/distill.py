@@ -87,11 +87,17 @@ def predict(
     return objective.predict(supernet.head, supernet.hidden(batch.tokens, kept), batch.scored)
 
 
+def _relative_error(found: Tensor, wanted: Tensor) -> Tensor:
+    """Squared, and for each token of (B, n, d) on its own, since a few have huge states."""
+    found, wanted = found.to(wanted.device).float(), wanted.float()
+    return ((found - wanted).square().sum(-1) / wanted.square().sum(-1).clamp(min=1e-12)).mean()
+
+
 class Student(nn.ModuleList):
     """The pruned model. Its submodules are only what healing trains.
 
     It has the slots `kept` of `start`, by default of the teacher, and shares their matrices.
-    `cross_entropy` is the share of its loss that is on the text's own targets.
+    `cross_entropy` and `hidden` weigh parts of its loss, as in `HealConfig`.
     """
 
     def __init__(
@@ -101,6 +107,7 @@ class Student(nn.ModuleList):
         rank: int,
         start: PretrainedSupernet | None = None,
         cross_entropy: float = 0,
+        hidden: float = 0,
     ) -> None:
         student = (start or teacher).copy()
         used = nn.ModuleList(m for k, stays in enumerate(kept) if stays for m in student.modules(k))
@@ -114,7 +121,7 @@ class Student(nn.ModuleList):
         self.teacher = teacher
         self.supernet = student
         self.kept = kept
-        self.cross_entropy = cross_entropy
+        self.cross_entropy, self.hidden = cross_entropy, hidden
         self.hooked = [
             (layer, adapter, layer.register_forward_hook(adapter.add))
             for layer, adapter in zip(layers, adapters, strict=True)
@@ -122,15 +129,19 @@ class Student(nn.ModuleList):
 
     def forward(self, batch: WindowBatch, objective: Objective = Windows.objective) -> Tensor:
         """The mean divergence of its predictions from the teacher's, and from the text."""
-        teacher = self.teacher
+        teacher, student = self.teacher, self.supernet
         with teacher.autocast():
             with torch.no_grad():
-                wanted = predict(teacher, teacher.whole, batch, objective)
-            found = predict(self.supernet, self.kept, batch, objective)
-        divergence = objective.divergence(found, wanted)
-        if not self.cross_entropy:
-            return divergence
-        return divergence.lerp(nll_loss(found, batch.targets.to(found.device)), self.cross_entropy)
+                theirs = teacher.hidden(batch.tokens, teacher.whole)
+                wanted = objective.predict(teacher.head, theirs, batch.scored)
+            ours = student.hidden(batch.tokens, self.kept)
+            found = objective.predict(student.head, ours, batch.scored)
+        loss = objective.divergence(found, wanted)
+        if self.cross_entropy:
+            loss = loss.lerp(nll_loss(found, batch.targets.to(found.device)), self.cross_entropy)
+        if self.hidden:
+            loss = loss + self.hidden * _relative_error(ours, theirs).to(loss)
+        return loss
 
     @torch.no_grad()
     def merged(self) -> PretrainedSupernet:
@@ -190,7 +201,9 @@ class Healing(Training[Student]):
             weight_decay=0,
         )
         torch.manual_seed(windows.seed)
-        student = Student(teacher, kept, settings.rank, start, settings.cross_entropy)
+        student = Student(
+            teacher, kept, settings.rank, start, settings.cross_entropy, settings.hidden
+        )
         batches = _DistillationBatches(windows, recipe, windows.seed)
         super().__init__(ModuleTrainer(student, list(student.parameters()), batches, world))
 
@@ -208,7 +221,8 @@ class Healing(Training[Student]):
         super().restore(state | {"network": state["weights"], "scaler": {}, "feed": position})
 
     def describe(self, entry: Entry) -> str:
-        name = "loss" if self.model.cross_entropy else "divergence from the original"
+        is_mixed = self.model.cross_entropy or self.model.hidden
+        name = "loss" if is_mixed else "divergence from the original"
         return f"{name} {entry['loss']:.3f}"
 
     def diverged(self, what: str) -> InputError:

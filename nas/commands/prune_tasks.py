@@ -19,9 +19,10 @@ _LONGEST, _LONGEST_WITH_QUESTION = 512, 384
 # A window is a batch of 512 tokens here, so fewer are needed.
 _DEFAULTS = {
     "prune.calibration": 48,
-    "prune.refit": 192,
+    "prune.refit": 128,
     "prune.heal.rank": 32,
     "prune.heal.lr": 5e-4,
+    "prune.heal.hidden": 5,  # A label says little of a text.
     "data.valid_fraction": 0.2,
     "finetune.max_examples": 50_000,
     "finetune.max_scored": 2000,

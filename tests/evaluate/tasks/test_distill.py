@@ -47,6 +47,14 @@ def test_healing_mixes_the_divergence_with_the_cross_entropy(kind, weight):
     torch.testing.assert_close(student(batch), (1 - weight) * divergence + weight * loss)
 
 
+def test_healing_may_also_match_the_last_hidden_states():
+    teacher, batch = PretrainedSupernet(tiny("bert"), 12), text_windows(True).get(range(3))
+    whole, cut = (silenced("bert", gone).bert(batch.tokens)[0] for gone in ((), (5,)))
+    plain, both = (Student(teacher, without(teacher.whole, 5), 2, hidden=k)(batch) for k in (0, 3))
+    errors = (torch.pairwise_distance(whole, cut, eps=0) / whole.norm(dim=-1)) ** 2
+    torch.testing.assert_close(both - plain, 3 * errors.mean())
+
+
 @pytest.mark.parametrize("kind", ["gpt2", "qwen3", "roberta"])
 def test_healing_nears_the_original_and_leaves_it_alone(kind):
     teacher, windows = PretrainedSupernet(tiny(kind), 12), text_windows(FAMILIES[kind].masked)
