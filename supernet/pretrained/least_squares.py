@@ -8,6 +8,7 @@ Optimization" (2024), arXiv:2403.12983.
 """
 
 import copy
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -17,6 +18,7 @@ from torch.linalg import cholesky, solve_triangular
 _DAMPING = 0.01  # times the mean of the Gram matrix's diagonal
 _DAMPINGS = 0.003, 0.03, 0.3, 3.0  # from which held-out tokens choose
 _MIXTURES = 128  # of the outputs, on which they do
+_LEAST_VARIANCE = 1e-4  # over the mean square: float32 cannot tell less from none
 _REMOVALS = 96  # the most steps in which units are removed
 
 
@@ -115,6 +117,19 @@ def ridge(fitted: Moments, held_out: Moments, centred: bool) -> tuple[Tensor, Te
     if not least < 0:
         return torch.zeros_like(fitted.cross), torch.zeros_like(fitted.targets)
     return _solve(fitted + held_out, _DAMPINGS[best], centred)
+
+
+def lines(batches: Iterable[tuple[Tensor, Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+    """The slope and intercept (d,) that predict each target from its own input.
+
+    A batch has inputs (T, d), weights (T,) and targets (T, d).
+    """
+    weight = sums = torch.zeros(())
+    for x, weights, y in batches:
+        weight, sums = weight + weights.sum(), sums + weights @ torch.stack([x, y, x * x, x * y])
+    x, y, square, product = sums / weight
+    slope = (product - x * y) / (square - x * x).maximum(_LEAST_VARIANCE * square + 1e-20)
+    return slope, y - slope * x
 
 
 def _projected(moments: Moments) -> Moments:

@@ -6,12 +6,13 @@ Shapes: B windows, n tokens, d model width, T tokens of a batch.
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from .least_squares import Moments, Nested, nest, ridge
+from .least_squares import Moments, Nested, lines, nest, ridge
 from .modeling_pruned import Sublayer, matrix_of, set_matrix
 from .sensitivity import Sensitivity
 from .supernet import PretrainedSupernet
@@ -75,19 +76,53 @@ def narrowed(
     student = original.copy()
     whole = [original.embed(tokens) for tokens in batches]
     stream = list(whole)
-    is_cut = False
+    is_cut, norm = False, None
     for slot, kept in enumerate(units):
         is_cut |= len(kept) < original.sublayers[slot].units
+        first = firsts[slot] if firsts else 1
         if is_cut and len(kept):
-            first = firsts[slot] if firsts else 1
             _refit(original, student, slot, kept.sort().values, whole, stream, first)
         with original.autocast():
             for k, x in enumerate(stream):
                 if not (is_cut and len(kept)):
                     whole[k] = original.step(slot, whole[k])
                 stream[k] = student.apply(slot, x, len(kept)) if is_cut else whole[k]
+        if len(kept):
+            norm = _closing_norm(student, slot, stream[0])
+        elif norm:
+            _refit_norm(norm, whole, stream, first)
         advance()
     return student
+
+
+def _closing_norm(supernet: PretrainedSupernet, slot: int, x: Tensor) -> nn.LayerNorm | None:
+    """The norm whose output is the slot's, as in a post-norm model."""
+    outputs: dict[Any, Tensor] = {}
+    with ExitStack() as hooks, supernet.autocast():
+        for own in nn.ModuleList(supernet.modules(slot)).modules():
+            if isinstance(own, nn.LayerNorm) and own.bias is not None:
+                hooks.enter_context(
+                    own.register_forward_hook(lambda m, _, y: outputs.update({m: y}))
+                )
+        after = supernet.step(slot, x[:1])
+    return next((own for own, y in outputs.items() if y is after), None)
+
+
+def _refit_norm(
+    norm: nn.LayerNorm, whole: list[Tensor], stream: list[Tensor], first: float
+) -> None:
+    """An empty slot takes its norm with it, so the one before must give the stream that scale."""
+
+    def batch(x: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        weights = torch.ones(x.shape[:2], device=x.device)
+        weights[:, 0] = first
+        return x.flatten(0, 1).float(), weights.flatten(), wanted.flatten(0, 1).to(weights)
+
+    slope, shift = lines(map(batch, stream, whole))
+    norm.weight.mul_(slope)
+    norm.bias.mul_(slope).add_(shift)
+    for k, x in enumerate(stream):
+        stream[k] = torch.addcmul(shift, slope, x).to(x)
 
 
 def _refit(

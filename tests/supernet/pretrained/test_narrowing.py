@@ -1,5 +1,6 @@
 """Narrowed sublayers, in every family."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -72,6 +73,18 @@ def test_the_refit_comes_closer_to_the_original_than_the_cut_alone(kind):
     ]
     assert errors[0] < 0.95 * errors[1]
     assert torch.equal(slots.model(TOKENS).logits, expected)
+
+
+@pytest.mark.parametrize("kind", ["bert", "distilbert", "mpnet"])
+@pytest.mark.parametrize("left", [6, 7])
+def test_the_last_norm_that_stays_stands_in_for_those_of_empty_slots(kind, left):
+    slots, tokens = supernet_of(kind), torch.cat(BATCHES)
+    units = [torch.arange(own.units * (slot < left)) for slot, own in enumerate(slots.sublayers)]
+    kept = tuple(map(len, units))
+    found = narrowed(slots, units, BATCHES, lambda: None).hidden(tokens, kept).flatten(0, 1)
+    cut, whole = (slots.hidden(tokens, own).flatten(0, 1).T for own in (kept, slots.whole))
+    wanted = [np.polyval(np.polyfit(x, y, 1), x) for x, y in zip(cut, whole, strict=True)]
+    np.testing.assert_allclose(found.T, wanted, atol=2e-3)
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])
