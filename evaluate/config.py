@@ -91,6 +91,7 @@ class HealConfig(Settings):
     # The weight of the loss on the text's own targets. The divergence has the rest.
     cross_entropy: float = Field(default=0, ge=0, le=1)
     hidden: float = Field(default=0, ge=0)  # the weight of the last hidden states' squared error
+    augment: bool = False  # for a model with a task: whether the texts are altered
 
 
 class CheckpointConfig(Settings):

@@ -128,7 +128,7 @@ def _require_possible(settings: Config, kind: str, layers: int, encodes: bool, m
 
 def _require_for_language(settings: Config, model: str) -> None:
     given: Result = {"--keep": settings.prune.keep, "prune.lengths": settings.prune.lengths}
-    given["--valid"] = settings.finetune.valid
+    given |= {"--valid": settings.finetune.valid, "prune.heal.augment": settings.prune.heal.augment}
     for name in filter(given.get, given):
         raise InputError(
             f"{name} is for classifiers and embedders, and {model} is a language model."

@@ -39,7 +39,8 @@ def task_defaults(name: str, content: dict[str, Any], family: Family) -> dict[st
     most = longest_input(content["model_type"], known.__getitem__)
     # As `SentenceTransformer.encode` and `pipeline` have it.
     batch_size = 32 if family.task == "embed" else 1
-    return _DEFAULTS | {"prune.window": min(longest, most), "profile.batch_size": batch_size}
+    own = {"prune.window": min(longest, most), "profile.batch_size": batch_size}
+    return _DEFAULTS | own | {"prune.heal.augment": family.task == "classify"}
 
 
 def with_defaults(

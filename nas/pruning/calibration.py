@@ -13,6 +13,8 @@ from torch import Tensor
 
 from ...evaluate.runtime.progress import Bar
 from ...evaluate.tasks.distill import path_damage
+from ...evaluate.tasks.pretrained.augmented import AugmentedRows
+from ...evaluate.tasks.pretrained.base import RowWindows
 from ...evaluate.tasks.text_windows import (
     EvenWindows,
     MixedWindows,
@@ -68,6 +70,8 @@ class Calibration:
     def healing_text(self, steps_done: int = 0) -> Windows:
         """In another order for a healing that goes on from an earlier one."""
         heal, text = self.settings.heal, self.text.reshuffled(steps_done)
+        if isinstance(text, RowWindows):
+            return AugmentedRows(text) if heal.augment else text
         if self.settings.method != "narrow":
             return text
         return self.with_own_text(max(1, heal.steps * heal.batch_size // _HEALING_REPEATS), text)

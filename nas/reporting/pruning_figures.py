@@ -24,8 +24,7 @@ def pruning_figures(result: Record, metrics: Sequence[Record]) -> dict[str, Figu
         drawn["healing"] = blank(8, 3.4)
         axes = drawn["healing"].subplots()
         axes.plot(*zip(*((e["step"], e["loss"]) for e in healing), strict=True), color=BLUE)
-        name = "loss" if result["healing"].get("adapted") else "divergence from the original"
-        axes.set(xlabel="step", ylabel=f"{name}, nats", ylim=(0, None))
+        axes.set(xlabel="step", ylabel="healing's loss", ylim=(0, None))
         open_frame(axes)
     return drawn
 

@@ -18,6 +18,7 @@ from parsearch.evaluate.config import FinetuneConfig
 from parsearch.evaluate.data import DataConfig
 from parsearch.evaluate.tasks.classify.data import Example
 from parsearch.evaluate.tasks.pretrained import labels
+from parsearch.evaluate.tasks.pretrained.augmented import AugmentedRows
 from parsearch.evaluate.tasks.pretrained.base import RowWindows
 from parsearch.evaluate.tasks.pretrained.data import READERS
 from parsearch.evaluate.tasks.pretrained.embeddings import Embeddings
@@ -183,3 +184,31 @@ def test_an_embedders_modules_name_no_other_folder_or_code(change, message, tmp_
     (tmp_path / "modules.json").write_text(json.dumps([modules[0], modules[1] | change]))
     with pytest.raises(InputError, match=re.escape(message)):
         Embedder.read(str(tmp_path))
+
+
+@settings(max_examples=20, deadline=None, derandomize=True)
+@given(st.lists(st.tuples(*[st.text("abc?", max_size=6).map(" ".join)] * 2), min_size=1))
+def test_augmenting_keeps_each_rows_frame_and_can_be_repeated(pairs):
+    task = classifier()
+    plain = RowWindows(task, task.encode([Example("", pair) for pair in pairs]), 0)
+    for number in range(plain.count):
+        before = plain.get([number]).tokens
+        after, again = (AugmentedRows(plain).get([number]).tokens for _ in range(2))
+        assert torch.equal(after, again) and torch.equal(plain.get([number]).tokens, before)
+        assert torch.equal(after.clamp(max=5), before.clamp(max=5))  # Words have the ids from 5.
+        assert after.max() < len(WORDS)
+
+
+def test_augmenting_mixes_texts_and_does_so_anew_in_each_epoch():
+    task = classifier()
+    examples = [Example("", (" ".join(letter * 12),)) for letter in "ab" * 900]
+    plain = RowWindows(task, task.encode(examples), 0)
+    before, after, later = (
+        torch.cat([batch.tokens[:, 1:-1, 0] for batch in own.batches(range(k, k + plain.count))])
+        for own, k in ((plain, 0), (AugmentedRows(plain), 0), (AugmentedRows(plain), plain.count))
+    )
+    # A quarter is from any text, of which half have the other letter. Then 8% are any letter.
+    other = (after != before) & (after <= WORDS.index("b"))
+    assert other.float().mean() == pytest.approx(0.92 / 8 + 0.08 / 26, abs=0.01)
+    assert (after > WORDS.index("b")).float().mean() == pytest.approx(0.08 * 24 / 26, abs=0.01)
+    assert not torch.equal(after, later)

@@ -125,6 +125,7 @@ def test_a_stopped_pruning_ends_the_same(method, shelf, tmp_path, monkeypatch):
         ({"search__budget": 0.8, "search__cache_budget": 0.01}, "fits the cache budget"),
         ({"search__budget": 0.8, "prune__stock": True, "prune__method": "last"}, "--stock needs"),
         ({"prune__drop_attention": 1, "prune__method": "narrow"}, "whole sublayers"),
+        ({"search__budget": 0.8, "prune__heal__augment": True}, "is a language model"),
         ({"search__budget": 0.8, "prune__window": 41}, "40 tokens at most"),
         ({"search__budget": 0.8, "prune__window": 400}, "too few for one window"),
     ],
