@@ -240,6 +240,8 @@ class Pruning:
     ) -> tuple[PretrainedSupernet, Result, list[Result]]:
         """The student with its LoRA adapters merged, a summary that includes `before`, the log."""
         settings = self.config.prune.heal
+        if self.config.prune.method != "narrow":  # Only a refit makes the two streams comparable.
+            settings = settings.model_copy(update={"hidden": 0})
         done, seconds = (before["steps"], before["seconds"]) if before else (0, 0)
         text = self.calibration.healing_text(done)
         healing = Healing(self.original, kept, text, settings, student, self.checkpointer.world)

@@ -134,6 +134,14 @@ def test_healing_goes_on_from_the_run_and_lowers_the_divergence(shelf, cut, tmp_
     assert after < before
 
 
+def test_without_a_refit_healing_leaves_the_hidden_states_free(shelf, tmp_path):
+    given = {"prune__method": "last", "prune__heal__steps": 2}
+    for weight in 0, 5:
+        out = tmp_path / str(weight)
+        prune(shelf / "model", str(shelf / "texts.txt"), out, prune__heal__hidden=weight, **given)
+    assert len({file.read_bytes() for file in tmp_path.glob("*/model.safetensors")}) == 1
+
+
 def test_keep_takes_the_lowest_budget_that_holds_on_other_examples(shelf, tmp_path):
     given = {"search__budget": None, "prune__keep": 0.8}
     run = prune(shelf / "model", str(shelf / "texts.txt"), tmp_path / "run", **given)
