@@ -1,7 +1,7 @@
 """Narrows a classifier, answerer or embedder, beside other ways to make it cheaper.
 
     python -m parsearch.experiments.benchmarks.encoder_tasks DATA [STAGE...] --model MODEL \\
-        --budgets 0.4,0.2 --seeds 3 --work DIR --out FILE
+        --budgets 0.4,0.2 --seeds 3 --scored 2000 --work DIR --out FILE
 
 `narrow` takes the first budget of time, and `heal` the last. `rivals` and `healed_rivals` set
 dropping the top layers and even narrowing beside them. All stages take times.
@@ -27,9 +27,9 @@ from .harness import Record
 from .other_prunings import EvenSizes
 from .stages import Experiment, run_stages
 
-_HEALING = 400  # steps
+_HEALING = 1000  # steps
 _ROUNDS = 15
-_KEPT = "architecture cost timing timed search_seconds seconds healing kept intervals hardware"
+_KEPT = "seed architecture cost timing timed kept intervals hardware"
 _KEPT += " metrics_before metrics_unhealed metrics_after scored classes parameters_after"
 
 
@@ -39,19 +39,23 @@ class EncoderTasks(Experiment):
     options: ClassVar[dict[str, str]] = {
         "--model": "a Hugging Face model's name or folder",
         "--budgets": "shares of its time",
-        "--seeds": "how many, for `narrow` and `heal`",
+        "--seeds": "how many",
+        "--scored": "how many examples at most",
     }
 
     def __init__(self, arguments: Namespace) -> None:
         super().__init__(arguments)
         self.name, self.searches = arguments.model, range(int(arguments.seeds))
         self.given = {"data.source": arguments.corpus, "device": arguments.device}
+        self.given["finetune.max_scored"] = int(arguments.scored)
         budgets = list(map(float, arguments.budgets.split(",")))
         self.plain = {"search.budget": budgets[0]}
         self.healed = {"search.budget": budgets[-1], "prune.heal.steps": _HEALING}
 
     def narrow(self) -> Record:
-        return {"runs": [_row(self._first(seed)) for seed in self.searches]}
+        """`seconds` is the first seed's whole command, with its timing and scoring."""
+        runs = list(map(self._first, self.searches))
+        return {"runs": list(map(_row, runs)), "seconds": runs[0]["seconds"]}
 
     def heal(self) -> Record:
         return {"runs": [_row(self._from(s, "healed", self.healed)) for s in self.searches]}
@@ -78,16 +82,19 @@ class EncoderTasks(Experiment):
         return {k: rows[k] | t.summary(timings[0]) for k, t in zip(calls, timings, strict=True)}
 
     def _rivals(self, prefix: str, given: Record) -> Record:
-        last = self._from(0, f"{prefix}last", given | {"prune.method": "last"})
+        """Without healing, no seed changes what `last` gives."""
+        seeds, by_layers = self.searches if prefix else [0], given | {"prune.method": "last"}
+        last = [self._from(seed, f"{prefix}last", by_layers) for seed in seeds]
         with patch("parsearch.nas.jobs.prune_steps.size_space", _even_sizes):
-            even = self._from(0, f"{prefix}even", given)
-        return {"last": _row(last), "even": _row(even)}
+            even = [self._from(seed, f"{prefix}even", given) for seed in self.searches]
+        return {"last": list(map(_scores, last)), "even": list(map(_scores, even))}
 
     def _first(self, seed: int) -> Record:
-        return self._prune(self.name, f"narrow-{seed}", self.given | self.plain | {"seed": seed})
+        given = self.given | self.plain | {"seed": seed}
+        return self._prune(self.name, f"narrow-{seed}", given) | {"seed": seed}
 
     def _from(self, seed: int, name: str, given: Record) -> Record:
-        return self._prune(self._first(seed)["out"], f"{name}-{seed}", given)
+        return self._prune(self._first(seed)["out"], f"{name}-{seed}", given) | {"seed": seed}
 
     def _prune(self, model: str, name: str, given: Record) -> Record:
         if (result := self.work / name / "result.json").exists():
@@ -99,8 +106,12 @@ def _even_sizes(calibration: Calibration, table: CostTable, config: Config) -> E
     return EvenSizes(calibration.original.sublayers, table, config.search)
 
 
-def _row(run: Record) -> Record:
+def _scores(run: Record) -> Record:
     return {key: run[key] for key in _KEPT.split()}
+
+
+def _row(run: Record) -> Record:
+    return _scores(run) | {key: run[key] for key in ("search_seconds", "healing")}
 
 
 if __name__ == "__main__":
