@@ -185,7 +185,8 @@ def test_a_narrowed_bert_is_read_for_finetuning(tmp_path):
 @pytest.mark.slow
 def test_a_pruned_encoder_is_finetuned(shelf, tmp_path):
     pruned = prune(shelf, "bert", tmp_path / "pruned", search__budget=0.7)
-    (rows := tmp_path / "rows.csv").write_text("text,label\n" + "a b,x\nc d,y\n" * 40)
+    lines = (f"a b {k},x\nc d {k},y\n" for k in range(40))  # Equal texts would share a split.
+    (rows := tmp_path / "rows.csv").write_text("text,label\n" + "".join(lines))
     given = {"task": "classify", "data.source": str(rows), "train.steps": 30}
     tuned = nas.finetune(pruned["out"], None, given, out=tmp_path / "tuned")
     assert tuned["metrics"]["accuracy"] == 1
