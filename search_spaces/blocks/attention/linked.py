@@ -30,8 +30,8 @@ class LinkedAttention(LinkedAttentionKind, AttentionVariant):
         super().__init__(shape, options)
         count = _DISTANCES + 2 * options.radius + 1
         self.labels = nn.Parameter(torch.zeros(shape.n_heads, count, shape.head_width))
-        linked = (torch.arange(count) % RELATIONS > 0) & (torch.arange(count) < _AMONG)
-        self.label_bias = nn.Parameter((_LINK_BIAS * linked).repeat(shape.n_heads))  # 1-D: no decay
+        bias = _link_bias(count) * (not options.residual)
+        self.label_bias = nn.Parameter(bias.repeat(shape.n_heads))  # 1-D: no decay
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, context: Context) -> Tensor:
         placement, radius = context.placement, self.options.radius
@@ -39,7 +39,7 @@ class LinkedAttention(LinkedAttentionKind, AttentionVariant):
         count = 0 if structure is None else structure.parents.shape[1]
         length, hidden = query.shape[2] - count, hiding(query.dtype)
         query = query * self.scale
-        labelled = query @ self.labels.mT + self.label_bias.view(len(self.labels), 1, -1)
+        labelled = query @ self.labels.mT + self._bias(context)
 
         geometry = Geometry(length, length, False, None, 0, query.dtype, query.device)
         tiles = placement.table(window, geometry, radius)
@@ -84,13 +84,22 @@ class LinkedAttention(LinkedAttentionKind, AttentionVariant):
         seen = seen if real is None else seen & real[:, None]
         return dropout(scores.where(seen[:, None], hiding(scores.dtype)).softmax(-1), self._dropout)
 
+    def _bias(self, context: Context) -> Tensor:
+        """(H, 1, labels). A sum of scores has the links' bias once, or it would hide all else."""
+        bias = self.label_bias.view(len(self.labels), 1, -1)
+        if self.options.residual and self._chain("up") not in context.parcels:
+            return bias + _link_bias(bias.shape[-1], bias.device).to(bias.dtype)
+        return bias
+
     def _with_earlier(self, which: str, scores: Tensor, context: Context) -> Tensor:
         """Residual attention, as in RealFormer, among the blocks with this option and radius."""
         if self.options.residual:
-            name = f"linked {which} scores of {self.options.radius}"
-            scores = scores + context.parcels.get(name, 0)
-            context.hand_on(name, scores)
+            scores = scores + context.parcels.get(self._chain(which), 0)
+            context.hand_on(self._chain(which), scores)
         return scores
+
+    def _chain(self, which: str) -> str:
+        return f"linked {which} scores of {self.options.radius}"
 
     def _seen(self, keys: int) -> int:
         """The scores for each token, if a twelfth of the row is global."""
@@ -102,3 +111,8 @@ class LinkedAttention(LinkedAttentionKind, AttentionVariant):
     def activations(self, queries: int, keys: int) -> int:
         scores = (4 + self.options.residual) * self.shape.n_heads * self._seen(keys)
         return queries * (2 * self.shape.d_model + 12 * self.width + scores)
+
+
+def _link_bias(count: int, device: torch.device | None = None) -> Tensor:
+    labels = torch.arange(count, device=device)
+    return _LINK_BIAS * ((labels % RELATIONS > 0) & (labels < _AMONG))

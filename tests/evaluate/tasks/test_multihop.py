@@ -97,7 +97,7 @@ def naive(block, x, structure, carried):
     scores = (query[:, :, None] * keys).sum(-1) / 2 + block.label_bias.view(2, -1)[:, label]
     if block.options.residual:
         carried.append(scores.where(label >= 0, 0))
-        scores = sum(carried)
+        scores = sum(carried) + 2 * ((label < 8) & (label % 4 > 0))
     weights = scores.where(label >= 0, -torch.inf).softmax(-1).nan_to_num()
     return x + block.out((weights @ value).transpose(0, 1).flatten(1))
 
@@ -119,6 +119,20 @@ def test_the_block_equals_its_formula_whatever_the_padding(task, string):
         for block in model.blocks:
             x = naive(block, x, alone.structure, carried)
         torch.testing.assert_close(ours[real], model.final_norm(x))
+
+
+@torch.no_grad()
+def test_at_the_start_links_weigh_as_much_with_realformer_as_without_at_any_depth():
+    task, found = TASKS["wikihop"], []
+    batch = task.batch(task.encode([HOP], TOKENIZER, 200))
+    for options in "", ",residual":
+        torch.manual_seed(0)
+        config = ModelConfig(encoder=True, head="linked", labels=1, d_model=8, n_heads=2)
+        model = Model(f"(g[radius=2{options}])x6", config, 16).eval()
+        for block in model.blocks:
+            block.qkv.weight[:8] = 0  # Without queries, the scores are the biases alone.
+        found.append(model.hidden(batch.tokens, Memory(structure=batch.structure)))
+    torch.testing.assert_close(*found)
 
 
 @torch.no_grad()
