@@ -22,7 +22,7 @@ class AugmentedRows(RowWindows):
 
     def __init__(self, plain: RowWindows) -> None:
         vars(self).update(vars(plain))
-        tokenizer = plain.task.tokenizer
+        tokenizer = plain.objective.tokenizer
         self.special = tokenizer.all_special_ids
         self.vocabulary = np.setdiff1d(np.arange(len(tokenizer)), self.special)
         ids = np.concatenate([row.tokens[:, 0] for row in self.rows])

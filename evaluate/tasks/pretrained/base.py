@@ -164,11 +164,11 @@ class RowWindows(Windows):
     """A window is a batch of rows here."""
 
     at_once = 1
+    objective: EncoderTask
 
     def __init__(self, task: EncoderTask, rows: Sequence[Row], seed: int) -> None:
         random = np.random.default_rng(seed)
-        self.task = self.objective = task
-        self.rows, self.seed = rows, seed
+        self.objective, self.rows, self.seed = task, rows, seed
         self.groups = by_length(rows, random.permutation(len(rows)).tolist())
         self.count, self.order = len(self.groups), random.permutation(len(self.groups))
         self.length = round(np.mean([len(row.tokens) for row in rows]))
