@@ -35,9 +35,11 @@ def metric_front(result: Record, points: Sequence[Record], names: Sequence[str])
     axes = figure.subplots()
     for point, name in zip(points, names, strict=True):
         x, y, colour = point["relative"], 100 * point["kept"], ORANGE if name else BLUE
-        axes.vlines(x, *100 * np.array(point["interval"]), color=colour, linewidth=1)
+        low, high = 100 * np.array(point["interval"])
+        axes.vlines(x, low, high, color=colour, linewidth=1)
         axes.plot(x, y, "o", color=colour)
-        axes.annotate(as_text(shorten(name, 40)), (x, y), (7, 4), textcoords="offset points")
+        # A front rises to the right, so there is room below it.
+        axes.annotate(as_text(shorten(name, 40)), (x, low), (3, -9), textcoords="offset points")
     axes.plot(1, 100, "s", color=GREY)
     axes.annotate("original", (1, 100), (0, 8), textcoords="offset points", ha="center")
     if keep := result.get("keep"):
