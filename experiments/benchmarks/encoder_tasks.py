@@ -17,14 +17,11 @@ import torch
 from ... import nas
 from ...evaluate.measure.latency import time_in_turn
 from ...evaluate.measure.runtimes.pytorch import PyTorch
-from ...nas.config.schema import Config
-from ...nas.costs.table import CostTable
-from ...nas.pruning.calibration import Calibration
 from ...nas.pruning.pricing import workload
 from ...nas.runs.pruned import Listed
 from ...nas.runs.run import Run
 from .harness import Record
-from .other_prunings import EvenSizes
+from .other_prunings import choose_evenly
 from .stages import Experiment, run_stages
 
 _HEALING = 1000  # steps
@@ -85,7 +82,7 @@ class EncoderTasks(Experiment):
         """Without healing, no seed changes what `last` gives."""
         seeds, by_layers = self.searches if prefix else [0], given | {"prune.method": "last"}
         last = [self._from(seed, f"{prefix}last", by_layers) for seed in seeds]
-        with patch("parsearch.nas.jobs.prune_steps.size_space", _even_sizes):
+        with patch("parsearch.nas.jobs.prune_steps.choose_sizes", choose_evenly):
             even = [self._from(seed, f"{prefix}even", given) for seed in self.searches]
         return {"last": list(map(_scores, last)), "even": list(map(_scores, even))}
 
@@ -100,10 +97,6 @@ class EncoderTasks(Experiment):
         if (result := self.work / name / "result.json").exists():
             return json.loads(result.read_text()) | {"out": str(result.parent)}
         return nas.prune(model, None, given, out=result.parent, resume=True)
-
-
-def _even_sizes(calibration: Calibration, table: CostTable, config: Config) -> EvenSizes:
-    return EvenSizes(calibration.original.sublayers, table, config.search)
 
 
 def _scores(run: Record) -> Record:

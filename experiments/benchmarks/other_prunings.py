@@ -5,17 +5,19 @@ arXiv:2312.11983.
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
-from itertools import product
+from functools import cache
+from itertools import starmap
 
 import numpy as np
 import torch
+from scipy.interpolate import make_interp_spline
 from torch import Tensor
 
 from ...evaluate.tasks.distill import path_losses
 from ...nas.costs.table import CostTable
 from ...nas.pruning.calibration import Calibration
-from ...nas.pruning.size_spaces import Damage, SizeSpace
+from ...nas.pruning.choosing import Choice
+from ...nas.pruning.size_spaces import SizeSpace
 from ...supernet.pretrained.modeling_pruned import Sublayer, matrix_of
 from ...supernet.pretrained.refitting import trace
 from ...supernet.pretrained.sizes import block, ladder
@@ -27,33 +29,27 @@ _STEP = 32  # channels: finer than the search's ladder, so that they can use all
 _JUDGING = 16  # windows
 
 
-class EvenSizes(SizeSpace):
-    """All layers alike. In place of the search's own space, it leaves all else as it is."""
-
-    def best(self, damage: Damage) -> Kept:
-        layers = len(self.ladders) // 2
-        choices = (pair * layers for pair in product(*(own[1:] for own in self.ladders[:2])))
-        return min(
-            filter(self.fits, choices), key=partial(self.total, damage), default=self.least()
-        )
-
-    def least(self) -> Kept:
-        return tuple(sizes[1] for sizes in self.ladders)
+def price(own: Sublayer, table: CostTable, units: int) -> int:
+    """Of any size, on the line through the nearest two that the table has."""
+    sizes = ladder(own)[1:]
+    prices = [table.blocks[str(block(own, n))] for n in sizes]
+    return round(float(make_interp_spline(sizes, prices, k=1)(units)))
 
 
 def within(whole: Sequence[Sublayer], table: CostTable, budget: float) -> Fits:
-    """For any sizes. Prices between those of the table are interpolated."""
-    known = [ladder(own)[1:] for own in whole]
-    prices = [[table.blocks[str(block(own, n))] for n in ladder(own)[1:]] for own in whole]
-    limit = budget * (table.base + sum(own[-1] for own in prices))
-    return lambda kept: bool(table.base + sum(map(np.interp, kept, known, prices)) <= limit)
+    @cache
+    def of(slot: int, units: int) -> int:
+        return price(whole[slot], table, units)
+
+    def ticks(kept: Kept) -> int:
+        return table.base + sum(starmap(of, enumerate(kept)))
+
+    limit = budget * ticks(tuple(own.units for own in whole))
+    return lambda kept: ticks(kept) <= limit
 
 
-def even(calibration: Calibration, fits: Fits) -> PretrainedSupernet:
-    """All layers alike, with the search's own order of units and its refit.
-
-    Of the ways to share the budget between attention and feed-forward, it takes the best.
-    """
+def even_sizes(calibration: Calibration, fits: Fits) -> Kept:
+    """All layers alike. Of the ways to share the budget between the two kinds, the best."""
     supernet = calibration.supernet
     attention, feed_forward = supernet.sublayers[:2]
     choices: list[Kept] = []
@@ -62,7 +58,30 @@ def even(calibration: Calibration, fits: Fits) -> PretrainedSupernet:
         choices += list(filter(fits, ((heads, w) * len(supernet.layers) for w in widths)))[:1]
     first = calibration.settings.calibration
     losses = path_losses(supernet, calibration.windows, range(first, first + _JUDGING), choices)
-    return calibration.narrowed(choices[int(np.argmin(losses))])
+    return choices[int(np.argmin(losses))]
+
+
+def even(calibration: Calibration, fits: Fits) -> PretrainedSupernet:
+    """With the search's own order of units and its refit."""
+    return calibration.narrowed(even_sizes(calibration, fits))
+
+
+def choose_evenly(calibration: Calibration, space: SizeSpace, _seed: int) -> Choice:
+    """In place of `choose_sizes`, it leaves the rest of a pruning as it is."""
+    whole, table = space.sublayers, space.table
+    kept = even_sizes(calibration, within(whole, table, space.limit / table.whole(space.baseline)))
+    spec = block(whole[1], kept[1])
+    table.blocks[str(spec)] = price(whole[1], table, kept[1])
+    specs = block(whole[0], kept[0]), spec
+    path = [0, 1] * (len(kept) // 2)
+    description = {
+        "candidates": [{"block": str(own), "name": own.kind.name} for own in specs],
+        "path": path,
+        "probabilities": np.eye(2)[path].tolist(),
+        "finalists": [],
+        "search_seconds": 0,
+    }
+    return kept, description, []
 
 
 @torch.no_grad()
