@@ -16,7 +16,8 @@ from .stages import Experiment, run_stages
 
 class Images(Experiment):
     preset = "tiny-image"
-    settings: ClassVar[Record] = {"search.budget": 0.5, "eval.probe_images": 2000}
+    settings: ClassVar[Record] = {"search.budget": 0.5, "eval.probe_images": 0}
+    testing: ClassVar[Record] = {"eval.probe_images": 4000}
     stages = "full", "costs", "search"
     options: ClassVar[dict[str, str]] = {"--seeds": "how many trainings of each model"}
 

@@ -24,6 +24,7 @@ Rivals = Mapping[str, tuple[str, Record]]  # by name: an architecture, and setti
 class Experiment:
     preset: ClassVar[str]
     settings: ClassVar[Record] = {}
+    testing: ClassVar[Record] = {}  # settings for the test split alone
     seeds: ClassVar[tuple[int, ...]] = SEEDS  # of retraining
     stages: ClassVar[tuple[str, ...]]  # methods; what one returns goes into the results
     extra_stages: ClassVar[tuple[str, ...]] = ()  # which run only when they are named
@@ -62,7 +63,7 @@ class Experiment:
 
     def tested(self, run: Path) -> Record:
         if not (kept := run / "test.json").exists():
-            found = nas.evaluate(run, {"device": self.config.device}, split="test")
+            found = nas.evaluate(run, self.testing | {"device": self.config.device}, split="test")
             write_text(kept, json.dumps(found))
         return json.loads(kept.read_text())
 

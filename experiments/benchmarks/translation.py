@@ -19,6 +19,7 @@ from .harness import Record
 from .stages import Experiment, Rivals, run_stages, speed
 
 _REALFORMER = "(r[mean]f)x3|(r[mean]x[residual,mean]f)x3"
+_NORM_STEPS = 400
 
 
 class Translation(Experiment):
@@ -36,7 +37,6 @@ class Translation(Experiment):
         return self._rows({"full": (self.baseline, {})})
 
     def search(self) -> Record:
-        """Its winner, and the deepest encoder with a one-layer decoder within the same budget."""
         found = {key: self._search()[key] for key in ("cost", "race", "times", "table_check")}
         return found | self._rows({name: (own, {}) for name, own in self._cheaper().items()})
 
@@ -47,7 +47,7 @@ class Translation(Experiment):
         return rows | {"hardware": timed["hardware"]}
 
     def norms(self) -> Record:
-        post: Record = {"model.norm": "post"}
+        post: Record = {"model.norm": "post", "train.steps": _NORM_STEPS}
         admin = post | {"model.admin": True}
         rivals = {"post-norm": (self.baseline, post), "ADMIN": (self.baseline, admin)}
         return self._rows(rivals | {"RealFormer": (_REALFORMER, admin)})
@@ -56,10 +56,12 @@ class Translation(Experiment):
         return nas.search(self.config, costs=self.table, out=self.work / "search", resume=True)
 
     def _cheaper(self) -> dict[str, str]:
+        """The search's winner, and the deepest encoder with a one-layer decoder, if another."""
         settings = self.config.search
         space = search_space(CostTable.load(self.table), settings)
         rules = rule_made(space.slots, space.allows, source_slots=settings.source_slots)
-        return {"searched": self._search()["architecture"], "deep": str(rules[DEEP_ENCODER])}
+        searched, deep = self._search()["architecture"], str(rules[DEEP_ENCODER])
+        return {"searched": searched} | ({} if deep == searched else {"deep": deep})
 
     def _rows(self, rivals: Rivals) -> Record:
         runs = self.retrain(rivals, self.trainings)

@@ -2,6 +2,7 @@
 task: image
 data: {image_size: 16, max_vocabulary: 64}
 model:
+  d_model: 128  # A probe has as many features. With 64 it is no better than the pixels.
   n_heads: 4
   positions: rotary
   norm_type: rms
