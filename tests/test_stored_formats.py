@@ -163,6 +163,26 @@ def test_a_translator_an_image_model_and_their_like(tmp_path, monkeypatch, empty
     assert nas.plot("translator-search")["files"]
 
 
+@pytest.mark.parametrize(
+    ("name", "twin", "figure"),
+    [
+        ("narrow", "healed", "perplexity_unhealed"),
+        ("healing", "healed", "perplexity_after"),
+        ("translator", "longer-translator", "loss"),
+        ("image", "longer-image", "loss"),
+    ],
+)
+def test_an_unfinished_run_of_the_third_version_ends_as_its_twin(
+    name, twin, figure, tmp_path, monkeypatch, empty_pictures
+):
+    monkeypatch.chdir(shutil.copytree(FIXTURES / "version-3", tmp_path / "stored"))
+    stored = json.loads(Path(twin, "result.json").read_text())
+    start = stored["model"] if stored["kind"] == "prune" else stored["architecture"]
+    result = getattr(nas, stored["kind"])(start, out=f"unfinished-{name}", resume=True)
+    assert result["resumed"] and result["architecture"] == stored["architecture"]
+    assert result[figure] == pytest.approx(stored[figure], rel=1e-4)
+
+
 def test_a_pruned_model_of_the_first_version_is_no_dead_end(stored, empty_pictures):
     assert nas.evaluate("prune")["perplexity"] == pytest.approx(
         stored("prune")["perplexity_after"], 1e-4
