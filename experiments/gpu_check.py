@@ -40,6 +40,18 @@ _TESTS_BY_DEVICE = (
     "tests/evaluate/training/test_large_models.py",
     "tests/supernet/test_fast_paths.py",
 )
+# At this size the head is a large part of the time, and must leave the blocks their share.
+_LARGE_VOCABULARY = {
+    "data.source": "stdlib",
+    "data.tokenizer": "bpe",
+    "model.d_model": 256,
+    "train.segment": 1024,
+    "train.precision": "bfloat16",
+    "eval.precision": "bfloat16",
+    "search.slots": 16,
+    "search.widths": "1x",
+    "search.budget": 0.65,
+}
 
 Record = dict[str, Any]
 
@@ -169,18 +181,24 @@ def require_all_passed(counts: Record) -> None:
     expect(whole, "{passed} tests passed, {failed} failed, {skipped} skipped.".format(**counts))
 
 
-@step(seconds=150)
+@step(seconds=210)
 def search(check: Check) -> None:
     """Each method, under a budget on the latency that it measures on the device."""
     preset, steps = ("tiny", 100) if check.on_gpu else ("smoke", 12)
-    budget = 0.8
-    for method in "race", "par":
-        settings = {"search.method": method, "search.budget": budget, "train.steps": steps}
-        words = ["search", "--config", preset, "--out", method]
-        result = check.parsearch(words, settings | {"train.warmup": steps // 10})
+    recipe = {"train.steps": steps, "train.warmup": steps // 10}
+    searches: dict[str, tuple[str, Record]] = {
+        method: (preset, {"search.method": method, "search.budget": 0.8})
+        for method in ("race", "par")
+    }
+    if check.on_gpu:
+        searches["large-vocabulary"] = "modern", _LARGE_VOCABULARY
+    for name, (preset, settings) in searches.items():
+        words = ["search", "--config", preset, "--out", name]
+        result = check.parsearch(words, settings | recipe)
         keys = "architecture", "cost", "supernet_loss", "table_check", "timing", "warnings"
-        check.figures[method] = {key: result[key] for key in (*keys, "seconds")}
-        expect(result["cost"] <= budget + 1e-6, f"The result of `{method}` is over its budget.")
+        check.figures[name] = {key: result[key] for key in (*keys, "seconds")}
+        within = result["cost"] <= settings["search.budget"] + 1e-6
+        expect(within, f"The result of `{name}` is over its budget.")
 
 
 @step(seconds=150)

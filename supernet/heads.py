@@ -1,8 +1,8 @@
 """Output layers: the softmax over the vocabulary, and the heads of a fine-tuned encoder.
 
 With cutoffs, the softmax is adaptive: Grave et al., "Efficient softmax approximation for GPUs",
-2016, arXiv:1609.04309. The loss over a large vocabulary is a chunked cross-entropy, which never
-holds all logits at once.
+2016, arXiv:1609.04309. Where the logits are too many to hold at once, the loss is a chunked
+cross-entropy.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -21,15 +21,22 @@ from .embedding import Embedding, matrices, rows_between
 Product = Callable[[Tensor, Tensor, Tensor], Tensor]  # as `linear`
 Table = tuple[Tensor, Tensor]  # a weight (tokens, width) and its bias
 
-MOST_LOGITS = 2**22  # held at once
+# Logits that are held at once. A CPU is fastest on chunks that fit its cache. On a GPU every chunk
+# costs a dozen kernel launches, so there they are large: 1.6 GB with the softmax and its gradient.
+MOST_LOGITS, MOST_LOGITS_ON_CUDA = 2**22, 2**27
 _SMALLEST_CHUNK = 256  # in tokens of the vocabulary
+
+
+def most_logits(device: torch.device) -> int:
+    """The meta device, on which operations are counted, stands for CUDA."""
+    return MOST_LOGITS_ON_CUDA if device.type in ("cuda", "meta") else MOST_LOGITS
 
 
 def linear_cross_entropy(
     x: Tensor, tables: Sequence[Table], targets: Tensor, product: Product = linear
 ) -> Tensor:
     """The loss (rows,) of `targets` under the concatenated logits of all `tables`."""
-    chunk = max(_SMALLEST_CHUNK, MOST_LOGITS // max(1, len(x)))
+    chunk = max(_SMALLEST_CHUNK, most_logits(x.device) // max(1, len(x)))
     if sum(len(bias) for _, bias in tables) > chunk:
         flat = [tensor for table in tables for tensor in table]
         return _ChunkedCrossEntropy.apply(x, targets, chunk, product, *flat)

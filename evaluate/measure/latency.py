@@ -28,6 +28,7 @@ from .speed import NOISY_SPREAD, describe_noise, describe_spread
 
 ENDS = "embedding and head"  # what `time_shares` calls the time outside the blocks
 _WARM_UP = 4  # rounds; a CUDA graph is captured in the last
+_HEAD_START = 8_000_000  # GPU cycles, some 4 ms, in which the host queues the work to be timed
 
 
 @dataclass(frozen=True)
@@ -94,9 +95,16 @@ class Segments:
         # Zipf's law, so that an adaptive softmax meets its clusters as often as in real text.
         ranks = np.random.default_rng(0).random((lengths.batch_size, lengths.segment + 1))
         rows = torch.from_numpy((prepared.vocabulary + 1) ** ranks - 1).long()
-        self.tokens, self.targets = rows[:, :-1], rows[:, 1:]
+        self.tokens, self.targets = rows[:, :-1].contiguous(), rows[:, 1:].contiguous()
+        if prepared.device.type == "cuda":  # A copy from pageable memory may wait for the GPU.
+            self.tokens, self.targets = self.tokens.pin_memory(), self.targets.pin_memory()
         while self.stream.memory.seen < self.stream.memory.span.memory:
             self.stream.hidden(self.tokens)
+
+    @property
+    def replays(self) -> bool:
+        """Whether its blocks run as a CUDA graph."""
+        return self.stream.replays
 
     def span(self, lengths: Lengths) -> Span:
         return lengths.span
@@ -128,6 +136,8 @@ class Decoding(Segments):
 class Translating(Segments):
     """A call translates sentences of a segment's length into as many tokens, by beam search."""
 
+    replays = False
+
     def __init__(self, *given: Any, beams: int) -> None:
         super().__init__(*given)
         self.search = BeamSearch(0, 1, beams, stops=False)
@@ -140,6 +150,8 @@ class Translating(Segments):
 
 class LinkedRows(Segments):
     """A call reads rows of a segment's length, of which a twelfth are global tokens."""
+
+    replays = False
 
     def __init__(self, *given: Any) -> None:
         super().__init__(*given)
@@ -183,18 +195,41 @@ def time_in_turn(
     """Run all calls in each round, in a new order each time, so that noise hits them alike."""
     samples = np.empty((_WARM_UP + repeats, len(calls)))
     random = np.random.default_rng(0)
+    graphed = all(isinstance(call, Segments) and call.replays for call in calls)
+    clock = _gpu_milliseconds if graphed else _wall_milliseconds
     for round_number, row in enumerate(samples):
         for index in random.permutation(len(calls)):
             for _ in range(in_a_row // 2):  # Calls in a row find the CPU's caches warm.
                 calls[index]()
-            synchronize(device)
-            start = time.perf_counter()
-            for _ in range(in_a_row):
-                calls[index]()
-            synchronize(device)
-            row[index] = (time.perf_counter() - start) * 1000 / in_a_row
+            row[index] = clock(calls[index], in_a_row, device) / in_a_row
         advance(round_number >= _WARM_UP)
     return [Timing(column) for column in samples[_WARM_UP:].T]
+
+
+def _wall_milliseconds(call: Callable[[], object], times: int, device: torch.device) -> float:
+    synchronize(device)
+    start = time.perf_counter()
+    for _ in range(times):
+        call()
+    synchronize(device)
+    return (time.perf_counter() - start) * 1000
+
+
+def _gpu_milliseconds(call: Callable[[], object], times: int, device: torch.device) -> float:
+    """The GPU's own time, by CUDA events. It spins first, until the host has queued all the work.
+
+    A CUDA graph of small blocks takes less time than the launches around it and the wait for its
+    end. Those vary with the machine's other work, and would drown the blocks' prices.
+    """
+    with torch.cuda.device(device):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        torch.cuda._sleep(_HEAD_START)
+        start.record()
+        for _ in range(times):
+            call()
+        end.record()
+        end.synchronize()
+    return start.elapsed_time(end)
 
 
 def random_models(

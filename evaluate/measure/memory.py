@@ -10,7 +10,7 @@ import torch
 from ...search_spaces import Architecture, InputError
 from ...supernet import Model, ModelConfig
 from ...supernet.config import Precision
-from ...supernet.heads import MOST_LOGITS
+from ...supernet.heads import MOST_LOGITS, MOST_LOGITS_ON_CUDA
 from ...supernet.network import Network, Route, scores_wanted
 from ..config import Lengths, TrainConfig
 from ..runtime.cgroups import cgroup_headroom
@@ -58,7 +58,7 @@ class Footprint:
         "Lower model.d_model, model.d_inner, the number of blocks (search.slots) or "
         "data.max_vocabulary, or narrow rare words with model.cutoffs and model.div_val."
     )
-    working_on_cuda: int | None = None  # where its fused kernels keep less
+    working_on_cuda: int | None = None  # Its fused kernels keep less, and its loss holds more.
 
     @property
     def total(self) -> int:
@@ -66,7 +66,7 @@ class Footprint:
 
     def on(self, device: torch.device) -> "Footprint":
         if device.type == "cuda" and self.working_on_cuda is not None:
-            return replace(self, working=self.working_on_cuda)
+            return replace(self, working=self.working_on_cuda, working_on_cuda=None)
         return self
 
     def require(self, device: torch.device, what: str, processes: int = 1) -> None:
@@ -114,11 +114,19 @@ def training_footprint(
         max(_working_bytes(network, route, phase, ranks, cuda) for phase in recipe.phases)
         for cuda in (False, True)
     )
-    advice = (
-        "Raise train.accumulation, set train.activation_checkpointing=true or "
-        "train.precision=bfloat16, or lower train.batch_size, train.segment or train.memory."
-    )
-    return Footprint(weights, working, advice, working_on_cuda=on_cuda)
+    return Footprint(weights, working, _training_advice(recipe, ranks), working_on_cuda=on_cuda)
+
+
+def _training_advice(recipe: TrainConfig, ranks: int) -> str:
+    """The ways to save memory that this recipe has not used up."""
+    ways = {
+        "raise train.accumulation": recipe.batch_size > ranks * recipe.accumulation,
+        "set train.activation_checkpointing=true": not recipe.activation_checkpointing,
+        "set train.precision=bfloat16": recipe.precision == "float32",
+        "lower train.memory": recipe.memory > 0,
+        "lower train.segment": True,
+    }
+    return f"To need less, {', or '.join(way for way, helps in ways.items() if helps)}."
 
 
 def _working_bytes(
@@ -140,7 +148,8 @@ def _working_bytes(
     activations = micro_batch_rows * (held + 2 * max(slots, default=0) + 4 * queries * width)
     if recipe.precision != "float32":
         activations = activations * 2 // 3  # The residual stream and the norms stay in float32.
-    logits = 3 * min(MOST_LOGITS, micro_batch_rows * queries * network.vocabulary)
+    most = MOST_LOGITS_ON_CUDA if cuda else MOST_LOGITS
+    logits = 3 * min(most, micro_batch_rows * queries * network.vocabulary)
     remembering = sum(network.routes_vary or slot.blocks[0].attends for slot in route)
     memory = rows * remembering * keys * width if recipe.memory else 0
     return _FLOAT * (activations + logits + memory)
@@ -173,7 +182,9 @@ def inference_footprint(
         row += 3 * config.n_heads * lengths.keys
     activations = _FLOAT * lengths.segment * (lengths.batch_size * row + lengths.keys)
     advice = "Lower eval.batch_size, profile.batch_size, eval.segment or eval.memory."
-    return Footprint(_FLOAT * sum(size.parameters for size in sizes), caches + activations, advice)
+    weights, working = _FLOAT * sum(size.parameters for size in sizes), caches + activations
+    logits = min(MOST_LOGITS_ON_CUDA, lengths.batch_size * lengths.segment * vocabulary)
+    return Footprint(weights, working, advice, working_on_cuda=working + 2 * _FLOAT * logits)
 
 
 def available_bytes(device: torch.device) -> int:

@@ -16,7 +16,7 @@ from ...search_spaces import InputError
 from ...search_spaces.positions import Arrangement
 from ...search_spaces.transfer import beside
 from ...supernet import Memory
-from ...supernet.heads import MOST_LOGITS
+from ...supernet.heads import most_logits
 from ...supernet.network import Network, Route
 from ..config import MASKED_SHARE, Lengths, TrainConfig
 from ..data import Tokenizer
@@ -183,7 +183,7 @@ def _noise(seed: list[int], first_row: int, rows: int, length: int) -> np.ndarra
 def _predictions(network: Network, batch: MaskedBatch) -> tuple[Tensor, Tensor]:
     """Each target's loss, and whether it is the likeliest token; on the CPU."""
     losses, right = [], []
-    size = max(16, MOST_LOGITS // network.vocabulary)
+    size = max(16, most_logits(network.device) // network.vocabulary)
     parts = batch.hidden(network).split(size), batch.targets.to(network.device).split(size)
     for hidden, targets in zip(*parts, strict=True):
         log_probs = network.head(hidden, network.embedding)

@@ -4,13 +4,13 @@ import math
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from itertools import islice
+from itertools import islice, permutations
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from scipy.optimize import nnls
+from scipy.optimize import lsq_linear
 
 from ...evaluate.measure.latency import noise_warnings
 from ...evaluate.measure.memory import inference_footprint, measure_size
@@ -27,6 +27,7 @@ _BASELINE_TICKS = 2000  # a tick is far below the noise, and few enough to keep 
 _UNSEEN = 20  # random strings that test the fitted table
 _TOLERABLE_ERROR = 0.1
 _RIDGE = 1e-3
+_COUNTED: tuple[Metric, ...] = "flops", "parameters", "cache"
 _GROUP = 10  # networks timed together, each with a KV cache of its own
 
 
@@ -38,12 +39,13 @@ def make_table(
     metric, own = config.search.cost, config.model.d_model
     runtime = replace(config.timer(), asked_device=str(device))
     tables: dict[int, CostTable] = {}
-    for width in dict.fromkeys([own, *config.widths]):
+    # Outwards from the model's own width, so that each table is bounded by its neighbour.
+    for width in sorted({own, *config.widths}, key=lambda width: abs(width - own)):
         resized = config.at_width(width)
         fillers = runtime.narrow(config.search.candidates, resized.model)[1]
         specs = _priced(config, [*extra, *(fillers.blocks if fillers else [])])
         if metric in TIMED:
-            table = _measure(specs, fillers, config, width, vocabulary, runtime, tables.get(own))
+            table = _measure(specs, fillers, config, width, vocabulary, runtime, tables)
         else:
             table = _count(specs, resized, vocabulary, metric)
         table = table.model_copy(update={"runtime": runtime.name, "fillers": fillers})
@@ -131,13 +133,13 @@ def _measure(
     width: int,
     vocabulary: int,
     runtime: Runtime,
-    reference: CostTable | None,
+    measured: dict[int, CostTable],
 ) -> CostTable:
     """Fit prices to the times of whole networks: a lone block runs from a warm CPU cache.
 
-    `reference` is the table of the model's own width, if `width` is another.
+    `measured` has the tables of other widths, beginning with the model's own.
     """
-    started = time.perf_counter()
+    started, reference = time.perf_counter(), measured.get(config.model.d_model)
     baseline = config.search.baseline
     writers = [spec for spec in specs if spec.kind.writes_scores and not spec.kind.reads_scores]
     readers = [spec for spec in specs if spec.kind.reads_scores]
@@ -194,9 +196,11 @@ def _measure(
     counters = [table(row) for row in np.eye(1 + len(names) + len(handing), dtype=int).tolist()]
     known = probes if reference else [*probes, baseline]
     counts = np.array([[counter.ticks(a) for counter in counters] for a in known])
-    fitted = fit_prices(counts, np.append(ratios[: len(probes)], 1.0)[: len(known)])
     whole = reference.ticks(baseline) if reference else _BASELINE_TICKS
-    prices = np.rint(fitted * whole).astype(int).tolist()
+    times = whole * np.append(ratios[: len(probes)], 1.0)[: len(known)]
+    rising = [(1 + small, 1 + large) for small, large in _by_size(specs, resized, vocabulary)]
+    bounds = _bounds_by_width(names, len(counters), width, measured)
+    prices = np.rint(fit_prices(counts, times, rising, bounds)).astype(int).tolist()
     predicted = np.array([table(prices, reference=reference).fraction(a, baseline) for a in unseen])
     errors = np.abs(predicted / ratios[len(probes) :] - 1)
     check = {
@@ -239,11 +243,60 @@ def _repeats(config: Config) -> int:
     return max(3, config.profile.repeats // len(config.widths))
 
 
-def fit_prices(counts: np.ndarray, times: np.ndarray) -> np.ndarray:
-    """Non-negative least squares on relative errors: noise must not make a price negative.
+def _by_size(specs: list[BlockSpec], config: Config, vocabulary: int) -> list[tuple[int, int]]:
+    """The indices of each two blocks that differ only in size, the smaller first."""
+    counted = [_count(specs, config, vocabulary, metric).blocks for metric in _COUNTED]
+    sizes = np.array([[table[str(spec)] for table in counted] for spec in specs])
 
+    def design(spec: BlockSpec) -> tuple[object, ...]:
+        choices = [option for option in spec.options if isinstance(option[1], bool | str)]
+        return spec.letter, spec.encodes, choices
+
+    return [
+        (small, large)
+        for small, large in permutations(range(len(specs)), 2)
+        if design(specs[small]) == design(specs[large])
+        and (sizes[small] <= sizes[large]).all()
+        and (sizes[small] < sizes[large]).any()
+    ]
+
+
+def _bounds_by_width(
+    names: list[str], count: int, width: int, measured: dict[int, CostTable]
+) -> np.ndarray:
+    """(2, count): no part is cheaper than in a narrower model, or dearer than in a wider one."""
+    bounds = np.array([np.zeros(count), np.full(count, np.inf)])
+    for other, table in measured.items():
+        side, tighter = (0, np.fmax) if other < width else (1, np.fmin)
+        theirs = [table.base, *(table.blocks.get(name, np.nan) for name in names)]
+        bounds[side, : len(theirs)] = tighter(bounds[side, : len(theirs)], theirs)
+    return bounds
+
+
+def fit_prices(
+    counts: np.ndarray,
+    times: np.ndarray,
+    rising: Sequence[tuple[int, int]] = (),
+    bounds: np.ndarray | None = None,
+) -> np.ndarray:
+    """Least squares on relative errors, from `counts` (networks, parts) and `times` (networks,).
+
+    Noise must not make a price negative, take it outside `bounds` (2, parts), or make the first of
+    a pair in `rising` dearer than the second. Such pairs are pooled, as in isotonic regression.
     Blocks that never run apart, as in llama.cpp's layers, share their price by a faint ridge.
     """
-    ridge = _RIDGE * np.eye(counts.shape[1]) / times.max()
-    wanted = np.append(np.ones(len(times)), np.zeros(len(ridge)))
-    return nnls(np.vstack([counts / times[:, None], ridge]), wanted)[0]
+    parts = counts.shape[1]
+    rows = np.vstack([counts / times[:, None], _RIDGE * np.eye(parts) / times.max()])
+    wanted = np.append(np.ones(len(times)), np.zeros(parts))
+    lowest, highest = (np.zeros(parts), np.full(parts, np.inf)) if bounds is None else bounds
+    pools = np.arange(parts)  # The parts of one pool have one price.
+    while True:
+        members = pools[:, None] == np.unique(pools)
+        low = np.where(members, lowest[:, None], 0).max(0)
+        high = np.where(members, highest[:, None], np.inf).min(0)
+        limits = low, np.maximum(high, low + 1e-9)  # SciPy wants room between them.
+        prices = members @ lsq_linear(rows @ members, wanted, limits, method="bvls").x
+        small, large = max(rising, key=lambda p: prices[p[0]] - prices[p[1]], default=(0, 0))
+        if prices[small] <= prices[large]:
+            return prices
+        pools[pools == pools[large]] = pools[small]

@@ -100,7 +100,8 @@ def require_room(designs: list[Design], lengths: Lengths, device: torch.device, 
     footprints = []
     for model in dict.fromkeys(design.model for design in designs):
         alike = [design.architecture for design in designs if design.model == model]
-        footprints.append(inference_footprint(alike, model, model.vocabulary or 1, lengths))
+        footprint = inference_footprint(alike, model, model.vocabulary or 1, lengths)
+        footprints.append(footprint.on(device))
     weights, working = sum(f.weights for f in footprints), sum(f.working for f in footprints)
     replace(footprints[0], weights=weights, working=working).require(device, what)
 

@@ -118,7 +118,7 @@ def _worker_devices(context: TrialContext, trials: Sequence[Trial]) -> list[str]
         count = len(names)
         if device.type == "cpu":
             footprint = model_footprint(deepest, config.model, context.vocabulary, config.train, 1)
-            fitting = available_bytes(device) // (footprint.total + _PROCESS_BYTES)
+            fitting = available_bytes(device) // (footprint.on(device).total + _PROCESS_BYTES)
             count = min(torch.get_num_threads(), fitting)
     return [names[k % len(names)] for k in range(min(count, len(trials)))]
 

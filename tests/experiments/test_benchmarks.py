@@ -40,7 +40,8 @@ def test_every_rival_of_the_search_is_retrained_and_the_plain_one_chosen_on_vali
 ):
     found = results_of(AgainstPlain)
     means, rows = found["report"]["means"], found["report"]["rows"]
-    assert set(means) == {"full", "plain", "search", "argmax", "rules", "random", "optuna", "par"}
+    rivals = {"full", "plain", "rules", "random", "optuna", "par"}
+    assert set(means) == {"search", "argmax", "longer", *rivals}
     plain = json.loads((tmp_path / "found/models/plain.json").read_text())["models"]
     [best] = means["plain"]["models"]
     assert rows[best]["valid"] == min(rows[model]["valid"] for model in plain)

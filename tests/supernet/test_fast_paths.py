@@ -5,6 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn.functional import cross_entropy, linear, scaled_dot_product_attention
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from parsearch.evaluate.measure.latency import TensorBytes
 from parsearch.evaluate.streams import Stream
@@ -141,3 +142,21 @@ def test_a_large_vocabularys_logits_are_never_all_held():
     with TensorBytes() as tensors:
         model.loss(text, text).mean().backward()
     assert 4 * heads.MOST_LOGITS < tensors.peak < 4 * text.numel() * 40_000 / 3
+
+
+class Operations(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        self.count += not function.is_view
+        return function(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize(("vocabulary", "most"), [(8192, 8), (32768, 80)])
+def test_the_loss_is_a_few_kernels_on_a_gpu(vocabulary, most):
+    with torch.device("meta"):
+        model = Model("f", ModelConfig(d_model=256), vocabulary)
+        hidden, targets = torch.empty(16, 1024, 256), torch.zeros(16, 1024, dtype=torch.long)
+    with torch.no_grad(), Operations() as operations:
+        model.token_loss(hidden, targets)
+    assert operations.count <= most

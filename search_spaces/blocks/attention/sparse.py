@@ -192,6 +192,10 @@ class SparseAttention(AttentionVariant):
     ) -> Tensor:
         """One call of the fused kernel, with each tile as a row of the batch."""
         groups = len(query), len(tiles.keys)
+        # A query in the padding, or past the end of the row, may have no key. Its output is never
+        # read, but CUDA's kernel gives such a row a gradient of NaN, so it gets to see all keys.
+        has_key = mask.detach().amax(-1, keepdim=True) > hiding(tiles.mask.dtype) / 2
+        mask = mask.where(has_key, 0)
         tiled = tiles.of_queries(query), tiles.of_keys(key), tiles.of_keys(value)
         query, key, value, mask = (
             part.flatten(0, 1) for part in (*tiled, mask.expand(*groups, -1, -1, -1))

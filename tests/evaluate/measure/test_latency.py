@@ -1,5 +1,7 @@
 import time
+from contextlib import nullcontext
 
+import pytest
 import torch
 
 from parsearch.evaluate.config import Lengths
@@ -48,3 +50,38 @@ def test_tensors_are_counted_while_they_live_and_views_not_at_all():
         for _ in range(3):
             torch.zeros(100).view(10, 10)
     assert (tensors.now, tensors.peak, len(kept)) == (40, 440, 2)
+
+
+def test_the_hosts_time_is_no_part_of_a_cuda_graphs(monkeypatch):
+    """A GPU runs its queue in order, and a kernel no sooner than it was launched."""
+    host, gpu = [0.0], [0.0]  # their clocks, in milliseconds
+
+    def launch(milliseconds):
+        host[0] += 0.3
+        gpu[0] = max(gpu[0], host[0]) + milliseconds
+
+    class Event:
+        def __init__(self, enable_timing):
+            pass
+
+        def record(self):
+            self.at = max(gpu[0], host[0])
+
+        def synchronize(self):
+            host[0] = self.at + 2  # A busy host wakes late.
+
+        def elapsed_time(self, end):
+            return end.at - self.at
+
+    def pretend(segments):
+        for milliseconds in 0.005, 0.02 * len(segments.stream.route), 0.005:
+            launch(milliseconds)
+
+    calls = [Segments(model(a), Lengths(batch_size=1, segment=4), Inference()) for a in ("f", "ff")]
+    monkeypatch.setattr(Segments, "__call__", pretend)
+    monkeypatch.setattr(Segments, "replays", True)
+    monkeypatch.setattr(torch.cuda, "Event", Event)
+    monkeypatch.setattr(torch.cuda, "device", nullcontext)
+    monkeypatch.setattr(torch.cuda, "_sleep", lambda cycles: launch(cycles / 2e6))
+    found = [timing.median_ms for timing in time_in_turn(calls, 5, torch.device("cuda"))]
+    assert found == pytest.approx([0.03, 0.05])

@@ -1,16 +1,19 @@
 import json
 import time
 from fractions import Fraction
+from itertools import pairwise
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.optimize import minimize
 
 from parsearch import nas
 from parsearch.evaluate.measure.latency import Segments
 from parsearch.nas.config.search import Budget
-from parsearch.nas.costs.pricing import make_table
+from parsearch.nas.costs.pricing import fit_prices, make_table
 from parsearch.nas.costs.table import CostTable
 from parsearch.search_spaces import Architecture, InputError
 from parsearch.supernet.network import scores_wanted
@@ -117,3 +120,41 @@ def test_a_bad_table_is_refused(content, cause, tmp_path):
     (tmp_path / "costs.json").write_text(content)
     with pytest.raises(InputError, match=cause):
         CostTable.load(tmp_path / "costs.json")
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_larger_block_never_costs_less_however_noisy_the_timings(monkeypatch, seed):
+    """As on a GPU, where the ends take most of the time and blocks differ by less than noise."""
+    clock, random = [0.0], np.random.default_rng(seed)
+
+    def pretend(segments):
+        clock[0] += (4.7 + 0.04 * len(segments.stream.route)) * random.uniform(0.9, 1.1) / 1000
+
+    monkeypatch.setattr(Segments, "__call__", pretend)
+    monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
+    given = {
+        "search.widths": [32, 48, 64, 80],
+        "model": {"d_model": 48, "n_heads": 3},
+        "search.slots": 6,
+    }
+    table = make_table(nas.load_config("modern", given), 20, CPU)
+    prices = [table.at_width(width).blocks for width in given["search.widths"]]
+    for own in prices:
+        assert own["f[scale=0.5]"] <= own["f"] <= own["f[scale=2.0]"]
+        assert own["s[heads=1]"] <= own["s[kv_heads=1]"] <= own["s"]
+    for narrow, wide in pairwise(prices):
+        assert all(narrow[name] <= wide[name] for name in narrow)
+
+
+def test_pooled_prices_are_the_best_that_keep_their_order():
+    random = np.random.default_rng(0)
+    counts = random.integers(1, 9, (30, 3))
+    times = counts @ [5, 3, 2.0]
+    found = fit_prices(counts, times, rising=[(1, 2)])
+    best = minimize(
+        lambda prices: np.square(counts @ prices / times - 1).sum(),
+        np.ones(3),
+        constraints={"type": "ineq", "fun": lambda prices: prices[2] - prices[1]},
+        tol=1e-12,
+    )
+    assert found == pytest.approx(best.x, rel=1e-3)

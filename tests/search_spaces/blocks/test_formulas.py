@@ -1,16 +1,18 @@
 """Every built-in block against a formula over the whole score matrix, and the shared checks."""
 
 import math
+from contextlib import suppress
 
 import pytest
 import torch
 from torch.nn.functional import linear, pad, rms_norm, silu, softplus
 
 from parsearch.evaluate.measure.block_checks import check_block
-from parsearch.search_spaces import BLOCKS
+from parsearch.search_spaces import BLOCKS, Arrangement, InputError, Span
 from parsearch.search_spaces.architecture import parse_blocks
+from parsearch.search_spaces.blocks.attention import dense
 from parsearch.search_spaces.plugins import LETTERS
-from parsearch.supernet import Model, ModelConfig
+from parsearch.supernet import Memory, Model, ModelConfig
 
 VARIANTS = parse_blocks(
     """s r r[mean] f f[inner=5] i w w[size=3,dilation=2] w[size=40] w[size=4,globals=3]
@@ -296,3 +298,28 @@ def test_etc_hands_on_its_global_tokens_and_scores():
     y = naive(between, x + y)
     y = naive(last, y + global_local(second, second.norm(y), state, scores)[0])
     torch.testing.assert_close(model.transform(x[None])[0], y)
+
+
+@pytest.mark.parametrize("spec", VARIANTS, ids=str)
+@pytest.mark.parametrize("kind", ["encoder", "rotary", "relative"])
+def test_no_row_of_a_fused_kernels_mask_is_without_a_key(spec, kind, monkeypatch):
+    """On CUDA, such a row has a gradient of NaN."""
+    encodes = kind == "encoder"
+    own = {"encoder": True} if encodes else {"positions": kind}
+    config = ModelConfig(d_model=16, max_length=150, **own)
+    with suppress(InputError):
+        spec.require_fit(config)
+        fused = dense.scaled_dot_product_attention
+
+        def checked(query, key, value, mask, *given, **named):
+            assert mask is None or (mask.amax(-1) > -1e3).all()
+            return fused(query, key, value, mask, *given, **named)
+
+        monkeypatch.setattr(dense, "scaled_dot_product_attention", checked)
+        model, tokens = Model(f"{spec}f", config, 11), torch.zeros(3, 150, dtype=torch.long)
+        if encodes:
+            real = torch.arange(150) < torch.tensor([[150], [41], [3]])
+            assert model(tokens, arrangement=Arrangement(real)).isfinite().all()
+        else:
+            memory = Memory(Span(20))
+            assert all(model(part, memory).isfinite().all() for part in tokens.split(75, 1))
