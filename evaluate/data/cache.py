@@ -15,7 +15,7 @@ from ...search_spaces.errors import InputError
 from ..runtime.files import atomic, read_json, write_json
 
 # Part of every key. Raise it whenever the same files and settings would give other tokens.
-VERSION = 4
+VERSION = 5
 
 Record = dict[str, Any]
 

@@ -17,7 +17,7 @@ class DataConfig(Settings):
     source: str | None = None
     # auto, byte, char, word, bpe, or a Hugging Face tokenizer: a file, a folder or hf:NAME.
     tokenizer: str = "auto"
-    # The column of a table that holds the text; detected when it is obvious.
+    # The column of a table that holds the text, or two as in query,passage; detected if obvious.
     column: str | None = None
     # The encoding of files without a byte-order mark; UTF-8 and UTF-16 are detected.
     encoding: str | None = None
@@ -37,6 +37,10 @@ class DataConfig(Settings):
     languages: tuple[str, str] | None = None
     # For images: the pixels on each side of the square that they are scaled and cropped to.
     image_size: int = Field(default=32, ge=2, le=256)
+    # For images of more than 8 bits: the value of white; unset, the top of their usual range.
+    image_white: float | None = Field(default=None, gt=0)
+    # For translation: whether a cut keeps the pairs of one source sentence in one split.
+    keep_groups: bool = True
 
     @field_validator("languages", mode="before")
     @classmethod

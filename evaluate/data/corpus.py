@@ -1,7 +1,7 @@
 """A corpus: the token ids of each split, prepared when first asked for and then kept on disk."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from itertools import chain, islice
@@ -14,8 +14,9 @@ from ...search_spaces.errors import InputError, suggest
 from ..runtime.progress import Bar, show_note
 from . import cache
 from .config import SPLITS, DataConfig
-from .conversations import Message, conversations_in, find_schema
+from .conversations import Conversation, conversations_in, find_schema
 from .files import Input, locate
+from .messages import Message
 from .notes import Notes, listing
 from .preview import show_files, show_start
 from .sources import Source, open_source, sift_corpus
@@ -142,19 +143,25 @@ class Corpus:
         """The ids of all the source's text, uncut and in the order of the splits."""
         return self._prepare("whole", SplitRange(self._source.all_files)).tokens
 
-    def conversations(self, split: str, most: int) -> list[list[Message]] | None:
-        """At most `most`, spread evenly over the split. None unless all its files hold some."""
+    def conversations(
+        self, split: str, most: int, fields: Collection[str] = ()
+    ) -> list[Conversation] | None:
+        """At most `most`, spread evenly over the split. None unless all its files hold some.
+
+        `fields` are the other columns that they keep.
+        """
         if split != "all":
             self._split(split)  # It refuses one that there is not.
         part = SplitRange(self._source.all_files) if split == "all" else self._ranges[split]
         config, notes = self._config, Notes()
 
-        def read() -> Iterator[list[Message]]:
+        def read() -> Iterator[Conversation]:
             for file in part.files:
                 table = open_table(file, config.encoding, config.column, notes)
                 if not (schema := find_schema(table, config.column)):
                     raise _NoConversationsError
-                yield from filter(None, conversations_in(table, schema, notes))
+                rows = conversations_in(table, schema, notes, fields)
+                yield from (chat for chat in rows if chat.turns)
 
         if not all(map(is_table, part.files)):
             return None
@@ -299,7 +306,8 @@ def read_conversations(config: DataConfig, split: str | None = None) -> Iterator
     for file in [file for file in files if is_table(file)] or files:
         table = open_table(file, config.encoding, config.column, notes)
         if schema := find_schema(table, config.column):
-            yield from filter(None, conversations_in(table, schema, notes))
+            rows = conversations_in(table, schema, notes)
+            yield from (chat.messages for chat in rows if chat.turns)
         elif table.sample:
             raise InputError(
                 f"{file.name} holds no conversations. They need a column such as 'messages', "

@@ -14,6 +14,7 @@ from .notes import Notes
 
 LONGEST_ROW = 1 << 26
 _HEAD = 1 << 13
+_LINE_ENDS = "CRLF or CR line ends read as LF"
 # No legacy encoding is guessed: most bytes are valid in all of them, so a wrong guess is silent.
 _WITH_BOM = "utf-8-sig", "utf-16", "utf-32"
 _UTF_FAMILY = *_WITH_BOM, "utf-8", "utf-16-le", "utf-16-be"
@@ -66,14 +67,16 @@ def _binary(file: Input) -> BinaryError:
 
 
 @contextmanager
-def open_text(file: Input, declared: str | None, notes: Notes) -> Iterator[io.TextIOWrapper]:
-    """Open `file` as text without a byte-order mark, in which every line ends with LF."""
+def open_text(
+    file: Input, declared: str | None, notes: Notes, newline: str | None = None
+) -> Iterator[io.TextIOWrapper]:
+    """Open `file` as text without a byte-order mark. `newline` is as for `open`."""
     encoding = find_encoding(file, declared)
     if encoding == "utf-8-sig":
         notes.add("Byte-order mark removed", file.name)
     elif encoding != "utf-8":
         notes.add(f"Read as {encoding}", file.name)
-    with file.open() as stream, io.TextIOWrapper(stream, encoding) as text:
+    with file.open() as stream, io.TextIOWrapper(stream, encoding, newline=newline) as text:
         try:
             yield text
         except UnicodeError:
@@ -83,7 +86,7 @@ def open_text(file: Input, declared: str | None, notes: Notes) -> Iterator[io.Te
                 "encoding, such as data.encoding=cp1252 for Western European Windows."
             ) from None
         if text.newlines not in (None, "\n"):
-            notes.add("CRLF or CR line ends read as LF", file.name)
+            notes.add(_LINE_ENDS, file.name)
 
 
 def _bad_line(file: Input, encoding: str) -> int:
@@ -105,12 +108,24 @@ def _bad_line(file: Input, encoding: str) -> int:
 
 
 def read_lines(file: Input, declared: str | None, notes: Notes) -> Iterator[str]:
-    """The lines of a table. One that is too long is refused before it fills the memory."""
-    with open_text(file, declared, notes) as text:
+    """The lines as `wc -l` counts them, so that a stray CR in one is a space.
+
+    A CR ends lines too where most lines end so, and in CSV, whose standard has it that way. A line
+    that is too long is refused before it fills the memory.
+    """
+    with open_text(file, declared, Notes(), newline="") as text:
+        start = text.read(BLOCK).replace("\r\n", "\n")
+    ends_with_cr = start.count("\r") > start.count("\n") or file.plain_name.suffix == ".csv"
+    with open_text(file, declared, notes, None if ends_with_cr else "\n") as text:
         while line := text.readline(LONGEST_ROW + 1):
             if len(line) > LONGEST_ROW:
                 raise InputError(
                     f"{file.name} has a line of more than {LONGEST_ROW:,} characters. "
                     "Split it into several rows, or save the text as a .txt file."
                 )
+            if "\r" in line:
+                body = line.rstrip("\r\n")
+                stray = "\r" in body
+                notes.add("A CR within a line read as a space" if stray else _LINE_ENDS, file.name)
+                line = body.replace("\r", " ") + "\n"
             yield line

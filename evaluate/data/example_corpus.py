@@ -5,7 +5,7 @@ memory-mapped and shared with workers as a text is.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -56,6 +56,10 @@ class ExampleFormat(ABC):
     @abstractmethod
     def read(self, files: Sequence[Input], notes: Notes) -> list[Any]: ...
 
+    def group(self, example: Any) -> Hashable:
+        """Examples of one group fall on the same side of a cut. By default each is its own."""
+        return id(example)
+
     @abstractmethod
     def learn(self, examples: Sequence[Any]) -> Tokenizer: ...
 
@@ -74,7 +78,7 @@ class ExampleCorpus(Corpus):
             source = replace(source, files={"train": source.all_files})
         show_source(source)
         show_files(source.files)
-        self.form = form
+        self.form, self._source = form, source
         self._read: dict[str, tuple[list[Any], list[str]]] = {}  # the latest files' examples
         super().__init__(form.data, source, tokenizer or self._learn(source))
         self._show(self._source_notes())
@@ -102,7 +106,8 @@ class ExampleCorpus(Corpus):
 
     def _content(self, part: SplitRange) -> list[object]:
         files = [(file.name, file.digest) for file in part.files]
-        return [self.form.examples, self.form.key, files, part.start, part.stop]
+        cut = part.start, part.stop, self.form.data.keep_groups
+        return [self.form.examples, self.form.key, files, cut]
 
     def _examples(self, part: SplitRange) -> tuple[list[Any], list[str]]:
         """Shuffled in one fixed way, since files are often sorted by class or by length."""
@@ -110,12 +115,21 @@ class ExampleCorpus(Corpus):
             notes = Notes()
             self._read = {names: (self.form.read(part.files, notes), notes.lines())}
         every, remarks = self._read[names]
-        order = np.random.default_rng(0).permutation(len(every))
-        chosen = order[round(part.start * len(every)) : round(part.stop * len(every))]
-        if not len(chosen):
+        order = np.random.default_rng(0).permutation(len(every)).tolist()
+        keys = [self.form.group(every[k]) for k in order] if self.form.data.keep_groups else order
+        groups = list(dict.fromkeys(keys))
+        start, stop = (self._edge(share, len(groups)) for share in (part.start, part.stop))
+        inside = set(groups[start:stop])
+        if not (chosen := [every[k] for k, key in zip(order, keys, strict=True) if key in inside]):
             problem = f"There are no {self.form.examples} in {part}. Give more."
             raise InputError(" ".join([problem, *remarks]))
-        return [every[k] for k in chosen], remarks
+        return chosen, remarks
+
+    def _edge(self, share: float, groups: int) -> int:
+        """Where a cut falls. Many examples may be few groups, and each later split needs one."""
+        data = self.form.data
+        later = sum(0 < share <= part.start for part in plan_splits(self._source, data).values())
+        return min(round(share * groups), max(1, groups - later * data.keep_groups))
 
     def _id_count(self) -> int:
         return self.form.id_count(self.tokenizer)

@@ -9,6 +9,7 @@ from .config import SPLITS, DataConfig
 from .decoding import find_encoding
 from .files import Input
 from .notes import Notes, excerpt, listing
+from .tables.columns import plain
 from .tables.reader import is_table, open_table
 from .text import choose_fields, table_text
 
@@ -35,7 +36,9 @@ def show_start(files: Sequence[Input], config: DataConfig) -> None:
             if is_table(file):
                 table = open_table(file, config.encoding, config.column, Notes(), quick=True)
                 if table.names:
-                    choose_fields(table, config.column, fields)
+                    chosen = choose_fields(table, config.column, fields)
+                    for cells in table.sample if isinstance(chosen, str) else ():
+                        fields.account_for(cells, [k for k in cells if plain(k) == plain(chosen)])
                 if not start:
                     text = next(table_text(table, config.column, Notes()), "")
             elif not start:

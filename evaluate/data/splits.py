@@ -85,11 +85,13 @@ def recognise(files: Sequence[Input], notes: Notes) -> tuple[Layout | None, list
 
 def split_of(file: Input) -> str | None:
     """The split that the file's name tells, or else the nearest folder's; None if none does."""
-    for part in reversed(file.plain_name.parts):
-        splits = {SPLIT_WORDS.get(word) for word in re.findall(r"[^\W\d_]+", part)} - {None}
-        if len(splits) == 1:
-            return splits.pop()
-    return None
+    return next(filter(None, map(split_in, reversed(file.plain_name.parts))), None)
+
+
+def split_in(name: str) -> str | None:
+    """The one split that is a word of a file's or a folder's name."""
+    splits = {SPLIT_WORDS.get(word) for word in re.findall(r"[^\W\d_]+", name.lower())} - {None}
+    return splits.pop() if len(splits) == 1 else None
 
 
 def assign_splits(files: Sequence[Input], notes: Notes) -> dict[str, list[Input]]:

@@ -5,9 +5,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from ...search_spaces.errors import InputError
-from .conversations import Schema, conversations_in, find_schema, render
+from .conversations import Schema, conversations_in, find_schema
 from .decoding import find_encoding, open_text
 from .files import BLOCK, Input
+from .messages import render
 from .notes import Notes
 from .tables.base import HALF_CHARACTER, LINE_END, Table
 from .tables.columns import choose_column, named_text_columns, plain
@@ -48,7 +49,7 @@ def table_text(table: Table, column: str | None, notes: Notes, end: str = "") ->
     if isinstance(fields, Schema):
         # A blank line sets one conversation off from the next.
         texts: Iterator[str | None] = (
-            render(messages).text + "\n" for messages in conversations_in(table, fields, notes)
+            render(chat.messages).text + "\n" for chat in conversations_in(table, fields, notes)
         )
     else:
         texts = _cells(table, fields)
@@ -70,15 +71,15 @@ def table_text(table: Table, column: str | None, notes: Notes, end: str = "") ->
 
 
 def _cells(table: Table, name: str) -> Iterator[str | None]:
-    for number, cells in table.rows([name]):
-        key = name if name in cells else next((k for k in cells if plain(k) == plain(name)), None)
-        if key is None and table.has_own_keys:
-            raise table.lacks(number, name)
-        cell = None if key is None else cells[key]
+    key = plain(name)
+    for place, cells in table.read([name]):
+        if key not in cells and table.has_own_keys:
+            raise table.lacks(place, name)
+        cell = cells.get(key)
         if cell is not None and not isinstance(cell, str):
             raise InputError(
-                f"Row {number:,} of {table.file.name} holds {repr(cell)[:40]}, which is not text. "
-                "Mend the row, or name another column with data.column."
+                f"{place} holds {repr(cell)[:40]}, which is not text. Mend the row, or name "
+                "another column with data.column."
             )
         yield cell
 

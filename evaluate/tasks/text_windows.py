@@ -1,7 +1,6 @@
 """Windows of one length, cut from a text or from conversations, for a pretrained model."""
 
 import copy
-import json
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -13,7 +12,8 @@ from torch import Tensor
 
 from ...search_spaces import InputError
 from ..config import MASKED_SHARE
-from ..data.conversations import Message
+from ..data.conversations import Conversation
+from .chat_templates import encode_chat
 from .objective import Objective
 
 TOKENS_AT_ONCE = 512  # in a batch for evaluation
@@ -119,34 +119,39 @@ class TextWindows(EvenWindows):
 class ChatWindows(EvenWindows):
     """Conversations in the model's chat template. The targets are the assistant's tokens.
 
-    A window begins with its conversation, or goes on with a long one. The next conversations fill
-    it up, unscored.
+    A window begins with its conversation, or goes on with a long one, behind the BOS token that
+    began it. The next conversations fill it up, unscored.
     """
 
     def __init__(
-        self, chats: Sequence[list[Message]], tokenizer: Any, length: int, seed: int, name: str
+        self, chats: Sequence[Conversation], tokenizer: Any, length: int, seed: int, name: str
     ) -> None:
         self.chats = chats
         self.length = length
         self.seed = seed
-        encoded = [_encode(chat, tokenizer) for chat in chats]
+        encoded = [encode_chat(chat, tokenizer) for chat in chats]
         self.text = np.concatenate([np.zeros(0, np.int64), *(ids for ids, _ in encoded)])
-        self.spans = []  # each window's start in the text, and its `scored`
+        self.spans = []  # each window's start in the text, its `scored`, and its prefix
         begin = 0
         for ids, answers in encoded:
-            for start in range(0, len(ids), length):
-                if (scored := answers[start + 1 : start + 1 + length]).any():
-                    self.spans.append((begin + start, np.pad(scored, (0, length - len(scored)))))
+            bos = ids[:1] if ids[:1].tolist() == [tokenizer.bos_token_id] else ids[:0]
+            for start in [0, *range(length, len(ids), length - len(bos))]:
+                prefix = bos if start else bos[:0]
+                room = length - len(prefix)
+                if (scored := answers[start + 1 : start + 1 + room]).any():
+                    scored = np.pad(scored, (len(prefix), room - len(scored)))
+                    self.spans.append((begin + start, scored, prefix))
             begin += len(ids)
         self.count = len(self.spans)
         if not self.count:
             raise InputError(f"The {name} conversations have no answer of the assistant to score.")
-        self.targets = round(sum(scored.sum() for _, scored in self.spans) / self.count)
+        self.targets = round(sum(scored.sum() for _, scored, _ in self.spans) / self.count)
         self.order = np.random.default_rng(seed).permutation(self.count)
 
     def window(self, number: int) -> Window:
-        start, scored = self.spans[self.order[number % self.count]]
-        row = self.text.take(range(start, start + self.length + 1), mode="wrap")
+        start, scored, prefix = self.spans[self.order[number % self.count]]
+        places = range(start, start + self.length + 1 - len(prefix))
+        row = np.concatenate([prefix, self.text.take(places, mode="wrap")])
         return row[:-1], scored, row[1:]
 
 
@@ -163,43 +168,3 @@ class MixedWindows(EvenWindows):
         return (
             self.second.window(before) if through > before else self.first.window(number - before)
         )
-
-
-def templated(chat: Sequence[Message], tokenizer: Any, prompting: bool = False) -> str:
-    """With `prompting`, up to where the assistant's next answer would begin."""
-    turns: list[dict[str, Any]] = []
-    for role, content, calls in chat:
-        turns.append({"role": role, "content": content})
-        if calls:
-            functions = [{"name": name, "arguments": json.loads(given)} for name, given in calls]
-            turns[-1]["tool_calls"] = [{"type": "function", "function": f} for f in functions]
-    try:
-        return tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=prompting)
-    except Exception as error:  # A template can raise anything.
-        roles = ", ".join(message.role for message in chat[:8])
-        raise InputError(
-            f"The model's chat template refuses a conversation with the roles {roles}: {error}."
-        ) from None
-
-
-def _encode(chat: list[Message], tokenizer: Any) -> tuple[np.ndarray, np.ndarray]:
-    """The ids, and which of them the assistant wrote, with the token that ends its turn."""
-    text = templated(chat, tokenizer)
-    found = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-    starts, stops = np.array(found["offset_mapping"]).reshape(-1, 2).T
-    answers = np.zeros(len(starts), bool)
-    for k in (k for k, message in enumerate(chat) if k and message.role == "assistant"):
-        begin = _shared(text, templated(chat[:k], tokenizer, prompting=True))
-        end = _shared(text, templated(chat[: k + 1], tokenizer).rstrip())
-        # Some templates write a turn in another way when it is the last.
-        if (at := text.find(content := chat[k].content.strip(), begin)) >= 0:
-            end = max(end, at + len(content))
-        answers |= (stops > begin) & (starts < end)
-    return np.array(found["input_ids"], np.int64), answers
-
-
-def _shared(text: str, start: str) -> int:
-    """The length of what both begin with."""
-    if text.startswith(start):
-        return len(start)
-    return next((k for k, (a, b) in enumerate(zip(text, start, strict=False)) if a != b), len(text))

@@ -9,9 +9,11 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from ...supernet.pretrained.loading import quietly
-from ..data.conversations import Message
+from ..data.conversations import Conversation
+from ..data.messages import Message
 from ..runtime.progress import Bar
-from .text_windows import TextWindows, templated
+from .chat_templates import templated
+from .text_windows import TextWindows
 
 _CHAT_SHARE = 0.25  # of the samples, for a model with a chat template
 _RUN = 4  # tokens
@@ -61,14 +63,9 @@ def own_text(
 def _chat_opening(tokenizer: Any, prefix: list[int]) -> list[int]:
     if not tokenizer.chat_template:
         return []
-    text = templated([Message("user", _MARK)], tokenizer).partition(_MARK)[0]
+    text = templated(Conversation.of(Message("user", _MARK)), tokenizer).partition(_MARK)[0]
     ids = tokenizer(text, add_special_tokens=False)["input_ids"]
     return ids[len(prefix) :] if ids[: len(prefix)] == prefix else ids
-
-
-def chat_prompt(chat: Sequence[Message], tokenizer: Any) -> list[int]:
-    text = templated(chat, tokenizer, prompting=True)
-    return tokenizer(text, add_special_tokens=False)["input_ids"]
 
 
 def reply(model: Any, prompt: Sequence[int], count: int, **settings: Any) -> list[int]:

@@ -85,13 +85,13 @@ def _translate(run: Run, texts: Texts, config: Config) -> Result:
     if not all(isinstance(text, str) for text in texts):
         raise InputError("A translator takes single sentences: leave --pair out.")
     notes = Notes()
-    sentences = [sentence(str(text), f"Text {k}") for k, text in enumerate(texts, 1)]
-    sentences = sentences or read_sources(config.data, notes)
+    given = [(None, sentence(str(text), f"Text {k}")) for k, text in enumerate(texts, 1)]
+    rows = given or read_sources(config.data, notes)
     from ..jobs.evaluate import translate
 
-    pairs = zip(sentences, translate(run, sentences, config), strict=True)
+    pairs = zip(rows, translate(run, [text for _, text in rows], config), strict=True)
     answers = [
-        {"id": str(k), "text": text, "prediction": found}
-        for k, (text, found) in enumerate(pairs, 1)
+        {"id": own_id or str(k), "text": text, "prediction": found}
+        for k, ((own_id, text), found) in enumerate(pairs, 1)
     ]
     return {"predictions": answers, "warnings": [], "data": {"notes": notes.lines()}}

@@ -19,6 +19,8 @@ FORMAT_VERSION = 1
 PRESETS = Path(__file__).parents[2] / "experiments" / "configs"
 _MOST_BYTES = 2**20
 _LARGEST = 2**21  # YAML nodes and characters, with every alias written out
+# What a run had if it was stored before the setting was there, where that is not the default.
+BEFORE_THE_SETTING = {"data.keep_groups": False}
 
 ConfigSource = Config | str | Path | None
 Overrides = Mapping[str, Any] | None
@@ -167,6 +169,10 @@ def read_yaml(source: str | IO[bytes]) -> Any:
 class _Loader(yaml.SafeLoader):
     """Also refuses repeated keys, and aliases that expand too far (a YAML bomb)."""
 
+    def construct_yaml_bool(self, node: yaml.ScalarNode) -> Any:
+        """As in YAML 1.2, "no" is a text, such as Norwegian. A switch still takes it."""
+        return {"true": True, "false": False}.get(node.value.lower(), node.value)
+
     def construct_document(self, node: yaml.Node) -> Any:
         if _expanded_size(node, {}) > _LARGEST:
             raise yaml.YAMLError(f"its aliases expand to more than {_LARGEST:,} characters")
@@ -180,6 +186,9 @@ class _Loader(yaml.SafeLoader):
                 raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
             seen.add(key.value)
         return super().construct_mapping(node, deep)
+
+
+_Loader.add_constructor("tag:yaml.org,2002:bool", _Loader.construct_yaml_bool)
 
 
 def _expanded_size(node: yaml.Node, known: dict[yaml.Node, float]) -> float:

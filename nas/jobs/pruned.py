@@ -11,13 +11,15 @@ import pandas as pd
 import torch
 
 from ...evaluate.config import Lengths
-from ...evaluate.data.conversations import Message
+from ...evaluate.data.conversations import Conversation
+from ...evaluate.data.messages import Message
 from ...evaluate.measure.latency import noise_warnings
 from ...evaluate.runtime.device import pick_device
 from ...evaluate.runtime.files import write_text
 from ...evaluate.runtime.progress import Bar
+from ...evaluate.tasks.chat_templates import chat_prompt
 from ...evaluate.tasks.text_windows import ChatWindows, Windows
-from ...evaluate.tasks.writing import chat_prompt, reply
+from ...evaluate.tasks.writing import reply
 from ...search_spaces import InputError
 from ...supernet.pretrained.families import family_of
 from ...supernet.pretrained.onednn import fast_products
@@ -63,20 +65,21 @@ def generate(
     model, tokenizer = load(given, config, 1)
     if chat and not tokenizer.chat_template:
         raise InputError(f"{given.name} has no chat template. Leave --chat out.")
-    ids = chat_prompt([Message("user", prompt)], tokenizer) if chat else tokenizer(prompt).input_ids
+    asked = Conversation.of(Message("user", prompt))
+    ids = chat_prompt(asked, tokenizer) if chat else tokenizer(prompt).input_ids
     if not 0 < len(ids) < (most := model.config.max_position_embeddings):
         raise InputError(f"The prompt has {len(ids):,} tokens. It needs 1 to {most - 1:,}.")
-    asked, sampling["top_k"] = sampling.pop("tokens"), sampling["top_k"] or 0
+    count, sampling["top_k"] = sampling.pop("tokens"), sampling["top_k"] or 0
     if not stop:
         model.generation_config.eos_token_id = None
     with torch.random.fork_rng():
         torch.manual_seed(config.seed)
         drawn = {"do_sample": True} | sampling if sampling["temperature"] else {}
-        tokens = reply(model, ids, asked, **drawn)
-    full = len(tokens) < asked and len(ids) + len(tokens) == most
+        tokens = reply(model, ids, count, **drawn)
+    full = len(tokens) < count and len(ids) + len(tokens) == most
     return {
         "text": tokenizer.decode(tokens if chat else ids + tokens, skip_special_tokens=True),
-        "stopped": len(tokens) < asked and not full,
+        "stopped": len(tokens) < count and not full,
         "warnings": [f"The text ends at the model's limit of {most:,} tokens."] * full,
     }
 

@@ -93,7 +93,7 @@ class Perplexities(Assessment):
             for when, model in models.items()
         }
         with Bar("answers", None):
-            written = [scoring.answers(model, tokenizer, self.scored) for model in models.values()]
+            written = [scoring.answers(model, tokenizer) for model in models.values()]
         answers = [
             {"prompt": before["prompt"], "before": before["text"], "after": after["text"]}
             | {"looped_before": before["loops"], "loops": after["loops"]}

@@ -7,21 +7,28 @@ import numpy as np
 import torch
 from torch.nn.functional import nll_loss
 
-from ...evaluate.data.conversations import Message
+from ...evaluate.data.conversations import Conversation
+from ...evaluate.data.messages import Message
 from ...evaluate.runtime.progress import Bar
+from ...evaluate.tasks.chat_templates import chat_prompt
 from ...evaluate.tasks.distill import predict
-from ...evaluate.tasks.text_windows import ChatWindows, Windows
-from ...evaluate.tasks.writing import chat_prompt, loops, reply
+from ...evaluate.tasks.text_windows import Windows
+from ...evaluate.tasks.writing import loops, reply
 from ...supernet.pretrained.families import family_of
 from ...supernet.pretrained.supernet import PretrainedSupernet
 from ..runs.run import Result
 from .texts import general_windows
 
-_ANSWERS, _ANSWER_TOKENS, _PROMPT_TOKENS = 3, 64, 16
+_ANSWER_TOKENS = 64
 _QUESTIONS = (
     "Why is the sky blue?",
     "Write a short note that thanks a neighbour for watering my plants.",
     "How do I find the largest number in a list in Python?",
+)
+_OPENINGS = (  # for a model that does not chat
+    "The village lies at the mouth of the river, and was first mentioned in",
+    "She had not meant to stay so long, but when the door opened",
+    "To find the largest number in a list, you can",
 )
 
 
@@ -49,29 +56,21 @@ def general_perplexity(model: Any, tokenizer: Any, length: int, count: int) -> f
     return perplexity(model, general_windows(tokenizer, length, family_of(model.config)), count)
 
 
-def answers(model: Any, tokenizer: Any, windows: Windows) -> list[Result]:
+def answers(model: Any, tokenizer: Any) -> list[Result]:
     """The likeliest continuations of a few prompts. An encoder has none."""
     found = []
     room = model.config.max_position_embeddings
-    for shown, prompt in [] if family_of(model.config).masked else _prompts(tokenizer, windows):
-        if len(prompt) < room:
+    for shown, prompt in [] if family_of(model.config).masked else _prompts(tokenizer):
+        if prompt := prompt[-(room // 2) :] if len(prompt) >= room else prompt:
             tokens = reply(model, prompt, _ANSWER_TOKENS)
             text = tokenizer.decode(tokens, skip_special_tokens=True)
             found.append({"prompt": shown, "text": text, "loops": loops(tokens)})
     return found
 
 
-def _prompts(tokenizer: Any, windows: Windows) -> list[tuple[str, list[int]]]:
-    """The user's conversations; else questions, for a model that chats; else the text's starts."""
+def _prompts(tokenizer: Any) -> list[tuple[str, list[int]]]:
+    """They are stored with the model, which may be shared, so none is from the user's text."""
     if not tokenizer.chat_template:
-        starts = windows.get(range(min(_ANSWERS, windows.count))).tokens[:, :_PROMPT_TOKENS]
-        return [(tokenizer.decode(row, skip_special_tokens=True), row) for row in starts.tolist()]
-    chats = [[Message("user", question)] for question in _QUESTIONS]
-    if isinstance(windows, ChatWindows):
-        openings = (chat[: _first_answer(chat)] for chat in windows.chats)
-        chats = [opening for opening in openings if opening][:_ANSWERS]
-    return [(chat[-1].content, chat_prompt(chat, tokenizer)) for chat in chats]
-
-
-def _first_answer(chat: list[Message]) -> int:
-    return next((k for k, message in enumerate(chat) if message.role == "assistant"), 0)
+        return [(text, tokenizer(text)["input_ids"]) for text in _OPENINGS]
+    chats = {text: Conversation.of(Message("user", text)) for text in _QUESTIONS}
+    return [(text, chat_prompt(chat, tokenizer)) for text, chat in chats.items()]

@@ -6,7 +6,10 @@ from typing import Any
 import numpy as np
 
 from ...evaluate.data import Corpus, load_corpus
+from ...evaluate.data.notes import listing
 from ...evaluate.data.tokenization.subwords import SubwordTokenizer
+from ...evaluate.runtime.progress import show_note
+from ...evaluate.tasks.chat_templates import template_fields
 from ...evaluate.tasks.text_windows import ChatWindows, TextWindows, Windows
 from ...search_spaces import InputError
 from ...supernet.pretrained.families import Family
@@ -47,9 +50,12 @@ def windows_of(
     seed: int = SCORING_SEED,
 ) -> Windows:
     """Conversations stay conversations if the model has a chat template."""
-    chatting = tokenizer.chat_template and not family.masked
-    if chatting and (chats := corpus.conversations(split, _MOST_CONVERSATIONS)) is not None:
-        return ChatWindows(chats, tokenizer, length, seed, split)
+    if tokenizer.chat_template and not family.masked:
+        chats = corpus.conversations(split, _MOST_CONVERSATIONS, template_fields(tokenizer))
+        if chats is not None:
+            if given := sorted({name for chat in chats for name in chat.fields}):
+                show_note(f"The model's chat template gets {listing(map(repr, given))} too.")
+            return ChatWindows(chats, tokenizer, length, seed, split)
     tokens = corpus.whole() if split == "all" else corpus.tokens(split)
     return TextWindows(tokens, tokenizer, length, family.masked, seed, split)
 

@@ -9,7 +9,7 @@ from ...evaluate.runtime.files import read_json, write_json
 from ...evaluate.runtime.ownership import complete_replacement
 from ...search_spaces import InputError
 from ...search_spaces.config import Settings
-from ..config.loading import ConfigSource, as_stored, flatten, load_config
+from ..config.loading import BEFORE_THE_SETTING, ConfigSource, as_stored, flatten, load_config
 from ..config.schema import Config
 
 FORMAT_VERSION = 1
@@ -69,8 +69,8 @@ class Manifest(Settings):
         write_json(path, self.model_dump(), FORMAT_VERSION)
 
     def settings(self, folder: Path) -> Config:
-        """The run's config. Settings that are newer than the run have their defaults."""
-        return load_config(Config(), as_stored(self.config, folder))
+        """The run's config, with the settings that are newer than the run as it had them."""
+        return load_config(Config(), BEFORE_THE_SETTING | flatten(as_stored(self.config, folder)))
 
     def require_same(self, now: "Manifest", folder: Path) -> None:
         if now.kind != self.kind:

@@ -9,7 +9,7 @@ from ...evaluate.data import Tokenizer, load_tokenizer
 from ...evaluate.runtime.files import read_json
 from ...evaluate.runtime.ownership import complete_replacement
 from ...search_spaces import Architecture, InputError
-from ..config.loading import Overrides, load_config
+from ..config.loading import BEFORE_THE_SETTING, Overrides, load_config, read_settings
 from ..config.schema import Config
 from .letters import require_same_letters
 from .manifest import Manifest
@@ -61,11 +61,11 @@ class Run:
 
     def config(self) -> Config:
         """For using the run. A trained model needs no plug-in that only its search had."""
-        if self.result["kind"] not in TRAINED:
-            return self.whole_config()
-        return self.whole_config(
-            {"search": {"blocks": "sfi", "within": None, "encoder_slots": None}}
-        )
+        stated = read_settings(self.folder)
+        changes: Result = {k: v for k, v in BEFORE_THE_SETTING.items() if k not in stated}
+        if self.result["kind"] in TRAINED:
+            changes["search"] = {"blocks": "sfi", "within": None, "encoder_slots": None}
+        return self.whole_config(changes)
 
     def whole_config(self, overrides: Overrides = None) -> Config:
         """For starting another run from this one. It also loads the plug-ins that it needs."""

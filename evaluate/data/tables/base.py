@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from ....search_spaces.errors import InputError
 from ..files import Input
-from ..notes import Notes
-from .columns import has_letters, is_prose, names_text, plain
+from ..notes import NOT_USED, Notes
+from .columns import has_letters, is_prose, listed, names_text, plain
 
 LINE_END = re.compile("\r\n?")
 HALF_CHARACTER = re.compile("[\ud800-\udfff]")  # a lone UTF-16 surrogate
@@ -38,6 +38,7 @@ class Table(ABC):
     """Opening a table reads only its first rows, which are kept as `sample`."""
 
     file: Input
+    notes: Notes
     names: list[str]  # as the file spells them
     keys: list[str]  # the names as keys of a row's cells; a repeated name gets a suffix
     sample: list[Cells]
@@ -53,27 +54,46 @@ class Table(ABC):
     def place(self, number: int) -> str:
         return f"{self.unit} {number:,} of {self.file.name}"
 
-    def lacks(self, number: int, key: str) -> InputError:
+    def lacks(self, place: str, key: str) -> InputError:
         return InputError(
-            f"{self.place(number)} has no '{key}'. Remove it, add the key with null, or name "
-            "another key with data.column."
+            f"{place} has no '{key}'. Remove it, add the key with null, or name another key with "
+            "data.column."
         )
+
+    def read(self, columns: Collection[str], remark: str = NOT_USED) -> Iterator[Record]:
+        """Each row's cells of `columns`. Any other that holds data is named in the notes."""
+        wanted = set(map(plain, columns))
+        for number, cells in self.rows(columns):
+            own = {plain(key): cells[key] for key in columns if key in cells}
+            if len(own) < len(cells):
+                others = {key: cell for key, cell in cells.items() if key not in columns}
+                # A later row's "Text" is the first one's "text".
+                for key in list(others):
+                    if plain(key) in wanted and plain(key) not in own:
+                        own[plain(key)] = others.pop(key)
+                self.notes.account_for(others, (), remark)
+            yield Record(self.place(number), own)
 
     def columns(self) -> list[list[Any]]:
         """The sample's cells, for each of `names`."""
         return [[cells.get(key) for cells in self.sample] for key in self.keys]
 
     def records(self) -> Iterator[Record]:
-        """The non-empty rows, with all their columns."""
+        """The non-empty rows, with all their columns. The caller accounts for those it leaves."""
         for number, cells in self.rows():
             if any(cell is not None and str(cell).strip() for cell in cells.values()):
-                yield Record(self.place(number), {plain(key): cell for key, cell in cells.items()})
+                record = Record(self.place(number), {plain(k): cell for k, cell in cells.items()})
+                if len(record.cells) < len(cells):
+                    [(name, _)] = Counter(map(plain, cells)).most_common(1)
+                    raise InputError(
+                        f"{record.place} has several columns named '{name}'. Rename all but one."
+                    )
+                yield record
 
 
 class Sheet(Table):
     """A grid of cells under a header row: a CSV file or an Excel sheet."""
 
-    notes: Notes
     titles: int  # the number of rows above the header
 
     @abstractmethod
@@ -87,14 +107,34 @@ class Sheet(Table):
         ]
         self.sample = [dict(zip(self.keys, row, strict=False)) for row in below]
 
+    def _require_header(self) -> None:
+        """For a first row that names no text column. Refuse it if it may as well be an example."""
+        rows = [cells for cells in self.sample if list(cells.values()) != self.names]
+        is_header, is_example = False, False
+        for name, key in zip(map(str.strip, self.names), self.keys, strict=True):
+            below = {cell for cells in rows if (cell := cells.get(key, "").strip())}
+            has_numbers = bool(below) and not any(map(has_letters, below))
+            is_header |= has_numbers and (has_letters(name) or not name)
+            is_header |= any(names_text(word, None) for word in re.split(r"[\W_]", name))
+            is_example |= name in below or len(name.split()) > 1
+            is_example |= has_numbers and bool(name) and not has_letters(name)
+        if is_example and not is_header:
+            raise InputError(
+                f"Cannot tell whether the first row of {self.file.name} is a header or an example. "
+                f"{listed(self.names)} If those are names, give that of the text in data.column. "
+                "If not, add a header row, with 'text' for the text."
+            )
+
     def rows(self, columns: Collection[str] | None = None) -> Rows:
         if self.titles > 0 and self.names:
             self.notes.add("Rows above the header left out", f"{self.file.name} ({self.titles})")
         for number, row in self._grid():
             if row == self.names and len(row) > 1:  # Files that were joined repeat their header.
                 self.notes.add("Repeated header left out", self.file.name)
-            else:
-                yield number, dict(zip(self.keys, row, strict=False))
+                continue
+            if len(row) > len(self.keys) and extent(row) > len(self.keys):
+                self.notes.add("Cells to the right of the header left out", self.file.name)
+            yield number, dict(zip(self.keys, row, strict=False))
 
     def records(self) -> Iterator[Record]:
         for name, count in Counter(filter(None, map(plain, self.names))).items():
@@ -102,7 +142,6 @@ class Sheet(Table):
                 raise InputError(
                     f"{self.file.name} has several columns named '{name}'. Rename all but one."
                 )
-        self.keys = self.names  # Columns without a name count as one.
         return super().records()
 
 

@@ -7,6 +7,7 @@ from ....search_spaces.errors import InputError, suggest
 from ..notes import listing
 
 SAMPLE_ROWS = 100
+ID_COLUMNS = "id", "idx", "index"
 _TEXT_NAMES = {"text", "content", "body", "document", "sentence", "article", "review"}
 # The last word of a name such as "conversation_id", "imageUrl" or "created at".
 _IDENTIFIER_NAMES = {
@@ -52,7 +53,16 @@ def has_letters(value: object) -> bool:
 
 
 def names_text(name: str, wanted: str | None) -> bool:
-    return plain(name) in _TEXT_NAMES if wanted is None else plain(name) == plain(wanted)
+    if wanted is None:
+        return plain(name) in _TEXT_NAMES
+    return plain(name) in map(plain, [wanted, *wanted.split(",")])
+
+
+def named_columns(setting: str | None, names: Sequence[str]) -> list[str]:
+    """The columns in `data.column`: several between commas, unless one has that very name."""
+    if setting is None or plain(setting) in map(plain, names):
+        return [] if setting is None else [setting]
+    return [name.strip() for name in setting.split(",")]
 
 
 def listed(names: Sequence[str]) -> str:

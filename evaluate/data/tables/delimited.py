@@ -81,6 +81,8 @@ class Delimited(Sheet):
             self.dialect_note = f", between {_SEPARATORS[self.dialect.separator]}"
         below = islice(self.dialect.rows(start, strict=False), self.titles + 1, None)
         self._set_header(guess.names, below)
+        if guess.names and not (guess.score[0] or guess is _COLA):
+            self._require_header()
 
     def _grid(self) -> Iterator[tuple[int, list[str]]]:
         file = self.file

@@ -12,6 +12,7 @@ from ..files import BLOCK, Input
 from ..notes import Notes
 from .base import Cells, Rows, Table
 from .columns import SAMPLE_ROWS, plain
+from .literals import DEEPEST, is_too_deep
 
 LONGEST_ITEM = 1 << 29  # All of SQuAD is one object.
 _NOT_SPACE = re.compile(r"\S")
@@ -57,16 +58,22 @@ class JsonTable(Table):
                     'JSON Lines has one whole object on each line, such as {"text": "..."}. '
                     "To read the file as plain text, end its name in .txt."
                 ) from None
-            yield number, value if isinstance(value, dict) else self._as_row(number, value)
+            may_be_deep = line.count("[") + line.count("{") > DEEPEST
+            yield number, self._as_row(number, value, may_be_deep)
 
     def _items(self, notes: Notes) -> Rows:
         with open_text(self.file, self.encoding, notes) as text:
             for number, value in enumerate(_Scanner(self.file, text).items(), 1):
-                yield number, value if isinstance(value, dict) else self._as_row(number, value)
+                yield number, self._as_row(number, value, may_be_deep=True)
 
-    def _as_row(self, number: int, value: Any) -> Cells:
-        """Some programs save a conversation as the bare list of its messages."""
-        if _is_conversation(value):
+    def _as_row(self, number: int, value: Any, may_be_deep: bool) -> Cells:
+        if may_be_deep and isinstance(value, list | dict) and is_too_deep(value):
+            raise InputError(
+                f"{self.place(number)} nests lists and objects more than {DEEPEST} deep."
+            )
+        if isinstance(value, dict):
+            return value
+        if _is_conversation(value):  # Some programs save one as the bare list of its messages.
             return {"messages": value}
         raise InputError(
             f"{self.place(number)} is not a JSON object. Each row must be one, such as "

@@ -10,6 +10,7 @@ _STRING = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 # NumPy prints an array's items without commas, and Python would join such strings into one.
 _ITEM_END = re.compile(rf"""(?:{_STRING}|[}}\]\d])(?P<gap>\s+(?=['"{{\[\d]))?""")
 _LONGEST_REPR = 1 << 22
+DEEPEST = 100  # lists and objects within each other
 
 
 def unpack(cell: Any) -> Any:
@@ -17,12 +18,23 @@ def unpack(cell: Any) -> Any:
     if not isinstance(cell, str) or not cell.lstrip().startswith(("[", "{")):
         return cell
     with suppress(ValueError, RecursionError):
-        return json.loads(cell)
+        return cell if is_too_deep(value := json.loads(cell)) else value
     with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
         if len(cell) <= _LONGEST_REPR:
             source = _ITEM_END.sub(lambda end: end[0] + ("," if end["gap"] else ""), cell.strip())
             return _value(ast.parse(source, mode="eval").body)
     return cell
+
+
+def is_too_deep(value: Any) -> bool:
+    """Whether lists and objects are nested beyond `DEEPEST`, which would overflow the stack."""
+    level = [value]
+    for _ in range(DEEPEST):
+        inner = (each.values() if isinstance(each, dict) else each for each in level)
+        level = [part for parts in inner for part in parts if isinstance(part, list | dict)]
+        if not level:
+            return False
+    return True
 
 
 def _value(node: ast.expr | None) -> Any:

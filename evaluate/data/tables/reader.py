@@ -7,8 +7,8 @@ from typing import Any
 from ....search_spaces.errors import InputError
 from ...runtime.extras import require
 from ..files import BLOCK, Input
-from ..notes import Notes
-from .base import Rows, Table
+from ..notes import NOT_USED, Notes
+from .base import Record, Rows, Table
 from .columns import SAMPLE_ROWS
 from .delimited import Delimited
 from .json_rows import JsonTable
@@ -31,19 +31,26 @@ def open_table(
         case ".csv" | ".tsv":
             return Delimited(file, encoding, column, notes, quick)
         case ".parquet":
-            return Parquet(file)
+            return Parquet(file, notes)
         case ".xlsx":
             return Workbook(file, column, notes)
     raise InputError(f"{file.name} is no table: its name must end in {', '.join(FORMATS)}.")
 
 
 class Parquet(Table):
-    def __init__(self, file: Input) -> None:
+    def __init__(self, file: Input, notes: Notes) -> None:
         self.file = file
+        self.notes = notes
         with self._open() as table:
             start = next(table.iter_batches(SAMPLE_ROWS, use_threads=False), None)
             self.names = self.keys = table.schema_arrow.names
             self.sample = [] if start is None else start.to_pylist()
+
+    def read(self, columns: Collection[str], remark: str = NOT_USED) -> Iterator[Record]:
+        for name in self.names:  # The others are never decoded, so their names must do.
+            if name not in columns:
+                self.notes.add_field(name, remark)
+        return super().read(columns, remark)
 
     def rows(self, columns: Collection[str] | None = None) -> Rows:
         done = 0

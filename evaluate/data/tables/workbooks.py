@@ -24,6 +24,8 @@ class Workbook(Sheet):
         if not named and any(map(is_prose, names)):
             raise no_header(file, "name the text's column with data.column")
         self._set_header(names, below)
+        if not named:
+            self._require_header()
 
     def _grid(self) -> Iterator[tuple[int, list[str]]]:
         return islice(self._all_rows(), self.titles + 1, None)
@@ -51,8 +53,12 @@ class Workbook(Sheet):
         ranks = {}
         for sheet in book.worksheets:
             start = [row for _, row in islice(_filled_rows(sheet), SAMPLE_ROWS)]
-            if sheet.sheet_state == "visible" and (header := find_header(start, self.column, 1)):
+            if not (header := find_header(start, self.column, 1)):
+                continue
+            if sheet.sheet_state == "visible":
                 ranks[sheet] = header[1], header[1] or len(start)
+            else:
+                self.notes.add("Hidden sheets left out", f"'{sheet.title}' of {self.file.name}")
         chosen = max(ranks, key=ranks.__getitem__, default=None)
         for other in ranks:
             if chosen and other is not chosen:

@@ -4,13 +4,24 @@ import math
 import re
 from collections import Counter
 from collections.abc import Collection, Sequence
+from itertools import product
 from typing import NamedTuple
 
 from ....search_spaces.errors import InputError
 from ...data.files import Input
 from ...data.notes import Notes
 from ...data.tables.base import LINE_END, Record
-from ...data.tables.columns import SAMPLE_ROWS, holds_identifiers, listed, plain, text_columns
+from ...data.tables.columns import (
+    ID_COLUMNS,
+    SAMPLE_ROWS,
+    holds_identifiers,
+    is_prose,
+    listed,
+    named_columns,
+    plain,
+    text_columns,
+)
+from ...data.tables.literals import unpack
 from ...data.tables.reader import open_table
 from ..examples import ExampleReader
 
@@ -23,13 +34,14 @@ _PAIRS = (
     ("text", "text_pair"),
     ("text1", "text2"),
     ("text_a", "text_b"),
+    ("anchor", "positive"),
+    *product(["query", "question"], ["document", "doc", "passage", "positive", "text", "content"]),
 )
 # In order of preference: MNLI has a "label" column beside its "gold_label".
 _LABELS = (
     *("gold_label", "label", "labels", "is_duplicate", "quality", "class", "category"),
     *("sentiment", "target", "score", "rating"),
 )
-_IDS = "id", "idx", "index", ""
 _DECIMAL_COMMA = re.compile(r"[+-]?\d+,\d+")
 
 # Labels that may mean "no label".
@@ -65,19 +77,24 @@ def as_number(label: str) -> float | None:
 
 
 def read_examples(
-    file: str, records: Sequence[Record], named: Columns, notes: Notes, labelled: bool
+    file: str, records: Sequence[Record], named: Columns, notes: Notes, labelled: bool | None
 ) -> list[Example]:
-    """With `labelled`, rows that lack their label or their text are left out."""
+    """With `labelled`, rows that lack their label or their text are left out.
+
+    With None, the rows have labels if a column with a usual or a given name holds them.
+    """
     sample = records[:SAMPLE_ROWS]
     names = list(dict.fromkeys(name for record in sample for name in record.cells))
-    wanted = Columns(*(name and plain(name) for name in named))
-    required = wanted if labelled else (wanted.text, wanted.pair)
-    for name in filter(None, required):
+    asked = [*named_columns(named.text, names), *filter(None, [named.pair])]
+    wanted, label = list(map(plain, asked)), named.label and plain(named.label)
+    for name in [*wanted, *([label] if label and labelled is not False else [])]:
         if name not in names:
             raise InputError(f"{file} has no column '{name}'. {listed(names)}")
-    label = _usual_label(names, wanted)
-    others = [name for name in names if name != label and name not in _IDS]
-    texts = _text_columns(file, others, sample, wanted)
+    if len(wanted) > 2:
+        raise InputError(f"An example has one text or two, not {', '.join(asked)}.")
+    label = label or next((name for name in _LABELS if name in names and name not in wanted), None)
+    others = [name for name in names if name != label and name not in (*ID_COLUMNS, "")]
+    texts = wanted if named.text else _text_columns(file, others, sample, wanted)
     if label is None and labelled:
         rest = [name for name in others if name not in texts]
         if len(rest) > 1:
@@ -88,56 +105,52 @@ def read_examples(
                 "Name one with finetune.label_column."
             )
         [label] = rest
+    label = None if labelled is False else label
     source = f"Text taken from {' and '.join(map(repr, texts))}"
-    if labelled:
-        source += f", and the label from {label!r}"
-    notes.add(source, file)
-    own_id = next((name for name in _IDS[:-1] if name in names), "id")
-    examples = [
-        Example(
-            record.text(own_id).strip() or str(number),
-            tuple(LINE_END.sub("\n", record.text(name)).strip() for name in texts),
-            as_label(record.text(label)) if label and labelled else None,
-        )
-        for number, record in enumerate(records, 1)
-    ]
+    notes.add(f"{source}, and the label from {label!r}" if label else source, file)
+    own_id = next((name for name in ID_COLUMNS if name in names), "id")
+    examples = []
+    for number, record in enumerate(records, 1):
+        notes.account_for(record.cells, (own_id, label, *texts))
+        own = tuple(LINE_END.sub("\n", record.text(name)).strip() for name in texts)
+        found = None if label is None else _label(record, label, several=labelled is None)
+        examples.append(Example(record.text(own_id).strip() or str(number), own, found))
     whole = [e for e in examples if e.label is not None and any(e.texts)] if labelled else examples
     if lacking := len(examples) - len(whole):
         notes.add("Rows without text or label left out", f"{file} ({lacking:,})")
     return whole
 
 
-def label_column(file: str, records: Sequence[Record], named: Columns) -> str | None:
-    """The one that the user has named, or else one with a usual name."""
-    names = list(dict.fromkeys(name for record in records[:SAMPLE_ROWS] for name in record.cells))
-    label = _usual_label(names, Columns(*(name and plain(name) for name in named)))
-    if label and label not in names:
-        raise InputError(f"{file} has no column '{label}'. {listed(names)}")
-    return label
-
-
-def _usual_label(names: list[str], wanted: Columns) -> str | None:
-    return wanted.label or next((n for n in _LABELS if n in names and n not in wanted), None)
+def _label(record: Record, column: str, several: bool) -> str | None:
+    """Several labels are joined by commas. An empty list is a lone comma: none of them."""
+    if several and isinstance(cell := unpack(record.cells.get(column)), list):
+        return ",".join(str(as_label(str(each))) for each in cell) or ","
+    return as_label(record.text(column))
 
 
 def _text_columns(
-    file: str, names: list[str], sample: Sequence[Record], wanted: Columns
-) -> Sequence[str]:
-    if wanted.text:
-        return [wanted.text, *filter(None, [wanted.pair])]
-    pairs = (pair for pair in _PAIRS if set(pair) <= set(names) and not wanted.pair)
-    for pair in pairs:
-        if not any(holds_identifiers("text", _cells(sample, name)) for name in pair):
-            return pair
-    everything = list(sample[0].cells)
-    names = [name for name in names if name != wanted.pair]
-    found = text_columns(names, [_cells(sample, name) for name in names])
-    if len(found) != 1:
+    file: str, names: list[str], sample: Sequence[Record], second: list[str]
+) -> list[str]:
+    """A pair that its names tell, or else the one text, before the `second` if that is named."""
+    cells = {name: _cells(sample, name) for name in names if name not in second}
+    texts = [name for name in cells if not holds_identifiers("text", cells[name])]
+    for pair in () if second else _PAIRS:
+        if set(pair) <= set(texts):
+            return list(pair)
+    found = [list(cells)[k] for k in text_columns(list(cells), list(cells.values()))]
+    # Beside a column called "text", other prose is only named. Any other name is too weak for that.
+    rivals = [name for name in texts if _is_mostly_prose(cells[name]) and name not in found]
+    if len(found) != 1 or (rivals and found != ["text"]):
+        choices = [*found, *rivals, "a", "b"]
         raise InputError(
-            f"Cannot tell which column of {file} holds the text. {listed(everything)} Name it "
-            "with data.column, and the second of a pair with finetune.pair_column."
+            f"Cannot tell which column of {file} holds the text. {listed(list(sample[0].cells))} "
+            f"Name it with data.column, or a pair as in data.column={choices[0]},{choices[1]}."
         )
-    return [names[found[0]], *filter(None, [wanted.pair])]
+    return [*found, *second]
+
+
+def _is_mostly_prose(cells: Sequence[object]) -> bool:
+    return 2 * sum(map(is_prose, cells)) > len(cells)
 
 
 def _cells(sample: Sequence[Record], name: str) -> list[object]:
@@ -200,8 +213,11 @@ class LabelReader(ExampleReader):
 
     def read_file(self, file: Input, labelled: bool, notes: Notes) -> list[Example]:
         records = list(open_table(file, self.data.encoding, self.data.column, notes).records())
-        named = Columns(self.data.column, self.settings.pair_column, self.settings.label_column)
-        return read_examples(file.name, records, named, notes, labelled) if records else []
+        return read_examples(file.name, records, self.columns, notes, labelled) if records else []
+
+    @property
+    def columns(self) -> Columns:
+        return Columns(self.data.column, self.settings.pair_column, self.settings.label_column)
 
     @staticmethod
     def from_texts(name: str, texts: tuple[str, ...]) -> Example:

@@ -1,14 +1,9 @@
 """Images from folders, archives and MNIST's idx files, as RGB squares with their classes."""
 
-import io
 import re
-import struct
-import warnings
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from functools import cached_property
-from pathlib import PurePosixPath
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,19 +14,14 @@ from ...data.example_corpus import ExampleFormat
 from ...data.files import Input, list_inputs, locate
 from ...data.notes import Notes
 from ...data.sources import Source, show_source
-from ...data.splits import SPLIT_WORDS, split_of
+from ...data.splits import split_in
 from ...data.tokenization.palette import Palette
 from ...data.tokenization.tokenizer import Tokenizer
 from ..examples import ExampleReader
-
-if TYPE_CHECKING:
-    from PIL.Image import Image
+from .folders import IDX_IMAGES, is_idx, sort_images
+from .pixels import UnreadableError, find_white, read_idx, read_image, square
 
 ENDINGS = ".png", ".jpg", ".jpeg", ".jfif", ".gif", ".bmp", ".tif", ".tiff", ".webp", ".ppm", ".pgm"
-# Only these decoders run. Pillow's for EPS would start Ghostscript.
-_DECODERS = "PNG", "JPEG", "GIF", "BMP", "TIFF", "WEBP", "PPM"
-_LARGEST_FILE = 2**30
-_IDX_IMAGES = re.compile(r"images[-.]idx3-ubyte$")
 _IDX_LABELS = re.compile(r"labels[-.]idx1-ubyte$")
 
 
@@ -59,7 +49,7 @@ class Images(ExampleFormat):
         if (path := locate(str(data.source))) is None:
             raise InputError(f"There is no file or folder '{data.source}'.")
         notes = Notes()
-        beside = path.parent.glob("*ubyte*") if _is_idx(Input(path.name, path)) else []
+        beside = path.parent.glob("*ubyte*") if is_idx(Input(path.name, path)) else []
         listed = list_inputs(path, notes, media=True)
         self.label_files = {
             str(file.plain_name): file
@@ -68,15 +58,14 @@ class Images(ExampleFormat):
         }
         files = []
         for file in listed:
-            if file.plain_name.suffix in ENDINGS or _is_idx(file):
+            if file.plain_name.suffix in ENDINGS or is_idx(file):
                 files.append(file)
             elif str(file.plain_name) not in self.label_files:
                 notes.add("Left out, as no image", file.name)
         if not files:
             problem = f"{path} has no images: files that end in {', '.join(ENDINGS)}, or idx files."
             raise InputError(" ".join([problem, *notes.lines()]))
-        splits = _assign(files, notes) if data.splits != "cut" else {"train": files}
-        self.in_splits = len(splits) > 1
+        splits, self.folders = sort_images(files, data.splits, notes)
         self.source = Source(str(path), splits, None, notes.lines(), path)
 
     @staticmethod
@@ -86,25 +75,31 @@ class Images(ExampleFormat):
     @property
     def key(self) -> object:
         labels = [file.digest for file in self.label_files.values()]
-        return self.data.image_size, self.classes, labels
+        return self.data.image_size, self.data.image_white, self.classes, labels
 
     @cached_property
     def classes(self) -> list[str]:
         """Of all splits, by the files' names alone. One folder is no class."""
         files = self.source.all_files
-        if any(map(_is_idx, files)):
+        if any(map(is_idx, files)):
             numbers = [str(number) for number in range(256)]
             return [*numbers, *sorted({*filter(None, map(self._folder, files))} - {*numbers})]
         folders = sorted({*filter(None, map(self._folder, files))})
         return folders if len(folders) > 1 else []
 
     def read(self, files: Sequence[Input], notes: Notes) -> list[Picture]:
+        @cache
+        def white() -> float:
+            found = self.data.image_white or find_white([f for f in files if not is_idx(f)])
+            notes.tell(f"Images of more than 8 bits are read with {found:g} as white.")
+            return found
+
         pictures, faults = [], []
         for file in files:
             try:
-                pictures += self.read_file(file)
-            except InputError as error:
-                if _is_idx(file):
+                pictures += self._read_file(file, white, notes)
+            except UnreadableError as error:
+                if is_idx(file):
                     raise
                 faults.append(str(error))
                 notes.tell(f"Left out: {error}")
@@ -112,25 +107,25 @@ class Images(ExampleFormat):
             raise InputError(f"{len(faults):,} of the images cannot be read. {faults[0]}")
         return pictures
 
-    def read_file(self, file: Input) -> list[Picture]:
+    def _read_file(self, file: Input, white: Callable[[], float], notes: Notes) -> list[Picture]:
         side = self.data.image_size
-        if not _is_idx(file):
+        if not is_idx(file):
             label = self._folder(file) if self.classes else None
-            return [Picture(file.name, read_image(file, side), label)]
+            return [Picture(file.name, read_image(file, side, white, notes), label)]
         from PIL.Image import fromarray
 
-        images = _read_idx(file, 3)
-        name = _IDX_IMAGES.sub(lambda end: end[0].replace("images", "labels"), str(file.plain_name))
+        images = read_idx(file, 3)
+        name = IDX_IMAGES.sub(lambda end: end[0].replace("images", "labels"), str(file.plain_name))
         labels: Any = [None] * len(images)
         if other := self.label_files.get(name.replace("idx3", "idx1")):
-            labels = list(map(str, _read_idx(other, 1)))
+            labels = list(map(str, read_idx(other, 1)))
             if len(labels) != len(images):
                 raise InputError(
                     f"{file.name} has {len(images):,} images, and {other.name} {len(labels):,} "
                     "labels."
                 )
         return [
-            Picture(f"{file.name}:{k}", _square(fromarray(image), side), label)
+            Picture(f"{file.name}:{k}", square(fromarray(image), side), label)
             for k, (image, label) in enumerate(zip(images, labels, strict=True))
         ]
 
@@ -148,9 +143,7 @@ class Images(ExampleFormat):
         return tokenizer.size + 1 + len(self.classes)
 
     def _folder(self, file: Input) -> str | None:
-        name = PurePosixPath(file.name).parent.name
-        is_split = self.in_splits and _split_folder(file) == len(file.plain_name.parts) - 2
-        return None if is_split or _is_idx(file) else name or None
+        return None if is_idx(file) else self.folders[file.name]
 
 
 class LabelledImage(NamedTuple):
@@ -179,11 +172,20 @@ class ImageReader(ExampleReader):
     def _read(self, files: Sequence[Input], labelled: bool, notes: Notes) -> list[LabelledImage]:
         examples = []
         for name, pixels, label in self.form.read(files, notes):
+            if labelled and not self.form.classes:
+                label = self._only_class(name)
             if labelled and label is None:
                 notes.add("Left out, as in no class's folder", name)
             else:
                 examples.append(LabelledImage(name, (name,), label, pixels.tobytes().hex()))
         return examples
+
+    def _only_class(self, name: str) -> str | None:
+        """For scoring the images of one class: the folder that holds them, even the source."""
+        assert self.source.path is not None
+        path = self.source.path
+        folder = self.form.folders[name] or (path.parent if path.is_file() else path).name
+        return None if split_in(folder) else folder
 
     def own_files(self, files: list[Input]) -> list[Input]:
         return files
@@ -199,76 +201,3 @@ class ImageReader(ExampleReader):
     @classmethod
     def group(cls, example: LabelledImage) -> str:
         return example.pixels
-
-
-def read_image(file: Input, side: int) -> np.ndarray:
-    """(side, side, 3): upright by its EXIF tag, and on white where it is transparent."""
-    from PIL import Image, ImageOps
-
-    content = io.BytesIO(_content(file))
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("error", Image.DecompressionBombWarning)
-            with Image.open(content, formats=_DECODERS) as image:
-                image.draft(None, (8 * side, 8 * side))  # JPEG decodes faster at a smaller size.
-                return _square(ImageOps.exif_transpose(image), side)
-    except Image.UnidentifiedImageError:
-        raise InputError(f"{file.name} is not a readable image.") from None
-    except Exception as error:  # Each decoder has exceptions of its own.
-        raise InputError(f"{file.name} is not a readable image ({error}).") from None
-
-
-def _square(image: "Image", side: int) -> np.ndarray:
-    from PIL import Image, ImageOps
-
-    if image.mode.startswith("I"):  # Pillow would clip 16 bits of grey to 8.
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return np.asarray(ImageOps.fit(image.convert("RGB"), (side, side), Image.Resampling.HAMMING))
-
-
-def _content(file: Input) -> bytes:
-    with file.open() as stream:
-        content = stream.read(_LARGEST_FILE + 1) if file.size <= _LARGEST_FILE else None
-    if content is None or len(content) > _LARGEST_FILE:
-        raise InputError(f"{file.name} is larger than the limit of 1 GiB.")
-    return content
-
-
-def _read_idx(file: Input, axes: int) -> np.ndarray:
-    content, start = _content(file), 4 + 4 * axes
-    try:
-        magic, *shape = struct.unpack(f">{1 + axes}I", content[:start])
-        if magic == 0x800 + axes and all(shape):
-            return np.frombuffer(content, np.uint8, offset=start).reshape(shape)
-    except (struct.error, ValueError):
-        pass
-    raise InputError(f"{file.name} is not a whole idx file of bytes. Copy it again.")
-
-
-def _is_idx(file: Input) -> bool:
-    return bool(_IDX_IMAGES.search(file.plain_name.name))
-
-
-def _split_folder(file: Input) -> int | None:
-    """How far down the first folder with a split's name is."""
-    return next(
-        (k for k, name in enumerate(file.plain_name.parts[:-1]) if name in SPLIT_WORDS), None
-    )
-
-
-def _assign(files: Sequence[Input], notes: Notes) -> dict[str, list[Input]]:
-    """By folders alone: a picture may well be called test.png. MNIST's t10k is its test set."""
-    named: dict[str | None, list[Input]] = defaultdict(list)
-    for file in files:
-        if _is_idx(file):
-            named["test" if "t10k" in file.plain_name.name else split_of(file)].append(file)
-        else:
-            depth = _split_folder(file)
-            named[None if depth is None else SPLIT_WORDS[file.plain_name.parts[depth]]].append(file)
-    if "train" not in named or not named.keys() & {"valid", "test"}:
-        return {"train": list(files)}
-    for file in named.pop(None, []):
-        notes.add("Left out, as in the folder of no split", file.name)
-    return {str(split): own for split, own in named.items()}

@@ -3,6 +3,7 @@
 Shapes: B batch, G global tokens, L long tokens.
 """
 
+import heapq
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -132,15 +133,18 @@ class MultiHop(FinetuningTask):
         counts = [len(sentences) for sentences in paragraphs]
         tokens = layout.length + sum(len(piece) for own in paragraphs for piece in own)
         summaries = len(layout.roles) + sum(count + 1 for count in counts if count)
+        longest_first = sorted((-count, -k) for k, count in enumerate(counts) if count)  # a heap
         while tokens > length or summaries > self.most_globals:
-            if not any(counts):
+            if not longest_first:
                 raise InputError(
                     f"Without any document, example {example.id} has {tokens:,} tokens and "
                     f"{summaries:,} global ones. The limits are {length:,} (train.segment) and "
                     f"{self.most_globals}."
                 )
-            longest = max(reversed(range(len(counts))), key=lambda k: counts[k])
+            longest = -heapq.heappop(longest_first)[1]
             counts[longest] -= 1
+            if counts[longest]:
+                heapq.heappush(longest_first, (-counts[longest], -longest))
             tokens -= len(paragraphs[longest][counts[longest]])
             summaries -= 1 if counts[longest] else 2
         return counts

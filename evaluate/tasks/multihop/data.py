@@ -36,6 +36,7 @@ class Hop(NamedTuple):
 class _HopReader(ExampleReader):
     batch_size, segment = 32, 4096
     layout: ClassVar[str]  # for messages
+    columns: ClassVar[tuple[str, ...]]  # beside the id, the question and the answer
 
     def read_file(self, file: Input, labelled: bool, notes: Notes) -> list[Hop]:
         found = []
@@ -44,6 +45,8 @@ class _HopReader(ExampleReader):
             name = record.text("_id") or record.text("id") or str(number)
             question = (record.text("query") or record.text("question")).strip()
             answer = record.text("answer").strip() if labelled else None
+            asked = "query" if record.text("query") else "question"
+            notes.account_for(record.cells, ("_id", "id", asked, "answer", *self.columns))
             try:
                 if not question or answer == "":
                     raise KeyError("answer" if question else "question")
@@ -71,6 +74,7 @@ class _HopReader(ExampleReader):
 
 class WikiHopReader(_HopReader):
     layout = "a WikiHop record, with a query, lists of candidates and supports, and the answer"
+    columns = "candidates", "supports"
 
     def complete(self, example: Hop, record: Record) -> Hop:
         candidates = tuple(dict.fromkeys(map(str.strip, _texts(record.cells["candidates"]))))
@@ -87,6 +91,7 @@ class WikiHopReader(_HopReader):
 
 class HotpotReader(_HopReader):
     layout = "a HotpotQA record, with a question, a context, the answer and supporting_facts"
+    columns = "context", "supporting_facts"
 
     def complete(self, example: Hop, record: Record) -> Hop:
         context = _pairs(record.cells["context"], "sentences")

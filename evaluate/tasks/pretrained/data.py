@@ -1,25 +1,31 @@
 """Examples for a model that is trained already, in which labels are optional."""
 
-from collections.abc import Iterator
-from itertools import groupby
-from typing import Any, NamedTuple
+import re
+from typing import Any
 
 from ....search_spaces.errors import InputError
 from ...data.decoding import read_lines
 from ...data.files import Input
-from ...data.notes import Notes
+from ...data.notes import Notes, excerpt
 from ...data.tables.base import Record
+from ...data.tables.columns import plain
 from ...data.tables.literals import unpack
 from ...data.tables.reader import is_table, open_table
-from ..classify.data import Columns, Example, LabelReader, as_label, label_column, read_examples
+from ..classify.data import Example, LabelReader, as_label, read_examples
 from ..examples import ExampleReader
 from ..span.data import Question, QuestionReader, read_questions
+from . import conll
+from .conll import Sentence
 
 _WORDS = "tokens", "words"
 _TAGS = "ner_tags", "tags", "labels", "ner", "label"
-_SAMPLE_LINES, _KINDS_OF_LINE = 2000, 3
-_DOCUMENT = "-DOCSTART-"
-_CONLL = ".conll", ".conll03", ".iob", ".iob2", ".bio"
+_FASTTEXT = "__label__"
+_SAMPLE_LINES, _FEWEST_LINES, _MOST_LABELS = 2000, 8, 30
+# As in "great;joy", "joy,great", "1 great" and "great 1".
+_LABEL_PLACES = [
+    re.compile(pattern)
+    for pattern in (r"[,;|@]([\w+-]{1,30})$", r"^([\w+-]{1,30})[,;|]\S", r"^(\d) ", r" ([01])$")
+]
 
 
 class TextReader(LabelReader):
@@ -28,12 +34,13 @@ class TextReader(LabelReader):
     needs_labels = False
 
     def read_file(self, file: Input, labelled: bool, notes: Notes) -> list[Example]:
-        if is_table(file):
-            found = self._of_table(file.name, self._records(file, notes), notes)
+        if not is_table(file):
+            found = self._of_lines(file, notes)
+        elif records := self._records(file, notes):
+            optional = None if labelled else False
+            found = read_examples(file.name, records, self.columns, notes, optional)
         else:
-            notes.add("Read as one text on each line", file.name)
-            lines = enumerate(read_lines(file, self.data.encoding, notes), 1)
-            return [Example(str(number), (line.strip(),)) for number, line in lines if line.strip()]
+            found = []
         whole = [example for example in found if any(example.texts)]
         if lacking := len(found) - len(whole):
             notes.add("Rows without text left out", f"{file.name} ({lacking:,})")
@@ -54,27 +61,38 @@ class TextReader(LabelReader):
     def _records(self, file: Input, notes: Notes) -> list[Record]:
         return list(open_table(file, self.data.encoding, self.data.column, notes).records())
 
-    def _of_table(self, file: str, records: list[Record], notes: Notes) -> list[Example]:
-        named = Columns(self.data.column, self.settings.pair_column, self.settings.label_column)
-        examples = read_examples(file, records, named, notes, labelled=False) if records else []
-        if not (column := records and label_column(file, records, named)):
-            return examples
-        notes.add(f"Labels taken from {column!r}", file)
-        pairs = zip(examples, records, strict=True)
-        return [example._replace(label=_label(record, column)) for example, record in pairs]
+    def _of_lines(self, file: Input, notes: Notes) -> list[Example]:
+        lines = enumerate(map(str.strip, read_lines(file, self.data.encoding, notes)), 1)
+        texts = {str(number): text for number, text in lines if text}
+        if any(text.startswith(_FASTTEXT) for text in texts.values()):
+            notes.add(f"Read as one text on each line, behind its {_FASTTEXT}", file.name)
+            return [_as_fasttext(name, text) for name, text in texts.items()]
+        if self.data.column != "line":
+            _require_plain(list(texts.values())[:_SAMPLE_LINES], file.name)
+        notes.add("Read as one text on each line", file.name)
+        return [Example(name, (text,)) for name, text in texts.items()]
 
 
-def _label(record: Record, column: str) -> str | None:
-    """Several labels are joined by commas. An empty list is a lone comma: none of them."""
-    if isinstance(cell := unpack(record.cells.get(column)), list):
-        return ",".join(str(as_label(str(each))) for each in cell) or ","
-    return as_label(record.text(column))
+def _as_fasttext(name: str, line: str) -> Example:
+    label = re.compile(rf"{_FASTTEXT}(\S+)\s*(?:,\s+)?")
+    labels = [str(as_label(each)) for each in label.findall(line)]
+    return Example(name, (label.sub("", line).strip(),), ",".join(labels) or None)
 
 
-class Sentence(NamedTuple):
-    id: str
-    texts: tuple[str, ...]  # the words, or without tags one whole text
-    tags: tuple[str, ...] | None = None
+def _require_plain(lines: list[str], file: str) -> None:
+    """Refuse lines that may hold more than a text: tabs, or one of a few values at either end."""
+    has_columns = 2 * sum("\t" in line for line in lines) > len(lines)
+    for pattern in _LABEL_PLACES:
+        labels = [found[1] for line in lines if (found := pattern.search(line))]
+        is_everywhere = len(labels) >= max(_FEWEST_LINES, 0.95 * len(lines))
+        has_columns |= is_everywhere and 1 < len(set(labels)) <= min(_MOST_LABELS, len(labels) / 4)
+    if has_columns:
+        raise InputError(
+            f"The lines of {file} seem to hold a label or a second text, as in "
+            f"{excerpt(lines[0], 80)}. "
+            "Save it as a table (.tsv or .csv) with a header, such as 'text' and 'label'. If each "
+            "line is one text, set data.column=line."
+        )
 
 
 class TagReader(TextReader):
@@ -82,15 +100,17 @@ class TagReader(TextReader):
 
     def read_file(self, file: Input, labelled: bool, notes: Notes) -> list[Any]:
         if not is_table(file) or file.plain_name.suffix == ".tsv":
-            lines = [line.split() for line in read_lines(file, self.data.encoding, notes)]
-            if file.plain_name.suffix in _CONLL or _is_conll(lines):
-                notes.add("Read as a word on each line, with its tag last", file.name)
-                return list(_sentences(lines, file.name))
+            lines, comments = conll.split_lines(read_lines(file, self.data.encoding, notes))
+            if file.plain_name.suffix in conll.ENDINGS or conll.is_conll(lines):
+                if comments:
+                    notes.add("Comments left out", f"{file.name} ({comments:,})")
+                columns = self.data.column, self.settings.label_column
+                return list(conll.read_sentences(lines, file.name, *columns, notes))
         records = self._records(file, notes) if is_table(file) else []
         if records and any(name in records[0].cells for name in _WORDS):
             notes.add("Read as lists of words", file.name)
-            return [each for row in records if (each := self._sentence(row)).texts]
-        examples = super().read_file(file, labelled, notes)
+            return [each for row in records if (each := self._sentence(row, notes)).texts]
+        examples = super().read_file(file, False, notes)
         return [Sentence(example.id, (" ".join(example.texts),)) for example in examples]
 
     def without_unlabelled(
@@ -108,37 +128,25 @@ class TagReader(TextReader):
     def texts(example: Any) -> tuple[str, ...]:
         return (" ".join(example.texts),)
 
-    def _sentence(self, row: Record) -> Sentence:
-        def listed(*names: str | None) -> tuple[str, ...] | None:
-            cell = next((unpack(row.cells[name]) for name in names if name in row.cells), None)
+    def _sentence(self, row: Record, notes: Notes) -> Sentence:
+        named = self.settings.label_column
+        if named and plain(named) not in row.cells:
+            raise InputError(f"{row.place} has no column '{named}'.")
+        choices = _WORDS, [plain(named)] if named else _TAGS
+        columns = [next((name for name in own if name in row.cells), None) for own in choices]
+        notes.account_for(row.cells, columns)
+
+        def listed(name: str | None) -> tuple[str, ...] | None:
+            cell = unpack(row.cells[name]) if name else None
             parts = cell.split() if isinstance(cell, str) else cell
             if not isinstance(parts, list | None):
                 raise InputError(f"{row.place} has {cell!r:.40} where a list is needed.")
             return tuple(map(str, parts)) if parts else None
 
-        words, tags = listed(*_WORDS) or (), listed(self.settings.label_column, *_TAGS)
+        words, tags = listed(columns[0]) or (), listed(columns[1])
         if tags and len(tags) != len(words):
             raise InputError(f"{row.place} has {len(words)} words, but {len(tags)} tags.")
         return Sentence(row.place, words if tags or not words else (" ".join(words),), tags)
-
-
-def _is_conll(lines: list[list[str]]) -> bool:
-    """Whether the lines are alike in their fields, of which the last is often the tag O."""
-    filled = [fields for fields in lines[:_SAMPLE_LINES] if fields and fields[0] != _DOCUMENT]
-    outside = sum(len(fields) > 1 and fields[-1] == "O" for fields in filled)
-    return 4 * outside > len(filled) and len({len(fields) for fields in filled}) <= _KINDS_OF_LINE
-
-
-def _sentences(lines: list[list[str]], file: str) -> Iterator[Sentence]:
-    numbered = enumerate(lines, 1)
-    for is_word, group in groupby(numbered, lambda line: line[1][:1] not in ([], [_DOCUMENT])):
-        if is_word:
-            numbers, rows = zip(*group, strict=True)
-            for number, fields in zip(numbers, rows, strict=True):
-                if len(fields) < 2:
-                    raise InputError(f"Line {number} of {file} has a word without a tag.")
-            words, tags = (tuple(fields[k] for fields in rows) for k in (0, -1))
-            yield Sentence(f"Line {numbers[0]} of {file}", words, tags)
 
 
 class OpenQuestionReader(QuestionReader):
@@ -149,7 +157,7 @@ class OpenQuestionReader(QuestionReader):
     def read_file(self, file: Input, labelled: bool, notes: Notes) -> list[Question]:
         records = list(open_table(file, self.data.encoding, "question", notes).records())
         notes.add("Read as questions, with their contexts", file.name)
-        return read_questions(records, labelled=None)
+        return read_questions(records, None, notes)
 
 
 READERS: dict[str, type[ExampleReader]] = {

@@ -1,6 +1,7 @@
 """Tagging. A word has the tag of its first token, and entities are counted as by CoNLL's scorer."""
 
 import re
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
 from typing import Any
@@ -15,30 +16,52 @@ from .labels import matched, names_of, set_metrics
 
 Entity = tuple[str, int, int]  # its type, its first word and its last
 
-_TAG = re.compile(r"([BIESLU])-(.+)")
+_POSITION = "(?P<position>[BIMESLU])"
+_SCHEMES = [
+    re.compile(pattern)
+    for pattern in (f"{_POSITION}(?:[-_](?P<kind>.+))?", f"(?P<kind>.+)-{_POSITION}")
+]
 
 
-def entities(tags: Sequence[str]) -> frozenset[Entity]:
-    """From IOB1, IOB2, IOBES or BILOU. A tag without such a prefix is an entity of one word."""
+def entities(tags: Sequence[str], has_outside: bool = False) -> frozenset[Entity]:
+    """From IOB1, IOB2, IOE1, IOE2, IOBES, BMES or BILOU, with the position before or behind.
+
+    Tags without a position make runs, as in IO, if the tag set `has_outside`, the tag O. Otherwise
+    each is an entity of one word, as a part of speech is.
+    """
     found: list[Entity] = []
     is_open = False
     for place, tag in enumerate(tags):
-        prefix, kind = parts.groups() if (parts := _TAG.fullmatch(tag)) else ("S", tag)
-        if is_open and prefix in "IEL" and found[-1][0] == kind:
+        position, kind = "I" if has_outside else "S", tag
+        if parts := next(filter(None, (scheme.fullmatch(tag) for scheme in _SCHEMES)), None):
+            position, kind = parts["position"], parts["kind"] or "_"
+        if is_open and position in "IMEL" and found[-1][0] == kind:
             found[-1] = kind, found[-1][1], place
         elif tag != "O":
             found.append((kind, place, place))
-        is_open = prefix in "BI"
+        is_open = position in "BIM" and tag != "O"
     return frozenset(found)
+
+
+def _word_numbers(example: Sentence, encoding: Any) -> list[int | None]:
+    """Each token's word. Words that came as a list are tokenized as the text that they make.
+
+    Given one by one, they would lose their spaces in a byte-level tokenizer such as RoBERTa's.
+    """
+    if not example.tags:
+        return encoding.word_ids
+    stops = list(accumulate(len(word) + 1 for word in example.texts))
+    pairs = zip(encoding.word_ids, encoding.offsets, strict=True)
+    # A token that is only a space belongs to the word behind it.
+    return [None if word is None else bisect_right(stops, end) for word, (_, end) in pairs]
 
 
 class Tags(EncoderTask):
     def encode(self, examples: Sequence[Sentence]) -> list[Row]:
         rows = []
         for number, example in enumerate(examples):
-            given = list(example.texts) if example.tags else example.texts[0]
-            [encoding] = self.tokenized([given], is_split_into_words=bool(example.tags))
-            pairs = pairwise([None, *encoding.word_ids])
+            [encoding] = self.tokenized([" ".join(example.texts)])
+            pairs = pairwise([None, *_word_numbers(example, encoding)])
             starts = [word if word != last else None for last, word in pairs]
             scored = [word is not None for word in starts]
             if any(scored):
@@ -55,7 +78,7 @@ class Tags(EncoderTask):
         for row, logits in zip(rows, outputs, strict=True):
             tags = np.full(row.places[-1] + 1, "O", object)  # A word may have no token.
             tags[row.places] = names[logits[row.scored].argmax(1)]
-            found[row.example] = entities(tags.tolist())
+            found[row.example] = entities(tags.tolist(), "O" in names)
         return found
 
     def predictions(
@@ -79,7 +102,8 @@ class Tags(EncoderTask):
 
     def truths(self, examples: Sequence[Sentence]) -> list[Any]:
         names = matched({tag for example in examples for tag in example.tags or ()}, self.config)
-        return [e.tags and entities([names[tag] for tag in e.tags]) for e in examples]
+        has_outside = "O" in names_of(self.config)
+        return [e.tags and entities([names[tag] for tag in e.tags], has_outside) for e in examples]
 
     def metrics(self, truths: Sequence[Any], answers: Sequence[Any]) -> dict[str, float]:
         return set_metrics(truths, answers)

@@ -13,6 +13,9 @@ from ...data.tables.reader import open_table
 from ..examples import ExampleReader
 
 _SQUAD_VERSION = re.compile(r"v[12]\.[01]")
+_ASKED = "id", "question", "context"
+_ANSWERED = *_ASKED, "answer_start", "is_impossible"
+_NESTING = "data", "paragraphs", "qas"
 
 
 class Question(NamedTuple):
@@ -28,7 +31,7 @@ class QuestionReader(ExampleReader):
 
     def read_file(self, file: Input, labelled: bool, notes: Notes) -> list[Question]:
         records = list(open_table(file, self.data.encoding, "question", notes).records())
-        questions = read_questions(records, labelled)
+        questions = read_questions(records, labelled, notes)
         notes.add("Read as questions, with their contexts and answers", file.name)
         return questions
 
@@ -62,9 +65,14 @@ def _versions(file: Input) -> set[str]:
     return set(_SQUAD_VERSION.findall(file.plain_name.name))
 
 
-def read_questions(records: Sequence[Record], labelled: bool | None) -> list[Question]:
+def read_questions(
+    records: Sequence[Record], labelled: bool | None, notes: Notes
+) -> list[Question]:
     """With None, each question has answers if its row has a place for them."""
-    rows = (row for record in records for row in _unfold(record))
+    rows = [row for record in records for row in _unfold(record)]
+    for row in rows:
+        answers = "answers" if "answers" in row.cells else "answer"
+        notes.account_for(row.cells, _ASKED if labelled is False else (*_ANSWERED, answers))
     return [_question(row, number, labelled) for number, row in enumerate(rows, 1)]
 
 
@@ -79,7 +87,9 @@ def _unfold(record: Record) -> Iterator[Record]:
             for paragraph in article.get("paragraphs", [{"qas": [article]} | article]):
                 for asked in paragraph["qas"]:
                     place = f"Question {asked.get('id', '')} of {file}"
-                    yield Record(place, asked | {"context": paragraph["context"]})
+                    # Only a question's own id will do: an article's would repeat.
+                    cells = record.cells | article | paragraph | {"id": None} | asked
+                    yield Record(place, {k: v for k, v in cells.items() if k not in _NESTING})
     except (KeyError, TypeError, AttributeError):
         raise InputError(
             f"{file} is not in SQuAD's format, in which 'data' lists articles, their "

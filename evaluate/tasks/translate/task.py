@@ -4,6 +4,8 @@ Shapes: B sentences, s source tokens, n target tokens.
 """
 
 import math
+import unicodedata
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
@@ -34,6 +36,8 @@ from .data import encode_sentence
 
 _POOL = 32  # batches whose pairs are sorted by length together, to save padding
 _SHOWN = 3  # translations in a result
+_WITHOUT_SPACES = "HIRAGANA", "KATAKANA", "THAI", "LAO", "KHMER", "MYANMAR", "TIBETAN"
+_LEAST_SHARE = 0.1  # of the letters, from which a script counts
 _NO_TARGET = -1
 
 
@@ -206,9 +210,23 @@ class Translation(PretrainingTask):
 
 def corpus_scores(translations: Sequence[str], references: Sequence[str]) -> Record:
     sacrebleu = require("sacrebleu", "translate", "Translation")
-    metrics = {"bleu": sacrebleu.BLEU(force=True), "chrf": sacrebleu.CHRF()}
+    bleu = sacrebleu.BLEU(force=True, tokenize=_bleu_tokenizer(references))
+    metrics = {"bleu": bleu, "chrf": sacrebleu.CHRF()}
     scores = {k: m.corpus_score(translations, [references]).score for k, m in metrics.items()}
     return scores | {"signatures": {k: str(m.get_signature()) for k, m in metrics.items()}}
+
+
+def _bleu_tokenizer(references: Sequence[str]) -> str:
+    """sacrebleu's for the references' script, since a column called "target" names no language."""
+    letters = Counter(c for text in references for c in text if c.isalpha())
+    scripts = Counter[str]()
+    for letter, count in letters.items():
+        scripts[unicodedata.name(letter, "").partition(" ")[0]] += count
+    others = sum(scripts[name] for name in _WITHOUT_SPACES)
+    if _LEAST_SHARE * scripts.total() >= scripts["CJK"] + others:
+        return "13a"
+    # Its own for Japanese needs MeCab and a dictionary, so that is counted by characters.
+    return "char" if others > _LEAST_SHARE * (scripts["CJK"] + others) else "zh"
 
 
 @dataclass(frozen=True, eq=False)

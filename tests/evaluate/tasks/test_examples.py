@@ -181,7 +181,7 @@ def test_questions_in_a_table(read, name, content):
         ("a.txt", "x", "classify", "is no table"),
         ("a.csv", "", "classify", "holds no labelled examples"),
         ("a.csv", "text,a,b\nx,1,2\n", "classify", "finetune.label_column"),
-        ("a.csv", "a,b,label\nx,y,2\n", "classify", "finetune.pair_column"),
+        ("a.csv", "a,b,label\nx,y,2\n", "classify", "data.column=a,b"),
         ("a.csv", "text,label,Label\nx,1,2\n", "classify", "several columns named 'label'"),
         ("a.jsonl", '{"text": "x", "label": [1, 2]}', "classify", "Line 1 of a.jsonl holds"),
         ("a.json", '{"data": [', "span", "not valid JSON"),

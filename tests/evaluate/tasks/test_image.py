@@ -16,7 +16,7 @@ from parsearch import nas
 from parsearch.evaluate.data import DataConfig
 from parsearch.evaluate.data.files import Input
 from parsearch.evaluate.data.tokenization.palette import Palette
-from parsearch.evaluate.tasks.image.data import read_image
+from parsearch.evaluate.tasks.image.pixels import read_image
 from parsearch.evaluate.tasks.image.probe import Labelled, logistic_regression, probe_layers
 from parsearch.evaluate.tasks.registry import TASKS, pretraining
 from parsearch.search_spaces import InputError

@@ -1,13 +1,14 @@
 import pytest
 
-from parsearch.evaluate.data.conversations import Message
+from parsearch.evaluate.data import Message
+from parsearch.evaluate.data.conversations import Conversation
 from parsearch.evaluate.tasks.text_windows import ChatWindows, MixedWindows
 from parsearch.evaluate.tasks.writing import loops
 from parsearch.search_spaces import InputError
 
 from ...tiny_models import text_windows, tokenizer
 
-CHAT = [Message(*turn) for turn in [("user", "b c"), ("assistant", "d e f")] * 2]
+CHAT = Conversation.of(*[Message("user", "b c"), Message("assistant", "d e f")] * 2)
 
 
 @pytest.mark.parametrize("length", [4, 7, 40])
@@ -20,7 +21,7 @@ def test_a_conversations_targets_are_the_assistants_words_and_its_ends_of_turn(l
 
 def test_conversations_without_an_answer_are_refused():
     with pytest.raises(InputError, match="no answer"):
-        ChatWindows([CHAT[:1]], tokenizer(chat=True), 8, 0, "test")
+        ChatWindows([CHAT.only([0])], tokenizer(chat=True), 8, 0, "test")
 
 
 def test_a_mixture_takes_each_text_in_its_order():

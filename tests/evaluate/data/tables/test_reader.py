@@ -108,7 +108,7 @@ def test_a_column_that_is_not_obvious_must_be_named(write, read, suffix):
         ("a.jsonl", "[" * 100_000, "not valid JSON"),
         ("a.jsonl", '["a"]', "not a JSON object"),
         ("a.jsonl", '{"text": "a"}\n{"id": 2}', "Line 2 of a.jsonl has no 'text'"),
-        ("a.jsonl", '{"text": "a"}\n{"text": [1]}', r"Row 2 of a.jsonl holds \[1\]"),
+        ("a.jsonl", '{"text": "a"}\n{"text": [1]}', r"Line 2 of a.jsonl holds \[1\]"),
         ("a.parquet", "not parquet", "not a readable Parquet file"),
     ],
     ids=lambda value: value[:20],

@@ -1,0 +1,101 @@
+"""CoNLL's format: a word on each line with its tags, and a blank line after each sentence."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby
+from typing import NamedTuple
+
+from ....search_spaces.errors import InputError
+from ...data.notes import Notes
+
+ENDINGS = ".conll", ".conll03", ".conllu", ".iob", ".iob2", ".bio"
+_SAMPLE_LINES, _KINDS_OF_LINE = 2000, 3
+_DOCUMENT = "-DOCSTART-"
+_NUMBER = re.compile(r"\d+([-.]\d+)?")  # CoNLL-U numbers contractions 1-2, and empty nodes 1.1.
+_METADATA = re.compile(r"#\s*[\w.-]+\s*=")
+
+
+class Sentence(NamedTuple):
+    id: str
+    texts: tuple[str, ...]  # the words, or without tags one whole text
+    tags: tuple[str, ...] | None = None
+
+
+class Line(NamedTuple):
+    number: int
+    fields: list[str]  # none between sentences
+
+
+def split_lines(texts: Iterable[str]) -> tuple[list[Line], int]:
+    """The lines but the comments, and how many those are. "# O" is a word with its tag."""
+    texts = [text.strip() for text in texts]
+    lines = [Line(number, _fields(text)) for number, text in enumerate(texts, 1)]
+    tags = {fields[-1] for _, fields in lines if fields and not fields[0].startswith("#")}
+
+    def is_comment(text: str, fields: list[str]) -> bool:
+        return text.startswith("#") and bool(_METADATA.match(text) or fields[-1] not in tags)
+
+    kept = [line for text, line in zip(texts, lines, strict=True) if not is_comment(text, line[1])]
+    return kept, len(lines) - len(kept)
+
+
+def _fields(text: str) -> list[str]:
+    """Between tabs, a word may hold a space."""
+    if text.startswith(_DOCUMENT):
+        return []
+    return list(filter(None, map(str.strip, text.split("\t")))) if "\t" in text else text.split()
+
+
+def is_conll(lines: Sequence[Line]) -> bool:
+    """Whether the lines are alike in their fields, and often end in O or come in paragraphs."""
+    sample = [fields for _, fields in lines[:_SAMPLE_LINES]]
+    filled = list(filter(None, sample))
+    widths = set(map(len, filled))
+    if 4 * sum(len(fields) > 1 and fields[-1] == "O" for fields in filled) > len(filled):
+        return len(widths) <= _KINDS_OF_LINE
+    return len(widths) == 1 and widths != {1} and 0 < len(sample) - len(filled) < len(filled) / 2
+
+
+def read_sentences(
+    lines: Sequence[Line], file: str, word_column: str | None, tag_column: str | None, notes: Notes
+) -> Iterator[Sentence]:
+    """The columns count from 1. By default the tag is last, and the word first behind any ids."""
+    groups = groupby(lines, lambda line: bool(line.fields))
+    sentences = [list(group) for is_word, group in groups if is_word]
+    if not sentences:
+        return
+    width = min(len(line.fields) for sentence in sentences for line in sentence)
+    if width < 2:
+        number = next(line.number for own in sentences for line in own if len(line.fields) < 2)
+        raise InputError(f"Line {number} of {file} has a word without a tag.")
+    tag = _index(tag_column, width, file, "finetune.label_column") if tag_column else width - 1
+    if word_column:
+        word = _index(word_column, width, file, "data.column")
+    else:
+        word = next((k for k in range(width - 2) if not _holds_ids(sentences, k)), width - 2)
+    others = ", ".join(str(k + 1) for k in range(width) if k not in (word, tag))
+    remark = (
+        f"Read as a word on each line, from column {word + 1}, with its tag in column {tag + 1}"
+    )
+    notes.add(f"{remark}, and without the columns {others}" if others else remark, file)
+    for sentence in sentences:
+        rows = [line.fields for line in sentence]
+        if word and _NUMBER.fullmatch(rows[0][0]):  # A contraction's words follow it.
+            rows = [fields for fields in rows if "-" not in fields[0]] or rows
+        words = tuple(fields[word] for fields in rows)
+        tags = tuple(fields[tag if tag_column else -1] for fields in rows)
+        yield Sentence(f"Line {sentence[0].number} of {file}", words, tags)
+
+
+def _holds_ids(sentences: list[list[Line]], column: int) -> bool:
+    """Whether it numbers the words, or names the sentence or the document."""
+    cells = [{line.fields[column] for line in sentence} for sentence in sentences]
+    if all(_NUMBER.fullmatch(cell) for own in cells for cell in own):
+        return True
+    return max(map(len, cells)) == 1 < max(map(len, sentences))
+
+
+def _index(column: str, width: int, file: str, setting: str) -> int:
+    if not (column.isdecimal() and len(column) < 4 and 1 <= int(column) <= width):
+        raise InputError(f"The columns of {file} have no names. Set {setting} to 1 to {width}.")
+    return int(column) - 1
