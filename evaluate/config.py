@@ -92,6 +92,8 @@ class HealConfig(Settings):
     cross_entropy: float = Field(default=0, ge=0, le=1)
     hidden: float = Field(default=0, ge=0)  # the weight of the last hidden states' squared error
     augment: bool = False  # for a model with a task: whether the texts are altered
+    # The share of the windows that nothing is fitted to. A healing that is worse there is dropped.
+    held_out: float = Field(default=0.1, ge=0, le=0.5)
 
 
 class CheckpointConfig(Settings):
@@ -132,7 +134,7 @@ class EvalConfig(Settings):
 
 
 class ProfileConfig(Settings):
-    batch_size: int = Field(default=16, ge=1)  # the lengths are those of evaluation
+    batch_size: int = Field(default=16, ge=1, le=2**16)  # the lengths are those of evaluation
     sentence: int = Field(default=20, ge=2, le=1024)  # for `translate`: its tokens in each language
     repeats: int = Field(default=20, ge=3, le=10**6)
 

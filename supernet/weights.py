@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -31,12 +32,18 @@ def write_network(network: Network, path: Path, **description: str) -> None:
 def write_tensors(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str]) -> None:
     path.touch()
     usual = path.stat().st_mode  # safetensors makes its files private to their owner.
-    try:
+    with raising_os_errors(path):
         save_file(tensors, path, metadata)
-        path.chmod(usual)
-    except SafetensorError as error:
-        # Raise a full disk as an OSError, as every other write does.
-        if number := re.search(r"os error (\d+)", str(error)):
+    path.chmod(usual)
+
+
+@contextmanager
+def raising_os_errors(path: Path) -> Iterator[None]:
+    """safetensors and tokenizers report a full disk only as text, in a Rust message."""
+    try:
+        yield
+    except Exception as error:
+        if number := re.search(r"\(os error (\d+)\)", str(error)):
             raise OSError(int(number[1]), os.strerror(int(number[1])), str(path)) from None
         raise
 

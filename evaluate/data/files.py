@@ -22,7 +22,7 @@ import zstandard
 
 from ...search_spaces.errors import InputError
 from ..runtime.files import atomic
-from ..runtime.ownership import is_run_folder, owned_files
+from ..runtime.ownership import DERIVED_RECORD, is_run_folder, owned_files
 from ..runtime.progress import show_note
 from . import cache
 from .notes import Notes
@@ -205,7 +205,7 @@ def _walk(root: Path, notes: Notes, wanted: Filter) -> Iterator[Input]:
         raise InputError(f"Cannot list {error.filename}: {error.strerror}.")
 
     seen = {root.resolve(), cache.cache_folder().resolve()}
-    owned = owned_files(root)
+    owned = owned_files(root) | {DERIVED_RECORD}
     for parent, folders, files in os.walk(root, onerror=refuse, followlinks=True):
         place = Path(parent).relative_to(root)
         for folder in sorted(folders):

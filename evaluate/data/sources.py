@@ -12,6 +12,7 @@ from pathlib import Path
 
 from ...search_spaces.errors import InputError
 from ..runtime.files import write_text
+from ..runtime.private import is_concealed
 from ..runtime.progress import show_note
 from . import cache
 from .config import SPLITS, DataConfig
@@ -83,6 +84,8 @@ def _find(name: str | None, config: DataConfig | None, labelled: bool) -> Source
         return _local(str(path), path, config, labelled)
     if name in PUBLISHED or name.startswith(HUB_PREFIX):
         return _local(name, download_corpus(name), config, labelled)
+    if is_concealed(name):
+        raise InputError("The run's data was on another machine. Name some with --data.")
     names = ["pydoc", "stdlib", *PUBLISHED]
     folder = locate(str(Path(name).parent))
     siblings = [file.name for file in folder.glob("*")] if folder else []

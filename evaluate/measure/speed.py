@@ -10,6 +10,7 @@ from typing import Any
 Summary = Mapping[str, Any]
 
 NOISY_SPREAD = 0.15
+_NOISY = "The machine is noisy"
 _DISAGREEMENT = 0.05  # between the ratio of the medians and the median of the ratios
 
 
@@ -59,7 +60,15 @@ def describe_spread(spread: float) -> str:
 
 
 def describe_noise(cause: str, setting: str) -> str:
-    return f"The machine is noisy: {cause}. Close other programs, or raise {setting}."
+    return f"{_NOISY}: {cause}. Close other programs, or raise {setting}."
+
+
+def noise_once(warnings: list[str]) -> list[str]:
+    """Without repeats. Those on a noisy machine count as one, whatever their figures."""
+    kinds: dict[str, str] = {}
+    for text in warnings:
+        kinds.setdefault(_NOISY if text.startswith(_NOISY) else text, text)
+    return list(kinds.values())
 
 
 def _gap(first: float, second: float) -> float:

@@ -18,6 +18,7 @@ from .unrecorded import CHECKPOINT_FILE, infer_files
 
 FORMAT_VERSION = 1
 RECORD = "parsearch-files.jsonl"
+DERIVED_RECORD = "parsearch-derived.json"  # of the exports and pictures in a run's folder
 JOURNAL = f"{PRIVATE}journal.json"
 
 
@@ -26,7 +27,7 @@ def owned_files(folder: Path) -> set[str]:
     names = _read_record(folder / RECORD) if os.path.lexists(folder / RECORD) else None
     if names is None:
         names = infer_files(folder)
-    return {name for name in names if _is_inside(folder, name) and os.path.isfile(folder / name)}  # noqa: PTH113
+    return {name for name in names if is_inside(folder, name) and os.path.isfile(folder / name)}  # noqa: PTH113
 
 
 def is_run_folder(folder: Path) -> bool:
@@ -80,7 +81,7 @@ def complete_replacement(folder: Path) -> None:
     journal = read_json(folder / JOURNAL, FORMAT_VERSION)
     moves, removed = journal.get("moves"), journal.get("removed")
     if not (isinstance(moves, dict) and isinstance(removed, list)) or not all(
-        _is_inside(folder, name) for name in (*moves, *moves.values(), *removed)
+        is_inside(folder, name) for name in (*moves, *moves.values(), *removed)
     ):
         raise InputError(f"{folder / JOURNAL} is damaged.")
     for source, target in moves.items():
@@ -129,7 +130,7 @@ def _append(folder: Path, entry: dict[str, str]) -> None:
         os.fsync(file.fileno())
 
 
-def _is_inside(folder: Path, name: object) -> bool:
+def is_inside(folder: Path, name: object) -> bool:
     """Guards against path traversal: the record may have come with a downloaded run."""
     if not isinstance(name, str) or "\0" in name or Path(name).anchor or ".." in Path(name).parts:
         return False

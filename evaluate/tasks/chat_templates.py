@@ -58,7 +58,7 @@ def templated(chat: Conversation, tokenizer: Any, prompting: bool = False) -> st
 
 def _as_dict(turn: Turn, place: str) -> dict[str, Any]:
     role, content, calls = turn.message
-    found = turn.fields | {"role": role, "content": content}
+    found: dict[str, Any] = turn.fields | {"role": role, "content": content}
     for k, (name, given) in enumerate(calls):
         try:
             function = {"name": name, "arguments": json.loads(given)}

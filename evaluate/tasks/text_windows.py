@@ -21,6 +21,16 @@ TOKENS_AT_ONCE = 512  # in a batch for evaluation
 Window = tuple[np.ndarray, np.ndarray, np.ndarray]  # its tokens, `scored`, and every next token
 
 
+def require_rows(ids: np.ndarray, tokenizer: Any, rows: int) -> None:
+    """A tokenizer may have tokens that its model lacks, as Gemma 3's does. None may occur."""
+    if len(tokenizer) > rows and (largest := int(np.max(ids, initial=0))) >= rows:
+        raise InputError(
+            f"The text has the token {tokenizer.convert_ids_to_tokens(largest)!r}, whose id is "
+            f"{largest:,}, but the model has only {rows:,} tokens. Remove it from the text, or "
+            "give the model's own tokenizer."
+        )
+
+
 class WindowBatch(NamedTuple):
     tokens: Tensor  # (B, n), as the model gets them
     scored: Tensor  # (B, n): true at the positions that have a target
@@ -49,8 +59,15 @@ class Windows(ABC):
         """The same windows under a seed that is `by` higher."""
         other = copy.copy(self)
         other.seed += by
-        other.order = np.random.default_rng(other.seed).permutation(self.count)
+        other.order = np.sort(self.order)[np.random.default_rng(other.seed).permutation(self.count)]
         return other
+
+    def split(self, held_out: int) -> tuple["Windows", "Windows"]:
+        """All but the last `held_out` of their order, and those."""
+        parts = copy.copy(self), copy.copy(self)
+        for part, order in zip(parts, np.split(self.order, [self.count - held_out]), strict=True):
+            part.order, part.count = order, len(order)
+        return parts
 
     def batches(self, numbers: range) -> Iterator[WindowBatch]:
         size = self.at_once
@@ -59,6 +76,8 @@ class Windows(ABC):
 
 class EvenWindows(Windows):
     """Each is one row, and all are as long."""
+
+    text: np.ndarray  # the ids that they are cut from
 
     @abstractmethod
     def window(self, number: int) -> Window: ...

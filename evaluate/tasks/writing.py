@@ -44,7 +44,8 @@ def own_text(
     Each begins with a random token, or with the opening of a conversation.
     """
     random = np.random.default_rng(seed)
-    ordinary = np.setdiff1d(range(len(tokenizer)), tokenizer.all_special_ids)
+    size = min(len(tokenizer), model.config.vocab_size)
+    ordinary = np.setdiff1d(range(size), tokenizer.all_special_ids)
     opening = _chat_opening(tokenizer, like.prefix)
     chats = round(_CHAT_SHARE * count) if 0 < len(opening) < like.inner // 2 else 0
     groups = random.choice(ordinary, (count - chats, 1)), np.tile(opening, (chats, 1))

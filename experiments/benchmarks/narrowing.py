@@ -49,7 +49,7 @@ _PRECISIONS: tuple[Precision, ...] = "float32", "int8"
 _HEALING = {"prune.heal.steps": 900}
 _ADAPTING = {"prune.heal.steps": 400, "prune.heal.cross_entropy": 0.25}
 _EXAMPLES = 300  # of each task
-_KEPT = "architecture", "cost", "search_seconds", "healing", "answers", "without_stock", "warnings"
+_KEPT = "architecture", "cost", "search_seconds", "healing", "answers", "warnings"
 _PROMPT = "Question: {{goal}}\nAnswer:"
 
 

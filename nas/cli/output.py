@@ -66,10 +66,10 @@ def _how_to_resume(folder: Path) -> str:
 
 def remarks(result: Record, shown: Collection[str]) -> None:
     """Print notes and warnings on standard error, so that the answer alone can be piped."""
-    for note in result.get("data", result).get("notes", []):
+    for note in dict.fromkeys([*result.get("data", {}).get("notes", []), *result.get("notes", [])]):
         if note not in shown:
             echo(f"Note: {printable(note)}", err=True)
-    for warning in result.get("warnings", []):
+    for warning in dict.fromkeys(result.get("warnings", [])):
         if warning not in shown:
             echo(f"Warning: {warning}", err=True)
 
@@ -107,9 +107,10 @@ def compare(result: Record) -> None:
 def prune(result: Record) -> None:
     for table in task_card.tables(result) if "task" in result else []:
         _table(table)
-    echo(f"{result['architecture']}\n")
     _paragraphs(*result["verdict"])
-    echo(f"\nReport: {result['out']}/report.html\n\n{pruned_loading_lines(result, result['out'])}")
+    out = result["out"]
+    echo(f"\nReport: {out}/report.html\nBlocks: {out}/architecture.txt")
+    echo(f"\n{pruned_loading_lines(result, out)}")
 
 
 def profile(result: Record) -> None:
@@ -145,6 +146,7 @@ def show(result: Record) -> None:
             echo(f"  {letter}  {row}{total}")
         echo()
     _facts(
+        width=str(result["d_model"]),
         parameters=f"{result['parameters']:,}, with a vocabulary of {result['vocabulary']:,}",
         FLOPs=f"{result['flops']:,} a token",
         cache=f"{result['cache_bytes']:,} bytes",
@@ -188,7 +190,7 @@ def score(result: Record) -> None:
         change[result["precision"]] = f"{result['loss_change']:+.5f} nats against float32"
     settings = ", ".join(f"{name} {value}" for name, value in result["settings"].items())
     _facts(
-        architecture=result["architecture"],
+        architecture=tables.headline(result),
         loss=f"{result['loss']:.4f} nats, or {result['bits_per_token']:.4f} bits, a token",
         **change,
         perplexity=f"{result['perplexity']:.2f}",

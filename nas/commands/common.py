@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from ...evaluate.data import Corpus
 from ...evaluate.data.tokenization.special import SpecialTokens
+from ...evaluate.runtime.progress import show_note
 from ...evaluate.runtime.world import SINGLE_PROCESS, World, launched_rank
 from ...search_spaces.errors import InputError
 from ..config.loading import load_config
@@ -49,7 +50,7 @@ def require_loadable(designs: Iterable[Design], config: Config) -> None:
 
 
 def for_runtime(config: Config) -> tuple[Config, list[str]]:
-    """With only the candidates that the runtime can load at every width, and a warning."""
+    """With only the candidates that the runtime can load at every width, and a note."""
     settings, runtime = config.search, config.timer()
     if runtime.holds_all:
         return config, []
@@ -59,13 +60,14 @@ def for_runtime(config: Config) -> tuple[Config, list[str]]:
         kept = runtime.narrow(kept, config.model.at_width(width))[0]
     if not (left_out := [str(spec) for spec in settings.candidates if spec not in kept]):
         return config, []
-    warning = (
+    note = (
         f"Left out of search.blocks: {', '.join(left_out)}. Beside the others, {runtime.name} "
         "cannot hold them, or only at a larger block's cost."
     )
     if len(kept) < 2:
-        raise InputError(f"{warning} That leaves nothing to choose from.")
-    return load_config(config, {"search.blocks": kept}), [warning]
+        raise InputError(f"{note} That leaves nothing to choose from.")
+    show_note(note)
+    return load_config(config, {"search.blocks": kept}), [note]
 
 
 def join_world() -> World:

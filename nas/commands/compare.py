@@ -57,6 +57,9 @@ def compare(
     require_seeds(seeds := _SEEDS if seeds is None else seeds)
     resumed = config_to_resume(config, out, resume)
     runs = [Run.open(str(item), "search", *TRAINED) for item in architectures if names_a_run(item)]
+    tasks = dict.fromkeys(run.whole_config().task for run in runs)
+    if len(tasks) > 1 and config is None and "task" not in flatten(overrides or {}):
+        raise InputError(f"These are runs of {' and of '.join(tasks)}. Give runs of one task.")
     stated = resumed or next((run.whole_config() for run in runs), None)
     if (
         architectures
@@ -122,6 +125,7 @@ def _parts(
     """The pretrained model, and for each run or string the blocks that it keeps of that."""
     kept: list[str] = []
     origin: dict[str, str] = {}
+    runs = []
     for item in given:
         if not names_a_run(item):
             kept.append(str(item))
@@ -138,7 +142,10 @@ def _parts(
                 "Give runs on one pretrained model."
             )
         kept.append(kept_blocks(run))
+        runs.append(run)
     setup = FinetuneSetup.open(config, origin | flatten(overrides or {}) | {"finetune.keep": None})
+    for run in runs:
+        setup.pretrained.require_same(run)
     for blocks in map(setup.pretrained.kept, kept):
         setup.config.require_fit(blocks.values())
         require_loadable([Design(Architecture(blocks.values()), setup.config.model)], setup.config)

@@ -12,9 +12,11 @@ from ..config.loading import ConfigSource, Overrides, flatten, load_config
 from ..config.schema import Config
 from ..costs.budgets import budget_limit, price, search_space
 from ..costs.table import CostTable
+from ..runs.derived import note_derived
 from ..runs.new_run import new_run
 from ..runs.outputs import input_files, require_output
 from ..runs.pretrained import PretrainedEncoder
+from ..runs.results import has_width
 from ..runs.run import TRAINED, Result, Run
 from .formats import FORMATS, ModelFormat, TextFormat, describe_architecture
 
@@ -36,7 +38,8 @@ def export(
 ) -> Result:
     """A run's architecture, or a search's most probable one within another `budget`.
 
-    `samples` draws strings from a search's distribution. `text` holds the result in `format`.
+    `samples` draws strings from a search's distribution. `text` holds the result in `format`,
+    and `string` the architecture as the commands take it, with its width if that was chosen.
     `slots` repeats the string to that many blocks, or with `stretch` lengthens its runs of blocks.
     "onnx", "gguf" and "transformers" write a trained or pruned model to `out`, by default into its
     own folder. A GGUF file has `precision`, by default the run's `eval.precision`.
@@ -65,7 +68,9 @@ def export(
                 f"{kind.title} needs a trained model. First run 'parsearch train {run}'."
             )
         named = describe_architecture(Architecture(found.result["architecture"]))
-        return named | kind.write(found, config, out, precision)
+        written = kind.write(found, config, out, precision)
+        note_derived(found.folder, written["files"])
+        return named | written
     if out is not None:
         require_output(Path(out), input_files(config))
     architecture = Architecture(found.result["architecture"])
@@ -77,11 +82,11 @@ def export(
         deeper = (stretched if stretch else repeated)(Architecture(result["architecture"]), slots)
         result = describe_architecture(deeper) | {"d_model": result["d_model"]}
         warnings.append(f"Not yet verified: {deeper} has been neither trained nor timed.")
-    if (width := result["d_model"]) != config.model.d_model:
-        warnings.append(
-            f"This is for the width {width}, not the config's {config.model.d_model}. Commands "
-            f"take it as '{result['architecture']}@{width}'."
-        )
+    width = result["d_model"]
+    suffix = f"@{width}" if has_width(found.result) else ""
+    result["string"] = (result.get("kept") or result["architecture"]) + suffix
+    if samples:
+        result["samples"] = [sample + suffix for sample in result["samples"]]
     written = kind.render(result, config.at_width(width))
     if out is not None:
         write_text(Path(out), written["text"] + "\n")

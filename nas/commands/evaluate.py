@@ -13,6 +13,7 @@ from ...evaluate.runtime.ownership import RECORD, claim, owned_files, require_fr
 from ...search_spaces import InputError
 from ..config.loading import Overrides
 from ..config.schema import Config
+from ..runs.derived import note_derived
 from ..runs.outputs import input_files, require_output
 from ..runs.run import TRAINED, Result, Run, model_config
 from . import pruned
@@ -196,4 +197,5 @@ def _draw(
     from ..jobs.draw import draw
 
     draw(run, config, given, sampling, path)
+    note_derived(run.folder, [path])
     return {"text": str(path), "files": [str(path)], "warnings": warnings}

@@ -27,7 +27,7 @@ def finetune(
     After a search on a downstream task, it fine-tunes the blocks that the search has kept.
     """
     config = config_to_resume(config, out, resume)
-    origin = {"pretrained": str(run)}
+    origin, search = {"pretrained": str(run)}, None
     if Path(run, "result.json").is_file():
         opened = Run.open(run, "search", *TRAINED, "prune")
         if opened.result["kind"] == "search":
@@ -36,10 +36,12 @@ def finetune(
                 raise InputError(
                     f"{run} has no weights to tune. First run 'parsearch train {run}'."
                 )
-            config = config or searched
+            config, search = config or searched, opened
             origin = {"pretrained": searched.pretrained, "finetune.keep": kept_blocks(opened)}
     setup = FinetuneSetup.open(config, origin | flatten(overrides or {}))
     settings, pretrained = setup.config, setup.pretrained
+    if search:
+        pretrained.require_same(search)
     if out is not None and Path(out).resolve() in (Path(pretrained.name), Path(run).resolve()):
         raise InputError(f"{out} is the folder that it starts from. Choose another --out.")
     kept = pretrained.kept(settings.finetune.keep or str(setup.architecture))

@@ -17,8 +17,8 @@ from ...supernet.convert.layers import is_portable
 from ..config.loading import load_config
 from ..config.schema import Config
 from ..reporting.model_card import loading_lines
+from ..runs.derived import EXPORT_RECORD
 from ..runs.outputs import (
-    EXPORT_RECORD,
     input_files,
     is_marked,
     pruned_files,
@@ -55,7 +55,7 @@ def describe_architecture(architecture: Architecture) -> Result:
 
 
 def _as_string(result: Result, config: Config) -> Result:
-    return {"text": "\n".join(result.get("samples", [result.get("kept", result["architecture"])]))}
+    return {"text": "\n".join(result.get("samples", [result["string"]]))}
 
 
 def _as_json(result: Result, config: Config) -> Result:

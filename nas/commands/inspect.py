@@ -5,11 +5,13 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from ...evaluate.data.tokenization.vocabulary import LEARNED
 from ...search_spaces.architecture import parse_blocks
 from ...search_spaces.errors import InputError
 from ...search_spaces.plugins import all_kinds
 from ..config.loading import ConfigSource, Overrides, load_config
 from ..config.schema import Config
+from ..runs.derived import note_derived
 from ..runs.designs import Given, as_list, resolve
 from ..runs.outputs import input_files, require_output
 from ..runs.run import Result, Run, require_picture_format
@@ -178,7 +180,7 @@ def measure_costs(
     overwrite: bool = False,
 ) -> Result:
     """Write the cost table of this machine, for a search on this or another one."""
-    settings, warnings = for_runtime(load_config(config, overrides))
+    settings, notes = for_runtime(load_config(config, overrides))
     settings.timer().require()
     require_output(Path(out), input_files(settings, config))
     if Path(out).exists() and not overwrite:
@@ -190,8 +192,8 @@ def measure_costs(
     device = pick_device(settings.device)
     table = make_table(settings, vocabulary, device)
     table.save(Path(out))
-    warnings += table_warnings(table, settings.timer().hardware())
-    return table.model_dump(mode="json") | {"out": str(out), "warnings": warnings}
+    warnings = table_warnings(table, settings.timer().hardware())
+    return table.model_dump(mode="json") | {"out": str(out), "notes": notes, "warnings": warnings}
 
 
 def prepare_data(
@@ -225,6 +227,8 @@ def plot(run: str | Path, *, out: str | Path | None = None) -> Result:
         require_output(files[name], [], named=named, renews=[found.folder / f"{name}.png"])
     for name, figure in figures.items():
         save(figure, files[name])
+    if out is not None:
+        note_derived(found.folder, files.values())
     return {"files": [str(file) for file in files.values()]}
 
 
@@ -232,6 +236,9 @@ def _vocabulary(config: Config, overrides: Overrides) -> int:
     """The size that the config states, unless other data is asked for."""
     if config.model.vocabulary and not _needs_data(config, overrides):
         return config.model.vocabulary
+    is_fixed = config.data.tokenizer not in ("auto", *LEARNED)
+    if is_fixed and not config.task_kind.form:  # No text changes it, so the built-in one will do.
+        config = load_config(config, {"data.source": None})
     return vocabulary_of(config, config.task_kind.corpus(config.data))
 
 

@@ -13,6 +13,7 @@ from ..config.loading import ConfigSource, Overrides, flatten, load_config
 from ..config.schema import Config
 from ..runs.manifest import Manifest, config_to_resume
 from ..runs.new_run import new_run
+from ..runs.pruned import original_of, with_original
 from ..runs.run import Result, Run
 from .common import join_world
 from .prune_tasks import (
@@ -54,11 +55,14 @@ def prune(
     name = find_model(model)
     resumed = config_to_resume(config, out, resume)
     is_fresh = resumed is config  # Otherwise the settings are a run's, with all defaults in them.
-    earlier, heals_on = _earlier(name, load_config(resumed, overrides), out, resume)
+    asked = load_config(resumed, overrides)
+    earlier, heals_on = _earlier(name, asked, out, resume)
+    if asked.prune.original and not earlier:
+        raise InputError(f"prune.original is for going on from a pruned run, and {model} is none.")
     if earlier:
         if out is not None and earlier.folder == Path(out).resolve():
             raise InputError(f"{out} is the model's own folder. Choose another --out.")
-        name = find_model(model := earlier.result["model"])
+        name = find_model(model := original_of(with_original(earlier, asked.prune.original)))
         if not resumed:
             changes = {} if heals_on else _OF_ONE_BUDGET
             other_data = _OF_THE_DATA if "data.source" in flatten(overrides or {}) else {}
@@ -84,7 +88,7 @@ def prune(
     family, layers = describe(name, content, str(model))
     _require_possible(settings, content["model_type"], layers, family.masked, str(model))
     if family.task and is_fresh:
-        defaults = task_defaults(name, content, family) | trained_with
+        defaults = task_defaults(name, family) | trained_with
         settings = with_defaults(settings, defaults, config, overrides)
     if family.task:
         settings, dataset = open_examples(family.task, settings)
@@ -103,7 +107,21 @@ def prune(
         from ..jobs import prune as job
         from ..jobs.prune_steps import Start
 
-        return job.prune(run, Start(name, family, table, earlier, heals_on, dataset), settings)
+        result = job.prune(run, Start(name, family, table, earlier, heals_on, dataset), settings)
+    _require_kept(result, settings)
+    return result
+
+
+def _require_kept(result: Result, settings: Config) -> None:
+    """The run is saved by now, so that its measurements serve another attempt."""
+    if (keep := settings.prune.keep) and result["kept"] < keep:
+        out = result["out"]
+        raise InputError(
+            f"The pruned model keeps {result['kept']:.1%} on the scored examples, and not "
+            f"{keep:.1%}. It is in {out} all the same, and report.html has the budgets that were "
+            f"tried. Give more examples, or go on with 'parsearch prune {out} --heal 300' or with "
+            f"a --budget above {result['budget']}."
+        )
 
 
 def _require_possible(settings: Config, kind: str, layers: int, encodes: bool, model: str) -> None:

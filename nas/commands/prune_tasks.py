@@ -8,14 +8,12 @@ from ...evaluate.runtime.progress import show_note
 from ...evaluate.tasks.examples import Dataset
 from ...evaluate.tasks.pretrained.data import READERS
 from ...search_spaces import InputError
-from ...supernet.pretrained.embedder import Embedder
-from ...supernet.pretrained.families import Family, longest_input
+from ...supernet.pretrained.families import Family
 from ..config.loading import ConfigSource, Overrides, flatten, load_config, read_settings
 from ..config.schema import Config
-from ..runs.run import Run
+from ..runs.run import TRAINED, Run
 from .convert import export
 
-_LONGEST, _LONGEST_WITH_QUESTION = 512, 384
 # A window is a batch of 512 tokens here, so fewer are needed.
 _DEFAULTS = {
     "prune.calibration": 48,
@@ -29,17 +27,12 @@ _DEFAULTS = {
 }
 
 
-def task_defaults(name: str, content: dict[str, Any], family: Family) -> dict[str, Any]:
-    """`content` is that of the model's config.json."""
-    longest = _LONGEST_WITH_QUESTION if family.task == "span" else _LONGEST
-    if family.task == "embed":
-        longest = Embedder.read(name).max_seq_length or longest
-    usual = {"pad_token_id": 1, "max_position_embeddings": _LONGEST}
-    known = usual | {key: content[key] for key in usual if isinstance(content.get(key), int)}
-    most = longest_input(content["model_type"], known.__getitem__)
+def task_defaults(name: str, family: Family) -> dict[str, Any]:
+    from ..pruning.task_metrics import usual_window  # This loads PyTorch.
+
     # As `SentenceTransformer.encode` and `pipeline` have it.
     batch_size = 32 if family.task == "embed" else 1
-    own = {"prune.window": min(longest, most), "profile.batch_size": batch_size}
+    own = {"prune.window": usual_window(name), "profile.batch_size": batch_size}
     return _DEFAULTS | own | {"prune.heal.augment": family.task == "classify"}
 
 
@@ -72,7 +65,17 @@ def open_examples(task: str, settings: Config) -> tuple[Config, Dataset]:
 
 def is_finetuned_run(name: str) -> bool:
     has_result = Path(name, "result.json").is_file() and not Path(name, "config.json").exists()
-    return has_result and Run.open(name, "finetune").result["kind"] == "finetune"
+    if not has_result:
+        return False
+    run = Run.open(name, "search", "compare", *TRAINED)
+    if run.result["kind"] != "finetune":
+        trained = run.result["kind"] in TRAINED
+        what = f"a model for the task {run.config().task}" if trained else "no model"
+        raise InputError(
+            f"{name} is a run of '{run.result['kind']}', with {what}. prune takes a Hugging Face "
+            "model, such as the folder of 'export --format transformers', or a run of 'finetune'."
+        )
+    return True
 
 
 def as_transformers(name: str) -> tuple[str, dict[str, Any]]:

@@ -15,10 +15,10 @@ from ..config.schema import Config
 from ..runs.designs import Given
 from ..runs.manifest import config_to_resume
 from ..runs.new_run import new_run
-from ..runs.pruned import FULL, Listed
+from ..runs.pruned import FULL, Listed, with_original
 from ..runs.run import FORMAT_VERSION, Result, Run
 
-_ALWAYS = "device", "eval.precision"
+_ALWAYS = "device", "eval.precision", "prune.original"
 _SCORING = "data", "prune.window", "prune.scored_windows"
 _TIMING = "runtime", "prune.window", "prune.repeats", "profile.repeats"
 _EXAMPLES = "data", "prune.window", "finetune"  # This and the next are for a model with a task.
@@ -39,7 +39,8 @@ def evaluate(run: Run, overrides: Overrides, split: str | None) -> Result:
         dataset = _examples(run, settings, split)
         from ..jobs import pruned_tasks
 
-        return pruned_tasks.evaluate(Listed(run), dataset, settings)
+        given = Listed(with_original(run, settings.prune.original))
+        return pruned_tasks.evaluate(given, dataset, settings)
     settings = _settings(run, None, overrides, _SCORING)
     from ..jobs import pruned as job
 
@@ -69,7 +70,7 @@ def to_predict(run: Run, overrides: Overrides) -> Config:
 def to_profile(
     given: Sequence[Given], config: ConfigSource, overrides: Overrides
 ) -> tuple[list[Listed], Config]:
-    models = _listed(given)
+    models = _listed(given, overrides)
     allowed = *_TIMING, *_BATCHES * has_task(models[0].run)
     settings = _settings(models[0].run, config, overrides, allowed)
     _require_runtime(models[0].run, settings)
@@ -89,7 +90,7 @@ def compare(
     """Nothing is trained. A single run is compared with its original."""
     if random or set(add) - {FULL, "all"}:
         raise InputError("The only rival of a pruned model is its original: --add full.")
-    models = _listed(given)
+    models = _listed(given, overrides)
     if (add or len(models) == 1) and not any(each.is_original for each in models):
         models.append(Listed(models[0].run, is_original=True))
     first = models[0].run
@@ -126,10 +127,11 @@ def _is_pruned(item: Given) -> bool:
     return False
 
 
-def _listed(given: Sequence[Given]) -> list[Listed]:
+def _listed(given: Sequence[Given], overrides: Overrides) -> list[Listed]:
     """Beside pruned runs there may be an original, by its name or as `full`."""
     items = [str(item) for item in given]
-    runs = {item: Run.open(item, "prune") for item in items if _is_pruned(item)}
+    moved = flatten(overrides or {}).get("prune.original")
+    runs = {k: with_original(Run.open(k, "prune"), moved) for k in items if _is_pruned(k)}
     if len({run.result["masked"] for run in runs.values()}) > 1:
         raise InputError("Give either encoders or decoders, not both.")
     if len({run.result.get("task") for run in runs.values()}) > 1:

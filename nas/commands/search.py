@@ -55,7 +55,7 @@ def search(
             return job.search_downstream(run, setup, dataset, seeds, costs)
     settings = load_config(config, overrides)
     settings.require_search()
-    settings, warnings = for_runtime(settings)
+    settings, notes = for_runtime(settings)
     _check_work(settings, costs)
     fills = settings.search.method == "race" or settings.search.par.within_budget
     if fills and settings.search.budget is None:
@@ -68,7 +68,7 @@ def search(
             return finished
         from ..jobs import search as job
 
-        return job.search_text(run, settings, corpus, data, seeds, costs, warnings)
+        return job.search_text(run, settings, corpus, data, seeds, costs, notes)
 
 
 def _check_work(settings: Config, costs: str | Path | None) -> None:

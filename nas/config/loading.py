@@ -1,6 +1,8 @@
 """Builds a config from defaults, then a preset, a YAML file or a run, then single overrides."""
 
+import math
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -8,8 +10,10 @@ import yaml
 from pydantic import BaseModel, ValidationError
 
 from ...evaluate.config import TrainConfig
+from ...evaluate.data.tokenization.vocabulary import LEARNED
 from ...evaluate.runtime.files import require_version, write_text
 from ...evaluate.runtime.ownership import complete_replacement
+from ...evaluate.runtime.private import reveal
 from ...evaluate.tasks.registry import TASKS
 from ...search_spaces.errors import InputError, suggest
 from ...search_spaces.plugins import StoredName, looks_like_a_run
@@ -20,7 +24,7 @@ PRESETS = Path(__file__).parents[2] / "experiments" / "configs"
 _MOST_BYTES = 2**20
 _LARGEST = 2**21  # YAML nodes and characters, with every alias written out
 # What a run had if it was stored before the setting was there, where that is not the default.
-BEFORE_THE_SETTING = {"data.keep_groups": False}
+BEFORE_THE_SETTING = {"data.keep_groups": False, "prune.heal.held_out": 0}
 
 ConfigSource = Config | str | Path | None
 Overrides = Mapping[str, Any] | None
@@ -38,9 +42,24 @@ def load_config(source: ConfigSource = None, overrides: Overrides = None) -> Con
     if "task" in given:
         values = {k: v for k, v in values.items() if k.removeprefix("model.") not in OF_THE_TASK}
     try:
-        return Config.model_validate(_nest(values | given))
+        return Config.model_validate(_nest(_overridden(values, given)))
     except ValidationError as error:
         raise InputError("\n".join(dict.fromkeys(map(_explain, error.errors())))) from None
+
+
+def _overridden(values: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """`given` over `values`, of which those give way that only suited what is replaced."""
+    kept = dict(values)
+    changed = {key for key in given if str(given[key]) != str(values.get(key))}
+    if changed & {"data.tokenizer", "data.max_vocabulary"}:
+        kept.pop("model.vocabulary", None)
+    if "data.tokenizer" in changed and str(given["data.tokenizer"]) not in ("auto", *LEARNED):
+        kept.pop("data.max_vocabulary", None)
+    with suppress(KeyError, TypeError, ValueError, ArithmeticError):  # The config reports those.
+        # A smaller batch keeps the size of its micro-batches.
+        share = min(1, int(given["train.batch_size"]) / int(values["train.batch_size"]))
+        kept["train.accumulation"] = max(1, math.ceil(share * int(values["train.accumulation"])))
+    return kept | given
 
 
 def read_settings(source: ConfigSource) -> dict[str, Any]:
@@ -54,7 +73,7 @@ def as_stored(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     """Settings from the run in `folder`, whose `plugins` are then not imported unasked."""
     names = module_names(values.get("plugins"))
     if isinstance(names, list | tuple) and all(isinstance(name, str) for name in names):
-        return {**values, "plugins": [StoredName.of(name, folder) for name in names]}
+        return {**reveal(dict(values)), "plugins": [StoredName.of(name, folder) for name in names]}
     raise InputError(f"The plugins of the run in {folder} are not a list of names.")
 
 
@@ -84,7 +103,7 @@ def _read(source: str | Path) -> dict[str, Any]:
         return flatten(values)
     if (parent := str(values.pop("preset"))) not in presets:
         raise InputError(f"{path} names the unknown preset '{parent}'. {suggest(parent, presets)}")
-    return _read(parent) | flatten(values)
+    return _overridden(_read(parent), flatten(values))
 
 
 def _parse(path: Path) -> dict[str, Any]:

@@ -50,6 +50,7 @@ class PruneConfig(Settings):
 
     # auto: narrow, but gates with `drop_attention`
     method: Literal["auto", "narrow", "gates", "greedy", "cosine", "last"] = "auto"
+    original: str | None = None  # for a pruned run: where its original is now
     stock: bool = False  # only what the model's own class can hold
     drop_attention: int | None = Field(default=None, ge=1)  # in place of a budget
     keep: float | None = Field(default=None, gt=0, le=1)  # the same: a share of a task's metric

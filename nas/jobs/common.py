@@ -22,6 +22,7 @@ from ...supernet.inference import require_precision
 from ...supernet.weights import write_network
 from ..config.schema import Config
 from ..costs.table import CostTable
+from ..reporting.tables import headline
 from ..runs.new_run import NewRun
 from ..runs.run import Result
 
@@ -79,7 +80,7 @@ def save_model(folder: Path, model: Model, tokenizer: Tokenizer) -> None:
 
 def save_choice(folder: Path, result: Result, table: CostTable) -> None:
     """What every search leaves: its string, its probabilities and its prices."""
-    write_text(folder / "architecture.txt", result["architecture"] + "\n")
+    write_text(folder / "architecture.txt", headline(result) + "\n")
     rows = [["slot", *(candidate["block"] for candidate in result["candidates"])]]
     rows += [[slot, *row] for slot, row in enumerate(result["probabilities"], 1)]
     with (

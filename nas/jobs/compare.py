@@ -15,7 +15,6 @@ from ...evaluate.measure.latency import noise_warnings
 from ...evaluate.measure.memory import measure_size, model_footprint
 from ...evaluate.measure.speed import speed_warnings
 from ...evaluate.runtime.device import pick_device
-from ...evaluate.runtime.files import write_text
 from ...evaluate.runtime.progress import Bar
 from ...search_spaces import Architecture, InputError
 from ..config.schema import Config
@@ -32,7 +31,7 @@ from ..costs.budgets import (
 from ..costs.pricing import make_table, read_table
 from ..costs.table import CostTable
 from ..reporting.comparison import comparison_verdict
-from ..reporting.report import write_comparison
+from ..reporting.report import write_comparison, write_table
 from ..reporting.statistics import compare_losses, noise_margin, pareto_front
 from ..reporting.tables import describe_model
 from ..runs.designs import Design, Designs, describe_models
@@ -84,12 +83,12 @@ def compare(
         wanted = [RIVALS[name] for name in rivals]
         if "shallower" in rivals and not config.model.encoder_decoder:
             wanted += replacements(config.search.candidates)
-        plain, warnings = _add_rivals(roles, wanted, random, config, given, vocabulary)
+        plain, notes = _add_rivals(roles, wanted, random, config, given, vocabulary)
         rows = timed_rows(list(roles.items()), context)
         for row, design in zip(rows, roles, strict=True):
             row.update({"plain": True} if design in plain else {})
-        warnings += task.doubts(texts["train"], config.train)
-        return {"rows": rows, "warnings": given.warnings + warnings}
+        warnings = given.warnings + task.doubts(texts["train"], config.train)
+        return {"rows": rows, "notes": notes, "warnings": warnings}
 
     return train_and_report(run, context, plan, seeds, data, given.search)
 
@@ -102,7 +101,7 @@ def train_and_report(
     data: Result,
     search: Run | None,
 ) -> Result:
-    """`plan` gives the `rows` to train, from `timed_rows`, and `warnings`."""
+    """`plan` gives the `rows` to train, from `timed_rows`, and `notes` and `warnings`."""
     started = time.perf_counter()
     config, world, device = context.config, run.world, context.device
     planned = context.checkpointer.once("setup-plan", lambda: world.on_rank0(plan))
@@ -128,6 +127,7 @@ def train_and_report(
         "settings": config.eval_lengths.model_dump(),
         "seconds": time.perf_counter() - started,
         "data": data,
+        "notes": planned.get("notes", []),
         "warnings": planned["warnings"] + noisy + context.checkpointer.warnings,
     }
 
@@ -143,7 +143,7 @@ def train_and_report(
             table = table.join(recall.add_prefix("recall_"))
         if "model" in table:
             table["model"] = table["model"].map(describe_model)
-        write_text(draft / "results.csv", table.to_csv(index=False, lineterminator="\n"))
+        write_table(draft / "results.csv", table)
         write_comparison(draft, result, config, search)
         return run.finish(result | provenance(run, config, device) | timed_in(config.timer()))
 
@@ -160,12 +160,12 @@ def _add_rivals(
 ) -> tuple[list[Design], list[str]]:
     """Add the wanted rivals and random strings to `roles`.
 
-    Returns the plain models among all of them, and warnings for the rivals that are left out.
+    Returns the plain models among all of them, and notes on the rivals that are left out.
     """
     settings = config.search
     rivals = {RIVALS["full"]: [Design(settings.baseline, config.model)]}
     strings = []
-    warnings = []
+    notes = []
     if random or set(wanted) - set(rivals):
         first, width = given.architectures[0], given.widths[0] or config.model.d_model
         table = cost_table(config, given.search, first, width, vocabulary)
@@ -192,17 +192,17 @@ def _add_rivals(
             strings = [Design(space.architecture(p), config.model.at_width(width)) for p in paths]
     for role in wanted:
         if not rivals.get(role):
-            warnings.append(f"No {role} model fits the budget.")
+            notes.append(f"No {role} model fits the budget.")
         for rival in rivals.get(role, []):
             if roles.setdefault(rival, role) != role and role != PLAIN:
-                warnings.append(
+                notes.append(
                     f"The {role} model is {rival.architecture}, which is compared already."
                 )
     strings = [string for string in strings if string not in roles][:random]
     if len(strings) < random:
-        warnings.append(f"The budget leaves only {len(strings)} other strings to draw from.")
+        notes.append(f"The budget leaves only {len(strings)} other strings to draw from.")
     roles |= dict.fromkeys(strings, "random")
-    return rivals[PLAIN] if PLAIN in wanted else [], warnings
+    return rivals[PLAIN] if PLAIN in wanted else [], notes
 
 
 def cost_table(
@@ -283,7 +283,7 @@ def _train(
                 values = [result[name] for result in own]
                 row |= {name: float(np.mean(values)), f"{name}_sd": _spread(values), plural: values}
         # A comparison that version 0.1.0 began has trainings without it.
-        if all("recall" in result for result in results):
+        if context.config.task_kind.streams and all("recall" in result for result in results):
             row["recall"] = _mean_recall([result["recall"] for result in own])
     return rows, metrics
 

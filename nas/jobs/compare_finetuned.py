@@ -52,7 +52,8 @@ def compare(
         rows = zip(timed_rows(designs, context), roles, strict=True)
         return {
             "rows": [row | {"kept": kept} for row, kept in rows],
-            "warnings": warnings + missing,
+            "notes": missing,
+            "warnings": warnings,
         }
 
     return train_and_report(run, context, plan, seeds, data, search)
@@ -66,7 +67,7 @@ def _rivals(
     random: int,
     given: Iterable[str],
 ) -> tuple[list[tuple[str, str]], list[str]]:
-    """Their strings with their roles, and warnings for those that the budget has no room for.
+    """Their strings with their roles, and notes on those that the budget has no room for.
 
     A rule-made string takes the earliest blocks that fit it, as in the search's race.
     """
@@ -77,19 +78,19 @@ def _rivals(
     table = cost_table(config, search, first, config.model.d_model, context.vocabulary)
     budget = budget_limit(table, settings)
     space = space_within(table, settings, table.ticks(first) if budget is None else budget, True)
-    made, warnings = rule_made(space.slots, space.allows, space.candidates), []
+    made, notes = rule_made(space.slots, space.allows, space.candidates), []
     for name in (name for name in names if name != "full"):
         roles = [RIVALS[name], *(replacements(space.candidates) if name == "shallower" else ())]
         own = [(space.spell(space.path(made[role])), role) for role in roles if role in made]
-        warnings += [] if own else [f"No {RIVALS[name]} model fits the budget."]
+        notes += [] if own else [f"No {RIVALS[name]} model fits the budget."]
         found += own
     taken = {*given, *dict(found)}
     generator = np.random.default_rng(config.seed)
     paths = space.draw_distinct(random + len(taken), generator, space.uniform) if random else []
     drawn = [kept for kept in map(space.spell, paths) if kept not in taken][:random]
     if len(drawn) < random:
-        warnings.append(f"The budget leaves only {len(drawn)} other strings to draw from.")
-    return found + [(kept, "random") for kept in drawn], warnings
+        notes.append(f"The budget leaves only {len(drawn)} other strings to draw from.")
+    return found + [(kept, "random") for kept in drawn], notes
 
 
 def _in_slots(kept: str, context: FinetuningContext) -> str:

@@ -55,7 +55,8 @@ def evaluate(
         exact = Inference(cuda_graphs=config.eval.cuda_graphs)
         exact_loss = score_text(task, model, tokens, config, exact)["loss"]
         result["loss_change"] = result["loss"] - exact_loss
-    return {"architecture": str(architecture)} | result
+    width = {"d_model": run.result["d_model"]} if "d_model" in run.result else {}
+    return {"architecture": str(architecture)} | width | result
 
 
 def translate(run: Run, sentences: list[str], config: Config) -> list[str]:

@@ -42,7 +42,8 @@ def profile(
         what = f"Timing a batch of {point.batch_size} with {point.keys} tokens"
         require_room(given.designs, point, runtime.device, what)
     networks = build_networks(given.designs, runtime)
-    decodes = not (config.model.encoder or config.model.encoder_decoder)
+    model = config.model
+    decodes = model.head == "tokens" and not (model.encoder or model.encoder_decoder)
     timed = Timed(networks, partial(_describe, given, cache), decodes, runtime)
     result = time_all(timed, lengths, swept, points, config.profile.repeats, plot)
     return result | {"warnings": given.warnings + result["warnings"]}

@@ -38,7 +38,7 @@ from ..pruning.calibration import Calibration
 from ..pruning.choosing import choose, choose_sizes, describe_cuts, size_space
 from ..pruning.evaluator import Evaluator
 from ..pruning.front import search_front
-from ..pruning.size_spaces import AnySizes
+from ..pruning.scoring import held_out_loss
 from ..pruning.task_metrics import TaskMetrics, as_point
 from ..reporting import model_card
 from ..runs.manifest import CHECKPOINT
@@ -131,9 +131,6 @@ class Pruning:
             kept, result, metrics = student.whole, _inherited(earlier.result), earlier.metrics()
         else:
             student, kept, result, metrics = self._cut(table)
-            if self.config.prune.stock:
-                once = self.checkpointer.once
-                result["without_stock"] = once("prune-without-stock", lambda: self._unbound(table))
         scores = self.assessment.before_healing(
             self.original.model, build_pruned(student, kept), self.checkpointer
         )
@@ -170,7 +167,10 @@ class Pruning:
 
         space = size_space(self.calibration, table, within(_NEARLY_WHOLE).config)
         least = table.fraction(space.architecture(space.least()), space.baseline)
-        chosen, front = search_front(remembered, least, keep)
+        # All at once, or a budget's rounding would depend on those that this process has tried.
+        self._inherit_measurements()
+        self.calibration.sort(range(len(self.original)))
+        chosen, front = search_front(remembered, least, keep, len(assessment.scored.examples))
         return within(chosen["budget"]), {"keep": keep, "front": front}
 
     def _time(self, pruned: Any) -> Result:
@@ -210,14 +210,6 @@ class Pruning:
         result["search_seconds"] += time.perf_counter() - started
         return student, kept, result | describe_cuts(calibration, kept, table, config), metrics
 
-    def _unbound(self, table: CostTable) -> Result:
-        """What the search finds if every slot may have its own size."""
-        space = AnySizes(self.original.sublayers, table, self.config.search)
-        kept = choose_sizes(self.calibration, space, self.config.seed)[0]
-        model = build_pruned(self._as_stored(self.calibration.narrowed(kept)), kept)
-        found = self.assessment.in_brief(self.original.model, model)
-        return {"architecture": str(space.architecture(kept))} | found
-
     def _inherit_measurements(self) -> None:
         if self.start.earlier:
             folder = self.start.earlier.folder / CHECKPOINT
@@ -238,7 +230,7 @@ class Pruning:
     def _heal(
         self, student: PretrainedSupernet, kept: Kept, before: Result | None
     ) -> tuple[PretrainedSupernet, Result, list[Result]]:
-        """The student with its LoRA adapters merged, a summary that includes `before`, the log."""
+        """The better of the student and its healed copy, a summary with `before`, and the log."""
         settings = self.config.prune.heal
         if self.config.prune.method != "narrow":  # Only a refit makes the two streams comparable.
             settings = settings.model_copy(update={"hidden": 0})
@@ -248,14 +240,20 @@ class Pruning:
         products = usual_products() if self.original.autocasts else nullcontext()
         with Bar("healing", settings.steps) as bar, products:
             self.checkpointer.run_loop(f"prune-healing{self.suffix}", healing, bar)
-        facts = {
+        facts: Result = {
             "steps": done + settings.steps,
             "parameters": sum(weight.numel() for weight in healing.model.parameters()),
             "seconds": seconds + healing.seconds,
-            "adapted": bool(settings.cross_entropy or (before and before.get("adapted"))),
+            "kept": True,
         }
+        healed, judging = self._as_stored(healing.model.merged()), self.assessment.judging
+        if judging.count:
+            old, new = (held_out_loss(self.original, s, kept, judging) for s in (student, healed))
+            facts |= {"kept": new <= old, "held_out_loss": {"before": old, "after": new}}
+        adapts = facts["kept"] and settings.cross_entropy
+        facts["adapted"] = bool(adapts or (before and before.get("adapted")))
         log = [entry | {"step": done + entry["step"]} for entry in healing.metrics]
-        return self._as_stored(healing.model.merged()), facts, log
+        return healed if facts["kept"] else student, facts, log
 
     def _sizes(self, pruned: Any) -> Result:
         """The parameters and the KV cache, before and after."""
@@ -268,7 +266,7 @@ class Pruning:
 
 
 def _inherited(earlier: Result) -> Result:
-    """All of a result but what is said of the run and of its folder."""
+    """The result's fields, without the run's metadata."""
     own = {"kind", "files", "format_version", "timed_in"}
     return {key: value for key, value in earlier.items() if key not in own}
 

@@ -15,10 +15,9 @@ from ...evaluate.data.conversations import Conversation
 from ...evaluate.data.messages import Message
 from ...evaluate.measure.latency import noise_warnings
 from ...evaluate.runtime.device import pick_device
-from ...evaluate.runtime.files import write_text
 from ...evaluate.runtime.progress import Bar
 from ...evaluate.tasks.chat_templates import chat_prompt
-from ...evaluate.tasks.text_windows import ChatWindows, Windows
+from ...evaluate.tasks.text_windows import ChatWindows, Windows, require_rows
 from ...evaluate.tasks.writing import reply
 from ...search_spaces import InputError
 from ...supernet.pretrained.families import family_of
@@ -26,9 +25,10 @@ from ...supernet.pretrained.onednn import fast_products
 from ...supernet.pretrained.supernet import PretrainedSupernet
 from ..config.schema import Config
 from ..pruning import pricing, scoring
+from ..pruning.memory import require_timing_memory
 from ..pruning.texts import open_corpus, windows_of
 from ..reporting.comparison import comparison_verdict
-from ..reporting.report import write_comparison
+from ..reporting.report import write_comparison, write_table
 from ..reporting.statistics import compare_losses, paired_margin, pareto_front
 from ..runs.new_run import NewRun
 from ..runs.pruned import FULL, Listed
@@ -69,6 +69,7 @@ def generate(
     ids = chat_prompt(asked, tokenizer) if chat else tokenizer(prompt).input_ids
     if not 0 < len(ids) < (most := model.config.max_position_embeddings):
         raise InputError(f"The prompt has {len(ids):,} tokens. It needs 1 to {most - 1:,}.")
+    require_rows(np.array(ids), tokenizer, model.config.vocab_size)
     count, sampling["top_k"] = sampling.pop("tokens"), sampling["top_k"] or 0
     if not stop:
         model.generation_config.eos_token_id = None
@@ -105,6 +106,7 @@ def profile(
     timed = inspect.Timed(models, describe, not given[0].run.result["masked"], runtime)
     lengths = pricing.workload(config).lengths
     points = inspect.sweep_points(lengths, "segment", batch_sizes, contexts)
+    require_timing_memory(models[0], [lengths, *points], runtime.device)
     return inspect.time_all(timed, lengths, "segment", points, config.prune.repeats, plot)
 
 
@@ -159,14 +161,14 @@ def compare(run: NewRun, given: Sequence[Listed], config: Config) -> Result:
         "warnings": described["warnings"] + noisy + checkpointer.warnings,
     }
     draft = run.publishing(config)
-    write_text(draft / "results.csv", pd.DataFrame(rows).to_csv(index=False, lineterminator="\n"))
+    write_table(draft / "results.csv", pd.DataFrame(rows))
     write_comparison(draft, result, config, None)
     return run.finish(result | provenance(run, config, device) | timed_in(runtime))
 
 
 def load(given: Listed, config: Config, longest: int) -> tuple[Any, Any]:
     model, tokenizer = given.load(compute_dtype(config), pick_device(config.device))
-    check_fit(model.config, tokenizer, longest, given.name)
+    check_fit(model.config, longest, given.name)
     return model, tokenizer
 
 
@@ -179,6 +181,7 @@ def _scored_windows(
     usual = corpus.splits[:2][-1] if is_own or corpus.comes_in_splits else "all"
     split = split or usual
     windows = windows_of(corpus, split, tokenizer, config.prune.window, family_of(model.config))
+    require_rows(windows.text, tokenizer, model.config.vocab_size)
     data = corpus.describe([] if split == "all" else [split])
     stored, warnings = own["fingerprints"].get(split), []
     if is_own and stored and stored != data["fingerprints"][split]:

@@ -8,17 +8,17 @@ import pandas as pd
 
 from ...evaluate.measure.latency import noise_warnings
 from ...evaluate.runtime.device import pick_device
-from ...evaluate.runtime.files import write_text
 from ...evaluate.runtime.progress import Bar
 from ...evaluate.tasks.examples import Dataset
 from ...search_spaces import InputError
 from ..config.schema import Config
 from ..pruning import pricing
+from ..pruning.memory import require_timing_memory
 from ..pruning.task_metrics import Scorer, as_point, open_task, scoring_runtime
 from ..reporting import task_card
-from ..reporting.report import write_task_comparison
+from ..reporting.report import write_table, write_task_comparison
 from ..runs.new_run import NewRun
-from ..runs.pruned import Listed
+from ..runs.pruned import Listed, original_weights
 from ..runs.run import Result
 from .common import cut_warnings, open_checkpointer, provenance, timed_in
 from .pruned import load
@@ -50,8 +50,9 @@ def compare(run: NewRun, given: Sequence[Listed], dataset: Dataset, config: Conf
     scorer, models = _open(pruned, dataset, config)
     if finished := run.identify(config, dataset.describe(), models=[each.row for each in listed]):
         return finished
-    checkpointer = open_checkpointer(run, config, device, only_times=True)
     workload, repeats = pricing.workload(config), config.prune.repeats
+    require_timing_memory(models[0], workload.each, runtime.device)
+    checkpointer = open_checkpointer(run, config, device, only_times=True)
     with Bar("timing", repeats) as bar:
         timings = runtime.time(models, workload, repeats, bar.advance)
     scores = [scorer.compare(models[0], model) for model in models]
@@ -68,7 +69,7 @@ def compare(run: NewRun, given: Sequence[Listed], dataset: Dataset, config: Conf
     draft = run.publishing(config)
     table = pd.DataFrame(rows).drop(columns=["metrics", "interval"])
     table = table.join(pd.DataFrame([found["metrics_after"] for found in scores]))
-    write_text(draft / "results.csv", table.to_csv(index=False, lineterminator="\n"))
+    write_table(draft / "results.csv", table)
     write_task_comparison(draft, result, config)
     return run.finish(provenance(run, config, device) | result)
 
@@ -87,10 +88,14 @@ def predict(given: Listed, examples: Sequence[Any], config: Config) -> Result:
 
 def _open(given: Sequence[Listed], dataset: Dataset, config: Config) -> tuple[Scorer, list[Any]]:
     """The models have their original in front."""
-    if len({each.run.result["model"] for each in given}) > 1:
+    if len({original_weights(each.run) or each.run.result["model"] for each in given}) > 1:
         raise InputError("These were cut from different models, so their metrics do not compare.")
     listed = [Listed(given[0].run, is_original=True), *given]
     models, tokenizers = zip(*(load(g, config, config.prune.window) for g in listed), strict=True)
     task = open_task(listed[0].name, models[0].config, tokenizers[0], config)
     [examples] = dataset.splits.values()
-    return Scorer(task, examples, config), list(models)
+    scorer, [own] = Scorer(task, examples, config), dataset.describe()["fingerprints"].values()
+    # The labels that the run was scored on have been checked then.
+    is_new = own not in given[0].run.result["data"]["fingerprints"].values()
+    scorer.score_original(models[0], checks_labels=is_new)
+    return scorer, list(models)

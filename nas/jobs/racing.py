@@ -16,6 +16,7 @@ from ..costs.space import SupernetPath
 from ..methods.gumbel import SoftMixture
 from ..methods.halving import Entrant, race, total_steps
 from ..reporting.statistics import race_noise, race_weights
+from ..reporting.tables import beats_plain
 from ..runs.run import Result
 from ..trials.pool import TrialRunner
 from ..trials.trial import Rung
@@ -114,27 +115,23 @@ class Race:
             return race(entrants, first, run_rung, retire)
 
     def describe_race(self, standings: list[Entrant]) -> Result:
-        """The winner, every entrant that was trained, and the best plain model among them."""
-        winner = standings[0]
-        raced = [entrant for entrant in standings if entrant.losses]
-        result = self._priced(winner) | {"d_model": winner.width, "origin": winner.origin}
+        """The recommendation, every entrant that was trained, and the best plain one among them."""
+        chosen, raced = (
+            _recommended(standings),
+            [entrant for entrant in standings if entrant.losses],
+        )
+        result = self._priced(chosen) | {"d_model": chosen.width, "origin": chosen.origin}
         result["race"] = [
             self._priced(e) | {"origin": e.origin, "steps": e.steps, "losses": e.losses}
             for e in raced
         ]
-        if plain := next((entrant for entrant in raced if entrant.control), None):
-            loss = plain.losses[-1]
-            ours = winner.losses[len(plain.losses) - 1]
-            result["plain"] = self._priced(plain) | {
-                "loss": loss,
-                "lead": None if loss is None or ours is None else loss - ours,
-                "noise": race_noise([entrant.losses for entrant in raced]),
-            }
+        if plain := _best_plain(standings):
+            result["plain"] = self._priced(plain) | _lead_over(plain, standings)
         return result
 
     def describe(self, proposals: ByWidth, standings: list[Entrant]) -> Result:
-        """`describe_race`, with what the supernet of the winner's width has learned."""
-        winner = standings[0]
+        """`describe_race`, with what the supernet of the recommended width has learned."""
+        winner = _recommended(standings)
         searcher, space = self.searchers[winner.width], self.spaces[winner.width]
         method, metrics = searcher.method, searcher.metrics
         probabilities = method.probabilities()
@@ -185,3 +182,23 @@ class Race:
             found["d_model"] = entrant.width
         found |= price(space.table, architecture, self.settings)
         return found | ({"kept": space.spell(entrant.path)} if self.settings.within else {})
+
+
+def _recommended(standings: list[Entrant]) -> Entrant:
+    """The race's winner, unless its lead over the best plain model is within the noise."""
+    plain = _best_plain(standings)
+    return standings[0] if not plain or beats_plain(_lead_over(plain, standings)) else plain
+
+
+def _best_plain(standings: list[Entrant]) -> Entrant | None:
+    return next((entrant for entrant in standings if entrant.control and entrant.losses), None)
+
+
+def _lead_over(plain: Entrant, standings: list[Entrant]) -> Result:
+    """The winner's, at the last rung that the plain model has reached."""
+    loss, ours = plain.losses[-1], standings[0].losses[len(plain.losses) - 1]
+    return {
+        "loss": loss,
+        "lead": None if loss is None or ours is None else loss - ours,
+        "noise": race_noise([entrant.losses for entrant in standings if entrant.losses]),
+    }

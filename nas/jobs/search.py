@@ -19,6 +19,7 @@ import torch
 from ...evaluate.data import Corpus
 from ...evaluate.measure.memory import model_footprint
 from ...evaluate.measure.runtimes import Runtime
+from ...evaluate.measure.speed import noise_once
 from ...evaluate.runtime.device import pick_device
 from ...evaluate.runtime.files import atomic
 from ...evaluate.runtime.world import World
@@ -67,13 +68,13 @@ def search_text(
     data: Result,
     seeds: int,
     costs: str | Path | None,
-    warnings: Sequence[str],
+    notes: Sequence[str],
 ) -> Result:
     """Search from scratch, on a corpus."""
     task = text_task(config, corpus.tokenizer)
     text = corpus.tokens("train")
-    warnings = [*warnings, *task.doubts(text, config.train)]
-    return _search(run, config, task, text, data, seeds, costs, None, warnings)
+    warnings = task.doubts(text, config.train)
+    return _search(run, config, task, text, data, seeds, costs, None, warnings, notes)
 
 
 def search_downstream(
@@ -99,6 +100,7 @@ def _search(
     costs: str | Path | None,
     pretrained: PretrainedEncoder | None = None,
     warnings: Sequence[str] = (),
+    notes: Sequence[str] = (),
 ) -> Result:
     started = time.perf_counter()
     device = pick_device(config.device)
@@ -121,14 +123,15 @@ def _search(
         origin = provenance(run, config, device) | {"hardware": runtime.hardware()}
         space = spaces[chosen.result["d_model"]][config.search.budget]
         result["verdict"] = verdict.verdict(result)
-        result["warnings"] = [
+        result["notes"] = [*notes, *verdict.left_out(result, config)]
+        found = [
             *verdict.warnings(result, space, table.hardware == origin["hardware"]),
-            *verdict.left_out(result, config),
             *table_warnings(table, origin["hardware"]),
             *absent,
             *warnings,
             *checkpointer.warnings,
         ]
+        result["warnings"] = noise_once(found)
         _save(run, result, config, chosen, table)
         return run.finish(result | {"seconds": time.perf_counter() - started} | origin)
 

@@ -22,8 +22,14 @@ from .evaluate import require_scoring_memory, score_text
 
 
 def train(
-    run: NewRun, architecture: Architecture, config: Config, corpus: Corpus, data: Result
+    run: NewRun,
+    architecture: Architecture,
+    config: Config,
+    corpus: Corpus,
+    data: Result,
+    has_width: bool,
 ) -> Result:
+    """With `has_width`, the width was chosen with the blocks, and is part of the string."""
     device = pick_device(config.device)
     world = run.world
     task = text_task(config, corpus.tokenizer)
@@ -44,6 +50,7 @@ def train(
     )
     result = {
         "architecture": str(architecture),
+        **({"d_model": config.model.d_model} if has_width else {}),
         **scores,
         "split": "valid",
         "seconds": seconds,

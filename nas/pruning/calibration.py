@@ -145,18 +145,32 @@ class Calibration:
 
     def narrowed(self, kept: Kept) -> PretrainedSupernet:
         """It sorts the original's units, so that the two models can share those that stay."""
-        units = []
-        for slot, (own, count) in enumerate(zip(self.original.sublayers, kept, strict=True)):
-            is_cut = 0 < count < own.units
-            if is_cut and slot not in self._sorted and not own.has_head_biases:
-                own.narrow(self.supernet.terms(slot).order)
-                self._sorted.add(slot)
-            units.append(self.supernet.terms(slot).order[:count] if is_cut else torch.arange(count))
-        firsts = self.checkpointer.once(
-            f"{self.name}-firsts", lambda: [own.first for own in self._sensitivities]
-        )
+        sizes = enumerate(zip(self.original.sublayers, kept, strict=True))
+        self.sort(cut := [slot for slot, (own, count) in sizes if 0 < count < own.units])
+        units = [
+            self.supernet.terms(slot).order[:count] if slot in cut else torch.arange(count)
+            for slot, count in enumerate(kept)
+        ]
         with Bar("refit", len(kept)) as bar:
-            return narrowed(self.original, units, self.refit_batches(), bar.advance, firsts)
+            return narrowed(self.original, units, self.refit_batches(), bar.advance, self._firsts)
+
+    def sort(self, slots: Iterable[int]) -> None:
+        """Put these slots' units in the order in which they stay.
+
+        That changes the original's rounding. So all that is measured on it comes first, and a
+        resumed run gives the same bits.
+        """
+        supernet, _, _ = self.supernet, self.alone, self._firsts
+        for slot in slots:
+            own = self.original.sublayers[slot]
+            if slot not in self._sorted and own.units > 1 and not own.has_head_biases:
+                own.narrow(supernet.terms(slot).order)
+                self._sorted.add(slot)
+
+    @cached_property
+    def _firsts(self) -> list[float]:
+        name = f"{self.name}-firsts"
+        return self.checkpointer.once(name, lambda: [own.first for own in self._sensitivities])
 
     def files(self) -> list[Path]:
         return sorted(self.checkpointer.path(".").glob(f"{self.name}-*"))

@@ -5,6 +5,7 @@ import time
 import numpy as np
 
 from ...search_spaces import Architecture
+from ...supernet.pretrained.older_keys import pattern_of
 from ...supernet.pretrained.sizes import architecture_with
 from ...supernet.pretrained.supernet import Kept
 from ..config.schema import Config
@@ -16,7 +17,7 @@ from .evaluator import Evaluator
 from .gates import Gates
 from .heuristics import HEURISTICS
 from .narrowing import Narrowing
-from .size_spaces import AnySizes, SizeSpace, StockSizes
+from .size_spaces import AnySizes, PatternSizes, SizeSpace, StockSizes
 
 Choice = tuple[Kept, Result, list[Result]]  # with what the report needs of it, and the log
 
@@ -59,10 +60,13 @@ def choose_sizes(calibration: Calibration, space: SizeSpace, seed: int) -> Choic
 
 def size_space(calibration: Calibration, table: CostTable, config: Config) -> SizeSpace:
     """A runtime that pads every feed-forward to the widest gains nothing from uneven ones."""
-    fillers = config.timer().pretrained_fillers(calibration.original.model.config)
-    is_even = config.prune.stock or (fillers and fillers.feed_forward == "f")
-    kind = StockSizes if is_even else AnySizes
-    return kind(calibration.original.sublayers, table, config.search)
+    own = calibration.original.model.config
+    given = calibration.original.sublayers, table, config.search
+    fillers = config.timer().pretrained_fillers(own)
+    if not (config.prune.stock or (fillers and fillers.feed_forward == "f")):
+        return AnySizes(*given)
+    pattern = pattern_of(own)
+    return PatternSizes(*given, pattern, own.layer_types) if pattern else StockSizes(*given)
 
 
 def describe_cuts(calibration: Calibration, kept: Kept, table: CostTable, config: Config) -> Result:

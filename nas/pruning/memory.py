@@ -1,9 +1,11 @@
 """An estimate of the peak memory of `prune`."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
+from ...evaluate.config import Lengths
 from ...evaluate.measure.memory import Footprint
 from ...evaluate.tasks.text_windows import TOKENS_AT_ONCE
 from ...supernet.pretrained.families import family_of
@@ -56,12 +58,28 @@ def pruning_footprint(outline: Any, settings: PruneConfig, dtype: torch.dtype) -
         tokens = heal.batch_size * window
         adapters = 4 * layers * heal.rank * (11 * width + 3 * inner)  # LoRA, with Adam's state
         numbers = max(numbers, tokens * (7 * vocabulary + layers * layer) + adapters)
+    ways = {
+        "choose a smaller model": True,
+        "leave --heal out": heal.steps > 0,
+        "add --precision bfloat16": dtype == torch.float32,
+    }
     return Footprint(
         weights,
         casting + _FLOAT * numbers,
         "Lower prune.window, prune.refit or prune.heal.batch_size.",
-        "Choose a smaller model, leave --heal out, or add --precision bfloat16.",
+        f"To need less, {', or '.join(way for way, helps in ways.items() if helps)}.",
     )
+
+
+def require_timing_memory(model: Any, workloads: Iterable[Lengths], device: torch.device) -> None:
+    """Refuse batches that would not fit while they are timed. `model` may be on the meta device."""
+    config, inner = model.config, max(own.width for own in sublayers(model))
+    logits = 0 if family_of(config).task else config.vocab_size
+    for own in workloads:
+        token = 6 * config.hidden_size + 2 * inner + config.num_attention_heads * own.segment
+        working = _FLOAT * own.batch_size * own.segment * (token + logits)
+        what = f"Timing a batch of {own.batch_size:,} with {own.segment:,} tokens"
+        Footprint(0, working, "Lower the batch size.").require(device, what)
 
 
 def _is_shared(layer: Any, own: Sublayer) -> bool:

@@ -15,7 +15,7 @@ from ...evaluate.tasks.distill import predict
 from ...evaluate.tasks.text_windows import Windows
 from ...evaluate.tasks.writing import loops, reply
 from ...supernet.pretrained.families import family_of
-from ...supernet.pretrained.supernet import PretrainedSupernet
+from ...supernet.pretrained.supernet import Kept, PretrainedSupernet
 from ..runs.run import Result
 from .texts import general_windows
 
@@ -52,6 +52,22 @@ def perplexity(model: Any, windows: Windows, count: int) -> float:
     return math.exp(min(np.average(losses, weights=sizes), 700))
 
 
+@torch.inference_mode()
+def held_out_loss(
+    original: PretrainedSupernet, student: PretrainedSupernet, kept: Kept, windows: Windows
+) -> float:
+    """The student's loss, or without targets its divergence from the original."""
+    objective, total, count = windows.objective, 0.0, 0
+    for batch in windows.batches(range(windows.count)):
+        found = predict(student, kept, batch, objective)
+        if objective.has_targets:
+            loss = nll_loss(found, batch.targets.to(found.device))
+        else:
+            loss = objective.divergence(found, predict(original, original.whole, batch, objective))
+        total, count = total + loss.item() * len(batch.targets), count + len(batch.targets)
+    return total / count
+
+
 def general_perplexity(model: Any, tokenizer: Any, length: int, count: int) -> float:
     return perplexity(model, general_windows(tokenizer, length, family_of(model.config)), count)
 
@@ -61,7 +77,8 @@ def answers(model: Any, tokenizer: Any) -> list[Result]:
     found = []
     room = model.config.max_position_embeddings
     for shown, prompt in [] if family_of(model.config).masked else _prompts(tokenizer):
-        if prompt := prompt[-(room // 2) :] if len(prompt) >= room else prompt:
+        prompt = prompt[-(room // 2) :] if len(prompt) >= room else prompt
+        if prompt and max(prompt) < model.config.vocab_size:
             tokens = reply(model, prompt, _ANSWER_TOKENS)
             text = tokenizer.decode(tokens, skip_special_tokens=True)
             found.append({"prompt": shown, "text": text, "loops": loops(tokens)})

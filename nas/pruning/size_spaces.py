@@ -2,13 +2,14 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 import numpy as np
 
 from ...search_spaces import Architecture, InputError
 from ...supernet.pretrained.modeling_pruned import Sublayer
+from ...supernet.pretrained.older_keys import Pattern
 from ...supernet.pretrained.sizes import architecture_with, block, ladder
 from ...supernet.pretrained.supernet import Kept
 from ..config.search import Budget, SearchConfig
@@ -138,14 +139,18 @@ class StockSizes(SizeSpace):
     """Whole layers, with one feed-forward width."""
 
     def best(self, damage: Damage) -> Kept:
-        choices = [self._with_width(rung, damage) for rung in range(1, len(self.ladders[1]))]
+        rungs = range(1, len(self.ladders[1]))
+        choices = (kept for rung in rungs for kept in self._with_width(rung, damage))
         return min(
             filter(self.fits, choices), key=partial(self.total, damage), default=self.least()
         )
 
-    def _with_width(self, rung: int, damage: Damage) -> Kept:
+    def _all_layers(self, rung: int) -> list[int]:
+        return [sizes[rung if slot % 2 else -1] for slot, sizes in enumerate(self.ladders)]
+
+    def _with_width(self, rung: int, damage: Damage) -> Iterator[Kept]:
         """Layers go until the rest fits, those first that do the least damage for their price."""
-        kept = [sizes[rung if slot % 2 else -1] for slot, sizes in enumerate(self.ladders)]
+        kept = self._all_layers(rung)
 
         def damage_per_tick(slot: int) -> float:
             specs = self.blocks[slot][-1], self.blocks[slot + 1][rung]
@@ -155,8 +160,40 @@ class StockSizes(SizeSpace):
         for slot in sorted(range(0, len(kept), 2), key=damage_per_tick):
             if slot != self.anchor and not self.fits(tuple(kept)):
                 kept[slot : slot + 2] = 0, 0
-        return tuple(kept)
+        yield tuple(kept)
 
     def least(self) -> Kept:
         rungs = {self.anchor: -1, self.anchor + 1: 1}
         return tuple(sizes[rungs.get(slot, 0)] for slot, sizes in enumerate(self.ladders))
+
+
+class PatternSizes(StockSizes):
+    """The same, where full attention must come in every so many layers, whatever that period."""
+
+    def __init__(
+        self,
+        whole: Sequence[Sublayer],
+        table: CostTable,
+        settings: SearchConfig,
+        pattern: Pattern,
+        layer_types: Sequence[str],
+    ) -> None:
+        super().__init__(whole, table, settings)
+        self.pattern, self.layer_types = pattern, layer_types
+
+    def _with_width(self, rung: int, damage: Damage) -> Iterator[Kept]:
+        """For each period and each depth, the layers that do the least damage."""
+        sizes, count = self._all_layers(rung), len(self.layer_types)
+        pairs = zip(damage[::2], damage[1::2], strict=True)
+        gains = [mixer[0] - mixer[-1] + own[0] - own[rung] for mixer, own in pairs]
+        for period in range(1, count + 2):
+            wanted = self.pattern.layer_types(period, count)
+            # By dynamic programming: for each depth, the highest gain so far, and its layers.
+            best: dict[int, tuple[float, list[int]]] = {1: (0, [0])}
+            for layer in range(1, count):
+                for depth, (gain, layers) in list(best.items()):
+                    if wanted[depth] == self.layer_types[layer]:
+                        longer = gain + gains[layer], [*layers, layer]
+                        best[depth + 1] = max(best.get(depth + 1, longer), longer)
+            for _, layers in best.values() if wanted[0] == self.layer_types[0] else ():
+                yield tuple(size * (slot // 2 in layers) for slot, size in enumerate(sizes))

@@ -4,6 +4,7 @@ import copy
 import math
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,35 +16,47 @@ from ...evaluate.measure.runtimes.pytorch import PyTorch
 from ...evaluate.tasks.examples import Dataset
 from ...evaluate.tasks.pretrained import labels
 from ...evaluate.tasks.pretrained.base import EncoderTask, RowWindows, stacked
+from ...evaluate.tasks.pretrained.chance import require_above_chance, require_same_order
 from ...evaluate.tasks.pretrained.data import READERS
 from ...evaluate.tasks.pretrained.embeddings import Embeddings
+from ...evaluate.tasks.pretrained.library import require_same_outputs
 from ...evaluate.tasks.pretrained.report import compare_answers
 from ...evaluate.tasks.pretrained.spans import Answers
 from ...evaluate.tasks.pretrained.tags import Tags
 from ...evaluate.training.checkpointer import Checkpointer
 from ...search_spaces import InputError
-from ...supernet.pretrained.embedder import Embedder
-from ...supernet.pretrained.families import family_of
+from ...supernet.pretrained import loading
+from ...supernet.pretrained.families import family_of, longest_input
+from ...supernet.pretrained.sentence_models import SentenceModel
 from ..config.loading import load_config
 from ..config.schema import Config
 from ..runs.run import Result
 from .assessment import Assessment
 
+_LONGEST, _LONGEST_WITH_QUESTION = 512, 384  # tokens in a row, by default
 _LENGTHS = 4  # that are timed
 _SELECTED, _MOST_SELECTED = 0.2, 2000  # the examples on which `keep` chooses: a share, and a count
 
 
 def open_task(name: str, model_config: Any, tokenizer: Any, config: Config) -> EncoderTask:
+    """`name` is the model whose files have the settings of an embedder or a reranker."""
+    own = SentenceModel.open(name, model_config, tokenizer)
     # A copy, because truncating changes a tokenizer, and the model is saved with this one.
-    given = model_config, copy.deepcopy(tokenizer), config.prune.window, config.finetune
-    match family_of(model_config).task:
-        case "embed":
-            return Embeddings(*given, Embedder.read(name))
-        case "tag":
-            return Tags(*given)
-        case "span":
-            return Answers(*given)
-    return labels.for_config(model_config)(*given)
+    tokenizer = copy.deepcopy(own.library.tokenizer if own else tokenizer)
+    kinds: dict[str, type[EncoderTask]] = {"embed": Embeddings, "tag": Tags, "span": Answers}
+    kind = kinds.get(family_of(model_config).task or "") or labels.for_config(model_config)
+    return kind(model_config, tokenizer, config.prune.window, config.finetune, own)
+
+
+def usual_window(name: str) -> int:
+    """The tokens to which the model's library cuts a text, within the model's positions."""
+    model_config = loading.load_config(name)
+    tokenizer = loading.load_tokenizer(name, model_config)
+    limits = [longest_input(model_config.model_type, partial(getattr, model_config))]
+    if own := SentenceModel.open(name, model_config, tokenizer):
+        return min(own.library.max_seq_length, *limits)
+    usual = _LONGEST_WITH_QUESTION if family_of(model_config).task == "span" else _LONGEST
+    return min(tokenizer.model_max_length, usual, *limits)
 
 
 def scoring_runtime(config: Config) -> Runtime:
@@ -63,8 +76,18 @@ class Scorer:
         self._before: list[Any] | None = None
 
     def answers(self, model: Any) -> list[Any]:
-        outputs = self.task.run(self.runtime.forward(model), self.rows)
-        return self.task.answers(self.examples, self.rows, outputs)
+        return self.task.answers(self.examples, self.rows, self._outputs(model))
+
+    def _outputs(self, model: Any) -> list[np.ndarray]:
+        return self.task.run(self.runtime.forward(model), self.rows)
+
+    def score_original(self, original: Any, checks_labels: bool = True) -> None:
+        """Keep its answers for `compare`, and refuse labels that they do not fit."""
+        outputs = self._outputs(original)
+        self._before = self.task.answers(self.examples, self.rows, outputs)
+        if checks_labels:
+            require_same_order(self.task.label_pairs(self.examples, self.rows, outputs))
+            require_above_chance(self.task, self.truths, self._before)
 
     def compare(self, original: Any, model: Any) -> Result:
         """`original` must compute the same in every call."""
@@ -90,15 +113,32 @@ class TaskMetrics(Assessment):
         rows = task.encode(train)
         if not rows:
             raise InputError(f"None of the texts of {dataset.source} has a token.")
-        self.choosing = RowWindows(task, rows, config.seed)
+        self.longest = max(len(row.tokens) for row in (*rows, *self.scored.rows))
         self.sample = stacked(self.scored.rows, [0])[0]
         lengths = config.prune.lengths or usual_lengths([len(r.tokens) for r in self.scored.rows])
         self.length = round(np.mean(lengths))
         self.config = load_config(config, {"data.source": dataset.source, "prune.lengths": lengths})
+        self._set_windows(RowWindows(task, rows, config.seed))
+
+    def require_as_its_library(self, original: Any) -> None:
+        require_same_outputs(self.task, self.task, original, self.scored.examples, "the original")
+
+    def score_original(self, original: Any, checks_labels: bool) -> None:
+        self.scored.score_original(original, checks_labels)
+
+    def require_saved(self, folder: Path, saved: Any) -> None:
+        tokenizer = loading.load_tokenizer(folder, saved.config)
+        theirs = open_task(str(folder), saved.config, tokenizer, self.config)
+        require_same_outputs(self.task, theirs, saved, self.scored.examples, "the saved model")
 
     def before_healing(self, original: Any, pruned: Any, store: Checkpointer) -> Result:
         found = store.once("prune-metrics", lambda: self.scored.compare(original, pruned))
-        return found | {"task": self.name, "metrics_unhealed": found["metrics_after"]}
+        library = "sentence-transformers" if self.task.sentence_model else "transformers"
+        return found | {
+            "task": self.name,
+            "library": library,
+            "metrics_unhealed": found["metrics_after"],
+        }
 
     def healed_before(self, earlier: Result, now: Result) -> Result:
         is_same = earlier["data"]["fingerprints"]["valid"] == self.data["fingerprints"]["valid"]
@@ -107,12 +147,9 @@ class TaskMetrics(Assessment):
     def at_the_end(self, original: Any, pruned: Any, healed: bool) -> Result:
         return self.scored.compare(original, pruned) if healed else {}
 
-    def in_brief(self, original: Any, pruned: Any) -> Result:
-        return {"metrics": self.scored.compare(original, pruned)["metrics_after"]}
-
     @property
     def files(self) -> dict[str, Path]:
-        return self.task.embedder.files if isinstance(self.task, Embeddings) else {}
+        return self.task.sentence_model.files if self.task.sentence_model else {}
 
     def _hold_out(self, examples: list[Any]) -> tuple[list[Any], list[Any]]:
         """The first of the shuffled examples, with all that share their texts; and the rest."""

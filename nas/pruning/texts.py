@@ -10,7 +10,7 @@ from ...evaluate.data.notes import listing
 from ...evaluate.data.tokenization.subwords import SubwordTokenizer
 from ...evaluate.runtime.progress import show_note
 from ...evaluate.tasks.chat_templates import template_fields
-from ...evaluate.tasks.text_windows import ChatWindows, TextWindows, Windows
+from ...evaluate.tasks.text_windows import ChatWindows, EvenWindows, TextWindows
 from ...search_spaces import InputError
 from ...supernet.pretrained.families import Family
 from ..config.schema import Config
@@ -25,7 +25,9 @@ def open_corpus(config: Config, tokenizer: Any) -> Corpus:
     return load_corpus(config.data, SubwordTokenizer(tokenizer.backend_tokenizer.to_str()))
 
 
-def open_texts(config: Config, tokenizer: Any, family: Family) -> tuple[Windows, Windows, Result]:
+def open_texts(
+    config: Config, tokenizer: Any, family: Family
+) -> tuple[EvenWindows, EvenWindows, Result]:
     """Windows of the first split, for choosing and healing, and of the next, for scoring."""
     corpus = open_corpus(config, tokenizer)
     if len(splits := corpus.splits[:2]) < 2:
@@ -48,7 +50,7 @@ def windows_of(
     length: int,
     family: Family,
     seed: int = SCORING_SEED,
-) -> Windows:
+) -> EvenWindows:
     """Conversations stay conversations if the model has a chat template."""
     if tokenizer.chat_template and not family.masked:
         chats = corpus.conversations(split, _MOST_CONVERSATIONS, template_fields(tokenizer))
@@ -60,7 +62,7 @@ def windows_of(
     return TextWindows(tokens, tokenizer, length, family.masked, seed, split)
 
 
-def general_windows(tokenizer: Any, length: int, family: Family) -> Windows:
+def general_windows(tokenizer: Any, length: int, family: Family) -> EvenWindows:
     """Short passages of many kinds, which come with parsearch. Nothing is ever fitted to them."""
     text = (files("parsearch.evaluate.data") / "general.txt").read_text(encoding="utf-8")
     tokens = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]

@@ -2,35 +2,57 @@
 
 import math
 import re
+from pathlib import Path
 
 from ...evaluate.measure.speed import describe_speed, speed_warnings, timed_pair
 from . import task_card
 from .tables import Record, in_runtime
 
+_FASTER = 0.98  # of the original's time
 _HEAVY_LOSS = 1.5  # times the original's perplexity
 _GENERAL_EXCESS = 1.2  # how much more the general perplexity may rise than the user's
+_ADAPTED = (
+    "Healing trained on your text's own targets, so part of the gain is adaptation, from which the "
+    "original would gain too."
+)
+_DROPPED = (
+    "The last healing made it worse on held-out text, so the model from before is kept. A lower "
+    "prune.heal.lr may help."
+)
+
+
+def title(result: Record) -> str:
+    # Only the name's last parts: a model gets shared, and a path is nobody else's business.
+    parts = re.split(r"[/\\]", result["model"])
+    is_on_the_hub = len(parts) <= 2 and not Path(result["model"]).is_absolute()
+    name = re.sub(r"[^\w./-]", "_", "/".join(parts) if is_on_the_hub else parts[-1])
+    share = result["parameters_after"] / result["parameters_before"]
+    return f"{name}, pruned to {share:.0%} of its weights"
 
 
 def verdict(result: Record) -> list[str]:
+    """What it saves, what that costs, and what was cut."""
     has_task = "task" in result
-    speed = describe_speed(*timed_pair(result["timing"]))
-    work = "generated token" if result["metric"] == "decode" else "window"
-    if has_task:
-        size, lengths = result["timed"]["batch_size"], result["timed"]["lengths"]
-        work = "text" if size == 1 else f"batch of {size} texts"
-        work += f" of {sum(lengths) / len(lengths):.0f} tokens on average"
-    timed = (
-        f"One {work} takes {speed}{in_runtime(result)}."
-        if speed
-        else "The timings were too noisy to give a speed."
-    )
     sizes = f"Parameters go from {result['parameters_before']:,} to {result['parameters_after']:,}."
     if not result["masked"]:
         left = result["cache_bytes_after"] / result["cache_bytes_before"]
         sizes += f" The cache is {left:.2f} of the original's."
     scores = task_card.scores(result) if has_task else [_perplexities(result)]
-    remedies = task_card.remedies(result) if has_task else _remedies(result)
-    return [_cuts(result), *scores, f"{timed} {sizes}", *remedies]
+    return [f"{_speed(result)} {sizes}", *scores, *_healing(result), _cuts(result)]
+
+
+def _speed(result: Record) -> str:
+    timing = result["timing"]
+    if not (speed := describe_speed(*timed_pair(timing))):
+        return "The timings were too noisy to give a speed."
+    work = "generated token" if result["metric"] == "decode" else "window"
+    if "task" in result:
+        size, lengths = result["timed"]["batch_size"], result["timed"]["lengths"]
+        work = "text" if size == 1 else f"batch of {size} texts"
+        work += f" of {sum(lengths) / len(lengths):.0f} tokens on average"
+    is_faster = timing["median_ms"] < _FASTER * timing["baseline_ms"]
+    start = "One" if is_faster else "It is no faster than the original: one"
+    return f"{start} {work} takes {speed}{in_runtime(result)}."
 
 
 def _perplexities(result: Record) -> str:
@@ -44,36 +66,30 @@ def _perplexities(result: Record) -> str:
     )
 
 
-def _remedies(result: Record) -> list[str]:
+def _healing(result: Record) -> list[str]:
+    if not (healing := result["healing"]):
+        return []
+    adapted = [_ADAPTED] if healing["adapted"] else []
+    if not healing["kept"]:
+        return [_DROPPED, *adapted]
+    if "task" in result:
+        unhealed = result["metrics_unhealed"][result["task_metric"]]
+        return [f"Before {healing['steps']} steps of healing it was {unhealed:.3f}."]
     before, after, unhealed = (result[f"perplexity_{k}"] for k in ("before", "after", "unhealed"))
-    sentences = []
-    if result["healing"] and result["healing"].get("adapted"):
-        sentences.append(
-            f"Before healing it was {unhealed:.2f}. Healing trained on your text's own targets, so "
-            "part of the gain is adaptation, from which the original would gain too."
-        )
-    elif result["healing"] and unhealed > before:
-        sentences.append(
-            f"Before healing it was {unhealed:.2f}: {result['healing']['steps']} steps won back "
-            f"{math.log(unhealed / after) / math.log(unhealed / before):.0%} of the lost "
-            "log-perplexity."
-        )
-    if free := result.get("without_stock"):
-        sentences.append(
-            f"Without --stock, the same budget gives {free['perplexity']:.2f} in place of "
-            f"{unhealed:.2f}, before any healing."
-        )
-    return sentences
+    text = f"Before healing it was {unhealed:.2f}"
+    if not adapted and unhealed > max(before, after):
+        regained = math.log(unhealed / after) / math.log(unhealed / before)
+        text += f": {healing['steps']} steps won back {regained:.0%} of the lost log-perplexity"
+    return [f"{text}.", *adapted]
 
 
 def _cuts(result: Record) -> str:
-    def listed(cuts: Record) -> str:
-        by_kind = ((kind.replace("_", "-"), ", ".join(map(str, own))) for kind, own in cuts.items())
-        return "; ".join(f"{kind} {layers or 'none'}" for kind, layers in by_kind)
-
-    text = f"Removed, by layer from 0: {listed(result['removed'])}."
-    narrowed = result.get("narrowed", {})
-    return f"{text} Narrowed: {listed(narrowed)}." if any(narrowed.values()) else text
+    """By their numbers. The architecture has each one's place and size."""
+    parts = []
+    for verb in "removed", "narrowed":
+        counts = [f"{len(own)} {kind}" for kind, own in result.get(verb, {}).items() if own]
+        parts += [f"{' and '.join(counts).replace('_', '-')} {verb}"] if counts else []
+    return f"Sublayers: {'; '.join(parts)}."
 
 
 def warnings(result: Record) -> list[str]:
@@ -87,8 +103,6 @@ def _of_language(result: Record) -> list[str]:
     if after > _HEAVY_LOSS * result["perplexity_before"]:
         advice = "Heal for longer" if result["healing"] else "Add --heal 300"
         found.append(f"Much is lost. {advice}, or remove less.")
-    if after > result["perplexity_unhealed"]:
-        found.append("Healing made the perplexity worse. Lower prune.heal.lr, or leave it out.")
     rise = after / result["perplexity_before"]
     general = result["general"]["perplexity_after"] / result["general"]["perplexity_before"]
     if general > _GENERAL_EXCESS * max(1, rise):
@@ -123,9 +137,6 @@ def loading_lines(auto: str, stock: bool, folder: str) -> str:
 
 
 def readme(result: Record) -> str:
-    # Only the name's last parts: a README gets shared, and a path is nobody else's business.
-    parts = re.split(r"[/\\]", result["model"])
-    name = re.sub(r"[^\w./-]", "_", "/".join(parts) if len(parts) <= 2 else parts[-1])
     code = (
         "It is a stock model, with fewer or narrower layers."
         if result["stock"]
@@ -134,11 +145,12 @@ def readme(result: Record) -> str:
         "`parsearch.nas.load_pruned(folder)` loads the same without running it."
     )
     paragraphs = [
-        f"# `{name}`, pruned to `{result['architecture']}`",
-        "`s` is an attention sublayer and `f` a feed-forward one. The original's licence applies.",
+        f"# {title(result)}",
         "\n".join(f"- {sentence}" for sentence in result["verdict"]),
         "From inside this folder, or with its path in place of the dot:",
         f"```python\n{pruned_loading_lines(result, '.')}\n```",
         code,
+        f"Its sublayers, where `s` is attention and `f` feed-forward: `{result['architecture']}`",
+        "The original's licence applies.",
     ]
     return "\n\n".join(paragraphs) + "\n"

@@ -36,10 +36,10 @@ def write_predictions(path: Path, answers: Sequence[Mapping[str, Any]]) -> None:
         ):
             writer = csv.DictWriter(file, list({key: 0 for row in answers for key in row}))
             writer.writeheader()
-            writer.writerows({key: _inert(cell) for key, cell in row.items()} for row in answers)
+            writer.writerows({key: inert(cell) for key, cell in row.items()} for row in answers)
 
 
-def _inert(cell: Any) -> Any:
+def inert(cell: Any) -> Any:
     """Escape text that a spreadsheet would run as a formula (CSV injection). Lists are JSON."""
     if isinstance(cell, list):
         return json.dumps(cell, ensure_ascii=False)

@@ -4,6 +4,7 @@ from base64 import b64encode
 from collections.abc import Sequence
 from pathlib import Path
 
+import pandas as pd
 import yaml
 from jinja2 import Environment, StrictUndefined
 from matplotlib.figure import Figure
@@ -15,6 +16,7 @@ from ..runs.run import Result, Run
 from . import task_card
 from .drawing import save, shorten
 from .latency_figures import tradeoff
+from .predictions import inert
 from .pruning_figures import metric_front, pruning_figures
 from .search_figures import heatmap, search_figures
 from .tables import (
@@ -49,13 +51,17 @@ def write_search(
 
 
 def write_pruning(
-    folder: Path, result: Result, config: Config, metrics: Sequence[Result], table: CostTable
+    folder: Path,
+    title: str,
+    result: Result,
+    config: Config,
+    metrics: Sequence[Result],
+    table: CostTable,
 ) -> None:
     drawn = pruning_figures(result, metrics)
     tables = task_card.tables(result) if "task" in result else []
     tables += [*pruning_tables(result), cost_table(table.model_dump())]
-    kicker = f"{result['model']}, pruned on {config.data.source}"
-    _write(folder, kicker, shorten(result["architecture"], 120), result, config, drawn, tables)
+    _write(folder, shorten(result["architecture"], 120), title, result, config, drawn, tables)
 
 
 def write_comparison(folder: Path, result: Result, config: Config, search: Run | None) -> None:
@@ -77,6 +83,10 @@ def write_task_comparison(folder: Path, result: Result, config: Config) -> None:
     _write(
         folder, f"Compared on {config.data.source}", rows[0]["name"], result, config, drawn, tables
     )
+
+
+def write_table(path: Path, table: pd.DataFrame) -> None:
+    write_text(path, table.map(inert).to_csv(index=False, lineterminator="\n"))
 
 
 def _write(

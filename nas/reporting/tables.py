@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ...evaluate.measure.speed import milliseconds
+from ..runs.results import has_width
 
 Record = Mapping[str, Any]
 
@@ -35,13 +36,13 @@ def with_width(row: Record) -> str:
 
 
 def headline(result: Record) -> str:
-    """What a search found."""
-    return with_width(result) if "widths" in result else result["architecture"]
+    """A run's architecture as the commands take it."""
+    return with_width(result) if has_width(result) else result["architecture"]
 
 
-def beats_plain(result: Record) -> bool:
-    """Whether a race's winner leads the best plain model beyond the noise."""
-    lead, noise = result["plain"]["lead"], result["plain"]["noise"]
+def beats_plain(plain: Record) -> bool:
+    """Whether a race's winner leads this, the best plain model, beyond the noise."""
+    lead, noise = plain["lead"], plain["noise"]
     return lead is None or (noise is not None and lead > noise)
 
 
@@ -218,13 +219,17 @@ def front_table(result: Record) -> Table:
     def against_plain(point: Record) -> str:
         if not (plain := point.get("plain")) or plain["lead"] is None:
             return ""
-        if beats_plain(point):
+        if beats_plain(plain):
             return f"{plain['lead'] / plain['loss']:.1%} below {with_width(plain)}"
-        return f"use {with_width(plain)}"
+        return "nothing beat it beyond the noise"
 
     def loss(point: Record) -> str:
-        last = point["race"][0]["losses"][-1] if point["race"] else None
-        return "" if last is None else f"{last:.3f} after {point['race'][0]['steps']} steps"
+        keys = "architecture", "d_model"
+        own = [
+            e for e in point["race"] if all(e.get(key, point[key]) == point[key] for key in keys)
+        ]
+        last = own[0]["losses"][-1] if own else None
+        return "" if last is None else f"{last:.3f} after {own[0]['steps']} steps"
 
     rows = [
         [
@@ -238,7 +243,7 @@ def front_table(result: Record) -> Table:
         for point in result["front"]
     ]
     columns = ["architecture", "budget", "cost", "timed", "loss", "against plain"]
-    note = "Each won a race of its own, and was then timed beside the baseline."
+    note = "Each comes from a race of its own, and was then timed beside the baseline."
     return Table("The front", columns, rows, note)
 
 

@@ -6,7 +6,6 @@ from .tables import Record, Table, in_runtime
 _HEAVY_LOSS = 0.95  # of the metric
 _WIDE = 0.04  # an interval of that share
 _VANISHED, _LEAST_COUNT = 0.5, 5  # a class's share of its recall, and the examples that can tell
-_STILL_USABLE = 0.9  # of the neighbours, among the original's vectors
 _MOST_CLASSES = 200  # in a table
 _NAMES = {"f1": "F1", "spearman": "Spearman's correlation", "neighbours": "the share of neighbours"}
 _NAMES |= {"agreement": "the agreement with the original"}
@@ -37,24 +36,10 @@ def scores(result: Record) -> list[str]:
     return [text, *_stored_vectors(after), *_choice(result)]
 
 
-def remedies(result: Record) -> list[str]:
-    """What healing has won, and what --stock costs."""
-    key, found = result["task_metric"], []
-    unhealed = result["metrics_unhealed"][key]
-    if result["healing"]:
-        found.append(f"Before {result['healing']['steps']} steps of healing it was {unhealed:.3f}.")
-    if free := result.get("without_stock"):
-        found.append(
-            f"Without --stock, the same budget gives {free['metrics'][key]:.3f} in place of "
-            f"{unhealed:.3f}, before any healing."
-        )
-    return found
-
-
 def _stored_vectors(after: Record) -> list[str]:
     if (share := after.get("stored_neighbours")) is None:
         return []
-    advice = "are still usable" if share >= _STILL_USABLE else "should be computed again"
+    advice = "can stay" if share >= after["neighbours"] else "are better computed again"
     return [
         f"Vectors stored with the original {advice}: among them, a new query finds {share:.1%} of "
         "the original's ten nearest neighbours. Among new vectors it finds "
@@ -66,27 +51,19 @@ def _choice(result: Record) -> list[str]:
     if not (front := result.get("front")):
         return []
     chosen = next(point for point in front if point["budget"] == result["budget"])
+    missed = "The share was not kept. " if result["kept"] < result["keep"] else ""
     return [
-        f"Of {len(front)} budgets, {chosen['budget']} was chosen for --keep {result['keep']}: it "
-        f"kept {chosen['kept']:.1%} on {chosen['examples']:,} other examples, to which nothing was "
-        "fitted."
+        f"{missed}Of {len(front)} budgets, {chosen['budget']} was chosen for --keep "
+        f"{result['keep']}: it kept {chosen['kept']:.1%} on {chosen['examples']:,} other examples, "
+        "to which nothing was fitted."
     ]
 
 
 def warnings(result: Record) -> list[str]:
     found, scored, key = [], result["scored"], result["task_metric"]
     advice = "Heal for longer" if result["healing"] else "Add --heal 300"
-    if keep := result.get("keep"):
-        if all(point["kept"] < keep for point in result["front"]):
-            found.append(f"No budget kept {keep:.1%}, so this is the one that kept most. {advice}.")
-        elif result["kept"] < keep:
-            found.append(f"On the scored examples it keeps {result['kept']:.1%}, not {keep:.1%}.")
-    elif result["kept"] < _HEAVY_LOSS and key != "neighbours":
+    if result["kept"] < _HEAVY_LOSS and key != "neighbours" and not result.get("keep"):
         found.append(f"Much is lost. {advice}, or remove less.")
-    if result["metrics_after"][key] < result["metrics_unhealed"][key]:
-        found.append(
-            f"Healing lowered {metric_name(result)}. Lower prune.heal.lr, or leave it out."
-        )
     found += [
         "The recall of {label!r} falls from {recall_before:.0%} to {recall_after:.0%}, on "
         "{count:,} examples. Give more texts of that class, or remove less.".format(**own)
@@ -104,11 +81,9 @@ def warnings(result: Record) -> list[str]:
 def loading_lines(result: Record, folder: str) -> str | None:
     """None where transformers has no pipeline for the task."""
     trust = "" if result["stock"] else ", trust_remote_code=True"
-    if result["task"] == "embed":
-        return (
-            "from sentence_transformers import SentenceTransformer\n\n"
-            f"model = SentenceTransformer({folder!r}{trust})"
-        )
+    if result["task"] == "embed" or result.get("library") == "sentence-transformers":
+        kind = "SentenceTransformer" if result["task"] == "embed" else "CrossEncoder"
+        return f"from sentence_transformers import {kind}\n\nmodel = {kind}({folder!r}{trust})"
     if name := _PIPELINES.get(result["task"]):
         return f"from transformers import pipeline\n\nmodel = pipeline({name!r}, {folder!r}{trust})"
     return None

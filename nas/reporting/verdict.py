@@ -79,27 +79,27 @@ def verdict(result: Result) -> list[str]:
 
 
 def _against_plain(result: Result) -> str:
-    plain = result["plain"]
+    plain, winner = result["plain"], with_width(result["race"][0])
     name = with_width(plain)
-    if name == headline(result):
+    if name == winner:
         return f"Nothing beat the best plain Transformer: use {name}."
     if plain["lead"] is None:
         return f"The best plain Transformer, {name}, diverged in the race."
     lead = f"{plain['lead'] / plain['loss']:.1%}"
-    if beats_plain(result):
+    if beats_plain(plain):
         return (
             f"In the race its loss was {lead} lower than that of the best plain Transformer, "
             f"{name}, which is more than the noise."
         )
     noise = "unknown" if plain["noise"] is None else f"{plain['noise'] / plain['loss']:.1%}"
     return (
-        f"Nothing beat the best plain Transformer beyond the noise: the lead is {lead}, and the "
-        f"noise {noise}. So use {name}, unless full trainings show a gain."
+        f"Nothing beat the best plain Transformer beyond the noise, so use {name}. The race's best "
+        f"leads it by {lead}, and the noise is {noise}."
     )
 
 
 def left_out(result: Result, config: Config) -> list[str]:
-    """Warnings on the widths and the plain models that were not in the race."""
+    """Notes on the widths and the plain models that were not in the race."""
     if "widths" not in result:
         return []
     found = []
@@ -114,19 +114,23 @@ def left_out(result: Result, config: Config) -> list[str]:
 
 
 def _origin(result: Result) -> str:
+    def named(key: str) -> str:
+        return headline(result | {"architecture": result[key]})
+
     if result["race"]:
         same = result["supernet_choice"] == result["architecture"]
+        won = "It won" if with_width(result["race"][0]) == headline(result) else "It comes from"
         return (
-            f"It won a race of {len(result['race'])} short trainings. Proposed by: "
+            f"{won} a race of {len(result['race'])} short trainings. Proposed by: "
             f"{result['origin']}. The supernet's first choice was "
-            f"{'the same' if same else result['supernet_choice']}."
+            f"{'the same' if same else named('supernet_choice')}."
         )
     if result["method"] == "race":
         return "It is the supernet's first choice; there was no race."
     stop = f" The search converged at step {result['steps']}." if result["converged"] else ""
     if result["argmax"] == result["architecture"]:
         return f"It is each slot's likeliest block.{stop}"
-    return f"It is the likeliest string within the budget; the argmax is {result['argmax']}.{stop}"
+    return f"It is the likeliest string within the budget; the argmax is {named('argmax')}.{stop}"
 
 
 def warnings(result: Result, space: Space, timed_like_table: bool) -> list[str]:
@@ -139,11 +143,11 @@ def warnings(result: Result, space: Space, timed_like_table: bool) -> list[str]:
             "The result has no attention, so it may copy poorly from its context. 'parsearch "
             "compare' measures that as recall."
         )
-    if slots := result["undecided"]:
-        advice = "The race chose among the close ones." if result["race"] else "Search for longer."
+    if (slots := result["undecided"]) and not result["race"]:  # A race decides among close ones.
+        which = f"slot{'s' if len(slots) > 1 else ''} {', '.join(map(str, slots))}"
         found.append(
-            f"Undecided slots, where no block leads by {_CLEAR_LEAD:.0%}: "
-            f"{', '.join(map(str, slots))}. {advice}"
+            f"The search is undecided in {which}, where no block leads by {_CLEAR_LEAD:.0%}. "
+            "Search for longer."
         )
     timing = result["timing"]
     if noisy := speed_warnings(*timed_pair(timing), "profile.repeats"):

@@ -14,6 +14,7 @@ from ...supernet import ModelConfig
 from ..config.loading import ConfigSource, Overrides, flatten, load_config
 from ..config.schema import OF_THE_TASK, Config
 from ..config.search import WIDEST
+from .results import has_width
 from .run import TRAINED, Run
 
 Given = Architecture | str | Path  # an architecture, its string, or a run folder
@@ -141,9 +142,9 @@ def _read_string(text: str) -> tuple[Architecture, int | None]:
 
 
 def _searched_width(run: Run, searched: Config, now: Config, overrides: Overrides) -> int | None:
-    """The winner's, unless the user has asked for another `model.d_model`."""
+    """The one that was chosen with its blocks, unless the user has set another `model.d_model`."""
     asked = "model.d_model" in flatten(overrides or {})
-    if asked or "widths" not in run.result or now.model.d_model != searched.model.d_model:
+    if asked or not has_width(run.result) or now.model.d_model != searched.model.d_model:
         return None
     return run.result["d_model"]
 
@@ -154,7 +155,7 @@ def _with_own_model(settings: Config, stored: Config, overrides: Overrides, fold
     wanted = settings.model.model_dump(include={*OF_THE_TASK})
     if "task" in changes:
         changes |= flatten({"model": wanted})
-    elif stored.model.model_dump(include={*OF_THE_TASK}) != wanted:
+    elif stored.task != settings.task:
         raise InputError(
             f"{folder} is a model for the task {stored.task}, and the first is for "
             f"{settings.task}. Give runs of one task."

@@ -7,6 +7,7 @@ from pydantic import ValidationError
 
 from ...evaluate.runtime.files import read_json, write_json
 from ...evaluate.runtime.ownership import complete_replacement
+from ...evaluate.runtime.private import reveal
 from ...search_spaces import InputError
 from ...search_spaces.config import Settings
 from ..config.loading import BEFORE_THE_SETTING, ConfigSource, as_stored, flatten, load_config
@@ -22,6 +23,7 @@ CHECKPOINT, REPLACEMENT = "checkpoint", "checkpoint/replacement"
 _FREE = (
     "plugins",
     "pretrained",
+    "prune.original",
     "device",
     "workers",
     "tensorboard",
@@ -61,7 +63,7 @@ class Manifest(Settings):
     def read(cls, folder: Path) -> "Manifest":
         content = read_json(cls.path(folder), FORMAT_VERSION)
         try:
-            return cls.model_validate(content)
+            return cls.model_validate(reveal(content))
         except ValidationError:
             raise InputError(f"{cls.path(folder)} is damaged.") from None
 
@@ -100,6 +102,8 @@ class Manifest(Settings):
         if trains and key.startswith(_UNUSED_IN_TRAINING):
             return False
         if trains and key.startswith("eval.") and not self.finished:
+            return False
+        if key in BEFORE_THE_SETTING.keys() - flatten(self.config).keys():
             return False
         return not (key.startswith(_FREE) or key.rpartition(".")[2] in _FREE_IN_RECIPES)
 

@@ -24,15 +24,16 @@ from ...evaluate.runtime.files import (
     write_lines,
 )
 from ...evaluate.runtime.ownership import RECORD, owned_files
+from ...evaluate.runtime.private import conceal, conceal_local
 from ...evaluate.runtime.progress import show_warning
 from ...evaluate.runtime.unrecorded import RESULT_FILES
 from ...evaluate.runtime.world import SINGLE_PROCESS, World
 from ...search_spaces import InputError
-from ..config.loading import save_config
+from ..config.loading import load_config, save_config
 from ..config.schema import Config
 from .letters import built_in_letters, strings_of
 from .manifest import CHECKPOINT, FILE, REPLACEMENT, Manifest
-from .outputs import input_files, is_among
+from .outputs import derived_files, input_files, is_among
 from .results import require_whole
 from .run import FORMAT_VERSION, Result, Run
 
@@ -60,6 +61,7 @@ class NewRun:
         self.manifest: Manifest | None = None
         self.began = False
         self.draft: Path | None = None
+        self._inputs = inputs  # with those of its config
         self._read: set[str] = set()  # the earlier run's files that this one reads
 
     @property
@@ -105,6 +107,21 @@ class NewRun:
         if not all(self.world.gather((self.folder / self.subfolder / FILE).exists())):
             raise InputError(f"Not every rank sees {self.folder}. Put it on a shared file system.")
 
+    def conceal_paths(self, config: Config) -> Config:
+        """For a folder that may be shared: take them out of the manifest, and out of `config`."""
+        self._spare_inputs(config)
+        self.inputs = self._inputs
+        paths = {"data.source": config.data.source, "finetune.valid": config.finetune.valid}
+        tokens = {key: conceal_local(path) for key, path in paths.items()}
+        shared = load_config(config, tokens | {"prune.original": None})
+        assert self.manifest is not None
+        arguments = dict(self.manifest.arguments)
+        if "heals" in arguments:
+            arguments["heals"] = conceal(arguments["heals"])
+        changes = {"config": shared.model_dump(mode="json"), "arguments": arguments}
+        self.manifest = self.manifest.model_copy(update=changes)
+        return shared
+
     def publishing(self, config: Config, metrics: Iterable[Mapping[str, Any]] = ()) -> Path:
         """The draft, which the results go into. For rank 0 alone, as is `finish`."""
         self._spare_inputs(config)
@@ -132,6 +149,9 @@ class NewRun:
         for path in sources.values():
             sync(path)
         old = self._replaceable(sources)
+        if "result.json" in old:  # What was made from the earlier run goes with it.
+            derived = derived_files(folder)
+            old |= {name for name in derived if not is_among(folder / name, self._inputs)}
         moves = {
             path.relative_to(folder).as_posix(): name
             for name, path in sources.items()
@@ -154,7 +174,7 @@ class NewRun:
             (self.folder / RECORD).unlink()
 
     def _spare_inputs(self, config: Config) -> None:
-        inputs = self.inputs + input_files(config)
+        self._inputs = inputs = self.inputs + input_files(config)
         self._read = {n for n in owned_files(self.folder) if is_among(self.folder / n, inputs)}
         if "vocabulary.json" in RESULT_FILES[self.kind]:  # It is written again as it was read.
             self._read.discard("vocabulary.json")

@@ -7,14 +7,14 @@ from pathlib import Path
 
 from ...evaluate.data.files import list_inputs, locate
 from ...evaluate.data.notes import Notes
-from ...evaluate.runtime.files import read_json
-from ...evaluate.runtime.ownership import owned_files
+from ...evaluate.runtime.ownership import DERIVED_RECORD, owned_files
 from ...evaluate.runtime.unrecorded import ANALYSIS_HEADER
 from ...search_spaces import InputError
 from ..config.schema import Config
+from .derived import EXPORT_RECORD, has_changed, unchanged
 
 PICTURE_MARK = "Drawn by parsearch"  # in the metadata of every picture
-EXPORT_RECORD, EXPORT_VERSION = "parsearch-export.json", 1  # the files of an exported folder
+_USUAL_NAMES = "model.gguf", "model.onnx", "samples.png"
 _MARKS = (
     PICTURE_MARK.encode(),
     ANALYSIS_HEADER,
@@ -51,7 +51,7 @@ def require_output(
 ) -> None:
     """Refuse a `path` that must stay. `renews` are the files of a run that this command makes anew.
 
-    A file that the user has not `named` is replaced only if parsearch has made it.
+    A file that the user has not `named` is replaced only if it is as parsearch made it.
     """
     if not os.path.lexists(path):
         return
@@ -62,6 +62,11 @@ def require_output(
     if folder := _owner(path):
         if not is_among(path, renews):
             raise InputError(f"{path} belongs to the run in {folder}. Choose another --out.")
+    elif not named and has_changed(path):
+        raise InputError(
+            f"{path} has changed since parsearch wrote it, so it is never replaced. Move it, or "
+            "choose another --out."
+        )
     elif not (named or is_marked(path)):
         raise InputError(
             f"{path} is in the way: parsearch did not write it, so it is never replaced. Move it, "
@@ -70,11 +75,18 @@ def require_output(
 
 
 def exported_files(folder: Path) -> set[str]:
-    """The files of an earlier export into `folder`."""
-    if not (folder / EXPORT_RECORD).is_file():
-        return set()
-    listed = read_json(folder / EXPORT_RECORD, EXPORT_VERSION).get("files")
-    return {name for name in files_in(folder) if isinstance(listed, list) and name in listed}
+    """The files of an earlier export into `folder`, but for those that the user has changed."""
+    return unchanged(folder / EXPORT_RECORD)
+
+
+def derived_files(run: Path) -> set[str]:
+    """What was made from the run in this folder and lies in it, unchanged."""
+    found = unchanged(run / DERIVED_RECORD)
+    # An earlier release kept no record, and wrote to these names by default.
+    usual = {name for name in _USUAL_NAMES if is_marked(run / name) and not has_changed(run / name)}
+    usual |= {"model.onnx.data"} if "model.onnx" in usual else set()
+    usual |= {f"transformers/{name}" for name in exported_files(run / "transformers")}
+    return found | {name for name in usual if (run / name).is_file()}
 
 
 def files_in(folder: Path) -> list[str]:

@@ -59,8 +59,9 @@ class PretrainedEncoder:
             return cls.of_bert(name)
         config = run.whole_config()
         if not (config.model.encoder or config.task_kind.tuned_as):
+            what = "translator" if config.model.encoder_decoder else "causal language model"
             raise InputError(
-                f"{name} is a causal language model. Fine-tuning needs an encoder: train one "
+                f"{name} is a {what}. Fine-tuning needs an encoder: train one "
                 "with --set task=mlm, or name a Hugging Face BERT."
             )
         architecture = Architecture(run.result["architecture"])
@@ -93,6 +94,13 @@ class PretrainedEncoder:
         if len(digests) == 1:
             return digests[0]
         return hashlib.sha256("".join(digests).encode()).hexdigest()[: len(digests[0])]
+
+    def require_same(self, run: Run) -> None:
+        """Refuse a run that started from other weights under this name."""
+        has_manifest = Manifest.path(run.folder).exists()
+        then = Manifest.read(run.folder).arguments.get("weights") if has_manifest else None
+        if then not in (None, self.fingerprint) and run.config().pretrained == self.name:
+            raise InputError(f"{self.name} is no longer the model that {run.folder} started from.")
 
     def stored(self) -> dict[str, "Tensor"]:
         """The weights, under the names that they have in the files."""

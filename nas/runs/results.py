@@ -1,5 +1,6 @@
 """What a stored result.json and metrics.jsonl must hold for the commands that read them."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -152,3 +153,8 @@ def _check(schema: Any, content: Any, path: Path) -> Any:
 
 def _damaged(path: Path, problem: str) -> InputError:
     return InputError(f"{path} is damaged: {problem}. Restore it, or make the run again.")
+
+
+def has_width(result: Mapping[str, Any]) -> bool:
+    """Whether its width was chosen with its blocks, so that its string ends in @WIDTH."""
+    return ("widths" if "candidates" in result else "d_model") in result

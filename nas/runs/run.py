@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from ...evaluate.data import Tokenizer, load_tokenizer
 from ...evaluate.runtime.files import read_json
 from ...evaluate.runtime.ownership import complete_replacement
+from ...evaluate.runtime.private import reveal
 from ...search_spaces import Architecture, InputError
 from ..config.loading import BEFORE_THE_SETTING, Overrides, load_config, read_settings
 from ..config.schema import Config
@@ -48,7 +49,7 @@ class Run:
                 f"{' or '.join(map(repr, kinds))}."
             )
         check_result(result, folder / "result.json")
-        return cls(folder, result)
+        return cls(folder, reveal(result))
 
     def metrics(self) -> list[dict[str, Any]]:
         path = self.folder / "metrics.jsonl"
@@ -96,11 +97,12 @@ def model_config(run: Run, overrides: Overrides) -> Config:
     """The settings of a trained model, with overrides that do not contradict it."""
     own = run.config()
     settings = load_config(own, overrides)
+    for name in "tokenizer", "max_vocabulary":
+        if getattr(settings.data, name) != getattr(own.data, name):
+            raise InputError(f"A trained model keeps its tokenizer: leave data.{name} out.")
     for name, value in settings.model:
         if value != (stored := getattr(own.model, name)):
             raise InputError(f"The model was built with model.{name}={stored}, not {value}.")
-    if settings.data.tokenizer != own.data.tokenizer:
-        raise InputError("A trained model keeps its tokenizer: leave data.tokenizer out.")
     settings.require_fit(Architecture(run.result["architecture"]))
     return settings
 

@@ -118,6 +118,8 @@ def _describe_vocabulary(writer: gguf.GGUFWriter, vocabulary: Vocabulary | None)
     if vocabulary is None:
         writer.add_tokenizer_model("none")
         return
+    if vocabulary.strips:
+        writer.add_name("pruned phi3")
     writer.add_tokenizer_model(vocabulary.model)
     writer.add_tokenizer_pre(vocabulary.pre)
     writer.add_token_list(vocabulary.tokens)

@@ -8,10 +8,13 @@ from typing import Any
 from ...search_spaces import InputError
 
 NORMAL, CONTROL, USER_DEFINED, UNUSED, BYTE = 1, 3, 4, 5, 6  # the types of tokens
+END_ROLES = "eos", "eot", "eom"  # Generation ends at a token in any of these.
 # The bytes 0xFE and 0xFF, as byte-level BPE spells them. No UTF-8 text holds either.
 _NEVER = ["\xfe", "\xff"]
 # llama.cpp knows pre-tokenizers by name. Each is told here by a telling part of its pattern.
 _PATTERNS = {r"\p{Lu}": "tekken", r"|\p{N}{1,3}|": "llama-bpe", r"\p{L}+|\p{N}|": "qwen2"}
+# llama.cpp strips behind special tokens only in a model named as Phi-3, which must have these.
+_OF_PHI3 = {"<unk>", "<s>", "</s>", "<|endoftext|>"}
 
 
 @dataclass
@@ -19,13 +22,15 @@ class Vocabulary:
     model: str
     tokens: list[str]
     types: list[int]
-    special: dict[str, int]  # by role: bos, eos, unknown or padding
+    special: dict[str, int]  # by role: bos, unknown, padding, or one of END_ROLES
     pre: str = "default"
     merges: list[str] = field(default_factory=list)
     scores: list[float] = field(default_factory=list)
     space_prefix: bool = False
     adds_bos: bool = False
     chat_template: Any = None
+    strips: bool = False  # whether special tokens swallow the spaces behind them
+    space_only_first: bool = False  # whether the space prefix is left out behind a special token
 
 
 def read_vocabulary(
@@ -36,20 +41,26 @@ def read_vocabulary(
     if model["type"] != "BPE":
         raise _refusal("words" if model["type"] == "WordLevel" else f"the kind {model['type']}")
     tokens, types = [f"[PAD{number}]" for number in range(size)], [UNUSED] * size
+    # A tokenizer may have tokens that its model has no rows for, as Gemma 3's does.
+    added = [token for token in definition.get("added_tokens") or [] if token["id"] < size]
     for text, number in model["vocab"].items():
-        tokens[number], types[number] = text, NORMAL
-    for added in definition.get("added_tokens") or []:
-        tokens[added["id"]] = added["content"]
-        types[added["id"]] = CONTROL if added["special"] else USER_DEFINED
+        if number < size:
+            tokens[number], types[number] = text, NORMAL
+    for token in added:
+        tokens[token["id"]] = token["content"]
+        types[token["id"]] = CONTROL if token["special"] else USER_DEFINED
+    strips = any(token.get("rstrip") for token in added) and {*tokens} >= _OF_PHI3
     pairs = [pair.split(" ") if isinstance(pair, str) else pair for pair in model["merges"]]
     if (unknown := model["vocab"].get(model.get("unk_token"))) is not None:
         special = {"unknown": unknown} | special
     steps = _steps(definition.get("pre_tokenizer"), "pretokenizers")
     if "ByteLevel" in steps:
-        return _byte_level(Vocabulary("gpt2", tokens, types, special), pairs, steps)
+        return _byte_level(Vocabulary("gpt2", tokens, types, special, strips=strips), pairs, steps)
     if model.get("byte_fallback"):
         steps |= _steps(definition.get("normalizer"), "normalizers")
-        return _sentencepiece(Vocabulary("llama", tokens, types, special), pairs, steps)
+        return _sentencepiece(
+            Vocabulary("llama", tokens, types, special, strips=strips), pairs, steps
+        )
     raise _refusal("BPE without bytes")
 
 
@@ -82,6 +93,7 @@ def _sentencepiece(found: Vocabulary, pairs: list[list[str]], steps: dict[str, A
             found.types[number] = BYTE
     scheme = steps.get("Metaspace", {}).get("prepend_scheme", "never")
     found.space_prefix = "Prepend" in steps or scheme != "never"
+    found.space_only_first = "Prepend" not in steps and scheme == "first"
     return found
 
 

@@ -17,6 +17,7 @@ from ..heads import Head
 from ..network import Memory, Model
 from ..pretrained import modeling_parsearch
 from ..pretrained.loading import quietly, refusing
+from ..pretrained.older_keys import add_older_keys
 from .decoders import Weights
 from .layers import sizes
 from .stock import Converted, as_stock
@@ -61,6 +62,7 @@ def write_folder(model: Model, span: Span, settings: dict[str, Any], folder: Pat
             shutil.copyfile(_CODE, folder / _CODE.name)
         config.architectures = [kind.__name__]
         config.save_pretrained(folder)
+    add_older_keys(folder / "config.json")
     # Copies, because safetensors refuses tensors that share memory, as the parts of `qkv` do.
     tensors = {name: weight.detach().contiguous().clone() for name, weight in weights.items()}
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})

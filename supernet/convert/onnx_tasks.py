@@ -17,6 +17,7 @@ from .onnx import checked, export, quietly
 
 _OUTPUTS = {"span": ["start_logits", "end_logits"], "embed": ["last_hidden_state"]}
 _POOLED = "sentence_embedding"
+_LARGEST_INLINE = 2**30  # bytes of weights. A file with them inside cannot exceed 2 GiB.
 
 
 class _Graph(nn.Module):
@@ -61,26 +62,29 @@ def write_task_onnx(
     difference = max(np.abs(theirs - ours.numpy()).max() for theirs, ours in pairs)
     result = checked(facts, graph.inputs, outputs, difference)
     if precision == "int8":
-        _quantize(path)
+        quantize(path)
     return result | {"precision": precision}
 
 
-def run_session(session: Any, tokens: Tensor) -> Tensor:
-    """As `raw_output`, for tokens (B, n, 2) without padding."""
+def run_session(session: Any, tokens: Tensor, pooled: bool = False) -> Tensor:
+    """As `raw_output`, for tokens (B, n, 2) without padding; or else the `pooled` vectors."""
     ids, types = (np.ascontiguousarray(each.numpy()) for each in tokens.unbind(-1))
     given = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": types}
-    found = session.run(None, {each.name: given[each.name] for each in session.get_inputs()})
+    names = [each.name for each in session.get_outputs() if (each.name == _POOLED) == pooled]
+    found = session.run(names, {each.name: given[each.name] for each in session.get_inputs()})
     return torch.from_numpy(found[0] if len(found) == 1 else np.stack(found, -1))
 
 
-def _quantize(path: Path) -> None:
+def quantize(path: Path) -> None:
     """ONNX Runtime's dynamic quantization of the products with weights, in place."""
     from onnxruntime.quantization import quantize_dynamic
 
-    graph = onnx.load(path)
+    graph, beside = onnx.load(path), path.with_name(f"{path.name}.data")
     del graph.graph.value_info[:]  # The quantizer transposes weights, and then trips over these.
+    is_large = beside.exists() and beside.stat().st_size > _LARGEST_INLINE
     with TemporaryDirectory() as folder, quietly():
-        onnx.save(graph, plain := Path(folder, "model.onnx"))
-        path.with_name(f"{path.name}.data").unlink(missing_ok=True)
+        onnx.save(graph, plain := Path(folder, "model.onnx"), save_as_external_data=is_large)
+        beside.unlink(missing_ok=True)
         # Seven bits, because without VNNI the kernel adds pairs of products in 16 bits.
-        quantize_dynamic(plain, path, ["MatMul"], per_channel=True, reduce_range=True)
+        settings = {"per_channel": True, "reduce_range": True, "use_external_data_format": is_large}
+        quantize_dynamic(plain, path, ["MatMul"], **settings)

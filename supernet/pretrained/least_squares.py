@@ -87,7 +87,8 @@ def nest(
 
 def removal_order(gram: Tensor, matrix: Tensor, units: int) -> Tensor:
     """Greedily, the unit without which the refitted layer has the least error. Units are runs."""
-    inverse, matrix = torch.cholesky_inverse(cholesky(gram)), matrix.clone()
+    inverse = _solve_definite(gram, torch.eye(len(gram), dtype=gram.dtype, device=gram.device))
+    matrix = matrix.clone()
     size = len(gram) // units
     channels = torch.arange(len(gram), device=gram.device).view(units, size)
     left = torch.arange(units, device=gram.device)
@@ -145,8 +146,14 @@ def _projected(moments: Moments) -> Moments:
 
 def _solve(moments: Moments, damping: float, centred: bool) -> tuple[Tensor, Tensor]:
     cross = moments.cross.addr(moments.mean, moments.targets, alpha=-centred)
-    matrix = torch.cholesky_solve(cross, cholesky(moments.damped(damping, centred)))
+    matrix = _solve_definite(moments.damped(damping, centred), cross)
     return matrix, (moments.targets / moments.weight - moments.mean @ matrix) * centred
+
+
+def _solve_definite(gram: Tensor, right: Tensor) -> Tensor:
+    """As `cholesky_solve`, which has no kernel for MPS in PyTorch 2.11."""
+    factor = cholesky(gram)
+    return solve_triangular(factor.T, solve_triangular(factor, right, upper=False), upper=True)
 
 
 def _errors(moments: Moments, matrix: Tensor, bias: Tensor) -> Tensor:

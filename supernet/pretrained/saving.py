@@ -1,6 +1,5 @@
 """Builds the smaller model, and writes it as a Hugging Face folder."""
 
-import os
 import re
 import shutil
 from collections.abc import Iterator
@@ -13,10 +12,12 @@ import transformers
 from torch import Tensor
 from transformers import GenerationConfig
 
+from ..weights import raising_os_errors
 from . import own as own_models
 from .families import OWN
 from .loading import load_whole, quietly
 from .modeling_pruned import FEED_FORWARD_PARTS, PREFIX, part_names, pruned_class
+from .older_keys import add_older_keys, pattern_of
 from .placement import place_each
 from .sizes import INNER_NAMES
 from .supernet import Kept, PretrainedSupernet
@@ -90,7 +91,9 @@ def _settings(supernet: PretrainedSupernet, kept: Kept) -> dict[str, Any]:
     heads = {own.heads[0] for own in left if own.letter == "s"}
     uneven = len(inner) > 1 or heads != {config.num_attention_heads}
     string = "".join(own.letter for own in left)
-    if uneven or not re.fullmatch("([sc]f)+", string):
+    # A runtime that reads only the period would give these layers the wrong windows.
+    is_aperiodic = (pattern := pattern_of(config)) and not pattern.period(settings["layer_types"])
+    if uneven or is_aperiodic or not re.fullmatch("([sc]f)+", string):
         settings |= {"sublayers": string, "sublayers_version": 2 if uneven else 1}
     if uneven:
         settings["sublayer_widths"] = [own.width for own in left]
@@ -129,16 +132,11 @@ def _layer_weights(supernet: PretrainedSupernet, kept: Kept) -> Iterator[tuple[s
 
 
 def save_pruned(model: Any, tokenizer: Any, folder: Path) -> None:
-    try:
-        with quietly():
-            (own_models.save if model.config.model_type == OWN else _save_model)(model, folder)
-            tokenizer.init_kwargs.pop("auto_map", None)  # The original's code does not come along.
-            tokenizer.save_pretrained(folder)
-    except Exception as error:
-        # safetensors and tokenizers give the OS error only as text in a Rust message.
-        if number := re.search(r"os error (\d+)", str(error)):
-            raise OSError(int(number[1]), os.strerror(int(number[1])), str(folder)) from None
-        raise
+    with raising_os_errors(folder), quietly():
+        (own_models.save if model.config.model_type == OWN else _save_model)(model, folder)
+        tokenizer.init_kwargs.pop("auto_map", None)  # The original's code does not come along.
+        tokenizer.save_pretrained(folder)
+    add_older_keys(folder / "config.json")
     for weights in folder.glob("*.safetensors"):  # They come private to their owner.
         shutil.copymode(folder / "config.json", weights)
     # transformers no longer writes SentencePiece's file, which other tools still read.

@@ -1,4 +1,4 @@
-"""llama.cpp on the CPU: `llama-bench` times a GGUF file, and `llama-perplexity` checks one."""
+"""llama.cpp on the CPU: `llama-bench` times a GGUF file, and two more programs check one."""
 
 import json
 import re
@@ -32,7 +32,8 @@ HOW_TO_INSTALL = (
     "and put its programs on PATH."
 )
 RECORDED_NATS = 16
-_BENCH, _PERPLEXITY = "llama-bench", "llama-perplexity"
+_BENCH, _PERPLEXITY, _TOKENIZE = "llama-bench", "llama-perplexity", "llama-tokenize"
+_ON_THE_CPU = "-dev", "none", "-ngl", 0  # With a GPU, `-ngl 0` alone sends large batches there.
 _SAMPLES = 4  # that llama-bench takes of a model each time that it loads it
 # Processes differ more than the samples within one. So there are up to so many times the rounds, if
 # they take under so many seconds.
@@ -121,7 +122,7 @@ class LlamaCpp(Runtime):
             work = ["-p", 0, "-n", tokens, "-d", max(0, min(lengths.keys, limit - tokens))]
         else:
             work, tokens = ["-p", lengths.segment, "-n", 0, "-d", lengths.memory], 1
-        work += ["-t", self.hardware()["threads"], "-ngl", 0, "-r", _SAMPLES, "-o", "json"]
+        work += ["-t", self.hardware()["threads"], *_ON_THE_CPU, "-r", _SAMPLES, "-o", "json"]
         [row] = json.loads(_run(_BENCH, ["-m", file.name, *work], file.parent).stdout)
         return float(np.median(row["samples_ns"])) / 1e6 / tokens
 
@@ -135,7 +136,17 @@ def vocabulary_of(tokenizer: Tokenizer, size: int) -> Vocabulary:
 
 
 def can_check() -> bool:
-    return bool(shutil.which(_PERPLEXITY))
+    return all(map(shutil.which, (_PERPLEXITY, _TOKENIZE)))
+
+
+def tokenize(file: Path, text: str) -> tuple[list[int], set[int]]:
+    """The ids of `text`, with its special tokens and without an added one; and the end tokens."""
+    with TemporaryDirectory() as folder:
+        Path(folder, "text").write_bytes(text.encode())
+        given = ["-m", file.absolute(), "-f", "text", "--ids", "--no-escape", "--no-bos"]
+        done = _run(_TOKENIZE, given, Path(folder))
+    ends = re.findall(r"EOG token\s*= (\d+)", done.stderr)
+    return json.loads(done.stdout.splitlines()[-1]), set(map(int, ends))
 
 
 def read_text(file: Path, text: str, length: int, chunks: int) -> tuple[np.ndarray, np.ndarray]:
@@ -157,7 +168,7 @@ def read_text(file: Path, text: str, length: int, chunks: int) -> tuple[np.ndarr
             "--chunks",
             chunks,
         ]
-        exact = ["-ctk", "f32", "-ctv", "f32", "-fa", "off", "-ngl", 0, "--no-escape", "-t", 1]
+        exact = ["-ctk", "f32", "-ctv", "f32", "-fa", "off", *_ON_THE_CPU, "--no-escape", "-t", 1]
         _run(_PERPLEXITY, [*given, *exact, "-c", length, "-b", length, "--no-warmup"], folder)
         content = (folder / "logits").read_bytes() if (folder / "logits").exists() else b""
     if len(content) <= _LOGITS_HEADER:

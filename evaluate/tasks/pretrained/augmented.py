@@ -23,8 +23,9 @@ class AugmentedRows(RowWindows):
     def __init__(self, plain: RowWindows) -> None:
         vars(self).update(vars(plain))
         tokenizer = plain.objective.tokenizer
+        size = min(len(tokenizer), plain.objective.config.vocab_size)
         self.special = tokenizer.all_special_ids
-        self.vocabulary = np.setdiff1d(np.arange(len(tokenizer)), self.special)
+        self.vocabulary = np.setdiff1d(np.arange(size), self.special)
         ids = np.concatenate([row.tokens[:, 0] for row in self.rows])
         self.text = ids[~np.isin(ids, self.special)]
 

@@ -14,15 +14,17 @@ import torch
 from torch import Tensor, nn
 
 from ....search_spaces import InputError
+from ....supernet.pretrained.sentence_models import SentenceModel
 from ...config import FinetuneConfig
 from ...runtime.progress import Bar
 from ..base import Record
 from ..objective import Objective
-from ..text_windows import TOKENS_AT_ONCE, WindowBatch, Windows
+from ..text_windows import TOKENS_AT_ONCE, WindowBatch, Windows, require_rows
 
 # A trained classifier is sure of most texts. Softened, those too tell how a cut moves it.
 TEMPERATURE = 2
 _TOKENIZED_AT_ONCE = 256
+_LONGEST_TOKEN = 64  # characters, on average over a row
 
 
 class Row(NamedTuple):
@@ -43,6 +45,7 @@ class EncoderTask(Objective, ABC):
     tokenizer: Any
     longest: int  # tokens in a row
     settings: FinetuneConfig
+    sentence_model: SentenceModel | None = None  # of an embedder or a reranker
 
     has_targets = False
     is_continuous: ClassVar[bool] = False  # It predicts values, and not log-probabilities.
@@ -115,18 +118,41 @@ class EncoderTask(Objective, ABC):
     def against(self, wanted: Tensor, targets: Tensor) -> Callable[[Tensor], list[float]]:
         return lambda found: [self.divergence(found, wanted).item()] * 2
 
-    def tokenized(self, *texts: Sequence[Any], **settings: Any) -> Iterator[Any]:
+    def tokenized(self, *texts: Sequence[str]) -> Iterator[Any]:
         """The encodings of texts or pairs, a few at a time: each still holds what was cut off."""
-        given = {"truncation": True, "max_length": self.longest} | settings
+        given = {"truncation": True, "max_length": self.longest}
         for start in range(0, len(texts[0]), _TOKENIZED_AT_ONCE):
-            parts = (list(own[start : start + _TOKENIZED_AT_ONCE]) for own in texts)
-            yield from self.tokenizer(*parts, **given).encodings
+            parts = (own[start : start + _TOKENIZED_AT_ONCE] for own in texts)
+            shortened = ([self.shortened(text) for text in part] for part in parts)
+            yield from self.tokenizer(*shortened, **given).encodings
+
+    def shortened(self, text: str) -> str:
+        """Without the part that is far beyond a row, whose tokens could fill the memory."""
+        most = _LONGEST_TOKEN * self.longest
+        return text[-most:] if self.tokenizer.truncation_side == "left" else text[:most]
+
+    def row_of(self, encoding: Any, example: int, scored: Any = None, places: Any = None) -> Row:
+        """With token types only if the tokenizer gives them to its model."""
+        has_types = "token_type_ids" in self.tokenizer.model_input_names
+        types = encoding.type_ids if has_types else [0] * len(encoding)
+        tokens = np.array([encoding.ids, types], np.int32).T
+        require_rows(tokens[:, 0], self.tokenizer, self.config.vocab_size)
+        marked = np.ones(len(tokens), bool) if scored is None else np.array(scored, bool)
+        return Row(tokens, marked, example, bool(encoding.overflowing), places)
+
+    def label_pairs(
+        self, examples: Sequence[Any], rows: Sequence[Row], outputs: Sequence[np.ndarray]
+    ) -> list[tuple[str, str]]:
+        """Each label that is given as a number, by the model's name for it, beside the answer."""
+        return []
 
     @torch.inference_mode()
-    def run(self, forward: Callable[[Tensor], Tensor], rows: Sequence[Row]) -> list[np.ndarray]:
+    def run(
+        self, forward: Callable[[Tensor], Tensor], rows: Sequence[Row], shown: bool = True
+    ) -> list[np.ndarray]:
         """A model's output for each row. `forward` takes tokens (B, n, 2) to its raw output."""
         outputs: dict[int, np.ndarray] = {}
-        with Bar("score", len(rows)) as bar:
+        with Bar("score", len(rows) if shown else None) as bar:
             for group in by_length(rows, range(len(rows))):
                 tokens, scored = stacked(rows, group)
                 found = self.outputs(forward(tokens).float().cpu(), scored)
@@ -135,12 +161,6 @@ class EncoderTask(Objective, ABC):
                 outputs.update(zip(group, found.numpy(), strict=True))
                 bar.advance(len(group))
         return [outputs[k] for k in range(len(rows))]
-
-
-def row_of(encoding: Any, example: int, scored: Any = None, places: Any = None) -> Row:
-    tokens = np.array([encoding.ids, encoding.type_ids], np.int32).T
-    marked = np.ones(len(tokens), bool) if scored is None else np.array(scored, bool)
-    return Row(tokens, marked, example, bool(encoding.overflowing), places)
 
 
 def by_length(rows: Sequence[Row], order: Sequence[int]) -> list[list[int]]:

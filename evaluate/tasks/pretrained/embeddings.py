@@ -1,7 +1,6 @@
 """Embeddings, with the model's own prompts, pooling and normalisation."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import groupby
 from typing import Any
@@ -10,46 +9,54 @@ import numpy as np
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from ....supernet.pretrained.embedder import Embedder
-from ....supernet.pretrained.pooling import Pooling
+from ....supernet.pretrained.sentence_models import Pooling, SentenceModel
 from ..classify.data import Example, as_number
 from ..classify.task import regression_metrics
-from .base import EncoderTask, Row, row_of
+from .base import EncoderTask, Row
 
 NEIGHBOURS = 10
 _QUERIES_AT_ONCE = 1024
 
 
-@dataclass(eq=False)
 class Embeddings(EncoderTask):
     """A pair is a query and a document. Single texts take turns at being either."""
 
-    embedder: Embedder
+    sentence_model: SentenceModel
 
     is_continuous = True
 
     @cached_property
     def pooling(self) -> Pooling:
-        return Pooling(self.embedder)
+        return self.sentence_model.pooling()
 
-    def encode(self, examples: Sequence[Example]) -> list[Row]:
-        own, numbers, texts, skipped = self.embedder, [], [], []
-        prompts = own.prompt(is_query=True), own.prompt(is_query=False)
-        sizes = [0 if own.include_prompt or not each else self._size(each) for each in prompts]
+    def texts(self, examples: Sequence[Example]) -> Iterator[tuple[str, bool]]:
+        """Each text, and whether it is a query."""
         for number, example in enumerate(examples):
             for place, text in enumerate(example.texts):
-                role = place if len(example.texts) > 1 else number % 2
-                text = prompts[role] + text
-                numbers.append(number)
-                texts.append(text.lower() if own.do_lower_case else text)
-                skipped.append(sizes[role])
-        parts = zip(self.tokenized(texts), numbers, skipped, strict=True)
-        return [row_of(row, number, np.arange(len(row)) >= skip) for row, number, skip in parts]
+                yield text, (place if len(example.texts) > 1 else number % 2) == 0
+
+    def encode(self, examples: Sequence[Example]) -> list[Row]:
+        own = self.sentence_model
+        prompts = {is_query: own.prompt(is_query) for is_query in (True, False)}
+        skipped = {
+            is_query: 0 if own.includes_prompt or not prompt else self._size(prompt)
+            for is_query, prompt in prompts.items()
+        }
+        texts = list(self.texts(examples))
+        numbers = [number for number, example in enumerate(examples) for _ in example.texts]
+        encodings = self.tokenized([prompts[is_query] + text for text, is_query in texts])
+        return [
+            self.row_of(encoding, number, np.arange(len(encoding)) >= skipped[is_query])
+            for encoding, number, (_, is_query) in zip(encodings, numbers, texts, strict=True)
+        ]
 
     def outputs(self, raw: Tensor, scored: Tensor) -> Tensor:
+        return self.as_compared(self.pooling(raw, scored))
+
+    def as_compared(self, vectors: Tensor) -> Tensor:
         """Vectors whose dot products are the model's similarities."""
-        vectors = self.pooling(raw, scored)
-        return vectors if self.embedder.similarity_fn_name == "dot" else normalize(vectors, dim=-1)
+        by_dot = self.sentence_model.library.similarity_fn_name == "dot"
+        return vectors if by_dot else normalize(vectors, dim=-1)
 
     def targets(self, outputs: Tensor, scored: Tensor) -> Tensor:
         return outputs

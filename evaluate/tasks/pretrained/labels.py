@@ -14,7 +14,7 @@ from ...runtime.progress import show_note
 from ..base import Record
 from ..classify.data import Example, as_number
 from ..classify.task import classification_metrics, label_key, regression_metrics
-from .base import EncoderTask, Row, row_of
+from .base import EncoderTask, Row
 
 
 def names_of(config: Any) -> list[str]:
@@ -27,16 +27,23 @@ def matched(labels: Collection[str], config: Any) -> dict[str, str]:
     by_name = {label_key(name): name for name in names}
     if not (unknown := sorted(label for label in labels if label_key(label) not in by_name)):
         return {label: by_name[label_key(label)] for label in labels}
-    by_number = {str(number): name for number, name in enumerate(names)}
-    if by_number.keys() >= set(labels):
-        meanings = listing(f"{label} for {by_number[label]!r}" for label in sorted(labels, key=int))
+    numbered = {str(number): name for number, name in enumerate(names)}
+    if numbered.keys() >= set(labels):
+        meanings = listing(f"{label} for {numbered[label]!r}" for label in sorted(labels, key=int))
         show_note(f"The labels are taken as the model's numbers: {meanings}.")
-        return by_number
-    strange = [label for label in unknown if label not in by_number] or unknown
+        return numbered
+    strange = [label for label in unknown if label not in numbered] or unknown
     raise InputError(
         f"The model has no label {listing(map(repr, strange))}. Its own are "
         f"{listing(map(repr, names))}. Rename them, or leave the labels out: none are needed."
     )
+
+
+def by_number(labels: Collection[str | None], config: Any) -> bool:
+    """Whether the labels are the model's numbers, and not its names."""
+    return not {label_key(label) for label in labels if label} <= {
+        *map(label_key, names_of(config))
+    }
 
 
 def set_metrics(truths: Sequence[frozenset], answers: Sequence[frozenset]) -> dict[str, float]:
@@ -54,8 +61,23 @@ class Labels(EncoderTask):
     def encode(self, examples: Sequence[Example]) -> list[Row]:
         if len({len(example.texts) for example in examples}) > 1:
             raise InputError("Some examples are single texts and some are pairs. Give one kind.")
-        encodings = self.tokenized(*zip(*(example.texts for example in examples), strict=True))
-        return [row_of(encoding, number) for number, encoding in enumerate(encodings)]
+        first, *second = zip(*(example.texts for example in examples), strict=True)
+        # `CrossEncoder` takes only pairs, and `pipeline` knows no prompts.
+        prompt = self.sentence_model.default_prompt if self.sentence_model and second else ""
+        encodings = self.tokenized([prompt + text for text in first], *second)
+        return [self.row_of(encoding, number) for number, encoding in enumerate(encodings)]
+
+    def activated(self, logits: np.ndarray) -> np.ndarray:
+        """A reranker's scores, as `CrossEncoder.predict` gives them."""
+        if self.sentence_model is None:
+            return logits
+        return self.sentence_model.library.activation_fn(torch.tensor(logits)).numpy()
+
+    def label_pairs(self, examples: Any, rows: Any, outputs: Sequence[np.ndarray]) -> list[Any]:
+        if type(self) is not Labels or not by_number([e.label for e in examples], self.config):
+            return []
+        pairs = zip(self.truths(examples), self.answers(examples, rows, outputs), strict=True)
+        return [pair for pair in pairs if pair[0] is not None]
 
     def targets(self, outputs: Tensor, scored: Tensor) -> Tensor:
         return outputs
@@ -114,7 +136,7 @@ class Numbers(Labels):
     is_continuous = True
 
     def answers(self, examples: Any, rows: Any, outputs: Sequence[np.ndarray]) -> list[Any]:
-        return [float(values[0]) for values in outputs]
+        return [float(self.activated(values)[0]) for values in outputs]
 
     def _shown(self, answer: Any, logits: np.ndarray) -> Record:
         return {"prediction": answer}

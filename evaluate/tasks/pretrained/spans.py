@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..span.data import Question
 from ..span.task import best_span, squad_metrics
-from .base import EncoderTask, Row, row_of
+from .base import EncoderTask, Row
 
 _NEVER = -1e4  # a logit
 
@@ -26,16 +26,15 @@ class Answers(EncoderTask):
         room = self.longest - inner.num_special_tokens_to_add(is_pair=True)
         rows = []
         for number, example in enumerate(examples):
-            question, whole = _part(plain(example.question), 0, room // 2), plain(example.context)
+            question = _windows(plain(self.shortened(example.question)), room // 2, room // 2)[0]
             size = room - len(question)
             stride = min(self.settings.stride, max(1, size // 2))
-            for start in range(0, max(0, len(whole) - size) + stride, stride):
-                context = _part(whole, start, start + size)
+            for context in _windows(plain(example.context), size, stride):
                 row = inner.post_process(question, context)
                 # The context is the last run of ordinary tokens.
                 ordinary = np.flatnonzero(np.array(row.special_tokens_mask) == 0)
                 scored = np.isin(range(len(row)), [0, *ordinary[len(question) :]])
-                rows.append(row_of(row, number, scored, np.array(context.offsets)))
+                rows.append(self.row_of(row, number, scored, np.array(context.offsets)))
         return [row._replace(cut=False) for row in rows]
 
     def targets(self, outputs: Tensor, scored: Tensor) -> Tensor:
@@ -76,9 +75,11 @@ def _each_f1(truths: Sequence[Any], answers: Sequence[str]) -> np.ndarray:
     return np.array([squad_metrics([truth], [answer])["f1"] for truth, answer in pairs])
 
 
-def _part(encoding: Any, start: int, stop: int) -> Any:
-    """Those of its tokens, in a new encoding."""
-    found = type(encoding).merge([encoding])
-    found.truncate(stop)
-    found.truncate(max(0, len(found) - start), direction="left")
-    return found
+def _windows(encoding: Any, size: int, stride: int) -> list[Any]:
+    """New encodings of `size` tokens, `stride` apart, the last of which reaches the end."""
+    cut, first = (type(encoding).merge([encoding]) for _ in range(2))
+    cut.truncate(size, size - stride)
+    # An encoding keeps what its last cut removed, and every pair made from it would copy that.
+    first.truncate(size + 1)
+    first.truncate(size)
+    return [first, *cut.overflowing]

@@ -10,9 +10,9 @@ import numpy as np
 from torch import Tensor
 
 from ..base import Record
-from .base import EncoderTask, Row, row_of
+from .base import EncoderTask, Row
 from .data import Sentence
-from .labels import matched, names_of, set_metrics
+from .labels import by_number, matched, names_of, set_metrics
 
 Entity = tuple[str, int, int]  # its type, its first word and its last
 
@@ -65,7 +65,8 @@ class Tags(EncoderTask):
             starts = [word if word != last else None for last, word in pairs]
             scored = [word is not None for word in starts]
             if any(scored):
-                rows.append(row_of(encoding, number, scored, [w for w in starts if w is not None]))
+                words = [word for word in starts if word is not None]
+                rows.append(self.row_of(encoding, number, scored, words))
         return rows
 
     def targets(self, outputs: Tensor, scored: Tensor) -> Tensor:
@@ -80,6 +81,19 @@ class Tags(EncoderTask):
             tags[row.places] = names[logits[row.scored].argmax(1)]
             found[row.example] = entities(tags.tolist(), "O" in names)
         return found
+
+    def label_pairs(
+        self, examples: Sequence[Sentence], rows: Sequence[Row], outputs: Sequence[np.ndarray]
+    ) -> list[tuple[str, str]]:
+        given, names = {tag for e in examples for tag in e.tags or ()}, names_of(self.config)
+        if not by_number(given, self.config):
+            return []
+        return [
+            (names[int(tags[place])], names[answer])
+            for row, logits in zip(rows, outputs, strict=True)
+            if (tags := examples[row.example].tags)
+            for place, answer in zip(row.places, logits[row.scored].argmax(1), strict=True)
+        ]
 
     def predictions(
         self, examples: Sequence[Sentence], rows: Sequence[Row], outputs: Sequence[np.ndarray]

@@ -13,6 +13,7 @@ from ...data.tables.reader import open_table
 from ..examples import ExampleReader
 
 _SQUAD_VERSION = re.compile(r"v[12]\.[01]")
+_LONGEST_CONTEXT = 2**20
 _ASKED = "id", "question", "context"
 _ANSWERED = *_ASKED, "answer_start", "is_impossible"
 _NESTING = "data", "paragraphs", "qas"
@@ -101,6 +102,8 @@ def _question(row: Record, number: int, labelled: bool | None) -> Question:
     for name in "question", "context":
         if not row.text(name).strip():
             raise InputError(f"{row.place} has no '{name}'. Give a question, context and answer.")
+    if len(row.text("context")) > _LONGEST_CONTEXT:
+        raise InputError(f"{row.place} has a context of over {_LONGEST_CONTEXT:,} characters.")
     asked = Question(
         row.text("id") or str(number), row.text("question").strip(), row.text("context")
     )

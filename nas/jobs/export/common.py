@@ -13,6 +13,7 @@ from ....evaluate.data import Tokenizer
 from ....evaluate.data.tokenization.tokenizer import UNKNOWN_CHARACTER
 from ....evaluate.runtime.files import make_scratch
 from ....search_spaces import Architecture
+from ....supernet.weights import raising_os_errors
 from ...runs.outputs import files_in
 
 SAMPLE = (
@@ -32,7 +33,8 @@ def drafting(folder: Path, earlier: Iterable[str] = ()) -> Iterator[Path]:
     try:
         draft = make_scratch(folder)
         try:
-            yield draft
+            with raising_os_errors(folder):
+                yield draft
             names = set(files_in(draft))
             # The file that names the others goes last.
             for name in sorted(names, key=lambda name: name.endswith((".onnx", "config.json"))):
@@ -66,7 +68,7 @@ def sample_text(tokenizer: Tokenizer) -> str:
     return usual.replace(UNKNOWN_CHARACTER, "") + tokenizer.decode(known)
 
 
-def context_warnings(architecture: Architecture, context: int, runtime: str) -> list[str]:
+def context_notes(architecture: Architecture, context: int, runtime: str) -> list[str]:
     if not architecture.attention_count:
         return []
     return [

@@ -11,7 +11,6 @@ from ....evaluate.data import Tokenizer, load_tokenizer
 from ....evaluate.data.tokenization.bpe import spell
 from ....evaluate.data.tokenization.definitions import as_definition, spellings
 from ....evaluate.data.tokenization.special import SpecialTokens
-from ....evaluate.runtime.files import write_json
 from ....evaluate.tasks.registry import load_task
 from ....search_spaces import InputError
 from ....supernet.convert import hugging_face
@@ -20,9 +19,10 @@ from ....supernet.pretrained.encoders import raw_output
 from ....supernet.pretrained.families import family_of
 from ....supernet.pretrained.saving import is_stock
 from ...config.schema import Config
-from ...runs.outputs import EXPORT_RECORD, EXPORT_VERSION, exported_files, files_in, pruned_files
+from ...runs.derived import EXPORT_RECORD, write_record
+from ...runs.outputs import exported_files, files_in, pruned_files
 from ...runs.run import Result, Run
-from .common import SAMPLE, context_warnings, drafting, load_pruned, sample_text
+from .common import SAMPLE, context_notes, drafting, load_pruned, sample_text
 
 _CHECKED_TOKENS = 16
 
@@ -31,8 +31,8 @@ def export_transformers(run: Run, config: Config, folder: Path) -> Result:
     with drafting(folder, exported_files(folder)) as draft:
         write = _copy_pruned if run.result["kind"] == "prune" else _write_trained
         result = write(run, config, draft)
-        names = sorted([EXPORT_RECORD, *files_in(draft)])
-        write_json(draft / EXPORT_RECORD, {"files": names}, EXPORT_VERSION)
+        write_record(draft / EXPORT_RECORD, files_in(draft), {})
+        names = files_in(draft)
     return result | {"out": str(folder), "files": [str(folder / name) for name in names]}
 
 
@@ -64,10 +64,10 @@ def _write_trained(run: Run, config: Config, draft: Path) -> Result:
     special = _write_tokenizer(tokenizer, marks, context, draft)
     labels = _take_labels(run, config, model)
     written = hugging_face.write_folder(model, span, special | labels, draft)
-    warnings = []
+    notes = []
     if not marks:
         hugging_face.write_generation_settings(context, special, draft)
-        warnings = context_warnings(model.architecture, context, "transformers")
+        notes = context_notes(model.architecture, context, "transformers")
     loaded = hugging_face.read_folder(written, draft)
     difference = hugging_face.largest_difference(model, span, loaded)
     _require_same_ids(tokenizer, loading.load_tokenizer(draft, loaded.config))
@@ -76,7 +76,8 @@ def _write_trained(run: Run, config: Config, draft: Path) -> Result:
         "class": written.architectures[0],
         "auto_class": hugging_face.auto_class(model.config),
         "largest_difference": difference,
-        "warnings": warnings,
+        "notes": notes,
+        "warnings": [],
     }
 
 

@@ -27,8 +27,8 @@ from parsearch.evaluate.tasks.pretrained.spans import Answers
 from parsearch.evaluate.tasks.pretrained.tags import entities
 from parsearch.evaluate.tasks.span.data import Question
 from parsearch.search_spaces import InputError
-from parsearch.supernet.pretrained.embedder import Embedder
 from parsearch.supernet.pretrained.encoders import model_inputs, raw_output
+from parsearch.supernet.pretrained.sentence_models import SentenceModel, sentence_files
 
 from ...tiny_models import WORDS, tiny, tokenizer, write_embedder
 
@@ -166,7 +166,8 @@ def test_vectors_are_those_of_sentence_transformers(pooling, tmp_path):
     (dense / "config.json").write_text(json.dumps(sizes))
     weights = {"linear.weight": torch.randn(8, 32) / 8, "linear.bias": torch.randn(8)}
     save_file(weights, dense / "model.safetensors")
-    task = Embeddings(model.config, tokenizer(), 32, FinetuneConfig(), Embedder.read(str(tmp_path)))
+    own = SentenceModel(str(tmp_path), model.config, tokenizer())
+    task = Embeddings(model.config, tokenizer(), 32, FinetuneConfig(), own)
     pairs = [Example("", ("a b c", "e f"))]
     found = task.run(lambda t: raw_output(model(**model_inputs(model, t))), task.encode(pairs))
     theirs = SentenceTransformer(str(tmp_path))
@@ -183,7 +184,7 @@ def test_an_embedders_modules_name_no_other_folder_or_code(change, message, tmp_
     modules = json.loads((tmp_path / "modules.json").read_text())
     (tmp_path / "modules.json").write_text(json.dumps([modules[0], modules[1] | change]))
     with pytest.raises(InputError, match=re.escape(message)):
-        Embedder.read(str(tmp_path))
+        sentence_files(str(tmp_path), embeds=True)
 
 
 @settings(max_examples=20, deadline=None, derandomize=True)

@@ -197,7 +197,7 @@ def test_mistakes(bert, reviews, trained, searched, classifier, tmp_path):
         (lambda: nas.search(None, reviews), "--from"),
         (lambda: nas.search(None, reviews | {"pretrained": str(bert)}), "--budget"),
         (lambda: nas.compare(["sf"], None, reviews), "--from"),
-        (lambda: nas.compare([classifier[0], trained[0]]), "no run of 'finetune'"),
+        (lambda: nas.compare([classifier[0], trained[0]]), "runs of one task"),
         (lambda: nas.compare([classifier[0], "(sf)x4"]), "not a part of the pretrained"),
         (lambda: nas.compare([classifier[0]], add=["plain"]), "not for the task classify"),
         (lambda: nas.predict(classifier[0]), "either texts"),

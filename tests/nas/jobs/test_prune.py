@@ -1,6 +1,5 @@
 import json
 import math
-import re
 import shutil
 
 import numpy as np
@@ -83,7 +82,7 @@ def test_the_command_and_the_line_that_it_prints(shelf, tmp_path, monkeypatch):
     )
     words = ["prune", str(shelf / "gpt2"), "--drop-attention=2", f"--data={shelf / 'text.txt'}"]
     answer = CliRunner().invoke(app, [*words, "--method=cosine", "--set=prune.window=12"])
-    assert len(re.search(r"attention ([\d, ]+); feed-forward none", answer.stdout)[1].split()) == 2
+    assert "Sublayers: 2 attention removed." in answer.stdout
     loaded = {}
     exec(answer.stdout[answer.stdout.index("from transformers") :], loaded)
     assert loaded["model"].config.sublayers.count("s") == 2

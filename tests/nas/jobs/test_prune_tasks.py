@@ -167,7 +167,7 @@ def test_a_stock_model_needs_no_code(shelf, tmp_path):
     run = prune(model, str(shelf / "texts.txt"), tmp_path / "run", prune__stock=True)
     loaded = transformers.AutoModelForSequenceClassification.from_pretrained(run["out"])
     assert run["stock"] and loaded.num_parameters() == run["parameters_after"]
-    assert loaded.config.id2label[2] == "yes" and "agreement" in run["without_stock"]["metrics"]
+    assert loaded.config.id2label[2] == "yes"
 
 
 def test_a_tagger_is_scored_on_conll(tmp_path):

@@ -128,11 +128,11 @@ def test_a_model_that_has_been_adapted_says_so_from_then_on(run, tmp_path):
         assert result["healing"]["adapted"] and "adaptation" in " ".join(result["verdict"])
 
 
-def test_a_stock_model_needs_no_code_and_says_what_that_costs(shelf, tmp_path):
+def test_a_stock_model_needs_no_code(shelf, tmp_path):
     result = prune(shelf, "llama", tmp_path, search__budget=0.7, prune__stock=True)
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, trust_remote_code=False)
     assert result["stock"] and type(model) is transformers.LlamaForCausalLM
-    assert result["cost"] <= 0.7 and "Without --stock" in result["verdict"][-1]
+    assert result["cost"] <= 0.7
 
 
 def test_conversations_are_scored_on_the_answers(shelf, tmp_path):
@@ -143,7 +143,6 @@ def test_conversations_are_scored_on_the_answers(shelf, tmp_path):
     logits = tiny("llama")(ids.input_ids).logits[0, -4:-1]
     loss = torch.nn.functional.cross_entropy(logits, ids.input_ids[0, -3:]).item()
     assert result["perplexity_before"] == pytest.approx(math.exp(loss), 1e-4)
-    assert result["answers"][0]["prompt"] == "b c d"
 
 
 def test_a_rise_on_general_text_and_a_new_loop_are_warned_of(run):

@@ -36,7 +36,7 @@ def table(llama, tmp_path_factory):
     result = nas.measure_costs(path, "modern", IN_LLAMA_CPP)
     assert (result["runtime"], result["metric"]) == ("llama.cpp", "decode")
     assert result["hardware"]["runtime"].startswith("llama.cpp ")
-    assert result["shapes"]["batch_size"] == 1 and "r, f[scale=0.5]" in result["warnings"][0]
+    assert result["shapes"]["batch_size"] == 1 and "r, f[scale=0.5]" in result["notes"][0]
     return path
 
 

@@ -125,7 +125,7 @@ def test_par_says_when_it_is_undecided_or_has_no_attention(tmp_path):
     assert result["undecided"] == [1, 2, 3, 4, 5, 6]
     assert set(result["supernet_loss"]) == {"soft", "discrete"}
     assert "no attention" in result["warnings"][0]
-    assert "Undecided" in result["warnings"][1]
+    assert "undecided in slots 1, 2" in result["warnings"][1]
 
 
 @pytest.mark.usefixtures("empty_pictures")

@@ -54,7 +54,8 @@ def test_every_width_races_within_the_budget_of_the_baselines_width(wide):
         assert set(map(named, plain)) == deepest_plain(point["budget"])
         proposed = {entry["d_model"] for entry in point["race"] if "supernet" in entry["origin"]}
         assert proposed >= {entry["d_model"] for entry in plain}
-        assert named(point) == named(point["race"][0])
+        lead, noise = point["plain"]["lead"], point["plain"]["noise"]
+        assert named(point) == named(point["race"][0] if noise and lead > noise else plain[0])
         assert plain[0]["steps"] == point["race"][0]["steps"]
         assert named(point["plain"]) == named(plain[0])
     assert [point["budget"] for point in wide[1]["front"]] == [0.25, 0.5, 0.9]
@@ -99,7 +100,7 @@ def test_export_knows_the_front(wide):
             named(point),
             point["cost"],
         )
-        assert any("@" in text for text in found["warnings"]) == (point["d_model"] != 16)
+        assert found["text"] == named(point) and not found["warnings"]
     other = nas.export(folder, budget=1.2)
     assert not other["as_searched"] and other["cost"] == flops(named(other)) / flops("(sf)x3")
 
@@ -115,7 +116,7 @@ def narrow(tmp_path_factory):
 def test_a_run_brings_its_width(narrow, tmp_path):
     folder, result = narrow
     assert result["d_model"] == 8
-    assert "Nothing fits the budget at the width 256." in result["warnings"]
+    assert "Nothing fits the budget at the width 256." in result["notes"]
     trained = nas.train(folder, out=tmp_path / "train")
     assert nas.load_model(trained["out"])[0].config.d_model == 8
     assert nas.show(folder)["parameters"] == nas.show(trained["out"])["parameters"]

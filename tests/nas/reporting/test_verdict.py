@@ -53,7 +53,7 @@ def test_the_figures_of_a_sentence_agree(size, ratio, seed):
 
 @pytest.mark.parametrize(
     ("lead", "noise", "expected"),
-    [(0.05, 0.02, "2.5% lower than"), (0.01, 0.02, "So use sf@96"), (0.05, None, "So use sf@96")],
+    [(0.05, 0.02, "2.5% lower than"), (0.01, 0.02, "so use sf@96"), (0.05, None, "so use sf@96")],
 )
 def test_a_lead_within_the_noise_recommends_the_plain_model(searched, lead, noise, expected):
     plain = {"architecture": "sf", "d_model": 96, "loss": 2.0, "lead": lead, "noise": noise}

@@ -1,0 +1,72 @@
+"""Files that were made from a run, such as its exports, and whether the user has changed them.
+
+A record beside them has each one's hash. A file that still has it may be replaced, and goes when
+its run is replaced. Any other is the user's.
+"""
+
+import hashlib
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from ...evaluate.runtime.files import read_json, write_json
+from ...evaluate.runtime.ownership import DERIVED_RECORD, is_inside
+from ...search_spaces import InputError
+
+EXPORT_RECORD = "parsearch-export.json"  # in an exported folder, of its files
+FORMAT_VERSION = 1
+
+
+def recorded(record: Path) -> dict[str, str | None]:
+    """The files that are still there, by their names in the record's folder, with their hashes.
+
+    An export from before the hashes has None.
+    """
+    if not record.is_file():
+        return {}
+    content = read_json(record, FORMAT_VERSION)
+    names, hashes = content.get("files"), content.get("hashes", {})
+    if not (isinstance(names, list) and isinstance(hashes, dict)):
+        raise InputError(f"{record} is damaged.")
+    inside = (name for name in names if is_inside(record.parent, name))
+    return {name: hashes.get(name) for name in inside if (record.parent / name).is_file()}
+
+
+def unchanged(record: Path) -> set[str]:
+    """Those of the recorded files that are as they were written."""
+    hashes = recorded(record).items()
+    return {name for name, own in hashes if own is None or own == _hash(record.parent / name)}
+
+
+def write_record(record: Path, names: Iterable[str], kept: dict[str, str | None]) -> None:
+    """Record the files `names` as they are now, and the others as in `kept`."""
+    hashes = kept | {name: _hash(record.parent / name) for name in names}
+    files = sorted({*hashes, record.name})
+    write_json(record, {"files": files, "hashes": hashes | {record.name: None}}, FORMAT_VERSION)
+
+
+def note_derived(run: Path, files: Iterable[str | Path]) -> None:
+    """Record those of `files` that lie in the folder of `run`, from which they were made."""
+    paths, folder = (Path(file).resolve() for file in files), run.resolve()
+    names = [path.relative_to(folder).as_posix() for path in paths if path.is_relative_to(folder)]
+    if names:
+        write_record(run / DERIVED_RECORD, names, recorded(run / DERIVED_RECORD))
+
+
+def has_changed(path: Path) -> bool:
+    """Whether a record in its folder, or in one above, has another hash for it."""
+    path = path.resolve()
+    for folder in path.parents[:2]:
+        for record in folder / EXPORT_RECORD, folder / DERIVED_RECORD:
+            with suppress(KeyError):
+                own = recorded(record)[path.relative_to(folder).as_posix()]
+                return own is not None and own != _hash(path)
+    return False
+
+
+def _hash(path: Path) -> str:
+    content = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(2**20):
+            content.update(block)
+    return content.hexdigest()
