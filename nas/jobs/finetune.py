@@ -50,6 +50,9 @@ def prepare(setup: FinetuneSetup, dataset: Dataset) -> Prepared:
     )
     found = {"data.source": dataset.source, "model": task.model_settings()}
     rows = task.encode(examples, tokenizer, config.train.segment)
+    if any(row.cut for row in rows) and setup.longest_row > config.train.segment:
+        rows = task.encode(examples, tokenizer, setup.longest_row)
+        found |= setup.for_rows_of(max(len(row.tokens) for row in rows))
     head = task.carry_head(setup.pretrained.trained_head(), setup.pretrained.name)
     for text in head.warnings:
         show_warning(text)

@@ -40,7 +40,7 @@ from ..pruning.evaluator import Evaluator
 from ..pruning.front import search_front
 from ..pruning.scoring import held_out_loss
 from ..pruning.task_metrics import TaskMetrics, as_point
-from ..reporting import model_card
+from ..reporting import model_card, task_card
 from ..runs.manifest import CHECKPOINT
 from ..runs.run import Result, Run
 
@@ -116,6 +116,7 @@ class Pruning:
             result["timed"] = {"batch_size": self.config.profile.batch_size}
             result["timed"] |= {"lengths": list(self.config.prune.lengths)}
         result["verdict"] = model_card.verdict(result)
+        result["notes"] = task_card.notes(result) if "task" in result else []
         result["warnings"] = model_card.warnings(result) + self.checkpointer.warnings
 
         sample = assessment.sample

@@ -107,6 +107,7 @@ def _write(
             kicker=kicker,
             headline=title,
             verdict=result["verdict"],
+            notes=result.get("notes", []),
             warnings=result["warnings"],
             pictures=[(_TITLES[name], b64encode(png).decode()) for name, png in pictures.items()],
             tables=tables,

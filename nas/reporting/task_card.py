@@ -60,7 +60,7 @@ def _choice(result: Record) -> list[str]:
 
 
 def warnings(result: Record) -> list[str]:
-    found, scored, key = [], result["scored"], result["task_metric"]
+    found, key = [], result["task_metric"]
     advice = "Heal for longer" if result["healing"] else "Add --heal 300"
     if result["kept"] < _HEAVY_LOSS and key != "neighbours" and not result.get("keep"):
         found.append(f"Much is lost. {advice}, or remove less.")
@@ -73,9 +73,12 @@ def warnings(result: Record) -> list[str]:
     low, high = result["intervals"]["kept"]
     if high - low > 2 * _WIDE:
         found.append("So few examples say little. Give more, or a file to score on with --valid.")
-    if scored["truncated"]:
-        found.append("{truncated:,} scored texts were cut to {window} tokens.".format(**scored))
     return found
+
+
+def notes(result: Record) -> list[str]:
+    text = "{truncated:,} scored texts were cut to {window} tokens.".format(**result["scored"])
+    return [text] if result["scored"]["truncated"] else []
 
 
 def loading_lines(result: Record, folder: str) -> str | None:

@@ -20,6 +20,7 @@ from .pretrained import PretrainedEncoder
 from .run import Run
 
 _FREE = "model.dropout", "model.attention_dropout"  # the others belong to the pretrained weights
+_LONGEST_ROW = 512  # BERT's
 
 
 @dataclass(frozen=True)
@@ -121,6 +122,20 @@ class FinetuneSetup:
         if config.data.tokenizer != "auto" and "data.tokenizer" in self.given:
             raise InputError("A pretrained model keeps its tokenizer: leave data.tokenizer out.")
         return config
+
+    @property
+    def longest_row(self) -> int:
+        """The tokens to which `train.segment` grows by default, if examples would be cut."""
+        own, asked = self.config.model, self.stated | self.given
+        may_grow = own.positions == "learned" and "train.segment" not in asked
+        return min(own.max_length, _LONGEST_ROW) if may_grow else self.config.train.segment
+
+    def for_rows_of(self, length: int) -> dict[str, int]:
+        """The settings for such longer rows. A micro-batch keeps its number of tokens."""
+        own = self.config.train
+        parts = min(own.batch_size, math.ceil(length / own.segment))
+        is_free = "train.accumulation" not in self.stated | self.given
+        return {"train.segment": length} | ({"train.accumulation": parts} if is_free else {})
 
     def scheduled(self, config: Config, rows: int) -> Config:
         """With the steps that `finetune.epochs` makes of `rows`, and a tenth of them as warm-up."""

@@ -121,8 +121,9 @@ class Sheet(Table):
         if is_example and not is_header:
             raise InputError(
                 f"Cannot tell whether the first row of {self.file.name} is a header or an example. "
-                f"{listed(self.names)} If those are names, give that of the text in data.column. "
-                "If not, add a header row, with 'text' for the text."
+                f"{listed(self.names)} If those are names, give that of the text in data.column, "
+                "or for translation both in data.languages. If not, add a header row, such as "
+                "text,label or source,target."
             )
 
     def rows(self, columns: Collection[str] | None = None) -> Rows:

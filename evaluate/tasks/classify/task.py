@@ -24,6 +24,7 @@ from ....supernet.network import Network, Route
 from ...config import FinetuneConfig, Lengths
 from ...data import Tokenizer
 from ...data.notes import listing
+from ...runtime.progress import show_note
 from ...training.dataloader import Batch
 from ..base import Record
 from ..finetuning import CarriedHead, FinetuningTask, Row, TrainedHead, head_weights
@@ -197,7 +198,6 @@ class Classification(FinetuningTask):
 def _head_for_labels(old: TrainedHead, task: Classification, source: str) -> CarriedHead:
     """Reuse the old head's row for each label that both tasks have."""
     places = task.places_among(old.labels)
-    warnings = []
     if not places and old.foreign:
         # Hugging Face's data sets give a label as its number in the model's id2label.
         numbered = task.places_among([str(number) for number in range(len(old.labels))])
@@ -206,7 +206,7 @@ def _head_for_labels(old: TrainedHead, task: Classification, source: str) -> Car
         elif len(numbered) == len(task.labels) == len(old.labels):
             places = numbered
             meanings = listing(f"{label} for {old.labels[k]!r}" for label, k in places.items())
-            warnings = [f"The head stays, with the labels taken as its numbers: {meanings}."]
+            show_note(f"The head stays, with the labels taken as its numbers: {meanings}.")
     if not places:
         return CarriedHead.new(
             f"the labels of {source} are {listing(map(repr, old.labels))}, and those here "
@@ -220,7 +220,7 @@ def _head_for_labels(old: TrainedHead, task: Classification, source: str) -> Car
     if others := [repr(label) for label in task.labels if label not in places]:
         text = f"The head is new for {listing(others)}. For the other labels it stays."
         return CarriedHead("partly kept", head_weights(weight, bias), [text])
-    return CarriedHead("kept", head_weights(weight, bias), warnings)
+    return CarriedHead("kept", head_weights(weight, bias), [])
 
 
 def _head_for_numbers(old: TrainedHead, task: Classification, source: str) -> CarriedHead:

@@ -189,3 +189,45 @@ def test_an_unknown_role_is_kept_and_noted(write, load):
     path = write("a.jsonl", lines([[{"from": "Narrator", "value": ASKED}]] * 30))
     assert conversations(path)[0] == [Message("narrator", ASKED)]
     assert any(note.endswith(": narrator.") for note in load(path).describe()["notes"])
+
+
+QUESTION, ANSWER = {"role": "user", "content": ASKED}, {"role": "assistant", "content": REPLY}
+
+
+def typed(turn, key):
+    return turn | {"content": [{"type": "text", key: turn["content"]}]}
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"messages": [typed(QUESTION, "value"), typed(ANSWER, "value")]},
+        {"messages": [QUESTION], "response": REPLY},
+        {"prompt": [QUESTION], "completion": REPLY},
+        {"prompt": ASKED, "chosen": [ANSWER]},
+        {"prompt": ASKED, "chosen": [QUESTION, ANSWER]},
+        {"question": ASKED, "messages": [ANSWER]},
+    ],
+)
+def test_both_sides_are_read_wherever_they_are(write, row):
+    found = conversations(write("a.jsonl", lines([row] * 3)))
+    assert found == [[Message("user", ASKED), Message("assistant", REPLY)]] * 3
+
+
+def test_a_side_under_an_unknown_name_is_refused_until_it_is_named(write):
+    file = write("a.jsonl", lines([{"messages": [QUESTION], "retort": REPLY}] * 3))
+    with pytest.raises(InputError, match=r"data\.column=messages,retort"):
+        conversations(file)
+    assert conversations(file, column="messages,retort")[0][1] == Message("assistant", REPLY)
+
+
+def test_text_under_an_unknown_key_is_refused(write):
+    with pytest.raises(InputError, match=r"1 of a\.jsonl.*'words'"):
+        conversations(write("a.jsonl", lines([{"messages": [typed(QUESTION, "words"), ANSWER]}])))
+
+
+@pytest.mark.parametrize("depth", [600, 5000])
+def test_content_that_is_nested_too_deeply_is_refused(write, depth):
+    row = lines([{"messages": [QUESTION]}]).replace(f'"{ASKED}"', "[" * depth + "]" * depth)
+    with pytest.raises(InputError, match=r"a\.jsonl"):
+        conversations(write("a.jsonl", row))

@@ -238,6 +238,10 @@ def test_fine_tuning_classifies(trained, folder, tmp_path):
         "predictions"
     ]
     assert (row["id"], row["prediction"]) == ("3.png", "down")
+    one_class = nas.evaluate(tmp_path, {"data.source": str(folder / "down")})
+    assert one_class["examples"] == 100 and one_class["metrics"]["accuracy"] > 0.9
+    [timed] = nas.profile([tmp_path], None, {"profile.repeats": 3})["results"]
+    assert timed["median_ms"] > 0 and timed["decoding"] is None
     with pytest.raises(InputError, match="only learn to classify"):
         nas.finetune(trained["out"], None, given | {"task": "span"})
 
@@ -259,3 +263,70 @@ def test_a_stopped_training_ends_as_an_unbroken_one(folder, tmp_path, stop_after
         nas.train("sf", None, given, out=tmp_path / "stopped")
     nas.train("sf", None, given, out=tmp_path / "stopped", resume=True)
     assert outcome(tmp_path / "stopped") == outcome(tmp_path / "whole")
+
+
+def fill(root, *folders):
+    """Each folder's images have its number as their shade."""
+    for shade, name in enumerate(folders):
+        (root / name).mkdir(parents=True)
+        for k in range(4):
+            Image.new("L", (SIDE, SIDE), shade).save(root / name / f"{k}.png")
+    return root
+
+
+def greys(source):
+    palette = Palette([[shade] * 3 for shade in range(8)], SIDE)
+    return TASKS["image"].corpus(DataConfig(source=str(source), image_size=SIDE), palette)
+
+
+def contents(corpus, split):
+    return {(name, pixels[0][0][0]) for name, pixels in images_of(corpus, split)}
+
+
+@pytest.mark.parametrize(
+    ("train", "test"),
+    [
+        ("training_set", "test_set"),
+        ("seg_train/seg_train", "seg_test/seg_test"),
+        ("Training", "Testing"),
+    ],
+)
+def test_usual_names_of_splits_keep_the_test_images_out_of_training(tmp_path, train, test):
+    corpus = greys(fill(tmp_path, f"{train}/a", f"{train}/b", f"{test}/a", f"{test}/b"))
+    assert contents(corpus, "train") == {("a", 0), ("b", 1)}
+    assert contents(corpus, "test") == {("a", 2), ("b", 3)}
+
+
+def test_a_split_without_classes_is_no_class(tmp_path):
+    corpus = greys(fill(tmp_path / "coco", "train2017", "val2017"))
+    assert [contents(corpus, k) for k in ("train", "valid")] == [{(None, 0)}, {(None, 1)}]
+    corpus = greys(fill(tmp_path / "pets", "train/a", "train/b", "test1"))
+    assert contents(corpus, "test") == {(None, 2)} and list(corpus.form.classes) == ["a", "b"]
+
+
+def test_folders_that_may_be_splits_are_refused(tmp_path):
+    with pytest.raises(InputError, match=r"data\.splits=cut"):
+        greys(fill(tmp_path, "fit/a", "fit/b", "check/a", "check/b")).whole()
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "white"),
+    [
+        ("a.tif", np.int32, 255),
+        ("a.tif", np.float32, 1),
+        ("a.png", np.uint16, 4095),
+        ("a.png", np.uint16, 65535),
+    ],
+)
+def test_deep_images_are_scaled_by_their_range(tmp_path, name, dtype, white):
+    ramp = np.linspace(0, 1, SIDE * SIDE).reshape(SIDE, SIDE)
+    Image.fromarray((ramp * white).astype(dtype)).save(tmp_path / name)
+    [(_, pixels)] = images_of(corpus_of(tmp_path))
+    np.testing.assert_allclose(np.array(pixels)[..., 0], 255 * ramp, atol=1.5)
+
+
+def test_an_unknown_range_is_refused_until_white_is_named(tmp_path):
+    Image.fromarray(np.full((SIDE, SIDE), 1e5, np.float32)).save(tmp_path / "a.tif")
+    with pytest.raises(InputError, match=r"data\.image_white"):
+        images_of(corpus_of(tmp_path))
+    assert images_of(corpus_of(tmp_path, image_white=2e5))[0][1][0][0][0] in (127, 128)

@@ -1,5 +1,6 @@
 import json
 import signal
+import sys
 
 import numpy as np
 import pandas as pd
@@ -304,3 +305,24 @@ def test_a_stopped_fine_tuning_ends_as_an_unbroken_one(bert, tmp_path, stop_afte
         nas.finetune(bert, None, given, out=tmp_path / "stopped")
     nas.finetune(bert, None, given, out=tmp_path / "stopped", resume=True)
     assert outcome(tmp_path / "stopped") == outcome(tmp_path / "whole")
+
+
+def test_a_comparison_on_hotpotqa_takes_its_recall_for_no_decoders(bert, tmp_path, empty_pictures):
+    given = QUICK | {"task": "hotpotqa", "pretrained": str(bert), "profile.repeats": 3}
+    given["data.source"] = saved(tmp_path / "a.json", hotpot_records(9))
+    [row] = nas.compare(["(g[radius=3]f)x2"], None, given, seeds=1, out=tmp_path / "run")["results"]
+    assert 0 <= row["joint_f1"] <= 1 and "recall" not in row
+
+
+def test_the_work_grows_as_the_documents_do():
+    def steps(count):
+        """Python's own calls and returns, which a busy machine does not change."""
+        hop, events = HOP._replace(paragraphs=PARAGRAPHS * count), []
+        sys.setprofile(lambda *_: events.append(None))
+        try:
+            TASKS["wikihop"].encode([hop], TOKENIZER, 64)
+        finally:
+            sys.setprofile(None)
+        return len(events)
+
+    assert steps(300) < 11 * steps(30)

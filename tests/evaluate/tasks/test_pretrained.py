@@ -11,6 +11,8 @@ from hypothesis import strategies as st
 from safetensors.torch import save_file
 from scipy.stats import spearmanr
 from sentence_transformers import SentenceTransformer
+from seqeval.metrics.sequence_labeling import get_entities
+from seqeval.scheme import BILOU, Entities
 from sklearn.metrics import f1_score
 from sklearn.preprocessing import MultiLabelBinarizer
 
@@ -53,6 +55,12 @@ def classifier(**config):
         ("a.txt", CONLL.replace("\n", "\r\n").encode("utf-8-sig")),
         ("a.txt", CONLL.replace(" ", "\t").rstrip().encode("utf-16")),
         ("a.tsv", CONLL.replace(" ", "\t")),
+        ("a.txt", "1\tZoë\tB-PER\n2\tleft\tO\n\n1\tOslo\tB-LOC\n2\tfroze\tO\n"),
+        (
+            "a.iob2",
+            "# sent_id = 1\n# text = Zoë left\n1\tZoë\tB-PER\n2\tleft\tO\n\n"
+            "# sent_id = 2\n1\tOslo\tB-LOC\n2\tfroze\tO\n",
+        ),
         (
             "a.csv",
             "tokens,tags\n\"Zoë left\",\"B-PER O\"\n\"['Oslo', 'froze']\",\"['B-LOC', 'O']\"\n",
@@ -213,3 +221,35 @@ def test_augmenting_mixes_texts_and_does_so_anew_in_each_epoch():
     assert other.float().mean() == pytest.approx(0.92 / 8 + 0.08 / 26, abs=0.01)
     assert (after > WORDS.index("b")).float().mean() == pytest.approx(0.08 * 24 / 26, abs=0.01)
     assert not torch.equal(after, later)
+
+
+@settings(max_examples=300)
+@given(st.lists(st.sampled_from(["O", *(f"{p}-{k}" for p in "BIES" for k in "XY")])))
+def test_entities_are_those_of_seqeval(tags):
+    assert entities(tags, has_outside=True) == set(get_entities(tags))
+    behind = [tag[::-1] for tag in tags]
+    assert entities(behind, has_outside=True) == set(get_entities(behind, suffix=True))
+
+
+def test_bilou_is_read_as_by_seqeval():
+    tags = ["U-X", "U-X", "B-Y", "I-Y", "L-Y", "O", "B-X", "L-X"]
+    [wanted] = Entities([tags], BILOU).entities
+    assert entities(tags, True) == {(e.tag, e.start, e.end - 1) for e in wanted}
+
+
+@pytest.mark.parametrize("header", ["query,document", "query,passage", "Question,Text"])
+def test_a_query_and_its_document_are_a_pair(header, tmp_path):
+    rows = f"{header},label\nhigh water,It comes at six.,1\nferry times,The heron waits.,0\n"
+    assert read("classify", tmp_path / "a.csv", rows)[0] == (
+        ("high water", "It comes at six."),
+        "1",
+    )
+
+
+def test_a_label_in_a_line_never_becomes_part_of_its_text(tmp_path):
+    found = read("classify", tmp_path / "a.txt", "__label__pos fine film\n__label__neg dull\n")
+    assert found == [(("fine film",), "pos"), (("dull",), "neg")]
+    for form in "film {k} is fine\t{label}", "film {k} is fine;{label}", "{label} film {k}.":
+        lines = "\n".join(form.format(k=k, label=k % 2) for k in range(20))
+        with pytest.raises(InputError, match=r"data\.column=line"):
+            read("classify", tmp_path / "a.txt", lines)

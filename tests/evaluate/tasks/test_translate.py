@@ -14,6 +14,7 @@ from parsearch.evaluate.config import TrainConfig
 from parsearch.evaluate.data import DataConfig
 from parsearch.evaluate.data.notes import Notes
 from parsearch.evaluate.tasks.registry import TASKS, pretraining
+from parsearch.evaluate.tasks.translate.task import corpus_scores
 from parsearch.nas.cli import app
 from parsearch.search_spaces import Architecture, InputError
 from parsearch.supernet import Memory, Model, ModelConfig
@@ -275,9 +276,98 @@ def test_commands_that_cannot_take_a_translator_say_so(translator, data):
     run = translator["out"]
     for call, cause in [
         (lambda: nas.generate(run, "eins"), "predict"),
+        (lambda: nas.finetune(run, None, {"task": "classify"}), "is a translator"),
+        (lambda: nas.prune(run, None, {"search.budget": 0.8}), "task translate"),
         (lambda: nas.analyze(run), "one stack"),
         (lambda: nas.export(run, format="onnx"), "no export"),
         (lambda: nas.train("(sf)x2", run), "cannot translate"),
     ]:
         with pytest.raises(InputError, match=cause):
             call()
+
+
+def numbered(count):
+    return [(f"Satz {k} hier", f"sentence {k} here") for k in range(count)]
+
+
+def test_only_a_line_feed_ends_a_line(tmp_path):
+    pairs = numbered(20)
+    pairs[3], pairs[9] = ("Satz\r3", pairs[3][1]), (pairs[9][0], "sentence\u2028 9\x0c\rhere")
+    found = read(write_lines(tmp_path / "pairs", "all", pairs))[0]
+    assert len(found) == 20 and all(a.split()[1] == b.split()[1] for a, b in found)
+
+
+def test_a_tab_within_a_sentence_names_its_row(tmp_path):
+    rows = ["\t".join(pair) for pair in numbered(300)]
+    rows[250] = "Satz mit\teinem Tab\tsentence with a tab"
+    (tmp_path / "a.tsv").write_text("\n".join(rows))
+    with pytest.raises(InputError, match=r"Line 251 of a\.tsv"):
+        read(tmp_path / "a.tsv")
+
+
+@pytest.mark.parametrize(("name", "separator"), [("a.tsv", "\t"), ("a.csv", ",")])
+@pytest.mark.parametrize("first", [("Guten Morgen", "Good morning"), ("Nein", "No")])
+def test_a_first_pair_is_never_taken_for_a_header(tmp_path, name, separator, first):
+    (tmp_path / name).write_text("\n".join(map(separator.join, [first, *numbered(5)])))
+    with pytest.raises(InputError, match=r"header or an example.*data\.languages"):
+        read(tmp_path / name)
+    if name == "a.tsv":
+        assert read(tmp_path / name, languages="1,2")[0] == sorted([first, *numbered(5)])
+
+
+def test_pairs_with_one_source_stay_in_one_split(tmp_path):
+    pairs = [(a, b + ending) for ending in (".", "!") for a, b in numbered(200)]
+    corpus = read(write_lines(tmp_path / "pairs", "all", pairs))[1]
+    task = pretraining("translate", corpus.tokenizer, corpus.vocabulary)
+    train, valid, test = (
+        {task._text(own[a + 1 : b]) for a, b, _ in task.index(own)}
+        for own in map(corpus.tokens, ("train", "valid", "test"))
+    )
+    assert valid and test and len(train) + len(valid) + len(test) == 200
+
+
+@pytest.mark.parametrize(
+    ("names", "languages"),
+    [
+        (("train.de_DE", "train.en_XX"), None),
+        (("train.de", "train.zh-CN"), None),
+        (("train.deu_Latn", "train.eng_Latn"), None),
+        (("train.de.tok", "train.en.tok"), None),
+        (("de.train", "en.train"), None),
+        (("x-src.eng.txt", "x-ref.deu.txt"), None),
+        (("train.no", "train.en"), "[no, en]"),
+    ],
+)
+def test_usual_names_of_language_files(tmp_path, names, languages):
+    (folder := tmp_path / "pairs").mkdir()
+    for name, side in zip(names, zip(*numbered(30), strict=True), strict=True):
+        (folder / name).write_text("\n".join(side))
+    (tmp_path / "a.yaml").write_text(f"data:\n  languages: {languages or 'null'}\n")
+    named = nas.load_config(tmp_path / "a.yaml").data.languages
+    assert read(folder, languages=named)[0] == sorted(numbered(30))
+
+
+def test_a_translation_keeps_its_id(translator, tmp_path):
+    (tmp_path / "a.csv").write_text("id,de\nx7,eins zwei\nx3,rot\n")
+    rows = nas.predict(translator["out"], (), {"data.source": str(tmp_path / "a.csv")})
+    assert [row["id"] for row in rows["predictions"]] == ["x7", "x3"]
+    (tmp_path / "a.csv").write_text("eins zwei,one two\nrot,red\n")
+    with pytest.raises(InputError, match="header or an example"):
+        nas.predict(translator["out"], (), {"data.source": str(tmp_path / "a.csv")})
+
+
+@pytest.mark.parametrize(
+    ("language", "wanted", "found"),
+    [
+        ("zh", "今天下午六点涨潮。", "今天下午七点涨潮。"),
+        ("de", "Die Flut kommt heute um sechs.", "Die Flut kommt heute um sieben."),
+    ],
+)
+def test_bleu_is_sacrebleus_for_the_target_language(language, wanted, found):
+    theirs = sacrebleu.BLEU(trg_lang=language).corpus_score([found], [[wanted]]).score
+    assert corpus_scores([found], [wanted])["bleu"] == theirs > 0
+
+
+@pytest.mark.parametrize("text", ["今天六点涨潮。", "満潮はきょうの六時です。", "น้ำขึ้นตอนหกโมง"])
+def test_a_perfect_translation_without_spaces_has_a_perfect_bleu(text):
+    assert corpus_scores([text], [text])["bleu"] == pytest.approx(100)
