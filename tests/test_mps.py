@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from parsearch import nas
 from parsearch.search_spaces import positions, rope
 from parsearch.search_spaces.blocks.attention import dense, lsh, strided, window
+from parsearch.supernet.pretrained.least_squares import removal_order
 
 MPS, CPU = torch.device("mps"), torch.device("cpu")
 ACROSS_DEVICES = {"to", "copy_", "__getitem__", "__setitem__", "_has_compatible_shallow_copy_type"}
@@ -87,6 +88,8 @@ class StrictMPS(TorchFunctionMode):
         name = function.__name__
         if name in ("numpy", "__array__"):
             raise TypeError("Can't convert an mps tensor to numpy.")
+        if name in ("cholesky_solve", "cholesky_inverse"):  # in PyTorch 2.11
+            raise NotImplementedError(f"{name} is not implemented for the MPS device.")
         if kwargs.get("generator") is not None:
             raise RuntimeError("Expected an 'mps' generator but found 'cpu'.")
         strangers = [tensor for tensor in given if tensor.ndim and not on_mps(tensor)]
@@ -193,3 +196,10 @@ def test_attention_with_dropout_is_pytorchs(mac, causal):
     torch.manual_seed(1)
     moved = [None if tensor is None else tensor.to("mps") for tensor in (*given, mask)]
     torch.testing.assert_close(dense.fused_attention(*moved, 0.3, causal).cpu(), expected)
+
+
+def test_a_narrowings_least_squares_are_those_of_the_cpu(mac):
+    rows, matrix = torch.randn(2, 12, 12, generator=torch.Generator().manual_seed(0))
+    gram = rows.T @ rows + torch.eye(12)
+    found = removal_order(gram.to("mps"), matrix.to("mps"), 6)
+    assert found.cpu().equal(removal_order(gram, matrix, 6))

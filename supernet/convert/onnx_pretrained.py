@@ -1,5 +1,6 @@
 """Exports a transformers model to ONNX, with the inputs and outputs that our own models have."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +12,11 @@ from torch.export import Dim
 from transformers import DynamicCache
 
 from ..pretrained.encoders import takes_types
-from ..pretrained.families import cache_argument, family_of
+from ..pretrained.families import cache_argument, family_of, longest_input
 from .onnx import checked, export
 from .onnx_tasks import write_task_onnx
 
-_CHECKED_LENGTHS = 5, 1, 3
+_CHECKED_LENGTH = 9
 
 
 def _logits(model: Any, tokens: Tensor, cache: DynamicCache) -> Tensor:
@@ -54,7 +55,9 @@ def write_pretrained_onnx(
         return write_task_onnx(model, name, path, precision, pooling)
     config, random = model.config, torch.Generator().manual_seed(0)
     facts = {"architecture": name, "longest": config.max_position_embeddings}
-    tokens = torch.randint(config.vocab_size, (2, sum(_CHECKED_LENGTHS)), generator=random)
+    most = longest_input(config.model_type, partial(getattr, config))
+    length = min(_CHECKED_LENGTH, most)
+    tokens = torch.randint(config.vocab_size, (2, length), generator=random)
     rows = {0: Dim("batch"), 1: Dim("length")}
     if not model.can_generate():
         inputs = ["input_ids", "attention_mask", "token_type_ids"]
@@ -74,7 +77,7 @@ def write_pretrained_onnx(
     export(_Step(model).eval(), example, shapes, inputs, outputs, facts, path)
     run, parts = _run(path), []
     state = [np.array(0, np.int64), *(past[:, :, :0].numpy() for past in pasts)]
-    for segment in tokens.split(_CHECKED_LENGTHS, 1):
+    for segment in tokens.tensor_split([length // 2, length // 2 + 1], 1):
         output, *state = run(dict(zip(inputs, [segment.numpy(), *state], strict=True)))
         parts.append(output)
     return checked(

@@ -1,5 +1,6 @@
 """Exports a classifier, tagger, answerer or embedder to ONNX, under transformers' own names."""
 
+import shutil
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -49,7 +50,7 @@ def write_task_onnx(
     random = torch.Generator().manual_seed(0)
 
     def padded(*lengths: int) -> list[Tensor]:
-        real = (torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]).long()
+        real = (torch.arange(min(max(lengths), longest)) < torch.tensor(lengths)[:, None]).long()
         tokens = torch.randint(model.config.vocab_size, real.shape, generator=random)
         return [tokens, real, torch.zeros_like(real)][: len(graph.inputs)]
 
@@ -88,3 +89,5 @@ def quantize(path: Path) -> None:
         # Seven bits, because without VNNI the kernel adds pairs of products in 16 bits.
         settings = {"per_channel": True, "reduce_range": True, "use_external_data_format": is_large}
         quantize_dynamic(plain, path, ["MatMul"], **settings)
+    if is_large:  # It comes private to its owner.
+        shutil.copymode(path, beside)

@@ -133,6 +133,8 @@ class EncoderTask(Objective, ABC):
 
     def row_of(self, encoding: Any, example: int, scored: Any = None, places: Any = None) -> Row:
         """With token types only if the tokenizer gives them to its model."""
+        if not len(encoding):
+            raise InputError(f"The model's tokenizer finds no token in example {example + 1:,}.")
         has_types = "token_type_ids" in self.tokenizer.model_input_names
         types = encoding.type_ids if has_types else [0] * len(encoding)
         tokens = np.array([encoding.ids, types], np.int32).T

@@ -99,6 +99,7 @@ def pretrained_source(model: Any, tokenizer: Any) -> _Source:
     def encode(text: str) -> list[int]:
         return tokenizer(text, add_special_tokens=False, verbose=False).input_ids
 
+    decoder = of_pretrained(model)
     size, stated = model.config.vocab_size, model.generation_config.eos_token_id
     ends = [tokenizer.eos_token_id, *(stated if isinstance(stated, list) else [stated])]
     ends = [end for end in dict.fromkeys(ends) if end is not None and end < size]
@@ -117,7 +118,7 @@ def pretrained_source(model: Any, tokenizer: Any) -> _Source:
         notes += ["In llama.cpp, begin a prompt that is no chat with a space."] if lead else []
     probes["a text that is not normalised"] = lead + _UNNORMALISED, encode(_UNNORMALISED)
     return _Source(
-        of_pretrained(model),
+        decoder,
         vocabulary,
         lead + SAMPLE,
         lambda text: tokenizer(text, verbose=False).input_ids,

@@ -32,7 +32,8 @@ def write_pruned(run: Run, config: Config, path: Path, precision: str) -> Result
     facts = write_pretrained_onnx(model, name, path, pooling=pooled.pooling if pooled else None)
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
     outputs = partial(_vectors, pooled, session) if pooled else partial(_outputs, task, session)
-    require_same_outputs(task, task, model, _examples(run.result["task"]), "the graph", outputs)
+    examples = _examples(run.result["task"], tokenizer)
+    require_same_outputs(task, task, model, examples, "the graph", outputs)
     if precision == "int8":
         quantize(path)
     return facts | {"precision": precision}
@@ -47,9 +48,10 @@ def _vectors(task: Embeddings, session: Any, rows: list[Row]) -> list[np.ndarray
     return [task.as_compared(vector)[0].numpy() for vector in found]
 
 
-def _examples(task: str) -> list[Any]:
+def _examples(task: str, tokenizer: Any) -> list[Any]:
     """The run holds none of the user's texts, and these do as well."""
-    lines = [line.strip() for line in SAMPLE.splitlines() if line.strip()]
+    known = tokenizer.decode(np.setdiff1d(range(len(tokenizer)), tokenizer.all_special_ids)[:4])
+    lines = [f"{line.strip()} {known}".strip() for line in SAMPLE.splitlines() if line.strip()]
     pairs = list(pairwise(lines))
     if task == "tag":
         return [Sentence(str(k), tuple(line.split())) for k, line in enumerate(lines)]

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +17,13 @@ from ....search_spaces import InputError
 from ....supernet.convert import hugging_face
 from ....supernet.pretrained import loading
 from ....supernet.pretrained.encoders import raw_output
-from ....supernet.pretrained.families import family_of
+from ....supernet.pretrained.families import family_of, longest_input
 from ....supernet.pretrained.saving import is_stock
 from ...config.schema import Config
 from ...runs.derived import EXPORT_RECORD, write_record
 from ...runs.outputs import exported_files, files_in, pruned_files
 from ...runs.run import Result, Run
-from .common import SAMPLE, context_notes, drafting, load_pruned, sample_text
+from .common import context_notes, drafting, load_pruned, sample_text
 
 _CHECKED_TOKENS = 16
 
@@ -44,9 +45,10 @@ def _copy_pruned(run: Run, config: Config, draft: Path) -> Result:
         shutil.copyfile(run.folder / name, draft / name)
     outputs = []
     for folder in run.folder, draft:
-        model, tokenizer = load_pruned(folder)
-        tokens = torch.tensor([tokenizer(SAMPLE).input_ids[:_CHECKED_TOKENS]])
-        outputs.append(raw_output(model(tokens)))
+        model, _ = load_pruned(folder)
+        own = model.config
+        length = min(_CHECKED_TOKENS, longest_input(own.model_type, partial(getattr, own)))
+        outputs.append(raw_output(model(torch.arange(length)[None] % own.vocab_size)))
     ours, theirs = outputs
     return {
         "stock": is_stock(model),

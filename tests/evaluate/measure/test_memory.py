@@ -39,3 +39,18 @@ def test_attention_dropout_takes_no_memory_on_cuda(positions, monkeypatch):
 def test_explicit_scores_still_count_on_cuda(architecture):
     dropping = estimate(architecture, 0.1)
     assert dropping.on(CUDA).total == dropping.total
+
+
+@pytest.mark.parametrize(
+    ("settings", "used_up"),
+    [({"precision": "bfloat16"}, "bfloat16"), ({"batch_size": 1}, "accumulation")],
+)
+def test_the_advice_leaves_out_what_is_used_up(settings, used_up):
+    def advice(**given):
+        recipe = TrainConfig(segment=2**16, **{"batch_size": 2**10} | given)
+        model = ModelConfig(d_model=4096, n_heads=64, positions="relative")
+        with pytest.raises(InputError) as refusal:
+            memory.model_footprint(Architecture("sf"), model, 99, recipe, 1).require(CPU, "This")
+        return str(refusal.value)
+
+    assert used_up in advice() and used_up not in advice(**settings)

@@ -120,3 +120,16 @@ def test_a_run_may_have_a_presets_name(tmp_path, monkeypatch):
     stored = nas.train("f", "smoke", {"train.steps": 2}, out="tiny")
     assert nas.evaluate("tiny")["loss"] == pytest.approx(stored["loss"])
     assert nas.load_config("tiny").train.steps == 1000
+
+
+def test_a_preset_gives_way_to_the_users_tokenizer_and_batch():
+    preset = nas.load_config("modern-125m")
+    assert preset.train.accumulation > 2 and preset.data.max_vocabulary
+    found = nas.load_config("modern-125m", {"data.tokenizer": "byte", "train.batch_size": 2})
+    assert found.train.accumulation == 1
+    assert found.data.max_vocabulary is None and found.model.vocabulary is None
+
+
+def test_show_counts_the_vocabulary_of_the_configs_tokenizer(tmp_path):
+    (tmp_path / "a.yaml").write_text("preset: modern-125m\ndata:\n  tokenizer: byte\n")
+    assert nas.show("sf", tmp_path / "a.yaml")["vocabulary"] == 256

@@ -206,3 +206,15 @@ def test_mistakes(bert, reviews, trained, searched, classifier, tmp_path):
         with pytest.raises(InputError, match=message):
             call()
     assert not (tmp_path / "never").exists()
+
+
+def test_rows_grow_to_hold_the_examples_that_the_model_has_positions_for(make_bert, tmp_path):
+    rows = {"text": ["film " * (200 - k) + "good" for k in range(18)], "label": ["a", "b"] * 9}
+    pd.DataFrame(rows).to_csv(tmp_path / "a.csv", index=False)
+    given = {"task": "classify", "data.source": str(tmp_path / "a.csv"), "train.steps": 1}
+    bert = make_bert(max_position_embeddings=256)
+    assert nas.finetune(bert, None, given, out=tmp_path / "run")["warnings"] == []
+    recipe = nas.load_config(tmp_path / "run").train
+    assert (recipe.segment, recipe.accumulation) == (pytest.approx(202, abs=1), 2)
+    cut = nas.finetune(bert, None, given | {"train.segment": 128}, out=tmp_path / "cut")
+    assert "lose their ends" in cut["warnings"][0]

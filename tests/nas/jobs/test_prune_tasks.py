@@ -1,6 +1,7 @@
 """Pruning models that have a task. transformers and sentence-transformers are the references."""
 
 import json
+import shutil
 from itertools import combinations_with_replacement
 
 import numpy as np
@@ -12,44 +13,15 @@ from sentence_transformers import SentenceTransformer
 from sklearn.metrics import accuracy_score, recall_score
 
 from parsearch import nas
+from parsearch.nas.pruning.front import surely_kept
+from parsearch.nas.pruning.task_metrics import Scorer, TaskMetrics
+from parsearch.nas.reporting import task_card
 from parsearch.search_spaces import InputError
 
-from ...tiny_models import WORDS, tiny, tokenizer, write_embedder
+from ...tiny_models import tokenizer
+from ...tiny_tasks import QUICK, prune, save, table, texts
 
 pytestmark = pytest.mark.usefixtures("empty_pictures")
-
-QUICK = {"prune": {"calibration": 4, "refit": 8, "steps": 1, "windows": 2, "repeats": 3}}
-QUICK |= {"search.cost": "flops", "search.budget": 0.6}
-NAMES = {"classify": ["no", "maybe", "yes"], "tag": ["O", "B-X", "I-X", "B-Y"]}
-
-
-def texts(count, seed=0):
-    random = np.random.default_rng(seed)
-    return [" ".join(random.choice(WORDS[5:], random.integers(5, 9))) for _ in range(count)]
-
-
-def save(folder, kind="bert", task="classify", **settings):
-    named = {"id2label": dict(enumerate(NAMES[task]))} if task in NAMES else {}
-    sizes = {"num_hidden_layers": 2, "num_attention_heads": 4, "layer_types": None}
-    if kind == "modernbert":
-        sizes["layer_types"] = ["full_attention", "sliding_attention"]
-    else:
-        del sizes["layer_types"]
-    tiny(kind, task, **sizes | named | settings).save_pretrained(folder)
-    tokenizer().save_pretrained(folder)
-    if task == "embed":
-        write_embedder(folder)
-    return folder
-
-
-def table(file, rows):
-    file.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return str(file)
-
-
-def prune(model, data, out, **settings):
-    given = {key.replace("__", "."): value for key, value in settings.items()}
-    return nas.prune(model, None, QUICK | {"data.source": data} | given, out=out)
 
 
 def labels_of(folder, given):
@@ -142,14 +114,74 @@ def test_without_a_refit_healing_leaves_the_hidden_states_free(shelf, tmp_path):
     assert len({file.read_bytes() for file in tmp_path.glob("*/model.safetensors")}) == 1
 
 
-def test_keep_takes_the_lowest_budget_that_holds_on_other_examples(shelf, tmp_path):
+def test_keep_takes_the_lowest_budget_that_surely_holds_on_other_examples(shelf, tmp_path):
     given = {"search__budget": None, "prune__keep": 0.8}
     run = prune(shelf / "model", str(shelf / "texts.txt"), tmp_path / "run", **given)
-    enough = [point for point in run["front"] if point["kept"] >= 0.8]
+    enough = [point for point in run["front"] if surely_kept(point, 40) >= 0.8]
     assert 4 <= len(run["front"]) <= 6 and run["budget"] == enough[0]["budget"]
-    assert run["architecture"] == enough[0]["architecture"]
+    assert run["architecture"] == enough[0]["architecture"] and run["kept"] >= 0.8
     assert run["metrics_before"] == {"agreement": 1} and run["scored"]["examples"] == 40
     assert "The metric against the measured time" in (tmp_path / "run" / "report.html").read_text()
+
+
+def test_a_share_that_is_not_kept_is_no_success(shelf, tmp_path, monkeypatch):
+    compare = Scorer.compare
+    monkeypatch.setattr(Scorer, "compare", lambda *given: compare(*given) | {"kept": 0.87})
+    given = {"search__budget": None, "prune__keep": 0.9}
+    with pytest.raises(InputError, match=r"keeps 87\.0% .* not 90\.0%"):
+        prune(shelf / "model", str(shelf / "texts.txt"), tmp_path / "run", **given)
+    assert nas.evaluate(tmp_path / "run")["examples"] == 40
+
+
+@pytest.mark.parametrize("keep", [None, pytest.param(0.5, marks=pytest.mark.slow)])
+def test_a_pruning_that_stops_after_its_choice_ends_with_the_same_bits(keep, shelf, tmp_path):
+    given = QUICK | {"data.source": str(shelf / "texts.txt")}
+    given |= {"search.budget": None, "prune.keep": keep} if keep else {}
+    nas.prune(shelf / "model", None, given, out=tmp_path / "whole")
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(TaskMetrics, "before_healing", lambda *_: 1 / 0)
+        nas.prune(shelf / "model", None, given, out=tmp_path / "stopped")
+    nas.prune(shelf / "model", None, given, out=tmp_path / "stopped", resume=True)
+    assert len({file.read_bytes() for file in tmp_path.glob("*/model.safetensors")}) == 1
+
+
+def test_a_huge_line_is_cut_before_it_is_tokenized(cut, monkeypatch):
+    lengths, call = [], transformers.PreTrainedTokenizerFast.__call__
+
+    def watched(own, *given, **settings):
+        lengths.append(len(str(given)))
+        return call(own, *given, **settings)
+
+    monkeypatch.setattr(transformers.PreTrainedTokenizerFast, "__call__", watched)
+    huge, long = nas.predict(cut["out"], ["a b " * 10**6, "a b " * 100])["predictions"]
+    assert huge["probability"] == long["probability"] and max(lengths) < 10**4
+
+
+def test_whatever_uses_the_original_checks_that_it_is_the_same(shelf, tmp_path):
+    model, data = save(tmp_path / "model"), str(shelf / "texts.txt")
+    first = prune(model, data, tmp_path / "first", prune__method="last")
+    shutil.copytree(model, tmp_path / "copy")
+    second = prune(save(model, initializer_range=0.2), data, tmp_path / "second")
+    for call in nas.evaluate, nas.compare, lambda run: nas.profile([run, "full"]):
+        with pytest.raises(InputError, match="no longer the model"):
+            call(first["out"])
+    with pytest.raises(InputError, match="different models"):
+        nas.compare([first["out"], second["out"]])
+    moved = nas.evaluate(first["out"], {"prune.original": str(tmp_path / "copy")})
+    assert moved["metrics"] == first["metrics_after"]
+
+
+def test_a_runs_name_is_no_formula(cut, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    nas.compare([shutil.copytree(cut["out"], "=1+1")], out="compared")
+    cells = pd.read_csv("compared/results.csv", dtype=str).to_numpy().ravel()
+    assert any("=1+1" in str(cell) for cell in cells) and "=1+1" not in cells
+
+
+@pytest.mark.parametrize(("stored", "advice"), [(0.87, "can stay"), (0.7, "computed again")])
+def test_the_advice_on_stored_vectors_follows_the_figures(cut, stored, advice):
+    after = cut["metrics_after"] | {"neighbours": 0.8, "stored_neighbours": stored}
+    assert advice in " ".join(task_card.scores(cut | {"metrics_after": after}))
 
 
 @pytest.mark.parametrize("kind", ["distilbert", "roberta", "xlm-roberta", "mpnet", "modernbert"])
@@ -274,6 +306,7 @@ def test_a_fine_tuned_run_of_our_own(positions, shelf, tmp_path):
             "no label 'perhaps'",
         ),
         ([{"text": "a", "label": 1}, {"text": "b", "label": 3}], {}, "no label '3'"),
+        ([{"text": "a"}, {"text": "b"}], {"profile__batch_size": 10**6}, "batch_size"),
         ([{"text": "a"}], {}, "One text is too few"),
         ([{"text": "a"}, {"text": "b"}], {"prune__keep": 0.9}, "either --budget"),
         ([{"text": "a"}, {"text": "b"}], {"prune__window": 41}, "takes 40 tokens at most"),

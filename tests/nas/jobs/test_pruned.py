@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 from parsearch import nas
 from parsearch.nas.cli import app
 from parsearch.nas.pruning import calibration
-from parsearch.nas.reporting.model_card import warnings
+from parsearch.nas.reporting.model_card import verdict, warnings
 from parsearch.nas.reporting.statistics import paired_margin
 from parsearch.nas.runs.pretrained import PretrainedEncoder
 from parsearch.search_spaces import InputError
@@ -118,12 +118,17 @@ def test_healing_goes_on_from_a_healed_model(run, tmp_path):
         nas.prune(run["out"], out=tmp_path / "third")
 
 
-def test_a_model_that_has_been_adapted_says_so_from_then_on(run, tmp_path):
-    given = {"prune.heal": {"steps": 20, "batch_size": 16, "cross_entropy": 1}}
+def test_an_adapted_model_says_so_and_outlasts_a_healing_that_is_worse(run, tmp_path):
+    given = {"prune.heal": {"steps": 20, "batch_size": 16, "cross_entropy": 1, "lr": 0.01}}
     first = nas.prune(run["out"], None, given, out=tmp_path / "first")
-    assert first["perplexity_after"] < run["perplexity_after"]
-    given = {"prune.heal": {"steps": 1, "cross_entropy": 0}}
+    assert first["perplexity_after"] < run["perplexity_after"] and first["healing"]["kept"]
+    # Distillation draws it back to the original, which knows nothing of this text.
+    given = {"prune.heal": {"steps": 10, "cross_entropy": 0}}
     second = nas.prune(first["out"], None, given, out=tmp_path / "second")
+    losses = second["healing"]["held_out_loss"]
+    assert losses["after"] > losses["before"] and not second["healing"]["kept"]
+    assert second["perplexity_after"] == pytest.approx(first["perplexity_after"], 1e-6)
+    assert "the model from before is kept" in " ".join(second["verdict"])
     for result in first, second:
         assert result["healing"]["adapted"] and "adaptation" in " ".join(result["verdict"])
 
@@ -197,3 +202,42 @@ def test_a_changed_original_is_refused(shelf, tmp_path):
     tiny("llama", initializer_range=0.2).save_pretrained(own / "llama")
     with pytest.raises(InputError, match="no longer the model"):
         nas.prune(first["out"], None, {"prune.heal.steps": 1}, out=tmp_path / "second")
+
+
+def test_the_verdict_is_short_and_says_first_that_it_is_no_faster(run, shelf):
+    timing = {"median_ms": 1.01, "fastest_ms": 1.01, "relative": 1.01, "spread": 0}
+    timing |= {"baseline_ms": 1, "baseline_fastest_ms": 1, "baseline_spread": 0}
+    assert verdict(run | {"timing": timing})[0].startswith("It is no faster than the original")
+    title = (shelf / "run" / "README.md").read_text().splitlines()[0]
+    assert len(title) < 60 and run["architecture"] not in " ".join([title, *run["verdict"]])
+
+
+def test_the_folder_holds_neither_the_users_text_nor_their_paths(shelf, tmp_path, monkeypatch):
+    (home := tmp_path / "ada_lovelace").mkdir()
+    turns = [{"role": "user", "content": "q z q z"}, {"role": "assistant", "content": "x y x y"}]
+    (data := home / "clients.jsonl").write_text((json.dumps({"messages": turns}) + "\n") * 200)
+    shutil.copytree(shelf / "llama", home / "llama")
+    given = {"search__budget": 0.7, "data__source": str(data), "prune__heal__steps": 1}
+    first = prune(home, "llama", home / "first", **given)
+    second = nas.prune(first["out"], None, {"prune.heal.steps": 1}, out=home / "second")
+    nas.export(second["out"], format="transformers")
+    files = [f for run in ("first", "second") for f in (home / run).rglob("*") if f.is_file()]
+    for private in b"ada_lovelace", b"clients", b"q z q z", b"x y x y":
+        assert [file.name for file in files if private in file.read_bytes()] == []
+    assert nas.evaluate(second["out"])["perplexity"] == pytest.approx(second["perplexity_after"])
+
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "another machine"))
+    with pytest.raises(InputError, match="--data"):
+        nas.evaluate(second["out"])
+    with pytest.raises(InputError, match=r"prune\.original"):
+        nas.compare(second["out"], None, {"data.source": str(data)})
+    found = {"data.source": str(data), "prune.original": str(home / "llama")}
+    assert len(nas.compare(second["out"], None, found)["results"]) == 2
+
+
+@pytest.mark.parametrize("stock", [True, False])
+def test_a_pruning_searches_once(stock, shelf, tmp_path, monkeypatch):
+    refits, refit = [], calibration.narrowed
+    monkeypatch.setattr(calibration, "narrowed", lambda *given: refits.append(0) or refit(*given))
+    prune(shelf, "llama", tmp_path, search__budget=0.7, prune__stock=stock)
+    assert len(refits) == 1

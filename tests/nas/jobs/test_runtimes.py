@@ -1,4 +1,5 @@
 import json
+import subprocess
 from collections import Counter
 
 import numpy as np
@@ -180,3 +181,13 @@ def test_pruning_in_onnx_runtime(kind, tmp_path):
     found = session.run(None, {own.name: given[own.name] for own in session.get_inputs()})[0]
     wanted = model(torch.tensor(tokens)).logits.log_softmax(-1)
     np.testing.assert_allclose(found, wanted, atol=1e-4)
+
+
+def test_llama_cpp_is_kept_off_every_gpu(llama, monkeypatch):
+    calls, run = [], subprocess.run
+    monkeypatch.setattr(
+        subprocess, "run", lambda words, **k: calls.append(words) or run(words, **k)
+    )
+    nas.profile(["sf"], "modern", IN_LLAMA_CPP)
+    timed = [" ".join(words) for words in calls if "llama-bench" in words[0]]
+    assert timed and all("-dev none" in line for line in timed)

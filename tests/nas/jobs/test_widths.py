@@ -1,12 +1,14 @@
 """A search over model widths and several budgets, and what the other commands make of it."""
 
 import json
+import re
 import signal
 
 import numpy as np
 import pytest
 
 from parsearch import nas
+from parsearch.nas.jobs import racing
 from parsearch.search_spaces import Architecture, InputError
 
 WIDE = {
@@ -210,3 +212,23 @@ def test_a_candidate_that_does_not_fit_stops_only_what_needs_it(change, tmp_path
 def test_a_bad_width_in_a_string_is_refused(text):
     with pytest.raises(InputError, match="After the @"):
         nas.show(text)
+
+
+@pytest.mark.parametrize("searched", ["wide", "narrow"])
+def test_every_way_out_names_the_same_model(searched, request, tmp_path):
+    folder, result = request.getfixturevalue(searched)
+    answer = named(result)
+    assert (folder / "architecture.txt").read_text() == answer + "\n"
+    assert nas.export(folder)["text"] == answer
+    for advised in re.findall(r"use (\S+@\d+)", " ".join(result["verdict"])):
+        assert advised == answer
+    trained = nas.train(folder, out=tmp_path)
+    assert nas.export(tmp_path)["text"] == answer
+    assert nas.show(answer, trained["out"])["parameters"] == trained["parameters"]
+
+
+def test_a_lead_within_the_noise_makes_the_plain_model_the_answer(tmp_path, monkeypatch):
+    monkeypatch.setattr(racing, "race_noise", lambda losses: 100)
+    found = nas.search("modern", WIDE | {"search.budget": 0.25}, out=tmp_path)
+    assert named(found) == named(found["plain"]) != named(found["race"][0])
+    assert f"use {named(found)}." in " ".join(found["verdict"])

@@ -1,13 +1,14 @@
 """Against trying every choice."""
 
-from itertools import product
+from itertools import compress, product
 
 import numpy as np
 import pytest
 
 from parsearch import nas
 from parsearch.nas.pruning.pricing import make_table
-from parsearch.nas.pruning.size_spaces import AnySizes, StockSizes
+from parsearch.nas.pruning.size_spaces import AnySizes, PatternSizes, StockSizes
+from parsearch.supernet.pretrained.older_keys import PATTERNS
 from parsearch.supernet.pretrained.supernet import PretrainedSupernet
 
 from ...tiny_models import tiny
@@ -39,3 +40,24 @@ def test_both_budgets_hold(kind):
     kept = space.best(damage)
     assert kept[0] + kept[2] <= 2  # of the four key-value heads
     assert space.table.fraction(space.architecture(kept), space.baseline) <= 0.9
+
+
+@pytest.mark.parametrize("kind", PATTERNS)
+@pytest.mark.parametrize("budget", [0.4, 0.6, 0.8])
+def test_a_stock_model_does_the_least_damage_that_keeps_its_pattern_whole(kind, budget):
+    pattern = PATTERNS[kind]
+    types = pattern.layer_types(3, 7)
+    slots = PretrainedSupernet(tiny(kind, num_hidden_layers=7, layer_types=types), 12)
+    given = {"prune.method": "narrow", "search": {"budget": budget, "cost": "flops"}}
+    config = nas.load_config(None, given)
+    space = PatternSizes(slots.sublayers, make_table(slots, config), config.search, pattern, types)
+    random = np.random.default_rng(0)
+    damage = [random.random(len(sizes)).cumsum()[::-1] for sizes in space.ladders]
+    allowed = [
+        tuple(units * stays for stays in (1, *rest) for units in (space.ladders[0][-1], inner))
+        for rest in product([0, 1], repeat=6)
+        for inner in space.ladders[1][1:]
+        if pattern.period(list(compress(types, (1, *rest))))
+    ]
+    wanted = min(filter(space.fits, allowed), key=lambda kept: space.total(damage, kept))
+    assert space.best(damage) == wanted

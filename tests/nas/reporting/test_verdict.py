@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from parsearch import nas
+from parsearch.evaluate.measure import latency, speed
 from parsearch.evaluate.measure.latency import Timing
 from parsearch.evaluate.measure.speed import describe_speed, timed_pair
 from parsearch.nas.costs.budgets import search_space
@@ -58,3 +59,16 @@ def test_the_figures_of_a_sentence_agree(size, ratio, seed):
 def test_a_lead_within_the_noise_recommends_the_plain_model(searched, lead, noise, expected):
     plain = {"architecture": "sf", "d_model": 96, "loss": 2.0, "lead": lead, "noise": noise}
     assert expected in " ".join(verdict.verdict(searched[1] | {"plain": plain}))
+
+
+def test_a_search_says_once_that_the_machine_is_noisy(tmp_path, monkeypatch, empty_pictures):
+    monkeypatch.setattr(speed, "NOISY_SPREAD", -1)
+    monkeypatch.setattr(latency, "NOISY_SPREAD", -1)
+    given = {"search.budget": 0.9, "search.race.first_round": 0}
+    found = nas.search("smoke", given | {"search.cost": "latency"}, out=tmp_path)
+    assert sum("noisy" in warning for warning in found["warnings"]) == 1
+
+
+def test_an_ordinary_run_on_a_quiet_machine_has_no_warning(searched, trained):
+    found = searched[1]["warnings"] + trained[1]["warnings"] + nas.export(searched[0])["warnings"]
+    assert [warning for warning in found if "noisy" not in warning] == []

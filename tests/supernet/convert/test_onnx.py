@@ -4,10 +4,13 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
+from onnx import TensorProto, helper, save
+from onnx.numpy_helper import from_array
 
 from parsearch import nas
 from parsearch.search_spaces import Span
 from parsearch.supernet import Memory, Model, ModelConfig
+from parsearch.supernet.convert import onnx_tasks
 from parsearch.supernet.convert.onnx import write_onnx
 
 
@@ -72,3 +75,18 @@ def test_onnx_keeps_only_a_windows_keys(tmp_path):
     expected = model(text, Memory(Span(16, same_length=True)))
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
     assert [keys.shape[2] for keys in state[1::2]] == [1, 16, 4, 16]
+
+
+def test_a_large_graph_keeps_its_weights_beside_it_in_int8(tmp_path, monkeypatch):
+    """No file of protobuf can exceed 2 GiB. Here the limit is lower."""
+    weight = np.random.default_rng(0).standard_normal((256, 256), np.float32)
+    x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, [1, 256]) for name in "xy")
+    nodes, weights = [helper.make_node("MatMul", ["x", "w"], ["y"])], [from_array(weight, "w")]
+    graph = helper.make_graph(nodes, "graph", [x], [y], weights)
+    model = helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 18)])
+    save(model, path := tmp_path / "a.onnx", save_as_external_data=True, location="a.onnx.data")
+    monkeypatch.setattr(onnx_tasks, "_LARGEST_INLINE", 2**16)
+    onnx_tasks.quantize(path)
+    assert path.stat().st_size < 2**13 and (tmp_path / "a.onnx.data").stat().st_size < 2**17
+    [found] = onnxruntime.InferenceSession(path).run(None, {"x": weight[:1]})
+    assert np.corrcoef(found, weight[:1] @ weight)[0, 1] > 0.999

@@ -51,15 +51,18 @@ def test_the_supernet_and_the_smaller_model_equal_the_silenced_one(kind, removal
 def test_every_family_loads_in_a_process_without_parsearch(tmp_path):
     expected = {}
     for kind, removal in product(FAMILIES, ["first", "layers"]):
-        slots = PretrainedSupernet(tiny(kind), 12)
-        pruned = build_pruned(slots, without(slots.whole, *REMOVALS[removal]))
+        slots, removed = PretrainedSupernet(tiny(kind), 12), REMOVALS[removal]
+        if kind == "modernbert":  # Its first attention has no norm, so it stays.
+            removed = [slot + 2 for slot in removed]
+        pruned = build_pruned(slots, without(slots.whole, *removed))
         save_pruned(pruned, tokenizer(), tmp_path / f"{kind}_{removal}")
         expected[f"{kind}_{removal}"] = pruned(TOKENS).logits
     code = f"""
 import json, sys, torch, transformers
 sys.modules["parsearch"], logits = None, {{}}
 for name in {list(expected)}:
-    auto = getattr(transformers, "AutoModelFor" + ("MaskedLM" if "bert" in name else "CausalLM"))
+    masked = "bert" in name or "mpnet" in name
+    auto = getattr(transformers, "AutoModelFor" + ("MaskedLM" if masked else "CausalLM"))
     trust = name.endswith("first")
     model, report = auto.from_pretrained(name, trust_remote_code=trust, output_loading_info=True)
     assert not any(report.values()), report

@@ -164,9 +164,10 @@ _LLAMA3 |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 16}
 
 @pytest.fixture
 def pruned(make_run, tmp_path, empty_pictures):
-    def make(kind, settings, **given):
+    def make(kind, settings, words=None, **given):
         tiny(kind, vocab_size=288, **settings).save_pretrained(tmp_path / "model")
-        pretrained_tokenizer(make_run.text, kind == "llama").save_pretrained(tmp_path / "model")
+        words = words or pretrained_tokenizer(make_run.text, kind == "llama")
+        words.save_pretrained(tmp_path / "model")
         (tmp_path / "text.txt").write_text(make_run.text, encoding="utf-8")
         given = QUICK | {"data.source": str(tmp_path / "text.txt")} | given
         return nas.prune(tmp_path / "model", None, given, out=tmp_path / "run")
@@ -226,5 +227,52 @@ def test_pruning_to_a_decoding_budget(pruned, llama, kind):
     assert (result["runtime"], result["metric"]) == ("llama.cpp", "decode") and result[
         "cost"
     ] <= 0.7
-    assert "One generated token" in result["verdict"][2] or "noisy" in result["verdict"][2]
+    assert "generated token" in result["verdict"][0] or "noisy" in result["verdict"][0]
     assert nas.export(result["out"], format="gguf")["precision"] == "int8"
+
+
+LAST = {"prune.drop_attention": 1, "prune.method": "last"}
+CHAT = [{"role": "user", "content": "the heat"}, {"role": "assistant", "content": "there"}]
+
+
+def with_turns(words, stripping=False, opening="<|turn|>"):
+    tokens = ["<unk>", "<|endoftext|>", "<|turn|>", "<|done|>"]
+    added = [tokenizers.AddedToken(k, rstrip=stripping and k in tokens[2:]) for k in tokens]
+    words.add_tokens(added, special_tokens=True)
+    turn = opening + "\n{{ m.content }}<|done|>\n"
+    words.chat_template = "{% for m in messages %}" + turn + "{% endfor %}"
+    return words
+
+
+@pytest.mark.parametrize(
+    ("sentencepiece", "settings"),
+    [(False, {"stripping": True}), (True, {}), (True, {"opening": "the"})],
+)
+def test_a_chat_has_the_tokenizers_own_ids(pruned, make_run, llama, sentencepiece, settings):
+    words = with_turns(pretrained_tokenizer(make_run.text, sentencepiece), **settings)
+    result = nas.export(pruned("phi3", {}, words, **LAST)["out"], format="gguf")
+    [file], template = result["files"], field(*result["files"], "tokenizer.chat_template")
+    text = words.apply_chat_template(CHAT, tokenize=False, chat_template=template)
+    found = llama("tokenize", "-m", file, "--ids", "--no-bos", "-p", text, until="]")
+    assert result["checked"] and json.loads(found) == words.apply_chat_template(CHAT).input_ids
+
+
+def test_every_end_token_ends_the_text(pruned, make_run, llama):
+    words = with_turns(pretrained_tokenizer(make_run.text, False))
+    ends = words.convert_tokens_to_ids(["</s>", "<|done|>", "<|turn|>"])
+    run = pruned("qwen2", {"eos_token_id": ends}, words, **LAST)["out"]
+    [file] = nas.export(run, format="gguf")["files"]
+    assert [field(file, f"tokenizer.ggml.{k}_token_id") for k in ("eos", "eot", "eom")] == ends
+
+
+@pytest.mark.parametrize("normalizer", ["Lowercase", "NFKC", "NFC"])
+def test_a_normaliser_that_llama_cpp_lacks_is_found(pruned, make_run, llama, normalizer):
+    words = pretrained_tokenizer(make_run.text, False)
+    words.backend_tokenizer.normalizer = getattr(tokenizers.normalizers, normalizer)()
+    run = pruned("llama", {}, words, **LAST)["out"]
+    if normalizer == "NFC":
+        assert "NFC" in nas.export(run, format="gguf")["notes"][0]
+        return
+    with pytest.raises(InputError, match="into other tokens"):
+        nas.export(run, format="gguf")
+    assert not list(Path(run).glob("*.gguf"))
