@@ -37,8 +37,10 @@ def show_start(files: Sequence[Input], config: DataConfig) -> None:
                 table = open_table(file, config.encoding, config.column, Notes(), quick=True)
                 if table.names:
                     chosen = choose_fields(table, config.column, fields)
-                    for cells in table.sample if isinstance(chosen, str) else ():
-                        fields.account_for(cells, [k for k in cells if plain(k) == plain(chosen)])
+                    if isinstance(chosen, str):
+                        used = [key for key in table.keys if plain(key) == plain(chosen)]
+                        for cells in table.sample:
+                            fields.account_for(cells, used)
                 if not start:
                     text = next(table_text(table, config.column, Notes()), "")
             elif not start:

@@ -45,7 +45,7 @@ def tune(start, labels, folder):
 
 
 @pytest.mark.parametrize(
-    ("settings", "labels", "rows", "warning"),
+    ("settings", "labels", "rows", "note"),
     [
         (MOODS, ["calm", "happy", "sad"], [2, 1, 0], ""),
         (MOODS, ["calm", "sad"], [2, 0], ""),
@@ -55,12 +55,12 @@ def tune(start, labels, folder):
         ({"num_labels": 3}, [0, 2], [0, 2], ""),
     ],
 )
-def test_a_classifiers_head_stays(settings, labels, rows, warning, foreign, tmp_path):
+def test_a_classifiers_head_stays(settings, labels, rows, note, foreign, tmp_path):
     start, theirs = foreign(**settings)
-    result, logits = tune(start, labels, tmp_path / "first")
+    with nas.show_progress() as shown:
+        result, logits = tune(start, labels, tmp_path / "first")
     torch.testing.assert_close(logits, theirs.logits[:, rows])
-    assert result["head"] == "kept" and len(result["warnings"]) == bool(warning)
-    assert warning in "".join(result["warnings"])
+    assert result["head"] == "kept" and result["warnings"] == [] and note in "".join(shown)
 
 
 def test_the_head_of_a_run_stays_for_the_labels_that_it_knows(foreign, tmp_path):

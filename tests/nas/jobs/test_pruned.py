@@ -119,7 +119,7 @@ def test_healing_goes_on_from_a_healed_model(run, tmp_path):
 
 
 def test_an_adapted_model_says_so_and_outlasts_a_healing_that_is_worse(run, tmp_path):
-    given = {"prune.heal": {"steps": 20, "batch_size": 16, "cross_entropy": 1, "lr": 0.01}}
+    given = {"prune.heal": {"steps": 20, "batch_size": 16, "cross_entropy": 1}}
     first = nas.prune(run["out"], None, given, out=tmp_path / "first")
     assert first["perplexity_after"] < run["perplexity_after"] and first["healing"]["kept"]
     # Distillation draws it back to the original, which knows nothing of this text.
