@@ -9,6 +9,7 @@ to FILE. Later calls compare with it. The last bits depend on the machine, so FI
 import hashlib
 import json
 import os
+import re
 import signal
 import sys
 from collections.abc import Callable, Iterator
@@ -127,7 +128,12 @@ def stable(node: Any) -> Any:
         return {key: stable(value) for key, value in node.items() if key not in _UNSTABLE}
     if isinstance(node, list | tuple):
         return list(map(stable, node))
-    return node.replace(str(Path.cwd()), ".") if isinstance(node, str) else node
+    return _without_paths(node.encode()).decode() if isinstance(node, str) else node
+
+
+def _without_paths(content: bytes) -> bytes:
+    """A pruned run has random tokens in their place."""
+    return re.sub(rb"private:\w+", b"private", content.replace(os.fsencode(Path.cwd()), b"."))
 
 
 def describe(path: Path) -> Any:
@@ -137,7 +143,7 @@ def describe(path: Path) -> Any:
         content.get("arguments", {}).pop("weights", None)
         return stable(content)
     if path.suffix != ".safetensors":
-        return _digest(path.read_bytes().replace(os.fsencode(Path.cwd()), b"."))
+        return _digest(_without_paths(path.read_bytes()))
     tensors, metadata = read_tensors(path)
     state = {"state": json.loads(metadata.pop("state", "null"))}
     hashes = {name: _digest(tensor.numpy().tobytes()) for name, tensor in tensors.items()}

@@ -4,8 +4,8 @@ The folder gets a token in place of each path, and the user's state folder says 
 Elsewhere the token stays as it is, and the path must be named again.
 """
 
-import hashlib
 import re
+import secrets
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,7 @@ _TOKEN = re.compile(r"private:([0-9a-f]{24})")
 
 
 def conceal(path: str) -> str:
-    key = hashlib.sha256(path.encode(errors="surrogateescape")).hexdigest()[:24]
+    key = secrets.token_hex(12)  # A hash would confirm a guess at the path.
     try:
         write_json(_entry(key), {"path": path}, FORMAT_VERSION)
     except OSError as error:

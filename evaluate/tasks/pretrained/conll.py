@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
+from statistics import mode
 from typing import NamedTuple
 
 from ....search_spaces.errors import InputError
@@ -64,15 +65,16 @@ def read_sentences(
     sentences = [list(group) for is_word, group in groups if is_word]
     if not sentences:
         return
-    width = min(len(line.fields) for sentence in sentences for line in sentence)
-    if width < 2:
-        number = next(line.number for own in sentences for line in own if len(line.fields) < 2)
-        raise InputError(f"Line {number} of {file} has a word without a tag.")
+    words = [line for sentence in sentences for line in sentence]
+    width = max(2, mode(len(line.fields) for line in words))
     tag = _index(tag_column, width, file, "finetune.label_column") if tag_column else width - 1
     if word_column:
         word = _index(word_column, width, file, "data.column")
     else:
         word = next((k for k in range(width - 2) if not _holds_ids(sentences, k)), width - 2)
+    needed = max(word, tag) + 1 if tag_column else word + 2
+    if short := next((line for line in words if len(line.fields) < needed), None):
+        raise InputError(f"Line {short.number} of {file} has a word without a tag.")
     others = ", ".join(str(k + 1) for k in range(width) if k not in (word, tag))
     remark = (
         f"Read as a word on each line, from column {word + 1}, with its tag in column {tag + 1}"
@@ -82,17 +84,20 @@ def read_sentences(
         rows = [line.fields for line in sentence]
         if word and _NUMBER.fullmatch(rows[0][0]):  # A contraction's words follow it.
             rows = [fields for fields in rows if "-" not in fields[0]] or rows
-        words = tuple(fields[word] for fields in rows)
+        texts = tuple(fields[word] for fields in rows)
         tags = tuple(fields[tag if tag_column else -1] for fields in rows)
-        yield Sentence(f"Line {sentence[0].number} of {file}", words, tags)
+        yield Sentence(f"Line {sentence[0].number} of {file}", texts, tags)
 
 
 def _holds_ids(sentences: list[list[Line]], column: int) -> bool:
     """Whether it numbers the words, or names the sentence or the document."""
-    cells = [{line.fields[column] for line in sentence} for sentence in sentences]
-    if all(_NUMBER.fullmatch(cell) for own in cells for cell in own):
+    cells = [
+        [line.fields[column] for line in own if column < len(line.fields)] for own in sentences
+    ]
+    numbers = [bool(_NUMBER.fullmatch(cell)) for own in cells for cell in own]
+    if 2 * sum(numbers) > len(numbers):
         return True
-    return max(map(len, cells)) == 1 < max(map(len, sentences))
+    return max(len(set(own)) for own in cells) == 1 < max(map(len, sentences))
 
 
 def _index(column: str, width: int, file: str, setting: str) -> int:

@@ -110,7 +110,8 @@ def records(file: Input, data: DataConfig, notes: Notes) -> Iterator[Record]:
         yield from _without_header(file, data, all(map(_QUOTED.fullmatch, first)), notes)
         return
     table = open_table(file, data.encoding, ",".join(data.languages or ()) or None, notes)
-    if file.plain_name.suffix in (".csv", ".xlsx") and not _is_header(table.names, data):
+    is_grid = file.plain_name.suffix in (".csv", ".xlsx")
+    if is_grid and table.names and not _is_header(table.names, data):
         raise InputError(
             f"Cannot tell whether the first row of {file.name} is a header or an example: "
             f"{listing(map(repr, table.names))}. If those are names, give the source's and the "

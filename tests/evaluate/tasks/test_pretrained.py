@@ -253,3 +253,10 @@ def test_a_label_in_a_line_never_becomes_part_of_its_text(tmp_path):
         lines = "\n".join(form.format(k=k, label=k % 2) for k in range(20))
         with pytest.raises(InputError, match=r"data\.column=line"):
             read("classify", tmp_path / "a.txt", lines)
+
+
+def test_one_odd_line_never_makes_the_numbers_the_words(tmp_path):
+    lines = "1\tZoë\tB-PER\n2\tleft\tO\n\n" * 5
+    assert read("tag", tmp_path / "a.conll", "?" + lines[1:])[0][0] == ("Zoë", "left")
+    with pytest.raises(InputError, match=r"Line 1 of a\.conll"):
+        read("tag", tmp_path / "a.conll", "My corpus\n\n" + lines)

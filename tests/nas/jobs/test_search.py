@@ -143,7 +143,7 @@ def test_seeds_report_their_agreement(searched, tmp_path):
 @pytest.mark.slow
 def test_a_block_from_outside_can_be_searched_and_trained(tmp_path):
     class Shrink(Block):
-        letter, name = "g", "shrink $1"
+        letter, name = "q", "shrink $1"
 
         def forward(self, x, context):
             return 0.5 * x
@@ -153,12 +153,12 @@ def test_a_block_from_outside_can_be_searched_and_trained(tmp_path):
         with pytest.raises(ValueError, match="already"):
             register(Shrink)
         result = nas.search(
-            "smoke", {"search.blocks": "sgi", "search.race.entrants": 2}, out=tmp_path / "search"
+            "smoke", {"search.blocks": "sqi", "search.race.entrants": 2}, out=tmp_path / "search"
         )
-        assert result["candidates"][1] == {"block": "g", "name": "shrink $1"}
-        assert nas.train("sgg", "smoke", out=tmp_path / "train")["loss"] < 5
+        assert result["candidates"][1] == {"block": "q", "name": "shrink $1"}
+        assert nas.train("sqq", "smoke", out=tmp_path / "train")["loss"] < 5
     finally:
-        del base._blocks["g"], base.KINDS["g"]
+        del base._blocks["q"], base.KINDS["q"]
 
 
 def test_export_carries_the_string_to_a_deeper_model(searched):
