@@ -136,7 +136,7 @@ def files(result: Record) -> None:
 
 
 def show(result: Record) -> None:
-    echo(f"{result['architecture']}\n")
+    echo(f"{result['string']}\n")
     letters = [block[0] for block in result["blocks"]]
     for start in range(0, len(letters), _DIAGRAM_WIDTH):
         part = letters[start : start + _DIAGRAM_WIDTH]

@@ -81,7 +81,7 @@ def export(
     if slots is not None:
         deeper = (stretched if stretch else repeated)(Architecture(result["architecture"]), slots)
         result = describe_architecture(deeper) | {"d_model": result["d_model"]}
-        warnings.append(f"Not yet verified: {deeper} has been neither trained nor timed.")
+        warnings.append("Not yet verified: the deeper model has been neither trained nor timed.")
     width = result["d_model"]
     suffix = f"@{width}" if has_width(found.result) else ""
     result["string"] = (result.get("kept") or result["architecture"]) + suffix
@@ -128,7 +128,7 @@ def _solve(
         path = space.best(logits)[0]
         architecture, kept, as_searched = space.architecture(path), space.spell(path), False
         warnings.append(
-            f"Not yet verified: the search had another budget, so {architecture} has been neither "
+            "Not yet verified: the search had another budget, so this model has been neither "
             "trained nor timed. Check it with 'parsearch compare'."
         )
     result = describe_architecture(architecture) | {

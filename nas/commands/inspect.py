@@ -81,6 +81,7 @@ def show(
     return {
         "architecture": str(found),
         "d_model": settings.model.d_model,
+        "string": f"{found}@{given.widths[0]}" if given.widths[0] else str(found),
         "blocks": [str(spec) for spec in found],
         "counts": dict(Counter(spec.letter for spec in found)),
         "parameters": size.parameters,

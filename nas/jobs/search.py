@@ -37,7 +37,7 @@ from ..costs.space import Space
 from ..costs.table import CostTable
 from ..reporting import verdict
 from ..reporting.report import write_search
-from ..reporting.tables import with_width
+from ..reporting.tables import headline, with_width
 from ..runs.designs import Design
 from ..runs.finetune_config import FinetuneSetup
 from ..runs.new_run import NewRun
@@ -122,6 +122,7 @@ def _search(
             result["agreement"] = verdict.agreement(by_seed)
         origin = provenance(run, config, device) | {"hardware": runtime.hardware()}
         space = spaces[chosen.result["d_model"]][config.search.budget]
+        result["string"] = headline(result)
         result["verdict"] = verdict.verdict(result)
         result["notes"] = [*notes, *verdict.left_out(result, config)]
         found = [

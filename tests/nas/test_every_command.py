@@ -98,7 +98,11 @@ def make(name, bert):
         nas.prune(original, None, QUICK | given | {"prune.refit": 2}, out=name)
 
 
-@pytest.fixture(scope="module", params=RUNS)
+def slow_unless(is_quick, name):
+    return name if is_quick else pytest.param(name, marks=pytest.mark.slow)
+
+
+@pytest.fixture(scope="module", params=[slow_unless("version" in k, k) for k in RUNS])
 def run(request, tmp_path_factory, make_bert):
     shelf, name = request.param.split("/")
     folder = tmp_path_factory.mktemp("kinds")
@@ -117,9 +121,7 @@ def run(request, tmp_path_factory, make_bert):
     return folder / name, RUNS[request.param].split()
 
 
-@pytest.mark.parametrize(
-    "command", [k if k in QUICKEST else pytest.param(k, marks=pytest.mark.slow) for k in COMMANDS]
-)
+@pytest.mark.parametrize("command", [slow_unless(k in QUICKEST, k) for k in COMMANDS])
 def test_a_result_or_a_refusal(run, command, monkeypatch):
     folder, wanted = run
     monkeypatch.chdir(folder.parent)

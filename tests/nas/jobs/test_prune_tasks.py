@@ -249,6 +249,7 @@ def test_an_answerer_reads_long_contexts_in_windows(tmp_path):
     assert found["prediction"] == " ".join(words[first : last + 1])
 
 
+@pytest.mark.slow
 def test_an_embedder_loads_in_sentence_transformers_and_in_onnx_runtime(shelf, tmp_path):
     model, given = save(tmp_path / "model", "mpnet", "embed"), texts(60, 3)
     valid = table(tmp_path / "valid.jsonl", [{"text": text} for text in given])

@@ -1,5 +1,4 @@
 import json
-import subprocess
 from collections import Counter
 
 import numpy as np
@@ -107,6 +106,7 @@ def test_llama_bench_gets_the_users_threads_precision_and_context(llama, monkeyp
         done = run(program, arguments, folder)
         if program == "llama-bench":
             kind = gguf.GGUFReader(folder / "0.gguf").tensors[0].tensor_type.name
+            assert arguments[arguments.index("-dev") + 1] == "none"  # or a GPU takes large batches
             keys = "n_threads", "n_prompt", "n_gen", "n_depth"
             [row] = json.loads(done.stdout)  # A second model would get the first one's KV cache.
             seen.append((kind, *map(row.get, keys)))
@@ -181,13 +181,3 @@ def test_pruning_in_onnx_runtime(kind, tmp_path):
     found = session.run(None, {own.name: given[own.name] for own in session.get_inputs()})[0]
     wanted = model(torch.tensor(tokens)).logits.log_softmax(-1)
     np.testing.assert_allclose(found, wanted, atol=1e-4)
-
-
-def test_llama_cpp_is_kept_off_every_gpu(llama, monkeypatch):
-    calls, run = [], subprocess.run
-    monkeypatch.setattr(
-        subprocess, "run", lambda words, **k: calls.append(words) or run(words, **k)
-    )
-    nas.profile(["sf"], "modern", IN_LLAMA_CPP)
-    timed = [" ".join(words) for words in calls if "llama-bench" in words[0]]
-    assert timed and all("-dev none" in line for line in timed)

@@ -219,7 +219,7 @@ def test_every_way_out_names_the_same_model(searched, request, tmp_path):
     folder, result = request.getfixturevalue(searched)
     answer = named(result)
     assert (folder / "architecture.txt").read_text() == answer + "\n"
-    assert nas.export(folder)["text"] == answer
+    assert nas.export(folder)["text"] == nas.show(folder)["string"] == result["string"] == answer
     for advised in re.findall(r"use (\S+@\d+)", " ".join(result["verdict"])):
         assert advised == answer
     trained = nas.train(folder, out=tmp_path)

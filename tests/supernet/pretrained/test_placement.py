@@ -26,6 +26,7 @@ def test_each_device_gets_its_share_and_the_logits_stay(kind, mac):  # noqa: F81
     torch.testing.assert_close(model(TOKENS).logits, expected)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("empty_pictures")
 def test_narrowing_and_healing_give_the_same_on_two_devices(tmp_path, request, monkeypatch):
     tiny("llama").save_pretrained(tmp_path / "llama")
