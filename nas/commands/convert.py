@@ -90,6 +90,7 @@ def export(
     written = kind.render(result, config.at_width(width))
     if out is not None:
         write_text(Path(out), written["text"] + "\n")
+        note_derived(found.folder, [out])
     return result | written | {"warnings": warnings + written.get("warnings", [])}
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from ...evaluate.config import LARGEST_TIMED_BATCH
 from ...evaluate.data.tokenization.vocabulary import LEARNED
 from ...search_spaces.architecture import parse_blocks
 from ...search_spaces.errors import InputError
@@ -159,6 +160,8 @@ def _sweep(
     runtime, (size, context) = settings.timer(), usual
     if max(batch_sizes, default=1) > 1 and not runtime.batches:
         raise InputError(f"{runtime.name} is timed on one sequence: leave --batch-sizes out.")
+    if max(batch_sizes, default=1) > LARGEST_TIMED_BATCH:
+        raise InputError(f"A timed batch has {LARGEST_TIMED_BATCH:,} rows at most.")
     if plot:
         require_picture_format(plot)
         require_output(plot, input_files(settings, config))

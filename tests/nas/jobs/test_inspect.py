@@ -3,6 +3,7 @@ import time
 import pytest
 
 from parsearch import nas
+from parsearch.search_spaces import InputError
 from parsearch.search_spaces.blocks.attention.dense import Attention
 from parsearch.search_spaces.blocks.feed_forward import FeedForward
 from parsearch.supernet.embedding import Embedding
@@ -64,3 +65,8 @@ def test_lower_precision_reports_its_change_in_loss(trained):
     result = nas.evaluate(trained[0], {"eval.precision": "bfloat16"})
     assert result["loss_change"] == pytest.approx(result["loss"] - trained[1]["loss"], abs=1e-6)
     assert 0 < abs(result["loss_change"]) < 0.02
+
+
+def test_a_batch_past_the_limit_is_refused_before_the_work():
+    with pytest.raises(InputError, match="65,536 rows"):
+        nas.profile(["sf"], "smoke", batch_sizes=[10**7])

@@ -21,6 +21,7 @@ def whole(tmp_path_factory):
     nas.train("sf", "modern", SMALL, out=folder)
     nas.export(folder, format="transformers")
     nas.export(folder, format="gguf")
+    nas.export(folder, format="json", out=folder / "small" / "blocks.json")
     nas.export(folder, format="gguf", out=folder / "small" / "q8.gguf", precision="q8_0")
     return folder
 
@@ -31,7 +32,7 @@ def run(whole, tmp_path):
 
 
 def exports(run):
-    found = [*run.rglob("*.gguf"), *run.glob("transformers/*")]
+    found = [*run.rglob("*.gguf"), *run.glob("transformers/*"), *run.glob("small/*.json")]
     return sorted(file.relative_to(run).as_posix() for file in found)
 
 
