@@ -137,9 +137,8 @@ LARGEST_TIMED_BATCH = 2**16
 
 
 class ProfileConfig(Settings):
-    batch_size: int = Field(
-        default=16, ge=1, le=LARGEST_TIMED_BATCH
-    )  # the lengths are those of evaluation
+    # The lengths are those of evaluation.
+    batch_size: int = Field(default=16, ge=1, le=LARGEST_TIMED_BATCH)
     sentence: int = Field(default=20, ge=2, le=1024)  # for `translate`: its tokens in each language
     repeats: int = Field(default=20, ge=3, le=10**6)
 

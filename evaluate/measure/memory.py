@@ -126,6 +126,11 @@ def _training_advice(recipe: TrainConfig, ranks: int) -> str:
         "lower train.memory": recipe.memory > 0,
         "lower train.segment": True,
     }
+    return advise(ways)
+
+
+def advise(ways: dict[str, bool]) -> str:
+    """A sentence of those ways to save memory that would help."""
     return f"To need less, {', or '.join(way for way, helps in ways.items() if helps)}."
 
 

@@ -4,7 +4,6 @@ import gc
 import os
 import shutil
 import time
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -122,7 +121,7 @@ def compute_dtype(config: Config) -> torch.dtype:
 
 def check_fit(config: Any, window: int, name: str) -> None:
     """`config` is the model's."""
-    if window > (most := longest_input(config.model_type, partial(getattr, config))):
+    if window > (most := longest_input(config)):
         raise InputError(f"{name} takes {most} tokens at most. Lower prune.window from {window}.")
 
 

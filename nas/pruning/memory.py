@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ...evaluate.config import Lengths
-from ...evaluate.measure.memory import Footprint
+from ...evaluate.measure.memory import Footprint, advise
 from ...evaluate.tasks.text_windows import TOKENS_AT_ONCE
 from ...supernet.pretrained.families import family_of
 from ...supernet.pretrained.modeling_pruned import Sublayer, sublayers
@@ -67,7 +67,7 @@ def pruning_footprint(outline: Any, settings: PruneConfig, dtype: torch.dtype) -
         weights,
         casting + _FLOAT * numbers,
         "Lower prune.window, prune.refit or prune.heal.batch_size.",
-        f"To need less, {', or '.join(way for way, helps in ways.items() if helps)}.",
+        advise(ways),
     )
 
 

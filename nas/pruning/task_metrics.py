@@ -4,7 +4,6 @@ import copy
 import math
 from collections import Counter
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -52,11 +51,11 @@ def usual_window(name: str) -> int:
     """The tokens to which the model's library cuts a text, within the model's positions."""
     model_config = loading.load_config(name)
     tokenizer = loading.load_tokenizer(name, model_config)
-    limits = [longest_input(model_config.model_type, partial(getattr, model_config))]
+    positions = longest_input(model_config)
     if own := SentenceModel.open(name, model_config, tokenizer):
-        return min(own.library.max_seq_length, *limits)
+        return min(own.library.max_seq_length, positions)
     usual = _LONGEST_WITH_QUESTION if family_of(model_config).task == "span" else _LONGEST
-    return min(tokenizer.model_max_length, usual, *limits)
+    return min(tokenizer.model_max_length, usual, positions)
 
 
 def scoring_runtime(config: Config) -> Runtime:

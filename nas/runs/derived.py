@@ -4,11 +4,11 @@ A record beside them has each one's hash. A file that still has it may be replac
 its run is replaced. Any other is the user's.
 """
 
-import hashlib
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from ...evaluate.data.files import Input
 from ...evaluate.runtime.files import read_json, write_json
 from ...evaluate.runtime.ownership import DERIVED_RECORD, is_inside
 from ...search_spaces import InputError
@@ -65,8 +65,4 @@ def has_changed(path: Path) -> bool:
 
 
 def _hash(path: Path) -> str:
-    content = hashlib.sha256()
-    with path.open("rb") as file:
-        while block := file.read(2**20):
-            content.update(block)
-    return content.hexdigest()
+    return Input(path.name, path).digest

@@ -1,6 +1,5 @@
 """Exports a transformers model to ONNX, with the inputs and outputs that our own models have."""
 
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -55,8 +54,7 @@ def write_pretrained_onnx(
         return write_task_onnx(model, name, path, precision, pooling)
     config, random = model.config, torch.Generator().manual_seed(0)
     facts = {"architecture": name, "longest": config.max_position_embeddings}
-    most = longest_input(config.model_type, partial(getattr, config))
-    length = min(_CHECKED_LENGTH, most)
+    length = min(_CHECKED_LENGTH, longest_input(config))
     tokens = torch.randint(config.vocab_size, (2, length), generator=random)
     rows = {0: Dim("batch"), 1: Dim("length")}
     if not model.can_generate():

@@ -45,7 +45,7 @@ def write_task_onnx(
     """The float32 graph is checked at another shape than it was traced at, before any rounding."""
     graph = _Graph(model, pooling).eval()
     outputs = [*graph.outputs, *[_POOLED] * (pooling is not None)]
-    longest = longest_input(model.config.model_type, model.config.to_dict().__getitem__)
+    longest = longest_input(model.config)
     facts = {"architecture": name, "longest": longest}
     random = torch.Generator().manual_seed(0)
 

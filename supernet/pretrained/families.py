@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from inspect import signature
 from pathlib import Path
@@ -74,12 +73,11 @@ def _task_of(class_name: str, embeds: bool) -> str | None:
     return next(named, "embed" if embeds else None)
 
 
-def longest_input(kind: str, setting: Callable[[str], Any]) -> int:
+def longest_input(config: Any) -> int:
     """RoBERTa and its like count their positions from behind the padding token."""
-    skipped = (
-        setting("pad_token_id") + 1 if kind.endswith("roberta") else 2 * kind.endswith("mpnet")
-    )
-    return setting("max_position_embeddings") - skipped
+    kind = config.model_type
+    skipped = config.pad_token_id + 1 if kind.endswith("roberta") else 2 * kind.endswith("mpnet")
+    return config.max_position_embeddings - skipped
 
 
 def cache_argument(model: Any) -> str:

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -47,7 +46,7 @@ def _copy_pruned(run: Run, config: Config, draft: Path) -> Result:
     for folder in run.folder, draft:
         model, _ = load_pruned(folder)
         own = model.config
-        length = min(_CHECKED_TOKENS, longest_input(own.model_type, partial(getattr, own)))
+        length = min(_CHECKED_TOKENS, longest_input(own))
         outputs.append(raw_output(model(torch.arange(length)[None] % own.vocab_size)))
     ours, theirs = outputs
     return {
