@@ -29,6 +29,7 @@ class Dataset:
     splits: dict[str, list[Any]]
     read: dict[str, int]  # how many each split has, of which only a subset may be used
     notes: list[str]
+    settings: dict[str, Any]  # those that reading has found out, for the run's config
 
     def describe(self) -> dict[str, Any]:
         return {
@@ -55,6 +56,10 @@ class ExampleReader(ABC):
         self.notes = Notes()
         self.source = open_source(data.source, data, labelled=True)
         self.warnings: list[str] = []
+
+    @property
+    def found_settings(self) -> dict[str, Any]:
+        return {}
 
     @abstractmethod
     def read_file(self, file: Input, labelled: bool, notes: Notes) -> list[Any]: ...
@@ -117,7 +122,7 @@ class ExampleReader(ABC):
             show_note(note)
         for warning in self.warnings:
             show_warning(warning)
-        return Dataset(self.source.name, splits, read, notes + self.warnings)
+        return Dataset(self.source.name, splits, read, notes + self.warnings, self.found_settings)
 
     def _files(self, split: str) -> list[Input]:
         files = self.source.files.get(split)

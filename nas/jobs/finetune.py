@@ -48,7 +48,7 @@ def prepare(setup: FinetuneSetup, dataset: Dataset) -> Prepared:
         marks=SpecialTokens.of(tokenizer),
         segments=config.model.segments,
     )
-    found: Result = {"data.source": dataset.source, "model": task.model_settings()}
+    found = dataset.settings | {"data.source": dataset.source, "model": task.model_settings()}
     rows = task.encode(examples, tokenizer, config.train.segment)
     if any(row.cut for row in rows) and setup.longest_row > config.train.segment:
         rows = task.encode(examples, tokenizer, setup.longest_row)

@@ -75,7 +75,18 @@ class Images(ExampleFormat):
     @property
     def key(self) -> object:
         labels = [file.digest for file in self.label_files.values()]
-        return self.data.image_size, self.data.image_white, self.classes, labels
+        return self.data.image_size, self.white, self.classes, labels
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {"data.image_white": self.white}
+
+    @cached_property
+    def white(self) -> float | None:
+        """That of the training images. It holds for all others too, however dark they are."""
+        files = self.source.files.get("train", self.source.all_files)
+        found = self.data.image_white or find_white([f for f in files if not is_idx(f)])
+        return found and float(found)
 
     @cached_property
     def classes(self) -> list[str]:
@@ -90,7 +101,8 @@ class Images(ExampleFormat):
     def read(self, files: Sequence[Input], notes: Notes) -> list[Picture]:
         @cache
         def white() -> float:
-            found = self.data.image_white or find_white([f for f in files if not is_idx(f)])
+            found = self.white or find_white([f for f in files if not is_idx(f)])
+            assert found is not None  # It is asked for an image that has one.
             notes.tell(f"Images of more than 8 bits are read with {found:g} as white.")
             return found
 
@@ -165,6 +177,10 @@ class ImageReader(ExampleReader):
         self.data, self.settings, self.notes, self.warnings = data, settings, Notes(), []
         self.source = self.form.source
         show_source(self.source)
+
+    @property
+    def found_settings(self) -> dict[str, Any]:
+        return self.form.settings
 
     def read_file(self, file: Input, labelled: bool, notes: Notes) -> list[LabelledImage]:
         return self._read([file], labelled, notes)

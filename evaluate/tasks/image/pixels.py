@@ -45,18 +45,18 @@ def read_image(
         is_deep = _is_deep(image)
         upright = ImageOps.exif_transpose(image)
         if is_deep:  # Pillow would clip them to 8 bits.
-            top = white() if white else find_white([file])
+            top = white() if white else find_white([file]) or _USUAL_WHITES[-1]
             scale = 255 / top if top <= 1 else 256 / (top + 1)
             upright = Image.fromarray((_values(upright) * scale).clip(0, 255).astype(np.uint8))
         return square(upright, side)
 
 
-def find_white(files: Sequence[Input]) -> float:
-    """The top of the smallest usual range that holds every image of more than 8 bits.
+def find_white(files: Sequence[Input]) -> float | None:
+    """The top of the smallest usual range that holds every image of more than 8 bits, if any.
 
     A file does not say how many of its bits are used: a camera's 12 are saved as 16.
     """
-    highest = 0.0
+    peaks = []
     for file in files:
         with suppress(UnreadableError), _opened(file) as image:  # It is named when it is read.
             if _is_deep(image):
@@ -67,8 +67,8 @@ def find_white(files: Sequence[Input]) -> float:
                         "its black and white are unknown. Set data.image_white, and all below 0 "
                         "is black."
                     )
-                highest = max(highest, values.max())
-    return next(white for white in _USUAL_WHITES if highest <= white)
+                peaks.append(values.max())
+    return next(white for white in _USUAL_WHITES if max(peaks) <= white) if peaks else None
 
 
 def square(image: "Image", side: int) -> np.ndarray:

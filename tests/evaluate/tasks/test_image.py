@@ -330,3 +330,22 @@ def test_an_unknown_range_is_refused_until_white_is_named(tmp_path):
     with pytest.raises(InputError, match=r"data\.image_white"):
         images_of(corpus_of(tmp_path))
     assert images_of(corpus_of(tmp_path, image_white=2e5))[0][1][0][0][0] in (127, 128)
+
+
+def test_a_dark_image_is_scaled_as_the_training_images_were(tmp_path):
+    for folder, value in {"train/a": 60000, "train/b": 1000, "val/a": 1000, "val/b": 1000}.items():
+        (tmp_path / "data" / folder).mkdir(parents=True)
+        for k in range(4):
+            image = Image.fromarray(np.full((SIDE, SIDE), value, np.uint16))
+            image.save(tmp_path / "data" / folder / f"{k}.png")
+    assert contents(corpus_of(tmp_path / "data"), "valid") == {("a", 3), ("b", 3)}
+    given = {"data.source": str(tmp_path / "data"), "train.steps": 2}
+    nas.train("sf", None, SMALL | given, out=tmp_path / "run")
+    nas.finetune(tmp_path / "run", None, given, out=tmp_path / "tuned")
+    assert [nas.load_config(tmp_path / k).data.image_white for k in ("run", "tuned")] == [65535] * 2
+    among_all, alone = (
+        nas.predict(tmp_path / "tuned", (), {"data.source": str(tmp_path / "data" / name)})
+        for name in ("train", "train/b")
+    )
+    wanted = next(row for row in among_all["predictions"] if row["id"] == "b/0.png")
+    assert alone["predictions"][0]["probability"] == pytest.approx(wanted["probability"], abs=1e-6)
