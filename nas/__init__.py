@@ -6,9 +6,8 @@ A command goes from `cli` (options and printing) through `commands` (checks, wit
 `jobs` (the work). To see what one does, start with its file in `jobs`.
 """
 
-from typing import TYPE_CHECKING
-
-from ..search_spaces.lazy import on_first_use
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ..evaluate.runtime.interrupts import Interrupted
@@ -53,30 +52,24 @@ __all__ = [
     "train",
 ]
 
-__getattr__ = on_first_use(
-    __name__,
-    {
-        "..evaluate.runtime.interrupts": ["Interrupted"],
-        "..evaluate.runtime.progress": ["show_progress"],
-        ".commands.compare": ["compare"],
-        ".commands.convert": ["export", "import_checkpoint"],
-        ".commands.evaluate": ["analyze", "evaluate", "generate"],
-        ".commands.finetune": ["finetune"],
-        ".commands.inspect": [
-            "blocks",
-            "check",
-            "measure_costs",
-            "plot",
-            "prepare_data",
-            "profile",
-            "show",
-        ],
-        ".commands.predict": ["predict"],
-        ".commands.prune": ["load_pruned", "prune"],
-        ".commands.search": ["search"],
-        ".commands.train": ["train"],
-        ".config.loading": ["load_config"],
-        ".config.schema": ["Config"],
-        ".runs.run": ["load_model"],
-    },
-)
+_MODULES = {
+    "Config": ".config.schema",
+    "Interrupted": "..evaluate.runtime.interrupts",
+    "load_config": ".config.loading",
+    "load_model": ".runs.run",
+    "load_pruned": ".commands.prune",
+    "show_progress": "..evaluate.runtime.progress",
+    **dict.fromkeys(["export", "import_checkpoint"], ".commands.convert"),
+    **dict.fromkeys(["analyze", "generate"], ".commands.evaluate"),
+    **dict.fromkeys(
+        ["blocks", "check", "measure_costs", "plot", "prepare_data", "profile", "show"],
+        ".commands.inspect",
+    ),
+}
+
+
+def __getattr__(name: str) -> Any:
+    """Import a name on first use, so that `parsearch --help` does not wait for PyTorch."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_MODULES.get(name, f".commands.{name}"), __name__), name)

@@ -128,8 +128,19 @@ class Network(nn.Module):
         super().__init__()
         self.config = config
         self.vocabulary = vocabulary
+        self._build_embedding_and_head()
+        self.blocks = nn.ModuleList(blocks)
+        for number, block in enumerate(self.each_block()):
+            block.number = number
+        self.run_route: RouteRunner = run_route
+        self.penalty: Tensor | None = None  # the last pass's auxiliary loss; see `take_penalty`
+        self._initialise()
+
+    def _build_embedding_and_head(self) -> None:
+        """All but the blocks. A pretrained model brings its own."""
+        config = self.config
         embedding_class = EncoderEmbedding if config.encoder else Embedding
-        self.embedding = embedding_class(config, vocabulary)
+        self.embedding = embedding_class(config, self.vocabulary)
         self.positions = Positions(config)
         self.head = _build_head(config, self.embedding)
         normed = config.norm == "pre" and config.final_norm
@@ -137,12 +148,6 @@ class Network(nn.Module):
         if config.encoder_decoder:
             self.source_positions = Positions(config.of_encoder())
             self.source_norm = build_norm(config) if normed else nn.Identity()
-        self.blocks = nn.ModuleList(blocks)
-        for number, block in enumerate(self.each_block()):
-            block.number = number
-        self.run_route: RouteRunner = run_route
-        self.penalty: Tensor | None = None  # the last pass's auxiliary loss; see `take_penalty`
-        self._initialise()
 
     def _initialise(self) -> None:
         """Transformer-XL's initialisation. Blocks set what is not a Linear or a LayerNorm."""

@@ -1,5 +1,6 @@
-"""The arguments and options that several commands share."""
+"""The options that several commands share. Nothing here loads PyTorch, so `--help` is instant."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -86,3 +87,10 @@ def overrides(sets: list[str] | None, **flags: Any) -> dict[str, Any]:
         except ValueError:
             raise typer.BadParameter(f"{key} has a malformed list.", param_hint="--set") from None
     return values | {_KEYS.get(name, name): v for name, v in flags.items() if v is not None}
+
+
+def answer(call: Callable[[], dict[str, Any]], printer: str, as_json: bool) -> dict[str, Any]:
+    """Run a command, and print its result with the function `printer` of output.py."""
+    from . import output  # This loads PyTorch.
+
+    return output.run_and_print(call, getattr(output, printer), as_json)

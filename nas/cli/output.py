@@ -17,6 +17,7 @@ from ...evaluate.runtime.allocator import keep_freed_memory
 from ...evaluate.runtime.interrupts import Interrupted
 from ...evaluate.runtime.progress import printable
 from ...evaluate.runtime.world import launched_rank
+from ...evaluate.tasks.registry import finetuning_tasks
 from ...search_spaces import InputError
 from ..reporting import tables, task_card
 from ..reporting.model_card import pruned_loading_lines
@@ -25,7 +26,7 @@ from ..reporting.tables import Record, Table
 _DIAGRAM_WIDTH = 64
 
 
-def answer(
+def run_and_print(
     call: Callable[[], dict[str, Any]], show: Callable[[Any], None], as_json: bool
 ) -> dict[str, Any]:
     keep_freed_memory()
@@ -74,18 +75,7 @@ def remarks(result: Record, shown: Collection[str]) -> None:
             echo(f"Warning: {warning}", err=True)
 
 
-def mention_modern() -> None:
-    if not launched_rank():
-        echo(
-            "Note: This is the preset tiny, a decoder of 2019. For today's, with convolutions and "
-            "widths among the candidates, add --config modern.",
-            err=True,
-        )
-
-
 def search(result: Record) -> None:
-    from ...evaluate.tasks.registry import finetuning_tasks  # `--help` should not wait for it.
-
     for table in tables.search_tables(result):
         _table(table)
     echo(f"{result.get('kept', tables.headline(result))}\n")

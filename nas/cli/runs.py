@@ -1,5 +1,6 @@
 """The commands that write a run folder."""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -7,7 +8,6 @@ import typer
 from typer import Argument, Option
 
 from ... import nas
-from . import output
 from .options import (
     Arch,
     Archs,
@@ -25,9 +25,9 @@ from .options import (
     Seed,
     Sets,
     TaskName,
+    answer,
     overrides,
 )
-from .output import answer
 
 app = typer.Typer()
 
@@ -68,12 +68,12 @@ def search(
     asked |= {"runtime": runtime, "precision": precision}
     given = overrides(sets, data=data, seed=seed, device=device, budgets=budgets, **asked)
     if config is None and not (task or pretrained or resume):
-        output.mention_modern()
+        _mention_modern()
     answer(
         lambda: nas.search(
             config, given, seeds=seeds, costs=costs, out=out, overwrite=overwrite, resume=resume
         ),
-        output.search,
+        "search",
         as_json,
     )
 
@@ -96,7 +96,7 @@ def train(
     given = overrides(sets, task=task, data=data, seed=seed, device=device)
     answer(
         lambda: nas.train(arch, config, given, out=out, overwrite=overwrite, resume=resume),
-        output.score,
+        "score",
         as_json,
     )
 
@@ -153,7 +153,7 @@ def compare(
             overwrite=overwrite,
             resume=resume,
         ),
-        output.compare,
+        "compare",
         as_json,
     )
 
@@ -185,7 +185,7 @@ def finetune(
     given = overrides(sets, task=task, data=data, valid=valid, keep=keep, seed=seed, device=device)
     answer(
         lambda: nas.finetune(run, config, given, out=out, overwrite=overwrite, resume=resume),
-        output.score,
+        "score",
         as_json,
     )
 
@@ -259,7 +259,7 @@ def prune(
         lambda: nas.prune(
             model, config, given, costs=costs, out=out, overwrite=overwrite, resume=resume
         ),
-        output.prune,
+        "prune",
         as_json,
     )
 
@@ -287,6 +287,15 @@ def import_checkpoint(
         lambda: nas.import_checkpoint(
             checkpoint, config, given, vocabulary=vocabulary, out=out, overwrite=overwrite
         ),
-        output.imported,
+        "imported",
         as_json,
     )
+
+
+def _mention_modern() -> None:
+    if os.environ.get("RANK", "0") == "0":
+        typer.echo(
+            "Note: This is the preset tiny, a decoder of 2019. For today's, with convolutions and "
+            "widths among the candidates, add --config modern.",
+            err=True,
+        )

@@ -7,7 +7,6 @@ import typer
 from typer import Argument, Option
 
 from ... import nas
-from . import output
 from .options import (
     Arch,
     Archs,
@@ -21,10 +20,10 @@ from .options import (
     Seed,
     Sets,
     TaskName,
+    answer,
     numbers,
     overrides,
 )
-from .output import answer
 
 app = typer.Typer()
 
@@ -70,7 +69,7 @@ def export(
             precision=precision,
             out=out,
         ),
-        output.text,
+        "text",
         as_json,
     )
 
@@ -84,7 +83,7 @@ def plot(
     as_json: Json = False,
 ) -> None:
     """Draw a search's heatmap and curves again."""
-    answer(lambda: nas.plot(run, out=out), output.files, as_json)
+    answer(lambda: nas.plot(run, out=out), "files", as_json)
 
 
 @app.command("eval")
@@ -101,7 +100,7 @@ def evaluate(
 ) -> None:
     """Score a trained, imported, fine-tuned or pruned model."""
     given = overrides(sets, data=data, device=device, precision=precision)
-    answer(lambda: nas.evaluate(run, given, split=split), output.score, as_json)
+    answer(lambda: nas.evaluate(run, given, split=split), "score", as_json)
 
 
 @app.command()
@@ -143,7 +142,7 @@ def generate(
             chat=chat,
             out=out,
         ),
-        output.text,
+        "text",
         as_json,
     )
 
@@ -162,7 +161,7 @@ def analyze(
 ) -> None:
     """Draw attention's entropy, and its change from layer to layer."""
     given = overrides(sets, data=data, device=device)
-    answer(lambda: nas.analyze(run, given, tokens=tokens, out=out), output.files, as_json)
+    answer(lambda: nas.analyze(run, given, tokens=tokens, out=out), "files", as_json)
 
 
 @app.command()
@@ -175,7 +174,7 @@ def show(
 ) -> None:
     """Print an architecture's canonical string, diagram and size."""
     given = overrides(sets, data=data)
-    answer(lambda: nas.show(arch, config, given), output.show, as_json)
+    answer(lambda: nas.show(arch, config, given), "show", as_json)
 
 
 @app.command()
@@ -211,7 +210,7 @@ def profile(
         lambda: nas.profile(
             archs, config, given, cache=not no_cache, batch_sizes=sizes, contexts=lengths, out=out
         ),
-        output.profile,
+        "profile",
         as_json,
     )
 
@@ -230,9 +229,7 @@ def costs(
 ) -> None:
     """Measure this machine's cost table, for a search elsewhere."""
     given = overrides(sets, data=data, device=device, runtime=runtime, precision=precision)
-    answer(
-        lambda: nas.measure_costs(out, config, given, overwrite=overwrite), output.costs, as_json
-    )
+    answer(lambda: nas.measure_costs(out, config, given, overwrite=overwrite), "costs", as_json)
 
 
 @app.command()
@@ -244,14 +241,14 @@ def data(
 ) -> None:
     """Prepare a corpus, and say how it was read."""
     given = overrides(sets)
-    answer(lambda: nas.prepare_data(source, config, given), output.data, as_json)
+    answer(lambda: nas.prepare_data(source, config, given), "data", as_json)
 
 
 @app.command()
 def blocks(config: ConfigName = None, sets: Sets = None, as_json: Json = False) -> None:
     """List the blocks."""
     given = overrides(sets)
-    answer(lambda: nas.blocks(config, given), output.blocks, as_json)
+    answer(lambda: nas.blocks(config, given), "blocks", as_json)
 
 
 @app.command()
@@ -263,7 +260,7 @@ def check(
 ) -> None:
     """Test blocks for leaks, and their gradients, caches and storage."""
     given = overrides(sets)
-    if not answer(lambda: nas.check(names, config, given), output.checks, as_json)["passed"]:
+    if not answer(lambda: nas.check(names, config, given), "checks", as_json)["passed"]:
         raise typer.Exit(1)
 
 
@@ -295,4 +292,4 @@ def predict(
     if seconds is not None and (len(seconds) != len(firsts) or not firsts):
         raise typer.BadParameter("give one for each text, or one for all.", param_hint="--pair")
     texts = list(zip(firsts, seconds, strict=True)) if seconds else firsts
-    answer(lambda: nas.predict(run, texts, given, out=out), output.predictions, as_json)
+    answer(lambda: nas.predict(run, texts, given, out=out), "predictions", as_json)

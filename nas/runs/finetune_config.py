@@ -12,7 +12,6 @@ from ...evaluate.data.tokenization.palette import Palette
 from ...evaluate.tasks.registry import TASKS, finetuning_tasks
 from ...search_spaces import Architecture, InputError
 from ...search_spaces.architecture import BlockSpec, parse_blocks
-from ...search_spaces.kinds import LinkedAttentionKind
 from ...supernet.pretrained.hub import find_model
 from ..config.loading import ConfigSource, Overrides, flatten, load_config, read_settings
 from ..config.schema import Config
@@ -75,9 +74,9 @@ class FinetuneSetup:
 
     def _without_globals(self) -> list[BlockSpec]:
         """What a search may choose in place of each block that has global tokens."""
-        linked = (spec for spec in self.architecture if issubclass(spec.kind, LinkedAttentionKind))
+        linked = (spec for spec in self.architecture if spec.letter == "g")
         options = (sorted((dict(spec.options) | {"globals": False}).items()) for spec in linked)
-        return [BlockSpec(LinkedAttentionKind.letter, tuple(own)) for own in options]
+        return [BlockSpec("g", tuple(own)) for own in options]
 
     @cached_property
     def config(self) -> Config:

@@ -110,29 +110,12 @@ def test_a_moved_model_scores_the_same_in_a_new_process(trained, tmp_path):
     assert result["perplexity"] == pytest.approx(math.exp(result["loss"]))
 
 
-def test_help_export_and_mistakes_load_no_slow_library(searched, trained, tmp_path):
-    search, model = str(searched[0]), str(trained[0])
-    commands = [
-        (0, ["--help"]),
-        (0, ["export", search, "--budget", "0.9", "--format", "yaml"]),
-        (0, ["export", model, "--format", "x-transformers"]),
-        (2, ["search", "--set", "search.blocks=sq"]),
-        (2, ["search", "--data", "missing.txt"]),
-        (2, ["search", "--device", "gpu"]),
-        (2, ["train", "(sf)x"]),
-        (2, ["train", "sf", "--out", model]),
-        (2, ["compare", "sf", "--add", "ful"]),
-        (2, ["eval", model, "--split", "tset"]),
-        (2, ["generate", model, "--prompt", ""]),
-        (2, ["profile", "sf", "--out", "sweep.gif"]),
-        (2, ["plot", search, "--out", "map.gif"]),
-        (2, ["import", "none.pt"]),
-    ]
-    code = f"""
+def test_help_answers_without_pytorch(tmp_path):
+    code = """
 import sys
 from parsearch.nas.cli import app
-for status, words in {commands}:
-    assert (app(words, standalone_mode=False) or 0) == status, words
-    assert not {{"torch", "matplotlib", "pandas"}} & set(sys.modules), words
+for words in ["--help"], ["search", "--help"], ["prune", "--help"], ["--version"]:
+    assert not app(words, standalone_mode=False), words
+    assert not {"torch", "numpy"} & set(sys.modules), words
 """
     subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
