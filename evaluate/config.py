@@ -162,6 +162,11 @@ class Lengths(Settings):
         return Span(self.memory if self.same_length else self.keys, self.clamp_len, True)
 
     @property
+    def being_timed(self) -> str:
+        """For a message on memory."""
+        return f"Timing a batch of {self.batch_size:,} with {self.keys:,} tokens"
+
+    @property
     def keys(self) -> int:
         """The most keys that a query attends to."""
         return self.memory + self.segment

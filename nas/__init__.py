@@ -2,8 +2,7 @@
 
 Each returns the dict that its command prints with `--json`, and raises `InputError` on bad input.
 
-A command goes from `cli` (options and printing) through `commands` (checks, without PyTorch) to
-`jobs` (the work). To see what one does, start with its file in `jobs`.
+`cli` has the options and the printing. To see what a command does, read its file in `commands`.
 """
 
 from importlib import import_module
@@ -12,18 +11,22 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from ..evaluate.runtime.interrupts import Interrupted
     from ..evaluate.runtime.progress import show_progress
+    from .commands.analyze import analyze
     from .commands.compare import compare
-    from .commands.convert import export, import_checkpoint
-    from .commands.evaluate import analyze, evaluate, generate
+    from .commands.evaluate import evaluate
+    from .commands.export import export
     from .commands.finetune import finetune
-    from .commands.inspect import blocks, check, measure_costs, plot, prepare_data, profile, show
+    from .commands.generate import generate
+    from .commands.import_checkpoint import import_checkpoint
+    from .commands.inspect import blocks, check, measure_costs, plot, prepare_data, show
     from .commands.predict import predict
-    from .commands.prune import load_pruned, prune
+    from .commands.profile import profile
+    from .commands.prune import prune
     from .commands.search import search
     from .commands.train import train
     from .config.loading import load_config
     from .config.schema import Config
-    from .runs.run import load_model
+    from .models import load_model, load_pruned
 
 __all__ = [
     "Config",
@@ -52,19 +55,15 @@ __all__ = [
     "train",
 ]
 
-_MODULES = {
+_SMALL_COMMANDS = "blocks", "check", "measure_costs", "plot", "prepare_data", "show"
+# Every other name is that of a file in `commands`.
+_MODULES = dict.fromkeys(_SMALL_COMMANDS, ".commands.inspect") | {
     "Config": ".config.schema",
     "Interrupted": "..evaluate.runtime.interrupts",
     "load_config": ".config.loading",
-    "load_model": ".runs.run",
-    "load_pruned": ".commands.prune",
+    "load_model": ".models",
+    "load_pruned": ".models",
     "show_progress": "..evaluate.runtime.progress",
-    **dict.fromkeys(["export", "import_checkpoint"], ".commands.convert"),
-    **dict.fromkeys(["analyze", "generate"], ".commands.evaluate"),
-    **dict.fromkeys(
-        ["blocks", "check", "measure_costs", "plot", "prepare_data", "profile", "show"],
-        ".commands.inspect",
-    ),
 }
 
 

@@ -16,8 +16,8 @@ from safetensors.numpy import load_file
 
 from parsearch import nas
 from parsearch.evaluate.training.trainer import Training
-from parsearch.nas.jobs.common import save_model
 from parsearch.nas.methods.phases import Alternation
+from parsearch.nas.models.trained import save_model
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

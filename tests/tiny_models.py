@@ -11,9 +11,10 @@ from parsearch import nas
 from parsearch.evaluate.tasks.text_windows import TextWindows
 from parsearch.nas.costs.table import CostTable
 from parsearch.nas.pruning.budget import PruningBudget
-from parsearch.supernet.pretrained import loading
+from parsearch.search_spaces.architecture import BlockSpec
 from parsearch.supernet.pretrained.families import FAMILIES
 from parsearch.supernet.pretrained.modeling_pruned import part_names
+from parsearch.supernet.pretrained.saving import build_pruned
 
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *"abcdefghijklmnopqrstuvwxyz"]
 TOKENS = torch.randint(5, len(WORDS), (2, 12), generator=torch.Generator().manual_seed(0))
@@ -59,7 +60,7 @@ def tiny(kind, task=None, **settings):
         )
     config = transformers.AutoConfig.for_model(kind, **sizes | SPECIAL.get(kind, {}) | settings)
     torch.manual_seed(0)
-    model = loading.auto_class(FAMILIES[kind].for_task(task)).from_config(config)
+    model = getattr(transformers, FAMILIES[kind].for_task(task).auto_class).from_config(config)
     model.eval().requires_grad_(False).config.architectures = [type(model).__name__]
     for vector in (weight for weight in model.parameters() if weight.ndim == 1):
         vector += 0.1 * torch.randn_like(vector)  # so that no two norms are alike
@@ -116,10 +117,15 @@ def silenced(kind, removed):
     return model
 
 
-def budget(ticks, s=2, f=3):
-    return PruningBudget(
-        CostTable(metric="flops", tick=1, base=1, blocks={"s": s, "f": f}), ticks, 8
-    )
+def without(network, *slots):
+    """The smaller network that lacks these slots."""
+    blocks = enumerate(network.architecture)
+    return build_pruned(network, [BlockSpec("i") if k in slots else spec for k, spec in blocks])
+
+
+def budget(supernet, ticks, s=2, f=3):
+    table = CostTable(metric="flops", tick=1, base=1, blocks={"s": s, "f": f})
+    return PruningBudget(supernet, table, ticks)
 
 
 def edit_config(folder, **changes):

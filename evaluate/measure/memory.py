@@ -2,15 +2,17 @@
 
 import math
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import psutil
 import torch
 
-from ...search_spaces import Architecture, InputError
-from ...supernet import Model, ModelConfig
+from ...search_spaces import Architecture, Block, InputError
+from ...supernet import Model, ModelConfig, Supernet
 from ...supernet.config import Precision
-from ...supernet.heads import MOST_LOGITS, MOST_LOGITS_ON_CUDA
+from ...supernet.heads import MOST_LOGITS, MOST_LOGITS_ON_CUDA, Head
 from ...supernet.network import Network, Route, scores_wanted
 from ..config import Lengths, TrainConfig
 from ..runtime.cgroups import cgroup_headroom
@@ -18,12 +20,41 @@ from ..runtime.cgroups import cgroup_headroom
 _FLOAT = 4  # bytes
 
 
-@dataclass(frozen=True)
-class Size:
+class Size(NamedTuple):
     parameters: int
     flops: int  # for one token in a forward pass, with a KV cache
     cache_bytes: int  # the KV cache and other block state, for a batch, over memory and segment
     input_bytes: int  # what is kept instead without a cache: the attention blocks' inputs
+
+
+def outline(architecture: Architecture, config: ModelConfig, vocabulary: int) -> Model:
+    """The model on the meta device, where its weights take no memory."""
+    with torch.device("meta"):
+        return Model(architecture, config, vocabulary)
+
+
+def block_size(block: Block, lengths: Lengths, precision: Precision = "float32") -> Size:
+    element = 2 if precision.endswith("float16") else 4  # bytes
+    rows = 0 if block.shape.encoder else lengths.batch_size
+    inputs = lengths.keys * block.shape.d_model if block.attends and not block.recurrent else 0
+    return Size(
+        parameters=sum(weight.numel() for weight in block.parameters()),
+        flops=block.flops(lengths.keys),
+        cache_bytes=rows * block.cache_bytes(lengths.keys, element),
+        input_bytes=rows * inputs * element,
+    )
+
+
+def size_of(network: Network, lengths: Lengths, precision: Precision = "float32") -> Size:
+    """Of the network's default route. Weights that are tied count once."""
+    sizes = [block_size(slot.blocks[0], lengths, precision) for slot in network.default_route()]
+    weights = network.weights() if isinstance(network, Supernet) else network.parameters()
+    return Size(
+        parameters=sum(weight.numel() for weight in weights),
+        flops=network.head.flops(network.embedding) + sum(size.flops for size in sizes),
+        cache_bytes=sum(size.cache_bytes for size in sizes),
+        input_bytes=sum(size.input_bytes for size in sizes),
+    )
 
 
 def measure_size(
@@ -33,18 +64,7 @@ def measure_size(
     lengths: Lengths,
     precision: Precision = "float32",
 ) -> Size:
-    with torch.device("meta"):
-        model = Model(architecture, config, vocabulary)
-    blocks = model.each_block()
-    element = 2 if precision.endswith("float16") else 4  # bytes
-    rows = 0 if config.encoder else lengths.batch_size
-    caching = [block for block in blocks if not block.shape.encoder]
-    return Size(
-        parameters=sum(parameter.numel() for parameter in model.parameters()),
-        flops=model.head.flops(model.embedding) + sum(b.flops(lengths.keys) for b in blocks),
-        cache_bytes=rows * sum(b.cache_bytes(lengths.keys, element) for b in caching),
-        input_bytes=rows * element * architecture.attention_count * lengths.keys * config.d_model,
-    )
+    return size_of(outline(architecture, config, vocabulary), lengths, precision)
 
 
 @dataclass(frozen=True)
@@ -167,29 +187,32 @@ def model_footprint(
     recipe: TrainConfig,
     ranks: int,
 ) -> Footprint:
-    with torch.device("meta"):
-        model = Model(architecture, config, vocabulary)
+    model = outline(architecture, config, vocabulary)
     return training_footprint(model, model.default_route(), recipe, ranks)
 
 
-def inference_footprint(
-    architectures: list[Architecture], config: ModelConfig, vocabulary: int, lengths: Lengths
-) -> Footprint:
-    """For all of `architectures` at once, as they are timed."""
-    sizes = [measure_size(each, config, vocabulary, lengths) for each in architectures]
-    # A KV cache's buffer has room for twice its length.
-    caches = sum(2 * size.cache_bytes for size in sizes) if lengths.memory else 0
-    explicit = config.positions == "relative" or any(
-        spec.kind.explicit for each in architectures for spec in each
-    )
-    row = 4 * config.d_model + config.inner_width * (4 if config.activation == "swiglu" else 1)
-    if explicit:  # The attention scores are materialised.
-        row += 3 * config.n_heads * lengths.keys
-    activations = _FLOAT * lengths.segment * (lengths.batch_size * row + lengths.keys)
+def inference_footprint(networks: Sequence[Network], lengths: Lengths) -> Footprint:
+    """For holding all `networks` at once and running them in turn, as they are timed.
+
+    Only the weights of those on the meta device count, since the others' are allocated already.
+    """
+    weights = caches = working = working_on_cuda = 0
+    tokens = lengths.batch_size * lengths.segment
+    for network in networks:
+        config, size = network.config, size_of(network, lengths)
+        weights += _FLOAT * size.parameters if network.device.type == "meta" else 0
+        caches += 2 * size.cache_bytes if lengths.memory else 0  # Its buffer has twice the length.
+        row = 4 * config.d_model + config.inner_width * (4 if config.activation == "swiglu" else 1)
+        if config.positions == "relative" or any(b.explicit for b in network.each_block()):
+            row += 3 * config.n_heads * lengths.keys  # The attention scores are materialised.
+        if config.head == "tokens" and not isinstance(network.head, Head):
+            row += network.vocabulary  # transformers holds all the logits.
+        activations = _FLOAT * (tokens * row + lengths.segment * lengths.keys)
+        logits = 2 * _FLOAT * min(MOST_LOGITS_ON_CUDA, tokens * network.vocabulary)
+        working = max(working, activations)
+        working_on_cuda = max(working_on_cuda, activations + logits)
     advice = "Lower eval.batch_size, profile.batch_size, eval.segment or eval.memory."
-    weights, working = _FLOAT * sum(size.parameters for size in sizes), caches + activations
-    logits = min(MOST_LOGITS_ON_CUDA, lengths.batch_size * lengths.segment * vocabulary)
-    return Footprint(weights, working, advice, working_on_cuda=working + 2 * _FLOAT * logits)
+    return Footprint(weights, caches + working, advice, working_on_cuda=caches + working_on_cuda)
 
 
 def available_bytes(device: torch.device) -> int:

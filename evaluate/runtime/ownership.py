@@ -14,7 +14,7 @@ from pathlib import Path, PurePosixPath
 
 from ...search_spaces.errors import InputError
 from .files import PRIVATE, read_json, remove_leftovers, require_version, write_json, write_lines
-from .unrecorded import CHECKPOINT_FILE, infer_files
+from .stored import CHECKPOINT_FILE, infer_files
 
 FORMAT_VERSION = 1
 RECORD = "parsearch-files.jsonl"

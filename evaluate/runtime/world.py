@@ -2,10 +2,10 @@
 
 import os
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
-if TYPE_CHECKING:
-    from torch import Tensor
+import torch
+from torch import Tensor
 
 T = TypeVar("T")
 
@@ -21,13 +21,17 @@ class World:
     def is_rank0(self) -> bool:
         return self.rank == 0
 
-    def sum(self, tensor: "Tensor") -> "Tensor":
+    def sharing_memory(self, device: torch.device) -> int:
+        """How many processes do. A node's ranks share its main memory, but each has a GPU."""
+        return self.local_size if device.type == "cpu" else 1
+
+    def sum(self, tensor: Tensor) -> Tensor:
         return tensor
 
     def max(self, number: int) -> int:
         return number
 
-    def concatenate(self, rows: "Tensor") -> "Tensor":
+    def concatenate(self, rows: Tensor) -> Tensor:
         """The rows of all ranks, in the order of the ranks."""
         return rows
 

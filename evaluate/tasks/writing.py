@@ -1,6 +1,7 @@
 """Text that a pretrained model writes: samples to calibrate on, and answers to show."""
 
 from collections.abc import Sequence
+from itertools import islice, takewhile
 from typing import Any
 
 import numpy as np
@@ -9,34 +10,32 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from ...supernet.pretrained.loading import quietly
+from ...supernet.pretrained.network import PretrainedNetwork, PretrainedStream
 from ..data.conversations import Conversation
 from ..data.messages import Message
 from ..runtime.progress import Bar
-from .chat_templates import templated
+from ..streams import continue_tokens
+from .chat_templates import chat_prompt, templated
 from .text_windows import TextWindows
 
 _CHAT_SHARE = 0.25  # of the samples, for a model with a chat template
-_RUN = 4  # tokens
-_REPEATED = 0.4  # of the runs. Answers that still say something new reach about 0.25.
+_NGRAM = 4  # tokens
+_REPEATED = 0.4  # of the n-grams. Answers that still say something new reach about 0.25.
 _MARK = "\ue000"  # stands for what the user says
+_ANSWER_TOKENS = 64
+_QUESTIONS = (
+    "Why is the sky blue?",
+    "Write a short note that thanks a neighbour for watering my plants.",
+    "How do I find the largest number in a list in Python?",
+)
+_OPENINGS = (  # for a model that does not chat
+    "The village lies at the mouth of the river, and was first mentioned in",
+    "She had not meant to stay so long, but when the door opened",
+    "To find the largest number in a list, you can",
+)
 
 
-def write(model: Any, prompts: Tensor, count: int, **settings: Any) -> Tensor:
-    """The tokens behind `prompts` (B, n), by `settings` alone: the model's own do not count."""
-    own, model.generation_config = model.generation_config, GenerationConfig(**settings)
-    prompts = prompts.to(model.device)
-    try:
-        with quietly():
-            mask = torch.ones_like(prompts)
-            found = model.generate(
-                prompts, attention_mask=mask, max_new_tokens=count, use_cache=True
-            )
-    finally:
-        model.generation_config = own
-    return found[:, prompts.shape[1] :].cpu()
-
-
-def own_text(
+def sample_text(
     model: Any, tokenizer: Any, like: TextWindows, count: int, seed: int, at_once: int = 32
 ) -> list[int]:
     """The text of `count` windows, sampled from the model itself.
@@ -54,11 +53,24 @@ def own_text(
         torch.manual_seed(seed)
         for starts in (s for g in groups if len(g) for s in torch.tensor(g).split(at_once)):
             prefix = torch.tensor(like.prefix, dtype=torch.long).repeat(len(starts), 1)
-            left = like.inner - starts.shape[1]
-            written = write(model, torch.cat([prefix, starts], 1), left, do_sample=True, top_k=0)
-            rows += torch.cat([starts, written], 1).tolist()
+            sampled = _sample(model, torch.cat([prefix, starts], 1), like.inner - starts.shape[1])
+            rows += torch.cat([starts, sampled], 1).tolist()
             bar.advance(len(starts))
     return [token for row in [*rows, rows[0][:1]] for token in row]  # The last is only a target.
+
+
+def _sample(model: Any, prompts: Tensor, count: int) -> Tensor:
+    """(B, count) tokens behind `prompts` (B, n), without the model's own generation settings."""
+    settings = model.generation_config
+    model.generation_config = GenerationConfig(do_sample=True, top_k=0, use_cache=True)
+    prompts = prompts.to(model.device)
+    try:
+        with quietly():
+            mask = torch.ones_like(prompts)
+            rows = model.generate(prompts, attention_mask=mask, max_new_tokens=count)
+    finally:
+        model.generation_config = settings
+    return rows[:, prompts.shape[1] :].cpu()
 
 
 def _chat_opening(tokenizer: Any, prefix: list[int]) -> list[int]:
@@ -69,15 +81,40 @@ def _chat_opening(tokenizer: Any, prefix: list[int]) -> list[int]:
     return ids[len(prefix) :] if ids[: len(prefix)] == prefix else ids
 
 
-def reply(model: Any, prompt: Sequence[int], count: int, **settings: Any) -> list[int]:
-    """At most `count` tokens, up to the model's end-of-text token and its last position."""
-    count = min(count, model.config.max_position_embeddings - len(prompt))
+def encode_prompt(text: str, tokenizer: Any, chat: bool) -> list[int]:
+    if chat:
+        return chat_prompt(Conversation.of(Message("user", text)), tokenizer)
+    return tokenizer(text)["input_ids"]
+
+
+def end_tokens(model: Any) -> list[int]:
     ends = model.generation_config.eos_token_id
-    return write(model, torch.tensor([prompt]), count, eos_token_id=ends, **settings)[0].tolist()
+    return [ends] if isinstance(ends, int) else list(ends or ())
+
+
+def sample_answers(network: PretrainedNetwork, tokenizer: Any) -> list[dict[str, Any]]:
+    """The likeliest continuations of a few prompts. An encoder has none.
+
+    They are stored with the model, which may be shared, so no prompt is from the user's text.
+    """
+    if network.config.encoder:
+        return []
+    answers, chats = [], bool(tokenizer.chat_template)
+    positions, ends = network.model.config.max_position_embeddings, end_tokens(network.model)
+    for text in _QUESTIONS if chats else _OPENINGS:
+        prompt = encode_prompt(text, tokenizer, chats)
+        prompt = prompt[-(positions // 2) :] if len(prompt) >= positions else prompt
+        if prompt and max(prompt) < network.vocabulary:
+            greedy = continue_tokens(PretrainedStream(network), torch.tensor(prompt), 0, 0)
+            limited = islice(greedy, min(_ANSWER_TOKENS, positions - len(prompt)))
+            tokens = list(takewhile(lambda token: token not in ends, limited))
+            answer = tokenizer.decode(tokens, skip_special_tokens=True)
+            answers.append({"prompt": text, "text": answer, "loops": loops(tokens)})
+    return answers
 
 
 def loops(tokens: Sequence[int]) -> bool:
-    """Whether the text's second half is largely runs of tokens that it has had before."""
-    runs = [tuple(tokens[k : k + _RUN]) for k in range(len(tokens) - _RUN + 1)]
-    repeated = [run in runs[:k] for k, run in enumerate(runs)][len(runs) // 2 :]
-    return len(repeated) >= 2 * _RUN and bool(np.mean(repeated) >= _REPEATED)
+    """Whether the text's second half is largely n-grams that it has had before."""
+    ngrams = [tuple(tokens[k : k + _NGRAM]) for k in range(len(tokens) - _NGRAM + 1)]
+    repeated = [ngram in ngrams[:k] for k, ngram in enumerate(ngrams)][len(ngrams) // 2 :]
+    return len(repeated) >= 2 * _NGRAM and bool(np.mean(repeated) >= _REPEATED)

@@ -17,8 +17,7 @@ import torch
 from ... import nas
 from ...evaluate.measure.latency import time_in_turn
 from ...evaluate.measure.runtimes.pytorch import PyTorch
-from ...nas.pruning.pricing import workload
-from ...nas.runs.pruned import Listed
+from ...nas.models.pruned import PrunedModel
 from ...nas.runs.run import Run
 from .harness import Record
 from .other_prunings import choose_evenly
@@ -66,13 +65,13 @@ class EncoderTasks(Experiment):
     def int8(self) -> Record:
         """The original and the first pruned model in PyTorch, each in both precisions."""
         run, rows, calls = Run.open(self._first(0)["out"], "prune"), {}, {}
-        work, device = workload(run.config()), torch.device("cpu")
+        work, device = run.config().pruned_workload, torch.device("cpu")
         for precision in "float32", "int8":
             given = {"eval.precision": precision}
             scored = nas.evaluate(run.folder, given)
             runtime = PyTorch(nas.load_config(None, given).eval, "cpu")
             for name, when in ("whole", "before"), ("pruned", "after"):
-                model = Listed(run, name == "whole").load(torch.float32, device)[0]
+                model = PrunedModel(run, name == "whole").load(run.config())[0]
                 rows[f"{name}, {precision}"] = scored[f"metrics_{when}"]
                 calls[f"{name}, {precision}"] = runtime.call(model, work)
         timings = time_in_turn(list(calls.values()), _ROUNDS, device, in_a_row=work.in_a_row)
@@ -82,7 +81,7 @@ class EncoderTasks(Experiment):
         """Without healing, no seed changes what `last` gives."""
         seeds, by_layers = self.searches if prefix else [0], given | {"prune.method": "last"}
         last = [self._from(seed, f"{prefix}last", by_layers) for seed in seeds]
-        with patch("parsearch.nas.jobs.prune_steps.choose_sizes", choose_evenly):
+        with patch("parsearch.nas.pruning.steps.choose_sizes", choose_evenly):
             even = [self._from(seed, f"{prefix}even", given) for seed in self.searches]
         return {"last": list(map(_scores, last)), "even": list(map(_scores, even))}
 

@@ -61,7 +61,7 @@ def _outcome(folder: Path) -> tuple[Any, ...]:
 def kill_repeatedly(settings: Record, kills: int, seed: int, work: Path) -> Record:
     """Every third kill waits for a file that is being written; the others fall anywhere."""
     context, random = get_context("forkserver"), np.random.default_rng(seed)
-    context.set_forkserver_preload([__name__, "parsearch.nas.jobs.search", "torch._dynamo"])
+    context.set_forkserver_preload([__name__, "parsearch.nas.commands.search", "torch._dynamo"])
     trace, folder = work / "trace", work / "killed"
 
     def start(out: Path) -> Any:

@@ -23,7 +23,7 @@ from ...evaluate.training.trainer import train_model
 from ...nas.config.schema import Config
 from ...nas.costs.budgets import search_space
 from ...nas.costs.pricing import make_table
-from ...nas.jobs.searcher import Searcher
+from ...nas.methods.searcher import Searcher
 from ...nas.trials.trial import TrialContext
 from ...search_spaces import Architecture
 

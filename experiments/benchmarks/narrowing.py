@@ -13,9 +13,8 @@ from argparse import Namespace
 from collections.abc import Callable
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import ClassVar
 
-import numpy as np
 import torch
 
 from ... import nas
@@ -23,20 +22,23 @@ from ...evaluate.measure.latency import time_in_turn
 from ...evaluate.runtime.device import hardware
 from ...evaluate.runtime.files import write_text
 from ...evaluate.runtime.progress import Bar
-from ...evaluate.tasks.distill import Healing, path_losses
+from ...evaluate.tasks.distill import Healing
 from ...evaluate.tasks.text_windows import Windows
 from ...evaluate.training.checkpointer import Checkpointer
 from ...nas.config.schema import PruneConfig
 from ...nas.costs.table import CostTable
-from ...nas.jobs.export.gguf import pretrained_source
+from ...nas.exporters.gguf import pretrained_source
 from ...nas.pruning import pricing, texts
 from ...nas.pruning.calibration import PREFIX, Calibration
+from ...nas.pruning.scoring import window_losses
 from ...supernet.config import Precision
 from ...supernet.convert.gguf import write_gguf
 from ...supernet.pretrained import loading
 from ...supernet.pretrained.families import family_of
+from ...supernet.pretrained.network import PretrainedNetwork
 from ...supernet.pretrained.onednn import fast_products
 from ...supernet.pretrained.saving import build_pruned, save_pruned
+from ...supernet.pretrained.sizes import allowed_sizes
 from ...supernet.pretrained.supernet import PretrainedSupernet
 from . import other_prunings
 from .harness import Record
@@ -77,7 +79,8 @@ class Narrowing(Experiment):
 
     @cached_property
     def original(self) -> PretrainedSupernet:
-        return self._supernet(loading.load_original(self.name, self.family))
+        model = loading.cast(loading.load_original(self.name), torch.float32)
+        return PretrainedSupernet(model, allowed_sizes)
 
     def costs(self) -> None:
         self.work.mkdir(parents=True, exist_ok=True)
@@ -104,7 +107,7 @@ class Narrowing(Experiment):
         own = self._calibration(self._adapted(0), settings)
 
         def scores() -> Record:
-            healing = Healing(whole, whole.whole, own.healing_text(), settings.heal)
+            healing = Healing(whole, whole, own.healing_text(), settings.heal)
             with Bar("healing", settings.heal.steps) as bar, fast_products(whole.model.device):
                 own.checkpointer.run_loop("rival-healing", healing, bar)
             return self._scores(healing.model.merged())
@@ -135,9 +138,9 @@ class Narrowing(Experiment):
     def times(self) -> Record:
         """Of those rivals, as shares of the whole model's."""
         names = "narrow", "gates", "even", "flap"
-        pruned = [self._supernet(loading.load_pruned(self.work / name)) for name in names]
+        pruned = [loading.cast(loading.load_pruned(self.work / n), torch.float32) for n in names]
         tokens = self._scoring["test"].get([0]).tokens
-        calls = [partial(each.model, tokens) for each in (self.original, *pruned)]
+        calls = [partial(model, tokens) for model in (self.original.model, *pruned)]
         with torch.inference_mode():
             whole, *timings = time_in_turn(calls, 20, self.original.model.device)
         return {name: timing.beside(whole) for name, timing in zip(names, timings, strict=True)}
@@ -184,7 +187,7 @@ class Narrowing(Experiment):
             write_text(kept, json.dumps(found["results"]))
         return json.loads(kept.read_text())
 
-    def _rival(self, name: str, make: Callable[[], PretrainedSupernet]) -> Record:
+    def _rival(self, name: str, make: Callable[[], PretrainedNetwork]) -> Record:
         with fast_products(self.original.model.device):
             student = make()
         row = self._scores(student) | {"units": [own.units for own in student.sublayers]}
@@ -192,7 +195,8 @@ class Narrowing(Experiment):
         for own, whole in zip(student.sublayers, self.original.sublayers, strict=True):
             if whole.matrices[-1].bias is None:
                 own.matrices[-1].bias = None
-        save_pruned(build_pruned(student, student.whole), self.tokenizer, self.work / name)
+        pruned = build_pruned(student, self.original.architecture.blocks)
+        save_pruned(pruned.model, self.tokenizer, self.work / name)
         return row
 
     def _by_weights(self, share: float, seed: int) -> Record:
@@ -236,17 +240,13 @@ class Narrowing(Experiment):
             "general": texts.general_windows(words, window, family),
         }
 
-    def _scores(self, supernet: PretrainedSupernet) -> Record:
+    def _scores(self, network: PretrainedNetwork) -> Record:
         most = self.config.prune.scored_windows
-        with fast_products(supernet.model.device):
-            losses = {
-                name: path_losses(supernet, own, range(min(most, own.count)), [supernet.whole])
-                for name, own in self._scoring.items()
+        with fast_products(network.device):
+            return {
+                name: window_losses(network, windows, most).perplexity
+                for name, windows in self._scoring.items()
             }
-        return {name: np.exp(loss) for name, [loss] in losses.items()}
-
-    def _supernet(self, model: Any) -> PretrainedSupernet:
-        return PretrainedSupernet(loading.cast(model, torch.float32), self.config.prune.window)
 
     def _hardware(self) -> Record:
         return hardware(self.original.model.device)

@@ -16,8 +16,8 @@ from ...nas import Config, load_config
 from ...nas.costs.budgets import search_spaces
 from ...nas.costs.space import Space
 from ...nas.costs.table import CostTable
-from ...nas.jobs.racing import Race
-from ...nas.jobs.search import build_searchers, supernet_steps
+from ...nas.methods.racing import Race
+from ...nas.methods.searcher import build_searchers, supernet_steps
 from ...nas.trials.trial import TrialContext
 from ...search_spaces import Architecture
 from ...search_spaces.architecture import BlockSpec

@@ -25,20 +25,21 @@ from ...evaluate.runtime.allocator import keep_freed_memory
 from ...evaluate.runtime.device import hardware
 from ...evaluate.runtime.files import write_text
 from ...evaluate.runtime.progress import Bar
-from ...evaluate.tasks.distill import Healing, path_losses
+from ...evaluate.tasks.distill import Healing
 from ...evaluate.training.checkpointer import Checkpointer
-from ...nas.config.schema import Config
 from ...nas.costs.table import CostTable
 from ...nas.pruning.budget import PruningBudget
-from ...nas.pruning.choosing import choose
+from ...nas.pruning.choosing import choose_sublayers
 from ...nas.pruning.evaluator import Evaluator
 from ...nas.pruning.pricing import make_table
+from ...nas.pruning.scoring import window_losses
 from ...nas.pruning.texts import open_texts
-from ...search_spaces import Architecture
+from ...search_spaces.architecture import parse_blocks
 from ...supernet.pretrained import loading
 from ...supernet.pretrained.families import FAMILIES
-from ...supernet.pretrained.saving import build_pruned, letters
-from ...supernet.pretrained.supernet import Kept, PretrainedSupernet
+from ...supernet.pretrained.network import PretrainedNetwork
+from ...supernet.pretrained.saving import build_pruned
+from ...supernet.pretrained.supernet import PretrainedSupernet
 from .harness import SEEDS, Record
 
 BUDGETS = 0.9, 0.8, 0.7
@@ -52,11 +53,10 @@ class Benchmark:
         self.scored = scored_windows
         self.family = FAMILIES[AutoConfig.from_pretrained(name).model_type]
         self.tokenizer = loading.load_tokenizer(name)
-        model = loading.cast(loading.load_original(name, self.family), torch.float32)
-        self.supernet = PretrainedSupernet(model, Config().prune.window)
-        self.config = nas.load_config(
-            None, {"data.source": corpus, "search.slots": len(self.supernet)}
-        )
+        model = loading.cast(loading.load_original(name), torch.float32)
+        self.supernet = PretrainedSupernet(model)
+        self.config = nas.load_config(None, {"data.source": corpus})
+        self.layers = model.config.num_hidden_layers
         self.scoring = open_texts(self.config, self.tokenizer, self.family)[1]
         priced = self.checkpointer.once(
             "costs", lambda: make_table(self.supernet, self.config).model_dump()
@@ -71,21 +71,22 @@ class Benchmark:
         evaluator = Evaluator(
             self.supernet, choosing, config.prune.windows, Checkpointer(self.work / str(seed))
         )
-        kept, choice, _ = choose(evaluator, PruningBudget.of(self.table, config), config)
-        architecture = Architecture(letters(kept))
+        limit = PruningBudget.of(self.supernet, self.table, config)
+        choice, _ = choose_sublayers(evaluator, limit, config)
+        architecture = self.supernet.architecture_of(choice["path"])
         return {
             "method": method,
             "budget": budget,
             "seed": seed,
-            "kept": "".join("sf"[slot % 2] if stays else "-" for slot, stays in enumerate(kept)),
-            "cost": self.table.fraction(architecture, config.search.baseline),
-            "cache": architecture.attention_count / len(self.supernet.layers),
+            "kept": "".join("sf-"[candidate] for candidate in choice["path"]),
+            "cost": self.table.fraction(architecture, self.supernet.architecture),
+            "cache": architecture.attention_count / self.layers,
             "search_seconds": choice["search_seconds"],
         }
 
     def perplexity(self, kept: str) -> float:
         return self.checkpointer.once(
-            f"score-{self.scored}-{kept}", partial(self._score, self.supernet, kept)
+            f"score-{self.scored}-{kept}", lambda: self._score(self._pruned(kept))
         )
 
     def heal(self, row: Record, steps: int) -> Record:
@@ -94,7 +95,7 @@ class Benchmark:
         def compute() -> Record:
             config = nas.load_config(self.config, {"seed": row["seed"], "prune.heal.steps": steps})
             choosing = open_texts(config, self.tokenizer, self.family)[0]
-            healing = Healing(self.supernet, _kept(row["kept"]), choosing, config.prune.heal)
+            healing = Healing(self.supernet, self._pruned(row["kept"]), choosing, config.prune.heal)
             with Bar("healing", steps) as bar:
                 self.checkpointer.run_loop(name, healing, bar)
             return {
@@ -102,20 +103,20 @@ class Benchmark:
                 "seconds": healing.seconds,
                 "threads": torch.get_num_threads(),
                 "parameters": sum(weight.numel() for weight in healing.model.parameters()),
-                "perplexity": self._score(healing.model.merged(), row["kept"]),
+                "perplexity": self._score(healing.model.merged()),
             }
 
         healed = self.checkpointer.once(f"{name}-{self.scored}", compute)
-        lost = np.log(row["perplexity"] / self.perplexity("sf" * len(self.supernet.layers)))
+        lost = np.log(row["perplexity"] / self.perplexity("sf" * self.layers))
         return healed | {"won_back": np.log(row["perplexity"] / healed["perplexity"]) / lost}
 
     def speed_ups(self, rows: list[Record]) -> list[float]:
         """Choices with as many sublayers of each kind take as long, so one stands for them."""
         sizes = ["".join(sorted(row["kept"])) for row in rows]
-        kinds = {size: _kept(row["kept"]) for size, row in zip(sizes, rows, strict=True)}
+        kinds = {size: row["kept"] for size, row in zip(sizes, rows, strict=True)}
         models = [
             self.supernet.model,
-            *(build_pruned(self.supernet, kept) for kept in kinds.values()),
+            *(self._pruned(kept).model for kept in kinds.values()),
         ]
         calls = [partial(model, self.scoring.get([0]).tokens) for model in models]
         with torch.inference_mode():
@@ -125,13 +126,11 @@ class Benchmark:
         found = dict(zip(kinds, map(whole.relative_to, timings), strict=True))
         return [found[size] for size in sizes]
 
-    def _score(self, supernet: PretrainedSupernet, kept: str) -> float:
-        [loss] = path_losses(supernet, self.scoring, range(self.scored), [_kept(kept)])
-        return float(np.exp(loss))
+    def _pruned(self, kept: str) -> PretrainedNetwork:
+        return build_pruned(self.supernet, parse_blocks(kept.replace("-", "i")))
 
-
-def _kept(text: str) -> Kept:
-    return tuple(letter != "-" for letter in text)
+    def _score(self, network: PretrainedNetwork) -> float:
+        return window_losses(network, self.scoring, self.scored).perplexity
 
 
 def main() -> None:
@@ -163,7 +162,7 @@ def main() -> None:
         row["speed_up"] = speed_up
     result = {
         "model": arguments.model,
-        "perplexity": benchmark.perplexity("sf" * len(benchmark.supernet.layers)),
+        "perplexity": benchmark.perplexity("sf" * benchmark.layers),
         "scored_windows": arguments.scored_windows,
         "table": benchmark.table.model_dump(),
         "hardware": hardware(benchmark.supernet.model.device),

@@ -21,10 +21,9 @@ from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 from ... import nas
 from ...evaluate.runtime.allocator import keep_freed_memory
 from ...evaluate.runtime.device import hardware
-from ...nas.jobs import prune as _  # noqa: F401 (Its libraries are no part of the peak.)
+from ...nas.commands import prune as _  # noqa: F401 (Its libraries are no part of the peak.)
 from ...nas.pruning.memory import pruning_footprint
 from ...supernet.pretrained import loading
-from ...supernet.pretrained.families import FAMILIES
 from .harness import Record, main
 
 _SIZES = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 22}
@@ -66,7 +65,7 @@ def _write_model(folder: Path) -> None:
 
 def _measure(folder: Path, config: nas.Config) -> Record:
     keep_freed_memory()
-    outline = loading.outline(loading.load_config(str(folder)), FAMILIES["llama"], str(folder))
+    outline = loading.outline(loading.load_config(str(folder)), str(folder))
     before = psutil.Process().memory_info().rss
     with nas.show_progress():
         result = nas.prune(folder, config, out=folder.with_name("pruned"))

@@ -27,8 +27,8 @@ from ...nas.config.loading import load_config
 from ...nas.costs.budgets import rule_made, search_space
 from ...nas.costs.pricing import make_table
 from ...nas.costs.table import CostTable
-from ...nas.jobs.racing import Race
-from ...nas.jobs.searcher import Searcher
+from ...nas.methods.racing import Race
+from ...nas.methods.searcher import Searcher
 from ...nas.trials.trial import TrialContext
 from ...search_spaces import Architecture
 from .ledger import CPU, Ledger, scratch_workspace

@@ -22,6 +22,7 @@ from ...search_spaces import InputError
 from ..reporting import tables, task_card
 from ..reporting.model_card import pruned_loading_lines
 from ..reporting.tables import Record, Table
+from ..runs.results import ComparisonResult, PruneResult, RunResult, SearchResult
 
 _DIAGRAM_WIDTH = 64
 
@@ -75,32 +76,37 @@ def remarks(result: Record, shown: Collection[str]) -> None:
             echo(f"Warning: {warning}", err=True)
 
 
-def search(result: Record) -> None:
+def search(fields: Record) -> None:
+    result = SearchResult(**fields)
     for table in tables.search_tables(result):
         _table(table)
-    echo(f"{result.get('kept', tables.headline(result))}\n")
-    _paragraphs(*result["verdict"])
-    echo(f"\nReport: {result['out']}/report.html")
-    tuned = result.get("task") in finetuning_tasks()
-    rivals = "full,plain" if "plain" in result else "full,shallower"
-    rivals += ",deep-encoder" if "encoder_slots" in result else ""
-    step = "finetune {out}" if tuned else f"compare {{out}} --add {rivals}"
-    echo(f"Next:   parsearch {step.format(**result)}")
+    echo(f"{result.kept or result.headline}\n")
+    _verdict(result)
+    rivals = "full,plain" if result.plain else "full,shallower"
+    rivals += ",deep-encoder" if result.encoder_slots else ""
+    if result.task in finetuning_tasks():
+        echo(f"Next:   parsearch finetune {result.out}")
+    else:
+        echo(f"Next:   parsearch compare {result.out} --add {rivals}")
 
 
-def compare(result: Record) -> None:
-    _table((task_card if "task_metric" in result else tables).comparison_table(result))
-    _paragraphs(*result["verdict"])
-    echo(f"\nReport: {result['out']}/report.html")
+def compare(fields: Record) -> None:
+    result = ComparisonResult(**fields)
+    _table((task_card if result.task_metric else tables).comparison_table(result))
+    _verdict(result)
 
 
-def prune(result: Record) -> None:
-    for table in task_card.tables(result) if "task" in result else []:
+def prune(fields: Record) -> None:
+    result = PruneResult(**fields)
+    for table in task_card.tables(result) if result.task else []:
         _table(table)
-    _paragraphs(*result["verdict"])
-    out = result["out"]
-    echo(f"\nReport: {out}/report.html\nBlocks: {out}/architecture.txt")
-    echo(f"\n{pruned_loading_lines(result, out)}")
+    _verdict(result)
+    echo(f"Blocks: {result.out}/architecture.txt\n\n{pruned_loading_lines(result, result.out)}")
+
+
+def _verdict(result: RunResult) -> None:
+    _paragraphs(*result.verdict)
+    echo(f"\nReport: {result.out}/report.html")
 
 
 def profile(result: Record) -> None:
@@ -149,10 +155,12 @@ def predictions(result: Record) -> None:
         echo(f"{len(result['predictions']):,} predictions written to {result['files'][0]}")
         return
     for row in result["predictions"]:
-        found = row["prediction"]
-        if isinstance(found, list):
-            found = "; ".join(f"{entity['text']} ({entity['type']})" for entity in found)
-        shown = f"{found:.4g}" if isinstance(found, float) else " ".join(found.split())
+        prediction = row["prediction"]
+        if isinstance(prediction, list):
+            prediction = "; ".join(f"{entity['text']} ({entity['type']})" for entity in prediction)
+        shown = (
+            f"{prediction:.4g}" if isinstance(prediction, float) else " ".join(prediction.split())
+        )
         echo(shown + (f"\t{row['probability']:.3f}" if "probability" in row else ""))
 
 
@@ -180,7 +188,7 @@ def score(result: Record) -> None:
         change[result["precision"]] = f"{result['loss_change']:+.5f} nats against float32"
     settings = ", ".join(f"{name} {value}" for name, value in result["settings"].items())
     _facts(
-        architecture=tables.headline(result),
+        architecture=tables.with_width(result),
         loss=f"{result['loss']:.4f} nats, or {result['bits_per_token']:.4f} bits, a token",
         **change,
         perplexity=f"{result['perplexity']:.2f}",

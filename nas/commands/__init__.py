@@ -1,4 +1,4 @@
-"""The public functions, which check their arguments without PyTorch and then call `jobs`.
+"""The public functions, one in each file: first its checks, then its work.
 
 Those that train can be resumed, and run under torchrun. With `resume`, the run in `out` goes on, or
 begins if there is none.

@@ -1,15 +1,28 @@
-"""What the commands that train share."""
+"""What the commands that write a run folder share."""
 
-from collections.abc import Iterable
+import csv
+import io
+from collections.abc import Iterable, Sequence
+from pathlib import Path
 
-from ...evaluate.data import Corpus
-from ...evaluate.data.tokenization.special import SpecialTokens
+import torch
+
+from ...evaluate.measure.runtimes import Runtime
+from ...evaluate.runtime.device import hardware, versions
+from ...evaluate.runtime.distributed import connect
+from ...evaluate.runtime.extras import require
+from ...evaluate.runtime.files import write_text
 from ...evaluate.runtime.progress import show_note
 from ...evaluate.runtime.world import SINGLE_PROCESS, World, launched_rank
+from ...evaluate.training.checkpointer import Checkpointer
 from ...search_spaces.errors import InputError
+from ...supernet.inference import require_precision
 from ..config.loading import load_config
 from ..config.schema import Config
+from ..costs.table import CostTable
 from ..runs.designs import Design
+from ..runs.new_run import NewRun
+from ..runs.results import ChoiceResult
 from ..runs.run import Result
 
 _MOST_SEEDS = 1000
@@ -20,33 +33,11 @@ def require_seeds(seeds: int) -> None:
         raise InputError(f"Give at least one seed, and {_MOST_SEEDS:,} at most.")
 
 
-def open_corpus(config: Config, splits: list[str], world: World) -> tuple[Config, Corpus, Result]:
-    """The config to save, with the data's full path and vocabulary; the corpus; and its summary."""
-    if config.task_kind.finetunes:
-        raise InputError(
-            f"The task {config.task} needs pretrained weights: use 'parsearch finetune'."
-        )
-    if world.size > 1:  # Rank 0 fills the cache for those that share it.
-        world.on_rank0(lambda: config.task_kind.corpus(config.data).describe(splits))
-    corpus = config.task_kind.corpus(config.data)
-    data = corpus.describe(splits)
-    if any(theirs != data["fingerprints"] for theirs in world.gather(data["fingerprints"])):
-        raise InputError(f"The ranks find different texts in {corpus.source}. Give all one copy.")
-    found = {"data.source": corpus.source, "model.vocabulary": vocabulary_of(config, corpus)}
-    return load_config(config, found | corpus.settings), corpus, data
-
-
-def vocabulary_of(config: Config, corpus: Corpus) -> int:
-    if config.model.encoder:
-        return SpecialTokens.of(corpus.tokenizer).vocabulary
-    return corpus.vocabulary
-
-
 def require_loadable(designs: Iterable[Design], config: Config) -> None:
     runtime = config.timer()
-    for architecture, model in designs:
-        if reason := runtime.objection(architecture, model):
-            raise InputError(f"{runtime.name} cannot hold {architecture}: {reason}.")
+    for design in designs:
+        if reason := runtime.objection(design.architecture, design.model):
+            raise InputError(f"{runtime.name} cannot hold {design.architecture}: {reason}.")
 
 
 def for_runtime(config: Config) -> tuple[Config, list[str]]:
@@ -55,7 +46,7 @@ def for_runtime(config: Config) -> tuple[Config, list[str]]:
     if runtime.holds_all:
         return config, []
     require_loadable([Design(settings.baseline, config.model)], config)
-    kept = list(settings.candidates)
+    kept: Sequence = settings.candidates
     for width in config.model.d_model, *config.widths:
         kept = runtime.narrow(kept, config.model.at_width(width))[0]
     if not (left_out := [str(spec) for spec in settings.candidates if spec not in kept]):
@@ -72,8 +63,68 @@ def for_runtime(config: Config) -> tuple[Config, list[str]]:
 
 def join_world() -> World:
     """The process group under torchrun, and otherwise this process alone."""
-    if launched_rank() is None:
-        return SINGLE_PROCESS
-    from ...evaluate.runtime.distributed import connect  # This loads PyTorch.
+    return SINGLE_PROCESS if launched_rank() is None else connect()
 
-    return connect()
+
+def begin(
+    run: NewRun, config: Config, device: torch.device, only_times: bool = False
+) -> Checkpointer:
+    """Call it after the last check, since it changes the folder.
+
+    With `only_times`, nothing is computed in `eval.precision` unless the runtime is PyTorch.
+    """
+    if config.runtime == "torch" or not only_times:
+        require_precision(config.eval.precision, device)
+    if config.tensorboard:
+        require("tensorboard", "tensorboard", "The setting tensorboard")
+    run.begin(config)
+    live = run.kind != "compare" and not run.replaces
+    checkpointer = Checkpointer(
+        run.folder, config.checkpoint.every, run.world, config.tensorboard, live, run.subfolder
+    )
+    recipe = config.train.model_dump(include={"accumulation", "compile"})
+    now = hardware(device) | {"ranks": run.world.size, "workers": config.workers} | recipe
+    first = checkpointer.once("setup-machine", lambda: now)
+    if changed := [f"{key} was {first.get(key)}" for key in now if first.get(key) != now[key]]:
+        checkpointer.warn(
+            f"The run began differently ({', '.join(changed)}), so its result may differ in "
+            "rounding from one that was never stopped."
+        )
+    if _asks_for_tf32(run, config) and not _has_tf32(device):
+        checkpointer.warn(
+            "train.tf32 has no effect here: it needs an NVIDIA GPU of Ampere or later."
+        )
+    return checkpointer
+
+
+def save_choice(folder: Path, result: ChoiceResult, table: CostTable) -> None:
+    """What every search leaves: its string, its probabilities and its prices."""
+    write_text(folder / "architecture.txt", result.headline + "\n")
+    rows = [["slot", *(candidate["block"] for candidate in result.candidates)]]
+    rows += [[slot, *row] for slot, row in enumerate(result.probabilities, 1)]
+    csv.writer(text := io.StringIO(), lineterminator="\n").writerows(rows)
+    write_text(folder / "probabilities.csv", text.getvalue())
+    table.save(folder / "costs.json")
+
+
+def provenance(
+    run: NewRun, config: Config, device: torch.device, timed_in: Runtime | None = None
+) -> Result:
+    """Where and with what the run was made. For a run with timings, that is their runtime."""
+    return {
+        "resumed": run.resumes,
+        "ranks": run.world.size,
+        "hardware": timed_in.hardware() if timed_in else hardware(device, config.eval.precision),
+        "tf32": _asks_for_tf32(run, config) and _has_tf32(device),
+        "versions": versions(),
+    }
+
+
+def _asks_for_tf32(run: NewRun, config: Config) -> bool:
+    if run.kind == "search":
+        return config.train.tf32 or config.supernet_recipe.tf32
+    return config.train.tf32 and run.kind != "prune"
+
+
+def _has_tf32(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)

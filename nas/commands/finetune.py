@@ -1,16 +1,25 @@
-"""The finetune command, and the examples on which its runs are scored."""
+"""The finetune command."""
 
 from pathlib import Path
 
-from ...evaluate.tasks.examples import Dataset
-from ...search_spaces import InputError
-from ..config.loading import ConfigSource, Overrides, flatten, load_config
-from ..config.schema import Config
+from ...evaluate.runtime.device import pick_device
+from ...evaluate.runtime.progress import Bar
+from ...evaluate.streams import Inference
+from ...evaluate.tasks.registry import save_task
+from ...search_spaces import Architecture, InputError
+from ...search_spaces.architecture import BlockSpec
+from ..config.loading import ConfigSource, Overrides, flatten
+from ..models.trained import save_model
+from ..reporting.predictions import write_predictions
+from ..runs.designs import Design
 from ..runs.finetune_config import FinetuneSetup, kept_blocks
 from ..runs.manifest import config_to_resume
-from ..runs.new_run import new_run
-from ..runs.run import TRAINED, Result, Run, run_config
-from .common import join_world
+from ..runs.new_run import NewRun, new_run
+from ..runs.results import FinetuneResult
+from ..runs.run import TRAINED, Result, Run
+from ..trials.finetuning import FinetuningContext
+from .common import begin, join_world, provenance
+from .training_data import TrainingData, open_examples
 
 
 def finetune(
@@ -30,37 +39,61 @@ def finetune(
     origin, search = {"pretrained": str(run)}, None
     if Path(run, "result.json").is_file():
         opened = Run.open(run, "search", *TRAINED, "prune")
-        if opened.result["kind"] == "search":
-            searched = run_config(run)
-            if searched.pretrained is None:
-                raise InputError(
-                    f"{run} has no weights to tune. First run 'parsearch train {run}'."
-                )
-            config, search = config or searched, opened
-            origin = {"pretrained": searched.pretrained, "finetune.keep": kept_blocks(opened)}
+        search = opened if opened.kind == "search" else None
+    if search:
+        searched = search.whole_config()
+        if searched.pretrained is None:
+            raise InputError(f"{run} has no weights to tune. First run 'parsearch train {run}'.")
+        config = config or searched
+        origin = {"pretrained": searched.pretrained, "finetune.keep": kept_blocks(search)}
     setup = FinetuneSetup.open(config, origin | flatten(overrides or {}))
-    settings, pretrained = setup.config, setup.pretrained
+    pretrained = setup.pretrained
     if search:
         pretrained.require_same(search)
     if out is not None and Path(out).resolve() in (Path(pretrained.name), Path(run).resolve()):
         raise InputError(f"{out} is the folder that it starts from. Choose another --out.")
-    kept = pretrained.kept(settings.finetune.keep or str(setup.architecture))
-    settings.require_fit(kept.values())
-    dataset = settings.example_reader().dataset()
+    kept = pretrained.kept(setup.config.finetune.keep or str(setup.architecture))
+    setup.config.require_fit(kept.values())
     with new_run("finetune", out, overwrite, resume, join_world()) as new:
-        from ..jobs import finetune as job
+        data = open_examples(setup, ["train", "valid"])
+        finished = new.identify(data.config, data.summary, **data.identity)
+        return finished or _finetune(new, kept, data)
 
-        return job.finetune(new, setup, dataset, kept)
 
-
-def scored_examples(run: Run, config: Config, given: Overrides, split: str | None) -> Dataset:
-    """One split of a fine-tuned model's own or other data."""
-    keys = flatten(given or {})
-    if other := "data.source" in keys:
-        own = dict.fromkeys(["finetune.valid", "finetune.max_scored"])
-        config = load_config(config, own | keys)
-    reader = config.example_reader()
-    other &= reader.source.name != run.result["data"]["source"]
-    return reader.split(
-        split or ("all" if other and "valid" not in reader.source.files else "valid")
+def _finetune(run: NewRun, kept: dict[int, BlockSpec], data: TrainingData) -> Result:
+    config, task, device = data.config, data.task, pick_device(data.config.device)
+    data.require_memory(
+        Design(Architecture(kept.values()), config.model), run.world, run.world.size
     )
+    context = data.context(begin(run, config, device))
+    assert isinstance(context, FinetuningContext)
+    with Bar("finetune", config.train.steps) as bar:
+        training = context.finetune(kept, config.seed, "train", bar)
+    model, log, seconds = training.model, training.metrics, training.seconds
+    del training  # Its optimizer is twice the size of the model.
+
+    def publish() -> Result:
+        prepared = Inference.of(config.eval).prepare(model)
+        answers = task.predict(prepared, data.scored, data.texts["valid"], config.eval.batch_size)
+        draft = run.publishing(config, log)
+        save_model(draft, model, data.tokenizer)
+        save_task(task, draft)
+        for name in task.prediction_files(data.scored):
+            write_predictions(draft / name, answers)
+        result = FinetuneResult(
+            architecture=str(model.architecture),
+            data=data.summary,
+            warnings=data.warnings + context.checkpointer.warnings,
+            **task.report(data.scored, answers),
+            task=config.task,
+            pretrained=context.pretrained.name,
+            head=data.head,
+            split="valid",
+            steps=config.train.steps,
+            seconds=seconds,
+            parameters=sum(weight.numel() for weight in model.parameters()),
+            **provenance(run, config, device),
+        )
+        return run.finish(result)
+
+    return run.world.on_rank0(publish)

@@ -5,17 +5,16 @@ from pathlib import Path
 from typing import Any
 
 from ...evaluate.data.notes import Notes
+from ...evaluate.runtime.progress import Bar
 from ...evaluate.tasks.examples import ExampleReader
-from ...evaluate.tasks.pretrained.data import READERS
 from ...evaluate.tasks.translate.data import read_sources, sentence
 from ...search_spaces import InputError
 from ..config.loading import Overrides, flatten
 from ..config.schema import Config
+from ..models import TrainedModel, model_of
 from ..reporting.predictions import require_format, write_predictions
 from ..runs.outputs import input_files, require_output
-from ..runs.pruned import Listed
-from ..runs.run import Result, Run, model_config
-from . import pruned
+from ..runs.run import Result, Run
 
 Texts = Sequence[str | Sequence[str]]
 
@@ -34,64 +33,61 @@ def predict(
     .jsonl, .json or .csv file.
     """
     opened = Run.open(run, "finetune", "train", "prune")
-    kind, given = opened.result["kind"], flatten(overrides or {})
-    if kind == "train" and not opened.config().model.encoder_decoder:
+    if opened.kind == "train" and not opened.config().model.encoder_decoder:
         raise InputError(
             f"{run} is a run of 'train', and this needs one of 'finetune', or a translator."
         )
-    settings = pruned.to_predict(opened, given) if kind == "prune" else model_config(opened, given)
-    if bool(texts) == ("data.source" in given):
+    if opened.kind == "prune" and opened.result.task not in ("classify", "tag", "span"):
+        raise InputError(
+            "Of pruned models, predict takes classifiers, taggers and answerers. "
+            f"{opened.folder}/README.md has the lines that load this one."
+        )
+    model, texts = model_of(opened), [texts] if isinstance(texts, str) and texts else texts
+    config = model.settings("predict", overrides)
+    if bool(texts) == ("data.source" in flatten(overrides or {})):
         raise InputError("Give either texts (--text, or --question and --context) or --data.")
     if out is not None:
         require_format(Path(out))
-        require_output(Path(out), input_files(settings) + input_files(opened.config()))
-    answer = {"finetune": _with_finetuned, "train": _translate, "prune": _with_pruned}[kind]
-    result = answer(opened, [texts] if isinstance(texts, str) else texts, settings)
+        require_output(Path(out), input_files(config) + input_files(opened.config()))
+
+    if reader := model.reader(config):
+        examples, notes = _read_examples(reader, texts, config)
+        predictions, warnings = model.predict(examples, config)
+    else:
+        (predictions, notes), warnings = _translate(TrainedModel(opened), texts, config), []
+    result: Result = {"predictions": predictions, "warnings": warnings, "data": {"notes": notes}}
     if out is not None:
-        write_predictions(Path(out), result["predictions"])
+        write_predictions(Path(out), predictions)
         result["files"] = [str(out)]
     return result
 
 
-def _with_finetuned(run: Run, texts: Texts, config: Config) -> Result:
-    assert config.task_kind.reader is not None
-    examples, notes = _unlabelled(config.task_kind.reader, texts, config)
-    from ..jobs import finetune as job
-
-    return job.predict(run, examples, config) | {"data": {"notes": notes}}
-
-
-def _with_pruned(run: Run, texts: Texts, config: Config) -> Result:
-    examples, notes = _unlabelled(READERS[run.result["task"]], texts, config)
-    from ..jobs import pruned_tasks
-
-    return pruned_tasks.predict(Listed(run), examples, config) | {"data": {"notes": notes}}
-
-
-def _unlabelled(
-    kind: type[ExampleReader], texts: Texts, config: Config
+def _read_examples(
+    reader_class: type[ExampleReader], texts: Texts, config: Config
 ) -> tuple[list[Any], list[str]]:
-    """The examples, and the reader's notes on them."""
+    """The examples without their labels, and the reader's notes on them."""
     if texts:
         rows = [(row,) if isinstance(row, str) else tuple(row) for row in texts]
-        return [kind.from_texts(str(number), row) for number, row in enumerate(rows, 1)], []
-    reader = kind(config.data, config.finetune)
-    found = reader.split("test" if "test" in reader.source.files else "all", labelled=False)
-    [examples] = found.splits.values()
-    return examples, found.notes
+        return [reader_class.from_texts(str(k), row) for k, row in enumerate(rows, 1)], []
+    reader = reader_class(config.data, config.finetune)
+    dataset = reader.split("test" if "test" in reader.source.files else "all", labelled=False)
+    [examples] = dataset.splits.values()
+    return examples, dataset.notes
 
 
-def _translate(run: Run, texts: Texts, config: Config) -> Result:
+def _translate(model: TrainedModel, texts: Texts, config: Config) -> tuple[list[Result], list[str]]:
     if not all(isinstance(text, str) for text in texts):
         raise InputError("A translator takes single sentences: leave --pair out.")
     notes = Notes()
-    given = [(None, sentence(str(text), f"Text {k}")) for k, text in enumerate(texts, 1)]
-    rows = given or read_sources(config.data, notes)
-    from ..jobs.evaluate import translate
-
-    pairs = zip(rows, translate(run, [text for _, text in rows], config), strict=True)
-    answers = [
-        {"id": own_id or str(k), "text": text, "prediction": found}
-        for k, ((own_id, text), found) in enumerate(pairs, 1)
+    typed = [(None, sentence(str(text), f"Text {k}")) for k, text in enumerate(texts, 1)]
+    rows = typed or read_sources(config.data, notes)
+    sentences, network = [text for _, text in rows], model.load(config)
+    with Bar("translate", sum(map(bool, sentences))) as bar:
+        translated = model.task(config).predict(
+            network, sentences, config.eval.batch_size, bar.advance
+        )
+    predictions = [
+        {"id": name or str(k), "text": text, "prediction": translation}
+        for k, ((name, text), translation) in enumerate(zip(rows, translated, strict=True), 1)
     ]
-    return {"predictions": answers, "warnings": [], "data": {"notes": notes.lines()}}
+    return predictions, notes.lines()

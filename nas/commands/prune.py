@@ -1,30 +1,55 @@
-"""The prune command, and `load_pruned` for the model that it saves."""
+"""The prune command: loads the original, runs pruning/steps.py, and saves and checks the result."""
 
+import gc
+import os
+import shutil
+import time
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
+
+from ..models.pruned import PrunedModel, compute_dtype, fingerprint, require_positions
+
+# isort: split
+from ...evaluate.data.cache import digest
+from ...evaluate.data.files import locate
 from ...evaluate.data.sources import find_source
-from ...evaluate.runtime.extras import require_installed
+from ...evaluate.measure.memory import inference_footprint
+from ...evaluate.runtime.device import pick_device
+from ...evaluate.runtime.private import conceal_local
+from ...evaluate.runtime.progress import show_note
 from ...evaluate.runtime.world import launched_rank
+from ...evaluate.tasks.pretrained.data import READERS
 from ...search_spaces import InputError
-from ...supernet.pretrained.families import OWN, read_foreign_config
+from ...supernet.pretrained import loading
+from ...supernet.pretrained.families import PARSEARCH, read_foreign_config
 from ...supernet.pretrained.hub import describe, find_model, model_file
-from ..config.loading import ConfigSource, Overrides, flatten, load_config
+from ...supernet.pretrained.network import PretrainedNetwork
+from ...supernet.pretrained.placement import Rooms, place
+from ...supernet.pretrained.saving import build_pruned, save_pruned
+from ...supernet.pretrained.sizes import allowed_sizes
+from ...supernet.pretrained.supernet import PretrainedSupernet, all_or_nothing
+from ..config.loading import ConfigSource, Overrides, flatten, load_config, read_settings
 from ..config.schema import Config
+from ..costs.table import CostTable
+from ..pruning import pricing
+from ..pruning.assessment import Assessment, Perplexities
+from ..pruning.calibration import Calibration
+from ..pruning.memory import pruning_footprint
+from ..pruning.steps import Pruning, require_logits
+from ..pruning.task_metrics import TaskMetrics, default_window, open_task
+from ..reporting import model_card, task_card
+from ..reporting.report import write_pruning
 from ..runs.manifest import Manifest, config_to_resume
-from ..runs.new_run import new_run
-from ..runs.pruned import original_of, with_original
-from ..runs.run import Result, Run
-from .common import join_world
-from .prune_tasks import (
-    as_transformers,
-    is_finetuned_run,
-    open_examples,
-    task_defaults,
-    with_defaults,
-)
+from ..runs.new_run import NewRun, new_run
+from ..runs.results import PruneResult
+from ..runs.run import TRAINED, Result, Run
+from .common import begin, join_world, provenance, save_choice
+from .export import export
 
-# What a pruning to another budget does not take over from the earlier one.
+# What a pruning to another budget, or on other data, does not take over from the earlier one.
 _OF_ONE_BUDGET: Result = {
     "search.budget": None,
     "search.cache_budget": None,
@@ -33,6 +58,25 @@ _OF_ONE_BUDGET: Result = {
     "prune.heal.steps": 0,
 }
 _OF_THE_DATA = {"prune.lengths": (), "finetune.valid": None}
+# For a model with a task. A window is a batch of 512 tokens there, so fewer are needed.
+_TASK_DEFAULTS = {
+    "prune.calibration": 48,
+    "prune.refit": 128,
+    "prune.heal.rank": 32,
+    "prune.heal.lr": 5e-4,
+    "prune.heal.hidden": 5,  # A label says little of a text.
+    "data.valid_fraction": 0.2,
+    "finetune.max_examples": 50_000,
+    "finetune.max_scored": 2000,
+}
+
+
+class _Start(NamedTuple):
+    name: str  # of the original
+    task: str | None  # None for a language model
+    costs: str | Path | None
+    earlier: Run[PruneResult] | None  # another pruning of it
+    only_heals: bool  # whether that one's model is healed further, with no new choice
 
 
 def prune(
@@ -52,158 +96,310 @@ def prune(
     `model` is itself a pruning, another budget applies to its original, and `prune.heal.steps`
     alone heals it further.
     """
-    name = find_model(model)
-    resumed = config_to_resume(config, out, resume)
-    is_fresh = resumed is config  # Otherwise the settings are a run's, with all defaults in them.
-    asked = load_config(resumed, overrides)
-    earlier, heals_on = _earlier(name, asked, out, resume)
+    name, changes = find_model(model), flatten(overrides or {})
+    _require_other_folder(name, out)
+    source = config_to_resume(config, out, resume)
+    is_fresh = source is config  # Otherwise the settings are a run's, with all defaults in them.
+    asked = load_config(source, overrides)
+    earlier, only_heals = _earlier_pruning(name, asked, out, resume)
     if asked.prune.original and not earlier:
         raise InputError(f"prune.original is for going on from a pruned run, and {model} is none.")
     if earlier:
-        if out is not None and earlier.folder == Path(out).resolve():
-            raise InputError(f"{out} is the model's own folder. Choose another --out.")
-        name = find_model(model := original_of(with_original(earlier, asked.prune.original)))
-        if not resumed:
-            changes = {} if heals_on else _OF_ONE_BUDGET
-            other_data = _OF_THE_DATA if "data.source" in flatten(overrides or {}) else {}
-            resumed, is_fresh = earlier.whole_config(changes | other_data), False
-    settings = _with_method(load_config(resumed, overrides), config_to_resume(None, out, resume))
-    if settings.task_kind.encoder:
-        raise InputError("prune takes its loss from the model: leave task out.")
-    if [settings.prune.drop_attention, settings.prune.keep, settings.search.budget].count(
-        None
-    ) != 2:
-        raise InputError(
-            "Say how much may go: give either --budget or --drop-attention, or for a classifier or "
-            "an embedder --keep."
+        name = find_model(model := PrunedModel(earlier).original(asked.prune.original).name)
+        _require_other_folder(name, out)
+    if earlier and not source:
+        reset = ({} if only_heals else _OF_ONE_BUDGET) | (
+            _OF_THE_DATA if "data.source" in changes else {}
         )
-    if settings.data.tokenizer != "auto" or settings.data.max_vocabulary:
-        raise InputError("A pretrained model keeps its tokenizer: leave the data's own out.")
-    require_installed("transformers", "prune", "Pruning")
-    find_source(settings.data.source)
-    if out is not None and Path(name) == Path(out).resolve():
-        raise InputError(f"{out} is the model's own folder. Choose another --out.")
-    name, trained_with = as_transformers(name) if is_finetuned_run(name) else (name, {})
+        source, is_fresh = earlier.whole_config(reset), False
+    settings = _with_method(load_config(source, overrides), config_to_resume(None, out, resume))
+    _require_settings(settings, only_heals)
+    name, defaults = _as_transformers(name)
     content = read_foreign_config(model_file(name, "config.json"))
     family, layers = describe(name, content, str(model))
     _require_possible(settings, content["model_type"], layers, family.masked, str(model))
     if family.task and is_fresh:
-        defaults = task_defaults(name, family) | trained_with
-        settings = with_defaults(settings, defaults, config, overrides)
-    if family.task:
-        settings, dataset = open_examples(family.task, settings)
-    else:
-        _require_for_language(settings, str(model))
-        dataset = None
+        stated = changes | ({} if isinstance(config, Config) else read_settings(config))
+        settings = _with_defaults(settings, _task_defaults(name, family.task) | defaults, stated)
+    (_require_for_task if family.task else _require_for_language)(settings, str(model))
     settings = load_config(settings, {"search.slots": 2 * layers, "search.blocks": "sfi"})
-    inputs = [file for file in Path(name).glob("*") if file.is_file()]
-    table = None if costs is None else Path(costs)
-    if launched_rank() is not None and not heals_on:
-        raise InputError(
-            "Only healing runs under torchrun. Prune in one process first, then start "
-            "'prune RUN --heal STEPS' under torchrun."
-        )
-    with new_run("prune", out, overwrite, resume, join_world(), [*inputs, table]) as run:
-        from ..jobs import prune as job
-        from ..jobs.prune_steps import Start
+    if valid := locate(settings.finetune.valid or ""):
+        settings = load_config(settings, {"finetune.valid": str(valid)})
 
-        result = job.prune(run, Start(name, family, table, earlier, heals_on, dataset), settings)
-    _require_kept(result, settings)
+    inputs = [costs, *(file for file in Path(name).glob("*") if file.is_file())]
+    with new_run("prune", out, overwrite, resume, join_world(), inputs) as run:
+        result = _prune(run, _Start(name, family.task, costs, earlier, only_heals), settings)
+    # The run is saved by now, so that its measurements serve another attempt.
+    if (keep := settings.prune.keep) and result["kept"] < keep:
+        raise InputError(
+            f"The pruned model keeps {result['kept']:.1%} on the scored examples, and not "
+            f"{keep:.1%}. It is in {run.folder} all the same, and report.html has the budgets that "
+            f"were tried. Give more examples, or go on with 'parsearch prune {run.folder} --heal "
+            f"300' or with a --budget above {result['budget']}."
+        )
     return result
 
 
-def _require_kept(result: Result, settings: Config) -> None:
-    """The run is saved by now, so that its measurements serve another attempt."""
-    if (keep := settings.prune.keep) and result["kept"] < keep:
-        out = result["out"]
-        raise InputError(
-            f"The pruned model keeps {result['kept']:.1%} on the scored examples, and not "
-            f"{keep:.1%}. It is in {out} all the same, and report.html has the budgets that were "
-            f"tried. Give more examples, or go on with 'parsearch prune {out} --heal 300' or with "
-            f"a --budget above {result['budget']}."
-        )
+def _require_other_folder(name: str, out: str | Path | None) -> None:
+    if out is not None and Path(name) == Path(out).resolve():
+        raise InputError(f"{out} is the model's own folder. Choose another --out.")
 
 
-def _require_possible(settings: Config, kind: str, layers: int, encodes: bool, model: str) -> None:
-    own, search = settings.prune, settings.search
-    if (own.drop_attention or 0) >= layers:
-        raise InputError(f"{model} has {layers} attention sublayers, and one of them must stay.")
-    if encodes and search.cost == "cache":
-        raise InputError(f"{model} is an encoder, which has no cache. Choose another search.cost.")
-    if encodes and search.cost == "decode":
-        raise InputError(
-            f"{model} is an encoder, which generates no tokens. Choose another budget."
-        )
-    if encodes and search.cache_budget is not None:
-        raise InputError(f"{model} is an encoder, which has no cache. Leave its budget out.")
-    if kind == "lfm2" and own.method != "narrow":
-        raise InputError(f"{model} has convolutions, which only --method narrow can prune.")
-    if kind == "modernbert" and own.method not in ("narrow", "last"):
-        raise InputError(f"The first attention of {model} must stay. Use --method narrow.")
-    if kind == OWN and own.stock:
-        raise InputError(f"No stock class holds {model}, even whole. Leave --stock out.")
-
-
-def _require_for_language(settings: Config, model: str) -> None:
-    given: Result = {"--keep": settings.prune.keep, "prune.lengths": settings.prune.lengths}
-    given |= {"--valid": settings.finetune.valid, "prune.heal.augment": settings.prune.heal.augment}
-    for name in filter(given.get, given):
-        raise InputError(
-            f"{name} is for classifiers and embedders, and {model} is a language model."
-        )
-    precision = settings.eval.precision
-    if settings.runtime == "torch" and precision not in ("float32", "bfloat16"):
-        raise InputError(f"prune computes in float32 or bfloat16, not in {precision}.")
-    settings.timer().require()
-
-
-def _earlier(
+def _earlier_pruning(
     name: str, asked: Config, out: str | Path | None, resume: bool
-) -> tuple[Run | None, bool]:
-    """The pruning in the folder `name` if this one goes on from it, and whether by healing.
+) -> tuple[Run[PruneResult] | None, bool]:
+    """The pruning in the folder `name` if this one goes on from it, and whether only by healing.
 
     A stock model that only lost whole layers is pruned further, as any other model would be.
     """
-    if not all(Path(name, own).is_file() for own in ("result.json", "config.yaml", "costs.json")):
+    if not all(Path(name, file).is_file() for file in ("result.json", "config.yaml", "costs.json")):
         return None, False
-    run = Run.open(name, "prune")
-    heals_on = not (asked.search.budget or asked.prune.drop_attention or asked.prune.keep)
+    run: Run[PruneResult] = Run.open(name, "prune")
+    only_heals = not (asked.search.budget or asked.prune.drop_attention or asked.prune.keep)
     if resume and out is not None and Manifest.path(Path(out)).exists():
-        heals_on = "heals" in Manifest.read(Path(out)).arguments
-    if heals_on and not asked.prune.heal.steps:
+        only_heals = "heals" in Manifest.read(Path(out)).arguments
+    if only_heals and not asked.prune.heal.steps:
         raise InputError(f"{name} is pruned already. Give another --budget, or --heal it further.")
-    goes_on = heals_on or run.result["method"] == "narrow" or not run.result["stock"]
-    return run if goes_on else None, heals_on
+    goes_on = only_heals or run.result.method == "narrow" or not run.result.stock
+    return run if goes_on else None, only_heals
 
 
-def _with_method(settings: Config, began_with: ConfigSource) -> Config:
+def _with_method(config: Config, began_with: ConfigSource) -> Config:
     """`auto` resolved. A resumed run keeps the method that it began with."""
-    own = settings.prune
-    method = own.method
+    method = config.prune.method
     if method == "auto" and isinstance(began_with, Config):
         method = began_with.prune.method
     elif method == "auto":
-        method = "narrow" if own.drop_attention is None else "gates"
-    if method == "narrow" and own.drop_attention is not None:
+        method = "narrow" if config.prune.drop_attention is None else "gates"
+    return load_config(config, {"prune.method": method})
+
+
+def _require_settings(config: Config, only_heals: bool) -> None:
+    """The checks that hold for any model."""
+    settings, method = config.prune, config.prune.method
+    if method == "narrow" and settings.drop_attention is not None:
         raise InputError("--drop-attention removes whole sublayers. Add --method gates.")
-    if method != "narrow" and own.keep:
+    if method != "narrow" and settings.keep:
         raise InputError(f"--keep needs --method narrow, not the method {method}.")
-    if method != "narrow" and own.stock:
+    if method != "narrow" and settings.stock:
         raise InputError(f"--stock needs --method narrow and a --budget, not the method {method}.")
-    if method != "narrow" and settings.search.cache_budget is not None:
+    if method != "narrow" and config.search.cache_budget is not None:
         raise InputError(
             f"The method {method} takes one budget. Use --method narrow, or for the cache alone "
             "--set search.cost=cache."
         )
-    return load_config(settings, {"prune.method": method})
+    if config.task_kind.encoder:
+        raise InputError("prune takes its loss from the model: leave task out.")
+    if [settings.drop_attention, settings.keep, config.search.budget].count(None) != 2:
+        raise InputError(
+            "Say how much may go: give either --budget or --drop-attention, or for a classifier or "
+            "an embedder --keep."
+        )
+    if config.data.tokenizer != "auto" or config.data.max_vocabulary:
+        raise InputError("A pretrained model keeps its tokenizer: leave the data's own out.")
+    if launched_rank() is not None and not only_heals:
+        raise InputError(
+            "Only healing runs under torchrun. Prune in one process first, then start "
+            "'prune RUN --heal STEPS' under torchrun."
+        )
+    find_source(config.data.source)
 
 
-def load_pruned(run: str | Path) -> tuple[Any, Any]:
-    """The transformers model of a pruned folder, and its tokenizer. No code in the folder runs."""
-    is_copy = Path(run, "config.json").exists() and not Path(run, "config.yaml").exists()
-    folder = Path(run) if is_copy else Run.open(run, "prune").folder
-    require_installed("transformers", "prune", "Pruning")
-    from ...supernet.pretrained import loading
+def _as_transformers(name: str) -> tuple[str, Result]:
+    """A fine-tuned run is exported, and that is the original from here on. With its settings."""
+    if not Path(name, "result.json").is_file() or Path(name, "config.json").exists():
+        return name, {}
+    run = Run.open(name, "search", "compare", *TRAINED)
+    if run.kind != "finetune":
+        what = f"a model for the task {run.config().task}" if run.kind in TRAINED else "no model"
+        raise InputError(
+            f"{name} is a run of '{run.kind}', with {what}. prune takes a Hugging Face "
+            "model, such as the folder of 'export --format transformers', or a run of 'finetune'."
+        )
+    folder, config = export(name, format="transformers")["out"], run.config()
+    show_note(f"The original is the run's model as transformers has it, in {folder}.")
+    settings = {f"finetune.{k}": v for k, v in config.finetune if k.endswith("_column")}
+    settings |= {"prune.window": config.eval_lengths.segment, "data.column": config.data.column}
+    return folder, settings
 
-    model = loading.load_pruned(folder)
-    return model, loading.load_tokenizer(folder, model.config)
+
+def _require_possible(config: Config, kind: str, layers: int, is_encoder: bool, model: str) -> None:
+    settings, cost = config.prune, config.search.cost
+    if (settings.drop_attention or 0) >= layers:
+        raise InputError(f"{model} has {layers} attention sublayers, and one of them must stay.")
+    if is_encoder and cost == "cache":
+        raise InputError(f"{model} is an encoder, which has no cache. Choose another search.cost.")
+    if is_encoder and cost == "decode":
+        raise InputError(
+            f"{model} is an encoder, which generates no tokens. Choose another budget."
+        )
+    if is_encoder and config.search.cache_budget is not None:
+        raise InputError(f"{model} is an encoder, which has no cache. Leave its budget out.")
+    if kind == "lfm2" and settings.method != "narrow":
+        raise InputError(f"{model} has convolutions, which only --method narrow can prune.")
+    if kind == "modernbert" and settings.method not in ("narrow", "last"):
+        raise InputError(f"The first attention of {model} must stay. Use --method narrow.")
+    if kind == PARSEARCH and settings.stock:
+        raise InputError(f"No stock class holds {model}, even whole. Leave --stock out.")
+
+
+def _task_defaults(name: str, task: str) -> Result:
+    return _TASK_DEFAULTS | {
+        "prune.window": default_window(name),
+        "prune.heal.augment": task == "classify",
+        "profile.batch_size": 32 if task == "embed" else 1,  # as in `encode`, and in `pipeline`
+    }
+
+
+def _with_defaults(config: Config, defaults: Result, stated: Result) -> Config:
+    """Each applies where the user has said nothing, and no earlier default has applied."""
+    schema, current = read_settings(Config()), read_settings(config)
+    free = (key for key in defaults if key not in stated and current[key] == schema[key])
+    return load_config(config, {key: defaults[key] for key in free})
+
+
+def _require_for_task(config: Config, model: str) -> None:
+    if config.data.source is None:
+        raise InputError(
+            f"Give texts like those that {model} will get with --data. Labels are optional."
+        )
+    if config.runtime == "torch" and config.eval.precision == "float16":
+        raise InputError("prune computes in float32, bfloat16 or int8, not in float16.")
+    if config.prune.heal.cross_entropy:
+        raise InputError("Labels only score here: prune.heal.cross_entropy is for language models.")
+    config.timer().require_for_tasks()
+
+
+def _require_for_language(config: Config, model: str) -> None:
+    others: Result = {"--keep": config.prune.keep, "prune.lengths": config.prune.lengths}
+    others |= {"--valid": config.finetune.valid, "prune.heal.augment": config.prune.heal.augment}
+    for name in filter(others.get, others):
+        raise InputError(
+            f"{name} is for classifiers and embedders, and {model} is a language model."
+        )
+    precision = config.eval.precision
+    if config.runtime == "torch" and precision not in ("float32", "bfloat16"):
+        raise InputError(f"prune computes in float32 or bfloat16, not in {precision}.")
+    config.timer().require()
+
+
+def _prune(run: NewRun, start: _Start, config: Config) -> Result:
+    started, name, earlier = time.perf_counter(), start.name, start.earlier
+    device, dtype = pick_device(config.device), compute_dtype(config)
+    model_config = loading.load_config(name)
+    config.timer().pretrained_fillers(model_config)  # It refuses a model that it cannot load.
+    tokenizer = loading.load_tokenizer(name, model_config)
+    assessment: Assessment
+    if start.task:
+        dataset = READERS[start.task](config.data, config.finetune).dataset()
+        assessment = TaskMetrics(config, open_task(name, model_config, tokenizer, config), dataset)
+    else:
+        assessment = Perplexities(config, tokenizer, model_config)
+    config, data, sample = assessment.config, assessment.data, assessment.sample
+    require_positions(model_config, max([config.prune.window, *config.prune.lengths]), name)
+    rooms = _require_memory(run, name, model_config, config, assessment.longest)
+
+    narrows = config.prune.method == "narrow"
+    is_copied = model_config.dtype != dtype or (narrows and device.type == "cpu")
+    model = loading.load_original(name, mapped=not is_copied)
+    weights, stored_dtype = fingerprint(model), model.dtype
+    if earlier:
+        PrunedModel(earlier).require_weights(name, weights)
+    healed = {"heals": str(earlier.folder)} if earlier and start.only_heals else {}
+    if finished := run.identify(config, data, weights=weights, **healed):
+        return finished
+    with loading.refusing(f"Cannot run {name}"):
+        assessment.require_same_as_library(PretrainedNetwork(loading.cast(model, dtype)))
+        sizes = allowed_sizes if narrows else all_or_nothing
+        original = PretrainedSupernet(place(model, rooms), sizes)
+        what = f"Run a sublayer at a time, {name}"
+        require_logits(original, sample, _logits(original, sample), what)
+    assessment.score_original(original, checks_labels=not run.resumes)
+    given = pricing.read_table(Path(start.costs), original, config) if start.costs else None
+
+    checkpointer = begin(run, config, device, only_times=True)
+    settings = config.prune.model_dump(include={"window", "calibration", "own_text"})
+    text = data["fingerprints"][data["chosen_on"]]
+    identity = digest([weights, text, config.seed, settings, str(dtype)])[:16]
+    calibration = Calibration(
+        original, tokenizer, assessment.choosing, config.prune, checkpointer, identity
+    )
+    pruning = Pruning(config, calibration, assessment, stored_dtype, earlier)
+    if earlier and start.only_heals:
+        table, pruned = (
+            CostTable.load(earlier.folder / "costs.json"),
+            _reopen(earlier.folder, dtype),
+        )
+        place(pruned.model, rooms)
+        # It is built anew, so that its config says nothing of the earlier folder.
+        pruned, fields, log = pruning.heal_further(build_pruned(pruned, pruned.architecture.blocks))
+    else:
+        pruned, fields, log = pruning.prune(table := pruning.price(given))
+    fields |= {"model": name, "masked": original.family.masked, "data": data, "files": []}
+    result = PruneResult(**fields, original_weights=weights)
+    result.verdict, result.notes = model_card.verdict(result), task_card.notes(result)
+    result.warnings = model_card.warnings(result) + checkpointer.warnings
+    expected, measurements = _logits(pruned, sample), calibration.files()
+
+    # One model at a time, as the footprint assumes. Modules with hooks wait for the collector.
+    to_save = [pruned.model]  # `publish` takes it, so that it is freed before its copy is read.
+    del model, original, calibration, pruning, pruned
+    gc.collect()
+
+    def publish() -> Result:
+        shared_config = run.conceal_paths(config)
+        draft = run.publishing(shared_config, log)
+        run_files = set(draft.iterdir())
+        save_pruned(loading.cast(to_save.pop(), stored_dtype), tokenizer, draft)
+        for file, source in assessment.files.items():
+            (draft / file).parent.mkdir(exist_ok=True)
+            shutil.copyfile(source, draft / file)
+        gc.collect()
+        assessment.require_saved(draft, saved := _reopen(draft, dtype))
+        place(saved.model, rooms)
+        require_logits(saved, sample, expected, "Read back, the pruned model")
+        (draft / "README.md").write_text(model_card.readme(result), encoding="utf-8")
+        result.files = sorted(file.name for file in set(draft.iterdir()) - run_files)
+        shared = _without_private(result, run.folder)
+        save_choice(draft, shared, table)
+        write_pruning(draft, model_card.title(result), shared, shared_config, log, table)
+        last = provenance(run, config, device, config.timer()) | {"runtime": config.runtime}
+        last["seconds"] = time.perf_counter() - started
+        stored = run.finish(shared.model_copy(update=last), keep=measurements)
+        return stored | {"model": result.model, "data": result.data, "warnings": result.warnings}
+
+    return run.world.on_rank0(publish)
+
+
+def _require_memory(
+    run: NewRun, name: str, model_config: Any, config: Config, longest: int
+) -> Rooms:
+    """Before the weights are fetched. Returns each device's room for them."""
+    outline, device = loading.outline(model_config, name), pick_device(config.device)
+    settings = config.prune.model_copy(update={"window": longest})
+    footprint = pruning_footprint(outline, settings, compute_dtype(config))
+    rooms = footprint.rooms(device, f"Pruning {name}", run.world.sharing_memory(device))
+    for lengths in config.pruned_workload.each:
+        timing = replace(inference_footprint([PretrainedNetwork(outline)], lengths), weights=0)
+        timing.require(config.timer().device, lengths.being_timed)
+    return rooms
+
+
+def _reopen(folder: Path, dtype: torch.dtype) -> PretrainedNetwork:
+    return PretrainedNetwork(loading.cast(loading.load_pruned(folder, mapped=False), dtype))
+
+
+@torch.inference_mode()
+def _logits(network: PretrainedNetwork, tokens: torch.Tensor) -> torch.Tensor:
+    return network.head.logits(network.hidden(tokens))
+
+
+def _without_private(result: PruneResult, folder: Path) -> PruneResult:
+    """The run's folder is the model's, which people share: no path, and no name of a data file."""
+    data = {key: value for key, value in result.data.items() if key not in ("notes", "splits")}
+    changes = {
+        "model": conceal_local(result.model),
+        "data": data | {"source": conceal_local(data["source"])},
+        "warnings": [text.replace(f"{folder}{os.sep}", "") for text in result.warnings],
+    }
+    return result.model_copy(update=changes)

@@ -1,19 +1,66 @@
-"""The search command."""
+"""The search command, in the order in which it runs.
 
+1. Check the settings, read the data, and check that the supernets fit in memory.
+2. Price the blocks. At each model width, the prices and the budget give a space of allowed paths.
+3. For each seed, train a supernet of each width (methods/searcher.py), and choose among their best
+   paths by successive halving, which the settings and reports call the race (methods/racing.py).
+4. Time the winner beside the baseline, and write the run.
+"""
+
+import time
+from collections import Counter
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
+from ...evaluate.measure.memory import model_footprint
+from ...evaluate.measure.runtimes import Runtime
+from ...evaluate.measure.speed import noise_once
+from ...evaluate.runtime.device import pick_device
+from ...evaluate.runtime.files import atomic
+from ...evaluate.runtime.world import World
 from ...evaluate.tasks.registry import finetuning_tasks
-from ...search_spaces.errors import InputError
+from ...search_spaces import Architecture, InputError
+from ...supernet import Supernet
+from ...supernet.weights import write_network
 from ..config.loading import ConfigSource, Overrides, flatten, load_config, read_settings
 from ..config.schema import Config
+from ..costs.budgets import budget_limit, search_spaces
+from ..costs.pricing import make_table, read_table, table_warnings
+from ..costs.table import CostTable
+from ..methods.racing import search_seed
+from ..methods.searcher import Spaces, build_searchers, search_footprint
+from ..reporting import verdict
+from ..reporting.report import write_search
+from ..reporting.tables import with_width
 from ..runs.designs import Design
 from ..runs.finetune_config import FinetuneSetup
 from ..runs.manifest import config_to_resume
-from ..runs.new_run import new_run
+from ..runs.new_run import NewRun, new_run
+from ..runs.pretrained import PretrainedEncoder
+from ..runs.results import SearchResult
 from ..runs.run import Result
-from .common import for_runtime, join_world, open_corpus, require_loadable, require_seeds
+from ..trials.trial import TrialContext, split_text
+from .common import (
+    begin,
+    for_runtime,
+    join_world,
+    provenance,
+    require_loadable,
+    require_seeds,
+    save_choice,
+)
+from .training_data import TrainingData, open_corpus, open_examples
 
 _MOST_STEPS = 10_000_000  # of a search, whose schedule is held in memory
+
+
+class _Outcome(NamedTuple):
+    """What the search with one seed leaves. The log and the supernet are of the winner's width."""
+
+    fields: Result
+    log: list[Result]
+    supernet: Supernet
 
 
 def search(
@@ -34,45 +81,174 @@ def search(
     and recommends for `search.budget`, or else for the last of them.
     """
     require_seeds(seeds)
-    config = config_to_resume(config, out, resume)
-    asked = read_settings(config) | flatten(overrides or {})
-    if asked.get("search.budgets") and asked.get("search.budget") is None:
-        front = load_config(None, {"search.budgets": asked["search.budgets"]}).search.budgets
-        overrides = flatten(overrides or {}) | {"search.budget": front[-1] if front else None}
-    if asked.get("pretrained") or asked.get("task") in finetuning_tasks():
-        setup = FinetuneSetup.open(config, overrides)
-        settings = setup.config
-        if settings.search.method == "race" and settings.search.budget is None:
-            raise InputError("Say how much of the pretrained model may stay, as in --budget 0.7.")
-        if settings.finetune.keep is not None:
-            raise InputError("The search chooses the blocks to keep: leave finetune.keep out.")
-        _check_work(settings, costs)
-        require_loadable([Design(settings.search.baseline, settings.model)], settings)
-        dataset = settings.example_reader().dataset()
-        with new_run("search", out, overwrite, resume, join_world()) as run:
-            from ..jobs import search as job
-
-            return job.search_downstream(run, setup, dataset, seeds, costs)
-    settings = load_config(config, overrides)
-    settings.require_search()
-    settings, notes = for_runtime(settings)
-    _check_work(settings, costs)
-    fills = settings.search.method == "race" or settings.search.par.within_budget
-    if fills and settings.search.budget is None:
-        # These methods fill their budget, so by default they get no more than the baseline costs.
-        settings = load_config(settings, {"search.budget": 1})
-    with new_run("search", out, overwrite, resume, join_world()) as run:
-        settings, corpus, data = open_corpus(settings, ["train"], run.world)
-        settings.timer().require_tokenizer(corpus.tokenizer)
-        if finished := run.identify(settings, data, seeds=seeds):
-            return finished
-        from ..jobs import search as job
-
-        return job.search_text(run, settings, corpus, data, seeds, costs, notes)
-
-
-def _check_work(settings: Config, costs: str | Path | None) -> None:
+    settings, setup, notes = _settings(config_to_resume(config, out, resume), overrides)
     if settings.supernet_recipe.steps > _MOST_STEPS:
         raise InputError(f"A search takes {_MOST_STEPS:,} steps at most. Lower search.steps.")
     if costs is None:  # A table from the target device needs no runtime here.
         settings.timer().require()
+    with new_run("search", out, overwrite, resume, join_world()) as run:
+        if setup:
+            data = open_examples(setup, ["train"])
+            if len(data.texts["train"]) < 2:
+                raise InputError("A search needs two training examples at least.")
+        else:
+            data = open_corpus(settings, ["train"], run.world)
+            settings.timer().require_tokenizer(data.tokenizer)
+        finished = run.identify(data.config, data.summary, seeds=seeds, **data.identity)
+        return finished or _search(run, data, seeds, costs, notes)
+
+
+def _settings(
+    source: ConfigSource, overrides: Overrides
+) -> tuple[Config, FinetuneSetup | None, list[str]]:
+    """The config; the pretrained encoder, if the search is within one; and notes."""
+    changes = flatten(overrides or {})
+    asked = read_settings(source) | changes
+    if asked.get("search.budgets") and asked.get("search.budget") is None:
+        front = load_config(None, {"search.budgets": asked["search.budgets"]}).search.budgets
+        changes["search.budget"] = front[-1] if front else None
+    if asked.get("pretrained") or asked.get("task") in finetuning_tasks():
+        setup = FinetuneSetup.open(source, changes)
+        config = setup.config
+        if config.search.method == "race" and config.search.budget is None:
+            raise InputError("Say how much of the pretrained model may stay, as in --budget 0.7.")
+        if config.finetune.keep is not None:
+            raise InputError("The search chooses the blocks to keep: leave finetune.keep out.")
+        require_loadable([Design(config.search.baseline, config.model)], config)
+        return config, setup, []
+    config = load_config(source, changes)
+    config.require_search()
+    config, notes = for_runtime(config)
+    fills_budget = config.search.method == "race" or config.search.par.within_budget
+    if fills_budget and config.search.budget is None:  # It gets no more than the baseline costs.
+        config = load_config(config, {"search.budget": 1})
+    return config, None, notes
+
+
+def _search(
+    run: NewRun, data: TrainingData, seeds: int, costs: str | Path | None, notes: list[str]
+) -> Result:
+    started, config, device = time.perf_counter(), data.config, pick_device(data.config.device)
+    _require_fit(data, run.world)
+    given = None if costs is None else read_table(Path(costs), config, data.task.vocabulary)
+    checkpointer = begin(run, config, device, only_times=True)
+    context = TrialContext(config, data.texts, data.task, device, checkpointer)
+
+    def price() -> Result:
+        return (given or make_table(config, context.vocabulary, device)).model_dump(mode="json")
+
+    # A resumed run keeps the table that it began with.
+    stored = checkpointer.once("setup-costs", lambda: run.world.on_rank0(price))
+    table = CostTable.model_validate(stored)
+    if given and given != table:
+        raise InputError(
+            f"Cannot resume {run.folder}: it began with another cost table than {costs}."
+        )
+    spaces = search_spaces(table, config.search, config.widths)
+    chosen, by_seed = _search_each_seed(context, spaces, seeds, data.pretrained)
+
+    def publish() -> Result:
+        runtime, absent = _runtime_here(config)
+        fields = chosen.fields | _against_baseline(chosen.fields, context, table, runtime)
+        fields |= provenance(run, config, device, runtime) | {"data": data.summary}
+        if seeds > 1:
+            fields["agreement"] = verdict.agreement(by_seed, bool(config.search.widths))
+        result, width, hardware = SearchResult(**fields), fields["d_model"], fields["hardware"]
+        result.verdict = verdict.verdict(result)
+        result.notes = notes + verdict.left_out(result, config)
+        space = spaces[width][config.search.budget]
+        warnings = verdict.warnings(result, space, table.hardware == hardware)
+        warnings += table_warnings(table, hardware) + absent + data.warnings + checkpointer.warnings
+        result.warnings = noise_once(warnings)
+
+        draft = run.publishing(config, chosen.log)
+        save_choice(draft, result, table)
+        metadata = {"blocks": config.search.blocks, "sharing": chosen.supernet.sharing}
+        metadata |= {"nested": "true"} if config.search.nested else {}
+        with atomic(draft / "checkpoint" / "supernet.safetensors") as temporary:
+            write_network(chosen.supernet, temporary, **metadata)
+        write_search(draft, result, config, chosen.log, table.at_width(width))
+        last = {"string": result.headline, "seconds": time.perf_counter() - started}
+        return run.finish(result.model_copy(update=last))
+
+    return run.world.on_rank0(publish)
+
+
+def _require_fit(data: TrainingData, world: World) -> None:
+    """Refuse too small a corpus, or too large a model, before anything is timed or trained."""
+    config, vocabulary = data.config, data.task.vocabulary
+    split_text(data.task, data.texts["train"], config, config.seed)
+    device, settings = pick_device(config.device), config.search
+    *narrower, widest = map(config.at_width, config.widths)
+    footprint = search_footprint(widest, vocabulary, world.size)
+    # The other supernets wait without gradients and optimizer states, two thirds or more of that.
+    waiting = sum(search_footprint(each, vocabulary, 1).weights for each in narrower) // 3
+    footprint = replace(footprint, weights=footprint.weights + waiting)
+    footprint.require(device, "The supernet", world.sharing_memory(device))
+    if settings.method == "race" and settings.race.first_round:
+        entrant = model_footprint(settings.baseline, widest.model, vocabulary, config.train, 1)
+        entrant.require(device, "An entrant of the race", world.sharing_memory(device))
+
+
+def _search_each_seed(
+    context: TrialContext, spaces: Spaces, seeds: int, pretrained: PretrainedEncoder | None
+) -> tuple[_Outcome, list[Result]]:
+    """The outcome of the first seed to find the commonest model, and each seed's fields."""
+    by_seed = []
+    outcomes: dict[str, _Outcome] = {}  # by architecture and width
+    for seed in range(context.config.seed, context.config.seed + seeds):
+        searchers = build_searchers(context, spaces, seed, pretrained)
+        by_seed.append(fields := search_seed(searchers))
+        [winner] = [searcher for searcher in searchers if searcher.width == fields["d_model"]]
+        outcome = _Outcome(fields, winner.metrics, winner.supernet.cpu())
+        outcomes.setdefault(with_width(fields), outcome)
+        del searchers, winner, outcome  # Free their memory before the next supernets are built.
+    [(commonest, _)] = Counter(map(with_width, by_seed)).most_common(1)
+    return outcomes[commonest], by_seed
+
+
+def _runtime_here(config: Config) -> tuple[Runtime, list[str]]:
+    """The search's runtime, unless only the machine that made the cost table has it."""
+    try:
+        config.timer().require()
+    except InputError as error:
+        in_torch = load_config(config, {"runtime": "torch", "eval.precision": "float32"})
+        return in_torch.timer(), [f"The result was timed in PyTorch instead. {error}"]
+    return config.timer(), []
+
+
+def _against_baseline(
+    chosen: Result, context: TrialContext, table: CostTable, runtime: Runtime
+) -> Result:
+    """Time the winners beside the baseline, and record what the search was asked for."""
+    config, settings, vocabulary = context.config, context.config.search, context.vocabulary
+    winners = chosen["front"] if settings.budgets else [chosen]
+    networks = [
+        runtime.build(
+            Architecture(w["architecture"]), config.model.at_width(w["d_model"]), vocabulary
+        )
+        for w in winners
+    ]
+    networks.append(runtime.build(settings.baseline, config.model, vocabulary))
+    *timings, baseline = runtime.time_with_bar(networks, config.workload, config.profile.repeats)
+    fields: Result = {
+        "task": config.task,
+        "method": settings.method,
+        "baseline": str(settings.baseline),
+        "baseline_d_model": config.model.d_model,
+        "budget": settings.budget,
+        "cache_budget": settings.cache_budget,
+        "metric": table.metric,
+        "runtime": config.runtime,
+        "table_check": table.at_width(chosen["d_model"]).check,
+        "timing": timings[0].beside(baseline),
+        "undecided": verdict.undecided_slots(chosen["probabilities"]),
+    }
+    if settings.source_slots:
+        fields["encoder_slots"] = settings.source_slots
+    if settings.budgets:
+        fields["front"] = sorted(
+            (w | {"timing": t.beside(baseline)} for w, t in zip(winners, timings, strict=True)),
+            key=lambda point: budget_limit(table, settings.with_budget(point["budget"])) or 0,
+        )
+    return fields

@@ -2,13 +2,21 @@
 
 from pathlib import Path
 
-from ...evaluate.runtime.progress import show_note
+from ...evaluate.measure.recall import write_trigrams
+from ...evaluate.runtime.device import pick_device
+from ...evaluate.runtime.progress import Bar, show_note
+from ...evaluate.training.trainer import train_model
 from ..config.loading import ConfigSource, Overrides
-from ..runs.designs import Given, resolve
+from ..models.trained import require_inference_memory, save_model, score_tokens
+from ..reporting.drawing import save
+from ..reporting.image_figures import probe_by_depth
+from ..runs.designs import Design, Given, resolve
 from ..runs.manifest import config_to_resume
-from ..runs.new_run import new_run
+from ..runs.new_run import NewRun, new_run
+from ..runs.results import TrainResult
 from ..runs.run import Result, Run
-from .common import join_world, open_corpus
+from .common import begin, join_world, provenance
+from .training_data import TrainingData, open_corpus
 
 
 def train(
@@ -22,17 +30,57 @@ def train(
 ) -> Result:
     """Train from scratch, score on the validation text, and write a run folder."""
     given = resolve(architecture, config_to_resume(config, out, resume), overrides)
-    [found] = given.architectures
+    [design] = given.designs
     for earlier in given.runs:
-        if earlier.result["kind"] != "search":
+        if earlier.kind != "search":
             _say_from_scratch(earlier)
     with new_run("train", out, overwrite, resume, join_world(), given.inputs("train")) as run:
-        settings, corpus, data = open_corpus(given.first_config, ["train", "valid"], run.world)
-        if finished := run.identify(settings, data, architecture=str(found)):
-            return finished
-        from ..jobs import train as job
+        data = open_corpus(given.first_config, ["train", "valid"], run.world)
+        finished = run.identify(data.config, data.summary, architecture=str(design.architecture))
+        return finished or _train(run, design._replace(model=data.config.model), data)
 
-        return job.train(run, found, settings, corpus, data, has_width=bool(given.widths[0]))
+
+def _train(run: NewRun, design: Design, data: TrainingData) -> Result:
+    config, task, world, architecture = data.config, data.task, run.world, design.architecture
+    device, text, valid = pick_device(config.device), data.texts["train"], data.texts["valid"]
+    batches = task.batches(text, config.train, config.seed)
+    data.require_memory(design, world, world.size)
+    require_inference_memory(architecture, config, config.eval_lengths, "Scoring")
+
+    checkpointer = begin(run, config, device)
+    with Bar("train", config.train.steps) as bar:
+        training = train_model(
+            architecture, config.model, task.vocabulary, batches, device, checkpointer, bar
+        )
+    model, log, seconds = training.model, training.metrics, training.seconds
+    del training  # Its optimizer is twice the size of the model.
+    common = task.common_trigrams(text)
+    scores = score_tokens(task, model, valid, config, world, common)
+    if design.chosen_width:
+        scores["d_model"] = design.chosen_width
+    scored = config.eval.scored_part(valid)
+    scores |= world.on_rank0(lambda: task.probe(model, text, scored, config.eval_lengths))
+
+    def publish() -> Result:
+        draft = run.publishing(config, log)
+        save_model(draft, model, data.tokenizer)
+        if common is not None:
+            write_trigrams(draft, common)
+        if "probe" in scores:
+            save(probe_by_depth(scores["probe"]), draft / "probe.png")
+        result = TrainResult(
+            architecture=str(architecture),
+            data=data.summary,
+            warnings=data.warnings + checkpointer.warnings,
+            **scores,
+            split="valid",
+            seconds=seconds,
+            parameters=sum(weight.numel() for weight in model.parameters()),
+            **provenance(run, config, device),
+        )
+        return run.finish(result, keep=[checkpointer.checkpoint("train", config.train.steps)])
+
+    return world.on_rank0(publish)
 
 
 def _say_from_scratch(run: Run) -> None:

@@ -23,12 +23,6 @@ FORMAT_VERSION = 1
 PRESETS = Path(__file__).parents[2] / "experiments" / "configs"
 _MOST_BYTES = 2**20
 _LARGEST = 2**21  # YAML nodes and characters, with every alias written out
-# What a run had if it was stored before the setting was there, where that is not the default.
-BEFORE_THE_SETTING = {
-    "data.keep_groups": False,
-    "data.image_white": 65535,
-    "prune.heal.held_out": 0,
-}
 
 ConfigSource = Config | str | Path | None
 Overrides = Mapping[str, Any] | None

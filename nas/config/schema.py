@@ -130,6 +130,16 @@ class Config(Settings):
         """What a search or a comparison times."""
         return Workload(self.profile_lengths, self.search.cost == "decode")
 
+    @property
+    def pruned_workload(self) -> Workload:
+        """What is timed of a pretrained model: one window, or batches of its task's lengths."""
+        if segments := self.prune.lengths:
+            mean = round(sum(segments) / len(segments))
+            return Workload(
+                Lengths(batch_size=self.profile.batch_size, segment=mean), False, segments
+            )
+        return Workload(Lengths(batch_size=1, segment=self.prune.window), self.workload.decoding)
+
     def timer(self, cached: bool = True) -> Runtime:
         return RUNTIMES[self.runtime](self.eval, self.device, cached)
 

@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import islice, permutations
+from operator import sub
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ import torch
 from scipy.optimize import lsq_linear
 
 from ...evaluate.measure.latency import noise_warnings
-from ...evaluate.measure.memory import inference_footprint, measure_size
+from ...evaluate.measure.memory import Size, inference_footprint, measure_size, outline
 from ...evaluate.measure.runtimes import Runtime
 from ...evaluate.runtime.progress import Bar
 from ...search_spaces import Architecture, InputError
@@ -36,26 +37,37 @@ def make_table(
 ) -> CostTable:
     """Prices for the candidates, the baseline's blocks and the `extra` ones, at each width."""
     config.require_search()
-    metric, own = config.search.cost, config.model.d_model
+    metric, model_width = config.search.cost, config.model.d_model
     runtime = replace(config.timer(), asked_device=str(device))
     tables: dict[int, CostTable] = {}
     # Outwards from the model's own width, so that each table is bounded by its neighbour.
-    for width in sorted({own, *config.widths}, key=lambda width: abs(width - own)):
+    for width in sorted({model_width, *config.widths}, key=lambda width: abs(width - model_width)):
         resized = config.at_width(width)
         fillers = runtime.narrow(config.search.candidates, resized.model)[1]
         specs = _priced(config, [*extra, *(fillers.blocks if fillers else [])])
         if metric in TIMED:
             table = _measure(specs, fillers, config, width, vocabulary, runtime, tables)
+            table = _with_cache(table, specs, resized, vocabulary)
         else:
             table = _count(specs, resized, vocabulary, metric)
-        table = table.model_copy(update={"runtime": runtime.name, "fillers": fillers})
-        tables[width] = _with_cache(table, specs, resized, vocabulary)
-    return tables.pop(own).model_copy(update={"widths": tables})
+        tables[width] = table.model_copy(update={"runtime": runtime.name, "fillers": fillers})
+    return tables.pop(model_width).model_copy(update={"widths": tables})
+
+
+def load_table(path: Path) -> CostTable:
+    """From its file, or from a run's folder."""
+    return CostTable.load(path / "costs.json" if path.is_dir() else path)
+
+
+def other_shapes(theirs: dict[str, Any], ours: dict[str, Any]) -> str:
+    """How a table's shapes differ from those that are needed. Empty if they do not."""
+    names = (name for name in ours if theirs.get(name) != ours[name])
+    return "; ".join(f"{name} is {theirs.get(name)} there and {ours[name]} here" for name in names)
 
 
 def read_table(path: Path, config: Config, vocabulary: int) -> CostTable:
     """A saved table, or that of a run folder, if it was made for these shapes and blocks."""
-    table = CostTable.load(path / "costs.json" if path.is_dir() else path)
+    table = load_table(path)
     if table.metric != config.search.cost:
         raise InputError(f"{path} prices {table.metric}. Add --set search.cost={table.metric}.")
     if table.runtime != config.runtime:
@@ -64,13 +76,8 @@ def read_table(path: Path, config: Config, vocabulary: int) -> CostTable:
         )
     # A setting that is newer than the table had its default there.
     theirs = table_shapes(Config(), vocabulary) | table.shapes
-    differences = [
-        f"{name} is {theirs.get(name)} there and {value} here"
-        for name, value in table_shapes(config, vocabulary).items()
-        if theirs.get(name) != value
-    ]
-    if differences:
-        raise InputError(f"The cost table {path} is for other shapes: {'; '.join(differences)}.")
+    if differences := other_shapes(theirs, table_shapes(config, vocabulary)):
+        raise InputError(f"The cost table {path} is for other shapes: {differences}.")
     for width in config.model.d_model, *config.widths:
         table.at_width(width).ticks(Architecture(_priced(config)))
     if config.search.cache_budget is not None and not table.cache:
@@ -107,23 +114,33 @@ def _priced(config: Config, extra: Iterable[BlockSpec] = ()) -> list[BlockSpec]:
     return [spec for spec in dict.fromkeys(specs) if not spec.kind.skips]
 
 
+def counted_table(metric: Metric, ends: Size, blocks: dict[str, Size]) -> CostTable:
+    """For a metric that needs no timing. `ends` is the size of the embedding and the head."""
+    field = "cache_bytes" if metric == "cache" else metric
+    return CostTable(
+        metric=metric,
+        tick=1,
+        base=getattr(ends, field),
+        blocks={name: getattr(size, field) for name, size in blocks.items()},
+        cache={name: size.cache_bytes for name, size in blocks.items()},
+    )
+
+
 def _count(specs: list[BlockSpec], config: Config, vocabulary: int, metric: Metric) -> CostTable:
-    lengths, precision = config.profile_lengths, config.eval.precision
+    def size(*blocks: BlockSpec) -> Size:
+        lengths, precision = config.profile_lengths, config.eval.precision
+        return measure_size(Architecture(blocks), config.model, vocabulary, lengths, precision)
 
-    def count(*blocks: BlockSpec) -> int:
-        size = measure_size(Architecture(blocks), config.model, vocabulary, lengths, precision)
-        return getattr(size, metric.replace("cache", "cache_bytes"))
-
-    base = count()
-    shapes = table_shapes(config, vocabulary)
-    blocks = {str(spec): count(spec) - base for spec in specs}
-    return CostTable(metric=metric, tick=1, base=base, blocks=blocks, shapes=shapes)
+    ends = size()
+    blocks = {str(spec): Size(*map(sub, size(spec), ends)) for spec in specs}
+    table = counted_table(metric, ends, blocks)
+    return table.model_copy(update={"shapes": table_shapes(config, vocabulary)})
 
 
 def _with_cache(
     table: CostTable, specs: list[BlockSpec], config: Config, vocabulary: int
 ) -> CostTable:
-    return table.model_copy(update={"cache": _count(specs, config, vocabulary, "cache").blocks})
+    return table.model_copy(update={"cache": _count(specs, config, vocabulary, "cache").cache})
 
 
 def _measure(
@@ -171,9 +188,10 @@ def _measure(
     unseen = [a for a in dict.fromkeys(drawn) if a not in [*probes, baseline]][:tests]
     # The weights of one block of each kind in every slot, and the caches of a group.
     lengths = config.profile_lengths
-    everything = Architecture(specs * slots)
-    weights = inference_footprint([everything], resized.model, vocabulary, lengths).weights
-    group = inference_footprint([baseline] * (_GROUP + 1), config.model, vocabulary, lengths)
+    everything = outline(Architecture(specs * slots), resized.model, vocabulary)
+    weights = inference_footprint([everything], lengths).weights
+    whole_model = outline(baseline, config.model, vocabulary)
+    group = inference_footprint([whole_model] * (_GROUP + 1), lengths)
     replace(group, weights=weights).require(runtime.device, "Measuring the latency table")
     baseline_ms, ratios, spread = _time(probes + unseen, config, width, vocabulary, runtime)
     tick = reference.tick if reference else float(f"{baseline_ms / _BASELINE_TICKS:.4g}")
@@ -222,15 +240,15 @@ def _time(
     repeats, baseline = _repeats(config), [config.search.baseline]
     if width == config.model.d_model:
         networks = runtime.build_many(baseline + architectures, config.model, vocabulary)
-        usual = next(networks)
+        whole = next(networks)
     else:
         networks = runtime.build_many(architectures, config.model.at_width(width), vocabulary)
-        [usual] = runtime.build_many(baseline, config.model, vocabulary)
+        [whole] = runtime.build_many(baseline, config.model, vocabulary)
     references, ratios = [], []
     with Bar("latency table", repeats * math.ceil(len(architectures) / _GROUP)) as bar:
         while group := list(islice(networks, _GROUP)):
             reference, *timings = runtime.time(
-                [usual, *group], config.workload, repeats, bar.advance
+                [whole, *group], config.workload, repeats, bar.advance
             )
             references.append(reference)
             ratios += [timing.relative_to(reference) for timing in timings]

@@ -1,5 +1,5 @@
 """How a supernet is trained, and an architecture chosen with it.
 
-`phases` is the training schedule, `single_path` and `gumbel` are the two methods that it can run,
-and `halving` makes the final choice among the best paths.
+`searcher` trains one supernet on the schedule of `phases`, by `single_path` or `gumbel`. `racing`
+makes the final choice among the best paths, by `halving`. `rivals` are what `compare` adds.
 """

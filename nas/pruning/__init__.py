@@ -1,8 +1,12 @@
-"""Choosing the sizes of a pretrained model's sublayers.
+"""Choosing the sizes of a pretrained model's sublayers. Start with `steps.py`.
 
-A slot is one sublayer: a mixer in the even slots, feed-forward in the odd ones. A choice says how
-many units of each stay. Its damage is how much worse it predicts than the whole model.
+A choice is a path of a `PretrainedSupernet`. Its damage is how much worse it predicts than the
+whole model.
 
 `calibration`, `size_spaces` and `narrowing` are the method `narrow`. `budget`, `gates`, `surrogate`
 and `heuristics` are those that keep or remove whole sublayers. The rest serves both.
 """
+
+from ...evaluate.runtime.extras import require_installed
+
+require_installed("transformers", "prune", "Pruning, and a pruned model,")

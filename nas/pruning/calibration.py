@@ -1,7 +1,7 @@
 """What `narrow` measures before it looks at a budget. It stays with the run, for other budgets."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
 from pathlib import Path
@@ -11,8 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...evaluate.config import Lengths
+from ...evaluate.measure.memory import size_of
 from ...evaluate.runtime.progress import Bar
-from ...evaluate.tasks.distill import path_damage
 from ...evaluate.tasks.pretrained.augmented import AugmentedRows
 from ...evaluate.tasks.pretrained.base import RowWindows
 from ...evaluate.tasks.text_windows import (
@@ -22,25 +23,24 @@ from ...evaluate.tasks.text_windows import (
     WindowBatch,
     Windows,
 )
-from ...evaluate.tasks.writing import own_text
+from ...evaluate.tasks.writing import sample_text
 from ...evaluate.training.checkpointer import Checkpointer, NotFiniteError
 from ...search_spaces import InputError
+from ...search_spaces.architecture import BlockSpec
 from ...supernet.pretrained.least_squares import Nested
-from ...supernet.pretrained.nested import NestedSupernet, lost_by_size
+from ...supernet.pretrained.network import PretrainedNetwork
 from ...supernet.pretrained.refitting import narrowed, nest_each
 from ...supernet.pretrained.sensitivity import Sensitivity, sensitivities
-from ...supernet.pretrained.supernet import Kept, PretrainedSupernet
+from ...supernet.pretrained.sizes import units_of
+from ...supernet.pretrained.supernet import PretrainedSupernet
 from ..config.schema import PruneConfig
-from .budget import without
+from .evaluator import path_damage
 from .memory import SAMPLED_AT_ONCE, SAMPLING_CACHE
-from .pricing import total
 
 PREFIX = "calibration-"  # of its files
 # Windows to which nothing is fitted, as shares of those to which the terms are.
 _HELD_OUT, _FISHER_SHARE = 1 / 2, 1 / 4
-_SURVEY_TARGETS = (
-    256  # on which a slot is emptied, if the windows of the Fisher information hold them
-)
+_SURVEY_TARGETS = 256  # on which a slot is emptied, if those windows hold so many
 _HEALING_REPEATS = 4  # how often healing may meet each window that the model wrote
 _LEAST = 1e-9
 
@@ -86,18 +86,21 @@ class Calibration:
         def windows(tokens: Iterable[int]) -> TextWindows:
             return TextWindows(np.array(tokens), self.tokenizer, length, False, seed, "sampled")
 
-        own, model = math.ceil(share * count), self.original.model
-        at_once = int(np.clip(SAMPLING_CACHE // total(self.original, "cache"), 1, SAMPLED_AT_ONCE))
+        sampled, model = math.ceil(share * count), self.original.model
+        precision: Any = str(model.dtype).removeprefix("torch.")
+        cache = size_of(self.original, Lengths(batch_size=1, segment=length), precision).cache_bytes
+        at_once = int(np.clip(SAMPLING_CACHE // cache, 1, SAMPLED_AT_ONCE))
         like = windows(range(length + 1))
         tokens = self.checkpointer.once(
-            f"{self.name}-text-{seed}-{own}",
-            lambda: own_text(model, self.tokenizer, like, own, seed, at_once),
+            f"{self.name}-text-{seed}-{sampled}",
+            lambda: sample_text(model, self.tokenizer, like, sampled, seed, at_once),
         )
         return MixedWindows(text, windows(tokens), share)
 
     @cached_property
-    def supernet(self) -> NestedSupernet:
-        names = [f"{self.name}-{slot}" for slot in range(len(self.original))]
+    def supernet(self) -> PretrainedSupernet:
+        """The original, with the terms that its narrowed candidates need."""
+        names = [f"{self.name}-{slot}" for slot in range(len(self.original.blocks))]
         if not all(map(self.checkpointer.has_tensors, names)):
             each = nest_each(self.original, self.batches(), self._sensitivities)
             with Bar("calibration", len(names)) as bar, _finite():
@@ -106,7 +109,8 @@ class Calibration:
                     small = {k: getattr(terms, k).bfloat16() for k in ("whitening", "outputs")}
                     self.checkpointer.remember_tensors(name, terms._asdict() | small)
                     bar.advance()
-        return NestedSupernet(self.original, self._terms)
+        self.original.terms = self._terms
+        return self.original
 
     @cached_property
     def _sensitivities(self) -> list[Sensitivity]:
@@ -118,15 +122,15 @@ class Calibration:
 
         def probe(batch: WindowBatch, hidden: Tensor) -> Tensor:
             bar.advance()
-            found = objective.predict(self.original.head, hidden, batch.scored)
-            return objective.probe(found, random)
+            predicted = objective.predict(self.original.head, hidden, batch.scored)
+            return objective.probe(predicted, random)
 
         with Bar("gradients", count) as bar, _finite():
             batches = self.windows.batches(range(count))
             return sensitivities(self.original, [(b.tokens, partial(probe, b)) for b in batches])
 
     def _random(self) -> torch.Generator:
-        return torch.Generator(self.original.model.device).manual_seed(self.text.seed)
+        return torch.Generator(self.original.device).manual_seed(self.text.seed)
 
     def _terms(self, slot: int) -> Nested:
         terms = Nested(**self.checkpointer.mapped_tensors(f"{self.name}-{slot}"))
@@ -138,39 +142,45 @@ class Calibration:
         )
 
     @cached_property
-    def alone(self) -> list[np.ndarray]:
+    def damage_alone(self) -> list[np.ndarray]:
         """For each slot and size, the KL divergence from the original if all else is whole."""
-        found = self.checkpointer.once(f"{self.name}-damage", self._survey)
-        return [np.array(own) for own in found]
+        return list(map(np.array, self.checkpointer.once(f"{self.name}-damage", self._survey)))
 
-    def narrowed(self, kept: Kept) -> PretrainedSupernet:
-        """It sorts the original's units, so that the two models can share those that stay."""
-        sizes = enumerate(zip(self.original.sublayers, kept, strict=True))
-        self.sort(cut := [slot for slot, (own, count) in sizes if 0 < count < own.units])
+    def refitted(self, blocks: Sequence[BlockSpec]) -> PretrainedNetwork:
+        """A copy of the original, narrowed to `blocks`: one for each slot. Empty slots remain.
+
+        It sorts the original's units, so that the two models can share those that stay.
+        """
+        sublayers = self.original.sublayers
+        counts = list(map(units_of, sublayers, blocks))
+        cut = [slot for slot, count in enumerate(counts) if 0 < count < sublayers[slot].units]
+        self.sort_units(cut)
         units = [
-            self.supernet.terms(slot).order[:count] if slot in cut else torch.arange(count)
-            for slot, count in enumerate(kept)
+            self._terms(slot).order[:count] if slot in cut else torch.arange(count)
+            for slot, count in enumerate(counts)
         ]
-        with Bar("refit", len(kept)) as bar:
-            return narrowed(self.original, units, self.refit_batches(), bar.advance, self._firsts)
+        batches, first_tokens = self.refit_batches(), self._first_token_weights
+        with Bar("refit", len(blocks)) as bar:
+            return narrowed(self.original, units, batches, bar.advance, first_tokens)
 
-    def sort(self, slots: Iterable[int]) -> None:
+    def sort_units(self, slots: Iterable[int]) -> None:
         """Put these slots' units in the order in which they stay.
 
         That changes the original's rounding. So all that is measured on it comes first, and a
         resumed run gives the same bits.
         """
-        supernet, _, _ = self.supernet, self.alone, self._firsts
+        supernet, _, _ = self.supernet, self.damage_alone, self._first_token_weights
         for slot in slots:
-            own = self.original.sublayers[slot]
-            if slot not in self._sorted and own.units > 1 and not own.has_head_biases:
-                own.narrow(supernet.terms(slot).order)
+            sublayer = supernet.sublayers[slot]
+            if slot not in self._sorted and sublayer.units > 1 and not sublayer.has_head_biases:
+                sublayer.narrow(supernet.terms(slot).order)
                 self._sorted.add(slot)
 
     @cached_property
-    def _firsts(self) -> list[float]:
-        name = f"{self.name}-firsts"
-        return self.checkpointer.once(name, lambda: [own.first for own in self._sensitivities])
+    def _first_token_weights(self) -> list[float]:
+        return self.checkpointer.once(
+            f"{self.name}-firsts", lambda: [slot.first_token for slot in self._sensitivities]
+        )
 
     def files(self) -> list[Path]:
         return sorted(self.checkpointer.path(".").glob(f"{self.name}-*"))
@@ -205,29 +215,29 @@ class Calibration:
         Between the two, the correction grows with the cut.
         """
         fisher, whole = self._fisher(), self.original.whole
-        emptied = [without(whole, slot) for slot in range(len(whole))]
+        emptied = [self.original.without(whole, slot) for slot in range(len(whole))]
         wanted = math.ceil(_SURVEY_TARGETS / self.windows.targets)
         count = max(2, min(wanted, math.ceil(_FISHER_SHARE * self.settings.calibration)))
         with Bar("survey", None):
             measured = path_damage(self.original, self.windows, self._held_out(count), emptied)
         return [
-            (own * (max(divergence, _LEAST) / own[0]) ** (own / own[0]).clip(max=1)).tolist()
-            for own, (_, divergence) in zip(fisher, measured, strict=True)
+            (row * (max(divergence, _LEAST) / row[0]) ** (row / row[0]).clip(max=1)).tolist()
+            for row, (_, divergence) in zip(fisher, measured, strict=True)
         ]
 
     def _fisher(self) -> list[np.ndarray]:
         """Half the squared change in the loss of targets that are drawn from the model."""
         supernet, count = self.supernet, math.ceil(_FISHER_SHARE * self.settings.calibration)
-        totals, targets = [np.zeros(len(sizes)) for sizes in supernet.ladders], 0
+        totals, targets = [np.zeros(len(sizes)) for sizes in supernet.sizes], 0
         objective, random = self.windows.objective, self._random()
         with Bar("sensitivity", count) as bar:
             for batch in self.windows.batches(self._held_out(count)):
-                hidden, gates = supernet.gated(batch.tokens, supernet.whole)
-                found = objective.predict(supernet.head, hidden, batch.scored)
-                objective.probe(found, random).backward()
-                for sums, own in zip(totals, gates, strict=True):
-                    sums += lost_by_size(own).square().sum((0, 1)).cpu().numpy() / 2
-                targets += len(found)
+                hidden, gates = supernet.gated_hidden(batch.tokens, supernet.whole)
+                predicted = objective.predict(supernet.head, hidden, batch.scored)
+                objective.probe(predicted, random).backward()
+                for sums, slot in zip(totals, gates, strict=True):
+                    sums += slot.loss_by_size().square().sum((0, 1)).cpu().numpy() / 2
+                targets += len(predicted)
                 bar.advance(min(self.windows.at_once, len(batch.tokens)))
         return [sums / targets + _LEAST * (np.arange(len(sums)) == 0) for sums in totals]
 

@@ -11,13 +11,12 @@ rise in loss and the KL divergence from the whole model, which is never negative
 import numpy as np
 
 from ...evaluate.runtime.progress import Bar
-from ...supernet.pretrained.supernet import Kept
 from ..config.schema import PruneConfig
 from ..config.search import ARCHITECTURE
 from ..costs.space import SupernetPath
 from ..runs.run import Result
-from .budget import CANDIDATES, EMPTY, PruningBudget, as_kept, as_path, without
-from .evaluator import Evaluator, standings
+from .budget import PruningBudget
+from .evaluator import Evaluator, Paths
 from .surrogate import Measurement, Posterior
 
 _SURVEY_WINDOWS = 2
@@ -33,40 +32,40 @@ class Gates:
         self, evaluator: Evaluator, budget: PruningBudget, settings: PruneConfig, seed: int
     ) -> None:
         self.evaluator, self.budget, self.settings = evaluator, budget, settings
+        self.supernet, self.empty = evaluator.supernet, evaluator.supernet.empty
         self.random = np.random.default_rng(seed)
-        self.alone = self._survey()
-        self.space = budget.space(anchor=2 * int(self.alone[::2].argmax()))
-        self.posterior = Posterior(self.alone, [], evaluator.text_windows.targets)
-        self.probabilities = np.zeros((budget.slots, len(CANDIDATES)))  # among the last proposals
+        self.damage_alone = self._survey()
+        attends = [block.attends for block in self.supernet.each_block()]
+        self.space = budget.space(anchor=int((self.damage_alone * attends).argmax()))
+        self.posterior = Posterior(self.damage_alone, [], evaluator.windows.targets)
+        self.samples: list[SupernetPath] = []  # the last proposals, with their repeats
         self.metrics: list[Result] = []
-        self.standings: list[Result] = []
+        self.finalists: list[Result] = []
 
-    def run(self) -> Kept:
+    def run(self) -> SupernetPath:
         self._learn()
         proposals = self._propose(20 * _ENTRANTS)
-        damage = self.posterior.likeliest.of(np.array(proposals) == EMPTY)
-        best = [as_kept(proposals[k]) for k in damage.argsort(kind="stable")[:_ENTRANTS]]
-        order = self.evaluator.race(best, max(1, self.evaluator.windows // 8))
-        self.standings = standings(order, lambda kept: self.space.architecture(as_path(kept)))
-        return order[0].path
+        damage = self.posterior.likeliest.of(np.array(proposals) == self.empty)
+        best = [proposals[k] for k in damage.argsort(kind="stable")[:_ENTRANTS]]
+        winner, self.finalists = self.evaluator.race(best, max(1, self.evaluator.window_count // 8))
+        return winner
 
-    def _measure(self, paths: list[Kept], windows: int) -> np.ndarray:
-        rise, divergence = self.evaluator.damage(paths, self.evaluator.fresh(windows)).T
+    def _measure(self, paths: Paths, windows: int) -> np.ndarray:
+        rise, divergence = self.evaluator.damage(paths, self.evaluator.unused_windows(windows)).T
         return np.maximum((rise + divergence) / 2, divergence / 4).clip(min=_LEAST)
 
     def _survey(self) -> np.ndarray:
         """Each slot's damage when it alone is empty."""
-        whole = self.evaluator.supernet.whole
-        damage = np.full(self.budget.slots, _LEAST)
-        free = self.budget.removable(whole)
-        damage[free] = self._measure([without(whole, slot) for slot in free], _SURVEY_WINDOWS)
+        whole = self.supernet.whole
+        damage, slots = np.full(len(whole), _LEAST), self.budget.removable(whole)
+        paths = [self.supernet.without(whole, slot) for slot in slots]
+        damage[slots] = self._measure(paths, _SURVEY_WINDOWS)
         return damage
 
     def _logits(self) -> np.ndarray:
-        logits = self.space.uniform
-        own = self.posterior.likeliest.own
-        logits[:, EMPTY] = -own
-        least = own[np.array(self.space.best(logits)[0]) == EMPTY].sum()
+        logits, damage = self.space.uniform, self.posterior.likeliest.alone
+        logits[:, self.empty] = -damage
+        least = damage[np.array(self.space.best(logits)[0]) == self.empty].sum()
         return logits / (_TEMPERATURE * least)
 
     def _propose(self, count: int) -> list[SupernetPath]:
@@ -74,44 +73,38 @@ class Gates:
 
         Logits miss how slots interact, so the gates' draws are only where a local search starts.
         """
-        logits = self._logits()
-        proposals = []
+        logits, self.samples = self._logits(), []
         drawn = self.space.best(logits) + self.space.draw_distinct(_STARTS, self.random, logits)
-        starts = np.array(drawn) == EMPTY
-        movable = self.space.menu[:, EMPTY]
+        starts, movable = np.array(drawn) == self.empty, self.space.menu[:, self.empty]
         for _ in range(count):
             damage = self.posterior.draw(self.random)
             nearest = starts[damage.of(starts).argsort()[:_IMPROVED]]
             best = min((damage.improve(start, movable) for start in nearest), key=damage.of)
-            proposals.append(as_path(tuple(~best)))
-        self.probabilities = np.eye(len(CANDIDATES))[np.array(proposals)].mean(0)
-        return list(dict.fromkeys(proposals))
+            self.samples.append(self.supernet.without(self.supernet.whole, *np.flatnonzero(best)))
+        return list(dict.fromkeys(self.samples))
 
     def _learn(self) -> None:
         """Measure some proposals on a new window, refit the surrogate to all so far, and repeat."""
-        steps = self.settings.steps or self._usual_steps()
+        steps, targets = (
+            self.settings.steps or self._default_steps(),
+            self.evaluator.windows.targets,
+        )
         measurements: list[Measurement] = []
         with Bar("gates", steps) as bar:
             for step in range(1, steps + 1):
                 paths = self._propose(4 * _PATHS)[:_PATHS]
-                found = self._measure(list(map(as_kept, paths)), 1)
-                measurements.append((np.array(paths) == EMPTY, found))
-                self.posterior = Posterior(
-                    self.alone, measurements, self.evaluator.text_windows.targets
-                )
-                self.metrics.append(
-                    {
-                        "step": step,
-                        "phase": ARCHITECTURE,
-                        "loss": float(found.mean()),
-                        "probabilities": self.probabilities.round(4).tolist(),
-                    }
-                )
-                bar.status = f"damage {found.min():.3f}"
+                damage = self._measure(paths, 1)
+                measurements.append((np.array(paths) == self.empty, damage))
+                self.posterior = Posterior(self.damage_alone, measurements, targets)
+                shares = np.eye(len(self.supernet.candidates))[np.array(self.samples)].mean(0)
+                entry = {"step": step, "phase": ARCHITECTURE, "loss": float(damage.mean())}
+                self.metrics.append(entry | {"probabilities": shares.round(4).tolist()})
+                bar.status = f"damage {damage.min():.3f}"
                 bar.advance()
 
-    def _usual_steps(self) -> int:
+    def _default_steps(self) -> int:
         """A sixth of the measurements that greedy removal takes, which share more of their work."""
-        free = self.space.menu[:, EMPTY].sum()
-        gone = self.space.best(self._logits())[0].count(EMPTY)
-        return max(2, round(gone * (free - gone / 2) * self.evaluator.windows / (6 * _PATHS)))
+        removable = self.space.menu[:, self.empty].sum()
+        removed = self.space.best(self._logits())[0].count(self.empty)
+        greedy = removed * (removable - removed / 2) * self.evaluator.window_count
+        return max(2, round(greedy / (6 * _PATHS)))

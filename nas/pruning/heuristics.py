@@ -11,40 +11,41 @@ arXiv:2406.10594.
 import numpy as np
 
 from ...evaluate.runtime.progress import Bar
-from ...supernet.pretrained.supernet import Kept
-from .budget import PruningBudget, without
+from ..costs.space import SupernetPath
+from .budget import PruningBudget
 from .evaluator import Evaluator
 
 
-def last(evaluator: Evaluator, budget: PruningBudget) -> Kept:
+def last(evaluator: Evaluator, budget: PruningBudget) -> SupernetPath:
     """Remove whole layers from the end. A sublayer that costs nothing stays."""
-    kept = evaluator.supernet.whole
-    while not budget.fits(kept):
-        free = budget.removable(kept)
-        kept = without(kept, *(slot for slot in free if slot // 2 == free[-1] // 2))
-    return kept
+    supernet, path = evaluator.supernet, evaluator.supernet.whole
+    while not budget.fits(path):
+        slots = budget.removable(path)
+        layer = supernet.layer_of(slots[-1])
+        path = supernet.without(path, *(slot for slot in slots if supernet.layer_of(slot) == layer))
+    return path
 
 
-def cosine(evaluator: Evaluator, budget: PruningBudget) -> Kept:
+def cosine(evaluator: Evaluator, budget: PruningBudget) -> SupernetPath:
     """Remove those that change their input least in the whole model (LLM-Drop, ShortGPT)."""
-    kept = evaluator.supernet.whole
-    likeness = evaluator.likeness()
-    while not budget.fits(kept):
-        kept = without(kept, max(budget.removable(kept), key=likeness.__getitem__))
-    return kept
+    supernet, path = evaluator.supernet, evaluator.supernet.whole
+    similarities = evaluator.cosine_similarities()
+    while not budget.fits(path):
+        path = supernet.without(path, max(budget.removable(path), key=similarities.__getitem__))
+    return path
 
 
-def greedy(evaluator: Evaluator, budget: PruningBudget) -> Kept:
+def greedy(evaluator: Evaluator, budget: PruningBudget) -> SupernetPath:
     """Repeatedly remove the sublayer without which the loss is lowest (BlockPruner)."""
-    kept = evaluator.supernet.whole
+    supernet, path = evaluator.supernet, evaluator.supernet.whole
     with Bar("greedy", None) as bar:
-        while not budget.fits(kept):
-            choices = [without(kept, slot) for slot in budget.removable(kept)]
-            losses = evaluator.losses(choices, range(evaluator.windows))
-            kept = choices[int(np.argmin(losses))]
-            bar.status = f"{kept.count(False)} removed, loss {min(losses):.3f}"
+        while not budget.fits(path):
+            paths = [supernet.without(path, slot) for slot in budget.removable(path)]
+            losses = evaluator.losses(paths, range(evaluator.window_count))
+            path = paths[int(np.argmin(losses))]
+            bar.status = f"{path.count(supernet.empty)} removed, loss {min(losses):.3f}"
             bar.advance()
-    return kept
+    return path
 
 
 HEURISTICS = {"last": last, "cosine": cosine, "greedy": greedy}

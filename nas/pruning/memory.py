@@ -1,11 +1,9 @@
 """An estimate of the peak memory of `prune`."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import torch
 
-from ...evaluate.config import Lengths
 from ...evaluate.measure.memory import Footprint, advise
 from ...evaluate.tasks.text_windows import TOKENS_AT_ONCE
 from ...supernet.pretrained.families import family_of
@@ -27,9 +25,9 @@ def pruning_footprint(outline: Any, settings: PruneConfig, dtype: torch.dtype) -
     stored = (config.dtype or torch.float32).itemsize
     narrows = settings.method == "narrow"
     added = sum(
-        layer.weight.numel() * (bool(heal.steps) + (narrows and not _is_shared(layer, own)))
-        for own in sublayers(outline)
-        for layer in own.matrices
+        layer.weight.numel() * (bool(heal.steps) + (narrows and not _is_shared(layer, sublayer)))
+        for sublayer in sublayers(outline)
+        for layer in sublayer.matrices
     )
     count = outline.num_parameters()
     weights = max(count * stored, (count + added) * dtype.itemsize)
@@ -37,7 +35,7 @@ def pruning_footprint(outline: Any, settings: PruneConfig, dtype: torch.dtype) -
     casting = _FLOAT * max(weight.numel() for weight in outline.parameters())
 
     width, layers, vocabulary = config.hidden_size, config.num_hidden_layers, config.vocab_size
-    inner = max(own.width for own in sublayers(outline))
+    inner = max(sublayer.width for sublayer in sublayers(outline))
     window = settings.window
     if family_of(config).task:  # Its windows are batches, and it predicts no tokens.
         window, vocabulary = max(window, TOKENS_AT_ONCE), 0
@@ -71,18 +69,7 @@ def pruning_footprint(outline: Any, settings: PruneConfig, dtype: torch.dtype) -
     )
 
 
-def require_timing_memory(model: Any, workloads: Iterable[Lengths], device: torch.device) -> None:
-    """Refuse batches that would not fit while they are timed. `model` may be on the meta device."""
-    config, inner = model.config, max(own.width for own in sublayers(model))
-    logits = 0 if family_of(config).task else config.vocab_size
-    for own in workloads:
-        token = 6 * config.hidden_size + 2 * inner + config.num_attention_heads * own.segment
-        working = _FLOAT * own.batch_size * own.segment * (token + logits)
-        what = f"Timing a batch of {own.batch_size:,} with {own.segment:,} tokens"
-        Footprint(0, working, "Lower the batch size.").require(device, what)
-
-
-def _is_shared(layer: Any, own: Sublayer) -> bool:
+def _is_shared(layer: Any, sublayer: Sublayer) -> bool:
     """Whether the refitted sublayer has this matrix in common with the original."""
-    is_plain = isinstance(layer, torch.nn.Linear) and len(layer.weight) <= own.width
-    return is_plain and layer is not own.matrices[-1]
+    is_plain = isinstance(layer, torch.nn.Linear) and len(layer.weight) <= sublayer.width
+    return is_plain and layer is not sublayer.matrices[-1]

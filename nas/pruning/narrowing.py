@@ -18,13 +18,11 @@ import torch
 from scipy.stats import median_abs_deviation
 
 from ...evaluate.runtime.progress import Bar
-from ...evaluate.tasks.distill import predict
-from ...supernet.pretrained.nested import lost_by_size
-from ...supernet.pretrained.supernet import Kept
 from ..config.search import ARCHITECTURE
+from ..costs.space import SupernetPath
 from ..runs.run import Result
 from .calibration import Calibration
-from .evaluator import Evaluator, standings
+from .evaluator import Evaluator
 from .size_spaces import Damage, SizeSpace
 
 _STEPS = 8
@@ -36,72 +34,71 @@ _TIE = 1e-12  # Of two sizes that do the same damage, the larger is taken.
 class Narrowing:
     def __init__(self, calibration: Calibration, space: SizeSpace, seed: int) -> None:
         self.space, self.settings = space, calibration.settings
-        self.supernet, self.alone = calibration.supernet, calibration.alone
+        self.supernet, self.damage_alone = calibration.supernet, calibration.damage_alone
         self.evaluator = Evaluator(
             self.supernet, calibration.windows, self.settings.windows, calibration.checkpointer
         )
-        self.evaluator.fresh(self.settings.calibration)  # The terms are fitted to these.
+        self.evaluator.unused_windows(self.settings.calibration)  # The terms are fitted to these.
         self.random = np.random.default_rng(seed)
-        self.excess: list[list[float]] = []  # (steps, slots): pair terms over own damage
-        self.probabilities = np.zeros((len(self.supernet), len(space.candidates)))
+        self.interactions: list[list[float]] = []  # (steps, slots): pair terms over damage alone
+        self.samples: list[SupernetPath] = []  # the best path under each bootstrap sample
         self.metrics: list[Result] = []
-        self.standings: list[Result] = []
+        self.finalists: list[Result] = []
 
-    def run(self) -> Kept:
+    def run(self) -> SupernetPath:
         self._learn()
-        count = len(self.excess)
-        weights = self.random.dirichlet(np.ones(count), _DRAWS)
-        drawn = [self.space.best(self.damage(own)) for own in weights]
-        paths = np.array([self.space.path(kept) for kept in drawn])
-        self.probabilities = np.eye(len(self.space.candidates))[paths].mean(0)
-        likeliest = [kept for kept, _ in Counter(drawn).most_common()]
-        first = self.space.best(self.damage()), self.space.best(_falling(self.alone))
-        entrants = list(dict.fromkeys([*first, *likeliest]))[:_ENTRANTS]
-        order = self.evaluator.race(entrants, max(1, self.evaluator.windows // 2))
-        self.standings = standings(order, self.space.architecture)
-        return order[0].path
+        bootstrap = self.random.dirichlet(np.ones(len(self.interactions)), _DRAWS)
+        self.samples = [self.space.best(self.damage(weights)) for weights in bootstrap]
+        likeliest = [path for path, _ in Counter(self.samples).most_common()]
+        first = self.space.best(self.damage()), self.space.best(_monotone(self.damage_alone))
+        paths = list(dict.fromkeys([*first, *likeliest]))[:_ENTRANTS]
+        winner, self.finalists = self.evaluator.race(
+            paths, max(1, self.evaluator.window_count // 2)
+        )
+        return winner
 
     def damage(self, weights: np.ndarray | None = None) -> Damage:
-        """Each slot's own, times the factor that the other cuts put on it."""
-        factors = 1 + shrunk_means(np.array(self.excess), weights) if self.excess else 1
-        scales = np.broadcast_to(factors, len(self.alone)).clip(min=_LEAST_FACTOR)
-        return _falling([scale * own for scale, own in zip(scales, self.alone, strict=True)])
+        """Each slot's damage alone, times the factor that the other cuts put on it."""
+        factors = 1 + shrunk_means(np.array(self.interactions), weights) if self.interactions else 1
+        scales = np.broadcast_to(factors, len(self.damage_alone)).clip(min=_LEAST_FACTOR)
+        return _monotone([k * alone for k, alone in zip(scales, self.damage_alone, strict=True)])
 
     def _learn(self) -> None:
-        steps = self.settings.steps or _STEPS
+        steps, evaluator = self.settings.steps or _STEPS, self.evaluator
         with Bar("sizes", steps) as bar:
             for step in range(1, steps + 1):
-                kept = self.space.best(self.damage())
-                numbers = self.evaluator.fresh(self.evaluator.text_windows.at_once)
-                key = ["gradient", kept, numbers.start]
-                divergence, *lost = self.evaluator.once(key, partial(self._gradient, kept, numbers))
-                self.excess.append(self._excess(kept, np.array(lost)))
+                path = self.space.best(self.damage())
+                numbers = evaluator.unused_windows(evaluator.windows.at_once)
+                key = ["gradient", evaluator.key_of(path), numbers.start]
+                divergence, *gradient = evaluator.once(key, partial(self._gradient, path, numbers))
+                self.interactions.append(self._interactions(path, np.array(gradient)))
                 self.metrics.append({"step": step, "phase": ARCHITECTURE, "loss": divergence})
                 bar.status = f"divergence {divergence:.3f}"
                 bar.advance()
 
-    def _excess(self, kept: Kept, lost: np.ndarray) -> list[float]:
-        """`lost` has all slots' sizes in one row."""
-        slots, found = np.split(lost, np.cumsum([len(own) for own in self.alone])[:-1]), []
-        for own, gradient, rung in zip(self.alone, slots, self.space.rungs(kept), strict=True):
+    def _interactions(self, path: SupernetPath, gradient: np.ndarray) -> list[float]:
+        """`gradient` has all slots' sizes in one row."""
+        by_slot = np.split(gradient, np.cumsum(list(map(len, self.damage_alone)))[:-1])
+        slots, ratios = (self.damage_alone, by_slot, self.supernet.size_indices(path)), []
+        for alone, total, chosen in zip(*slots, strict=True):
             # The gradient also has the slot's own cut, which shares the terms that both lack.
-            pairs = gradient - 2 * own[np.arange(len(own)).clip(min=rung)]
-            narrower = slice(len(own) > 2, None)  # Emptying is too large a step for a gradient.
-            found.append(pairs[narrower].sum() / max(own[narrower].sum(), _TIE))
-        return found
+            pairs = total - 2 * alone[np.arange(len(alone)).clip(min=chosen)]
+            first = 1 if len(alone) > 2 else 0  # Emptying is too large a step for a gradient.
+            ratios.append(pairs[first:].sum() / max(alone[first:].sum(), _TIE))
+        return ratios
 
-    def _gradient(self, kept: Kept, numbers: range) -> list[float]:
+    def _gradient(self, path: SupernetPath, numbers: range) -> list[float]:
         """The divergence, and behind it what each size of each slot adds to it, to first order."""
-        supernet, batch = self.supernet, self.evaluator.text_windows.get(numbers)
-        objective = self.evaluator.text_windows.objective
+        supernet, windows = self.supernet, self.evaluator.windows
+        batch, objective = windows.get(numbers), windows.objective
         with torch.no_grad():
-            wanted = predict(supernet, supernet.whole, batch, objective)
-        hidden, gates = supernet.gated(batch.tokens, kept)
-        found = objective.predict(supernet.head, hidden, batch.scored)
-        divergence = objective.divergence(found, wanted)
+            wanted = objective.predict(supernet.head, supernet.hidden(batch.tokens), batch.scored)
+        hidden, gates = supernet.gated_hidden(batch.tokens, path)
+        predicted = objective.predict(supernet.head, hidden, batch.scored)
+        divergence = objective.divergence(predicted, wanted)
         divergence.backward()
-        lost = torch.cat([lost_by_size(own).sum((0, 1)) for own in gates])
-        return [divergence.item(), *lost.tolist()]
+        by_size = torch.cat([slot.loss_by_size().sum((0, 1)) for slot in gates])
+        return [divergence.item(), *by_size.tolist()]
 
 
 def shrunk_means(samples: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:
@@ -116,6 +113,6 @@ def shrunk_means(samples: np.ndarray, weights: np.ndarray | None = None) -> np.n
     return centre + trust * (np.average(samples, 0, weights) - centre)
 
 
-def _falling(damage: Damage) -> Damage:
+def _monotone(damage: Damage) -> Damage:
     """A cut never counts as a gain."""
-    return [(np.maximum.accumulate(own[::-1]) + _TIE * np.arange(len(own)))[::-1] for own in damage]
+    return [(np.maximum.accumulate(row[::-1]) + _TIE * np.arange(len(row)))[::-1] for row in damage]

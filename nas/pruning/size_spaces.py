@@ -7,35 +7,41 @@ from functools import partial
 
 import numpy as np
 
-from ...search_spaces import Architecture, InputError
-from ...supernet.pretrained.modeling_pruned import Sublayer
-from ...supernet.pretrained.older_keys import Pattern
-from ...supernet.pretrained.sizes import architecture_with, block, ladder
-from ...supernet.pretrained.supernet import Kept
+from ...search_spaces import InputError
+from ...supernet.pretrained.older_keys import pattern_of
+from ...supernet.pretrained.supernet import PretrainedSupernet
+from ..config.schema import Config
 from ..config.search import Budget, SearchConfig
 from ..costs.layered import LayeredSpace
 from ..costs.space import Space, SupernetPath
 from ..costs.table import CostTable
 from .budget import limit_within
 
-Damage = Sequence[np.ndarray]  # for each slot, that of each size of its ladder
+Damage = Sequence[np.ndarray]  # for each slot, that of each of its sizes
 
 _GRAINS = 4000  # at most, in the whole model: each sum of them is a node of the space
 _BISECTIONS = 12
+_NONE, _LEAST, _WHOLE = 0, 1, -1  # indices among a slot's sizes
+
+
+def size_space(supernet: PretrainedSupernet, table: CostTable, config: Config) -> "SizeSpace":
+    """A runtime that pads every feed-forward to the widest gains nothing from uneven ones."""
+    fillers = config.timer().pretrained_fillers(supernet.model.config)
+    if not (config.prune.stock or (fillers and fillers.feed_forward == "f")):
+        return AnySizes(supernet, table, config.search)
+    is_patterned = pattern_of(supernet.model.config)
+    return (PatternSizes if is_patterned else StockSizes)(supernet, table, config.search)
 
 
 class SizeSpace(ABC):
     """The first attention always stays: llama.cpp needs it, and a cache needs some attention."""
 
-    def __init__(self, whole: Sequence[Sublayer], table: CostTable, settings: SearchConfig) -> None:
-        self.sublayers, self.table = whole, table
-        self.ladders = [ladder(own) for own in whole]
-        self.anchor = [own.letter for own in whole].index("s")
-        self.baseline = self.architecture(tuple(sizes[-1] for sizes in self.ladders))
-        self.blocks = [[block(own, n) for n in ladder(own)] for own in whole]
-        listed = (spec for own in self.blocks for spec in own[:0:-1])
-        self.candidates = [*dict.fromkeys(listed), self.blocks[0][0]]
-        least = self.architecture(self.least())
+    def __init__(
+        self, supernet: PretrainedSupernet, table: CostTable, settings: SearchConfig
+    ) -> None:
+        self.supernet, self.table, self.baseline = supernet, table, supernet.architecture
+        self.anchor = [sublayer.letter for sublayer in supernet.sublayers].index("s")
+        least = supernet.architecture_of(self.least())
         assert settings.budget is not None
         self.limit = limit_within(table, settings.budget, least, self.baseline)
         self.cache_limit = None
@@ -45,79 +51,68 @@ class SizeSpace(ABC):
             if not self.fits(self.least()):
                 raise InputError(
                     f"No pruned model fits the cache budget {settings.cache_budget}. The least "
-                    f"possible one is {table.of_cache.describe(self._cache(least))}."
+                    f"possible one is {table.of_cache.describe(self._cache(self.least()))}."
                 )
 
     @abstractmethod
-    def best(self, damage: Damage) -> Kept:
-        """The sizes within the budgets whose damages have the least sum."""
+    def best(self, damage: Damage) -> SupernetPath:
+        """The path within the budgets whose damages have the least sum."""
 
     @abstractmethod
-    def least(self) -> Kept: ...
+    def least(self) -> SupernetPath: ...
 
-    def architecture(self, kept: Kept) -> Architecture:
-        return architecture_with(self.sublayers, kept)
+    def total(self, damage: Damage, path: SupernetPath) -> float:
+        return sum(row[k] for row, k in zip(damage, self.supernet.size_indices(path), strict=True))
 
-    def rungs(self, kept: Kept) -> list[int]:
-        """Each slot's place in its ladder."""
-        return [sizes.index(units) for sizes, units in zip(self.ladders, kept, strict=True)]
-
-    def total(self, damage: Damage, kept: Kept) -> float:
-        return sum(own[rung] for own, rung in zip(damage, self.rungs(kept), strict=True))
-
-    def path(self, kept: Kept) -> SupernetPath:
-        specs = (own[rung] for own, rung in zip(self.blocks, self.rungs(kept), strict=True))
-        return tuple(map(self.candidates.index, specs))
-
-    def fits(self, kept: Kept) -> bool:
-        string = self.architecture(kept)
-        return self.table.ticks(string) <= self.limit and (
-            self.cache_limit is None or self._cache(string) <= self.cache_limit
+    def fits(self, path: SupernetPath) -> bool:
+        return self.table.ticks(self.supernet.architecture_of(path)) <= self.limit and (
+            self.cache_limit is None or self._cache(path) <= self.cache_limit
         )
 
-    def _cache(self, string: Architecture) -> int:
-        return sum(self.table.cache[str(spec)] for spec in string)
+    def _cache(self, path: SupernetPath) -> int:
+        return sum(self.table.cache[str(spec)] for spec in self.supernet.architecture_of(path))
+
+    def _path(self, size_indices: dict[int, int]) -> SupernetPath:
+        """The slots that are not given are empty."""
+        slots = enumerate(self.supernet.choices)
+        return tuple(choices[size_indices.get(slot, _NONE)] for slot, choices in slots)
 
 
 class AnySizes(SizeSpace):
     """Each slot has a size of its own."""
 
-    def __init__(self, whole: Sequence[Sublayer], table: CostTable, settings: SearchConfig) -> None:
-        super().__init__(whole, table, settings)
-        self.columns = [list(map(self.candidates.index, own)) for own in self.blocks]
-        menu = np.zeros((len(whole), len(self.candidates)), bool)
-        for row, columns in zip(menu, self.columns, strict=True):
-            row[columns] = True
-        menu[self.anchor, -1] = False
-        coarse, limit = self._coarse()
-        kind = LayeredSpace if table.fillers else Space
-        self.space = kind(self.candidates, len(whole), coarse, limit, False, menu)
+    def __init__(
+        self, supernet: PretrainedSupernet, table: CostTable, settings: SearchConfig
+    ) -> None:
+        super().__init__(supernet, table, settings)
+        menu = np.array(supernet.menu)
+        menu[self.anchor, supernet.empty] = False
+        space_class = LayeredSpace if table.fillers else Space
+        self.space = space_class(supernet.candidates, len(menu), *self._coarse(), False, menu)
 
-    def best(self, damage: Damage) -> Kept:
+    def best(self, damage: Damage) -> SupernetPath:
         """A cache budget is met by putting a price on the cache, the lowest that suffices."""
-        if self.fits(found := self._best(damage, 0)):
-            return found
-        usual = sum(own.max() for own in damage) / max(1, self._cache(self.baseline))
-        found, low, high = self.least(), -16.0, 16.0
+        if self.fits(path := self._best(damage, 0)):
+            return path
+        scale = sum(row.max() for row in damage) / max(1, self._cache(self.supernet.whole))
+        best, low, high = self.least(), -16.0, 16.0
         for _ in range(_BISECTIONS):
             middle = (low + high) / 2
-            if self.fits(kept := self._best(damage, usual * math.exp(middle))):
-                found, high = kept, middle
+            if self.fits(path := self._best(damage, scale * math.exp(middle))):
+                best, high = path, middle
             else:
                 low = middle
-        return found
+        return best
 
-    def _best(self, damage: Damage, cache_price: float) -> Kept:
-        cache = np.array([self.table.cache.get(str(spec), 0) for spec in self.candidates])
+    def _best(self, damage: Damage, cache_price: float) -> SupernetPath:
+        cache = np.array([self.table.cache.get(str(spec), 0) for spec in self.space.candidates])
         logits = self.space.uniform - cache_price * cache
-        for row, columns, own in zip(logits, self.columns, damage, strict=True):
-            row[columns] -= own
-        [path] = self.space.best(logits)
-        slots = zip(self.ladders, self.columns, path, strict=True)
-        return tuple(sizes[columns.index(choice)] for sizes, columns, choice in slots)
+        for slot, choices in enumerate(self.supernet.choices):
+            logits[slot, choices] -= damage[slot]
+        return self.space.best(logits)[0]
 
-    def least(self) -> Kept:
-        return tuple(sizes[slot == self.anchor] for slot, sizes in enumerate(self.ladders))
+    def least(self) -> SupernetPath:
+        return self._path({self.anchor: _LEAST})
 
     def _coarse(self) -> tuple[CostTable, int]:
         """A table in larger ticks, and its limit. Savings are rounded down, so its choices fit."""
@@ -132,68 +127,64 @@ class AnySizes(SizeSpace):
         }
         coarse = self.table.model_copy(update={"blocks": blocks, "base": 0})
         limit = coarse.ticks(self.baseline) - math.ceil((whole - self.limit) / grain)
-        return coarse, max(limit, coarse.ticks(self.architecture(self.least())))
+        return coarse, max(limit, coarse.ticks(self.supernet.architecture_of(self.least())))
 
 
 class StockSizes(SizeSpace):
-    """Whole layers, with one feed-forward width."""
+    """Whole layers, with one feed-forward width. Layer k has the slots 2k and 2k + 1."""
 
-    def best(self, damage: Damage) -> Kept:
-        rungs = range(1, len(self.ladders[1]))
-        choices = (kept for rung in rungs for kept in self._with_width(rung, damage))
-        return min(
-            filter(self.fits, choices), key=partial(self.total, damage), default=self.least()
-        )
+    def best(self, damage: Damage) -> SupernetPath:
+        widths = range(_LEAST, len(self.supernet.sizes[1]))
+        paths = (path for width in widths for path in self._with_width(width, damage))
+        return min(filter(self.fits, paths), key=partial(self.total, damage), default=self.least())
 
-    def _all_layers(self, rung: int) -> list[int]:
-        return [sizes[rung if slot % 2 else -1] for slot, sizes in enumerate(self.ladders)]
+    def least(self) -> SupernetPath:
+        return self._of_layers([self.supernet.layer_of(self.anchor)], _LEAST)
 
-    def _with_width(self, rung: int, damage: Damage) -> Iterator[Kept]:
-        """Layers go until the rest fits, those first that do the least damage for their price."""
-        kept = self._all_layers(rung)
+    def _of_layers(self, layers: Sequence[int], width: int) -> SupernetPath:
+        """`width` is the index of the feed-forwards' size."""
+        return self._path({2 * k: _WHOLE for k in layers} | {2 * k + 1: width for k in layers})
 
-        def damage_per_tick(slot: int) -> float:
-            specs = self.blocks[slot][-1], self.blocks[slot + 1][rung]
-            price = sum(self.table.blocks[str(spec)] for spec in specs)
-            return (damage[slot][0] + damage[slot + 1][0] - damage[slot + 1][rung]) / max(1, price)
+    def _gains(self, width: int, damage: Damage) -> list[float]:
+        """For each layer, how much less damage it does at this width than when it is gone."""
+        pairs = zip(damage[::2], damage[1::2], strict=True)
+        return [mixer[_NONE] - mixer[_WHOLE] + mlp[_NONE] - mlp[width] for mixer, mlp in pairs]
 
-        for slot in sorted(range(0, len(kept), 2), key=damage_per_tick):
-            if slot != self.anchor and not self.fits(tuple(kept)):
-                kept[slot : slot + 2] = 0, 0
-        yield tuple(kept)
+    def _with_width(self, width: int, damage: Damage) -> Iterator[SupernetPath]:
+        """Layers go until the rest fits, those first that gain the least for their price."""
+        gains = self._gains(width, damage)
+        layers, first = list(range(len(gains))), self.supernet.layer_of(self.anchor)
 
-    def least(self) -> Kept:
-        rungs = {self.anchor: -1, self.anchor + 1: 1}
-        return tuple(sizes[rungs.get(slot, 0)] for slot, sizes in enumerate(self.ladders))
+        def gain_per_tick(layer: int) -> float:
+            blocks = self.supernet.architecture_of(self._of_layers([layer], width))
+            return gains[layer] / max(1, sum(self.table.blocks[str(spec)] for spec in blocks))
+
+        for layer in sorted(layers, key=gain_per_tick):
+            if layer != first and not self.fits(self._of_layers(layers, width)):
+                layers.remove(layer)
+        yield self._of_layers(layers, width)
 
 
 class PatternSizes(StockSizes):
     """The same, where full attention must come in every so many layers, whatever that period."""
 
-    def __init__(
-        self,
-        whole: Sequence[Sublayer],
-        table: CostTable,
-        settings: SearchConfig,
-        pattern: Pattern,
-        layer_types: Sequence[str],
-    ) -> None:
-        super().__init__(whole, table, settings)
-        self.pattern, self.layer_types = pattern, layer_types
-
-    def _with_width(self, rung: int, damage: Damage) -> Iterator[Kept]:
+    def _with_width(self, width: int, damage: Damage) -> Iterator[SupernetPath]:
         """For each period and each depth, the layers that do the least damage."""
-        sizes, count = self._all_layers(rung), len(self.layer_types)
-        pairs = zip(damage[::2], damage[1::2], strict=True)
-        gains = [mixer[0] - mixer[-1] + own[0] - own[rung] for mixer, own in pairs]
+        config = self.supernet.model.config
+        pattern, gains, count = (
+            pattern_of(config),
+            self._gains(width, damage),
+            len(config.layer_types),
+        )
+        assert pattern
         for period in range(1, count + 2):
-            wanted = self.pattern.layer_types(period, count)
+            wanted = pattern.layer_types(period, count)
             # By dynamic programming: for each depth, the highest gain so far, and its layers.
             best: dict[int, tuple[float, list[int]]] = {1: (0, [0])}
             for layer in range(1, count):
                 for depth, (gain, layers) in list(best.items()):
-                    if wanted[depth] == self.layer_types[layer]:
+                    if wanted[depth] == config.layer_types[layer]:
                         longer = gain + gains[layer], [*layers, layer]
                         best[depth + 1] = max(best.get(depth + 1, longer), longer)
-            for _, layers in best.values() if wanted[0] == self.layer_types[0] else ():
-                yield tuple(size * (slot // 2 in layers) for slot, size in enumerate(sizes))
+            if wanted[0] == config.layer_types[0]:
+                yield from (self._of_layers(layers, width) for _, layers in best.values())

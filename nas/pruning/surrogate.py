@@ -23,7 +23,7 @@ Measurement = tuple[np.ndarray, np.ndarray]
 
 @dataclass(frozen=True)
 class Surrogate:
-    own: np.ndarray  # (slots,): the damage of emptying each slot alone
+    alone: np.ndarray  # (slots,): the damage of emptying each slot alone
     couplings: np.ndarray  # (distances,)
 
     @classmethod
@@ -33,8 +33,8 @@ class Surrogate:
     @cached_property
     def pairs(self) -> np.ndarray:
         """(slots, slots): a choice's damage is the sum of this over its empty slots, both ways."""
-        by_distance = np.concatenate([[1], self.couplings, np.zeros(len(self.own))])
-        return by_distance[_distances(len(self.own))] * np.sqrt(np.outer(self.own, self.own))
+        by_distance = np.concatenate([[1], self.couplings, np.zeros(len(self.alone))])
+        return by_distance[_distances(len(self.alone))] * np.sqrt(np.outer(self.alone, self.alone))
 
     def of(self, empty: np.ndarray) -> np.ndarray:
         """The predicted damage: (paths, slots) to (paths,)."""
@@ -53,8 +53,8 @@ class Surrogate:
         alike = _distances(len(empty)) % 2 == 0
         empty = empty.copy()
         while True:
-            felt = 2 * self.pairs @ empty
-            change = (self.own - felt)[:, None] + (self.own + felt) - 2 * self.pairs
+            with_empty = 2 * self.pairs @ empty
+            change = (self.alone - with_empty)[:, None] + (self.alone + with_empty) - 2 * self.pairs
             change[~(alike & empty[:, None] & ~empty & movable)] = 0
             back, away = np.unravel_index(change.argmin(), change.shape)
             if change[back, away] > -1e-9 * self.of(empty):
@@ -78,12 +78,12 @@ class Posterior:
         for _ in range(_ITERATIONS):  # Gauss-Newton
             curvature, slope = np.diag(errors**-2.0), (guess - self.mean) / errors**2
             model = Surrogate.from_logarithms(self.mean)
-            for empty, found in measurements:
+            for empty, measured in measurements:
                 predicted = model.of(empty)
                 slopes = model.slopes(empty) / predicted[:, None]
                 slopes -= slopes.mean(0)
                 curvature += slopes.T @ slopes / noise**2
-                slope += slopes.T @ np.log(found / predicted) / noise**2
+                slope += slopes.T @ np.log(measured / predicted) / noise**2
             self.mean += np.linalg.solve(curvature, slope).clip(-0.5, 0.5)
         self.likeliest = Surrogate.from_logarithms(self.mean)
         self.spread = np.linalg.cholesky(np.linalg.inv(curvature))

@@ -26,9 +26,11 @@ from ...evaluate.training.checkpointer import Checkpointer
 from ...search_spaces import InputError
 from ...supernet.pretrained import loading
 from ...supernet.pretrained.families import family_of, longest_input
+from ...supernet.pretrained.network import PretrainedNetwork
 from ...supernet.pretrained.sentence_models import SentenceModel
 from ..config.loading import load_config
 from ..config.schema import Config
+from ..runs.results import PruneResult
 from ..runs.run import Result
 from .assessment import Assessment
 
@@ -39,23 +41,23 @@ _SELECTED, _MOST_SELECTED = 0.2, 2000  # the examples on which `keep` chooses: a
 
 def open_task(name: str, model_config: Any, tokenizer: Any, config: Config) -> EncoderTask:
     """`name` is the model whose files have the settings of an embedder or a reranker."""
-    own = SentenceModel.open(name, model_config, tokenizer)
+    sentence_model = SentenceModel.open(name, model_config, tokenizer)
     # A copy, because truncating changes a tokenizer, and the model is saved with this one.
-    tokenizer = copy.deepcopy(own.library.tokenizer if own else tokenizer)
+    tokenizer = copy.deepcopy(sentence_model.library.tokenizer if sentence_model else tokenizer)
     kinds: dict[str, type[EncoderTask]] = {"embed": Embeddings, "tag": Tags, "span": Answers}
     kind = kinds.get(family_of(model_config).task or "") or labels.for_config(model_config)
-    return kind(model_config, tokenizer, config.prune.window, config.finetune, own)
+    return kind(model_config, tokenizer, config.prune.window, config.finetune, sentence_model)
 
 
-def usual_window(name: str) -> int:
+def default_window(name: str) -> int:
     """The tokens to which the model's library cuts a text, within the model's positions."""
     model_config = loading.load_config(name)
     tokenizer = loading.load_tokenizer(name, model_config)
     positions = longest_input(model_config)
-    if own := SentenceModel.open(name, model_config, tokenizer):
-        return min(own.library.max_seq_length, positions)
-    usual = _LONGEST_WITH_QUESTION if family_of(model_config).task == "span" else _LONGEST
-    return min(tokenizer.model_max_length, usual, positions)
+    if sentence_model := SentenceModel.open(name, model_config, tokenizer):
+        return min(sentence_model.library.max_seq_length, positions)
+    default = _LONGEST_WITH_QUESTION if family_of(model_config).task == "span" else _LONGEST
+    return min(tokenizer.model_max_length, default, positions)
 
 
 def scoring_runtime(config: Config) -> Runtime:
@@ -74,13 +76,13 @@ class Scorer:
         self.runtime = scoring_runtime(config)
         self._before: list[Any] | None = None
 
-    def answers(self, model: Any) -> list[Any]:
+    def answers(self, model: PretrainedNetwork) -> list[Any]:
         return self.task.answers(self.examples, self.rows, self._outputs(model))
 
-    def _outputs(self, model: Any) -> list[np.ndarray]:
+    def _outputs(self, model: PretrainedNetwork) -> list[np.ndarray]:
         return self.task.run(self.runtime.forward(model), self.rows)
 
-    def score_original(self, original: Any, checks_labels: bool = True) -> None:
+    def score_original(self, original: PretrainedNetwork, checks_labels: bool = True) -> None:
         """Keep its answers for `compare`, and refuse labels that they do not fit."""
         outputs = self._outputs(original)
         self._before = self.task.answers(self.examples, self.rows, outputs)
@@ -88,14 +90,14 @@ class Scorer:
             require_same_order(self.task.label_pairs(self.examples, self.rows, outputs))
             require_above_chance(self.task, self.truths, self._before)
 
-    def compare(self, original: Any, model: Any) -> Result:
-        """`original` must compute the same in every call."""
+    def compare(self, original: PretrainedNetwork, model: PretrainedNetwork) -> Result:
+        """The metrics of both. The answers of `original` are computed only once."""
         self._before = self._before or self.answers(original)
         after = self._before if model is original else self.answers(model)
-        found = compare_answers(self.task, self.truths, self._before, after)
-        counts = {"examples": len(self.examples), "labelled": found.pop("labelled")}
+        scores = compare_answers(self.task, self.truths, self._before, after)
+        counts = {"examples": len(self.examples), "labelled": scores.pop("labelled")}
         cut = len({row.example for row in self.rows if row.cut})
-        return found | {"scored": counts | {"truncated": cut, "window": self.task.longest}}
+        return scores | {"scored": counts | {"truncated": cut, "window": self.task.longest}}
 
 
 class TaskMetrics(Assessment):
@@ -114,36 +116,39 @@ class TaskMetrics(Assessment):
             raise InputError(f"None of the texts of {dataset.source} has a token.")
         self.longest = max(len(row.tokens) for row in (*rows, *self.scored.rows))
         self.sample = stacked(self.scored.rows, [0])[0]
-        lengths = config.prune.lengths or usual_lengths([len(r.tokens) for r in self.scored.rows])
-        self.length = round(np.mean(lengths))
+        lengths = config.prune.lengths or timed_lengths([len(r.tokens) for r in self.scored.rows])
         self.config = load_config(config, {"data.source": dataset.source, "prune.lengths": lengths})
         self._set_windows(RowWindows(task, rows, config.seed))
 
-    def require_as_its_library(self, original: Any) -> None:
+    def require_same_as_library(self, original: PretrainedNetwork) -> None:
         require_same_outputs(self.task, self.task, original, self.scored.examples, "the original")
 
-    def score_original(self, original: Any, checks_labels: bool) -> None:
+    def score_original(self, original: PretrainedNetwork, checks_labels: bool) -> None:
         self.scored.score_original(original, checks_labels)
 
-    def require_saved(self, folder: Path, saved: Any) -> None:
-        tokenizer = loading.load_tokenizer(folder, saved.config)
-        theirs = open_task(str(folder), saved.config, tokenizer, self.config)
-        require_same_outputs(self.task, theirs, saved, self.scored.examples, "the saved model")
+    def require_saved(self, folder: Path, saved: PretrainedNetwork) -> None:
+        tokenizer = loading.load_tokenizer(folder, saved.model.config)
+        saved_task = open_task(str(folder), saved.model.config, tokenizer, self.config)
+        require_same_outputs(self.task, saved_task, saved, self.scored.examples, "the saved model")
 
-    def before_healing(self, original: Any, pruned: Any, store: Checkpointer) -> Result:
-        found = store.once("prune-metrics", lambda: self.scored.compare(original, pruned))
+    def before_healing(
+        self, original: PretrainedNetwork, pruned: PretrainedNetwork, checkpointer: Checkpointer
+    ) -> Result:
+        scores = checkpointer.once("prune-metrics", lambda: self.scored.compare(original, pruned))
         library = "sentence-transformers" if self.task.sentence_model else "transformers"
-        return found | {
+        return scores | {
             "task": self.name,
             "library": library,
-            "metrics_unhealed": found["metrics_after"],
+            "metrics_unhealed": scores["metrics_after"],
         }
 
-    def healed_before(self, earlier: Result, now: Result) -> Result:
-        is_same = earlier["data"]["fingerprints"]["valid"] == self.data["fingerprints"]["valid"]
-        return {"metrics_unhealed": earlier["metrics_unhealed"]} if is_same else {}
+    def before_any_healing(self, earlier: PruneResult, now: Result) -> Result:
+        is_same = earlier.data["fingerprints"]["valid"] == self.data["fingerprints"]["valid"]
+        return {"metrics_unhealed": earlier.metrics_unhealed} if is_same else {}
 
-    def at_the_end(self, original: Any, pruned: Any, healed: bool) -> Result:
+    def at_the_end(
+        self, original: PretrainedNetwork, pruned: PretrainedNetwork, healed: bool
+    ) -> Result:
         return self.scored.compare(original, pruned) if healed else {}
 
     @property
@@ -163,18 +168,18 @@ class TaskMetrics(Assessment):
         return [e for key, e in pairs if key in held], [e for key, e in pairs if key not in held]
 
 
-def as_point(found: Result) -> Result:
+def as_point(scores: Result) -> Result:
     """What a front or a comparison shows of `Scorer.compare`'s result."""
     return {
-        "score": found["metrics_after"][found["task_metric"]],
-        "metrics": found["metrics_after"],
-        "kept": found["kept"],
-        "interval": found["intervals"]["kept"],
-        "examples": found["scored"]["examples"],
+        "score": scores["metrics_after"][scores["task_metric"]],
+        "metrics": scores["metrics_after"],
+        "kept": scores["kept"],
+        "interval": scores["intervals"]["kept"],
+        "examples": scores["scored"]["examples"],
     }
 
 
-def usual_lengths(lengths: Sequence[int]) -> list[int]:
+def timed_lengths(lengths: Sequence[int]) -> list[int]:
     """The mean of the shortest quarter, of the next, and so on."""
     parts = np.array_split(np.sort(lengths), min(_LENGTHS, len(lengths)))
     return [round(part.mean()) for part in parts]

@@ -6,6 +6,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from ...search_spaces import Architecture
+from ..runs.results import ComparisonResult, PruneResult
 from .drawing import BLUE, GREY, ORANGE, as_text, blank, open_frame, shorten
 from .search_figures import evolution, shade
 from .tables import Record, in_runtime
@@ -13,10 +14,10 @@ from .tables import Record, in_runtime
 _SEARCHES = "narrow", "gates"  # The other methods have no probabilities.
 
 
-def pruning_figures(result: Record, metrics: Sequence[Record]) -> dict[str, Figure]:
+def pruning_figures(result: PruneResult, metrics: Sequence[Record]) -> dict[str, Figure]:
     drawn = {"heatmap": sizes_by_layer(result)}
-    if front := result.get("front"):
-        names = ["chosen" * (point["budget"] == result["budget"]) for point in front]
+    if front := result.front:
+        names = ["chosen" * (point["budget"] == result.budget) for point in front]
         drawn = {"front": metric_front(result, front, names)} | drawn
     if len(gating := [entry for entry in metrics if "probabilities" in entry]) > 1:
         drawn["evolution"] = evolution(result, gating)
@@ -29,7 +30,9 @@ def pruning_figures(result: Record, metrics: Sequence[Record]) -> dict[str, Figu
     return drawn
 
 
-def metric_front(result: Record, points: Sequence[Record], names: Sequence[str]) -> Figure:
+def metric_front(
+    result: PruneResult | ComparisonResult, points: Sequence[Record], names: Sequence[str]
+) -> Figure:
     """The share of the metric that each model keeps, against its share of the original's time."""
     figure = blank(8, 4.2)
     axes = figure.subplots()
@@ -42,22 +45,22 @@ def metric_front(result: Record, points: Sequence[Record], names: Sequence[str])
         axes.annotate(as_text(shorten(name, 40)), (x, low), (3, -9), textcoords="offset points")
     axes.plot(1, 100, "s", color=GREY)
     axes.annotate("original", (1, 100), (0, 8), textcoords="offset points", ha="center")
-    if keep := result.get("keep"):
-        axes.axhline(100 * keep, color=GREY, linestyle="--", linewidth=1)
-    axes.set_xlabel(f"measured time{in_runtime(result)}, as a share of the original's")
-    axes.set_ylabel(f"{result['task_metric']} kept, % (with 95% intervals)")
+    if isinstance(result, PruneResult) and result.keep:
+        axes.axhline(100 * result.keep, color=GREY, linestyle="--", linewidth=1)
+    axes.set_xlabel(f"measured time{in_runtime(result.runtime)}, as a share of the original's")
+    axes.set_ylabel(f"{result.task_metric} kept, % (with 95% intervals)")
     axes.set_xlim(0)
     axes.margins(y=0.1)
     open_frame(axes)
     return figure
 
 
-def sizes_by_layer(result: Record) -> Figure:
+def sizes_by_layer(result: PruneResult) -> Figure:
     """The heatmap, with a panel for the mixers and one for the feed-forwards."""
-    blocks = [candidate["block"] for candidate in result["candidates"]]
-    probabilities, path = np.array(result["probabilities"]), result["path"]
-    searched = result["method"] in _SEARCHES
-    letters = {spec.letter for spec in Architecture(result["baseline"])}
+    blocks = [candidate["block"] for candidate in result.candidates]
+    probabilities, path = np.array(result.probabilities), result.path
+    searched = result.method in _SEARCHES
+    letters = {spec.letter for spec in Architecture(result.baseline)}
     panels = {
         title: [k for k, name in enumerate(blocks) if name[0] in (kinds & letters) | {"i"}]
         for title, kinds in (("Mixers", {"s", "c"}), ("Feed-forwards", {"f"}))

@@ -12,7 +12,8 @@ from matplotlib.figure import Figure
 from ...evaluate.runtime.files import write_text
 from ..config.schema import Config
 from ..costs.table import CostTable
-from ..runs.run import Result, Run
+from ..runs.results import ComparisonResult, PruneResult, RunResult, SearchResult
+from ..runs.run import Result
 from . import task_card
 from .drawing import save, shorten
 from .latency_figures import tradeoff
@@ -20,10 +21,11 @@ from .predictions import inert
 from .pruning_figures import metric_front, pruning_figures
 from .search_figures import heatmap, search_figures
 from .tables import (
+    METRICS,
     Table,
     comparison_table,
     cost_table,
-    headline,
+    describe_model,
     in_runtime,
     pruning_tables,
     search_tables,
@@ -42,58 +44,70 @@ _TITLES = {
 
 
 def write_search(
-    folder: Path, result: Result, config: Config, metrics: Sequence[Result], table: CostTable
+    folder: Path, result: SearchResult, config: Config, metrics: Sequence[Result], table: CostTable
 ) -> None:
     drawn = search_figures(result, metrics)
     tables = [*search_tables(result), cost_table(table.model_dump())]
     kicker = f"Recommended for {config.data.source}"
-    _write(folder, kicker, result.get("kept") or headline(result), result, config, drawn, tables)
+    _write(folder, kicker, result.kept or result.headline, result, config, drawn, tables)
 
 
 def write_pruning(
     folder: Path,
     title: str,
-    result: Result,
+    result: PruneResult,
     config: Config,
     metrics: Sequence[Result],
     table: CostTable,
 ) -> None:
     drawn = pruning_figures(result, metrics)
-    tables = task_card.tables(result) if "task" in result else []
+    tables = task_card.tables(result) if result.task else []
     tables += [*pruning_tables(result), cost_table(table.model_dump())]
-    _write(folder, shorten(result["architecture"], 120), title, result, config, drawn, tables)
+    _write(folder, shorten(result.architecture, 120), title, result, config, drawn, tables)
 
 
-def write_comparison(folder: Path, result: Result, config: Config, search: Run | None) -> None:
-    timed = ("time of a generated token" if result["decoding"] else "latency") + in_runtime(result)
-    drawn = {
-        "tradeoff": tradeoff(result["results"], result.get("split", "validation"), timed=timed)
-    }
+def write_comparison(
+    folder: Path, result: ComparisonResult, config: Config, search: SearchResult | None
+) -> None:
+    rows, first = result.results, result.results[0]
+    if result.task_metric:
+        drawn = {"front": metric_front(result, rows[1:], [row["name"] for row in rows[1:]])}
+    else:
+        timed = "time of a generated token" if result.decoding else "latency"
+        drawn = {"tradeoff": tradeoff(rows, result.split, timed=timed + in_runtime(result.runtime))}
     if search:
-        drawn["heatmap"] = heatmap(search.result)
-    kicker = f"Compared on {config.data.source}"
-    first = result["results"][0]
+        drawn["heatmap"] = heatmap(search)
+    write_text(folder / "results.csv", _as_csv(result))
     title = first.get("name") or first.get("kept") or with_width(first)
-    _write(folder, kicker, title, result, config, drawn, [comparison_table(result)])
+    tables = [
+        task_card.comparison_table(result) if result.task_metric else comparison_table(result)
+    ]
+    _write(folder, f"Compared on {config.data.source}", title, result, config, drawn, tables)
 
 
-def write_task_comparison(folder: Path, result: Result, config: Config) -> None:
-    rows, tables = result["results"], [task_card.comparison_table(result)]
-    drawn = {"front": metric_front(result, rows[1:], [row["name"] for row in rows[1:]])}
-    _write(
-        folder, f"Compared on {config.data.source}", rows[0]["name"], result, config, drawn, tables
-    )
-
-
-def write_table(path: Path, table: pd.DataFrame) -> None:
-    write_text(path, table.map(inert).to_csv(index=False, lineterminator="\n"))
+def _as_csv(result: ComparisonResult) -> str:
+    """With columns in place of the lists and dicts in its rows."""
+    table = pd.DataFrame(result.results)
+    if result.seeds:
+        losses = pd.DataFrame(list(table["losses"]), columns=result.seeds)
+        table = table.join(losses.add_prefix("loss_"))
+    if "recall" in table:
+        recall = pd.DataFrame(list(table["recall"])).drop(columns="losses")
+        table = table.drop(columns="recall").join(recall.add_prefix("recall_"))
+    if result.task_metric:
+        table = table.join(pd.DataFrame(list(table["metrics"])))
+    if "model" in table:
+        table["model"] = table["model"].map(describe_model)
+    nested = ["losses", "plain", "metrics", "interval", *(m.plural for m in METRICS.values())]
+    table = table.drop(columns=nested, errors="ignore")
+    return table.map(inert).to_csv(index=False, lineterminator="\n")
 
 
 def _write(
     folder: Path,
     kicker: str,
     title: str,
-    result: Result,
+    result: RunResult,
     config: Config,
     drawn: dict[str, Figure],
     tables: list[Table],
@@ -106,9 +120,9 @@ def _write(
         .render(
             kicker=kicker,
             headline=title,
-            verdict=result["verdict"],
-            notes=result.get("notes", []),
-            warnings=result["warnings"],
+            verdict=result.verdict,
+            notes=result.notes,
+            warnings=result.warnings,
             pictures=[(_TITLES[name], b64encode(png).decode()) for name, png in pictures.items()],
             tables=tables,
             settings=yaml.safe_dump(

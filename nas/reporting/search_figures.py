@@ -12,27 +12,27 @@ from matplotlib.ticker import MaxNLocator
 
 from ...search_spaces import Architecture
 from ..config.search import ARCHITECTURE
+from ..runs.results import ChoiceResult, SearchResult
 from .drawing import BLUE, ORANGE, SHADES, as_text, blank, open_frame, shorten
-from .tables import Record, headline
+from .tables import Record
 
-_TABLES = "probabilities", "race_probabilities"
 _DEPTHS = 240
 
 
-def search_figures(result: Record, metrics: Sequence[Record]) -> dict[str, Figure]:
+def search_figures(result: SearchResult, metrics: Sequence[Record]) -> dict[str, Figure]:
     drawn = {"heatmap": heatmap(result)}
-    if ("agreement" in result or "widths" in result) and "encoder_slots" not in result:
+    if (result.agreement or result.widths) and not result.encoder_slots:
         drawn["attention"] = attention_by_depth(result)
     return drawn | {"evolution": evolution(result, metrics), "curves": curves(metrics)}
 
 
-def heatmap(result: Record) -> Figure:
+def heatmap(result: SearchResult) -> Figure:
     """The supernet's probabilities and, if there was a race, the same after its evidence."""
-    if bar := result.get("encoder_slots"):
+    if bar := result.encoder_slots:
         result = _stacks_in_one(result)
-    tables = {"The supernet": np.array(result["probabilities"]).T}
-    if "race_probabilities" in result:
-        tables["After the race"] = np.array(result["race_probabilities"]).T
+    tables = {"The supernet": np.array(result.probabilities).T}
+    if result.race_probabilities:
+        tables["After the race"] = np.array(result.race_probabilities).T
     kinds, slots = tables["The supernet"].shape
     if len(tables) > 1:
         slots = _slots_in_use(result)
@@ -40,7 +40,7 @@ def heatmap(result: Record) -> Figure:
     beside = slots <= 16
     columns, rows = (len(tables), 1) if beside else (1, len(tables))
     margin = max(2.6, 1 + 0.075 * max(map(len, _labels(result))))
-    strip = 0.9 if "widths" in result else 0
+    strip = 0.9 if result.widths else 0
     figure = blank(
         min(24, margin + columns * max(3.9, cell * slots)), rows * (1.5 + 0.48 * kinds) + strip
     )
@@ -48,7 +48,7 @@ def heatmap(result: Record) -> Figure:
     grid = figure.add_gridspec(len(heights), columns, height_ratios=heights)
     panels = [figure.add_subplot(grid[k]) for k in range(len(tables))]
     for axes, (title, probabilities) in zip(panels, tables.items(), strict=True):
-        image = shade(axes, probabilities[:, :slots], result["path"][:slots])
+        image = shade(axes, probabilities[:, :slots], result.path[:slots])
         named = axes is panels[0] or not beside
         axes.set_yticks(range(kinds), _labels(result) if named else [""] * kinds)
         axes.set_xlabel("slot, from input to output (framed: the result)")
@@ -58,16 +58,16 @@ def heatmap(result: Record) -> Figure:
                 f"slot: 1 to {bar} are the encoder, and the others the decoder (framed: the result)"
             )
         if len(tables) > 1:
-            at = f" of width {result['d_model']}" if strip and axes is panels[0] else ""
+            at = f" of width {result.d_model}" if strip and axes is panels[0] else ""
             axes.set_title(title + at, loc="left", size="medium")
-    if strip:
-        widths = [row["d_model"] for row in result["widths"]]
+    if result.widths:
+        widths = [row["d_model"] for row in result.widths]
         axes = figure.add_subplot(grid[-1, -1])
-        shade(axes, np.array([[row["probability"] for row in result["widths"]]]), [])
-        _frame(axes, widths.index(result["d_model"]), 0)
+        shade(axes, np.array([[row["probability"] for row in result.widths]]), [])
+        _frame(axes, widths.index(result.d_model), 0)
         axes.set_xticks(range(1, len(widths) + 1), list(map(str, widths)))
         axes.set(yticks=[], xlabel="model width")
-    figure.suptitle(shorten(headline(result), 60), x=0.01, ha="left", family="monospace")
+    figure.suptitle(shorten(result.headline, 60), x=0.01, ha="left", family="monospace")
     scale = figure.colorbar(
         image, ax=panels, label="probability, %", pad=0.015, aspect=(3 * kinds + 2) * rows
     )
@@ -75,24 +75,26 @@ def heatmap(result: Record) -> Figure:
     return figure
 
 
-def _stacks_in_one(result: Record) -> Record:
+def _stacks_in_one(result: SearchResult) -> SearchResult:
     """A translator's, with one row for a block that both stacks may hold. No slot has both."""
-    names = [candidate["block"].rstrip("|") for candidate in result["candidates"]]
-    rows = {n: own | {"block": n} for n, own in zip(names, result["candidates"], strict=True)}
+    names = [candidate["block"].rstrip("|") for candidate in result.candidates]
+    rows = {name: row | {"block": name} for name, row in zip(names, result.candidates, strict=True)}
     places = [list(rows).index(name) for name in names]
-    merge = np.eye(len(rows))[places]
-    return {
-        **result,
-        **{key: np.array(result[key]) @ merge for key in _TABLES if key in result},
+    merge, raced = np.eye(len(rows))[places], result.race_probabilities
+    changes = {
+        "probabilities": (result.probabilities @ merge).tolist(),
+        "race_probabilities": raced and (raced @ merge).tolist(),
         "candidates": list(rows.values()),
-        "path": [places[choice] for choice in result["path"]],
+        "path": [places[choice] for choice in result.path],
     }
+    return result.model_copy(update=changes)
 
 
-def _slots_in_use(result: Record) -> int:
+def _slots_in_use(result: SearchResult) -> int:
     """Those up to the last that is not all but surely empty in both tables, and one more."""
-    blocks = [candidate["block"] != "i" for candidate in result["candidates"]]
-    filled = np.maximum(*(np.array(result[key]) @ blocks for key in _TABLES)) >= 0.005
+    blocks = [candidate["block"] != "i" for candidate in result.candidates]
+    tables = np.array([result.probabilities, result.race_probabilities])
+    filled = (tables @ blocks).max(0) >= 0.005
     return min(len(filled), int(np.flatnonzero(filled).max(initial=0)) + 2)
 
 
@@ -117,9 +119,9 @@ def _frame(axes: Axes, column: int, row: int) -> None:
         axes.add_patch(Rectangle(corner, 0.86, 0.86, fill=False, ec=colour, lw=width))
 
 
-def attention_by_depth(result: Record) -> Figure:
+def attention_by_depth(result: SearchResult) -> Figure:
     """The PAR paper's view: at each relative depth, the share of the seeds whose result attends."""
-    runs = result.get("agreement", {}).get("runs", [result])
+    runs = result.agreement["runs"] if result.agreement else [result.as_dict()]
     strings = [Architecture(run["architecture"]).blocks for run in runs]
     edges = np.linspace(0, 1, _DEPTHS + 1)
     depths = (edges[:-1] + edges[1:]) / 2
@@ -143,7 +145,7 @@ def attention_by_depth(result: Record) -> Figure:
     return figure
 
 
-def evolution(result: Record, metrics: Sequence[Record]) -> Figure:
+def evolution(result: ChoiceResult, metrics: Sequence[Record]) -> Figure:
     """One panel for each block: its probability in every slot, from when the logits move."""
     first = next(k for k, entry in enumerate(metrics) if entry["phase"] == ARCHITECTURE)
     metrics = metrics[max(0, first - 2) :]
@@ -201,5 +203,5 @@ def curves(metrics: Sequence[Record]) -> Figure:
     return figure
 
 
-def _labels(result: Record) -> list[str]:
-    return [as_text(f"{block['name']} ({block['block']})") for block in result["candidates"]]
+def _labels(result: ChoiceResult) -> list[str]:
+    return [as_text(f"{block['name']} ({block['block']})") for block in result.candidates]

@@ -4,18 +4,25 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ...evaluate.measure.speed import milliseconds
-from ..runs.results import has_width
+from ..runs.results import ComparisonResult, PruneResult, SearchResult
 
 Record = Mapping[str, Any]
 
-_METRICS = {  # a task's own, with their titles and formats
-    "accuracy": ("accuracy", ".2%"),
-    "bleu": ("BLEU", ".1f"),
-    "chrf": ("chrF", ".1f"),
-    "probe_accuracy": ("probe", ".1%"),
-    "f1": ("F1", ".1%"),
-    "joint_f1": ("joint F1", ".1%"),
-    "spearman": ("Spearman", ".3f"),
+
+class Metric(NamedTuple):
+    title: str
+    style: str
+    plural: str  # the key under which a comparison's row lists it by seed
+
+
+METRICS = {  # what a task may score besides the loss
+    "accuracy": Metric("accuracy", ".2%", "accuracies"),
+    "bleu": Metric("BLEU", ".1f", "bleus"),
+    "chrf": Metric("chrF", ".1f", "chrfs"),
+    "probe_accuracy": Metric("probe", ".1%", "probe_accuracies"),
+    "f1": Metric("F1", ".1%", "f1s"),
+    "joint_f1": Metric("joint F1", ".1%", "joint_f1s"),
+    "spearman": Metric("Spearman", ".3f", "spearmans"),
 }
 
 
@@ -35,11 +42,6 @@ def with_width(row: Record) -> str:
     return row["architecture"] + (f"@{row['d_model']}" if "d_model" in row else "")
 
 
-def headline(result: Record) -> str:
-    """A run's architecture as the commands take it."""
-    return with_width(result) if has_width(result) else result["architecture"]
-
-
 def beats_plain(plain: Record) -> bool:
     """Whether a race's winner leads this, the best plain model, beyond the noise."""
     lead, noise = plain["lead"], plain["noise"]
@@ -57,16 +59,20 @@ def label(row: Record) -> str:
     return f"{row['architecture']} at {describe_model(row['model'])}"
 
 
-def comparison_table(result: Record) -> Table:
-    caches = any(row["cache_bytes"] for row in result["results"])
-    recall = result["results"][0].get("recall", {})
+def comparison_table(result: ComparisonResult) -> Table:
+    caches = any(row["cache_bytes"] for row in result.results)
+    recall = result.results[0].get("recall", {})
     rows = [
         [
             label(row),
             row["role"],
             _mean_and_sd(row, "loss", ".4f"),
             *(f"{row[key]:.2f}" for key in ("perplexity", "general") if "general" in row),
-            *(_mean_and_sd(row, key, style) for key, (_, style) in _METRICS.items() if key in row),
+            *(
+                _mean_and_sd(row, key, metric.style)
+                for key, metric in METRICS.items()
+                if key in row
+            ),
             *([_mean_and_sd(row["recall"], "loss", ".2f")] if recall.get("tokens") else []),
             "" if row["verdict"] == "reference" else f"{row['difference']:+.4f} {row['verdict']}",
             f"{milliseconds(row['median_ms'])} ± {row['spread'] / 2:.0%}",
@@ -74,31 +80,31 @@ def comparison_table(result: Record) -> Table:
             *([f"{row['cache_bytes'] / 1e6:,.2f}"] if caches else []),
             "yes" if row["pareto"] else "",
         ]
-        for row in result["results"]
+        for row in result.results
     ]
-    tuned = "kept" in result["results"][0]
+    tuned = "kept" in result.results[0]
     loss = "The task's validation loss" if tuned else "Validation loss in nats a token"
-    note = f"{loss}; seeds {', '.join(map(str, result['seeds']))}. "
-    if pruned := "windows" in result:
+    note = f"{loss}; seeds {', '.join(map(str, result.seeds))}. "
+    if pruned := result.windows:
         note = (
-            f"Loss in nats a token, on the same {result['windows']} windows of the "
-            f"{result['split']} text. The noise is that between windows (95%). General is the "
+            f"Loss in nats a token, on the same {result.windows} windows of the "
+            f"{result.split} text. The noise is that between windows (95%). General is the "
             "perplexity on general text."
         )
-    elif result["noise"] is None:
+    elif result.noise is None:
         note += "One seed cannot tell a difference from noise."
     else:
-        note += f"Differences under {result['noise']:.4f} are within the noise (95%)."
+        note += f"Differences under {result.noise:.4f} are within the noise (95%)."
     if recall.get("tokens"):
         note += f" Recall is the loss on {describe_copyable(recall)}."
     columns = [
         "architecture",
         "role",
         *(["loss", "perplexity", "general"] if pruned else ["loss ± sd"]),
-        *(f"{name} ± sd" for key, (name, _) in _METRICS.items() if key in result["results"][0]),
+        *(f"{metric.title} ± sd" for key, metric in METRICS.items() if key in result.results[0]),
         *(["recall ± sd"] if recall.get("tokens") else []),
         "loss against the first",
-        ("ms a token" if result.get("decoding") else "ms") + in_runtime(result),
+        ("ms a token" if result.decoding else "ms") + in_runtime(result.runtime),
         "parameters",
         *(["cache MB"] if caches else []),
         "Pareto",
@@ -112,8 +118,8 @@ def _mean_and_sd(row: Record, key: str, style: str) -> str:
     return format(row[key], style) + ("" if spread is None else f" ± {spread:{style}}")
 
 
-def race_table(result: Record) -> Table:
-    prices = [key for key in ("cost", "cache") if key in result]
+def race_table(result: SearchResult) -> Table:
+    prices = ["cost"] if result.cache is None else ["cost", "cache"]
     rows = [
         [
             entry.get("kept", with_width(entry)),
@@ -122,7 +128,7 @@ def race_table(result: Record) -> Table:
             str(entry["steps"]),
             "  ".join("diverged" if loss is None else f"{loss:.3f}" for loss in entry["losses"]),
         ]
-        for entry in result["race"]
+        for entry in result.race
     ]
     columns = ["architecture", "from", *prices, "steps", "loss after each round"]
     note = "Short trainings on the same batches, judged on held-out training data."
@@ -196,8 +202,7 @@ def profile_tables(result: Record) -> list[Table]:
     return tables
 
 
-def agreement_table(result: Record) -> Table:
-    agreement = result["agreement"]
+def agreement_table(agreement: Record) -> Table:
     rows = [
         [
             with_width(run),
@@ -215,7 +220,7 @@ def agreement_table(result: Record) -> Table:
     return Table("Seeds", ["architecture", "seed", "cost", "attention blocks", "from"], rows, note)
 
 
-def front_table(result: Record) -> Table:
+def front_table(result: SearchResult) -> Table:
     def against_plain(point: Record) -> str:
         if not (plain := point.get("plain")) or plain["lead"] is None:
             return ""
@@ -225,44 +230,45 @@ def front_table(result: Record) -> Table:
 
     def loss(point: Record) -> str:
         keys = "architecture", "d_model"
-        own = [
+        entrants = [
             e for e in point["race"] if all(e.get(key, point[key]) == point[key] for key in keys)
         ]
-        last = own[0]["losses"][-1] if own else None
-        return "" if last is None else f"{last:.3f} after {own[0]['steps']} steps"
+        last = entrants[0]["losses"][-1] if entrants else None
+        return "" if last is None else f"{last:.3f} after {entrants[0]['steps']} steps"
 
     rows = [
         [
-            point.get("kept", with_width(point) if "widths" in result else point["architecture"]),
+            point.get("kept") or (with_width(point) if result.widths else point["architecture"]),
             str(point["budget"]),
             f"{point['cost']:.2f}",
             f"{point['timing']['median_ms'] / point['timing']['baseline_ms']:.2f}",
             loss(point),
             against_plain(point),
         ]
-        for point in result["front"]
+        for point in result.front
     ]
     columns = ["architecture", "budget", "cost", "timed", "loss", "against plain"]
-    note = "Each comes from a race of its own, and was then timed beside the baseline."
+    note = "Each comes from a race of its entrants, and was then timed beside the baseline."
     return Table("The front", columns, rows, note)
 
 
-def search_tables(result: Record) -> list[Table]:
-    parts = ("race", race_table), ("front", front_table), ("agreement", agreement_table)
-    return [make(result) for key, make in parts if result.get(key)]
+def search_tables(result: SearchResult) -> list[Table]:
+    tables = [race_table(result), front_table(result)]
+    tables += [agreement_table(result.agreement)] if result.agreement else []
+    return [table for table in tables if table.rows]
 
 
-def pruning_tables(result: Record) -> list[Table]:
+def pruning_tables(result: PruneResult) -> list[Table]:
     def flagged(text: str, loops: bool) -> str:
         return f"[loops] {text}" if loops else text
 
     answers = [
         [a["prompt"], flagged(a["before"], a["looped_before"]), flagged(a["after"], a["loops"])]
-        for a in result.get("answers", [])
+        for a in result.answers
     ]
     rows = [
         [e["architecture"], str(e["windows"]), "  ".join(f"{d:.3f}" for d in e["damage"])]
-        for e in result["finalists"]
+        for e in result.finalists
     ]
     note = "Damage is a blend of the rise in loss and the divergence from the original, in nats."
     tables = [
@@ -285,6 +291,6 @@ def describe_hardware(hardware: Record) -> str:
     return runtime + "{name}, threads: {threads}, {dtype}.".format(**hardware)
 
 
-def in_runtime(result: Record) -> str:
+def in_runtime(runtime: str) -> str:
     """Words to follow a time. PyTorch goes without saying."""
-    return "" if result.get("runtime", "torch") == "torch" else f" in {result['runtime']}"
+    return "" if runtime == "torch" else f" in {runtime}"

@@ -35,7 +35,9 @@ def recorded(record: Path) -> dict[str, str | None]:
 def unchanged(record: Path) -> set[str]:
     """Those of the recorded files that are as they were written."""
     hashes = recorded(record).items()
-    return {name for name, own in hashes if own is None or own == _hash(record.parent / name)}
+    return {
+        name for name, digest in hashes if digest is None or digest == _hash(record.parent / name)
+    }
 
 
 def write_record(record: Path, names: Iterable[str], kept: dict[str, str | None]) -> None:
@@ -59,8 +61,8 @@ def has_changed(path: Path) -> bool:
     for folder in path.parents[:2]:
         for record in folder / EXPORT_RECORD, folder / DERIVED_RECORD:
             with suppress(KeyError):
-                own = recorded(record)[path.relative_to(folder).as_posix()]
-                return own is not None and own != _hash(path)
+                digest = recorded(record)[path.relative_to(folder).as_posix()]
+                return digest is not None and digest != _hash(path)
     return False
 
 

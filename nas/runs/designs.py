@@ -8,13 +8,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ...evaluate.measure.memory import outline
+from ...evaluate.measure.runtimes import Runtime
 from ...search_spaces import Architecture, InputError
 from ...search_spaces.patterns import NAMED
-from ...supernet import ModelConfig
+from ...supernet import Model, ModelConfig
 from ..config.loading import ConfigSource, Overrides, flatten, load_config
 from ..config.schema import OF_THE_TASK, Config
 from ..config.search import WIDEST
-from .results import has_width
 from .run import TRAINED, Run
 
 Given = Architecture | str | Path  # an architecture, its string, or a run folder
@@ -25,6 +26,14 @@ class Design(NamedTuple):
 
     architecture: Architecture
     model: ModelConfig
+    chosen_width: int | None = None  # if its string or its search has chosen one
+    kept: str | None = None  # for a part of a pretrained encoder, as `finetune.keep`
+
+    def outline(self) -> Model:
+        return outline(self.architecture, self.model, self.model.vocabulary or 1)
+
+    def build(self, runtime: Runtime) -> Any:
+        return runtime.build(self.architecture, self.model, self.model.vocabulary or 1)
 
 
 @dataclass(frozen=True)
@@ -33,7 +42,6 @@ class Designs:
     config: Config  # the first run's, unless one was given
     runs: list[Run]
     warnings: list[str]
-    widths: list[int | None]  # for each design, one that its string or its search has chosen
 
     @property
     def first_config(self) -> Config:
@@ -41,39 +49,41 @@ class Designs:
         return self.config.model_copy(update={"model": self.designs[0].model})
 
     @property
-    def architectures(self) -> list[Architecture]:
-        return [design.architecture for design in self.designs]
-
-    @property
     def search(self) -> Run | None:
         """The first run, if it is a search."""
-        return next((run for run in self.runs[:1] if run.result["kind"] == "search"), None)
+        return next((run for run in self.runs[:1] if run.kind == "search"), None)
 
     def inputs(self, kind: str) -> list[Path]:
         """What a new run of `kind` must not replace. A run may be made again in its own place."""
-        return [run.folder / "result.json" for run in self.runs if run.result["kind"] != kind]
+        return [run.folder / "result.json" for run in self.runs if run.kind != kind]
 
-    def on_vocabulary(self, size: int | None) -> "Designs":
+    def with_vocabulary(self, size: int | None) -> "Designs":
         change = {"vocabulary": size}
-        designs = [
-            Design(blocks, model.model_copy(update=change)) for blocks, model in self.designs
-        ]
+        designs = [d._replace(model=d.model.model_copy(update=change)) for d in self.designs]
         return replace(self, designs=designs)
 
-    def differences(self) -> list[dict[str, Any]]:
-        return differences(self.designs)
+    def identity(self, own_models: bool) -> dict[str, Any]:
+        """What a resumed comparison must share with them."""
+        fields: dict[str, Any] = {
+            "architectures": [design.kept or str(design.architecture) for design in self.designs]
+        }
+        if own_models and any(models := differences(self.designs)):
+            fields["models"] = models
+        if any(widths := [design.chosen_width for design in self.designs]):
+            fields["widths"] = widths
+        return fields
 
 
-def describe_models(designs: Sequence[Design], usual: ModelConfig) -> list[dict[str, Any]]:
-    """For each design's row in a result: the `model` settings in which any differs from `usual`.
+def describe_models(designs: Sequence[Design], default: ModelConfig) -> list[dict[str, Any]]:
+    """For each design's row in a result: the `model` settings in which any differs from `default`.
 
     If the designs differ in nothing but their width, the rows also get `d_model`.
     """
-    usual = usual.model_copy(update={"vocabulary": designs[0].model.vocabulary})
-    *found, _ = differences([*designs, Design(designs[0].architecture, usual)])
-    rows: list[dict[str, Any]] = [{"model": own} if own else {} for own in found]
+    default = default.model_copy(update={"vocabulary": designs[0].model.vocabulary})
+    *models, _ = differences([*designs, Design(designs[0].architecture, default)])
+    rows: list[dict[str, Any]] = [{"model": model} if model else {} for model in models]
     with suppress(InputError):
-        if found[0] and all(model == usual.at_width(model.d_model) for _, model in designs):
+        if models[0] and all(d.model == default.at_width(d.model.d_model) for d in designs):
             return [row | {"d_model": row["model"]["d_model"]} for row in rows]
     return rows
 
@@ -101,28 +111,27 @@ def resolve(
     """
     if not (items := as_list(given)):
         raise InputError("Give at least one architecture, such as '(sf)x6'.")
-    runs, stored, found = {}, {}, {}
-    for k, item in enumerate(items):
-        if names_a_run(item):
-            runs[k] = Run.open(str(item), "search", *TRAINED)
-            stored[k] = runs[k].whole_config()
-            found[k] = Architecture(runs[k].result["architecture"])
+    runs, stored, blocks = {}, {}, {}
+    for k in (k for k, item in enumerate(items) if names_a_run(item)):
+        runs[k] = Run.open(str(items[k]), "search", *TRAINED)
+        stored[k] = runs[k].whole_config()
+        blocks[k] = Architecture(runs[k].result.architecture)
     settings = load_config(config or next(iter(stored.values()), None), overrides)
     plugins = dict.fromkeys(name for each in (settings, *stored.values()) for name in each.plugins)
     settings = load_config(settings, {"plugins": tuple(plugins)})
-    designs, widths = [], []
+    designs = []
     for k, item in enumerate(items):
-        own = settings
+        built_with = settings
         if k in runs:
             if own_models:
-                own = _with_own_model(settings, stored[k], overrides, runs[k].folder)
-            architecture, width = found[k], _searched_width(runs[k], stored[k], own, overrides)
+                built_with = _with_own_model(settings, stored[k], overrides, runs[k].folder)
+            architecture = blocks[k]
+            width = _searched_width(runs[k], stored[k], built_with, overrides)
         else:
             architecture, width = _read_string(str(item))
-        widths.append(width)
-        own = own.at_width(width) if width else own
-        own.require_fit(architecture)
-        designs.append(Design(architecture, own.model))
+        built_with = built_with.at_width(width) if width else built_with
+        built_with.require_fit(architecture)
+        designs.append(Design(architecture, built_with.model, width))
     warnings = []
     shapes = {each.model.model_copy(update={"vocabulary": None}) for each in stored.values()}
     if not own_models and len(shapes) > 1:
@@ -130,7 +139,7 @@ def resolve(
             "The runs have different model settings, but all are built with those of --config. "
             "Leave it out, and each keeps its own."
         )
-    return Designs(designs, settings, list(runs.values()), warnings, widths)
+    return Designs(designs, settings, list(runs.values()), warnings)
 
 
 def _read_string(text: str) -> tuple[Architecture, int | None]:
@@ -144,9 +153,7 @@ def _read_string(text: str) -> tuple[Architecture, int | None]:
 def _searched_width(run: Run, searched: Config, now: Config, overrides: Overrides) -> int | None:
     """The one that was chosen with its blocks, unless the user has set another `model.d_model`."""
     asked = "model.d_model" in flatten(overrides or {})
-    if asked or not has_width(run.result) or now.model.d_model != searched.model.d_model:
-        return None
-    return run.result["d_model"]
+    return None if asked or now.model.d_model != searched.model.d_model else run.result.chosen_width
 
 
 def _with_own_model(settings: Config, stored: Config, overrides: Overrides, folder: Path) -> Config:

@@ -1,6 +1,7 @@
 """The settings of a fine-tuning, or of a search on a downstream task."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -15,8 +16,9 @@ from ...search_spaces.architecture import BlockSpec, parse_blocks
 from ...supernet.pretrained.hub import find_model
 from ..config.loading import ConfigSource, Overrides, flatten, load_config, read_settings
 from ..config.schema import Config
+from .designs import Design, Designs, Given, names_a_run
 from .pretrained import PretrainedEncoder
-from .run import Run
+from .run import TRAINED, Run
 
 _FREE = "model.dropout", "model.attention_dropout"  # the others belong to the pretrained weights
 _LONGEST_ROW = 512  # BERT's
@@ -57,42 +59,42 @@ class FinetuneSetup:
     @cached_property
     def architecture(self) -> Architecture:
         """The pretrained one. For a task with links, its attention is `finetune.attention`."""
-        asked, own = self.stated | self.given, self.pretrained.architecture
+        asked, blocks = self.stated | self.given, self.pretrained.architecture
         if not TASKS[asked["task"]].links:
-            return own
+            return blocks
         if self.pretrained.task == asked["task"] and "finetune.attention" not in asked:
-            return own
+            return blocks
         first, *others = parse_blocks(
             str(asked.get("finetune.attention", FinetuneConfig().attention))
         )
-        if others or not any(map(first.takes_over, own)):
+        if others or not any(map(first.takes_over, blocks)):
             raise InputError(
                 f"finetune.attention must be one block that can take the weights of the attention "
-                f"in {own}, such as g or g[residual]."
+                f"in {blocks}, such as g or g[residual]."
             )
-        return Architecture(first if first.takes_over(spec) else spec for spec in own)
+        return Architecture(first if first.takes_over(spec) else spec for spec in blocks)
 
     def _without_globals(self) -> list[BlockSpec]:
         """What a search may choose in place of each block that has global tokens."""
         linked = (spec for spec in self.architecture if spec.letter == "g")
         options = (sorted((dict(spec.options) | {"globals": False}).items()) for spec in linked)
-        return [BlockSpec("g", tuple(own)) for own in options]
+        return [BlockSpec("g", tuple(pairs)) for pairs in options]
 
     @cached_property
     def config(self) -> Config:
         """BERT's recipe, then what the user says. `scheduled` sets the steps later."""
-        own = self.pretrained.config
+        shape = self.pretrained.config
         asked = self.stated | self.given
         kind = TASKS[asked["task"]]
         reader = kind.reader
         assert reader is not None
-        longest = own.max_length if own.positions == "learned" and not kind.links else math.inf
+        longest = shape.max_length if shape.positions == "learned" and not kind.links else math.inf
         blocks = "".join(map(str, dict.fromkeys([*self.architecture, *self._without_globals()])))
         defaults = {
             "train.batch_size": reader.batch_size,
             "train.segment": min(reader.segment, longest),
             # 3e-5 suits BERT Base, and narrower models need far more.
-            "train.lr": float(f"{3e-5 * (768 / own.d_model) ** 1.5:.2g}"),
+            "train.lr": float(f"{3e-5 * (768 / shape.d_model) ** 1.5:.2g}"),
             "train.hold": 0,
             "eval.batch_size": 32,
             "profile.batch_size": 1,
@@ -101,18 +103,18 @@ class FinetuneSetup:
         }
         if kind.links:
             defaults |= {"train.activation_checkpointing": True, "eval.batch_size": 1}
-        model = flatten({"model": own.model_dump(exclude={"head", "labels", "pooler"})})
+        model = flatten({"model": shape.model_dump(exclude={"head", "labels", "pooler"})})
         stated = {k: v for k, v in self.stated.items() if k in _FREE or not k.startswith("model.")}
-        found = {
+        fixed = {
             "pretrained": self.pretrained.name,
             "search.within": str(self.architecture),
             "search.slots": max(1, len(self.pretrained.architecture)),
         }
         if isinstance(palette := self.pretrained.tokenizer, Palette):
-            found["data.image_size"] = palette.side
+            fixed["data.image_size"] = palette.side
         if valid := locate(str(asked.get("finetune.valid") or "")):
-            found["finetune.valid"] = str(valid)
-        config = load_config(None, defaults | model | stated | self.given | found)
+            fixed["finetune.valid"] = str(valid)
+        config = load_config(None, defaults | model | stated | self.given | fixed)
         for name, value in config.model:
             if (key := f"model.{name}") in model and key not in _FREE and value != model[key]:
                 raise InputError(
@@ -125,14 +127,14 @@ class FinetuneSetup:
     @property
     def longest_row(self) -> int:
         """The tokens to which `train.segment` grows by default, if examples would be cut."""
-        own, asked = self.config.model, self.stated | self.given
-        may_grow = own.positions == "learned" and "train.segment" not in asked
-        return min(own.max_length, _LONGEST_ROW) if may_grow else self.config.train.segment
+        shape, asked = self.config.model, self.stated | self.given
+        may_grow = shape.positions == "learned" and "train.segment" not in asked
+        return min(shape.max_length, _LONGEST_ROW) if may_grow else self.config.train.segment
 
     def for_rows_of(self, length: int) -> dict[str, int]:
         """The settings for such longer rows. A micro-batch keeps its number of tokens."""
-        own = self.config.train
-        parts = min(own.batch_size, math.ceil(length / own.segment))
+        recipe = self.config.train
+        parts = min(recipe.batch_size, math.ceil(length / recipe.segment))
         is_free = "train.accumulation" not in self.stated | self.given
         return {"train.segment": length} | ({"train.accumulation": parts} if is_free else {})
 
@@ -151,8 +153,40 @@ class FinetuneSetup:
 
 def kept_blocks(run: Run) -> str:
     """Those of its pretrained model, as `finetune.keep`: for a fine-tuning, or a search on one."""
-    if run.result["kind"] != "search":
-        return run.config().finetune.keep or run.result["architecture"]
-    if not isinstance(run.result.get("kept"), str):
+    if run.kind != "search":
+        return run.config().finetune.keep or run.result.architecture
+    if run.result.kept is None:
         raise InputError(f"{run.folder / 'result.json'} is damaged: it has no 'kept'.")
-    return run.result["kept"]
+    return run.result.kept
+
+
+def resolve_parts(
+    names: Sequence[Given], config: ConfigSource, overrides: Overrides
+) -> tuple[Designs, FinetuneSetup]:
+    """As `resolve`, where each run or string stands for some blocks of one pretrained model."""
+    strings, runs = [], []
+    origin: dict[str, str] = {}
+    for name in names:
+        if not names_a_run(name):
+            strings.append(str(name))
+            continue
+        runs.append(run := Run.open(str(name), "search", *TRAINED))
+        if (start := run.config().pretrained) is None:
+            raise InputError(
+                f"{name} is no run of 'finetune' or of 'search --from'. Name a pretrained model "
+                "with --from."
+            )
+        if origin.setdefault("pretrained", start) != start:
+            raise InputError(
+                f"{name} has started from {start}, and the first run from {origin['pretrained']}. "
+                "Give runs on one pretrained model."
+            )
+        strings.append(kept_blocks(run))
+    setup = FinetuneSetup.open(config, origin | flatten(overrides or {}) | {"finetune.keep": None})
+    for run in runs:
+        setup.pretrained.require_same(run)
+    designs = []
+    for kept in strings:
+        setup.config.require_fit(blocks := setup.pretrained.kept(kept).values())
+        designs.append(Design(Architecture(blocks), setup.config.model, kept=kept))
+    return Designs(designs, setup.config, runs, []), setup

@@ -8,9 +8,10 @@ from pydantic import ValidationError
 from ...evaluate.runtime.files import read_json, write_json
 from ...evaluate.runtime.ownership import complete_replacement
 from ...evaluate.runtime.private import reveal
+from ...evaluate.runtime.stored import missing_settings
 from ...search_spaces import InputError
 from ...search_spaces.config import Settings
-from ..config.loading import BEFORE_THE_SETTING, ConfigSource, as_stored, flatten, load_config
+from ..config.loading import ConfigSource, as_stored, flatten, load_config
 from ..config.schema import Config
 
 FORMAT_VERSION = 1
@@ -72,7 +73,8 @@ class Manifest(Settings):
 
     def settings(self, folder: Path) -> Config:
         """The run's config, with the settings that are newer than the run as it had them."""
-        return load_config(Config(), BEFORE_THE_SETTING | flatten(as_stored(self.config, folder)))
+        stored = flatten(as_stored(self.config, folder))
+        return load_config(Config(), missing_settings(stored) | stored)
 
     def require_same(self, now: "Manifest", folder: Path) -> None:
         if now.kind != self.kind:
@@ -103,7 +105,7 @@ class Manifest(Settings):
             return False
         if trains and key.startswith("eval.") and not self.finished:
             return False
-        if key in BEFORE_THE_SETTING.keys() - flatten(self.config).keys():
+        if key in missing_settings(flatten(self.config)):
             return False
         return not (key.startswith(_FREE) or key.rpartition(".")[2] in _FREE_IN_RECIPES)
 

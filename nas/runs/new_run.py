@@ -26,7 +26,7 @@ from ...evaluate.runtime.files import (
 from ...evaluate.runtime.ownership import RECORD, owned_files
 from ...evaluate.runtime.private import conceal, conceal_local
 from ...evaluate.runtime.progress import show_warning
-from ...evaluate.runtime.unrecorded import RESULT_FILES
+from ...evaluate.runtime.stored import RESULT_FILES
 from ...evaluate.runtime.world import SINGLE_PROCESS, World
 from ...search_spaces import InputError
 from ..config.loading import load_config, save_config
@@ -34,7 +34,7 @@ from ..config.schema import Config
 from .letters import built_in_letters, strings_of
 from .manifest import CHECKPOINT, FILE, REPLACEMENT, Manifest
 from .outputs import derived_files, input_files, is_among
-from .results import require_whole
+from .results import RunResult
 from .run import FORMAT_VERSION, Result, Run
 
 _LIVE = "config.yaml", "metrics.jsonl"  # written from the start, unless another run's are there
@@ -84,8 +84,8 @@ class NewRun:
         if not stored.finished:
             return None
         result = Run.open(self.folder, self.kind).result
-        require_whole(result, self.folder / "result.json")
-        return result | {"out": str(self.folder)}
+        result.require_printable(self.folder / "result.json")
+        return result.as_dict() | {"out": str(self.folder)}
 
     def begin(self, config: Config) -> None:
         """The first change to the folder. From here on the run can be resumed."""
@@ -130,10 +130,10 @@ class NewRun:
         write_lines(self.draft / "metrics.jsonl", metrics)
         return self.draft
 
-    def finish(self, result: Result, keep: Iterable[Path] = ()) -> Result:
+    def finish(self, finished: RunResult, keep: Iterable[Path] = ()) -> Result:
         """Put the draft in place. The checkpoints in `keep` stay with the finished run."""
         folder, draft = self.folder, self.draft
-        result = {"kind": self.kind} | result
+        result = {"kind": self.kind} | finished.as_dict(exclude={"out"})
         if letters := built_in_letters(strings_of(result)):
             result["built_in"] = letters
         assert draft is not None

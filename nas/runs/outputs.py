@@ -8,13 +8,12 @@ from pathlib import Path
 from ...evaluate.data.files import list_inputs, locate
 from ...evaluate.data.notes import Notes
 from ...evaluate.runtime.ownership import DERIVED_RECORD, owned_files
-from ...evaluate.runtime.unrecorded import ANALYSIS_HEADER
+from ...evaluate.runtime.stored import ANALYSIS_HEADER, UNRECORDED_EXPORTS
 from ...search_spaces import InputError
 from ..config.schema import Config
 from .derived import EXPORT_RECORD, has_changed, unchanged
 
 PICTURE_MARK = "Drawn by parsearch"  # in the metadata of every picture
-_USUAL_NAMES = "model.gguf", "model.onnx", "samples.png"
 _MARKS = (
     PICTURE_MARK.encode(),
     ANALYSIS_HEADER,
@@ -74,6 +73,11 @@ def require_output(
         )
 
 
+def require_picture_format(path: Path) -> None:
+    if path.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise InputError(f"Cannot draw into {path}: its name must end in .png, .svg or .pdf.")
+
+
 def exported_files(folder: Path) -> set[str]:
     """The files of an earlier export into `folder`, but for those that the user has changed."""
     return unchanged(folder / EXPORT_RECORD)
@@ -81,19 +85,17 @@ def exported_files(folder: Path) -> set[str]:
 
 def derived_files(run: Path) -> set[str]:
     """What was made from the run in this folder and lies in it, unchanged."""
-    found = unchanged(run / DERIVED_RECORD)
-    # An earlier release kept no record, and wrote to these names by default.
-    usual = {name for name in _USUAL_NAMES if is_marked(run / name) and not has_changed(run / name)}
-    usual |= {"model.onnx.data"} if "model.onnx" in usual else set()
-    usual |= {f"transformers/{name}" for name in exported_files(run / "transformers")}
-    return found | {name for name in usual if (run / name).is_file()}
+    names = {n for n in UNRECORDED_EXPORTS if is_marked(run / n) and not has_changed(run / n)}
+    names |= {"model.onnx.data"} if "model.onnx" in names else set()
+    names |= {f"transformers/{name}" for name in exported_files(run / "transformers")}
+    return unchanged(run / DERIVED_RECORD) | {name for name in names if (run / name).is_file()}
 
 
 def files_in(folder: Path) -> list[str]:
     """A model's files. An embedder's modules and named chat templates are one folder down."""
     patterns = "*", "[0-9]*_*/*", "additional_chat_templates/*"
-    found = (file for pattern in patterns for file in folder.glob(pattern))
-    return sorted(file.relative_to(folder).as_posix() for file in found if not file.is_dir())
+    files = (file for pattern in patterns for file in folder.glob(pattern))
+    return sorted(file.relative_to(folder).as_posix() for file in files if not file.is_dir())
 
 
 def pruned_files(folder: Path, listed: list[str]) -> list[str]:

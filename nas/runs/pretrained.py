@@ -4,12 +4,14 @@ import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
+
+from torch import Tensor
 
 from ...evaluate.data import Tokenizer, load_tokenizer
 from ...evaluate.data.files import Input
 from ...evaluate.data.tokenization.special import SpecialTokens
 from ...evaluate.data.tokenization.subwords import read_subwords, read_word_pieces
+from ...evaluate.tasks.finetuning import HEAD, TrainedHead
 from ...evaluate.tasks.registry import TASKS, load_task
 from ...search_spaces import Architecture, InputError
 from ...search_spaces.architecture import BlockSpec, parse_blocks
@@ -18,13 +20,9 @@ from ...supernet import ModelConfig
 from ...supernet.convert import bert
 from ...supernet.pretrained.families import read_foreign_config
 from ...supernet.pretrained.hub import find_model, model_file, optional_file, weight_files
+from ...supernet.weights import body_weights, read_tensors
 from .manifest import Manifest
 from .run import TRAINED, Run
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from ...evaluate.tasks.finetuning import TrainedHead
 
 
 @dataclass(frozen=True)
@@ -37,7 +35,7 @@ class PretrainedEncoder:
     task: str | None  # that of a run; None for a Hugging Face model
     plugins: tuple[str, ...] = ()
     labels: tuple[str, ...] | None = None  # of a Hugging Face classifier, in the order of its head
-    head: Mapping[str, "Tensor"] = field(default_factory=dict)  # what `body` adds for a new task
+    head: Mapping[str, Tensor] = field(default_factory=dict)  # what `body` adds for a new task
 
     @classmethod
     def open(cls, given: str | Path) -> "PretrainedEncoder":
@@ -55,7 +53,7 @@ class PretrainedEncoder:
     @classmethod
     def _of_run(cls, name: str) -> "PretrainedEncoder":
         run = Run.open(name, *TRAINED, "prune")
-        if run.result.get("masked"):
+        if run.kind == "prune" and run.result.masked:
             return cls.of_bert(name)
         config = run.whole_config()
         if not (config.model.encoder or config.task_kind.tuned_as):
@@ -64,7 +62,7 @@ class PretrainedEncoder:
                 f"{name} is a {what}. Fine-tuning needs an encoder: train one "
                 "with --set task=mlm, or name a Hugging Face BERT."
             )
-        architecture = Architecture(run.result["architecture"])
+        architecture = Architecture(run.result.architecture)
         tokenizer = load_tokenizer(name)
         files = (Path(name, "model.safetensors"),)
         return cls(name, architecture, config.model, tokenizer, files, config.task, config.plugins)
@@ -79,7 +77,7 @@ class PretrainedEncoder:
         return cls(name, architecture, config, tokenizer, files, task=None, labels=labels)
 
     @property
-    def foreign(self) -> bool:
+    def is_hugging_face(self) -> bool:
         """Whether the weights have transformers' names."""
         return self.task is None
 
@@ -102,34 +100,30 @@ class PretrainedEncoder:
         if then not in (None, self.fingerprint) and run.config().pretrained == self.name:
             raise InputError(f"{self.name} is no longer the model that {run.folder} started from.")
 
-    def stored(self) -> dict[str, "Tensor"]:
+    def stored(self) -> dict[str, Tensor]:
         """The weights, under the names that they have in the files."""
-        from ...supernet.weights import read_tensors  # This loads PyTorch.
-
         shards = (read_tensors(file)[0] for file in self.files)
         return {name: tensor for shard in shards for name, tensor in shard.items()}
 
-    def weights(self) -> dict[str, "Tensor"]:
+    def weights(self) -> dict[str, Tensor]:
         stored = self.stored()
-        return bert.rename(stored, self.architecture, self.config) if self.foreign else stored
+        return (
+            bert.rename(stored, self.architecture, self.config) if self.is_hugging_face else stored
+        )
 
-    def body(self) -> dict[str, "Tensor"]:
-        from ...supernet.weights import body_weights
-
+    def body(self) -> dict[str, Tensor]:
         return body_weights(self.architecture, self.config, self.weights()) | dict(self.head)
 
-    def trained_head(self) -> "TrainedHead | None":
+    def trained_head(self) -> TrainedHead | None:
         """The output layer, if the model has been fine-tuned before."""
-        from ...evaluate.tasks.finetuning import HEAD, TrainedHead
-
         stored = self.stored()
-        for name in ("classifier", "qa_outputs") if self.foreign else (HEAD,):
+        for name in ("classifier", "qa_outputs") if self.is_hugging_face else (HEAD,):
             if f"{name}.weight" in stored and f"{name}.bias" in stored:
                 weight, bias = (stored[f"{name}.{part}"].float() for part in ("weight", "bias"))
                 break
         else:
             return None
-        head = TrainedHead("something else", weight, bias, foreign=self.foreign)
+        head = TrainedHead("something else", weight, bias, foreign=self.is_hugging_face)
         if bias.ndim != 1 or weight.shape != (len(bias), self.config.d_model):
             return head
         if self.task is not None:
@@ -150,16 +144,16 @@ class PretrainedEncoder:
         Each block of `keep` takes the next pretrained one that fits, and `i` passes over one.
         """
         left = enumerate(self.architecture)
-        found = {}
+        blocks = {}
         for spec in self.architecture if keep is None else parse_blocks(NAMED.get(keep, keep)):
-            fitting = (k for k, own in left if spec.kind.skips or spec.takes_over(own))
+            fitting = (k for k, source in left if spec.kind.skips or spec.takes_over(source))
             if (number := next(fitting, None)) is None:
                 raise InputError(
                     f"'{keep}' is not a part of the pretrained {self.architecture}: no block is "
                     f"left for one of its '{spec}'. Keep blocks in their order."
                 )
-            found[number] = spec
-        return {number: spec for number, spec in found.items() if not spec.kind.skips}
+            blocks[number] = spec
+        return {number: spec for number, spec in blocks.items() if not spec.kind.skips}
 
 
 def _bert_tokenizer(name: str) -> Tokenizer:

@@ -1,29 +1,38 @@
-"""What a stored result.json and metrics.jsonl must hold for the commands that read them."""
+"""The result of each kind of run, as result.json stores it and `--json` prints it.
 
-from collections.abc import Mapping
+A class has the fields that parsearch reads again, and keeps all others as they are. A field without
+a default must be in every stored result. Tables, such as a race's entrants, are lists of dicts.
+"""
+
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, ClassVar
 
-from pydantic import BaseModel, Field, FiniteFloat, TypeAdapter, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    FiniteFloat,
+    TypeAdapter,
+    ValidationError,
+    model_validator,
+)
 
 from ...search_spaces import InputError
 from ..config.search import ARCHITECTURE, WIDEST
 
+Row = dict[str, Any]
 Table = list[list[FiniteFloat]]  # (slots, candidates)
+
+
+def _with_fields(schema: type[BaseModel]) -> AfterValidator:
+    """For a `Row` that must have the fields of `schema`."""
+    return AfterValidator(lambda row: schema.model_validate(row) and row)
 
 
 class _Data(BaseModel):
     source: str
-    fingerprints: dict[str, str]
-
-
-class _Imported(BaseModel):
-    architecture: str
-    built_in: list[str] = []
-
-
-class _Trained(_Imported):
-    data: _Data
+    fingerprints: dict[str, str]  # of the tokens or examples, by split
 
 
 class _Candidate(BaseModel):
@@ -31,115 +40,231 @@ class _Candidate(BaseModel):
     name: str
 
 
-class _Choice(_Imported):
-    candidates: list[_Candidate]
-    path: list[int]
-    probabilities: Table
-
-    def fits(self, table: Table) -> bool:
-        return [len(row) for row in table] == [len(self.candidates)] * len(self.path)
-
-    @model_validator(mode="after")
-    def _check_shapes(self) -> "_Choice":
-        known = set(self.path) <= set(range(len(self.candidates)))
-        tables = self.probabilities, getattr(self, "logits", self.probabilities)
-        if not (self.path and known and all(map(self.fits, tables))):
-            raise ValueError("its path, candidates, probabilities and logits do not agree")
-        return self
-
-
-class _Pruned(_Choice):
-    files: list[str]
-    model: str
-    baseline: str
-    method: str
-    masked: bool
-    stock: bool
-    data: _Data
-    parameters_before: int
-    parameters_after: int
-
-
 class _Width(BaseModel):
     d_model: int = Field(ge=2, le=WIDEST)
     probability: FiniteFloat
 
 
-class _Point(BaseModel):
+class _FrontPoint(BaseModel):
     architecture: str
     d_model: int = Field(ge=2, le=WIDEST)
     budget: float | str
 
 
-class _Searched(_Choice):
-    logits: Table
-    race_probabilities: Table | None = None
+class RunResult(BaseModel):
+    model_config = ConfigDict(extra="allow")
+    printed: ClassVar[str] = ""  # the further fields without which it cannot be printed
+
+    verdict: list[str] = []
+    notes: list[str] = []
+    warnings: list[str] = []
+    runtime: str = "torch"
+    built_in: list[str] = []  # see letters.py
+    out: str = ""  # its folder, which is not stored
+
+    def as_dict(self, exclude: set[str] | None = None) -> dict[str, Any]:
+        return self.model_dump(exclude_unset=True, exclude=exclude)
+
+    def require_printable(self, path: Path) -> None:
+        if missing := [key for key in self.printed.split() if key not in self.model_fields_set]:
+            raise _damaged(path, f"it has no '{missing[0]}'")
+
+
+class ModelResult(RunResult):
+    """Of any run that names one architecture."""
+
+    architecture: str
     d_model: int | None = None
-    widths: list[_Width] | None = None
-    front: list[_Point] = []
+    data: Row | None = None
+
+    @property
+    def chosen_width(self) -> int | None:
+        """The model's width, if that was chosen with its blocks."""
+        return self.d_model
+
+    @property
+    def headline(self) -> str:
+        """The architecture as the commands take it."""
+        return self.architecture + (f"@{self.chosen_width}" if self.chosen_width else "")
+
+
+class ImportResult(ModelResult):
+    parameters: int = 0
+    tokenizer: str = ""  # its kind
+
+
+class TrainResult(ModelResult):
+    printed = "loss bits_per_token perplexity tokens split settings seconds"
+
+    data: Annotated[Row, _with_fields(_Data)]
+    task: str = "lm"
+    split: str = "valid"
+    parameters: int = 0
+    seconds: float = 0
+
+
+class FinetuneResult(TrainResult):
+    printed = "metrics baseline examples split"
+
+    pretrained: str = ""
+    head: str = "new"  # how much of the pretrained model's head it has kept
+    steps: int = 0
+
+
+class ChoiceResult(ModelResult):
+    """Of a search of either kind."""
+
+    candidates: list[Annotated[Row, _with_fields(_Candidate)]]
+    path: list[int]
+    probabilities: Table
+    baseline: str = ""
+    method: str = ""
+    metric: str = ""
+    budget: float | str | None = None
+    cost: float = 1
+    timing: Row = {}
+
+    def has_shape_of(self, table: Table) -> bool:
+        return [len(row) for row in table] == [len(self.candidates)] * len(self.path)
 
     @model_validator(mode="after")
-    def _check_race(self) -> "_Searched":
-        if not self.fits(self.race_probabilities or self.probabilities):
+    def _check_shapes(self) -> "ChoiceResult":
+        known = set(self.path) <= set(range(len(self.candidates)))
+        tables = self.probabilities, getattr(self, "logits", self.probabilities)
+        if not (self.path and known and all(map(self.has_shape_of, tables))):
+            raise ValueError("its path, candidates, probabilities and logits do not agree")
+        return self
+
+
+class SearchResult(ChoiceResult):
+    printed = "verdict cost race"
+
+    logits: Table
+    task: str = "lm"
+    origin: str = ""  # what proposed the result
+    supernet_choice: str = ""
+    argmax: str = ""
+    steps: int = 0
+    converged: bool = False
+    undecided: list[int] = []
+    race: list[Row] = []
+    race_probabilities: Table | None = None
+    plain: Row | None = None  # the best plain Transformer in the race
+    cache: float | None = None
+    cache_budget: float | str | None = None
+    baseline_d_model: int | None = None
+    widths: list[Annotated[Row, _with_fields(_Width)]] | None = None  # with `search.widths`
+    front: list[Annotated[Row, _with_fields(_FrontPoint)]] = []  # with `search.budgets`
+    agreement: Row | None = None  # with several seeds
+    kept: str | None = None  # within a pretrained encoder: the string with its empty slots
+    encoder_slots: int = 0  # of a translator
+
+    @property
+    def chosen_width(self) -> int | None:
+        return None if self.widths is None else self.d_model
+
+    @model_validator(mode="after")
+    def _check_race(self) -> "SearchResult":
+        if not self.has_shape_of(self.race_probabilities or self.probabilities):
             raise ValueError("its race_probabilities are not for its slots and candidates")
-        if self.widths is not None and self.d_model not in [w.d_model for w in self.widths]:
+        if self.widths is not None and self.d_model not in [w["d_model"] for w in self.widths]:
             raise ValueError("its d_model is not among its widths")
         return self
 
 
-class _Entry(BaseModel):
+class PruneResult(ChoiceResult):
+    printed = "verdict masked stock"
+
+    model: str  # the original's name
+    baseline: str
+    method: str
+    masked: bool  # whether it is an encoder
+    stock: bool
+    data: Annotated[Row, _with_fields(_Data)]
+    files: list[str]  # the model's, at the top of the folder
+    parameters_before: int
+    parameters_after: int
+    cache_bytes_before: int = 0
+    cache_bytes_after: int = 0
+    original_weights: str | None = None  # a hash of them
+    removed: Row = {}
+    narrowed: Row = {}
+    finalists: list[Row] = []
+    healing: Row | None = None
+    scored: Row = {}
+    # Of a language model.
+    perplexity_before: float = 0
+    perplexity_unhealed: float = 0
+    perplexity_after: float = 0
+    general: Row = {}
+    answers: list[Row] = []
+    # Of a classifier, tagger, answerer or embedder.
+    task: str | None = None
+    library: str = "transformers"
+    task_metric: str = ""
+    metrics_before: Row = {}
+    metrics_unhealed: Row = {}
+    metrics_after: Row = {}
+    kept: float = 1  # the share of `task_metric`
+    intervals: Row = {}
+    classes: list[Row] = []
+    timed: Row = {}
+    keep: float | None = None
+    front: list[Row] = []
+
+
+class ComparisonResult(RunResult):
+    printed = "results verdict noise seeds"
+
+    results: list[Row] = []
+    noise: float | None = None
+    seeds: list[int] = []
+    decoding: bool = False
+    split: str = "validation"
+    windows: int | None = None  # on which pruned language models were scored
+    task_metric: str = ""  # by which pruned models with a task were scored
+    scored: Row = {}
+
+
+RESULTS: dict[str, type[RunResult]] = {
+    "search": SearchResult,
+    "prune": PruneResult,
+    "train": TrainResult,
+    "finetune": FinetuneResult,
+    "import": ImportResult,
+    "compare": ComparisonResult,
+}
+
+
+class _LogEntry(BaseModel):
     step: int
     phase: str
     loss: float
     probabilities: Table | None = None
 
 
-class _SearchEntry(_Entry):
+class _SearchLogEntry(_LogEntry):
     temperature: float
     probabilities: Table
 
 
-_SCHEMAS: dict[str, type[BaseModel]] = {
-    "search": _Searched,
-    "prune": _Pruned,
-    "train": _Trained,
-    "finetune": _Trained,
-    "import": _Imported,
-}
-# What is printed of a finished run.
-_SHOWN = {
-    "search": "verdict cost race",
-    "prune": "verdict masked stock",
-    "train": "loss bits_per_token perplexity tokens split settings seconds",
-    "finetune": "metrics baseline examples split",
-    "compare": "results verdict noise seeds",
-}
+def parse_result(content: Row, path: Path) -> Any:
+    return _parse(RESULTS[content["kind"]], content, path)
 
 
-def check_result(result: dict[str, Any], path: Path) -> None:
-    if schema := _SCHEMAS.get(result["kind"]):
-        _check(schema, result, path)
-
-
-def require_whole(result: dict[str, Any], path: Path) -> None:
-    if missing := [key for key in _SHOWN[result["kind"]].split() if key not in result]:
-        raise _damaged(path, f"it has no '{missing[0]}'")
-
-
-def check_log(log: list[Any], result: dict[str, Any], path: Path) -> None:
+def check_log(log: list[Any], result: ChoiceResult, path: Path) -> None:
     """Refuse a log from which the pictures of a search or a pruning cannot be drawn."""
-    searched = result["kind"] == "search"
-    entries = _check(list[_SearchEntry] if searched else list[_Entry], log, path)
-    choice = _Choice.model_validate(result)
+    searched = isinstance(result, SearchResult)
+    entries = _parse(list[_SearchLogEntry] if searched else list[_LogEntry], log, path)
     drawn = [entry for entry in entries if entry.probabilities is not None]
-    if not all(choice.fits(entry.probabilities) for entry in drawn):
+    if not all(result.has_shape_of(entry.probabilities) for entry in drawn):
         raise _damaged(path, "its probabilities are not for the slots and blocks of result.json")
     moved = any(entry.phase == ARCHITECTURE for entry in drawn)
     if (searched and len(drawn) < 2) or (drawn and not moved):
         raise _damaged(path, "it is cut short")
 
 
-def _check(schema: Any, content: Any, path: Path) -> Any:
+def _parse(schema: Any, content: Any, path: Path) -> Any:
     try:
         return TypeAdapter(schema).validate_python(content)
     except ValidationError as error:
@@ -153,8 +278,3 @@ def _check(schema: Any, content: Any, path: Path) -> Any:
 
 def _damaged(path: Path, problem: str) -> InputError:
     return InputError(f"{path} is damaged: {problem}. Restore it, or make the run again.")
-
-
-def has_width(result: Mapping[str, Any]) -> bool:
-    """Whether its width was chosen with its blocks, so that its string ends in @WIDTH."""
-    return ("widths" if "candidates" in result else "d_model") in result

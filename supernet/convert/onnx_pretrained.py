@@ -10,8 +10,7 @@ from torch import Tensor, nn
 from torch.export import Dim
 from transformers import DynamicCache
 
-from ..pretrained.encoders import takes_types
-from ..pretrained.families import cache_argument, family_of, longest_input
+from ..pretrained.families import cache_argument, family_of, longest_input, takes_token_types
 from .onnx import checked, export
 from .onnx_tasks import write_task_onnx
 
@@ -38,7 +37,7 @@ class _Step(nn.Module):
 
 class _Encoding(_Step):
     def forward(self, tokens: Tensor, real: Tensor, segments: Tensor) -> Tensor:  # type: ignore[override]
-        types = {"token_type_ids": segments} if takes_types(self.model.config) else {}
+        types = {"token_type_ids": segments} if takes_token_types(self.model.config) else {}
         return self.model(tokens, attention_mask=real, **types).logits.log_softmax(-1)
 
 

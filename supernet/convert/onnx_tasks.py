@@ -12,8 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.export import Dim
 
-from ..pretrained.encoders import takes_types
-from ..pretrained.families import family_of, longest_input
+from ..pretrained.families import family_of, longest_input, takes_token_types
 from .onnx import checked, export, quietly
 
 _OUTPUTS = {"span": ["start_logits", "end_logits"], "embed": ["last_hidden_state"]}
@@ -28,7 +27,7 @@ class _Graph(nn.Module):
         self.inputs = [
             "input_ids",
             "attention_mask",
-            *["token_type_ids"] * takes_types(model.config),
+            *["token_type_ids"] * takes_token_types(model.config),
         ]
         self.outputs = _OUTPUTS.get(family_of(model.config).task or "", ["logits"])
 

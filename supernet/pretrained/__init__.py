@@ -1,7 +1,9 @@
-"""Hugging Face models as supernets, for pruning: each sublayer is a slot that may narrow or go.
+"""Hugging Face models as networks, for pruning. Each sublayer is a slot.
+
+Start with `network.py`, which runs a model's sublayers as `blocks.py`, and `supernet.py`, in which
+a slot may also hold a narrower version of its sublayer, or nothing.
 
 `families` names each supported model's parts, `hub` finds its files and `loading` loads it.
-`supernet` runs any subset of its sublayers, and `nested` any of their `sizes`. `refitting` makes
-the narrowed model by `least_squares`, weighted by a task's `sensitivity`, and `saving` writes it.
-If the model's own class cannot hold what is left, the folder gets a copy of `modeling_pruned`.
+`refitting` makes a narrowed model by `least_squares`, weighted by a task's `sensitivity`, and
+`saving` writes it. If no stock class holds what is left, the folder gets `modeling_pruned`.
 """

@@ -57,8 +57,8 @@ _UNUSUAL = (
     "quantization_config",
     "use_bidirectional_attention",
 )
-OWN = "parsearch"  # the type of an exported run that no stock class holds
-_KNOWN = FAMILIES | {OWN: Family("blocks", (), masked=True)}
+PARSEARCH = "parsearch"  # the type of an exported run that no stock class holds
+_KNOWN = FAMILIES | {PARSEARCH: Family("blocks", (), masked=True)}
 
 
 def family_of(config: Any) -> Family:
@@ -76,8 +76,13 @@ def _task_of(class_name: str, embeds: bool) -> str | None:
 def longest_input(config: Any) -> int:
     """RoBERTa and its like count their positions from behind the padding token."""
     kind = config.model_type
-    skipped = config.pad_token_id + 1 if kind.endswith("roberta") else 2 * kind.endswith("mpnet")
-    return config.max_position_embeddings - skipped
+    if kind.endswith("roberta"):
+        return config.max_position_embeddings - config.pad_token_id - 1
+    return config.max_position_embeddings - (2 if kind.endswith("mpnet") else 0)
+
+
+def takes_token_types(config: Any) -> bool:
+    return getattr(config, "type_vocab_size", 0) > 1
 
 
 def cache_argument(model: Any) -> str:
@@ -108,7 +113,7 @@ def describe_model(content: dict[str, Any], name: str, embeds: bool = False) -> 
     """The family and the number of layers. `embeds` if it comes with a pooling."""
     kind, classes = model_type(content), content.get("architectures")
     task = _task_of(str(classes[0]) if isinstance(classes, list) and classes else "", embeds)
-    if kind not in FAMILIES and not (kind == OWN and task in ("classify", "span")):
+    if kind not in FAMILIES and not (kind == PARSEARCH and task in ("classify", "span")):
         raise InputError(
             f"{name} is a model of the type '{kind}', which cannot be pruned. "
             f"The types that can are {', '.join(FAMILIES)}."
@@ -127,7 +132,7 @@ def describe_model(content: dict[str, Any], name: str, embeds: bool = False) -> 
         raise InputError(
             f"{name} is a decoder with the head of a task. Only encoders may have one."
         )
-    return _KNOWN[kind].for_task(task), layers // 2 if kind == OWN else layers
+    return _KNOWN[kind].for_task(task), layers // 2 if kind == PARSEARCH else layers
 
 
 def read_sublayers(content: dict[str, Any], layers: int, name: str) -> dict[str, Any]:
@@ -144,5 +149,5 @@ def read_sublayers(content: dict[str, Any], layers: int, name: str) -> dict[str,
         and re.fullmatch(f"f*([sc]f*){{{layers}}}", letters)
     ):
         raise InputError(f"The config.json of {name} is damaged: its sublayers do not fit it.")
-    found = {"sublayers": letters, "sublayers_version": version}
-    return found | ({"sublayer_widths": widths} if widths else {})
+    keys = {"sublayers": letters, "sublayers_version": version}
+    return keys | ({"sublayer_widths": widths} if widths else {})

@@ -16,8 +16,8 @@ from safetensors import safe_open
 from torch import Tensor
 
 from ...search_spaces import InputError
-from . import modeling_pruned, own
-from .families import OWN, Family, model_type, read_foreign_config, read_sublayers
+from . import modeling_pruned, parsearch_models
+from .families import PARSEARCH, Family, family_of, model_type, read_foreign_config, read_sublayers
 from .hub import HUB_PREFIX, describe, model_file, optional_file, reason, weight_files
 from .modeling_parsearch import ParsearchConfig
 
@@ -69,23 +69,19 @@ def refusing(what: str) -> Iterator[None]:
         raise InputError(f"{what}: {reason(error)}.") from None
 
 
-def auto_class(family: Family) -> Any:
-    return getattr(transformers, family.auto_class)
-
-
 def load_config(name: str) -> Any:
     """The config of a model that transformers defines. Only its model_type selects the class."""
     content = read_foreign_config(model_file(name, "config.json"))
     config = _stock_config(content, describe(name, content)[0], name)
     with refusing(f"Cannot build {name} from its config"):
-        own.require_layers(config, name)
+        parsearch_models.require_layers(config, name)
     return config
 
 
-def outline(config: Any, family: Family, name: str) -> Any:
+def outline(config: Any, name: str) -> Any:
     """The model on the meta device, where its weights take no memory."""
     with refusing(f"Cannot build {name} from its config"), torch.device("meta"):
-        return _model_class(config, family)(config)
+        return _model_class(config, family_of(config))(config)
 
 
 def load_whole(kind: Any, config: Any, state: dict[str, Tensor], name: str, dtype: Any) -> Any:
@@ -115,10 +111,10 @@ def load_whole(kind: Any, config: Any, state: dict[str, Tensor], name: str, dtyp
     return model.eval().requires_grad_(False)
 
 
-def load_original(name: str, family: Family, mapped: bool = True) -> Any:
+def load_original(name: str, mapped: bool = True) -> Any:
     """The unpruned model, in its stored dtype. See `_read_weights` for `mapped`."""
     config = load_config(name)
-    return _load(_model_class(config, family), config, name, mapped)
+    return _load(_model_class(config, family_of(config)), config, name, mapped)
 
 
 def load_pruned(folder: Path, mapped: bool = True) -> Any:
@@ -131,10 +127,10 @@ def load_pruned(folder: Path, mapped: bool = True) -> Any:
     config = _stock_config(stock, family, name)
     if not kind.startswith("pruned_"):
         return _load(_model_class(config, family), config, name, mapped)
-    twin = modeling_pruned.pruned_class(_model_class(config, family).__name__)
-    config = _build_config(twin.config_class, content, name)
-    config.update(read_sublayers(content, layers, name) | {"architectures": [twin.__name__]})
-    return _load(twin, config, name, mapped)
+    pruned = modeling_pruned.pruned_class(_model_class(config, family).__name__)
+    config = _build_config(pruned.config_class, content, name)
+    config.update(read_sublayers(content, layers, name) | {"architectures": [pruned.__name__]})
+    return _load(pruned, config, name, mapped)
 
 
 def cast(model: Any, dtype: torch.dtype) -> Any:
@@ -169,7 +165,7 @@ def load_tokenizer(name: str | Path, config: Any = None) -> Any:
 def _stock_config(content: dict[str, Any], family: Family, name: str) -> Any:
     """Its `architectures` is the class that will be built, from which `family_of` has the task."""
     kind = model_type(content)
-    config_class = ParsearchConfig if kind == OWN else transformers.CONFIG_MAPPING[kind]
+    config_class = ParsearchConfig if kind == PARSEARCH else transformers.CONFIG_MAPPING[kind]
     config = _build_config(config_class, content, name)
     config.architectures = [_model_class(config, family).__name__]
     return config
@@ -193,9 +189,9 @@ def _build_config(kind: Any, content: dict[str, Any], name: str) -> Any:
 
 
 def _model_class(config: Any, family: Family) -> Any:
-    if config.model_type == OWN:
-        return own.model_class(family.task)
-    return auto_class(family)._model_mapping[type(config)]
+    if config.model_type == PARSEARCH:
+        return parsearch_models.model_class(family.task)
+    return getattr(transformers, family.auto_class)._model_mapping[type(config)]
 
 
 def _load(kind: Any, config: Any, name: str, mapped: bool) -> Any:
@@ -204,8 +200,8 @@ def _load(kind: Any, config: Any, name: str, mapped: bool) -> Any:
         with torch.device("meta"):
             needed = kind(config).num_parameters()
         # transformers would allocate and fill all that is missing, before it says so.
-        if needed > 2 * (found := sum(tensor.numel() for tensor in state.values())):
-            raise ValueError(f"its config needs {needed:,} weights, and its files have {found:,}")
+        if needed > 2 * (stored := sum(tensor.numel() for tensor in state.values())):
+            raise ValueError(f"its config needs {needed:,} weights, and its files have {stored:,}")
         model = load_whole(kind, config, state, name, "auto")
         model.name_or_path = model.config.name_or_path = config.name_or_path
         if model.can_generate():

@@ -11,8 +11,6 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from ..inference import onednn_product
-
 _LEAST_SIDE, _LEAST_MATRIX = 16, 2**16
 _aten = torch.ops.aten
 
@@ -29,19 +27,23 @@ def usual_products() -> AbstractContextManager:
     return _disable_current_modes()
 
 
+def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+
+
 class _OneDnn(TorchDispatchMode):
     def __torch_dispatch__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if function is _aten.linear.default and _pays(*args[:2]):
-            return onednn_product(*args, **kwargs)
+            return _product(*args, **kwargs)
         if function in (_aten.mm.default, _aten.matmul.default) and _pays(*args):
-            return onednn_product(args[0], args[1].T)
+            return _product(args[0], args[1].T)
         if (
             function in (_aten.addmm.default, _aten.addmm_.default)
             and not kwargs
             and _pays(*args[1:])
         ):
-            product = onednn_product(args[1], args[2].T)
+            product = _product(args[1], args[2].T)
             return (
                 args[0].add_(product) if function is _aten.addmm_.default else product.add_(args[0])
             )

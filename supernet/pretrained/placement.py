@@ -20,7 +20,7 @@ Rooms = Mapping[torch.device, int]  # the bytes that each device has for weights
 def place(model: Any, rooms: Rooms) -> Any:
     """Each device is filled to about the same share of its room."""
     devices = list(rooms)
-    sizes = np.array([sum(w.numel() for w in _tensors(own)) for own in sublayers(model)])
+    sizes = np.array([sum(w.numel() for w in _tensors(sublayer)) for sublayer in sublayers(model)])
     middles = 1 - (sizes.sum() - sizes.cumsum() + sizes / 2) / model.num_parameters()
     ends = np.cumsum(list(rooms.values())) / sum(rooms.values())
     return place_each(model, devices[0], [devices[k] for k in ends[:-1].searchsorted(middles)])
@@ -28,14 +28,14 @@ def place(model: Any, rooms: Rooms) -> Any:
 
 def place_each(model: Any, first: torch.device, devices: Sequence[torch.device]) -> Any:
     """`devices` has one for each sublayer."""
-    away = [pair for pair in zip(sublayers(model), devices, strict=True) if pair[1] != first]
-    where = {tensor: device for own, device in away for tensor in _tensors(own)}
+    elsewhere = [pair for pair in zip(sublayers(model), devices, strict=True) if pair[1] != first]
+    where = {tensor: device for sublayer, device in elsewhere for tensor in _tensors(sublayer)}
     for tensor in chain(model.parameters(), model.buffers()):
         tensor.data = tensor.data.to(where.get(tensor, first))
-    for own, device in away:
+    for sublayer, device in elsewhere:
         from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 
-        for part in own.parts:
+        for part in sublayer.parts:
             hook = AlignDevicesHook(
                 device, io_same_device=True, skip_keys=["past_key_values", "cache"]
             )
@@ -43,5 +43,7 @@ def place_each(model: Any, first: torch.device, devices: Sequence[torch.device])
     return model
 
 
-def _tensors(own: Sublayer) -> list[torch.Tensor]:
-    return [tensor for part in own.parts for tensor in chain(part.parameters(), part.buffers())]
+def _tensors(sublayer: Sublayer) -> list[torch.Tensor]:
+    return [
+        tensor for part in sublayer.parts for tensor in chain(part.parameters(), part.buffers())
+    ]

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 
 from .least_squares import Moments, Nested, lines, nest, ridge
 from .modeling_pruned import Sublayer, matrix_of, set_matrix
+from .network import PretrainedNetwork
 from .sensitivity import Sensitivity
-from .supernet import PretrainedSupernet
 
 _HELD_OUT = 4  # One token in so many chooses the refit's damping.
 
@@ -24,7 +24,7 @@ class Trace(NamedTuple):
     """One sublayer's work on a batch."""
 
     after: Tensor  # (B, n, d): the residual stream
-    inputs: Tensor  # (T, width): of the last matrix
+    inputs: Tensor  # (T, width): of the output projection
     outputs: Tensor  # (T, d)
 
     @property
@@ -33,92 +33,102 @@ class Trace(NamedTuple):
         return 1 / self.after.flatten(0, 1).float().square().mean(1).clamp(min=1e-12)
 
 
-def trace(supernet: PretrainedSupernet, slot: int, x: Tensor) -> Trace:
-    found: list[Tensor] = []
+def trace(network: PretrainedNetwork, slot: int, x: Tensor) -> Trace:
+    recorded: list[Tensor] = []
 
-    def note(_: Any, given: tuple[Tensor], output: Tensor) -> None:
-        found.extend(each.flatten(0, 1).to(x.device, torch.float32) for each in (given[0], output))
+    def record(_: Any, args: tuple[Tensor], output: Tensor) -> None:
+        recorded.extend(t.flatten(0, 1).to(x.device, torch.float32) for t in (args[0], output))
 
-    with supernet.sublayers[slot].matrices[-1].register_forward_hook(note), supernet.autocast():
-        return Trace(supernet.step(slot, x), *found)
+    with network.sublayers[slot].matrices[-1].register_forward_hook(record), network.autocast():
+        return Trace(network.blocks[slot](x), *recorded)
 
 
 @torch.no_grad()
 def nest_each(
-    supernet: PretrainedSupernet, batches: Sequence[Tensor], felt: Sequence[Sensitivity] = ()
+    network: PretrainedNetwork, batches: Sequence[Tensor], sensitivities: Sequence[Sensitivity] = ()
 ) -> Iterator[Nested]:
-    """Each slot's terms, for these batches of tokens. Without `felt`, all errors count alike."""
-    stream = [supernet.embed(tokens) for tokens in batches]
-    for slot, own in enumerate(supernet.sublayers):
-        moments, last = Moments(), own.matrices[-1]
+    """Each slot's terms, for these batches of tokens. By default all errors count alike."""
+    stream = list(map(network.embedding, batches))
+    for slot, sublayer in enumerate(network.sublayers):
+        moments, projection = Moments(), sublayer.matrices[-1]
+        sensitivity = sensitivities[slot] if sensitivities else None
         for k, x in enumerate(stream):
-            found = trace(supernet, slot, x)
-            weights = felt[slot].tokens[k].to(found.inputs) if felt else found.weights
-            moments.add(found.inputs, weights)
-            stream[k] = found.after
-        matrix, directions = matrix_of(last).T, felt[slot].directions if felt else None
-        yield nest(moments, matrix.to(moments.gram), own.units, last.bias is not None, directions)
+            traced = trace(network, slot, x)
+            weights = sensitivity.tokens[k].to(traced.inputs) if sensitivity else traced.weights
+            moments.add(traced.inputs, weights)
+            stream[k] = traced.after
+        matrix = matrix_of(projection).T.to(moments.gram)
+        directions = sensitivity.directions if sensitivity else None
+        yield nest(moments, matrix, sublayer.units, projection.bias is not None, directions)
 
 
 @torch.no_grad()
 def narrowed(
-    original: PretrainedSupernet,
+    original: PretrainedNetwork,
     units: Sequence[Tensor],
     batches: Sequence[Tensor],
     advance: Callable[[], None],
-    firsts: Sequence[float] = (),
-) -> PretrainedSupernet:
-    """A copy whose slots have only their `units`. One with none stays as it is, and is passed over.
+    first_token_weights: Sequence[float] = (),
+) -> PretrainedNetwork:
+    """A copy whose slots have only their `units`. A slot with none is passed over, but stays.
 
-    Behind the first cut, each last matrix is refitted: to do the work of the units that it lost,
-    and to bring the stream back to the original's. `firsts` has each slot's `Sensitivity.first`.
+    Behind the first cut, each output projection is refitted: to do the work of the units that it
+    lost, and to bring the residual stream back to the original's.
     """
     student = original.copy()
-    whole = [original.embed(tokens) for tokens in batches]
-    stream = list(whole)
-    is_cut, norm = False, None
+    original_stream = list(map(original.embedding, batches))
+    stream = list(original_stream)
+    behind_a_cut, last_norm = False, None
     for slot, kept in enumerate(units):
-        is_cut |= len(kept) < original.sublayers[slot].units
-        first = firsts[slot] if firsts else 1
-        if is_cut and len(kept):
-            _refit(original, student, slot, kept.sort().values, whole, stream, first)
-        with original.autocast():
-            for k, x in enumerate(stream):
-                if not (is_cut and len(kept)):
-                    whole[k] = original.step(slot, whole[k])
-                stream[k] = student.apply(slot, x, len(kept)) if is_cut else whole[k]
+        behind_a_cut |= len(kept) < original.sublayers[slot].units
+        first_weight = first_token_weights[slot] if first_token_weights else 1
+        if behind_a_cut and len(kept):
+            kept = kept.sort().values
+            _refit(original, student, slot, kept, original_stream, stream, first_weight)
+            _run_slot(student, slot, stream)
+        elif behind_a_cut:
+            _run_slot(original, slot, original_stream)
+        else:
+            _run_slot(original, slot, original_stream)
+            stream = list(original_stream)
         if len(kept):
-            norm = _closing_norm(student, slot, stream[0])
-        elif norm:
-            _refit_norm(norm, whole, stream, first)
+            last_norm = _closing_norm(student, slot, stream[0])
+        elif last_norm:
+            _refit_norm(last_norm, original_stream, stream, first_weight)
         advance()
     return student
 
 
-def _closing_norm(supernet: PretrainedSupernet, slot: int, x: Tensor) -> nn.LayerNorm | None:
+def _run_slot(network: PretrainedNetwork, slot: int, stream: list[Tensor]) -> None:
+    """In place, so that only one copy of the stream is held."""
+    with network.autocast():
+        for k, x in enumerate(stream):
+            stream[k] = network.blocks[slot](x)
+
+
+def _closing_norm(network: PretrainedNetwork, slot: int, x: Tensor) -> nn.LayerNorm | None:
     """The norm whose output is the slot's, as in a post-norm model."""
     outputs: dict[Any, Tensor] = {}
-    with ExitStack() as hooks, supernet.autocast():
-        for own in nn.ModuleList(supernet.modules(slot)).modules():
-            if isinstance(own, nn.LayerNorm) and own.bias is not None:
-                hooks.enter_context(
-                    own.register_forward_hook(lambda m, _, y: outputs.update({m: y}))
-                )
-        after = supernet.step(slot, x[:1])
-    return next((own for own, y in outputs.items() if y is after), None)
+    with ExitStack() as hooks, network.autocast():
+        for norm in network.blocks[slot].modules():
+            if isinstance(norm, nn.LayerNorm) and norm.bias is not None:
+                hook = norm.register_forward_hook(lambda module, _, y: outputs.update({module: y}))
+                hooks.enter_context(hook)
+        after = network.blocks[slot](x[:1])
+    return next((norm for norm, y in outputs.items() if y is after), None)
 
 
 def _refit_norm(
-    norm: nn.LayerNorm, whole: list[Tensor], stream: list[Tensor], first: float
+    norm: nn.LayerNorm, original_stream: list[Tensor], stream: list[Tensor], first_weight: float
 ) -> None:
     """An empty slot takes its norm with it, so the one before must give the stream that scale."""
 
     def batch(x: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         weights = torch.ones(x.shape[:2], device=x.device)
-        weights[:, 0] = first
+        weights[:, 0] = first_weight
         return x.flatten(0, 1).float(), weights.flatten(), wanted.flatten(0, 1).to(weights)
 
-    slope, shift = lines(map(batch, stream, whole))
+    slope, shift = lines(map(batch, stream, original_stream))
     norm.weight.mul_(slope)
     norm.bias.mul_(slope).add_(shift)
     for k, x in enumerate(stream):
@@ -126,44 +136,43 @@ def _refit_norm(
 
 
 def _refit(
-    original: PretrainedSupernet,
-    student: PretrainedSupernet,
+    original: PretrainedNetwork,
+    student: PretrainedNetwork,
     slot: int,
     units: Tensor,
-    whole: list[Tensor],
+    original_stream: list[Tensor],
     stream: list[Tensor],
-    first: float,
+    first_weight: float,
 ) -> None:
-    """Narrow the student's slot. `whole`, the original's stream, moves on behind it."""
-    own = student.sublayers[slot]
-    if len(units) < own.units:
-        own.narrow(units)
-        _share_rows(own, original.sublayers[slot])
-    last, fitted, held_out = own.matrices[-1], Moments(), Moments()
+    """Narrow the student's slot, and fit it. `original_stream` moves on behind the slot."""
+    sublayer = student.sublayers[slot]
+    if len(units) < sublayer.units:
+        sublayer.narrow(units)
+        _share_rows(sublayer, original.sublayers[slot])
+    projection, fitted, held_out = sublayer.matrices[-1], Moments(), Moments()
     for k, x in enumerate(stream):
-        theirs, ours = trace(original, slot, whole[k]), trace(student, slot, x)
-        targets = theirs.outputs - ours.outputs
-        if len(own.parts) < 3:  # A norm behind the matrix would rescale this.
-            targets += (whole[k] - x).flatten(0, 1).to(targets)
-        weights = theirs.weights
-        weights[:: x.shape[1]] *= first
-        given = ours.inputs, weights, targets
+        wanted, actual = trace(original, slot, original_stream[k]), trace(student, slot, x)
+        targets = wanted.outputs - actual.outputs
+        if len(sublayer.parts) < 3:  # A norm behind the projection would rescale this.
+            targets += (original_stream[k] - x).flatten(0, 1).to(targets)
+        weights = wanted.weights
+        weights[:: x.shape[1]] *= first_weight
         # A run of tokens, since neighbours are too much alike to check each other.
-        held = torch.arange(len(targets)) * _HELD_OUT // len(targets) == k % _HELD_OUT
-        fitted.add(*(each[~held] for each in given))
-        held_out.add(*(each[held] for each in given))
-        whole[k] = theirs.after
-    change, shift = ridge(fitted, held_out, last.bias is not None)
-    change, shift = change.to(last.weight.device), shift.to(last.weight.device)
-    bias = None if last.bias is None else (last.bias + shift).to(last.bias)
-    set_matrix(last, (matrix_of(last) + change.T).to(last.weight), bias)
+        is_held = torch.arange(len(targets)) * _HELD_OUT // len(targets) == k % _HELD_OUT
+        for moments, rows in (fitted, ~is_held), (held_out, is_held):
+            moments.add(actual.inputs[rows], weights[rows], targets[rows])
+        original_stream[k] = wanted.after
+    weight, bias = projection.weight, projection.bias
+    change, shift = (t.to(weight.device) for t in ridge(fitted, held_out, bias is not None))
+    new_bias = None if bias is None else (bias + shift).to(bias)
+    set_matrix(projection, (matrix_of(projection) + change.T).to(weight), new_bias)
 
 
-def _share_rows(own: Sublayer, whole: Sublayer) -> None:
+def _share_rows(narrow: Sublayer, whole: Sublayer) -> None:
     """If the units that stay are the first, a matrix that computes them needs no memory of its own.
 
     That fails for one that is fused or stored transposed.
     """
-    for layer, source in zip(own.matrices[:-1], whole.matrices, strict=False):
+    for layer, source in zip(narrow.matrices[:-1], whole.matrices, strict=False):
         if torch.equal(layer.weight, rows := source.weight[: len(layer.weight)]):
             layer.weight.data = rows

@@ -1,4 +1,4 @@
-"""Which of a sublayer's errors a model with a task feels: at which tokens, in which directions.
+"""Which of a sublayer's errors change a task's output: at which tokens, in which directions.
 
 A classifier reads one number off a whole text, so most of what a late sublayer writes is lost on
 it. The Fisher information of a sublayer's output is taken as a weight for each token times one
@@ -17,60 +17,61 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .supernet import PretrainedSupernet
+from .network import PretrainedNetwork
 
 Probe = Callable[[Tensor], Tensor]  # from the last layer's output (B, n, d) to one number
 
 _FLOOR = 0.02  # of a token's weight, and of a direction's, over the mean
-_MOST_FIRST = 32
+_MOST_FIRST_TOKEN_WEIGHT = 32
 _TINY = 1e-30
 
 
 class Sensitivity(NamedTuple):
-    """Of one slot."""
-
     tokens: list[Tensor]  # for each batch, (B * n,)
     directions: Tensor  # (d, d): an error e counts as much as `e @ directions` is long
-    first: float  # how many others a row's first token counts for, if more than one
+    first_token: float  # how many others a row's first token counts for, if more than one
 
 
 def sensitivities(
-    supernet: PretrainedSupernet, batches: Iterable[tuple[Tensor, Probe]]
+    network: PretrainedNetwork, batches: Iterable[tuple[Tensor, Probe]]
 ) -> list[Sensitivity]:
-    """A token counts by its gradient's length. By the square, a few texts would decide it all."""
-    lengths: list[list[Tensor]] = [[] for _ in supernet.sublayers]
-    products = [torch.zeros(())] * len(supernet)
+    """One for each slot. A token counts by its gradient's norm: by the square, few would count."""
+    norms: list[list[Tensor]] = [[] for _ in network.blocks]
+    products = [torch.zeros(())] * len(norms)
     for tokens, probe in batches:
-        for slot, gradient in enumerate(_gradients(supernet, tokens, probe)):
-            lengths[slot].append(length := gradient.norm(dim=-1))
-            scaled = (gradient / (length[..., None] + _TINY).sqrt()).flatten(0, 1)
+        for slot, gradient in enumerate(_gradients(network, tokens, probe)):
+            norms[slot].append(norm := gradient.norm(dim=-1))
+            scaled = (gradient / (norm[..., None] + _TINY).sqrt()).flatten(0, 1)
             products[slot] = products[slot] + scaled.T @ scaled
-    return list(map(_summed_up, lengths, products))
+    return list(map(_normalised, norms, products))
 
 
-def _gradients(supernet: PretrainedSupernet, tokens: Tensor, probe: Probe) -> list[Tensor]:
-    """For each slot (B, n, d), at its last matrix's output."""
+def _gradients(network: PretrainedNetwork, tokens: Tensor, probe: Probe) -> list[Tensor]:
+    """For each slot (B, n, d), behind its output projection."""
     outputs: list[Tensor] = []
-    x = supernet.embed(tokens).requires_grad_()
-    with ExitStack() as hooks, supernet.autocast():
-        for slot, own in enumerate(supernet.sublayers):
-            last = own.matrices[-1]
-            hooks.enter_context(last.register_forward_hook(lambda _, __, y: outputs.append(y)))
-            x = supernet.step(slot, x)
+    x = network.embedding(tokens).requires_grad_()
+    with ExitStack() as hooks, network.autocast():
+        for sublayer in network.sublayers:
+            projection = sublayer.matrices[-1]
+            hooks.enter_context(
+                projection.register_forward_hook(lambda _, __, y: outputs.append(y))
+            )
+        x = network.transform(x)
     return [gradient.float() for gradient in torch.autograd.grad(probe(x), outputs)]
 
 
-def _summed_up(lengths: list[Tensor], product: Tensor) -> Sensitivity:
-    tokens = [own.flatten() for own in lengths]
+def _normalised(norms: list[Tensor], product: Tensor) -> Sensitivity:
+    """`norms` has a (B, n) for each batch, and `product` is (d, d)."""
+    tokens = [batch.flatten() for batch in norms]
     mean = torch.cat(tokens).mean() + _TINY
     product = product / (product.diagonal().mean() + _TINY)
     product.diagonal().add_(_FLOOR)
     first, others = (
-        torch.cat([own[:, part].flatten() for own in lengths]).square().mean().nan_to_num().sqrt()
+        torch.cat([batch[:, part].flatten() for batch in norms]).square().mean().nan_to_num().sqrt()
         for part in (slice(1), slice(1, None))
     )
     return Sensitivity(
-        [own / mean + _FLOOR for own in tokens],
+        [batch / mean + _FLOOR for batch in tokens],
         torch.linalg.cholesky(product),
-        (first / (others + _TINY)).clamp(1, _MOST_FIRST).item(),
+        (first / (others + _TINY)).clamp(1, _MOST_FIRST_TOKEN_WEIGHT).item(),
     )

@@ -1,7 +1,9 @@
-"""The sizes that a pretrained model's sublayers can take, as blocks of an architecture string."""
+"""The sizes that a pretrained model's sublayers can take, as blocks of an architecture string.
+
+A size is a number of units: channels, key-value groups, or heads where all share one group.
+"""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 from ...search_spaces import Architecture
@@ -9,46 +11,53 @@ from ...search_spaces.architecture import BlockSpec
 from .modeling_pruned import Sublayer, sublayers
 
 INNER_NAMES = "n_inner", "hidden_dim", "intermediate_size"  # a feed-forward's width in a config
-_BLOCK = 32  # channels: Q8_0 quantizes a row in blocks of so many
-_RUNGS = 12  # of a feed-forward, roughly
+_QUANTIZED_BLOCK = 32  # channels: Q8_0 quantizes a row in blocks of so many
+_FEED_FORWARD_SIZES = 12  # roughly
 
 
-def ladder(sublayer: Sublayer) -> list[int]:
+def allowed_sizes(sublayer: Sublayer) -> list[int]:
     """The numbers of units that it may keep, from none to all."""
     units = sublayer.units
     if sublayer.letter == "f":
-        step = 2 ** max(0, round(math.log2(units / _RUNGS)))
-        step = max(step, _BLOCK) if units >= 2 * _BLOCK else step
+        step = 2 ** max(0, round(math.log2(units / _FEED_FORWARD_SIZES)))
+        step = max(step, _QUANTIZED_BLOCK) if units >= 2 * _QUANTIZED_BLOCK else step
+    elif sublayer.width >= 2 * _QUANTIZED_BLOCK:
+        unit_width = sublayer.width // units
+        step = math.lcm(unit_width, _QUANTIZED_BLOCK) // unit_width
     else:
-        each = sublayer.width // units
-        step = math.lcm(each, _BLOCK) // each if sublayer.width >= 2 * _BLOCK else 1
+        step = 1
     return [*range(0, units, step), units]
 
 
-def block(sublayer: Sublayer, units: int) -> BlockSpec:
-    """`sublayer` with `units` of its units."""
+def spec_with(sublayer: Sublayer, units: int) -> BlockSpec:
+    """`sublayer` with so many of its units: `i` with none, and its plain letter with all."""
     if not units:
         return BlockSpec("i")
     return BlockSpec(sublayer.letter) if units == sublayer.units else _sized(sublayer, units)
 
 
-def architecture_with(whole: Sequence[Sublayer], units: Sequence[int]) -> Architecture:
-    return Architecture(block(*pair) for pair in zip(whole, units, strict=True))
+def units_of(sublayer: Sublayer, spec: BlockSpec) -> int:
+    """The inverse of `spec_with`."""
+    options = dict(spec.options)
+    if "heads" in options:
+        return options["heads"] * sublayer.units // sublayer.heads[0]
+    return 0 if spec.kind.skips else options.get("inner", sublayer.units)
 
 
 def architecture_of(model: Any) -> Architecture:
     """With options wherever a sublayer has other sizes than the model's config gives it."""
     config = model.config
     inner = next(filter(None, (getattr(config, name, None) for name in INNER_NAMES)), None)
+    has_widths = hasattr(config, "sublayer_widths")
 
-    def is_usual(own: Sublayer) -> bool:
-        if own.letter == "s":
-            return own.heads[0] == config.num_attention_heads
-        return own.letter == "c" or not hasattr(config, "sublayer_widths") or own.width == inner
+    def is_as_configured(sublayer: Sublayer) -> bool:
+        if sublayer.letter == "s":
+            return sublayer.heads[0] == config.num_attention_heads
+        return sublayer.letter == "c" or not has_widths or sublayer.width == inner
 
     return Architecture(
-        BlockSpec(own.letter) if is_usual(own) else _sized(own, own.units)
-        for own in sublayers(model)
+        BlockSpec(each.letter) if is_as_configured(each) else _sized(each, each.units)
+        for each in sublayers(model)
     )
 
 

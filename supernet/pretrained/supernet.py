@@ -1,167 +1,120 @@
-"""A pretrained model, run a sublayer at a time.
+"""A pretrained model as a `Supernet`. A slot's candidates are its sublayer, narrower ones, and `i`.
 
-A slot is one sublayer. In a model that has not been pruned, slot 2k is the mixer of layer k, and
-slot 2k + 1 its feed-forward.
+Shapes: B windows, n tokens, d model width.
 """
 
-import copy
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
-from itertools import cycle
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from os.path import commonprefix
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
-from .encoders import TaskHead, model_inputs
-from .families import family_of
-from .modeling_pruned import FeedForward, sublayers
+from ...search_spaces import Architecture, Block
+from ...search_spaces.architecture import BlockSpec
+from ..network import Network, Route
+from ..supernet import Supernet
+from .least_squares import Nested
+from .modeling_pruned import Sublayer
+from .nested import NarrowedBlock, SizeGates, run_gated
+from .network import PretrainedNetwork
+from .sizes import spec_with
 
-# For each slot, whether its sublayer stays. Where sublayers can narrow: how many of its units do.
-Kept = tuple[int, ...]
-_Arguments = dict[int, tuple[tuple[Any, ...], dict[str, Any]]]  # of each slot's mixer
-
-_MOST_LENGTHS = 64
-_LEAST_WIDTH = 256  # Below it, casts take longer than they save.
-
-
-def _is_bfloat16_fast(device: torch.device) -> bool:
-    if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+SupernetPath = tuple[int, ...]
 
 
-class _StopError(Exception):
-    """Ends a forward pass early, from a hook."""
+def all_or_nothing(sublayer: Sublayer) -> list[int]:
+    return [0, sublayer.units]
 
 
-class PretrainedSupernet:
-    """For batches without padding. It uses the model's modules, and changes none.
+class PretrainedSupernet(PretrainedNetwork, Supernet):
+    """`sizes` lists the numbers of units that a sublayer may keep, from none to all.
 
-    `length` is that of the usual text, for which costs are counted.
+    The candidates go from the widest to `i`. Narrowed ones run only once `terms` has been set.
     """
 
-    def __init__(self, model: Any, length: int) -> None:
-        self.model = model
-        self.family = family_of(model.config)
-        self.layers = model.get_submodule(self.family.layers)
-        self.sublayers = list(sublayers(model))
-        self.head: nn.Module = (
-            TaskHead(model)
-            if self.family.task
-            else nn.Sequential(*map(model.get_submodule, self.family.head))
-        )
-        self.length = length
-        self._arguments: dict[int, _Arguments] = {}  # by length
-        self._mixer_arguments(length)
+    terms: Callable[[int], Nested]  # reads a slot's
 
-    def __len__(self) -> int:
-        return len(self.sublayers)
+    def __init__(self, model: Any, sizes: Callable[[Sublayer], list[int]] = all_or_nothing) -> None:
+        super().__init__(model)
+        self.sizes = list(map(sizes, self.sublayers))
+        self.narrows = sizes is not all_or_nothing
+        specs = [
+            [spec_with(sublayer, units) for units in row]
+            for sublayer, row in zip(self.sublayers, self.sizes, strict=True)
+        ]
+        widest_first = (spec for row in specs for spec in reversed(row[1:]))
+        self.candidates = (*dict.fromkeys(widest_first), BlockSpec("i"))
+        self.empty = len(self.candidates) - 1
+        # For each slot, the candidate of each of its `sizes`.
+        self.choices = [list(map(self.candidates.index, row)) for row in specs]
+        self.whole: SupernetPath = tuple(row[-1] for row in self.choices)
+        self.menu = [[k in row for k in range(len(self.candidates))] for row in self.choices]
+        self.grid = [self._candidates_of(slot) for slot in range(len(self.sublayers))]
+        self.sharing = "slot"
+        self.logits = nn.Parameter(torch.zeros(len(self.grid), len(self.candidates)), False)
 
-    @property
-    def whole(self) -> Kept:
-        return (True,) * len(self)
+    def _candidates_of(self, slot: int) -> list[Block]:
+        whole: Any = self.blocks[slot]
+        row = [BlockSpec("i").build(self.config)] * len(self.candidates)
+        for units, choice in zip(self.sizes[slot][1:-1], self.choices[slot][1:-1], strict=True):
+            row[choice] = NarrowedBlock(whole, units, lambda: self.terms(slot))
+        row[self.whole[slot]] = whole
+        return row
 
-    def modules(self, slot: int) -> list[nn.Module]:
-        return self.sublayers[slot].parts
-
-    def copy(self) -> "PretrainedSupernet":
-        """One with modules and vectors of its own. It shares the matrices."""
-        matrices = {id(weight): weight for weight in self.model.parameters() if weight.ndim > 1}
-        found = PretrainedSupernet(copy.deepcopy(self.model, matrices), self.length)
-        found._arguments = self._arguments
-        return found
-
-    def autocast(self) -> AbstractContextManager:
-        """To bfloat16, where that is faster. For work whose noise averages out, not for scores."""
-        device = self.model.device
-        return torch.autocast(device.type, torch.bfloat16) if self.autocasts else nullcontext()
+    def default_route(self) -> Route:
+        return Network.default_route(self)
 
     @property
-    def autocasts(self) -> bool:
-        model = self.model
-        pays = model.config.hidden_size >= _LEAST_WIDTH and _is_bfloat16_fast(model.device)
-        return pays or model.dtype == torch.bfloat16
+    def architecture(self) -> Architecture:
+        return self.architecture_of(self.whole)
 
-    def embed(self, tokens: Tensor) -> Tensor:
-        """Tokens, as `model_inputs` takes them, to what enters the first slot, (B, n, d)."""
-        self._mixer_arguments(tokens.shape[1])
-        found = []
+    def layer_of(self, slot: int) -> int:
+        return slot // 2
 
-        def take(_: nn.Module, given: tuple[Tensor, ...]) -> None:
-            found.append(given[0])
-            raise _StopError
+    def architecture_of(self, path: SupernetPath) -> Architecture:
+        return Architecture(self.candidates[choice] for choice in path)
 
-        with self.layers[0].register_forward_pre_hook(take, prepend=True), suppress(_StopError):
-            self._run_base(tokens)
-        return found[0]
+    def without(self, path: SupernetPath, *slots: int) -> SupernetPath:
+        return tuple(self.empty if slot in slots else choice for slot, choice in enumerate(path))
 
-    def step(self, slot: int, x: Tensor) -> Tensor:
-        """Run one sublayer on `x` (B, n, d), with its norm and residual connection."""
-        letter, parts = self.sublayers[slot]
-        if letter == "f":
-            return FeedForward(parts)(x) if len(parts) > 1 else parts[0](x, None)
-        given, named = self._mixer_arguments(x.shape[1])[slot]
-        if len(parts) == 1:
-            y = parts[0](x, *given, **named)
-            return y[0] if isinstance(y, tuple) else y
-        if isinstance(parts[1], nn.LayerNorm):
-            return parts[1](x + parts[0](x, *given, **named)[0])
-        norm, mixer, *behind = parts
-        y = mixer(norm(x), *given, **named)
-        return x + nn.Sequential(*behind)(y if letter == "c" else y[0])
+    def size_indices(self, path: SupernetPath) -> list[int]:
+        """For each slot, the index of its choice among its `sizes`."""
+        return [row.index(choice) for row, choice in zip(self.choices, path, strict=True)]
 
-    def apply(self, slot: int, x: Tensor, kept: int) -> Tensor:
-        return self.step(slot, x) if kept else x
+    def units(self, path: SupernetPath) -> list[int]:
+        return [row[k] for row, k in zip(self.sizes, self.size_indices(path), strict=True)]
 
-    def hidden(self, tokens: Tensor, kept: Kept) -> Tensor:
-        x = self.embed(tokens)
-        for slot in range(len(self)):
-            x = self.apply(slot, x, kept[slot])
-        return x
-
-    def each_hidden(self, tokens: Tensor, paths: Sequence[Kept]) -> Iterator[tuple[int, Tensor]]:
-        """Each path's index and output, in descending order. A shared prefix is computed once."""
-        states = [self.embed(tokens)]
-        last: Kept = ()
-        for index in sorted(range(len(paths)), key=paths.__getitem__, reverse=True):
-            kept = paths[index]
-            common = 0
-            while common < len(last) and kept[common] == last[common]:
-                common += 1
-            del states[common + 1 :]
-            for slot in range(common, len(self)):
-                states.append(self.apply(slot, states[-1], kept[slot]))
-            last = kept
+    def each_hidden(
+        self, tokens: Tensor, paths: Sequence[SupernetPath]
+    ) -> Iterator[tuple[int, Tensor]]:
+        """Each path's index and `hidden`, the whole one first. A shared prefix is computed once."""
+        states = [self.embedding(tokens)]
+        previous: SupernetPath = ()
+        for index in sorted(range(len(paths)), key=paths.__getitem__):
+            path = paths[index]
+            shared = len(commonprefix([path, previous]))
+            del states[shared + 1 :]
+            for slot in range(shared, len(path)):
+                states.append(self.grid[slot][path[slot]](states[-1], None))
+            previous = path
             yield index, states[-1]
 
-    def _run_base(self, tokens: Tensor) -> None:
-        caching = {} if self.family.masked else {"use_cache": False}
-        self.model.base_model(**model_inputs(self.model, tokens), **caching)
+    def gated_hidden(self, tokens: Tensor, path: SupernetPath) -> tuple[Tensor, list[SizeGates]]:
+        """What `hidden` returns for `path`, as a function of each slot's gates."""
+        x, gates = self.embedding(tokens), []
+        for slot, units in enumerate(self.units(path)):
+            gates.append(SizeGates.at(units, self.sizes[slot], x))
+            step = partial(self._run_gated, slot, path[slot])
+            with self.autocast():
+                x = checkpoint(step, x, *gates[-1], use_reentrant=True, preserve_rng_state=False)
+        return x, gates
 
-    def _mixer_arguments(self, length: int) -> _Arguments:
-        """The masks and positions that the model itself gives each mixer, whatever they are.
-
-        Where all get the same, they are quickly found again and may be large, so few are kept.
-        Otherwise it takes a whole pass, which no hook of the caller's must see: `embed` makes it.
-        """
-        if length in self._arguments:
-            return self._arguments[length]
-        mixers = {k: own.body for k, own in enumerate(self.sublayers) if own.letter != "f"}
-        alike = self.family.masked and not hasattr(self.model.config, "layer_types")
-        found = []
-
-        def note(_: nn.Module, given: tuple[Any, ...], named: dict[str, Any]) -> None:
-            found.append((given[1:], {k: v for k, v in named.items() if k != "hidden_states"}))
-            if alike:
-                raise _StopError
-
-        with ExitStack() as stack, torch.inference_mode(False), torch.no_grad():
-            stack.enter_context(suppress(_StopError))
-            for mixer in mixers.values():
-                stack.enter_context(mixer.register_forward_pre_hook(note, with_kwargs=True))
-            self._run_base(torch.full((1, length), self.model.config.vocab_size - 1))
-        if alike and len(self._arguments) >= _MOST_LENGTHS:
-            self._arguments.clear()
-        self._arguments[length] = dict(zip(mixers, cycle(found)))
-        return self._arguments[length]
+    def _run_gated(self, slot: int, choice: int, x: Tensor, *gates: Tensor) -> Tensor:
+        if not torch.is_grad_enabled():  # The first of checkpointing's two passes needs no gates.
+            return self.grid[slot][choice](x, None)
+        whole: Any = self.blocks[slot]
+        terms, is_empty = self.terms(slot), choice == self.empty
+        return run_gated(whole, terms, self.sizes[slot], x, SizeGates(*gates), is_empty)

@@ -1,7 +1,4 @@
-"""The runtimes in which models are timed. A new one is a module here, and an entry in `RUNTIMES`.
-
-They are imported to check a command's arguments, so each loads PyTorch only when it is to time.
-"""
+"""The runtimes in which models are timed. A new one is a module here and an entry in `RUNTIMES`."""
 
 from .base import Runtime, Workload
 from .llama_cpp import LlamaCpp

@@ -3,19 +3,20 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import cycle
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
+
+import torch
 
 from ....search_spaces import Architecture
 from ....search_spaces.architecture import BlockSpec
+from ....supernet import Model
 from ....supernet.config import ModelConfig
 from ....supernet.convert.layers import Fillers
 from ...config import EvalConfig, Lengths
 from ...data import Tokenizer
-
-if TYPE_CHECKING:
-    import torch
-
-    from ..latency import Timing
+from ...runtime.device import hardware
+from ...runtime.progress import Bar
+from ..latency import Timing
 
 DECODED = 8  # tokens in a row for one timing
 
@@ -29,8 +30,8 @@ class Workload(NamedTuple):
 
     @property
     def each(self) -> list[Lengths]:
-        own = [self.lengths.model_copy(update={"segment": n}) for n in self.segments]
-        return own or [self.lengths]
+        turns = [self.lengths.model_copy(update={"segment": n}) for n in self.segments]
+        return turns or [self.lengths]
 
     @property
     def in_a_row(self) -> int:
@@ -45,7 +46,7 @@ def in_rotation(calls: Sequence[Callable[[], object]]) -> Callable[[], object]:
 
 @dataclass(frozen=True)
 class Runtime:
-    """A network here is what `build` returns, or a transformers model."""
+    """A network here is what `build` returns, or a `PretrainedNetwork`."""
 
     settings: EvalConfig
     asked_device: str
@@ -56,21 +57,19 @@ class Runtime:
     batches: ClassVar[bool] = True  # it can time several sequences at once
 
     @property
-    def device(self) -> "torch.device":
+    def device(self) -> torch.device:
         """Where it times."""
-        import torch
-
         return torch.device("cpu")
 
     def require(self) -> None:
         """Refuse, with the remedy, if it is not installed or lacks the precision."""
 
     def require_for_tasks(self) -> None:
-        """The same, for a classifier or the like of transformers, which `forward` runs."""
+        """The same, for a pretrained model with a task, which `forward` runs."""
         self.require()
 
-    def forward(self, model: Any) -> Callable[["torch.Tensor"], "torch.Tensor"]:
-        """Such a model's raw output for tokens (B, n, 2), as it is timed here."""
+    def forward(self, network: Any) -> Callable[[torch.Tensor], torch.Tensor]:
+        """Such a network's raw output for tokens (B, n, 2), as it is timed here."""
         raise NotImplementedError
 
     def require_tokenizer(self, tokenizer: Tokenizer) -> None:
@@ -92,8 +91,6 @@ class Runtime:
 
     def build(self, architecture: Architecture, model: ModelConfig, vocabulary: int) -> Any:
         """A network with random weights."""
-        from ....supernet import Model
-
         return Model(architecture, model, vocabulary).at_dearest().eval()
 
     def build_many(
@@ -108,9 +105,13 @@ class Runtime:
         workload: Workload,
         repeats: int,
         advance: Callable[[int], None],
-    ) -> list["Timing"]:
+    ) -> list[Timing]:
         """Time them in turn, so that noise hits them alike. `advance` gets the finished rounds."""
         raise NotImplementedError
+
+    def time_with_bar(self, networks: Sequence[Any], work: Workload, repeats: int) -> list[Timing]:
+        with Bar("timing", repeats) as bar:
+            return self.time(networks, work, repeats, bar.advance)
 
     def details(self, network: Any, workload: Workload, repeats: int) -> dict[str, Any]:
         """Where its time and memory go, if the runtime tells."""
@@ -118,6 +119,4 @@ class Runtime:
 
     def hardware(self) -> dict[str, Any]:
         """What a timing depends on, besides the shapes."""
-        from ...runtime.device import hardware
-
         return hardware(self.device, self.settings.precision)

@@ -9,23 +9,23 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from ....search_spaces import Architecture, InputError
 from ....search_spaces.architecture import BlockSpec, parse_blocks
+from ....supernet import Model
 from ....supernet.config import ModelConfig
 from ....supernet.convert import gguf_layouts
+from ....supernet.convert.decoders import describe_pretrained, of_model, of_pretrained
 from ....supernet.convert.gguf_vocabulary import Vocabulary, read_vocabulary
 from ....supernet.convert.layers import Fillers
 from ...data import Tokenizer
 from ...data.tokenization.definitions import as_definition, in_bytes
 from ...runtime.extras import require_installed
+from ..latency import Timing
 from .base import DECODED, Runtime, Workload
-
-if TYPE_CHECKING:
-    from ..latency import Timing
 
 HOW_TO_INSTALL = (
     "Install it with 'micromamba install -c conda-forge llama.cpp' or 'brew install llama.cpp', "
@@ -63,8 +63,6 @@ class LlamaCpp(Runtime):
         return gguf_layouts.narrow(candidates, model)
 
     def pretrained_fillers(self, config: Any) -> Fillers:
-        from ....supernet.convert.decoders import describe_pretrained
-
         blocks = "scf" if "conv" in (getattr(config, "layer_types", None) or ()) else "sf"
         return gguf_layouts.narrow(parse_blocks(blocks), *describe_pretrained(config))[1]
 
@@ -74,9 +72,7 @@ class LlamaCpp(Runtime):
         workload: Workload,
         repeats: int,
         advance: Callable[[int], None],
-    ) -> list["Timing"]:
-        from ..latency import Timing
-
+    ) -> list[Timing]:
         fewest, samples = max(3, repeats // _SAMPLES), []
         random = np.random.default_rng(0)
         with TemporaryDirectory() as folder:
@@ -101,14 +97,12 @@ class LlamaCpp(Runtime):
 
     def _write(self, network: Any, workload: Workload, path: Path) -> float:
         """Returns the most tokens that the model has positions for."""
-        from ....supernet import Model
-        from ....supernet.convert.decoders import of_model, of_pretrained
         from ....supernet.convert.gguf import write_gguf
 
         if isinstance(network, Model):
             decoder = of_model(network, workload.lengths.window.memory)
         else:
-            decoder = of_pretrained(network)
+            decoder = of_pretrained(network.model)
         write_gguf(decoder, None, self.settings.precision, path)
         return len(decoder.ends.get("position_embd.weight", ())) or np.inf
 

@@ -5,21 +5,19 @@ from functools import cache, partial
 from importlib.metadata import version
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
+import torch
 
 from ....search_spaces import Architecture, InputError
+from ....supernet import Model
 from ....supernet.config import ModelConfig
 from ...config import Lengths
 from ...runtime.extras import require_installed
+from ..latency import Timing, time_in_turn
 from .base import Runtime, Workload, in_rotation
-
-if TYPE_CHECKING:
-    import torch
-
-    from ..latency import Timing
 
 # Exporting is slow, so each network keeps the session of its latest lengths and precision.
 _sessions: WeakKeyDictionary[Any, tuple[Any, Any]] = WeakKeyDictionary()
@@ -51,10 +49,10 @@ class OnnxRuntime(Runtime):
         else:
             self.require()
 
-    def forward(self, model: Any) -> Callable[["torch.Tensor"], "torch.Tensor"]:
+    def forward(self, network: Any) -> Callable[[torch.Tensor], torch.Tensor]:
         from ....supernet.convert.onnx_tasks import run_session
 
-        return partial(run_session, self._session(model, Lengths(batch_size=1, segment=1)))
+        return partial(run_session, self._session(network, Lengths(batch_size=1, segment=1)))
 
     def objection(self, architecture: Architecture, model: ModelConfig) -> str | None:
         for spec in architecture:
@@ -70,7 +68,7 @@ class OnnxRuntime(Runtime):
 
         if model.encoder:
             return super().build_many(architectures, model, vocabulary)
-        joiner = cache(lambda own: Joiner(model, vocabulary, own.window, longest_call(own.segment)))
+        joiner = cache(lambda at: Joiner(model, vocabulary, at.window, longest_call(at.segment)))
         return (_Joined(each, joiner) for each in architectures)
 
     def time(
@@ -79,14 +77,12 @@ class OnnxRuntime(Runtime):
         workload: Workload,
         repeats: int,
         advance: Callable[[int], None],
-    ) -> list["Timing"]:
-        from ..latency import time_in_turn
-
+    ) -> list[Timing]:
         sessions = [self._session(network, workload.lengths) for network in networks]
         works = [Workload(lengths, workload.decoding) for lengths in workload.each]
         calls = [
-            in_rotation([partial(own.run, None, _inputs(own, work)) for work in works])
-            for own in sessions
+            in_rotation([partial(session.run, None, _inputs(session, work)) for work in works])
+            for session in sessions
         ]
         return time_in_turn(calls, repeats, self.device, advance, workload.in_a_row)
 
@@ -97,7 +93,7 @@ class OnnxRuntime(Runtime):
         if isinstance(network, _Joined):
             return self._open(network.joiner(lengths).join(network.architecture))
         # The graph of a transformers model is the same for all lengths.
-        key = None if hasattr(network, "base_model") else lengths, self.settings.precision
+        key = lengths if isinstance(network, Model) else None, self.settings.precision
         if network not in _sessions or _sessions[network][0] != key:
             with TemporaryDirectory() as folder:
                 _write(network, lengths, key[1], path := Path(folder, "model.onnx"))
@@ -116,7 +112,6 @@ class OnnxRuntime(Runtime):
 
 
 def _write(network: Any, lengths: Lengths, precision: str, path: Path) -> None:
-    from ....supernet import Model
     from ....supernet.convert.onnx import write_model
 
     if isinstance(network, Model):
@@ -124,7 +119,7 @@ def _write(network: Any, lengths: Lengths, precision: str, path: Path) -> None:
     else:
         from ....supernet.convert.onnx_pretrained import write_pretrained_onnx
 
-        write_pretrained_onnx(network, "the model", path, precision)
+        write_pretrained_onnx(network.model, "the model", path, precision)
 
 
 def _inputs(session: Any, workload: Workload) -> dict[str, np.ndarray]:
@@ -133,7 +128,7 @@ def _inputs(session: Any, workload: Workload) -> dict[str, np.ndarray]:
     kept = lengths.window.memory if workload.decoding else lengths.memory
     length = 1 if workload.decoding else lengths.segment
     sizes = {"batch": lengths.batch_size, "length": length, "kept": kept}
-    random, found = np.random.default_rng(0), {}
+    random, inputs = np.random.default_rng(0), {}
 
     def size(axis: int | str) -> int:
         if isinstance(axis, int):
@@ -144,8 +139,8 @@ def _inputs(session: Any, workload: Workload) -> dict[str, np.ndarray]:
     for given in session.get_inputs():
         shape = list(map(size, given.shape))
         if given.type == "tensor(float)":
-            found[given.name] = random.standard_normal(shape, np.float32)
+            inputs[given.name] = random.standard_normal(shape, np.float32)
         else:
             value = {"position": kept, "token_type_ids": 0}.get(given.name, 1)
-            found[given.name] = np.full(shape, value, np.int64)
-    return found
+            inputs[given.name] = np.full(shape, value, np.int64)
+    return inputs

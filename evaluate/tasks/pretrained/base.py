@@ -87,8 +87,8 @@ class EncoderTask(Objective, ABC):
         """As a function of the examples' indices, for the bootstrap."""
 
         def of_sample(sample: np.ndarray) -> float:
-            found = self.metrics([truths[k] for k in sample], [answers[k] for k in sample])
-            return next(iter(found.values()))
+            predicted = self.metrics([truths[k] for k in sample], [answers[k] for k in sample])
+            return next(iter(predicted.values()))
 
         return of_sample
 
@@ -102,27 +102,29 @@ class EncoderTask(Objective, ABC):
 
     def predict(self, head: nn.Module, hidden: Tensor, scored: Tensor) -> Tensor:
         scored = scored.to(hidden.device)
-        found = self.targets(self.outputs(head(hidden).float(), scored), scored).float()
-        return found if self.is_continuous else (found / TEMPERATURE).log_softmax(-1)
+        predicted = self.targets(self.outputs(head(hidden).float(), scored), scored).float()
+        return predicted if self.is_continuous else (predicted / TEMPERATURE).log_softmax(-1)
 
-    def divergence(self, found: Tensor, wanted: Tensor) -> Tensor:
+    def divergence(self, predicted: Tensor, wanted: Tensor) -> Tensor:
         if self.is_continuous:
-            return (found - wanted).square().sum(1).mean() / 2
-        return super().divergence(found, wanted)
+            return (predicted - wanted).square().sum(1).mean() / 2
+        return super().divergence(predicted, wanted)
 
-    def probe(self, found: Tensor, random: torch.Generator) -> Tensor:
+    def probe(self, predicted: Tensor, random: torch.Generator) -> Tensor:
         """With a sign for every class. A drawn one would nearly always be the likeliest."""
-        signs = torch.randn(found.shape, generator=random, device=found.device).sign()
-        return (found * signs * (1 if self.is_continuous else (found.detach() / 2).exp())).sum()
+        signs = torch.randn(predicted.shape, generator=random, device=predicted.device).sign()
+        return (
+            predicted * signs * (1 if self.is_continuous else (predicted.detach() / 2).exp())
+        ).sum()
 
-    def against(self, wanted: Tensor, targets: Tensor) -> Callable[[Tensor], list[float]]:
-        return lambda found: [self.divergence(found, wanted).item()] * 2
+    def comparison_with(self, wanted: Tensor, targets: Tensor) -> Callable[[Tensor], list[float]]:
+        return lambda predicted: [self.divergence(predicted, wanted).item()] * 2
 
     def tokenized(self, *texts: Sequence[str]) -> Iterator[Any]:
         """The encodings of texts or pairs, a few at a time: each still holds what was cut off."""
         given = {"truncation": True, "max_length": self.longest}
         for start in range(0, len(texts[0]), _TOKENIZED_AT_ONCE):
-            parts = (own[start : start + _TOKENIZED_AT_ONCE] for own in texts)
+            parts = (column[start : start + _TOKENIZED_AT_ONCE] for column in texts)
             shortened = ([self.shortened(text) for text in part] for part in parts)
             yield from self.tokenizer(*shortened, **given).encodings
 
@@ -157,10 +159,10 @@ class EncoderTask(Objective, ABC):
         with Bar("score", len(rows) if shown else None) as bar:
             for group in by_length(rows, range(len(rows))):
                 tokens, scored = stacked(rows, group)
-                found = self.outputs(forward(tokens).float().cpu(), scored)
-                if not found.isfinite().all():
+                predicted = self.outputs(forward(tokens).float().cpu(), scored)
+                if not predicted.isfinite().all():
                     raise InputError("The model's outputs are not finite. Check its weights.")
-                outputs.update(zip(group, found.numpy(), strict=True))
+                outputs.update(zip(group, predicted.numpy(), strict=True))
                 bar.advance(len(group))
         return [outputs[k] for k in range(len(rows))]
 
@@ -172,7 +174,9 @@ def by_length(rows: Sequence[Row], order: Sequence[int]) -> list[list[int]]:
         groups[len(rows[index].tokens)].append(index)
     sizes = {length: max(1, TOKENS_AT_ONCE // length) for length in groups}
     return [
-        own[k : k + sizes[n]] for n, own in groups.items() for k in range(0, len(own), sizes[n])
+        group[k : k + sizes[n]]
+        for n, group in groups.items()
+        for k in range(0, len(group), sizes[n])
     ]
 
 

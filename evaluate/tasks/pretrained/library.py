@@ -12,11 +12,11 @@ import numpy as np
 import torch
 import transformers
 from scipy.special import softmax
-from torch import Tensor
 
 from ....search_spaces import InputError
-from ....supernet.pretrained.encoders import model_inputs, raw_output
+from ....supernet.pretrained.heads import raw_output
 from ....supernet.pretrained.loading import refusing
+from ....supernet.pretrained.network import PretrainedNetwork
 from ...data.notes import excerpt
 from .base import EncoderTask, Row
 from .embeddings import Embeddings
@@ -34,28 +34,24 @@ _TOLERANCE, _IN_16_BITS = 1e-3, 0.05  # of the largest output
 def require_same_outputs(
     task: EncoderTask,
     theirs: EncoderTask,
-    model: Any,
+    network: PretrainedNetwork,
     examples: Sequence[Any],
     what: str,
     outputs: Callable[[list[Row]], list[np.ndarray]] | None = None,
 ) -> None:
-    """Refuse unless the library gives for `model`, on the CPU, what `task` does.
+    """Refuse unless the library gives for `network`, on the CPU, what `task` does.
 
     The library gets the tokenizer and the settings of `theirs`, which may be of a saved copy.
-    `outputs` computes the task's for some rows, by default with `model`.
+    `outputs` computes the task's for some rows, by default with `network`.
     """
-
-    def forward(tokens: Tensor) -> Tensor:
-        return raw_output(model(**model_inputs(model, tokens)))
-
     longest = max(examples, key=lambda example: len(str(example)))
     chosen = [*examples[:_CHECKED], longest]
     rows = task.encode(chosen)
-    ours = outputs(rows) if outputs else task.run(forward, rows, shown=False)
+    ours = outputs(rows) if outputs else task.run(network.library_output, rows, shown=False)
     compare = next(_COMPARISONS[kind] for kind in type(task).__mro__ if kind in _COMPARISONS)
-    tolerance = _TOLERANCE if model.dtype == torch.float32 else _IN_16_BITS
+    tolerance = _TOLERANCE if network.dtype == torch.float32 else _IN_16_BITS
     with refusing(f"Cannot run {what} in its library"):
-        for example, found, wanted in compare(theirs, model, chosen, rows, ours):
+        for example, found, wanted in compare(theirs, network.model, chosen, rows, ours):
             wanted = np.asarray(wanted, np.float32)
             scale = max(float(np.abs(wanted).max(initial=0)), 1)
             if found.shape != wanted.shape or not np.allclose(found, wanted, 0, tolerance * scale):

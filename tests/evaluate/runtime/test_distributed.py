@@ -59,7 +59,7 @@ SCRIPT = """
 import json, os, sys
 from matplotlib.figure import Figure
 from parsearch import nas
-from parsearch.nas.jobs import search
+from parsearch.nas.commands import search
 
 run, held = search.search_seed, []
 def watched(searchers):

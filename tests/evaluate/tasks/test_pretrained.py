@@ -29,7 +29,7 @@ from parsearch.evaluate.tasks.pretrained.spans import Answers
 from parsearch.evaluate.tasks.pretrained.tags import entities
 from parsearch.evaluate.tasks.span.data import Question
 from parsearch.search_spaces import InputError
-from parsearch.supernet.pretrained.encoders import model_inputs, raw_output
+from parsearch.supernet.pretrained.heads import model_inputs, raw_output
 from parsearch.supernet.pretrained.sentence_models import SentenceModel, sentence_files
 
 from ...tiny_models import WORDS, tiny, tokenizer, write_embedder

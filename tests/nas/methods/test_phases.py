@@ -14,10 +14,10 @@ from parsearch.evaluate.training.checkpointer import Checkpointer
 from parsearch.nas.config.search import PhaseConfig
 from parsearch.nas.costs.budgets import search_space
 from parsearch.nas.costs.table import CostTable
-from parsearch.nas.jobs.search import search_seed
-from parsearch.nas.jobs.searcher import Searcher
 from parsearch.nas.methods.gumbel import _Marginals, expected_ticks
 from parsearch.nas.methods.phases import ARCHITECTURE, WARM_UP, WEIGHTS, plan
+from parsearch.nas.methods.racing import search_seed
+from parsearch.nas.methods.searcher import Searcher
 from parsearch.nas.trials.trial import TrialContext
 from parsearch.search_spaces import Architecture
 

@@ -7,17 +7,19 @@ from parsearch.nas.pruning.calibration import Calibration
 from parsearch.nas.pruning.narrowing import Narrowing, shrunk_means
 from parsearch.nas.pruning.pricing import make_table
 from parsearch.nas.pruning.size_spaces import AnySizes
+from parsearch.supernet.pretrained.sizes import allowed_sizes
 from parsearch.supernet.pretrained.supernet import PretrainedSupernet
 
 from ...tiny_models import text_windows, tiny, tokenizer
 
 
 def test_the_search_finds_planted_spare_channels(tmp_path):
-    slots = PretrainedSupernet(tiny("llama"), 12)
+    slots = PretrainedSupernet(tiny("llama"), allowed_sizes)
     slots.sublayers[3].matrices[-1].weight[:, 4:] = 0  # Twenty channels add nothing,
     for layer in slots.sublayers[5].matrices[:2]:  # and twelve repeat the others.
         layer.weight[12:] = layer.weight[:12]
     given = {"prune.method": "narrow", "prune.calibration": 64, "prune.steps": 2}
+    given["prune.window"] = 12
     given |= {
         "search.cost": "parameters",
         "search.budget": 1 - (32 * 3 * 16 - 0.5) / slots.model.num_parameters(),
@@ -26,11 +28,12 @@ def test_the_search_finds_planted_spare_channels(tmp_path):
     calibration = Calibration(
         slots, tokenizer(), text_windows(), config.prune, Checkpointer(tmp_path), "test"
     )
-    space = AnySizes(slots.sublayers, make_table(slots, config), config.search)
-    kept = Narrowing(calibration, space, 0).run()
-    assert kept == (2, 24, 2, 4, 2, 12, 2, 24)
+    space = AnySizes(slots, make_table(slots, config), config.search)
+    path = Narrowing(calibration, space, 0).run()
+    assert slots.units(path) == [2, 24, 2, 4, 2, 12, 2, 24]
+    blocks = [slots.candidates[choice] for choice in path]
     tokens = text_windows(seed=1).get(range(8)).tokens
-    found, whole = calibration.narrowed(kept).model(tokens).logits, slots.model(tokens).logits
+    found, whole = calibration.refitted(blocks).model(tokens).logits, slots.model(tokens).logits
     assert torch.dist(found, whole) < 0.02 * whole.norm()
 
 

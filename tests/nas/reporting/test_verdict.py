@@ -14,6 +14,7 @@ from parsearch.evaluate.measure.speed import describe_speed, timed_pair
 from parsearch.nas.costs.budgets import search_space
 from parsearch.nas.costs.table import CostTable
 from parsearch.nas.reporting import verdict
+from parsearch.nas.runs.results import SearchResult
 
 STEADY = [100, 101, 99, 100, 102]
 NOISY = {
@@ -35,6 +36,7 @@ def test_noisy_timings_give_a_warning_and_no_verdict(noise, searched):
 
     def said(*timings):
         timed = result | {"timing": record(*timings)}
+        timed = SearchResult(**timed)
         return " ".join(verdict.verdict(timed) + verdict.warnings(timed, space, True))
 
     quiet, noisy = said(STEADY, STEADY), said(*NOISY[noise])
@@ -58,7 +60,7 @@ def test_the_figures_of_a_sentence_agree(size, ratio, seed):
 )
 def test_a_lead_within_the_noise_recommends_the_plain_model(searched, lead, noise, expected):
     plain = {"architecture": "sf", "d_model": 96, "loss": 2.0, "lead": lead, "noise": noise}
-    assert expected in " ".join(verdict.verdict(searched[1] | {"plain": plain}))
+    assert expected in " ".join(verdict.verdict(SearchResult(**searched[1] | {"plain": plain})))
 
 
 def test_a_search_says_once_that_the_machine_is_noisy(tmp_path, monkeypatch, empty_pictures):

@@ -17,7 +17,6 @@ from parsearch.evaluate.data.files import Input
 from parsearch.nas.runs.pretrained import PretrainedEncoder
 from parsearch.search_spaces import InputError
 from parsearch.supernet.pretrained import loading
-from parsearch.supernet.pretrained.families import FAMILIES
 from parsearch.supernet.pretrained.hub import optional_file
 
 INDEX = "model.safetensors.index.json"
@@ -91,12 +90,12 @@ def test_offline_the_cache_knows_what_does_not_exist(hub, tmp_path):
 
 
 def test_a_hub_model_with_only_pickles_is_refused_before_transformers_looks(hub, monkeypatch):
-    assert loading.load_original("some/bert", FAMILIES["bert"]).config.num_hidden_layers == 3
+    assert loading.load_original("some/bert").config.num_hidden_layers == 3
     (hub.folder / "model.safetensors").rename(hub.folder / "pytorch_model.bin")
     calls = []
     monkeypatch.setattr(transformers.PreTrainedModel, "from_pretrained", lambda *a: calls.append(a))
     with pytest.raises(InputError, match=r"no model\.safetensors"):
-        loading.load_original("some/bert", FAMILIES["bert"])
+        loading.load_original("some/bert")
     assert not calls and "pytorch_model.bin" not in hub.asked
 
 
@@ -133,7 +132,7 @@ def test_an_index_names_only_safetensors_beside_it(named, hub, tmp_path):
     folder = shutil.copytree(hub.folder, tmp_path / "model")
     shutil.copy((folder / "model.safetensors").rename(tmp_path / "a.safetensors"), folder / "a.bin")
     (folder / INDEX).write_text(json.dumps({"metadata": {}, "weight_map": {"w": named}}))
-    for read in PretrainedEncoder.open, lambda name: loading.load_original(name, FAMILIES["bert"]):
+    for read in PretrainedEncoder.open, lambda name: loading.load_original(name):
         with pytest.raises(InputError, match=INDEX):
             read(str(folder))
 

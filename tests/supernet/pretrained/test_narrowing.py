@@ -8,20 +8,21 @@ from parsearch.search_spaces import Architecture
 from parsearch.supernet.pretrained import loading
 from parsearch.supernet.pretrained.families import FAMILIES
 from parsearch.supernet.pretrained.modeling_pruned import matrix_of
-from parsearch.supernet.pretrained.nested import NestedSupernet, lost_by_size
 from parsearch.supernet.pretrained.refitting import narrowed, nest_each
-from parsearch.supernet.pretrained.saving import build_pruned, is_stock, save_pruned
-from parsearch.supernet.pretrained.sizes import architecture_of, architecture_with, ladder
+from parsearch.supernet.pretrained.saving import is_stock, save_pruned
+from parsearch.supernet.pretrained.sizes import allowed_sizes, architecture_of, spec_with, units_of
 from parsearch.supernet.pretrained.supernet import PretrainedSupernet
 
-from ...tiny_models import TOKENS, text_windows, tiny, tokenizer
+from ...tiny_models import TOKENS, text_windows, tiny, tokenizer, without
 
 BATCHES = [batch.tokens for batch in text_windows().batches(range(160))]
 
 
 def supernet_of(kind, groups=2, **settings):
     grouped = {} if kind == "gpt2" or FAMILIES[kind].masked else {"num_key_value_heads": groups}
-    return PretrainedSupernet(tiny(kind, num_attention_heads=4, **grouped, **settings), 12)
+    return PretrainedSupernet(
+        tiny(kind, num_attention_heads=4, **grouped, **settings), allowed_sizes
+    )
 
 
 def some_units(supernet):
@@ -49,11 +50,12 @@ def test_a_narrowed_model_equals_the_masked_one_also_when_saved(kind, groups, tm
     for own, kept in zip(slots.sublayers, units, strict=True):
         if own.letter != "c":
             own.narrow(kept)
-    save_pruned(build_pruned(slots, slots.whole), tokenizer(), tmp_path)
+    save_pruned(without(slots).model, tokenizer(), tmp_path)
     model = loading.load_pruned(tmp_path)
     torch.testing.assert_close(model(TOKENS).logits, expected, atol=1e-4, rtol=1e-4)
     assert not is_stock(model)
-    named = architecture_with(whole, list(map(len, units)))
+    named = Architecture(map(spec_with, whole, map(len, units)))
+    assert list(map(units_of, whole, named)) == list(map(len, units))
     assert [s.letter for s in architecture_of(model)] == [s.letter for s in named]
     assert Architecture(str(named)) == named
     if not slots.family.masked:
@@ -69,7 +71,7 @@ def test_the_refit_comes_closer_to_the_original_than_the_cut_alone(kind):
     student = narrowed(slots, units, BATCHES, lambda: None)
     errors = [
         (model(TOKENS).logits - expected).norm()
-        for model in (build_pruned(student, student.whole), masked(supernet_of(kind), units))
+        for model in (without(student).model, masked(supernet_of(kind), units))
     ]
     assert errors[0] < 0.95 * errors[1]
     assert torch.equal(slots.model(TOKENS).logits, expected)
@@ -80,9 +82,10 @@ def test_the_refit_comes_closer_to_the_original_than_the_cut_alone(kind):
 def test_the_last_norm_that_stays_stands_in_for_those_of_empty_slots(kind, left):
     slots, tokens = supernet_of(kind), torch.cat(BATCHES)
     units = [torch.arange(own.units * (slot < left)) for slot, own in enumerate(slots.sublayers)]
-    kept = tuple(map(len, units))
-    found = narrowed(slots, units, BATCHES, lambda: None).hidden(tokens, kept).flatten(0, 1)
-    cut, whole = (slots.hidden(tokens, own).flatten(0, 1).T for own in (kept, slots.whole))
+    student = narrowed(slots, units, BATCHES, lambda: None)
+    found = student.hidden(tokens, route=student.default_route()[:left]).flatten(0, 1)
+    routes = slots.default_route()[:left], None
+    cut, whole = (slots.hidden(tokens, route=route).flatten(0, 1).T for route in routes)
     wanted = [np.polyval(np.polyfit(x, y, 1), x) for x, y in zip(cut, whole, strict=True)]
     np.testing.assert_allclose(found.T, wanted, atol=2e-3)
 
@@ -91,23 +94,23 @@ def test_the_last_norm_that_stays_stands_in_for_those_of_empty_slots(kind, left)
 def test_the_gates_gradients_predict_a_small_cut(kind):
     """A probe that is linear in the output makes the last slot's prediction exact."""
     slots = supernet_of(kind)
-    nested = NestedSupernet(slots, list(nest_each(slots, BATCHES)).__getitem__)
+    slots.terms = list(nest_each(slots, BATCHES)).__getitem__
     probe = torch.randn(*TOKENS.shape, 16)
-    hidden, gates = nested.gated(TOKENS, nested.whole)
+    hidden, gates = slots.gated_hidden(TOKENS, slots.whole)
     (hidden * probe).sum().backward()
     changes = [
-        ((nested.hidden(TOKENS, (*nested.whole[:-1], size)) - hidden.detach()) * probe).sum()
-        for size in nested.ladders[-1]
+        ((slots.hidden(TOKENS, route=route) - hidden.detach()) * probe).sum()
+        for route in (slots.single((*slots.whole[:-1], k)) for k in slots.choices[-1])
     ]
-    found = lost_by_size(gates[-1]).sum((0, 1))
+    found = gates[-1].loss_by_size().sum((0, 1))
     torch.testing.assert_close(found, torch.stack(changes), atol=1e-2, rtol=1e-3)
 
 
 def test_sizes_are_whole_blocks_of_q8_0():
     sizes = {"hidden_size": 96, "num_attention_heads": 6, "intermediate_size": 1536}
-    slots = PretrainedSupernet(tiny("llama", num_key_value_heads=6, **sizes), 12)
-    assert ladder(slots.sublayers[0]) == [0, 2, 4, 6]  # heads of 16
-    assert ladder(slots.sublayers[1]) == list(range(0, 1537, 128))
+    slots = PretrainedSupernet(tiny("llama", num_key_value_heads=6, **sizes))
+    assert allowed_sizes(slots.sublayers[0]) == [0, 2, 4, 6]  # heads of 16
+    assert allowed_sizes(slots.sublayers[1]) == list(range(0, 1537, 128))
 
 
 def test_only_the_last_matrices_of_a_prefix_of_the_units_take_new_memory():
@@ -117,7 +120,7 @@ def test_only_the_last_matrices_of_a_prefix_of_the_units_take_new_memory():
     held = {weight.data_ptr() for weight in slots.model.parameters()}
     new = [
         name.split(".")[-2]
-        for name, weight in build_pruned(student, student.whole).named_parameters()
+        for name, weight in without(student).model.named_parameters()
         if weight.ndim == 2 and weight.data_ptr() not in held
     ]
     assert new == ["o_proj", "down_proj"] * 4

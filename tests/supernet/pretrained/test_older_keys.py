@@ -6,9 +6,10 @@ import pytest
 import transformers
 
 from parsearch.supernet.pretrained.older_keys import PATTERNS
-from parsearch.supernet.pretrained.saving import build_pruned, is_stock, save_pruned
+from parsearch.supernet.pretrained.saving import is_stock, save_pruned
 from parsearch.supernet.pretrained.supernet import PretrainedSupernet
 
+from ... import tiny_models
 from ...tiny_models import TOKENS, tiny, tokenizer
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -22,8 +23,8 @@ SHORT = {"rope_theta": 50.0, "original_max_position_embeddings": 8}
 
 
 def without(model, *layers):
-    kept = [slot // 2 not in layers for slot in range(2 * model.config.num_hidden_layers)]
-    return build_pruned(PretrainedSupernet(model, 12), tuple(kept))
+    slots = [2 * layer + part for layer in layers for part in (0, 1)]
+    return tiny_models.without(PretrainedSupernet(model), *slots).model
 
 
 def patterned(kind):

@@ -7,7 +7,7 @@ import torch
 from parsearch import nas
 from parsearch.evaluate.measure import memory
 from parsearch.search_spaces import InputError
-from parsearch.supernet.pretrained import nested
+from parsearch.supernet.pretrained import supernet
 from parsearch.supernet.pretrained.modeling_pruned import sublayers
 from parsearch.supernet.pretrained.placement import place
 
@@ -36,7 +36,7 @@ def test_narrowing_and_healing_give_the_same_on_two_devices(tmp_path, request, m
     alone = prune(tmp_path, "llama", tmp_path / "alone", **given)
     device = request.getfixturevalue("mac")
     # The pretended device does not exist during a backward pass, where checkpointing would run.
-    monkeypatch.setattr(nested, "checkpoint", lambda step, *given, **_: step(*given))
+    monkeypatch.setattr(supernet, "checkpoint", lambda step, *given, **_: step(*given))
     monkeypatch.setattr(memory.Footprint, "rooms", lambda *_: {CPU: 1, MPS: 1})
     spread = prune(tmp_path, "llama", tmp_path / "spread", **given)
     assert device.calls > 1000 and spread["architecture"] == alone["architecture"]

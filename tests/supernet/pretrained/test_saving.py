@@ -11,14 +11,11 @@ import torch
 import transformers
 
 from parsearch import nas
-from parsearch.nas.pruning.budget import without
 from parsearch.search_spaces import InputError
 from parsearch.supernet.pretrained import loading
-from parsearch.supernet.pretrained.families import FAMILIES
-from parsearch.supernet.pretrained.saving import build_pruned
 from parsearch.supernet.pretrained.supernet import PretrainedSupernet
 
-from ...tiny_models import TOKENS, WORDS, edit_config, prune, tiny, tokenizer
+from ...tiny_models import TOKENS, WORDS, edit_config, prune, tiny, tokenizer, without
 
 pytestmark = pytest.mark.usefixtures("empty_pictures")
 ONE_ATTENTION = {"prune__drop_attention": 1, "prune__method": "cosine"}
@@ -67,7 +64,7 @@ def test_conversations_are_pruned_on_and_not_their_ids(tmp_path):
 def test_a_mistral_with_layer_types_is_pruned_as_transformers_runs_it(tmp_path):
     model = stock(tmp_path, "ministral")
     edit_config(model, model_type="mistral", head_dim=None)
-    found = loading.load_original(str(model), FAMILIES["mistral"])(TOKENS).logits
+    found = loading.load_original(str(model))(TOKENS).logits
     torch.testing.assert_close(found, tiny("ministral")(TOKENS).logits)
     [gone] = prune(tmp_path, "model", tmp_path / "run", **ONE_ATTENTION)["removed"]["attention"]
     kinds = tiny("ministral").config.layer_types
@@ -116,8 +113,8 @@ def test_a_copy_that_transformers_saves_opens_again(pruned, tmp_path):
 
 
 def test_max_window_layers_counts_the_layers_that_are_left():
-    slots = PretrainedSupernet(tiny("qwen2", max_window_layers=2), 12)
-    assert build_pruned(slots, without(slots.whole, 0, 1)).config.max_window_layers == 1
+    slots = PretrainedSupernet(tiny("qwen2", max_window_layers=2))
+    assert without(slots, 0, 1).model.config.max_window_layers == 1
 
 
 def test_a_damaged_config_is_refused(pruned):

@@ -11,7 +11,7 @@ BATCHES = [batch.tokens for batch in text_windows(True).batches(range(280))]
 
 
 def classifier(kind="bert", **settings):
-    return PretrainedSupernet(tiny(kind, "classify", num_labels=1, **settings), 12)
+    return PretrainedSupernet(tiny(kind, "classify", num_labels=1, **settings))
 
 
 def felt_by(slots, batches):
@@ -34,14 +34,16 @@ def test_the_weights_follow_the_gradients_of_transformers_own_pass(kind):
 
 def test_only_a_pooled_first_token_counts_for_more():
     slots = classifier()
-    assert felt_by(slots, [TOKENS])[-1].first == 32
-    assert sensitivities(slots, [(TOKENS, lambda x: x[:, 1:, 0].sum())])[-1].first == 1
+    assert felt_by(slots, [TOKENS])[-1].first_token == 32
+    assert sensitivities(slots, [(TOKENS, lambda x: x[:, 1:, 0].sum())])[-1].first_token == 1
 
 
 def test_a_model_that_feels_nothing_weighs_all_alike():
     for tokens in TOKENS, TOKENS[:, :1]:
         for felt in sensitivities(classifier(), [(tokens, lambda x: 0 * x.sum())]):
-            assert felt.first == 1 and len(felt.tokens[0].unique()) == 1 and felt.tokens[0].all()
+            assert (
+                felt.first_token == 1 and len(felt.tokens[0].unique()) == 1 and felt.tokens[0].all()
+            )
             assert torch.equal(felt.directions, felt.directions[0, 0] * torch.eye(16))
 
 
@@ -52,7 +54,7 @@ def test_a_classifier_loses_less_when_it_is_narrowed_by_what_it_feels():
     def error(felt):
         orders = [terms.order for terms in nest_each(slots, fitted, felt)]
         units = [order[:16] for order in orders]  # of the feed-forwards' 64
-        student = narrowed(slots, units, fitted, lambda: None, [own.first for own in felt])
+        student = narrowed(slots, units, fitted, lambda: None, [own.first_token for own in felt])
         return (student.model(unseen).logits - slots.model(unseen).logits).square().mean()
 
     assert error(felt_by(slots, fitted)) < 0.7 * error([])

@@ -7,9 +7,9 @@ from itertools import product
 import pytest
 import torch
 
-from parsearch.nas.pruning.budget import without
 from parsearch.supernet.pretrained.families import FAMILIES
-from parsearch.supernet.pretrained.saving import build_pruned, save_pruned
+from parsearch.supernet.pretrained.network import PretrainedStream
+from parsearch.supernet.pretrained.saving import save_pruned
 from parsearch.supernet.pretrained.supernet import PretrainedSupernet
 
 from ...tiny_models import (
@@ -18,6 +18,7 @@ from ...tiny_models import (
     silenced,
     tiny,
     tokenizer,
+    without,
 )
 
 families = pytest.mark.parametrize("kind", FAMILIES)
@@ -28,14 +29,19 @@ families = pytest.mark.parametrize("kind", FAMILIES)
 def test_the_supernet_and_the_smaller_model_equal_the_silenced_one(kind, removal):
     if kind == "modernbert" and 0 in REMOVALS[removal]:
         pytest.skip("Its first attention has no norm, so prune never removes it.")
-    slots = PretrainedSupernet(tiny(kind), 12)
-    kept = without(slots.whole, *REMOVALS[removal])
-    expected, pruned = silenced(kind, REMOVALS[removal])(TOKENS).logits, build_pruned(slots, kept)
-    for found in slots.head(slots.hidden(TOKENS, kept)), pruned(TOKENS).logits:
-        torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
-    gone = sum(
-        w.numel() for k in REMOVALS[removal] for m in slots.modules(k) for w in m.parameters()
+    slots = PretrainedSupernet(tiny(kind))
+    path, smaller = (
+        slots.without(slots.whole, *REMOVALS[removal]),
+        without(slots, *REMOVALS[removal]),
     )
+    expected, pruned = silenced(kind, REMOVALS[removal])(TOKENS).logits, smaller.model
+    torch.testing.assert_close(pruned(TOKENS).logits, expected, atol=1e-4, rtol=1e-4)
+    for log_probabilities in slots(TOKENS, route=slots.single(path)), smaller(TOKENS):
+        torch.testing.assert_close(
+            log_probabilities, expected.log_softmax(-1), atol=1e-4, rtol=1e-4
+        )
+    assert smaller.architecture == slots.architecture_of(path)
+    gone = sum(w.numel() for k in REMOVALS[removal] for w in slots.blocks[k].parameters())
     assert pruned.num_parameters() == slots.model.num_parameters() - gone
     assert (type(pruned) is type(slots.model)) == (removal in ("layers", "joined"))
     if not slots.family.masked:
@@ -44,17 +50,39 @@ def test_the_supernet_and_the_smaller_model_equal_the_silenced_one(kind, removal
         torch.testing.assert_close(cached.logits, plain.logits, atol=1e-4, rtol=1e-4)
         layers = cached.past_key_values.layers
         lengths = [layer.keys.shape[2] for layer in layers if hasattr(layer, "keys")]
-        assert len(layers) == sum(kept[::2]) and min(lengths) > 0
+        assert len(layers) == smaller.architecture.mixer_count and min(lengths) > 0
+        stream, rows = PretrainedStream(smaller), cached.sequences
+        steps = [
+            stream.next_token(part)
+            for part in rows[:, :-1].split([TOKENS.shape[1]] + [1] * (len(cached.logits) - 1), 1)
+        ]
+        wanted = torch.stack(cached.logits).log_softmax(-1)
+        torch.testing.assert_close(torch.stack(steps), wanted, atol=1e-4, rtol=1e-4)
+
+
+def test_a_soft_mixture_weighs_each_sublayer_and_gives_its_logits_a_gradient():
+    supernet, scaled = PretrainedSupernet(tiny("llama")), tiny("llama")
+    for layer in scaled.model.layers:
+        layer.self_attn.o_proj.weight.mul_(0.5)
+        layer.mlp.down_proj.weight.mul_(0.5)
+    supernet.logits.requires_grad_()
+    route = supernet.mixture(supernet.allowed_logits.softmax(-1))
+    losses = supernet.loss(TOKENS[:, :-1], TOKENS[:, 1:], route=route)
+    logits = scaled(TOKENS[:, :-1]).logits.mT
+    wanted = torch.nn.functional.cross_entropy(logits, TOKENS[:, 1:], reduction="none")
+    torch.testing.assert_close(losses, wanted, atol=1e-4, rtol=1e-4)
+    losses.mean().backward()
+    assert torch.equal(supernet.logits.grad != 0, torch.tensor(supernet.menu))
 
 
 @pytest.mark.slow
 def test_every_family_loads_in_a_process_without_parsearch(tmp_path):
     expected = {}
     for kind, removal in product(FAMILIES, ["first", "layers"]):
-        slots, removed = PretrainedSupernet(tiny(kind), 12), REMOVALS[removal]
+        slots, removed = PretrainedSupernet(tiny(kind)), REMOVALS[removal]
         if kind == "modernbert":  # Its first attention has no norm, so it stays.
             removed = [slot + 2 for slot in removed]
-        pruned = build_pruned(slots, without(slots.whole, *removed))
+        pruned = without(slots, *removed).model
         save_pruned(pruned, tokenizer(), tmp_path / f"{kind}_{removal}")
         expected[f"{kind}_{removal}"] = pruned(TOKENS).logits
     code = f"""
