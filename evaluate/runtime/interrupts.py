@@ -16,6 +16,10 @@ class Interrupted(KeyboardInterrupt):
         self.number = number
         self.folder: Path | None = None
 
+    def __reduce__(self) -> tuple[type, tuple[int]]:
+        """A worker sends it to its parent. By default it would be rebuilt from its message."""
+        return Interrupted, (self.number,)
+
 
 @dataclass
 class _State:
@@ -61,7 +65,7 @@ def deferred() -> Iterator[None]:
 
 def _handle(number: int, _: object) -> None:
     # Schedulers and torchrun may each send a SIGTERM, so only a second Ctrl-C forces a stop.
-    insists = number == _state.requested == signal.SIGINT
+    forced = number == _state.requested == signal.SIGINT
     request(number)
-    if insists or not _state.deferring:
+    if forced or not _state.deferring:
         raise Interrupted(number)
