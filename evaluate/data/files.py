@@ -3,10 +3,10 @@
 import bz2
 import gzip
 import hashlib
-import io
 import lzma
 import mimetypes
 import os
+import sys
 import tarfile
 import time
 import zipfile
@@ -18,8 +18,6 @@ from functools import cached_property, partial
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
-import zstandard
-
 from ...search_spaces.errors import InputError
 from ..runtime.files import atomic
 from ..runtime.ownership import DERIVED_RECORD, is_run_folder, owned_files
@@ -27,9 +25,14 @@ from ..runtime.progress import show_note
 from . import cache
 from .notes import Notes
 
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
 BLOCK = 1 << 18  # the bytes or characters that are read at a time
 READ_ERRORS = (
-    *(OSError, EOFError, zlib.error, lzma.LZMAError, zstandard.ZstdError),
+    *(OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError),
     *(zipfile.BadZipFile, tarfile.TarError),
 )
 # The short endings of compressed tar archives.
@@ -44,51 +47,14 @@ _RUN = "Left out, as written by a run of parsearch"
 
 Filter = Callable[[str], bool]  # whether a file of this name is wanted
 
-
-class _Zstandard(io.RawIOBase):
-    """A reader that raises on a truncated file, which the library's own reader does not."""
-
-    def __init__(self, packed: IO[bytes]) -> None:
-        self.packed = packed
-        # Large dumps are written with `zstd --long=31`.
-        self.decompressor = zstandard.ZstdDecompressor(max_window_size=2**31)
-        self.frame: Any = None
-        self.unused = b""  # compressed bytes after the end of a frame
-        self.ready = memoryview(b"")  # decompressed bytes that are not read yet
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        while not self.ready:
-            # A little at a time, since a kilobyte may decompress to 32 MB.
-            block = self.unused or self.packed.read(1 << 10)
-            self.unused = b""
-            if not block:
-                if self.frame:
-                    raise EOFError("it ends in the middle of a frame")
-                return 0
-            self.frame = self.frame or self.decompressor.decompressobj()
-            self.ready = memoryview(self.frame.decompress(block))
-            if self.frame.eof:
-                self.unused = self.frame.unused_data
-                self.frame = None
-        count = min(len(buffer), len(self.ready))
-        buffer[:count] = self.ready[:count]
-        self.ready = self.ready[count:]
-        return count
-
-
-def _open_zstandard(packed: IO[bytes]) -> IO[bytes]:
-    return io.BufferedReader(_Zstandard(packed), 1 << 16)
-
-
+# Large dumps are written with `zstd --long=31`.
+_open_zstd = partial(zstd.open, options={zstd.DecompressionParameter.window_log_max: 31})
 DECOMPRESSORS: dict[str, Callable[..., Any]] = {
     ".gz": gzip.open,
     ".bz2": bz2.open,
     ".xz": lzma.open,
-    ".zst": _open_zstandard,
-    ".zstd": _open_zstandard,
+    ".zst": _open_zstd,
+    ".zstd": _open_zstd,
 }
 
 

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import zstandard
 
+from parsearch.evaluate.data.files import zstd
 from parsearch.evaluate.data.text import TextReader
 from parsearch.evaluate.runtime.ownership import claim
 from parsearch.evaluate.runtime.progress import show_progress
@@ -36,7 +36,7 @@ def tar(files, mode="w"):
         ("tar.gz", lambda files: tar(files, "w:gz")),
         ("tgz", lambda files: tar(files, "w:gz")),
         ("tar.xz", lambda files: tar(files, "w:xz")),
-        ("tar.zst", lambda files: zstandard.compress(tar(files))),
+        ("tar.zst", lambda files: zstd.compress(tar(files))),
     ],
 )
 def test_a_tar_is_read_like_a_folder(write, load, read, prose, tmp_path, ending, pack):
@@ -54,9 +54,9 @@ def test_a_tar_is_read_like_a_folder(write, load, read, prose, tmp_path, ending,
 
 
 def test_zstandard_reads_every_frame_and_notices_a_cut(write, read, prose):
-    packed = zstandard.compress(prose.encode())
+    packed = zstd.compress(prose.encode())
     assert read(write("a.txt.zst", packed * 2)) == prose * 2
-    assert read(write("a.jsonl.zst", zstandard.compress(b'{"text": "hi"}'))) == "hi\n"
+    assert read(write("a.jsonl.zst", zstd.compress(b'{"text": "hi"}'))) == "hi\n"
     with pytest.raises(InputError, match="is damaged"):
         read(write("cut.txt.zst", packed + packed[:-9]))
 
@@ -167,7 +167,7 @@ def test_names_may_not_keep_most_text_from_training(write, load, read, tmp_path,
 
 
 def test_sizes_are_those_of_the_text(write, load, prose, tmp_path):
-    write("train.txt.zst", zstandard.compress(prose.encode() * 9))
+    write("train.txt.zst", zstd.compress(prose.encode() * 9))
     write("valid.txt", prose)
     write("README.md", prose * 30)
     assert len(load(tmp_path, test_fraction=0).tokens("train")) == 9 * len(prose)
