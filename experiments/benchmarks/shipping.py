@@ -2,14 +2,12 @@
 
     python -m parsearch.experiments.benchmarks.shipping CORPUS [STAGE...] --work DIR --out FILE
 
-It needs llama.cpp on PATH, and for `speed` the folder DIR/release/parsearch: a checkout of version
-0.1.0. All stages but `search` take times, and so need a quiet machine. All work has one thread.
+It needs llama.cpp on PATH. All stages but `search` measure time, and so need a quiet machine.
+Everything runs on one thread.
 """
 
 import json
-import os
 import subprocess
-import sys
 import time
 from argparse import Namespace
 from collections.abc import Callable, Mapping
@@ -30,7 +28,7 @@ from .stages import Experiment, run_stages
 
 _LONG = 2048  # tokens of context
 _DECODE = {"search.cost": "decode"}
-_CLOCKS: dict[str, Record] = {
+_COST_SETTINGS: dict[str, Record] = {
     "torch segment": {},
     "torch token": _DECODE,
     "onnxruntime token": _DECODE | {"runtime": "onnxruntime"},
@@ -40,18 +38,6 @@ _CLOCKS: dict[str, Record] = {
 }
 _SEARCHED = "torch segment", "onnxruntime token", "llama.cpp token", "llama.cpp long"
 _TOKENS, _ROUNDS = 128, 7
-# Reads a run's folder from each line, and answers with the milliseconds of a generated token.
-_GENERATE = """
-import sys, time
-from parsearch import nas
-def seconds(run, tokens):
-    start = time.perf_counter()
-    nas.generate(run, "a", tokens=tokens, temperature=0)
-    return time.perf_counter() - start
-for run in sys.stdin:
-    once = seconds(run.strip(), 8)  # Loading the model is no part of a token's time.
-    print(1000 * (seconds(run.strip(), 264) - min(once, seconds(run.strip(), 8))) / 256, flush=True)
-"""
 
 
 class Shipping(Experiment):
@@ -67,19 +53,19 @@ class Shipping(Experiment):
 
     def costs(self) -> Record:
         """Each table's error on unseen strings, at the baseline's width."""
-        found = {}
-        for name, given in _CLOCKS.items():
+        tables = {}
+        for name, settings in _COST_SETTINGS.items():
             if not (path := self.work / f"{name}.json").exists():
                 widths: Record = {} if name in _SEARCHED else {"search.widths": []}
-                nas.measure_costs(path, self.config, given | widths)
-            found[name] = CostTable.load(path).model_dump(mode="json")
-        return found
+                nas.measure_costs(path, self.config, settings | widths)
+            tables[name] = CostTable.load(path).model_dump(mode="json")
+        return tables
 
     def search(self) -> None:
         self.retrain({model: (model, {}) for model in self._models().values()})
 
     def report(self) -> Record:
-        """Each winner's test loss, and its time on every clock, as a share of the full model's."""
+        """Each winner's test loss, and its time in every runtime, as a share of the full model's."""
         models = self._models()
         runs = self.retrain({model: (model, {}) for model in models.values()})
         rows = {name: {"model": model} | self.losses(runs[model]) for name, model in models.items()}
@@ -87,10 +73,10 @@ class Shipping(Experiment):
         segments = nas.profile(list(models.values()), self.config)["results"]
         for row, timing in zip(rows.values(), segments, strict=True):
             row["torch segment"] = {"share": timing["relative"], "ms": timing["median_ms"]}
-        for clock in _SEARCHED[1:]:
-            calls = {name: self._timer(clock, name, folder) for name, folder in folders.items()}
+        for measure in _SEARCHED[1:]:
+            calls = {name: self._timer(measure, name, folder) for name, folder in folders.items()}
             for name, timing in in_turn({n: call for n, call in calls.items() if call}).items():
-                rows[name][clock] = timing
+                rows[name][measure] = timing
         for name in _SEARCHED:
             table = CostTable.load(self.work / f"{name}.json")
             whole = table.ticks(self.config.search.baseline) * table.tick
@@ -101,70 +87,46 @@ class Shipping(Experiment):
         """Generating with `(sf)x6` at the width 256, with random weights."""
         sizes = {"model": {"d_model": 256, "n_heads": 4}, "eval.max_tokens": 9}
         sizes |= {"train": {"steps": 1, "batch_size": 1, "segment": 256}}
-        if not (self._root(True) / "parsearch" / "nas").is_dir():
-            raise SystemExit(f"Check version 0.1.0 out into {self._root(True) / 'parsearch'}.")
-        old = self.work / "release-run"
-        given = json.dumps(sizes | {"data.source": self.config.data.source})
-        script = f"from parsearch import nas; nas.train('(sf)x6', None, {given}, out={str(old)!r})"
-        if not old.exists():
-            subprocess.run([sys.executable, "-c", script], cwd=self._root(True), check=True)
-        new = Path(
-            nas.train("(sf)x6", self.config, sizes, out=self.work / "wide", resume=True)["out"]
-        )
-        with self._generator(True) as release, self._generator(False) as ours:
-            calls: dict[str, Callable[[], float]] = {
-                "generate, 0.1.0": partial(_ask, release, old),
-                "generate": partial(_ask, ours, old),
-                "generate, modern": partial(_ask, ours, new),
-                "onnxruntime": _onnx_loop(_exported(old, "onnx"), 0),
-                "onnxruntime, modern": _onnx_loop(_exported(new, "onnx"), 0),
-            }
-            for precision in "float32", "float16", "q8_0":
-                file = self.work / f"wide-{precision}.gguf"
-                nas.export(new, format="gguf", precision=precision, out=file)
-                calls[f"llama.cpp, {precision}"] = partial(llama_bench, file, 0, 256)
-            return in_turn(calls)
+        run = self.work / "wide"
+        nas.train("(sf)x6", self.config, sizes, out=run, resume=True)
+        calls: dict[str, Callable[[], float]] = {
+            "generate": partial(_generate_ms, run),
+            "onnxruntime": _onnx_loop(_exported(run, "onnx"), 0),
+        }
+        for precision in "float32", "float16", "q8_0":
+            file = self.work / f"wide-{precision}.gguf"
+            nas.export(run, format="gguf", precision=precision, out=file)
+            calls[f"llama.cpp, {precision}"] = partial(llama_bench, file, 0, 256)
+        return in_turn(calls)
 
     def _search(self, name: str) -> Record:
         table, out = self.work / f"{name}.json", self.work / f"search {name}"
-        return nas.search(self.config, _CLOCKS[name], costs=table, out=out, resume=True)
+        return nas.search(self.config, _COST_SETTINGS[name], costs=table, out=out, resume=True)
 
     def _models(self) -> dict[str, str]:
-        found = self.each([partial(self._search, name) for name in _SEARCHED])
+        results = self.each([partial(self._search, name) for name in _SEARCHED])
         full = f"{self.config.search.baseline}@{self.config.model.d_model}"
-        return {"full": full} | dict(zip(_SEARCHED, map(with_width, found), strict=True))
+        return {"full": full} | dict(zip(_SEARCHED, map(with_width, results), strict=True))
 
-    def _timer(self, clock: str, name: str, run: Path) -> Callable[[], float] | None:
-        """The runtime's own way to time a token. None if it cannot hold the model."""
-        if clock == "onnxruntime token":
+    def _timer(self, measure: str, name: str, run: Path) -> Callable[[], float] | None:
+        """A function that times one token in the runtime. None if that cannot load the model."""
+        if measure == "onnxruntime token":
             return _onnx_loop(_exported(run, "onnx"), self.config.eval_lengths.keys)
-        lengths = nas.load_config(self.config, _CLOCKS[clock]).eval_lengths
+        lengths = nas.load_config(self.config, _COST_SETTINGS[measure]).eval_lengths
         # The window is the run's, so the long context needs a run that has it.
         model = with_width(nas.export(run))
-        given = {"train.steps": 1, "eval.max_tokens": 9, "eval.memory": lengths.memory}
-        copy = nas.train(model, self.config, given, out=self.work / f"{clock} {name}", resume=True)
+        settings = {"train.steps": 1, "eval.max_tokens": 9, "eval.memory": lengths.memory}
+        copy = nas.train(
+            model, self.config, settings, out=self.work / f"{measure} {name}", resume=True
+        )
         try:
             return partial(llama_bench, _exported(Path(copy["out"]), "gguf"), lengths.keys, _TOKENS)
         except InputError:
             return None
 
-    def _root(self, release: bool) -> Path:
-        """`python -c` imports from the current folder first."""
-        return self.work / "release" if release else Path(nas.__file__).parents[2]
-
-    def _generator(self, release: bool) -> subprocess.Popen[str]:
-        return subprocess.Popen(
-            [sys.executable, "-c", _GENERATE],
-            cwd=self._root(release),
-            env=os.environ | {"OMP_NUM_THREADS": "1"},
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            text=True,
-        )
-
 
 def in_turn(calls: Mapping[str, Callable[[], float]]) -> Record:
-    """Each call returns its own milliseconds. `share` is of the first's, round by round."""
+    """Interleave calls that return milliseconds. `share` is relative to the first, per round."""
     random, names = np.random.default_rng(SEEDS[0]), list(calls)
     samples = np.empty((_ROUNDS + 1, len(names)))
     for row in samples:
@@ -187,25 +149,31 @@ def _exported(run: Path, form: str) -> Path:
     return file
 
 
-def _ask(process: subprocess.Popen[str], run: Path) -> float:
-    assert process.stdin and process.stdout
-    print(run, file=process.stdin, flush=True)
-    return float(process.stdout.readline())
+def _generate_ms(run: Path) -> float:
+    """The milliseconds per generated token. A short call is subtracted, to leave out loading."""
+
+    def seconds(tokens: int) -> float:
+        start = time.perf_counter()
+        nas.generate(run, "a", tokens=tokens, temperature=0)
+        return time.perf_counter() - start
+
+    short, long = seconds(8), seconds(8 + 256)
+    return 1000 * (long - min(short, seconds(8))) / 256
 
 
 def llama_bench(file: Path, context: int, tokens: int) -> float:
-    given = ["-m", file, "-p", 0, "-n", tokens, "-d", context, "-t", 1, "-r", 3, "-o", "json"]
-    printed = subprocess.run(["llama-bench", *map(str, given)], capture_output=True, check=True)
+    flags = ["-m", file, "-p", 0, "-n", tokens, "-d", context, "-t", 1, "-r", 3, "-o", "json"]
+    printed = subprocess.run(["llama-bench", *map(str, flags)], capture_output=True, check=True)
     return 1000 / json.loads(printed.stdout)[0]["avg_ts"]
 
 
 def _onnx_loop(file: Path, context: int) -> Callable[[], float]:
-    """Greedy decoding as the docs show it, behind `context` tokens."""
+    """Greedy decoding as the docs show it, after `context` tokens."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     session = onnxruntime.InferenceSession(file, options)
-    names = [given.name for given in session.get_inputs()]
-    shapes = [given.shape for given in session.get_inputs()[2:]]
+    names = [node.name for node in session.get_inputs()]
+    shapes = [node.shape for node in session.get_inputs()[2:]]
     empty = [np.array(0), *(np.zeros((1, s[1], 0, s[3]), np.float32) for s in shapes)]
     prompt = np.ones((1, max(1, context)), np.int64)
 
