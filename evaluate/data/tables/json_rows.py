@@ -87,7 +87,7 @@ def _is_conversation(value: Any) -> bool:
 
 
 def _is_json_lines(file: Input, start: str) -> bool:
-    """By its first line, since either form is saved under either ending."""
+    """Decided by the first line, since people save both forms as .json and as .jsonl."""
     line, _, rest = start.partition("\n")
     try:
         value = json.loads(line)
@@ -97,7 +97,11 @@ def _is_json_lines(file: Input, start: str) -> bool:
 
 
 class _Scanner:
-    """A streaming JSON parser. Its buffer holds little more than the next value."""
+    """Streams a JSON array through `json`. Its buffer holds little more than the next value.
+
+    ijson would be shorter, but it refuses the NaN that Python writes for a missing number, and its
+    C backend refuses ids from 2**63 and silently alters text with half of a surrogate pair.
+    """
 
     def __init__(self, file: Input, stream: TextIO) -> None:
         self.file = file
@@ -123,12 +127,12 @@ class _Scanner:
 
     def _peek(self) -> str:
         """The next character that is not white space; empty at the end."""
-        while not (found := _NOT_SPACE.search(self.text, self.at)):
+        while not (match := _NOT_SPACE.search(self.text, self.at)):
             self.at = len(self.text)
             if not self._read_more():
                 return ""
-        self.at = found.start()
-        return found[0]
+        self.at = match.start()
+        return match[0]
 
     def _value(self) -> Any:
         while True:

@@ -159,6 +159,11 @@ def test_an_array_streams_as_json_reads_it(write, monkeypatch, items, indent, bl
         rows(text[: data.draw(st.integers(1, len(text) - 1))])
 
 
+def test_an_array_may_hold_all_that_python_writes(write, read):
+    rows = [{"id": 2**64, "score": float("nan"), "text": "cut \ud83dé"}]
+    assert read(write("a.json", json.dumps(rows * 2))) == "cut \ufffdé\n" * 2
+
+
 def test_a_workbook_is_read_like_its_csv(write, load, read, tmp_path):
     with pd.ExcelWriter(path := tmp_path / "a.xlsx") as book:
         pd.DataFrame(["Made by Ann"]).to_excel(book, sheet_name="Cover")
