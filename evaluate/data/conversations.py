@@ -70,8 +70,9 @@ class Schema:
         """The non-empty messages of one row. A system message alone is no conversation."""
         turns: list[Turn] = []
         for name in self.lists:
-            own = _listed_turns(record, name, notes)
-            turns = own if own[: len(turns)] == turns else turns + own  # It may repeat the prompt.
+            column_turns = _listed_turns(record, name, notes)
+            repeats_prompt = column_turns[: len(turns)] == turns
+            turns = column_turns if repeats_prompt else turns + column_turns
         roles = [turn.message.role for turn in turns]
         start = int(roles[:1] == ["system"])
 
@@ -162,8 +163,8 @@ def _require_both_sides(table: Table, schema: Schema, cells: dict[str, list[Any]
     sides |= {"assistant"} if schema.reply else set()
     if len(sides) > 1 or not schema.lists:
         return
-    for key, own in cells.items():
-        holds_text = any(map(has_letters, own)) and not holds_identifiers(key, own)
+    for key, column in cells.items():
+        holds_text = any(map(has_letters, column)) and not holds_identifiers(key, column)
         if holds_text and key not in schema.columns:
             listed_in = schema.lists[0]
             both = f"{key},{listed_in}" if "assistant" in sides else f"{listed_in},{key}"
@@ -177,11 +178,11 @@ def _require_both_sides(table: Table, schema: Schema, cells: dict[str, list[Any]
 def conversations_in(
     table: Table, schema: Schema, notes: Notes, fields: Collection[str] = ()
 ) -> Iterator[Conversation]:
-    """One for each row, even if it has no messages. Of the other columns it keeps `fields`."""
+    """Each row's conversation, even an empty one. `fields` are further columns to keep."""
     needed = schema.lists[-1] if schema.lists else schema.columns[-1]
     kept = [key for key in table.keys if key in fields]
     for record in table.read([*schema.columns, *kept], NOT_IN_TEXT):
-        if table.has_own_keys and plain(needed) not in record.cells:
+        if table.rows_have_keys and plain(needed) not in record.cells:
             raise table.lacks(record.place, needed)
         others = {name: unpack(record.cells.get(plain(name))) for name in fields}
         given = {name: cell for name, cell in others.items() if cell not in (None, "")}
@@ -195,8 +196,10 @@ def _holds_messages(cells: list[Any]) -> bool:
 
 
 def _sides(cells: list[Any]) -> set[str]:
-    """The roles but "system" in a column of lists."""
-    items = (item for cell in cells if isinstance(own := _as_list(cell), list) for item in own)
+    """The roles that occur in a column of message lists, except "system"."""
+    items = (
+        item for cell in cells if isinstance(messages := _as_list(cell), list) for item in messages
+    )
     roles = {read_role(item) for item in items if is_message(item)}
     return roles - {"system"}
 

@@ -22,7 +22,7 @@ from .preview import show_files, show_start
 from .sources import Source, open_source, sift_corpus
 from .tables.reader import FORMATS, is_table, open_table
 from .text import TextReader, slice_text, whole_words
-from .tokenization.special import BOUNDARY, DocumentTokenizer, own_end
+from .tokenization.special import BOUNDARY, DocumentTokenizer, find_end_token
 from .tokenization.tokenizer import Tokenizer, Unit
 from .tokenization.vocabulary import LEARNED, existing_tokenizer, learn, load_tokenizer
 
@@ -63,12 +63,14 @@ class SplitRange:
             remarks += notes.lines()
             return
         # Cut by decoded characters, so that the splits do not depend on how the file was saved.
-        survey = cache.remember("lengths", self._content(reader), lambda: self._survey(reader))
-        if not survey["length"]:
+        measured = cache.remember(
+            "lengths", self._content(reader), lambda: self._measure_length(reader)
+        )
+        if not measured["length"]:
             raise SplitRange(self.files).lacks_text()
-        start, stop = (round(share * survey["length"]) for share in (self.start, self.stop))
+        start, stop = (round(share * measured["length"]) for share in (self.start, self.stop))
         yield from slice_text(chunks, start, stop, keep_words=unit == "word")
-        remarks += survey["notes"]
+        remarks += measured["notes"]
 
     def lacks_text(self) -> InputError:
         if self.is_cut:
@@ -80,7 +82,7 @@ class SplitRange:
     def _content(self, reader: TextReader) -> list[object]:
         return [[(file.name, file.digest) for file in self.files], asdict(reader)]
 
-    def _survey(self, reader: TextReader) -> cache.Record:
+    def _measure_length(self, reader: TextReader) -> cache.Record:
         notes = Notes()
         length = sum(map(len, reader.read(self.files, notes)))
         return {"length": length, "notes": notes.lines()}
@@ -91,7 +93,7 @@ def _reader(config: DataConfig, unit: Unit) -> TextReader:
 
 
 def plan_splits(source: Source, config: DataConfig) -> dict[str, SplitRange]:
-    """Each split's own files; one that has none is cut from the end of the training text."""
+    """The text of each split. One without files is cut from the end of the training text."""
     ranges = {split: SplitRange(files) for split, files in source.files.items()}
     if training := source.files.get("train"):
         stop = 1.0
@@ -127,12 +129,12 @@ class Corpus:
 
     @property
     def vocabulary(self) -> int:
-        """The ids that a decoder needs for it."""
+        """The vocabulary size of a decoder for this corpus."""
         return self.tokenizer.size
 
     @property
     def settings(self) -> dict[str, Any]:
-        """Those that reading it has found out, for a run's config."""
+        """The settings that were detected while reading, for a run's config."""
         return {}
 
     def tokens(self, split: str) -> np.ndarray:
@@ -146,12 +148,12 @@ class Corpus:
     def conversations(
         self, split: str, most: int, fields: Collection[str] = ()
     ) -> list[Conversation] | None:
-        """At most `most`, spread evenly over the split. None unless all its files hold some.
+        """Up to `most` conversations, spread evenly over the split, with the columns `fields`.
 
-        `fields` are the other columns that they keep.
+        None if any file of the split holds no conversations.
         """
         if split != "all":
-            self._split(split)  # It refuses one that there is not.
+            self._split(split)  # Raises if there is no such split.
         part = SplitRange(self._source.all_files) if split == "all" else self._ranges[split]
         config, notes = self._config, Notes()
 
@@ -179,7 +181,7 @@ class Corpus:
 
     @property
     def splits(self) -> list[str]:
-        """Those of "train", "valid" and "test" that there are."""
+        """The names of the splits that this corpus has."""
         return list(self._ranges)
 
     def fingerprint(self, split: str) -> str:
@@ -188,7 +190,7 @@ class Corpus:
 
     @property
     def notes(self) -> list[str]:
-        """How the source was read, as far as it has been."""
+        """Notes on how the source and the splits prepared so far were read."""
         notes = self._source_notes()
         for name in (*SPLITS, "whole"):
             if name in self._prepared:
@@ -231,7 +233,7 @@ class Corpus:
             self._preview(part)
         key = [self._content(part), tokenizer.fingerprint]
         path = cache.entry("tokens", key).with_suffix(".bin")
-        dtype = _narrowest(self._id_count())
+        dtype = _smallest_dtype(self._id_count())
         record = cache.remember(
             "tokens",
             key,
@@ -300,8 +302,8 @@ def read_conversations(config: DataConfig, split: str | None = None) -> Iterator
     source = open_source(config.source, config)
     notes = Notes()
     if split is not None and split not in source.files:
-        found = listing(file.name for file in source.all_files)
-        raise InputError(f"{source.name} has no files for the split '{split}', only {found}.")
+        names = listing(file.name for file in source.all_files)
+        raise InputError(f"{source.name} has no files for the split '{split}', only {names}.")
     files = source.all_files if split is None else source.files[split]
     for file in [file for file in files if is_table(file)] or files:
         table = open_table(file, config.encoding, config.column, notes)
@@ -336,11 +338,11 @@ def _source_notes(source: Source, config: DataConfig) -> list[str]:
 
 
 def _with_end(tokenizer: Tokenizer, config: DataConfig, *, may_grow: bool) -> Tokenizer:
-    """`tokenizer` with an end-of-document token: its own, or with `may_grow` a new id."""
+    """`tokenizer` with an end-of-document token: an existing one, or with `may_grow` a new id."""
     if tokenizer.end_of_document is not None:
         return tokenizer
     path = locate(config.tokenizer)
-    end = own_end(tokenizer, path.parent if path and path.is_file() else path)
+    end = find_end_token(tokenizer, path.parent if path and path.is_file() else path)
     if end is not None:
         return DocumentTokenizer(tokenizer, end)
     if not may_grow:
@@ -392,14 +394,14 @@ def _tokenizer_for(source: Source, config: DataConfig) -> Tokenizer:
     return tokenizer
 
 
-def _narrowest(size: int) -> np.dtype:
+def _smallest_dtype(size: int) -> np.dtype:
     return np.dtype("u1" if size <= 2**8 else "<u2" if size <= 2**16 else "<i4")
 
 
 def _no_split(source: Source, split: str) -> InputError:
-    found = listing(file.name for file in source.all_files)
+    names = listing(file.name for file in source.all_files)
     remedy = "set data.test_fraction above 0" if "train" in source.files else "give a single file"
     return InputError(
-        f"{source.name} has no {split} split, only {found}. "
+        f"{source.name} has no {split} split, only {names}. "
         f"Add a file with '{split}' in its name, or {remedy}."
     )

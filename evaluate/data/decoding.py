@@ -31,12 +31,12 @@ def find_encoding(file: Input, declared: str | None) -> str:
     with file.open() as stream:
         head = stream.read(_HEAD)
     sample = head * 16 if len(head) < 64 else head  # chardet needs more than a few bytes.
-    found = chardet.detect(
+    detected = chardet.detect(
         sample, include_encodings=_UTF_FAMILY, no_match_encoding="utf-8", compat_names=False
     )["encoding"]
-    if found in _WITH_BOM:
-        return found
-    encoding = declared or found or "utf-8"
+    if detected in _WITH_BOM:
+        return detected
+    encoding = declared or detected or "utf-8"
     if not _is_text(file, head, encoding, declared=bool(declared)):
         raise _binary(file)
     return encoding

@@ -40,12 +40,12 @@ class ExampleFormat(ABC):
 
     @staticmethod
     def row_length(data: DataConfig) -> int | None:
-        """The tokens of an example, if all have as many."""
+        """The number of tokens in an example, if it is the same for all."""
         return None
 
     @property
     def settings(self) -> dict[str, Any]:
-        """Those that it has found out, for the run's config."""
+        """The settings that were detected while reading, for the run's config."""
         return {}
 
     @property
@@ -57,7 +57,7 @@ class ExampleFormat(ABC):
     def read(self, files: Sequence[Input], notes: Notes) -> list[Any]: ...
 
     def group(self, example: Any) -> Hashable:
-        """Examples of one group fall on the same side of a cut. By default each is its own."""
+        """Examples of one group fall on the same side of a cut. By default none share one."""
         return id(example)
 
     @abstractmethod
@@ -67,7 +67,7 @@ class ExampleFormat(ABC):
     def encode(self, examples: Sequence[Any], tokenizer: Tokenizer) -> Iterator[np.ndarray]: ...
 
     def id_count(self, tokenizer: Tokenizer) -> int:
-        """Of the ids that `encode` may give."""
+        """The number of distinct ids that `encode` may give."""
         return tokenizer.size + self.markers
 
 
@@ -110,7 +110,7 @@ class ExampleCorpus(Corpus):
         return [self.form.examples, self.form.key, files, cut]
 
     def _examples(self, part: SplitRange) -> tuple[list[Any], list[str]]:
-        """Shuffled in one fixed way, since files are often sorted by class or by length."""
+        """The split's examples and notes. They are shuffled, since files are often sorted."""
         if (names := cache.digest([file.name for file in part.files])) not in self._read:
             notes = Notes()
             self._read = {names: (self.form.read(part.files, notes), notes.lines())}
@@ -118,15 +118,15 @@ class ExampleCorpus(Corpus):
         order = np.random.default_rng(0).permutation(len(every)).tolist()
         keys = [self.form.group(every[k]) for k in order] if self.form.data.keep_groups else order
         groups = list(dict.fromkeys(keys))
-        start, stop = (self._edge(share, len(groups)) for share in (part.start, part.stop))
+        start, stop = (self._cut_index(share, len(groups)) for share in (part.start, part.stop))
         inside = set(groups[start:stop])
         if not (chosen := [every[k] for k, key in zip(order, keys, strict=True) if key in inside]):
             problem = f"There are no {self.form.examples} in {part}. Give more."
             raise InputError(" ".join([problem, *remarks]))
         return chosen, remarks
 
-    def _edge(self, share: float, groups: int) -> int:
-        """Where a cut falls. Many examples may be few groups, and each later split needs one."""
+    def _cut_index(self, share: float, groups: int) -> int:
+        """The index of the group at which to cut, leaving a group for each later split."""
         data = self.form.data
         later = sum(0 < share <= part.start for part in plan_splits(self._source, data).values())
         return min(round(share * groups), max(1, groups - later * data.keep_groups))

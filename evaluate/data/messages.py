@@ -98,7 +98,7 @@ def read_turn(item: Any, place: str, notes: Notes) -> Turn:
     notes.account_for(fields, (), NOT_IN_TEXT)
     read = [_tool_call(call, notes) for call in calls]
     message = Message(role, content, tuple(call for call, _ in read))
-    return Turn(message, fields, tuple(own_id for _, own_id in read))
+    return Turn(message, fields, tuple(call_id for _, call_id in read))
 
 
 def read_content(content: Any, place: str, notes: Notes, calls: list[Any]) -> str:
@@ -142,7 +142,7 @@ def _tool_call(call: Any, notes: Notes) -> tuple[ToolCall, str | None]:
 
 
 def _key(cells: Cells, keys: Iterable[str]) -> str | None:
-    """The first whose value is not None. Parquet fills in None for keys that an object lacks."""
+    """The first of `keys` whose value is not None, which Parquet fills in for a missing key."""
     return next((key for key in keys if cells.get(key) is not None), None)
 
 

@@ -35,7 +35,7 @@ class Notes:
         self._files[remark][file] = None
 
     def tell(self, sentence: str) -> None:
-        """A line of its own, however many others are like it."""
+        """Add a note that is never merged with others."""
         self._files[sentence] = {}
 
     def add_field(self, name: str, remark: str = NOT_USED) -> None:

@@ -40,7 +40,7 @@ _BUILT_IN = {
 
 @dataclass(frozen=True)
 class Source:
-    """The files of each split that has its own. `name` finds them again from any folder."""
+    """A corpus's files, by split. `name` finds them again from any working directory."""
 
     name: str
     files: dict[str, list[Input]]
@@ -119,8 +119,8 @@ def _local(name: str, path: Path, config: DataConfig | None, labelled: bool) -> 
         )
     if rule == "cut":
         return Source(name, {"train": files}, None, notes.lines(), path)
-    layout, own = recognise(files, notes)
-    splits = assign_splits(own, notes)
+    layout, corpus_files = recognise(files, notes)
+    splits = assign_splits(corpus_files, notes)
     if rule == "auto" and name == str(path):  # A download's splits are those of its publisher.
         require_most_used(files, splits, layout, labelled)
     recognised = [f"Recognised as {layout.title}."] if layout else []

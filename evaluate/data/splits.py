@@ -62,24 +62,24 @@ def recognise(files: Sequence[Input], notes: Notes) -> tuple[Layout | None, list
     """The published corpus among `files`, with its files. If there is none: None, and all files."""
     for layout in LAYOUTS:
         # An archive often lies beside what was unpacked from it: take each file name once.
-        own: dict[str, Input] = {}
+        by_name: dict[str, Input] = {}
         for file in sorted(filter(layout.holds, files), key=lambda file: file.archive is None):
-            rival = own.get(file.plain_name.name)
+            duplicate = by_name.get(file.plain_name.name)
             if (
-                rival
-                and rival.plain_name != file.plain_name
-                and bool(rival.archive) == bool(file.archive)
+                duplicate
+                and duplicate.plain_name != file.plain_name
+                and bool(duplicate.archive) == bool(file.archive)
             ):
                 raise InputError(
-                    f"There are two {layout.title} corpora here, with {rival.name} and "
+                    f"There are two {layout.title} corpora here, with {duplicate.name} and "
                     f"{file.name}. Give the folder of one."
                 )
-            own[file.plain_name.name] = file
-        if own:
+            by_name[file.plain_name.name] = file
+        if by_name:
             for file in files:
-                if file not in own.values():
+                if file not in by_name.values():
                     notes.add(f"Left out, as a copy or no part of {layout.title}", file.name)
-            return layout, list(own.values())
+            return layout, list(by_name.values())
     return None, list(files)
 
 
@@ -159,7 +159,7 @@ def _named_for_split_alone(file: Input) -> bool:
 
 
 def _text_size(file: Input) -> int:
-    """In bytes. That of a large compressed file, or of one named for the test, is an estimate."""
+    """The uncompressed size in bytes; an estimate for a large file or one of the test split."""
     if not file.compression:
         return file.size
     start = b""

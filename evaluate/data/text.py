@@ -73,7 +73,7 @@ def table_text(table: Table, column: str | None, notes: Notes, end: str = "") ->
 def _cells(table: Table, name: str) -> Iterator[str | None]:
     key = plain(name)
     for place, cells in table.read([name]):
-        if key not in cells and table.has_own_keys:
+        if key not in cells and table.rows_have_keys:
             raise table.lacks(place, name)
         cell = cells.get(key)
         if cell is not None and not isinstance(cell, str):

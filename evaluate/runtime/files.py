@@ -72,16 +72,16 @@ def read_json(path: Path, version: int) -> dict[str, Any]:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid JSON: {error}.") from None
-    found = content.pop("format_version", None) if isinstance(content, dict) else None
-    require_version(found, version, path)
+    stored_version = content.pop("format_version", None) if isinstance(content, dict) else None
+    require_version(stored_version, version, path)
     return content
 
 
-def require_version(found: object, version: int, path: Path) -> None:
-    if not isinstance(found, int):
+def require_version(stored_version: object, version: int, path: Path) -> None:
+    if not isinstance(stored_version, int):
         raise InputError(f"{path} was not written by parsearch: it has no format_version.")
-    if found > version:
+    if stored_version > version:
         raise InputError(
-            f"{path} has format version {found}, and this parsearch reads up to {version}. "
-            "Upgrade parsearch."
+            f"{path} has format version {stored_version}, and this parsearch reads up to "
+            f"{version}. Upgrade parsearch."
         )

@@ -33,12 +33,12 @@ def conceal(path: str) -> str:
 
 
 def conceal_local(name: str | None) -> str | None:
-    """A name on the hub, or of a built-in corpus, is public and stays."""
+    """Conceal an absolute path. The name of a hub model or a built-in corpus is public."""
     return conceal(name) if name and Path(name).is_absolute() else name
 
 
 def reveal(value: Any) -> Any:
-    """With the paths in place of the tokens that are known here, also within dicts."""
+    """`value` with each token that this machine knows replaced by its path, also in dicts."""
     if isinstance(value, dict):
         return {key: reveal(each) for key, each in value.items()}
     if isinstance(value, str) and (token := _TOKEN.fullmatch(value)):

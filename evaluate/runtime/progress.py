@@ -31,12 +31,12 @@ def show_progress() -> Iterator[list[str]]:
 
 
 def show_warning(text: str) -> None:
-    """For a warning that should not wait for the result."""
+    """Print a warning now, without waiting for the result."""
     _show_once("Warning", text)
 
 
 def show_note(text: str) -> None:
-    """For what the user should know before the work, such as how the data is read."""
+    """Print what the user should know before the work starts, such as how the data is read."""
     _show_once("Note", text)
 
 
@@ -46,7 +46,7 @@ def is_showing() -> bool:
 
 
 def printable(text: str) -> str:
-    """With control characters escaped, so that a file's name or text cannot steer the terminal."""
+    """Escape control characters, so that a file's name or text cannot control the terminal."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 

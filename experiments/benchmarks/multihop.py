@@ -59,27 +59,29 @@ class MultiHop(Experiment):
             (data / f"{split}.json").write_text(json.dumps(records))
         words = " ".join(f"{r['query']} {' '.join(r['supports'])}" for r in records)
         (text := self.work / "words.txt").write_text(words)
-        given: Record = {"task": "mlm", "data": {"source": str(text), "tokenizer": "word"}}
-        given |= {"train": {"steps": 1, "lr": 1e-9}, "model": _UNTRAINED}
-        start = nas.train("(sf)x6", None, given, out=self.work / "untrained", resume=True)["out"]
-        given = _PLANTED | {"task": "wikihop", "data.source": str(data)}
+        settings: Record = {"task": "mlm", "data": {"source": str(text), "tokenizer": "word"}}
+        settings |= {"train": {"steps": 1, "lr": 1e-9}, "model": _UNTRAINED}
+        start = nas.train("(sf)x6", None, settings, out=self.work / "untrained", resume=True)["out"]
+        settings = _PLANTED | {"task": "wikihop", "data.source": str(data)}
         return {
-            name: self._tuned(start, None, given | {"finetune.attention": block}, f"planted-{name}")
+            name: self._finetune(
+                start, None, settings | {"finetune.attention": block}, f"planted-{name}"
+            )
             for name, block in _BLOCKS.items()
         }
 
     def memory(self) -> Record:
-        """The peak of a process that takes two steps at BERT Base's size, on one row."""
+        """The peak memory of a process that takes two steps at BERT Base's size, on one row."""
         cases = [("g", length) for length in _LENGTHS] + [("g[residual]", _LENGTHS[-1])]
-        found = {}
+        peaks = {}
         for block, length in cases:
             with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-                found[f"{block}, {length}"] = pool.submit(_peak_bytes, block, length).result()
-        return found
+                peaks[f"{block}, {length}"] = pool.submit(_peak_bytes, block, length).result()
+        return peaks
 
     def real(self) -> Record:
         return {
-            f"{task}, {block}": self._tuned(
+            f"{task}, {block}": self._finetune(
                 self.name,
                 "etc",
                 _REAL
@@ -91,10 +93,10 @@ class MultiHop(Experiment):
             for k, block in enumerate(["g", "g[residual]"])
         }
 
-    def _tuned(self, start: str, preset: str | None, given: Record, name: str) -> Record:
+    def _finetune(self, start: str, preset: str | None, settings: Record, name: str) -> Record:
         runs = [
             nas.finetune(
-                start, preset, given | {"seed": k}, out=self.work / f"{name}-{k}", resume=True
+                start, preset, settings | {"seed": k}, out=self.work / f"{name}-{k}", resume=True
             )
             for k in self.trainings
         ]

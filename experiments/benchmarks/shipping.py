@@ -65,7 +65,7 @@ class Shipping(Experiment):
         self.retrain({model: (model, {}) for model in self._models().values()})
 
     def report(self) -> Record:
-        """Each winner's test loss, and its time in every runtime, as a share of the full model's."""
+        """Each winner's test loss, and its time in every runtime, relative to the full model's."""
         models = self._models()
         runs = self.retrain({model: (model, {}) for model in models.values()})
         rows = {name: {"model": model} | self.losses(runs[model]) for name, model in models.items()}

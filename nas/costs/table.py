@@ -44,7 +44,7 @@ class CostTable(Settings):
 
     @model_validator(mode="after")
     def _check_record(self) -> "CostTable":
-        """The report quotes these when the search is over, which is too late to refuse them."""
+        """Require the keys that the report needs now, so that no search fails at its end."""
         needed = {"strings", "mean_error", "max_error", "name", "threads", "dtype"}
         if self.check and (missing := needed - {*self.check, *(self.hardware or {})}):
             raise ValueError(f"its check or hardware lacks {', '.join(sorted(missing))}")
@@ -70,7 +70,7 @@ class CostTable(Settings):
         return self.widths[width].model_copy(update={"reference": self})
 
     def whole(self, baseline: Architecture) -> int:
-        """The ticks of the baseline, which keeps its own width."""
+        """The baseline's cost in ticks, at the baseline's width."""
         return (self.reference or self).ticks(baseline)
 
     def ticks(self, architecture: Architecture) -> int:
@@ -107,7 +107,7 @@ class CostTable(Settings):
         return math.floor(budget.amount / Fraction(str(self.tick)))
 
     def describe(self, ticks: int) -> str:
-        """The amount with its unit, as a budget that allows it."""
+        """`ticks` as an amount with its unit, in the form that a budget takes."""
         return f"{ticks * self.tick:.12g}{_UNITS[self.metric]}"
 
     def save(self, path: Path) -> None:

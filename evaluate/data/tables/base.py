@@ -44,7 +44,7 @@ class Table(ABC):
     sample: list[Cells]
     unit = "Row"  # what the number of a row counts
     dialect_note = ""  # such as ", between commas"
-    has_own_keys = False  # whether each row names its columns, and so may lack one
+    rows_have_keys = False  # whether each row names its columns, and so may lack one
     is_one_object = False  # as JSON files of settings are
 
     @abstractmethod
@@ -64,15 +64,15 @@ class Table(ABC):
         """Each row's cells of `columns`. Any other that holds data is named in the notes."""
         wanted = set(map(plain, columns))
         for number, cells in self.rows(columns):
-            own = {plain(key): cells[key] for key in columns if key in cells}
-            if len(own) < len(cells):
+            selected = {plain(key): cells[key] for key in columns if key in cells}
+            if len(selected) < len(cells):
                 others = {key: cell for key, cell in cells.items() if key not in columns}
                 # A later row's "Text" is the first one's "text".
                 for key in list(others):
-                    if plain(key) in wanted and plain(key) not in own:
-                        own[plain(key)] = others.pop(key)
+                    if plain(key) in wanted and plain(key) not in selected:
+                        selected[plain(key)] = others.pop(key)
                 self.notes.account_for(others, (), remark)
-            yield Record(self.place(number), own)
+            yield Record(self.place(number), selected)
 
     def columns(self) -> list[list[Any]]:
         """The sample's cells, for each of `names`."""

@@ -20,7 +20,7 @@ _DECODER = json.JSONDecoder()
 
 
 class JsonTable(Table):
-    has_own_keys = True
+    rows_have_keys = True
 
     def __init__(self, file: Input, encoding: str | None, notes: Notes) -> None:
         self.file = file

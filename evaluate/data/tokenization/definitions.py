@@ -14,43 +14,43 @@ _ENCODER_SPELLINGS = {"start": "[CLS]", "separator": "[SEP]", "mask": "[MASK]", 
 
 
 def as_definition(tokenizer: Tokenizer, marks: SpecialTokens | None = None) -> Definition:
-    """Like `encode`, it adds nothing to a text. With an encoder's `marks` it adds BERT's frame."""
+    """The tokenizer.json. It adds no tokens to a text, or with `marks` [CLS] and [SEP]."""
     inner = tokenizer.inner if isinstance(tokenizer, DocumentTokenizer) else tokenizer
-    found: Definition = {"version": "1.0", "added_tokens": []} | _own(inner)
-    found |= {"truncation": None, "padding": None, "post_processor": None}
+    definition: Definition = {"version": "1.0", "added_tokens": []} | _base_definition(inner)
+    definition |= {"truncation": None, "padding": None, "post_processor": None}
     added = {inner.size: END_OF_DOCUMENT} if tokenizer.size > inner.size else {}
     if marks:
         numbers = {getattr(marks, role): text for role, text in _ENCODER_SPELLINGS.items()}
         added |= {number: text for number, text in numbers.items() if number >= tokenizer.size}
     flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
-    found["added_tokens"] += [
+    definition["added_tokens"] += [
         {"id": number, "content": text, "special": True} | flags for number, text in added.items()
     ]
     if marks:
-        texts = spellings(found)
+        texts = spellings(definition)
         start, separator = ([texts[number], number] for number in (marks.start, marks.separator))
-        found["post_processor"] = {"type": "BertProcessing", "cls": start, "sep": separator}
-    return found
+        definition["post_processor"] = {"type": "BertProcessing", "cls": start, "sep": separator}
+    return definition
 
 
 def in_bytes(characters: Definition) -> Definition:
     """A character tokenizer as byte-level BPE, in which merges put each character together."""
     tokens = [spell(character.encode()) for character in characters["model"]["vocab"]]
     merges = {(token[:k], token[k]): None for token in tokens for k in range(1, len(token))}
-    found = byte_level_definition(tokens, list(merges))
-    found["model"]["unk_token"] = spell(UNKNOWN_CHARACTER.encode())
-    return found | {"added_tokens": characters["added_tokens"]}
+    definition = byte_level_definition(tokens, list(merges))
+    definition["model"]["unk_token"] = spell(UNKNOWN_CHARACTER.encode())
+    return definition | {"added_tokens": characters["added_tokens"]}
 
 
 def spellings(definition: Definition) -> dict[int, str]:
     """Each id's token."""
     listed = definition["model"]["vocab"]  # A unigram model has a list of tokens and scores.
-    ids = listed if isinstance(listed, dict) else {own[0]: k for k, own in enumerate(listed)}
+    ids = listed if isinstance(listed, dict) else {pair[0]: k for k, pair in enumerate(listed)}
     added = {token["id"]: token["content"] for token in definition["added_tokens"]}
     return {number: text for text, number in ids.items()} | added
 
 
-def _own(tokenizer: Tokenizer) -> Definition:
+def _base_definition(tokenizer: Tokenizer) -> Definition:
     if isinstance(tokenizer, SubwordTokenizer):
         return json.loads(tokenizer.state()["definition"])
     if isinstance(tokenizer, WordTokenizer):

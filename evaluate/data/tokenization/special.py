@@ -36,7 +36,7 @@ _ENCODER_NAMES = {
 
 
 class DocumentTokenizer(Tokenizer):
-    """`inner` with an end-of-document token: one of its own ids, or the next after its last."""
+    """`inner` with an end-of-document token: one of its ids, or a new id after its last."""
 
     def __init__(self, inner: Tokenizer, end: int) -> None:
         if not isinstance(end, int) or not 0 <= end <= inner.size:
@@ -83,14 +83,18 @@ class DocumentTokenizer(Tokenizer):
         )
 
 
-def own_end(tokenizer: Tokenizer, folder: Path | None = None) -> int | None:
+def find_end_token(tokenizer: Tokenizer, folder: Path | None = None) -> int | None:
     """The id of the `eos_token` in the folder's tokenizer_config.json, or else of a usual name."""
     names = list(_USUAL_NAMES)
     if folder:
         with suppress(OSError, ValueError, KeyError, TypeError):
             stated = json.loads((folder / "tokenizer_config.json").read_bytes())["eos_token"]
             names.insert(0, str(stated["content"] if isinstance(stated, dict) else stated))
-    return next((found for name in names if (found := tokenizer.special(name)) is not None), None)
+    return _first_special(tokenizer, names)
+
+
+def _first_special(tokenizer: Tokenizer, names: Iterable[str]) -> int | None:
+    return next((token for token in map(tokenizer.special, names) if token is not None), None)
 
 
 class SpecialTokens(Settings):
@@ -104,12 +108,12 @@ class SpecialTokens(Settings):
 
     @classmethod
     def of(cls, tokenizer: Tokenizer) -> "SpecialTokens":
-        """The tokenizer's own special tokens. Each that it lacks gets a new id after its last."""
+        """The tokenizer's special tokens. Each that it lacks gets a new id after its last."""
         spare = count(tokenizer.size)
         ids = {}
         for role, names in _ENCODER_NAMES.items():
-            own = [found for name in names if (found := tokenizer.special(name)) is not None]
-            ids[role] = own[0] if own else next(spare)
+            token = _first_special(tokenizer, names)
+            ids[role] = next(spare) if token is None else token
         return cls(ordinary=tokenizer.size, **ids)
 
     @property

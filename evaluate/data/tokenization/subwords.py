@@ -40,8 +40,8 @@ class SubwordTokenizer(Tokenizer):
         return np.array(self._encoding(text).ids, np.int64)
 
     def locate(self, text: str) -> tuple[np.ndarray, np.ndarray]:
-        found = self._encoding(text)
-        return np.array(found.ids, np.int64), np.array(found.offsets, np.int64).reshape(-1, 2)
+        encoded = self._encoding(text)
+        return np.array(encoded.ids, np.int64), np.array(encoded.offsets, np.int64).reshape(-1, 2)
 
     def special(self, name: str) -> int | None:
         return self._specials.get(name)
