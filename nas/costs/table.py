@@ -13,7 +13,7 @@ from ...search_spaces.config import Settings
 from ...supernet.convert.layers import Fillers
 from ..config.search import Budget, Metric
 
-FORMAT_VERSION = 3  # A table is written in the earliest version that holds it; see `save`.
+FORMAT_VERSION = 3  # Version 2 added other widths, and version 3 decoding and other runtimes.
 _UNITS = {
     "latency": "ms",
     "decode": "ms/token",
@@ -111,13 +111,7 @@ class CostTable(Settings):
         return f"{ticks * self.tick:.12g}{_UNITS[self.metric]}"
 
     def save(self, path: Path) -> None:
-        """Version 2 adds other widths, and version 3 decoding and other runtimes."""
-        if self.runtime != "torch" or self.metric == "decode":
-            write_json(path, self.model_dump(mode="json"), FORMAT_VERSION)
-            return
-        newer = {"runtime": True, "fillers": True}
-        left_out: Any = newer | {"widths": {"__all__": newer} if self.widths else True}
-        write_json(path, self.model_dump(mode="json", exclude=left_out), 2 if self.widths else 1)
+        write_json(path, self.model_dump(mode="json"), FORMAT_VERSION)
 
     @classmethod
     def load(cls, path: Path) -> "CostTable":

@@ -15,7 +15,7 @@ from ...runtime.files import write_json
 from .. import cache
 
 FILE = "vocabulary.json"
-VERSION = 2  # Adds end_of_document. A tokenizer without one is still written as version 1.
+VERSION = 2  # Version 2 added end_of_document.
 END_OF_LINE = "<eos>"
 UNKNOWN_WORD = "<unk>"
 UNKNOWN_CHARACTER = "\N{REPLACEMENT CHARACTER}"
@@ -67,8 +67,7 @@ class Tokenizer(ABC):
 
     def save(self, folder: Path | str) -> None:
         """Write the file that `load_tokenizer(folder)` reads."""
-        version = 1 if self.end_of_document is None else VERSION
-        write_json(Path(folder) / FILE, self.stored(), version)
+        write_json(Path(folder) / FILE, self.stored(), VERSION)
 
     def encode_corpus(self, chunks: Iterable[str], *, ends: bool) -> Iterator[np.ndarray]:
         """The ids of chunks of whole units. `ends` says that they run to the end of a file."""
@@ -82,7 +81,7 @@ class Tokenizer(ABC):
     def stored(self) -> dict[str, Any]:
         """What `restore_tokenizer` takes."""
         content: dict[str, Any] = {"kind": self.kind, "state": self.state()}
-        if self.end_of_document is not None:
+        if self.end_of_document is not None:  # A null would change the fingerprints in stored runs.
             content["end_of_document"] = self.end_of_document
         return content
 

@@ -32,11 +32,10 @@ def test_one_token_follows_each_row_and_file(write, load, rows, tmp_path, kind):
     assert json.loads((tmp_path / "vocabulary.json").read_text())["format_version"] == 2
 
 
-def test_without_one_a_tokenizer_is_stored_as_it_always_was(tmp_path):
-    word_tokenizer(["a"]).save(tmp_path)
+def test_version_1_is_read_and_keeps_its_fingerprint(tmp_path):
     state = {"lowercase": False, "words": ["a"]}
-    stored = json.loads((tmp_path / "vocabulary.json").read_text())
-    assert stored == {"format_version": 1, "kind": "word", "state": state}
+    stored = {"format_version": 1, "kind": "word", "state": state}
+    (tmp_path / "vocabulary.json").write_text(json.dumps(stored))
     tokenizer = load_tokenizer(tmp_path)
     assert tokenizer.end_of_document is None
     assert tokenizer.fingerprint == hashlib.sha256(json.dumps(["word", state]).encode()).hexdigest()
