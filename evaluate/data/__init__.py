@@ -7,7 +7,7 @@ text, through `decoding` and `tables`. `corpus` tokenizes it, and keeps the ids 
 from .config import DataConfig
 from .corpus import Corpus, load_corpus, read_conversations
 from .messages import Message, render
-from .tokenization.tokenizer import Tokenizer, id_tokenizer, word_tokenizer
+from .tokenization.tokenizer import Tokenizer
 from .tokenization.vocabulary import load_tokenizer
 
 __all__ = [
@@ -15,10 +15,8 @@ __all__ = [
     "DataConfig",
     "Message",
     "Tokenizer",
-    "id_tokenizer",
     "load_corpus",
     "load_tokenizer",
     "read_conversations",
     "render",
-    "word_tokenizer",
 ]

@@ -19,8 +19,8 @@ import torch
 
 from ... import nas
 from ...evaluate.config import TrainConfig
-from ...evaluate.data import word_tokenizer
 from ...evaluate.data.tokenization.special import SpecialTokens
+from ...evaluate.data.tokenization.tokenizer import WordTokenizer
 from ...evaluate.tasks.multihop.data import Hop, Paragraph
 from ...evaluate.tasks.multihop.wikihop import WikiHop
 from ...evaluate.training.trainer import Trainer
@@ -130,7 +130,7 @@ def planted_records(count: int, seed: int, one_hop: float = 0.0) -> list[Record]
 
 def _peak_bytes(block: str, length: int) -> int:
     """The row has as many global tokens as WikiHop allows, whatever its length."""
-    tokenizer = word_tokenizer(["<unk>", "a"])
+    tokenizer = WordTokenizer(["<unk>", "a"])
     task = WikiHop(vocabulary=30522, marks=SpecialTokens.of(tokenizer), segments=2)
     sizes = [len(part) for part in np.array_split(range(length - 3), 17 * 24)]
     paragraphs = [Paragraph("", tuple("a " * n for n in sizes[k::17])) for k in range(17)]

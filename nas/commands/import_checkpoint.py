@@ -5,11 +5,12 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from ...evaluate.data import Tokenizer, id_tokenizer, load_corpus, word_tokenizer
+from ...evaluate.data import Tokenizer, load_corpus
 from ...evaluate.data.decoding import open_text
 from ...evaluate.data.files import Input
 from ...evaluate.data.notes import Notes
 from ...evaluate.data.sources import find_source
+from ...evaluate.data.tokenization.tokenizer import IdTokenizer, WordTokenizer
 from ...search_spaces import InputError
 from ...supernet import Model
 from ...supernet.convert.transformer_xl import convert, read_checkpoint
@@ -115,7 +116,7 @@ def _import_transformer_xl(
 
 
 def _tokenizer(words: list[str] | None, config: Config, size: int) -> tuple[Tokenizer, Config]:
-    tokenizer = word_tokenizer(words) if words else None
+    tokenizer: Tokenizer | None = WordTokenizer(words) if words else None
     if config.data.source is not None:
         if config.data.tokenizer == "auto":
             config = load_config(config, {"data.tokenizer": "word"})
@@ -126,7 +127,7 @@ def _tokenizer(words: list[str] | None, config: Config, size: int) -> tuple[Toke
             f"The checkpoint has {size:,} tokens, but the vocabulary has {tokenizer.size:,}. "
             "Give the text that it was trained on with --data, or its words with --vocabulary."
         )
-    return tokenizer or id_tokenizer(size), config
+    return tokenizer or IdTokenizer(size), config
 
 
 def _read_words(path: Path) -> list[str]:

@@ -137,9 +137,6 @@ class Rung(Trial):
         )
 
 
-TRIALS: dict[str, type[Trial]] = {"FullTraining": FullTraining, "Rung": Rung}
-
-
 class WeightAveraging(Training[Model]):
     """A training that also keeps the running mean of the weights over its last steps.
 

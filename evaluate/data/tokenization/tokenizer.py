@@ -220,13 +220,3 @@ def code_points(text: str) -> np.ndarray:
     if text.isascii():
         return np.frombuffer(text.encode("ascii"), np.uint8)
     return np.frombuffer(text.encode("utf-32-le", "surrogatepass"), "<u4")
-
-
-def word_tokenizer(words: list[str]) -> Tokenizer:
-    """A word tokenizer whose ids are the positions in `words`."""
-    return WordTokenizer(words)
-
-
-def id_tokenizer(size: int) -> Tokenizer:
-    """A tokenizer for text that is ids below `size`, between white space."""
-    return IdTokenizer(size)

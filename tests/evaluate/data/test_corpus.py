@@ -10,9 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import ValidationError
 
-from parsearch.evaluate.data import DataConfig, load_corpus, word_tokenizer
+from parsearch.evaluate.data import DataConfig, load_corpus
 from parsearch.evaluate.data.files import Input
 from parsearch.evaluate.data.text import TextReader, slice_text, whole_words
+from parsearch.evaluate.data.tokenization.tokenizer import WordTokenizer
 from parsearch.search_spaces.errors import InputError
 
 SPLITS = ("train", "valid", "test")
@@ -122,7 +123,7 @@ def test_the_test_file_is_opened_only_when_asked_for(write, load, tmp_path, monk
 def test_a_given_tokenizer_needs_no_training_file(write, load, tmp_path):
     write("valid.txt", "a b\n")
     write("test.txt", "b")
-    corpus = load_corpus(DataConfig(source=str(tmp_path)), word_tokenizer(["b", "<eos>", "a"]))
+    corpus = load_corpus(DataConfig(source=str(tmp_path)), WordTokenizer(["b", "<eos>", "a"]))
     assert corpus.whole().tolist() == [2, 0, 1, 0, 1]
     assert corpus.describe()["tokens"] == {"train": 0, "valid": 3, "test": 2}
     with pytest.raises(InputError, match="no train split"):
@@ -177,7 +178,7 @@ def test_a_damaged_cache_is_rebuilt(write, load, prose, cache, damaged):
 def test_a_failure_leaves_no_tokens_behind(write, cache):
     path = write("a.txt", "a " * 200_000 + "b")
     with pytest.raises(InputError, match="neither 'b' nor <unk>"):
-        load_corpus(DataConfig(source=str(path)), word_tokenizer(["a"])).whole()
+        load_corpus(DataConfig(source=str(path)), WordTokenizer(["a"])).whole()
     assert not list(cache.rglob("*.bin"))
 
 

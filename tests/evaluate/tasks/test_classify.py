@@ -7,8 +7,8 @@ from scipy import stats
 from sklearn import metrics as sklearn
 
 from parsearch.evaluate.config import FinetuneConfig, TrainConfig
-from parsearch.evaluate.data import word_tokenizer
 from parsearch.evaluate.data.tokenization.special import SpecialTokens
+from parsearch.evaluate.data.tokenization.tokenizer import WordTokenizer
 from parsearch.evaluate.tasks.classify.data import Example
 from parsearch.evaluate.tasks.classify.task import (
     Classification,
@@ -17,7 +17,7 @@ from parsearch.evaluate.tasks.classify.task import (
 )
 from parsearch.search_spaces import InputError
 
-WORDS = word_tokenizer([*map(str, range(100)), "<unk>"])
+WORDS = WordTokenizer([*map(str, range(100)), "<unk>"])
 
 
 def shared(tokenizer=WORDS):

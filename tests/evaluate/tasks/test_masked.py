@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from parsearch.evaluate.config import Lengths, TrainConfig
-from parsearch.evaluate.data import id_tokenizer
+from parsearch.evaluate.data.tokenization.tokenizer import IdTokenizer
 from parsearch.evaluate.streams import Inference
 from parsearch.evaluate.tasks.permuted import two_streams
 from parsearch.evaluate.tasks.registry import pretraining
@@ -19,7 +19,7 @@ tasks = pytest.mark.parametrize("name", ["mlm", "mpnet"])
 
 
 def task(name, size=SIZE):
-    return pretraining(name, id_tokenizer(size), size + 4)
+    return pretraining(name, IdTokenizer(size), size + 4)
 
 
 def model(size=SIZE, architecture="sfrf", **settings):

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from parsearch import nas
-from parsearch.evaluate.data import word_tokenizer
 from parsearch.evaluate.data.tokenization.special import SpecialTokens
+from parsearch.evaluate.data.tokenization.tokenizer import WordTokenizer
 from parsearch.evaluate.measure.latency import TensorBytes
 from parsearch.evaluate.tasks.multihop.data import Hop, Paragraph
 from parsearch.evaluate.tasks.multihop.hotpotqa import HotpotQA, hotpot_scores
@@ -19,7 +19,7 @@ from parsearch.search_spaces.structure import INSIDE, MENTION, OWN, Structure
 from parsearch.supernet import Memory, Model, ModelConfig
 
 VOCABULARY = "<unk> red blue film good bad the is who what . ?"
-TOKENIZER = word_tokenizer(VOCABULARY.split())
+TOKENIZER = WordTokenizer(VOCABULARY.split())
 MARKS = SpecialTokens.of(TOKENIZER)
 SHARED = {"vocabulary": MARKS.vocabulary, "marks": MARKS, "segments": 2}
 PARAGRAPHS = (

@@ -5,14 +5,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torchmetrics.functional.text import squad
 
-from parsearch.evaluate.data import word_tokenizer
 from parsearch.evaluate.data.tokenization.special import SpecialTokens
-from parsearch.evaluate.data.tokenization.tokenizer import ByteTokenizer
+from parsearch.evaluate.data.tokenization.tokenizer import ByteTokenizer, WordTokenizer
 from parsearch.evaluate.tasks.span.data import Question
 from parsearch.evaluate.tasks.span.task import Spans, squad_metrics
 from parsearch.supernet import Model, ModelConfig
 
-WORDS = word_tokenizer([*map(str, range(100)), "<unk>"])
+WORDS = WordTokenizer([*map(str, range(100)), "<unk>"])
 
 
 def shared(tokenizer=WORDS):

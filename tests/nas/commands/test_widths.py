@@ -170,7 +170,7 @@ def test_a_latency_table_holds_every_width(tmp_path):
     settings = WIDE | {"search.cost": "latency", "search.blocks": "sfi", "search.budget": 2}
     nas.measure_costs(tmp_path / "costs.json", "modern", settings)
     stored = json.loads((tmp_path / "costs.json").read_text())
-    assert stored["format_version"] == 2 and list(stored["widths"]) == ["8", "24"]
+    assert stored["format_version"] == 3 and list(stored["widths"]) == ["8", "24"]
     assert stored["widths"]["24"]["tick"] == stored["tick"]
     with pytest.raises(InputError, match="no prices for the width 32"):
         nas.search(

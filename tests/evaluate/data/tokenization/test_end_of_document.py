@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 import tokenizers
 
-from parsearch.evaluate.data import DataConfig, load_corpus, load_tokenizer, word_tokenizer
+from parsearch.evaluate.data import DataConfig, load_corpus, load_tokenizer
+from parsearch.evaluate.data.tokenization.tokenizer import WordTokenizer
 from parsearch.search_spaces import InputError
 
 
@@ -54,4 +55,4 @@ def test_a_hugging_face_tokenizer_uses_its_own(write, load, tmp_path, stated, en
 def test_a_models_vocabulary_does_not_grow(write):
     config = DataConfig(source=str(write("a.txt", "a")), end_of_document=True)
     with pytest.raises(InputError, match="no end-of-document token"):
-        load_corpus(config, word_tokenizer(["a"]))
+        load_corpus(config, WordTokenizer(["a"]))

@@ -7,8 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from parsearch.evaluate.data import id_tokenizer, load_tokenizer, word_tokenizer
+from parsearch.evaluate.data import load_tokenizer
 from parsearch.evaluate.data.tokenization.bpe import learn_merges
+from parsearch.evaluate.data.tokenization.tokenizer import IdTokenizer, WordTokenizer
 from parsearch.evaluate.data.tokenization.vocabulary import existing_tokenizer, learn
 from parsearch.search_spaces.errors import InputError
 
@@ -52,7 +53,7 @@ def test_a_limit_makes_rare_words_unknown_and_ranks_them_together():
 
 
 def test_a_prompt_gets_only_its_own_line_ends():
-    tokenizer = word_tokenizer(["b", "a", "<eos>", "<unk>"])
+    tokenizer = WordTokenizer(["b", "a", "<eos>", "<unk>"])
     assert tokenizer.encode("a b").tolist() == [1, 0]
     assert tokenizer.encode("a\n\nc b\n").tolist() == [1, 2, 2, 3, 0, 2]
     assert tokenizer.decode([1, 2, 2, 3, 0, 2]) == "a\n\n<unk> b\n"
@@ -60,7 +61,7 @@ def test_a_prompt_gets_only_its_own_line_ends():
 
 
 def test_ids_as_text(write, load, tmp_path):
-    id_tokenizer(70_000).save(tmp_path / "run")
+    IdTokenizer(70_000).save(tmp_path / "run")
     corpus = load(write("ids.txt", "3 69999\n0"), tokenizer=str(tmp_path / "run"))
     assert corpus.whole().tolist() == [3, 69_999, 0]
     assert corpus.tokenizer.decode(corpus.whole()) == "3 69999 0"
@@ -69,7 +70,7 @@ def test_ids_as_text(write, load, tmp_path):
 @pytest.mark.parametrize("text", ["5", "-1", "1.0", "one", "9" * 5000], ids=lambda text: text[:5])
 def test_text_that_is_no_id_is_refused(text):
     with pytest.raises(InputError, match="from 0 to 4"):
-        id_tokenizer(5).encode(text)
+        IdTokenizer(5).encode(text)
 
 
 def naive_merges(counts, most):
@@ -142,9 +143,9 @@ def test_mistakes_are_named(write, load, prose):
     with pytest.raises(InputError, match="fixed 256 ids"):
         load(path, tokenizer="byte", max_vocabulary=100)
     with pytest.raises(InputError, match="'a' twice"):
-        word_tokenizer(["a", "b", "a"])
+        WordTokenizer(["a", "b", "a"])
     with pytest.raises(InputError, match="-1 is not a token id"):
-        word_tokenizer(["a"]).decode([-1])
+        WordTokenizer(["a"]).decode([-1])
     with pytest.raises(InputError, match="does not describe a tokenizer"):
         load_tokenizer(write("vocabulary.json", '{"format_version": 1, "kind": "x"}').parent)
     with pytest.raises(InputError, match="Upgrade parsearch"):
