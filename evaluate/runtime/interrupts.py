@@ -16,10 +16,6 @@ class Interrupted(KeyboardInterrupt):
         self.number = number
         self.folder: Path | None = None
 
-    def __reduce__(self) -> tuple[type, tuple[int]]:
-        """A worker sends it to its parent. By default it would be rebuilt from its message."""
-        return Interrupted, (self.number,)
-
 
 @dataclass
 class _State:

@@ -1,20 +1,21 @@
 """A worker process that runs trials: `Worker` is the parent's end, and `main` the child's.
 
-The two exchange pickles over the child's standard input and output, and never read one from a file.
-It is a plain subprocess because the process pools do not fit: `multiprocessing` runs the user's
-script again, and loky imports from the working directory, which may be a stranger's run.
+The two exchange lines of JSON over the child's standard input and output. It is a plain
+subprocess because the process pools do not fit: `multiprocessing` runs the user's script again, and
+loky imports from the working directory, which may be a stranger's run.
 """
 
 import _thread
+import json
 import os
-import pickle
 import signal
 import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from pathlib import Path
 from queue import SimpleQueue
 from typing import IO, Any, NamedTuple
 
@@ -24,13 +25,14 @@ from ...evaluate.runtime import interrupts
 from ...evaluate.runtime.allocator import keep_freed_memory
 from ...evaluate.runtime.device import pick_device
 from ...evaluate.runtime.progress import Bar
+from ...evaluate.training.checkpointer import Checkpointer
 from ...search_spaces import InputError
 from ..config.schema import Config
 from ..runs.run import Result
-from .trial import Trial, TrialContext
+from .trial import FullTraining, Rung, Trial, TrialContext
 
 _START = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import main; main()"
-_STOP = None  # sent in place of a trial
+_TRIALS = {trial.__name__: trial for trial in (FullTraining, Rung)}
 
 
 class Progress(NamedTuple):
@@ -52,32 +54,43 @@ class Worker:
         )
 
     def send_context(self, context: TrialContext, device: str) -> None:
-        # The config goes as plain values, because validating them imports the plug-ins.
-        plugins = [name for name in context.config.plugins if name in sys.modules]
-        settings = context.config.model_dump(mode="json") | {"plugins": plugins}
-        files = {split: (text.filename, text.dtype) for split, text in context.texts.items()}
-        _send(self.process.stdin, (settings, files, context.task, device, context.checkpointer))
+        config, checkpointer = context.config, context.checkpointer
+        plugins = [name for name in config.plugins if name in sys.modules]
+        texts = {split: [str(t.filename), t.dtype.str] for split, t in context.texts.items()}
+        _send(
+            self.process.stdin,
+            config=config.model_dump(mode="json") | {"plugins": plugins},
+            texts=texts,
+            task=context.task.model_dump(mode="json"),
+            device=device,
+            folder=str(checkpointer.folder),
+            subfolder=checkpointer.subfolder,
+        )
 
     def start(self, trial: Trial) -> None:
-        _send(self.process.stdin, trial)
+        _send(self.process.stdin, kind=type(trial).__name__, trial=trial.model_dump())
 
     def stop(self) -> None:
         """Ask it to save a checkpoint and end. On Windows, a real signal would kill it."""
-        _send(self.process.stdin, _STOP)
+        _send(self.process.stdin, stop=True)
 
     def wait(self, on_progress: Callable[[Progress], None]) -> tuple[Result, list[str]]:
         """The result and the warnings of the trial that was started. Raises the trial's error."""
-        try:
-            while isinstance(message := pickle.load(self.process.stdout), Progress):
-                on_progress(message)
-        except (EOFError, pickle.UnpicklingError):
-            raise InputError(
-                f"A training process ended with status {self.process.wait()}. If memory ran out, "
-                "add --set workers=1. Go on with --resume."
-            ) from None
-        if isinstance(message, BaseException):
-            raise message
-        return message
+        for message in _receive(self.process.stdout):
+            if "progress" in message:
+                on_progress(Progress(*message["progress"]))
+            elif "signal" in message:
+                raise interrupts.Interrupted(message["signal"])
+            elif "errno" in message:
+                raise OSError(message["errno"], message["error"])
+            elif "error" in message:
+                raise InputError(message["error"])
+            else:
+                return message["result"], message["warnings"]
+        raise InputError(
+            f"A training process ended with status {self.process.wait()}. If memory ran out, "
+            "add --set workers=1. Go on with --resume."
+        )
 
     def close(self) -> None:
         self.process.kill()
@@ -89,33 +102,45 @@ def main() -> None:
     keep_freed_memory()
     requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # What libraries print must not get into the replies.
-    trials: SimpleQueue[Trial | None] = SimpleQueue()
+    inbox: SimpleQueue[Result] = SimpleQueue()
     bar = _RemoteBar(replies)
     try:
         with interrupts.caught():
-            settings, files, task, device, checkpointer = pickle.load(requests)
-            config = Config.model_validate(settings)
-            texts = {split: np.memmap(path, dtype, "r") for split, (path, dtype) in files.items()}
-            context = TrialContext(config, texts, task, pick_device(device), checkpointer)
-            threading.Thread(target=_listen, args=[requests, trials], daemon=True).start()
-            while trial := trials.get():
-                result = trial.perform(context, bar)
+            threading.Thread(target=_listen, args=[requests, inbox], daemon=True).start()
+            context = _open_context(**inbox.get())
+            while "trial" in (message := inbox.get()):
+                result = _TRIALS[message["kind"]](**message["trial"]).perform(context, bar)
                 bar.flush()
-                _send(replies, (result, checkpointer.warnings))
-    except (interrupts.Interrupted, InputError, OSError) as error:
-        _send(replies, error)
+                _send(replies, result=result, warnings=context.checkpointer.warnings)
+    except interrupts.Interrupted as stop:
+        _send(replies, signal=stop.number)
+    except OSError as error:
+        _send(replies, errno=error.errno, error=error.strerror)
+    except InputError as error:
+        _send(replies, error=str(error))
 
 
-def _listen(requests: IO[bytes], trials: SimpleQueue[Trial | None]) -> None:
+def _open_context(
+    config: Result, texts: Result, task: Result, device: str, folder: str, subfolder: str
+) -> TrialContext:
+    settings = Config.model_validate(config)  # This imports the plug-ins.
+    every, tensorboard = settings.checkpoint.every, settings.tensorboard
+    return TrialContext(
+        settings,
+        {split: np.memmap(path, dtype, "r") for split, (path, dtype) in texts.items()},
+        settings.task_kind.load().model_validate(task),
+        pick_device(device),
+        Checkpointer(Path(folder), every, tensorboard=tensorboard, subfolder=subfolder),
+    )
+
+
+def _listen(requests: IO[bytes], inbox: SimpleQueue[Result]) -> None:
     """Runs in a thread, so that a stop or the parent's death is noticed during a trial."""
-    try:
-        while True:
-            trial = pickle.load(requests)
-            if trial is _STOP:
-                _thread.interrupt_main(signal.SIGTERM)
-            trials.put(trial)
-    finally:
-        os._exit(1)  # The parent is dead, and another process may already have resumed its run.
+    for message in _receive(requests):
+        if "stop" in message:
+            _thread.interrupt_main(signal.SIGTERM)
+        inbox.put(message)
+    os._exit(1)  # The parent is dead, and another process may already have resumed its run.
 
 
 class _RemoteBar(Bar):
@@ -131,11 +156,16 @@ class _RemoteBar(Bar):
             self.flush()
 
     def flush(self) -> None:
-        _send(self.replies, Progress(self.done - self.skipped, self.skipped, self.status))
+        _send(self.replies, progress=[self.done - self.skipped, self.skipped, self.status])
         self.done, self.skipped, self.printed = 0, 0, time.monotonic()
 
 
-def _send(pipe: IO[bytes], message: object) -> None:
+def _send(pipe: IO[bytes], **message: object) -> None:
     with suppress(OSError):  # If the other process is dead, the next read from it says so.
-        pipe.write(pickle.dumps(message))
+        pipe.write(json.dumps(message).encode() + b"\n")
         pipe.flush()
+
+
+def _receive(pipe: IO[bytes]) -> Iterator[Result]:
+    """Until the other process ends. Its last line may then be cut short."""
+    return (json.loads(line) for line in pipe if line.endswith(b"\n"))
