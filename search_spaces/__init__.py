@@ -3,18 +3,12 @@
 Start with `blocks/base.py`, the interface of every block, and `architecture.py`, the strings.
 """
 
-from typing import TYPE_CHECKING
-
 from .architecture import Architecture, parse_blocks
+from .blocks import BLOCKS, Block, Context, Recurrent, Sublayer, register
 from .config import Span
 from .errors import InputError
-from .lazy import on_first_use
 from .patterns import interleaved, par, sandwich
-
-if TYPE_CHECKING:
-    from .blocks import BLOCKS, Block, Recurrent, Sublayer, register
-    from .blocks.base import Context
-    from .positions import Arrangement
+from .positions import Arrangement
 
 __all__ = [
     "BLOCKS",
@@ -32,12 +26,3 @@ __all__ = [
     "register",
     "sandwich",
 ]
-
-__getattr__ = on_first_use(
-    __name__,
-    {
-        ".positions": ["Arrangement"],
-        ".blocks": ["BLOCKS", "Block", "Recurrent", "Sublayer", "register"],
-        ".blocks.base": ["Context"],
-    },
-)

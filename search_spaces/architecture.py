@@ -12,17 +12,14 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 from pydantic import ValidationError
 
+from .blocks import BLOCKS, Block
 from .config import Shape
 from .errors import InputError, suggest
-from .kinds import KINDS, Kind
 from .plugins import find_kind, refusals
-
-if TYPE_CHECKING:
-    from .blocks import Block
 
 MAX_BLOCKS = 1024
 MAX_DEPTH = 16
@@ -44,24 +41,27 @@ class BlockSpec:
 
     @property
     def name(self) -> str:
-        """As it stands in a string."""
+        """The letter with its options, as written in an architecture string."""
         options = ",".join(f"{name}={str(value).lower()}" for name, value in self.options)
         return f"{self.letter}[{options}]" if options else self.letter
 
     @property
-    def kind(self) -> type[Kind]:
+    def kind(self) -> type[Block]:
+        """The block's class, which has its flags."""
         if (kind := find_kind(self.letter)) is None:
             raise InputError(f"'{self.letter}' is not a block.")
         return kind
 
     @property
     def settings(self) -> Any:
+        """The block's `Options`, with the defaults filled in."""
         return self.kind.Options(**dict(self.options))
 
     def require_fit(self, shape: Shape) -> None:
-        own = shape.of_encoder() if self.encodes else shape
-        reason = self.kind.objection(self.settings, own)
-        if not (reason or own.encoder or self.kind.causal):
+        """Raise an `InputError` if the block cannot work in a model of this shape."""
+        stack_shape = shape.of_encoder() if self.encodes else shape
+        reason = self.kind.objection(self.settings, stack_shape)
+        if not (reason or stack_shape.encoder or self.kind.causal):
             reason = "it cannot be causal, so it would see its own targets"
         caches = shape.encoder_decoder and self.kind.attends and not self.encodes
         if caches and not (reason or self.kind.replayable):
@@ -79,11 +79,9 @@ class BlockSpec:
         same_shape = all(ours.get(name) == theirs.get(name) for name in ("heads", "kv_heads"))
         return bool(self.kind.family) and self.kind.family == other.kind.family and same_shape
 
-    def build(self, shape: Shape) -> "Block":
-        from .blocks import BLOCKS  # This loads PyTorch.
-
+    def build(self, shape: Shape) -> Block:
         self.require_fit(shape)
-        return BLOCKS[self.letter](shape.of_encoder() if self.encodes else shape, self.settings)
+        return self.kind(shape.of_encoder() if self.encodes else shape, self.settings)
 
     def __str__(self) -> str:
         return f"{self.name}|" if self.encodes else self.name
@@ -177,14 +175,14 @@ class _Parser:
     def block(self) -> BlockSpec:
         letter = self.peek()
         if find_kind(letter) is None:
-            usual = ", ".join(f"{key} ({KINDS[key].name})" for key in "sfir")
+            usual = ", ".join(f"{key} ({BLOCKS[key].name})" for key in "sfir")
             hints = refusals() or [f"The usual ones are {usual}; 'parsearch blocks' lists all."]
             self.fail(f"{self.text[self.at]!r} is not a block. {' '.join(hints)}")
         self.at += 1
         return self.options(letter) if self.peek() == "[" else BlockSpec(letter)
 
     def options(self, letter: str) -> BlockSpec:
-        schema = KINDS[letter].Options
+        schema = BLOCKS[letter].Options
         opened = self.at
         values: dict[str, str] = {}
         places: dict[object, int] = {}

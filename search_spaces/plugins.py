@@ -1,8 +1,13 @@
-"""Finds the blocks that are not declared in `kinds`: the heavier built-in ones, and users' own."""
+"""Imports plug-ins: users' modules that register blocks.
 
+A config names them under `plugins`, or a package under an entry point. A stored run may come from
+anyone, so the modules that it names are imported only when one of its letters needs them.
+"""
+
+import json
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Container, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from importlib import import_module
 from importlib.metadata import entry_points
@@ -10,66 +15,89 @@ from importlib.util import find_spec
 from itertools import accumulate
 from pathlib import Path
 
+from .blocks.base import BLOCKS, RESERVED_LETTERS, Block, is_built_in
 from .errors import InputError
-from .kinds import KINDS, YIELDING, Kind, yields_letter
 
 GROUP = "parsearch.blocks"  # the entry-point group
-LETTERS = "wabpmehlkty"  # the built-in blocks outside `kinds`, in the order of `parsearch blocks`
+_LISTING_ORDER = "sfircdwabpmehlktygx"  # in `parsearch blocks`; any other letters follow
+# In a stored run these are built in unless it says otherwise. Never add to them: an older run may
+# have given a new block's letter to a plug-in.
+BUILT_IN_BY_DEFAULT = RESERVED_LETTERS | frozenset("wabpmehlkty")
+_REPLACEMENT_MANIFEST = "checkpoint/replacement/run.json"
 
-_found_anywhere: set[str] = {*KINDS, *LETTERS} - {*YIELDING}  # letters that other processes know
+_imported_letters: set[str] = set()  # registered by a config's modules or by entry points
 _waiting: list["StoredName"] = []  # the latest config's stored modules, not yet imported
 _refusals: list[str] = []  # why some of them could not be imported
 
 
 class StoredName(str):
-    """A module that a stored run names. A run is untrusted, so it is imported only if needed."""
+    """The name of a module, as read from the run in `folder`."""
 
     folder: Path
+    records: list[list[str]]  # the run's `built_in`; see `was_built_in`
 
     @classmethod
     def of(cls, name: str, folder: Path) -> "StoredName":
         stored = cls(name)
         stored.folder = folder.resolve()
+        stored.records = _built_in_records(folder)
         return stored
 
 
-def find_kind(letter: str) -> type[Kind] | None:
-    """The block of this letter, after importing whatever may register it."""
-    if letter not in KINDS and letter in LETTERS:
-        import_module(".blocks", __package__)  # This loads PyTorch.
-    elif _is_open(letter):
-        _load_entry_points()
-    while _waiting and _is_open(letter) and "a" <= letter <= "z":
+def find_kind(letter: str) -> type[Block] | None:
+    """The block class of this letter, after importing the plug-ins that may register it."""
+    if letter in RESERVED_LETTERS or not "a" <= letter <= "z":
+        return BLOCKS.get(letter)
+    _load_entry_points()
+    while _waiting and _needs_plugin(letter, _waiting[0]):
         try:
             _load_stored(_waiting.pop(0), letter)
         except InputError as error:
             _refusals.append(str(error))
-    return KINDS.get(letter)
+    return BLOCKS.get(letter)
 
 
-def _is_open(letter: str) -> bool:
-    """Whether a plug-in could still take the letter."""
-    return letter not in KINDS or yields_letter(letter)
+def was_built_in(letter: str, record: Container[str]) -> bool:
+    """Whether a run had the built-in block. `record` is its `built_in`, such as ["c", "not w"]."""
+    return f"not {letter}" not in record if letter in BUILT_IN_BY_DEFAULT else letter in record
+
+
+def _needs_plugin(letter: str, name: StoredName) -> bool:
+    """Whether the letter is unknown, or is built in here and was not in the run."""
+    if not is_built_in(letter):
+        return letter not in BLOCKS
+    return not all(was_built_in(letter, record) for record in name.records)
+
+
+def _built_in_records(run: Path) -> list[list[str]]:
+    """An unfinished run has its record in its manifest, and a replacement under way has another."""
+    finished = (run / "result.json").exists()
+    records = []
+    for name in "result.json" if finished else "checkpoint/run.json", _REPLACEMENT_MANIFEST:
+        with suppress(OSError, ValueError, RecursionError, AttributeError, TypeError):
+            stored = json.loads((run / name).read_bytes())
+            records.append(list(stored.get("arguments", stored).get("built_in", [])))
+    return records or [[]]
 
 
 def refusals() -> list[str]:
-    """Why a block of a stored run may be missing."""
+    """The errors from importing a stored run's modules, which may explain a missing block."""
     return list(_refusals)
 
 
-def all_kinds() -> dict[str, type[Kind]]:
-    import_module(".blocks", __package__)
+def all_kinds() -> dict[str, type[Block]]:
+    """Every block class by its letter, those of installed plug-ins included."""
     _load_entry_points()
-    return {letter: KINDS[letter] for letter in (*"sfircd", *LETTERS, *"gx", *KINDS)}
+    return {letter: BLOCKS[letter] for letter in (*_LISTING_ORDER, *BLOCKS)}
 
 
 def found_anywhere(letter: str) -> bool:
-    """Whether another process with the same config knows this block."""
-    return letter in _found_anywhere or yields_letter(letter)
+    """Whether a worker process with the same config gets this block too."""
+    return is_built_in(letter) or letter in _imported_letters
 
 
 def load_modules(names: Iterable[str]) -> None:
-    """Import a config's modules. Those that a stored run names wait for an unknown letter."""
+    """Import a config's modules. Those of a stored run wait until a letter needs them."""
     _waiting.clear()
     _refusals.clear()
     for name in names:
@@ -131,7 +159,7 @@ def _lies_in_a_run(file: Path, run: Path) -> bool:
 
 
 def looks_like_a_run(folder: Path) -> bool:
-    """Decided by file names alone, because their content cannot be trusted."""
+    """Whether it is a run's folder, judged by file names: their content cannot be trusted."""
     if (folder / "checkpoint" / "run.json").exists():
         return True
     return (folder / "result.json").exists() and (folder / "config.yaml").exists()
@@ -144,9 +172,9 @@ def _load_entry_points() -> None:
 
 
 def _load(name: str, load: Callable[[], object]) -> None:
-    before = dict(KINDS)
+    before = dict(BLOCKS)
     try:
         load()
     except Exception as error:  # It is the user's code.
         raise InputError(f"Cannot load the blocks of {name}: {error!r}.") from None
-    _found_anywhere.update(letter for letter in KINDS if KINDS[letter] is not before.get(letter))
+    _imported_letters.update(key for key, block in BLOCKS.items() if block is not before.get(key))

@@ -2,8 +2,7 @@
 
 A block is one letter of an architecture string. It maps hidden states to hidden states, and brings
 its own norm and residual connection. Most blocks subclass `Sublayer`, write `transform`, and are
-decorated with `register`: feed_forward.py is the shortest example. The flags that a block declares,
-such as `attends`, are in ../kinds.py.
+decorated with `register`: feed_forward.py is the shortest example.
 
 A slot is one position in the network's stack. It holds one block, or during a differentiable search
 a weighted sum of all candidates, which is called a soft slot. A segment is the tokens of one
@@ -17,14 +16,13 @@ import re
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from types import MappingProxyType
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import dropout
 
-from ..config import Shape
-from ..kinds import KINDS, IdentityKind, Kind, yields_letter
+from ..config import Settings, Shape
 from ..layers import build_norm
 from ..positions import Placement
 
@@ -32,6 +30,8 @@ T = TypeVar("T")
 B = TypeVar("B", bound="type[Block]")
 
 PENALTY = "penalty"  # the key of the auxiliary loss in `Context.parcels`
+# No plug-in may take these: the baselines, the named patterns and the exporters are made of them.
+RESERVED_LETTERS = frozenset("sfirx")
 
 _blocks: dict[str, type["Block"]] = {}
 BLOCKS: Mapping[str, type["Block"]] = MappingProxyType(_blocks)  # the registry, by letter
@@ -97,7 +97,7 @@ class Context:
         return self.shared[key]
 
 
-class Block(Kind, nn.Module):
+class Block(nn.Module):
     """Maps hidden states (B, n, d) to hidden states. Subclass it, then `register` the class.
 
     A subclass needs a `letter`, a `name` and `forward`. The other methods are optional: hooks for
@@ -105,7 +105,28 @@ class Block(Kind, nn.Module):
     `shape` is the model's sizes, and `options` an instance of the block's `Options`.
     """
 
+    letter: ClassVar[str]
+    name: ClassVar[str]
+    causal: ClassVar[bool] = True  # it can keep later tokens from changing earlier outputs
+    attends: ClassVar[bool] = False  # it mixes tokens, and so needs memory of earlier segments
+    recurrent: ClassVar[bool] = False  # it mixes them through a state of fixed size: no attention
+    crosses: ClassVar[bool] = False  # it reads a translator's encoded source
+    skips: ClassVar[bool] = False  # it returns its input, and so is left out of strings
+    reads_scores: ClassVar[bool] = False  # it uses earlier attention scores, `Context.carried`
+    writes_scores: ClassVar[bool] = False  # it replaces them with its own
+    family: ClassVar[str | None] = None  # blocks of one family may share weights in a supernet
+    # It can be captured in a CUDA graph: its work depends on shapes alone, and all that changes
+    # in its cache is in `Window`s.
+    replayable: bool = False
+    traceable: ClassVar[bool] = True  # torch.compile may try to trace it
+    any_mask: ClassVar[bool] = False  # it follows any `placement.mask`, with tokens in any order
+    bounded: ClassVar[bool] = False  # it has weights for `max_length` positions, and no more
+    explicit: ClassVar[bool] = False  # it materialises the whole score matrix
+
     number = 0  # its index among the network's blocks
+
+    class Options(Settings):
+        """The options in brackets after the letter, as in `f[inner=1024]`."""
 
     def __init__(self, shape: Shape, options: Any) -> None:
         super().__init__()
@@ -114,6 +135,16 @@ class Block(Kind, nn.Module):
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         raise NotImplementedError
+
+    @classmethod
+    def objection(cls, options: Any, shape: Shape) -> str | None:
+        """The reason why the block does not support these settings, or None if it does."""
+        return None
+
+    @classmethod
+    def exportable(cls, shape: Shape) -> bool:
+        """Whether the ONNX export supports it."""
+        return cls.traceable
 
     @property
     def static(self) -> bool:
@@ -199,21 +230,31 @@ class Sublayer(Block):
 
 
 def register(block: B) -> B:
-    """Class decorator: makes a block available under its letter, in strings and in searches."""
-    if not re.fullmatch("x" if block.crosses else "[a-wyz]", block.letter):
-        raise ValueError(f"A block's letter is one of a to z except x, not {block.letter!r}.")
-    if yields_letter(block.letter) and block.letter in _blocks:
-        del KINDS[block.letter], _blocks[block.letter]
-    taken = KINDS.setdefault(block.letter, block)
-    if block.letter in _blocks or not issubclass(block, taken):
-        raise ValueError(f"The letter '{block.letter}' already stands for {taken.name}.")
-    _blocks[block.letter] = block
+    """Class decorator: makes a block available under its letter, in strings and in searches.
+
+    A plug-in replaces the built-in block of its letter, but never another plug-in.
+    """
+    letter = block.letter
+    if not re.fullmatch("x" if block.crosses else "[a-wyz]", letter):
+        raise ValueError(f"A block's letter is one of a to z except x, not {letter!r}.")
+    if letter in _blocks and (letter in RESERVED_LETTERS or not is_built_in(letter)):
+        raise ValueError(f"The letter '{letter}' already stands for {_blocks[letter].name}.")
+    _blocks[letter] = block
     return block
 
 
+def is_built_in(letter: str) -> bool:
+    """Whether the letter now stands for one of parsearch's blocks, and not for a plug-in's."""
+    return letter in _blocks and _blocks[letter].__module__.startswith(f"{__package__}.")
+
+
 @register
-class Identity(IdentityKind, Block):
+class Identity(Block):
     """The candidate that leaves a slot empty."""
+
+    letter = "i"
+    name = "identity"
+    skips = replayable = True
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         return x

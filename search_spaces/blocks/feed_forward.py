@@ -1,17 +1,28 @@
 """The position-wise feed-forward block."""
 
+from pydantic import Field
 from torch import Tensor, nn
 from torch.nn.functional import linear, silu
 
 from ..config import Shape
-from ..kinds import FeedForwardKind
 from ..layers import activation, expansion
 from .base import Context, Sublayer, register
 
 
 @register
-class FeedForward(FeedForwardKind, Sublayer):
-    def __init__(self, shape: Shape, options: FeedForwardKind.Options) -> None:
+class FeedForward(Sublayer):
+    letter = "f"
+    name = "feed-forward"
+    replayable = True
+
+    class Options(Sublayer.Options):
+        inner: int | None = Field(default=None, ge=1, le=2**20)  # default: the model's d_inner
+        scale: float = Field(default=1.0, gt=0, le=64)  # times `inner`: it suits any model width
+
+        def width(self, shape: Shape) -> int:
+            return max(1, round(self.scale * (self.inner or shape.inner_width)))
+
+    def __init__(self, shape: Shape, options: Options) -> None:
         super().__init__(shape, options)
         inner = options.width(shape)
         self.expand = expansion(shape, inner)

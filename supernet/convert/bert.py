@@ -1,18 +1,17 @@
-"""A Hugging Face BERT, both ways: its config, which needs no PyTorch, and its weights."""
+"""A Hugging Face BERT, both ways: its config and its weights."""
 
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import torch
 from pydantic import ValidationError
+from torch import Tensor
 
 from ...search_spaces import Architecture, InputError, interleaved
 from ...search_spaces.architecture import BlockSpec
 from ..config import ModelConfig
 from ..pretrained.families import read_foreign_config, read_sublayers
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 # Ours, then transformers' name and default.
 _SETTINGS = {
@@ -104,11 +103,9 @@ def read_labels(path: Path) -> tuple[str, ...] | None:
 
 
 def rename(
-    state: dict[str, "Tensor"], architecture: Architecture, config: ModelConfig
-) -> dict[str, "Tensor"]:
+    state: dict[str, Tensor], architecture: Architecture, config: ModelConfig
+) -> dict[str, Tensor]:
     """The weights of the encoder, and of any pooler and masked-LM head, under our names."""
-    import torch
-
     starts = [k for k, spec in enumerate(architecture) if spec.letter == "s"]  # of the layers
     ours = {}
     for name, tensor in sorted(state.items()):
@@ -149,7 +146,7 @@ def write_config(config: ModelConfig) -> dict[str, Any]:
     return {key: value for key, value in values.items() if value is not None}
 
 
-def with_their_names(state: dict[str, "Tensor"], config: ModelConfig) -> dict[str, "Tensor"]:
+def with_their_names(state: dict[str, Tensor], config: ModelConfig) -> dict[str, Tensor]:
     """The inverse of `rename`, with a fine-tuned head too."""
     ends = {ours: theirs for theirs, ours in _ENDS.items()}
     ends["head.output"] = "classifier" if config.head == "label" else "qa_outputs"

@@ -1,4 +1,4 @@
-"""Which strings unmodified llama.cpp can hold, and in which of its architectures. No PyTorch."""
+"""Which strings unmodified llama.cpp can hold, and in which of its architectures."""
 
 import math
 from collections.abc import Iterable, Sequence

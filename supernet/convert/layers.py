@@ -9,15 +9,9 @@ from typing import NamedTuple
 
 from ...search_spaces import Architecture
 from ...search_spaces.architecture import BlockSpec, parse_blocks
+from ...search_spaces.blocks.attention.dense import attention_shape, kv_heads
+from ...search_spaces.blocks.base import is_built_in
 from ...search_spaces.config import Settings
-from ...search_spaces.kinds import (
-    AttentionKind,
-    ConvolutionKind,
-    DeltaNetKind,
-    FeedForwardKind,
-    kv_heads,
-    with_own_heads,
-)
 from ..config import ModelConfig
 
 # What Llama and its successors have in common.
@@ -44,21 +38,24 @@ class Sizes(NamedTuple):
 
 def sizes(spec: BlockSpec, config: ModelConfig) -> Sizes | None:
     """None for any other block, and for a plug-in that has taken one of those letters."""
-    kind, options = spec.kind, spec.settings
-    if kind is AttentionKind:
-        own = with_own_heads(options, config)
-        return Sizes("s", own.n_heads, kv_heads(options, own))
-    if kind is ConvolutionKind:
-        return Sizes("c", kernel=options.kernel)
-    if kind is DeltaNetKind:
-        heads = options.heads or config.n_heads
-        return Sizes("d", heads, options.key_heads or heads, kernel=options.kernel)
-    return Sizes("f", inner=options.width(config)) if kind is FeedForwardKind else None
+    options = spec.settings
+    match spec.letter if is_built_in(spec.letter) else None:
+        case "s":
+            shape = attention_shape(options, config)
+            return Sizes("s", shape.n_heads, kv_heads(options, shape))
+        case "c":
+            return Sizes("c", kernel=options.kernel)
+        case "d":
+            heads = options.heads or config.n_heads
+            return Sizes("d", heads, options.key_heads or heads, kernel=options.kernel)
+        case "f":
+            return Sizes("f", inner=options.width(config))
+    return None
 
 
 def is_portable(spec: BlockSpec, config: ModelConfig) -> bool:
     """Whether modeling_parsearch.py has this block."""
-    if spec.letter == "w":
+    if spec.letter == "w" and is_built_in("w"):
         return not spec.settings.globals
     return spec.letter == "r" or sizes(spec, config) is not None
 

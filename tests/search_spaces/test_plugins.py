@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from parsearch import nas
-from parsearch.search_spaces import InputError, Sublayer, kinds, plugins
+from parsearch.search_spaces import InputError, Sublayer, plugins
 from parsearch.search_spaces.architecture import BlockSpec
 from parsearch.search_spaces.blocks import base
 
@@ -24,8 +24,7 @@ def test_the_checks_find_a_block_that_peeks(monkeypatch):
         def transform(self, x, context):
             return x.mean(1, keepdim=True).expand_as(x)
 
-    for table in kinds.KINDS, base._blocks:
-        monkeypatch.setitem(table, "z", Peeking)
+    monkeypatch.setitem(base._blocks, "z", Peeking)
     found = nas.check("z", naive=lambda block, x: x + block.norm(x))
     failed = {row["check"] for row in found["checks"] if row["status"] == "failed"}
     assert not found["passed"] and failed == {
@@ -89,12 +88,12 @@ def new_process(tmp_path, monkeypatch):
     """A function after which no plug-in is known. mine.py is in the working directory."""
     monkeypatch.chdir(tmp_path)
     Path("mine.py").write_text(PLUGIN)
-    built_in = kinds.KINDS["c"], base._blocks["c"]
+    built_in = dict(base._blocks)
 
     def forget():
-        kinds.KINDS["c"], base._blocks["c"] = built_in
+        base._blocks.update(built_in)
         sys.modules.pop("mine", None)
-        plugins._found_anywhere.discard("c")
+        plugins._imported_letters.clear()
         plugins._load_entry_points.cache_clear()
         plugins.load_modules([])
 
@@ -140,3 +139,39 @@ def test_an_entry_point_or_a_script_takes_c_once(new_process, monkeypatch):
     (package / "entry_points.txt").write_text("[parsearch.blocks]\nmine = mine\n")
     monkeypatch.syspath_prepend(Path.cwd())
     assert BlockSpec("c").kind.name == "mine" and plugins.found_anywhere("c")
+
+
+def test_a_plugin_wins_a_letter_of_the_first_release_and_no_run_changes_its_meaning(
+    new_process, stop_after
+):
+    Path("mine.py").write_text(PLUGIN.replace('"c"', '"w"'))
+    assert "built_in" not in nas.train("wf", "smoke", {"train.steps": 2}, out="window")
+    given = {"plugins": "mine", "train.steps": 4}
+    result = nas.train("wf", "smoke", given, out="plugged")
+    assert result["built_in"] == ["not w"]
+    with stop_after(2, signal.SIGTERM):
+        nas.train("wf", "smoke", given, out="unfinished")
+    with pytest.raises(InputError, match="the plug-in mine has taken that letter"):
+        nas.evaluate("window")
+    new_process()
+    assert nas.evaluate("plugged")["loss"] == result["loss"]
+    new_process()
+    assert nas.train("wf", out="unfinished", resume=True)["loss"] == result["loss"]
+    new_process()
+    Path("mine.py").unlink()
+    with pytest.raises(InputError, match="'w' of plugged is a plug-in's block"):
+        nas.evaluate("plugged")
+
+
+def test_a_run_with_built_in_blocks_imports_none_of_its_plugins(new_process):
+    Path("mine.py").write_text("")
+    nas.train("cwf", "smoke", {"plugins": "mine", "train.steps": 2}, out="trained")
+    new_process()
+    nas.evaluate("trained")
+    assert "mine" not in sys.modules
+
+
+@pytest.mark.parametrize("letter", "sfirx")
+def test_the_letters_of_the_baselines_cannot_be_taken(letter):
+    with pytest.raises(ValueError, match=r"already stands for|except x"):
+        exec(PLUGIN.replace('"c"', repr(letter)), {"__name__": "script"})

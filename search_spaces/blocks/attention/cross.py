@@ -5,11 +5,13 @@ Shapes: S sentences, B rows (S times the beams), H heads, w head width, n tokens
 Vaswani et al., "Attention Is All You Need", 2017, arXiv:1706.03762.
 """
 
+from typing import Any
+
+from pydantic import model_validator
 from torch import Tensor, nn
 from torch.nn.functional import dropout
 
 from ...config import Shape
-from ...kinds import CrossAttentionKind
 from ...layers import build_norm
 from ...source import Source
 from ..base import Context, Sublayer, register
@@ -19,8 +21,24 @@ _SCORES, _DEPTH = "cross-attention scores", "cross-attention depth"  # keys in `
 
 
 @register
-class CrossAttention(CrossAttentionKind, Sublayer):
-    def __init__(self, shape: Shape, options: CrossAttentionKind.Options) -> None:
+class CrossAttention(Sublayer):
+    letter = "x"
+    name = "cross-attention"
+    family = "cross-attention"
+    attends = crosses = replayable = True
+    traceable = False
+
+    class Options(Sublayer.Options):
+        residual: bool = False  # add the scores of the earlier ones that have this option
+        mean: bool = False  # as in `r`
+
+        @model_validator(mode="after")
+        def _check_mean(self) -> "CrossAttention.Options":
+            if self.mean and not self.residual:
+                raise ValueError("mean is that of residual scores, so write x[residual,mean]")
+            return self
+
+    def __init__(self, shape: Shape, options: Options) -> None:
         super().__init__(shape, options)
         self.width = shape.n_heads * shape.head_width
         self.kv_width = (shape.kv_heads or shape.n_heads) * shape.head_width
@@ -31,6 +49,12 @@ class CrossAttention(CrossAttentionKind, Sublayer):
             build_norm(shape, "rms", shape.head_width) if shape.qk_norm else nn.Identity()
             for _ in range(2)
         )
+
+    @classmethod
+    def objection(cls, options: Any, shape: Shape) -> str | None:
+        if not shape.encoder_decoder:
+            return "cross-attention needs --task translate, and a repeat needs its count, as in x6"
+        return "cross-attention belongs to the decoder, behind the '|'" if shape.encoder else None
 
     def transform(self, x: Tensor, context: Context) -> Tensor:
         source = context.placement.source

@@ -15,15 +15,16 @@ Grouped queries: Ainslie et al., "GQA: Training Generalized Multi-Query Transfor
 Multi-Head Checkpoints", 2023, arXiv:2305.13245.
 """
 
+import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
+from pydantic import Field
 from torch import Tensor, nn
 from torch.nn.functional import dropout, linear, pad, scaled_dot_product_attention
 
 from ...config import Shape
-from ...kinds import AttentionKind, ResidualAttentionKind, kv_heads, with_own_heads
 from ...layers import build_norm
 from ...windows import Window
 from ..base import Block, Carried, Context, Sublayer, register
@@ -33,10 +34,19 @@ _CACHE_NAMES = {"k": "keys", "v": "values"}  # the entries of the KV cache
 
 
 @register
-class Attention(AttentionKind, Sublayer):
+class Attention(Sublayer):
+    letter = "s"
+    name = "self-attention"
+    family: ClassVar[str | None] = "attention"
+    attends = writes_scores = replayable = any_mask = True
+
+    class Options(Block.Options):
+        heads: int | None = Field(default=None, ge=1, le=2**12)  # each as wide as the model's
+        kv_heads: int | None = Field(default=None, ge=1, le=2**12)  # default: the model's
+
     def __init__(self, shape: Shape, options: Block.Options) -> None:
         self.model_heads = shape.n_heads
-        shape = with_own_heads(options, shape)
+        shape = attention_shape(options, shape)
         super().__init__(shape, options)
         self.width = shape.n_heads * shape.head_width
         self.scale = shape.head_width**-0.5
@@ -53,6 +63,15 @@ class Attention(AttentionKind, Sublayer):
             self.key_norm = build_norm(shape, "rms", shape.head_width)
         if self.relative:  # Transformer-XL's W_R, which projects the distances' sinusoids.
             self.distance = nn.Linear(shape.d_model, self.width, bias=False)
+
+    @classmethod
+    def objection(cls, options: Any, shape: Shape) -> str | None:
+        heads = (block_shape := attention_shape(options, shape)).n_heads
+        if heads != shape.n_heads and shape.positions == "relative":
+            return "relative positions have weights for the model's heads, so leave heads out"
+        if heads % (count := kv_heads(options, block_shape)):
+            return f"kv_heads ({count}) must divide the number of heads ({heads})"
+        return None
 
     def projections(self) -> str:
         """Which of Q, K and V the matrix `qkv` holds: a substring of "qkv"."""
@@ -246,8 +265,15 @@ class Attention(AttentionKind, Sublayer):
 
 
 @register
-class ResidualAttention(ResidualAttentionKind, Attention):
+class ResidualAttention(Attention):
     """RealFormer: the softmax takes this block's scores plus those that earlier ones carried."""
+
+    letter = "r"
+    name = "residual attention"
+    reads_scores = explicit = True
+
+    class Options(Attention.Options):
+        mean: bool = False  # attend with the running mean of the scores; still pass on their sum
 
     def exchange(self, scores: Tensor, context: Context) -> Tensor:
         if context.carried is None:
@@ -289,6 +315,21 @@ class AttentionVariant(Attention):
 
     def spared_on_cuda(self, queries: int, keys: int) -> int:
         return 0  # A variant may hold scores of its own.
+
+
+def attention_shape(options: Any, shape: Shape) -> Shape:
+    """The model's shape, with the number of heads that an attention block's options ask for."""
+    heads = options.heads if isinstance(options, Attention.Options) else None
+    if heads is None or heads == shape.n_heads:
+        return shape
+    groups = shape.kv_heads and math.gcd(shape.kv_heads, heads)
+    sizes = {"n_heads": heads, "kv_heads": groups, "d_head": shape.head_width}
+    return shape.model_copy(update=sizes)
+
+
+def kv_heads(options: Any, shape: Shape) -> int:
+    """An attention block's number of key-value heads. Not every variant has that option."""
+    return getattr(options, "kv_heads", None) or shape.kv_heads or shape.n_heads
 
 
 def _with_heads(scores: Tensor, heads: int) -> Tensor:

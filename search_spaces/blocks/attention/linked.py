@@ -9,13 +9,13 @@ Shapes: dense.py's, and G global tokens, L long tokens. Memory grows as L·(radi
 """
 
 import torch
+from pydantic import Field
 from torch import Tensor, nn
 from torch.nn.functional import dropout, pad
 
 from ...config import Shape
-from ...kinds import LinkedAttentionKind
 from ...structure import RELATIONS, Structure
-from ..base import Context, register
+from ..base import Block, Context, register
 from .dense import AttentionVariant
 from .sparse import Geometry, hiding
 from .window import window
@@ -25,8 +25,17 @@ _LINK_BIAS = 2.0  # Linked pairs start ahead, or a pretrained model would take l
 
 
 @register
-class LinkedAttention(LinkedAttentionKind, AttentionVariant):
-    def __init__(self, shape: Shape, options: LinkedAttentionKind.Options) -> None:
+class LinkedAttention(AttentionVariant):
+    letter = "g"
+    name = "linked global-local attention"
+    causal = replayable = False
+
+    class Options(Block.Options):
+        radius: int = Field(default=84, ge=1, le=2**12)  # long tokens on each side
+        globals: bool = True  # false: the window alone
+        residual: bool = False  # add the scores of the earlier ones that have this option
+
+    def __init__(self, shape: Shape, options: Options) -> None:
         super().__init__(shape, options)
         count = _DISTANCES + 2 * options.radius + 1
         self.labels = nn.Parameter(torch.zeros(shape.n_heads, count, shape.head_width))

@@ -9,17 +9,18 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ...kinds import RecurrentKind
 from ...windows import Window
 from ..base import Context, State, Sublayer
 
 
-class Recurrent(RecurrentKind, Sublayer):
+class Recurrent(Sublayer):
     """A subclass writes `state_shapes` and `scan`, and builds the output projection `out`.
 
     In training the state is detached between segments: truncated backpropagation through time.
     In an encoder the one block runs in both directions, and `out` gets both results side by side.
     """
+
+    attends = recurrent = True
 
     out: torch.nn.Linear  # from `directions` times the width of `scan`'s output
 

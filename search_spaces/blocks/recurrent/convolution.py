@@ -3,18 +3,25 @@
 It computes out(C ⊙ conv(B ⊙ u)), where B, C and u are projections of the input.
 """
 
+from pydantic import Field
 from torch import Tensor, nn
 
 from ...config import Shape
-from ...kinds import ConvolutionKind
 from ...layers import CausalConvolution
 from ..base import State, register
 from .base import Recurrent
 
 
 @register
-class ShortConvolution(ConvolutionKind, Recurrent):
-    def __init__(self, shape: Shape, options: ConvolutionKind.Options) -> None:
+class ShortConvolution(Recurrent):
+    letter = "c"
+    name = "gated short convolution"
+    replayable = True
+
+    class Options(Recurrent.Options):
+        kernel: int = Field(default=3, ge=2, le=64)  # the tokens that it sees, its own included
+
+    def __init__(self, shape: Shape, options: Options) -> None:
         super().__init__(shape, options)
         width = shape.d_model
         self.expand = nn.Linear(width, 3 * width, bias=False)

@@ -6,13 +6,14 @@ Yang et al., "Gated Delta Networks: Improving Mamba2 with Delta Rule", 2024, arX
 """
 
 import math
+from typing import Any
 
 import torch
+from pydantic import Field
 from torch import Tensor, nn
 from torch.nn.functional import silu, softplus
 
 from ...config import Shape
-from ...kinds import DeltaNetKind
 from ...layers import CausalConvolution, build_norm
 from ..base import State, register
 from .base import Recurrent
@@ -20,8 +21,18 @@ from .delta_rule import CHUNK, gated_delta_rule
 
 
 @register
-class DeltaNet(DeltaNetKind, Recurrent):
-    def __init__(self, shape: Shape, options: DeltaNetKind.Options) -> None:
+class DeltaNet(Recurrent):
+    letter = "d"
+    name = "Gated DeltaNet"
+    replayable = True
+    traceable = False  # The compiler would unroll its loop over chunks.
+
+    class Options(Recurrent.Options):
+        heads: int | None = Field(default=None, ge=1, le=2**12)  # of values; default: the model's
+        key_heads: int | None = Field(default=None, ge=1, le=2**12)  # default: `heads`
+        kernel: int = Field(default=4, ge=2, le=64)  # of the convolution on Q, K and V
+
+    def __init__(self, shape: Shape, options: Options) -> None:
         super().__init__(shape, options)
         self.heads = options.heads or shape.n_heads
         self.key_heads = options.key_heads or self.heads
@@ -38,6 +49,16 @@ class DeltaNet(DeltaNetKind, Recurrent):
         self.log_rate = nn.Parameter(torch.empty(self.heads).uniform_(1, 16).log())
         self.head_norm = build_norm(shape, "rms", shape.head_width)
         self.out = nn.Linear(self.directions * self.width, shape.d_model, bias=False)
+
+    @classmethod
+    def objection(cls, options: Any, shape: Shape) -> str | None:
+        if (heads := options.heads or shape.n_heads) % (options.key_heads or 1):
+            return f"key_heads ({options.key_heads}) must divide the number of heads ({heads})"
+        return None
+
+    @classmethod
+    def exportable(cls, shape: Shape) -> bool:
+        return not shape.encoder
 
     def state_shapes(self) -> dict[str, tuple[int, ...]]:
         width = self.shape.head_width

@@ -158,7 +158,7 @@ def test_a_block_from_outside_can_be_searched_and_trained(tmp_path):
         assert result["candidates"][1] == {"block": "q", "name": "shrink $1"}
         assert nas.train("sqq", "smoke", out=tmp_path / "train")["loss"] < 5
     finally:
-        del base._blocks["q"], base.KINDS["q"]
+        del base._blocks["q"]
 
 
 def test_export_carries_the_string_to_a_deeper_model(searched):

@@ -11,7 +11,6 @@ from parsearch.evaluate.measure.block_checks import check_block
 from parsearch.search_spaces import BLOCKS, Arrangement, InputError, Span
 from parsearch.search_spaces.architecture import parse_blocks
 from parsearch.search_spaces.blocks.attention import dense
-from parsearch.search_spaces.plugins import LETTERS
 from parsearch.supernet import Memory, Model, ModelConfig
 
 VARIANTS = parse_blocks(
@@ -268,7 +267,7 @@ def naive(block, x):
 def test_every_built_in_block_is_covered():
     ours = {letter for letter, block in BLOCKS.items() if block.__module__.startswith("parsearch")}
     ours -= {*"gx"}  # They need more than one row of tokens, and their tasks' tests have formulas.
-    assert ours == {spec.letter for spec in VARIANTS} == {*"sfircd", *LETTERS}
+    assert ours == {spec.letter for spec in VARIANTS}
 
 
 @pytest.mark.parametrize("spec", VARIANTS, ids=str)

@@ -12,7 +12,7 @@ from parsearch.evaluate.config import TrainConfig
 from parsearch.evaluate.measure.latency import TensorBytes
 from parsearch.evaluate.training.dataloader import TextBatches
 from parsearch.evaluate.training.trainer import Trainer
-from parsearch.search_spaces import Span, Sublayer, kinds
+from parsearch.search_spaces import Span, Sublayer
 from parsearch.search_spaces.architecture import parse_blocks
 from parsearch.search_spaces.blocks import base
 from parsearch.search_spaces.blocks.recurrent.delta_rule import gated_delta_rule
@@ -123,7 +123,6 @@ def test_the_checks_find_a_state_that_training_does_not_carry(monkeypatch):
             cache.setdefault("sum", Window(1)).extend(sums[:, -1:].detach())
             return sums
 
-    for table in kinds.KINDS, base._blocks:
-        monkeypatch.setitem(table, "z", RunningSum)
+    monkeypatch.setitem(base._blocks, "z", RunningSum)
     checks = [row for row in nas.check("z")["checks"] if row["model"] == "decoder"]
     assert [row["check"] for row in checks if row["status"] == "failed"] == ["short memory"]
