@@ -9,7 +9,6 @@ from torch import Tensor
 from ..search_spaces import Span
 from ..supernet import Memory, for_inference
 from ..supernet.config import Precision
-from ..supernet.decoding import TokenDecoder
 from ..supernet.inference import Replay
 from ..supernet.network import N, Network, Route
 from .config import EvalConfig
@@ -21,8 +20,7 @@ class Stream:
     """Runs consecutive segments through a network whose weights stay fixed.
 
     With `cached`, the memory is a KV cache. With `replay`, a CUDA graph is captured for the first
-    input shape that comes twice in a row once the memory is full. On a CPU, single tokens of
-    one sequence take a `TokenDecoder` where there is one for the network.
+    input shape that comes twice in a row once the memory is full.
     """
 
     def __init__(
@@ -41,8 +39,6 @@ class Stream:
         self.replays = replay and cached and replayable and network.config.positions != "sinusoidal"
         self.replay: Replay | None = None
         self.last_shape: torch.Size | None = None
-        self.decodes = not replay and TokenDecoder.suits(self.network, self.memory, self.route)
-        self.decoder: TokenDecoder | None = None
 
     @torch.inference_mode()
     def hidden(self, tokens: Tensor) -> Tensor:
@@ -50,9 +46,6 @@ class Stream:
         network = self.network
         memory = self.memory
         x = network.embedding(tokens)
-        if self.decodes and memory.seen and tokens.numel() == 1:
-            self.decoder = self.decoder or TokenDecoder(network, memory, self.route)
-            return self.decoder(x)
         if self.replays and not self.replay and memory.seen >= memory.span.memory:
             if x.shape == self.last_shape:
                 self.replay = Replay(network, memory, self.route, x)

@@ -270,8 +270,7 @@ def time_shares(call: Segments, repeats: int) -> dict[str, float]:
         bar = "|" if network.config.encoder_decoder and slot.encodes else ""
         return timed(lambda: run_slot(slot, x, context), slot.blocks[0].letter + bar)
 
-    # Neither a CUDA graph nor a `TokenDecoder` is timed in parts.
-    call.stream.replays = call.stream.decodes = False
+    call.stream.replays = False  # A CUDA graph cannot be timed in parts.
     call.stream.replay = None
     rounds = []
     with network.routed_by(partial(run_route, run=run)):

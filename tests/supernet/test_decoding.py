@@ -27,7 +27,6 @@ def test_single_tokens_between_segments_equal_one_pass(architecture, preset, set
         wanted = model.hidden(tokens, Memory(span))
     stream = Stream(for_inference(model), span)
     found = [stream.hidden(part) for part in tokens.split([1, 1, 1, 3, *[1] * 30, 9, *[1] * 5], 1)]
-    assert stream.decoder is not None
     torch.testing.assert_close(torch.cat(found, 1), wanted, atol=1e-4, rtol=1e-4)
 
 
@@ -35,9 +34,8 @@ def test_single_tokens_between_segments_equal_one_pass(architecture, preset, set
     ("architecture", "precision", "rows"),
     [("sd", "float32", 1), ("w", "float32", 1), ("sf", "float16", 1), ("sf", "float32", 2)],
 )
-def test_other_networks_and_batches_take_the_usual_path(architecture, precision, rows):
+def test_decoding_token_by_token_equals_one_pass(architecture, precision, rows):
     model = Model(architecture, nas.load_config("modern").model, 30).eval()
     stream, tokens = Stream(for_inference(model, precision), Span(8)), torch.randint(30, (rows, 3))
     found = [stream.next_token(part) for part in tokens.split(1, 1)]
-    assert stream.decoder is None
     torch.testing.assert_close(torch.stack(found, 1), model(tokens), atol=0.01, rtol=0)
