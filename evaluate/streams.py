@@ -67,7 +67,7 @@ class Stream:
 
 @dataclass(frozen=True)
 class Inference:
-    """How a network is run. Without `cached`, it is as published: plain layers, no KV cache."""
+    """How a network is run. Without `cached`, it is as published: with no KV cache."""
 
     precision: Precision = "float32"
     cached: bool = True
@@ -78,7 +78,7 @@ class Inference:
         return cls(config.precision, cached, config.cuda_graphs)
 
     def prepare(self, network: N) -> N:
-        return for_inference(network, self.precision, pack=self.cached)
+        return for_inference(network, self.precision)
 
     def stream(self, prepared: Network, span: Span, route: Route | None = None) -> Stream:
         graphs = self.cuda_graphs and prepared.device.type == "cuda"

@@ -5,7 +5,7 @@ With cutoffs, the softmax is adaptive: Grave et al., "Efficient softmax approxim
 cross-entropy.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -18,7 +18,6 @@ from ..search_spaces.transfer import beside
 from .config import ModelConfig
 from .embedding import Embedding, matrices, rows_between
 
-Product = Callable[[Tensor, Tensor, Tensor], Tensor]  # as `linear`
 Table = tuple[Tensor, Tensor]  # a weight (tokens, width) and its bias
 
 # Logits that are held at once. A CPU is fastest on chunks that fit its cache. On a GPU every chunk
@@ -32,15 +31,13 @@ def most_logits(device: torch.device) -> int:
     return MOST_LOGITS_ON_CUDA if device.type in ("cuda", "meta") else MOST_LOGITS
 
 
-def linear_cross_entropy(
-    x: Tensor, tables: Sequence[Table], targets: Tensor, product: Product = linear
-) -> Tensor:
+def linear_cross_entropy(x: Tensor, tables: Sequence[Table], targets: Tensor) -> Tensor:
     """The loss (rows,) of `targets` under the concatenated logits of all `tables`."""
     chunk = max(_SMALLEST_CHUNK, most_logits(x.device) // max(1, len(x)))
     if sum(len(bias) for _, bias in tables) > chunk:
         flat = [tensor for table in tables for tensor in table]
-        return _ChunkedCrossEntropy.apply(x, targets, chunk, product, *flat)
-    parts = [product(x, weight, bias) for weight, bias in tables]
+        return _ChunkedCrossEntropy.apply(x, targets, chunk, *flat)
+    parts = [linear(x, weight, bias) for weight, bias in tables]
     logits = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
     return cross_entropy(precise(logits), targets, reduction="none")
 
@@ -54,13 +51,11 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
     """Saves only each row's log-sum-exp, and recomputes the logits in the backward pass."""
 
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, targets: Tensor, chunk: int, product: Product, *tables: Tensor
-    ) -> Tensor:
+    def forward(ctx: Any, x: Tensor, targets: Tensor, chunk: int, *tables: Tensor) -> Tensor:
         total = precise(x.new_full([len(x)], -torch.inf))  # the log-sum-exp so far
         chosen = precise(x.new_zeros(len(x)))  # the target's logit
         for k, part, column, inside in _chunks(tables, chunk, targets):
-            logits = precise(product(x, tables[k][part], tables[k + 1][part]))
+            logits = precise(linear(x, tables[k][part], tables[k + 1][part]))
             chosen += (logits.gather(1, column) * inside)[:, 0]
             top = logits.amax(1, keepdim=True)
             total = torch.logaddexp(total, logits.sub_(top).exp_().sum(1).log_() + top[:, 0])
@@ -77,7 +72,7 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         x, targets, total, *tables = ctx.saved_tensors
         grad_x = precise(torch.zeros_like(x))
         x = x.to(ctx.dtype)
-        learns = any(ctx.needs_input_grad[4:])
+        learns = any(ctx.needs_input_grad[3:])
         grad_tables: list[Any] = [torch.empty_like(table) if learns else None for table in tables]
         for k, part, column, inside in _chunks(tables, ctx.chunk, targets):
             weight, bias = tables[k][part].to(ctx.dtype), tables[k + 1][part].to(ctx.dtype)
@@ -88,7 +83,7 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
             if learns:
                 grad_tables[k][part] = error.T @ x
                 grad_tables[k + 1][part] = error.sum(0)
-        return grad_x, None, None, None, *grad_tables
+        return grad_x, None, None, *grad_tables
 
 
 def _chunks(
@@ -141,7 +136,6 @@ class Head(nn.Module):
         # Without a bias the zeros are neither learned nor stored, and the products stay the same.
         self.bias = nn.Parameter(zeros) if config.bias else nn.Buffer(zeros, persistent=False)
         self.gates = nn.Linear(widths[0], tails, config.bias) if tails else None
-        self.product: Product = linear
         width = config.d_model
         self.transform = _bert_transform(config) if config.encoder else nn.Identity()
         self.pooler = nn.Linear(width, width) if config.pooler else None
@@ -161,7 +155,7 @@ class Head(nn.Module):
         return clusters
 
     def _logits(self, x: Tensor, cluster: _Cluster) -> Tensor:
-        return precise(self.product(cluster.project(x), cluster.weight, cluster.bias))
+        return precise(linear(cluster.project(x), cluster.weight, cluster.bias))
 
     def forward(self, x: Tensor, embedding: Embedding) -> Tensor:
         """(..., d) to log-probabilities (..., vocabulary)."""
@@ -188,11 +182,11 @@ class Head(nn.Module):
         if self.gates is not None:
             bias = self.gates.bias
             tables.append((self.gates.weight, x.new_zeros(len(tails)) if bias is None else bias))
-        loss = linear_cross_entropy(first.project(x), tables, beside(top, x), self.product)
+        loss = linear_cross_entropy(first.project(x), tables, beside(top, x))
         for tail, inside, start in zip(tails, rows, self.edges[1:-1], strict=True):
             wanted, inside = beside(flat[inside] - start, x), beside(inside, x)
             tables = [(tail.weight, tail.bias)]
-            within = linear_cross_entropy(tail.project(x[inside]), tables, wanted, self.product)
+            within = linear_cross_entropy(tail.project(x[inside]), tables, wanted)
             loss = loss.index_add(0, inside, within)
         return loss.view(targets.shape)
 

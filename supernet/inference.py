@@ -1,4 +1,4 @@
-"""Fast inference: copies with packed, 16-bit or 8-bit weights, and CUDA graphs."""
+"""Fast inference: copies with 16-bit or 8-bit weights, and CUDA graphs."""
 
 import copy
 import warnings
@@ -8,46 +8,32 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear
 
 from ..search_spaces.errors import InputError, suggest
 from ..search_spaces.windows import ShiftingWindow, Window
 from .config import PRECISIONS, Precision
-from .heads import Head
 from .network import Memory, N, Network, Route
 
-# Below this many weights, a call of oneDNN costs more than its product saves.
-_LEAST_PACKED = 2**16
 _WARM_UP = 2  # steps before a CUDA graph is captured, in which libraries set themselves up
 
 
-def for_inference(network: N, precision: Precision = "float32", *, pack: bool = True) -> N:
-    """A faster copy that cannot be trained, moved or saved. It shares the unchanged weights.
+def for_inference(network: N, precision: Precision = "float32") -> N:
+    """A frozen copy in evaluation mode, at this precision. It shares the unchanged weights.
 
-    In float32 the outputs are the same up to rounding. "int8" applies to the blocks' matrices.
-    Packed weights suit a KV cache. A memory that is not `cached` has to unpack them.
+    "int8" applies to the blocks' linear layers. Such a copy cannot be moved or saved.
     """
     require_precision(precision, network.device)
-    on_cpu = network.device.type == "cpu"
-    halves = {"bfloat16": torch.bfloat16, "float16": torch.float16}
-    dtype = halves.get(precision, network.embedding.tables[0].dtype)
-    packs = pack and on_cpu and dtype == torch.float32 and _has_packing()
-    # The memo for deepcopy, which takes what it finds here in place of a copy.
-    stand_ins: dict[int, Any] = {
+    dtype = {"bfloat16": torch.bfloat16, "float16": torch.float16}.get(precision)
+    # deepcopy takes what it finds in its memo, by the original's id, in place of a copy.
+    memo: dict[int, Any] = {
         id(weight): nn.Parameter(weight.detach().to(dtype), requires_grad=False)
         for weight in network.parameters()
     }
-    stand_ins |= {id(b): b.to(dtype) for b in network.buffers() if b.is_floating_point()}
-    for layer in network.blocks.modules():
-        if type(layer) is nn.Linear and precision == "int8":
-            stand_ins[id(layer)] = Int8Linear(layer)
-        elif type(layer) is nn.Linear and packs and layer.weight.numel() >= _LEAST_PACKED:
-            stand_ins[id(layer)] = PackedLinear(layer)
-    fast = copy.deepcopy(network, stand_ins).eval()
-    # The head's tables stay unpacked: the embedding reads them too.
-    if packs and isinstance(fast.head, Head):
-        fast.head.product = _few_rows_product
-    return fast
+    memo |= {id(b): b.to(dtype) for b in network.buffers() if b.is_floating_point()}
+    if precision == "int8":
+        layers = [layer for layer in network.blocks.modules() if type(layer) is nn.Linear]
+        memo |= {id(layer): Int8Linear(layer) for layer in layers}
+    return copy.deepcopy(network, memo).eval()
 
 
 def require_precision(precision: str, device: torch.device) -> None:
@@ -57,23 +43,6 @@ def require_precision(precision: str, device: torch.device) -> None:
         raise InputError(
             "int8 needs an x86 CPU, and a PyTorch with FBGEMM's kernels. Use bfloat16 or float32."
         )
-
-
-class PackedLinear(nn.Module):
-    """Keeps its weights in oneDNN's layout, which a plain product builds again on every call."""
-
-    def __init__(self, layer: nn.Linear) -> None:
-        super().__init__()
-        self.packed = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), 64)
-        self.bias = None if layer.bias is None else layer.bias.detach()
-        self.weight_bytes = layer.weight.nbytes
-
-    @property
-    def weight(self) -> Tensor:
-        return self.packed.to_dense()
-
-    def forward(self, x: Tensor) -> Tensor:
-        return onednn_product(x, self.packed, self.bias)
 
 
 class Int8Linear(nn.Module):
@@ -107,39 +76,20 @@ class Int8Linear(nn.Module):
 
 
 def weight_bytes(network: Network) -> int:
-    packed = [m for m in network.modules() if isinstance(m, PackedLinear | Int8Linear)]
-    biases = [layer.bias for layer in packed if layer.bias is not None]
-    return sum(m.weight_bytes for m in packed) + sum(
-        tensor.nbytes for tensor in (*network.parameters(), *biases)
-    )
-
-
-def onednn_product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
-
-
-def _few_rows_product(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    """With few rows and a large table, oneDNN is about twice as fast as the default library."""
-    few = 0 < x.numel() <= 128 * x.shape[-1] and weight.numel() >= 16 * _LEAST_PACKED
-    return onednn_product(x, weight, bias) if few else linear(x, weight, bias)
-
-
-@cache
-def _has_packing() -> bool:
-    return _works(PackedLinear, 1e-5)
+    """The size of all weights, the quantized ones included."""
+    quantized = [layer for layer in network.modules() if isinstance(layer, Int8Linear)]
+    biases = [layer.bias for layer in quantized if layer.bias is not None]
+    plain = sum(tensor.nbytes for tensor in (*network.parameters(), *biases))
+    return plain + sum(layer.weight_bytes for layer in quantized)
 
 
 @cache
 def _has_int8() -> bool:
-    return _works(Int8Linear, 0.05)
-
-
-def _works(replacement: type[nn.Module], tolerance: float) -> bool:
-    """These kernels differ between builds of PyTorch, so they are tried before they are used."""
+    """The kernels differ between builds of PyTorch, so they are tried before they are used."""
     with torch.random.fork_rng([]), torch.no_grad():
         layer, x = nn.Linear(32, 32), torch.randn(1, 2, 32)
         try:
-            return torch.allclose(replacement(layer)(x), layer(x), atol=tolerance)
+            return torch.allclose(Int8Linear(layer)(x), layer(x), atol=0.05)
         except (AttributeError, RuntimeError):
             return False
 

@@ -44,27 +44,21 @@ def base(arguments: Namespace, variants: bool = False) -> Record:
 
     def build(seed: int) -> Calls:
         model = Model(architecture, shape, 2).to(device).eval()
-        x, packed = torch.randn(1, lengths.segment, shape.d_model), for_inference(model)
+        x = torch.randn(1, lengths.segment, shape.d_model)
         calls = {
             "no cache": _sublayers(model, span, x, cached=False),
-            "default": _sublayers(packed, span, x, cached=True),
+            "default": _sublayers(model, span, x, cached=True),
         }
         if not variants:
             return calls
-        # Projecting the memory needs plain weights, and so many rows gain nothing from packing.
-        mixed = for_inference(model)
-        for ours, plain in zip(mixed.blocks[::2], model.blocks[::2], strict=True):
-            ours.qkv = plain.qkv
-        calls["no cache, other weights packed"] = _sublayers(mixed, span, x, cached=False)
-        calls["cache, plain weights"] = _sublayers(model, span, x, cached=True)
         calls["bfloat16"] = _sublayers(for_inference(model, "bfloat16"), span, x, cached=True)
         if device.type == "cpu":
             calls["int8"] = _sublayers(for_inference(model, "int8"), span, x, cached=True)
-        return calls | {"cache, plain weights, compiled": _compiled(model, span, x.to(device))}
+        return calls | {"compiled": _compiled(model, span, x.to(device))}
 
     cached = lengths.segment * measure_size(architecture, shape, 2, lengths).flops
     again = 16 * 2 * shape.d_model**2 * (2 * lengths.memory + lengths.keys)
-    flops = {"default": cached, "cache, plain weights": cached, "no cache": cached + again}
+    flops = {"default": cached, "no cache": cached + again}
     return side_by_side(build, 10 if variants else 20, device, flops, SEEDS[: 1 if variants else 3])
 
 
@@ -107,17 +101,12 @@ def paper(arguments: Namespace) -> Record:
     """The whole Base model with its loss, as the paper times it."""
     config, device = nas.load_config("wt103-base"), arguments.device
     architectures, vocabulary = [Architecture(a) for a in PAPER.values()], config.model.vocabulary
-    plain = random_models(
-        architectures, config.model, vocabulary or 0, device, Inference(cached=False)
-    )
-    paths = {
-        "no cache": (Inference(cached=False), plain),
-        "cache": (Inference(), [for_inference(model) for model in plain]),
-    }
+    models = random_models(architectures, config.model, vocabulary or 0, device, Inference())
+    paths = {"no cache": Inference(cached=False), "cache": Inference()}
 
     def build(memory: int, seed: int) -> Calls:
         lengths, calls = config.profile_lengths.model_copy(update={"memory": memory}), {}
-        for path, (inference, models) in paths.items():
+        for path, inference in paths.items():
             for name, model in zip(PAPER, models, strict=True):
                 calls[f"{name}, {path}"] = Segments(model, lengths, inference)
         return calls

@@ -13,7 +13,7 @@ from parsearch.search_spaces import InputError, Span
 from parsearch.search_spaces.blocks.attention import triangle
 from parsearch.search_spaces.windows import Window
 from parsearch.supernet import Memory, Model, ModelConfig, for_inference, heads
-from parsearch.supernet.inference import PackedLinear, weight_bytes
+from parsearch.supernet.inference import weight_bytes
 
 positions = pytest.mark.parametrize("positions", ["rotary", "relative"])
 cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -65,13 +65,12 @@ def test_relative_attention_in_place_equals_the_published_way(memory, clamp, sam
 
 
 @positions
-def test_packed_weights_give_the_same_outputs_and_leave_the_model_alone(positions):
-    model = build(vocabulary=5000, d_model=256, positions=positions)
+def test_a_copy_for_inference_gives_the_same_outputs_and_leaves_the_model_alone(positions):
+    model = build(positions=positions)
     fast, span = for_inference(model), Span(12, same_length=True)
     expected = outputs(model, span, cached=False)
     for cached in True, False:
         torch.testing.assert_close(outputs(fast, span, cached), expected, atol=1e-4, rtol=1e-4)
-    assert isinstance(fast.blocks[0].qkv, PackedLinear) == torch.backends.mkldnn.is_available()
     assert weight_bytes(fast) == 4 * sum(p.numel() for p in model.parameters() if p.requires_grad)
 
 
