@@ -4,13 +4,12 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch.nn.functional import cross_entropy, linear, scaled_dot_product_attention
+from torch.nn.functional import cross_entropy, linear
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from parsearch.evaluate.measure.latency import TensorBytes
 from parsearch.evaluate.streams import Stream
 from parsearch.search_spaces import InputError, Span
-from parsearch.search_spaces.blocks.attention import triangle
 from parsearch.search_spaces.windows import Window
 from parsearch.supernet import Memory, Model, ModelConfig, for_inference, heads
 from parsearch.supernet.inference import weight_bytes
@@ -101,20 +100,6 @@ def test_a_replayed_step_equals_the_eager_one(positions, device, span):
     for part in TEXT.split([*[3] * 10, 8, 1, *[3] * 7], 1):
         torch.testing.assert_close(replayed.hidden(part), eager.hidden(part), atol=1e-4, rtol=1e-4)
     assert replayed.replay.calls >= 13
-
-
-@pytest.mark.parametrize("length", [192, 200])
-def test_the_triangle_equals_the_fused_kernel(length):
-    *given, upstream = torch.randn(4, 2, 3, length, 8, generator=torch.Generator().manual_seed(0))
-    given = [tensor.requires_grad_() for tensor in given]
-    assert triangle.pays(given[0])
-    mask = torch.full((length, length), -torch.inf).triu(1)
-    found = triangle.TriangleAttention.apply(*given, mask)
-    expected = scaled_dot_product_attention(*given, is_causal=True)
-    torch.testing.assert_close(found, expected)
-    torch.testing.assert_close(
-        *(torch.autograd.grad(y, given, upstream) for y in (found, expected))
-    )
 
 
 @pytest.fixture

@@ -1,7 +1,6 @@
 """Attention blocks. Start with `dense`, which is ordinary self-attention.
 
-`sparse` is the base of the block-sparse variants, and `triangle` is a CPU kernel for `dense`. Each
-other module is one variant.
+`sparse` is the base of the block-sparse variants. Each other module is one variant.
 """
 
 from . import (  # noqa: F401

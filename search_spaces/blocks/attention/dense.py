@@ -28,7 +28,6 @@ from ...config import Shape
 from ...layers import build_norm
 from ...windows import Window
 from ..base import Block, Carried, Context, Sublayer, register
-from . import triangle
 
 _CACHE_NAMES = {"k": "keys", "v": "values"}  # the entries of the KV cache
 
@@ -178,12 +177,6 @@ class Attention(Sublayer):
         if placement.unmasked:
             return fused_attention(query, key, value, None, drop)
         if not self.relative and placement.plainly_causal:
-            if not drop and self.shape.qk_norm and triangle.is_short(query):
-                key, value = for_each_head(key, query), for_each_head(value, query)
-                return triangle.short_attention(query, key, value, placement.mask)
-            if not drop and triangle.pays(query):
-                key, value = for_each_head(key, query), for_each_head(value, query)
-                return triangle.TriangleAttention.apply(query, key, value, placement.mask)
             return fused_attention(query, key, value, None, drop, causal=True)
         # The kernel's own causal mask is aligned wrongly when keys outnumber queries.
         mask = placement.mask
