@@ -4,11 +4,11 @@ RMSNorm: Zhang and Sennrich, "Root Mean Square Layer Normalization", 2019, arXiv
 SwiGLU: Shazeer, "GLU Variants Improve Transformer", 2020, arXiv:2002.05202.
 """
 
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import rms_norm, silu
+from torch.nn.functional import silu
 
 from .config import Shape
 
@@ -45,35 +45,9 @@ class SwiGLU(nn.Module):
 
 
 class RMSNorm(nn.RMSNorm):
-    eps: float
-
     def forward(self, x: Tensor) -> Tensor:
-        x = x.to(self.weight.dtype)  # Under autocast, a projection's output has 16 bits.
-        if _learning_eagerly_on_cpu(x):
-            return _RMSNorm.apply(x, self.weight, self.eps)
-        return rms_norm(x, self.normalized_shape, self.weight, self.eps)
-
-
-class _RMSNorm(torch.autograd.Function):
-    """PyTorch has no fused CPU kernel for it, and autograd's backward pass is up to 3× slower."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, gain: Tensor, eps: float) -> Tensor:
-        length = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
-        scale = length.square_().div_(len(gain)).add_(eps).rsqrt_()
-        unit = x * scale
-        ctx.save_for_backward(unit, gain, scale)
-        return unit * gain
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        unit, gain, scale = ctx.saved_tensors
-        product = (upstream * unit).contiguous()
-        grad_gain = product.flatten(0, -2).sum(0)
-        along = (product @ (gain / -len(gain)))[..., None]
-        grad_x = torch.mul(upstream, gain, out=product).addcmul_(unit, along).mul_(scale)
-        return grad_x, grad_gain, None
+        # Under autocast, a projection's output has 16 bits.
+        return super().forward(x.to(self.weight.dtype))
 
 
 class CausalConvolution(nn.Module):
@@ -93,39 +67,9 @@ class CausalConvolution(nn.Module):
         if earlier is None:
             earlier = x.new_zeros(x.shape[0], kept, x.shape[2])
         joined = torch.cat([earlier.to(x.dtype), x], 1)
-        convolve = _Convolution.apply if _learning_eagerly_on_cpu(x) else _convolve
-        return convolve(joined, self.taps.to(x.dtype)), joined[:, -kept:]
-
-
-def _convolve(x: Tensor, taps: Tensor) -> Tensor:
-    """As a sum of shifted copies: with so few taps, that beats a transpose and `conv1d`."""
-    length = x.shape[1] - len(taps) + 1
-    y = x[:, :length] * taps[0]
-    for k in range(1, len(taps)):
-        y.addcmul_(x[:, k : k + length], taps[k])
-    return y
-
-
-class _Convolution(torch.autograd.Function):
-    """Autograd would fill a tensor with zeros for the gradient of each shifted copy."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, taps: Tensor) -> Tensor:
-        ctx.save_for_backward(x, taps)
-        return _convolve(x, taps)
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor]:
-        x, taps = ctx.saved_tensors
-        grad_x, grad_taps = torch.zeros_like(x), torch.empty_like(taps)
-        for k, tap in enumerate(taps):
-            shifted = slice(k, k + upstream.shape[1])
-            grad_x[:, shifted].addcmul_(upstream, tap)
-            grad_taps[k] = (upstream * x[:, shifted]).sum((0, 1))
-        return grad_x, grad_taps
-
-
-def _learning_eagerly_on_cpu(x: Tensor) -> bool:
-    """Whether a backward pass written by hand pays. A compiler fuses the plain formula better."""
-    return x.requires_grad and x.is_cpu and not torch.compiler.is_compiling()
+        # A sum of shifted copies: with so few taps, that beats a transpose and `conv1d`.
+        length, taps = x.shape[1], self.taps.to(x.dtype)
+        y = joined[:, :length] * taps[0]
+        for k in range(1, len(taps)):
+            y.addcmul_(joined[:, k : k + length], taps[k])
+        return y, joined[:, -kept:]
