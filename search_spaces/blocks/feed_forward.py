@@ -2,7 +2,6 @@
 
 from pydantic import Field
 from torch import Tensor, nn
-from torch.nn.functional import linear, silu
 
 from ..config import Shape
 from ..layers import activation, expansion
@@ -32,14 +31,8 @@ class FeedForward(Sublayer):
     def transform(self, x: Tensor, context: Context) -> Tensor:
         # With a 2-D input the result is not a view, so the in-place activation costs the
         # backward pass no copies.
-        return self.contract(self.drop(self._inner(x.flatten(0, 1)))).view_as(x)
-
-    def _inner(self, rows: Tensor) -> Tensor:
-        if self.shape.activation == "swiglu" and not self.shape.bias and rows.requires_grad:
-            # With a product for each half, the backward pass need not join their gradients.
-            gate, value = (linear(rows, half) for half in self.expand.weight.chunk(2))
-            return silu(gate) * value
-        return self.activation(self.expand(rows))
+        inner = self.activation(self.expand(x.flatten(0, 1)))
+        return self.contract(self.drop(inner)).view_as(x)
 
     def sections(self) -> dict[str, list[int]]:
         inner = self.contract.in_features
