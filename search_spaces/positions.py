@@ -83,7 +83,6 @@ class Placement:
     _mask: Tensor | None = field(default=None, init=False)
     _distances: Tensor | None = field(default=None, init=False)
     _past_rotations: Tensor | None = field(default=None, init=False)
-    _scratch: Tensor | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
         shape, span = self.positions.shape, self.span
@@ -156,14 +155,6 @@ class Placement:
             )
             self._distances = dropout(table.to(self.like), shape.dropout, self.positions.training)
         return self._distances
-
-    @property
-    def scratch(self) -> Tensor:
-        """A buffer (B, H, n, k) for any block to overwrite. New ones would cost page faults."""
-        if self._scratch is None:
-            heads = self.positions.shape.n_heads
-            self._scratch = self.like.new_empty(len(self.like), heads, self.queries, self.keys)
-        return self._scratch
 
     def rotate(self, x: Tensor, remembered: bool = False, parts: slice | None = None) -> Tensor:
         """RoPE on packed QKV.

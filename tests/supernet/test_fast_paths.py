@@ -58,7 +58,7 @@ def test_a_cache_is_not_copied_each_step():
 
 @settings(max_examples=25)
 @given(st.integers(1, 30), st.integers(0, 20), st.booleans(), st.integers(1, 12))
-def test_relative_attention_in_place_equals_the_published_way(memory, clamp, same, segment):
+def test_cached_relative_attention_equals_the_published_way(memory, clamp, same, segment):
     model, span = build("ss", positions="relative"), Span(memory, clamp, same)
     torch.testing.assert_close(*(outputs(model, span, cached, segment) for cached in (True, False)))
 

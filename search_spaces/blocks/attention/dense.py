@@ -168,7 +168,7 @@ class Attention(Sublayer):
         key = for_each_head(key, query)
         if not self.relative:
             return (query * self.scale) @ key.mT
-        by_distance = self._distance_scores(query, context, context.placement.keys)
+        by_distance = self._distance_scores(query, context)
         return (self._for_content(query, context) * self.scale) @ key.mT + by_distance
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor, context: Context) -> Tensor:
@@ -181,39 +181,18 @@ class Attention(Sublayer):
         # The kernel's own causal mask is aligned wrongly when keys outnumber queries.
         mask = placement.mask
         if self.relative:
-            if context.cache is not None and not drop and _plain_cpu_inference(query):
-                return self._attend_in_place(query, key, value, context)
-            mask = self._distance_scores(query, context, placement.keys) + mask
+            mask = self._distance_scores(query, context) + mask
             query = self._for_content(query, context)
         return fused_attention(query, key, value, mask, drop)
-
-    def _attend_in_place(
-        self, query: Tensor, key: Tensor, value: Tensor, context: Context
-    ) -> Tensor:
-        """Inference on a CPU with relative positions, without allocating a score matrix.
-
-        The position term fills a whole matrix anyway, so the rest is computed in that one.
-        """
-        placement = context.placement
-        key, value = for_each_head(key, query), for_each_head(value, query)
-        scores, mask = placement.scratch, placement.mask
-        clamp = placement.span.clamp
-        # Keys beyond the clamp for every query share one position term, which is the next key's.
-        far = max(0, placement.keys - placement.queries - clamp) if clamp else 0
-        near = self._distance_scores(query, context, placement.keys - far)
-        torch.add(near, mask[:, far:], out=scores[..., far:])
-        torch.add(near[..., :1], mask[:, :far], out=scores[..., :far])
-        query = self._for_content(query, context).flatten(0, 1)
-        scores.flatten(0, 1).baddbmm_(query, key.flatten(0, 1).mT, alpha=self.scale)
-        return torch.softmax(scores, -1, out=scores) @ value
 
     def _for_content(self, query: Tensor, context: Context) -> Tensor:
         """Transformer-XL's q + u, which is multiplied with the keys."""
         return query + context.placement.positions.content_bias[:, None]
 
-    def _distance_scores(self, query: Tensor, context: Context, keys: int) -> Tensor:
-        """Transformer-XL's scaled position term (B, H, n, keys), for the last `keys` keys."""
+    def _distance_scores(self, query: Tensor, context: Context) -> Tensor:
+        """Transformer-XL's scaled position term (B, H, n, k)."""
         placement = context.placement
+        queries, keys = placement.queries, placement.keys
         cache = {} if context.cache is None else context.cache
         if "distances" not in cache or cache["distances"].shape[-1] <= keys:
             projected = self.distance(placement.distances).unflatten(-1, (self.shape.n_heads, -1))
@@ -222,7 +201,6 @@ class Attention(Sublayer):
         by_distance = query @ cache["distances"][..., -keys - 1 :]
         # The relative shift. Column c holds the distance k - c, so row i is wanted from column
         # n - i on. Reading rows of k + 1 as rows of k shifts each by that much, without a copy.
-        queries = placement.queries
         return by_distance.flatten(2)[..., queries:].unflatten(2, (queries, keys))
 
     def flops(self, keys: int) -> int:
@@ -369,8 +347,3 @@ def _is_one_token(query: Tensor, mask: Tensor | None) -> bool:
     if torch.compiler.is_compiling():  # There the length is symbolic.
         return False
     return query.shape[2] == 1 and mask is not None and mask.ndim == 2
-
-
-def _plain_cpu_inference(x: Tensor) -> bool:
-    eager = not (torch.compiler.is_compiling() or torch.is_grad_enabled())
-    return eager and x.is_cpu and x.dtype == torch.float32
