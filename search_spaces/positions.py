@@ -156,26 +156,15 @@ class Placement:
             self._distances = dropout(table.to(self.like), shape.dropout, self.positions.training)
         return self._distances
 
-    def rotate(self, x: Tensor, remembered: bool = False, parts: slice | None = None) -> Tensor:
-        """RoPE on packed QKV.
-
-        `x` is (B, n, 3, H, w): this segment's Q, K and V. If `remembered`, it is (B, m, 2, H, w):
-        K and V of the memory's last tokens. If `x` holds only some of those, `parts` says which.
-        """
-        table = self.past_rotations[-x.shape[1] :] if remembered else self._rotations
-        return rope.apply(x, table if parts is None else table[..., parts, :, :, :])
-
-    def rotate_heads(self, x: Tensor, remembered: bool = False) -> Tensor:
-        """RoPE on the queries or the keys alone: (B, n or m, any number of heads, w)."""
-        table = self.past_rotations[-x.shape[1] :] if remembered else self._rotations
-        heads = x.shape[2] if x.shape[2] <= table.shape[-3] else 1  # One head's is broadcast.
-        return rope.apply(x, table[..., 0, :heads, :, :])
+    def rotate(self, x: Tensor, remembered: bool = False) -> Tensor:
+        """RoPE on this segment's heads (B, n, ·, w), or if `remembered` on the memory's last."""
+        return rope.apply(x, self.past_rotations[-x.shape[1] :] if remembered else self._rotations)
 
     @property
     def past_rotations(self) -> Tensor:
         """RoPE's cosines and sines for the memory's K and V."""
         if self._past_rotations is None:
-            self._past_rotations = self._rotations_of(0, self.keys - self.queries)[:, 1:]
+            self._past_rotations = self._rotations_of(0, self.keys - self.queries)
         return self._past_rotations
 
     def _rotations_of(self, first_key: int, count: int) -> Tensor:

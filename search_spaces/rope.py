@@ -1,7 +1,4 @@
-"""RoPE: rotary position embeddings.
-
-Where it can, it is applied to packed QKV in one product, in which V gets the angle 0. Neighbouring
-channels make a pair.
+"""RoPE: rotary position embeddings. Neighbouring channels make a pair.
 
 Shapes: B batch, t tokens, H heads, w head width.
 
@@ -27,7 +24,7 @@ def angles(positions: Tensor, width: int, base: float = 10000) -> Tensor:
 
 
 def rotations(first: int, count: int, shape: Shape, device: torch.device) -> Tensor:
-    """Cosines and sines (count, 3, H, w / 2, 2) for Q, K and V, from the position `first` on."""
+    """Cosines and sines (count, H, w / 2, 2), from the position `first` on."""
     start = first - first % _AHEAD
     table = _table(start, count + _AHEAD, shape.head_width, shape.n_heads, shape.rope_base, device)
     return table[first - start : first - start + count]
@@ -35,28 +32,31 @@ def rotations(first: int, count: int, shape: Shape, device: torch.device) -> Ten
 
 def rotations_at(positions: Tensor, shape: Shape) -> Tensor:
     """The same for positions on the device, as in a CUDA graph or in ONNX."""
-    unbounded = angles(positions, shape.head_width, shape.rope_base)
-    return _cos_sin((unbounded - (unbounded / math.tau).floor() * math.tau).float(), shape.n_heads)
+    theta = angles(positions, shape.head_width, shape.rope_base)
+    # Whole turns are taken off first, so that float32 is precise enough for the rest.
+    return _cos_sin((theta - (theta / math.tau).floor() * math.tau).float(), shape.n_heads)
 
 
 def apply(x: Tensor, cos_sin: Tensor) -> Tensor:
-    """Rotate `x` (B, t, ..., w) by `cos_sin` (t, ..., w / 2, 2)."""
-    pairs = x.to(torch.promote_types(x.dtype, torch.float32)).unflatten(-1, (-1, 2))
-    if cos_sin.dtype != pairs.dtype:
-        cos_sin = cos_sin.to(pairs.dtype)
+    """Rotate `x` (B, t, any number of heads, w) by `cos_sin` (t, H, w / 2, 2)."""
+    if x.dtype != cos_sin.dtype:  # 16-bit inputs are rotated in float32.
+        precise = torch.promote_types(x.dtype, torch.float32)
+        return apply(x.to(precise), cos_sin.to(precise)).to(x.dtype)
+    if x.shape[2] != cos_sin.shape[-3]:  # All heads have the same table, so one can be broadcast.
+        cos_sin = cos_sin[..., : x.shape[2] if x.shape[2] < cos_sin.shape[-3] else 1, :, :]
+    pairs = x.unflatten(-1, (-1, 2))
     if torch.compiler.is_compiling():  # Neither torch.compile nor ONNX has complex numbers.
         (a, b), (cos, sin) = pairs.unbind(-1), cos_sin.unbind(-1)
         rotated = torch.stack([a * cos - b * sin, a * sin + b * cos], -1)
     else:
         rotated = torch.view_as_real(torch.view_as_complex(pairs) * torch.view_as_complex(cos_sin))
-    return rotated.flatten(-2).to(x.dtype)
+    return rotated.flatten(-2)
 
 
 def _cos_sin(theta: Tensor, heads: int) -> Tensor:
-    """Expanded over parts and heads, so that the product runs over contiguous memory."""
-    theta = torch.stack([theta, theta, torch.zeros_like(theta)], 1)[:, :, None]
+    """Repeated for each head, so that the product runs over contiguous memory."""
     pairs = torch.stack([theta.cos(), theta.sin()], -1).float()
-    return pairs.expand(-1, -1, heads, -1, -1).contiguous()
+    return pairs[:, None].expand(-1, heads, -1, -1).contiguous()
 
 
 # Built outside inference mode, because training may get the cached table later.

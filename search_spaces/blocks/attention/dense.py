@@ -130,27 +130,21 @@ class Attention(Sublayer):
         ]
 
     def _heads(self, projected: Tensor, context: Context, remembered: bool = False) -> list[Tensor]:
-        """Split (B, t, ·) into a (B, H or G, t, w) for each of Q, K and V, with RoPE."""
-        if self.shape.qk_norm or not self.kv_heads == self.shape.n_heads == self.model_heads:
-            return self._unequal_heads(projected, context, remembered)
-        projected = projected.unflatten(-1, (-1, self.shape.n_heads, self.shape.head_width))
-        if self.shape.positions == "rotary" and "k" in self.projected:
-            # The segment's table is for Q, K and V, and the memory's is for K and V.
-            first = 1 if self.projected == "kv" and not remembered else 0
-            parts = None if self.projected == "qkv" else slice(first, first + projected.shape[2])
-            projected = context.placement.rotate(projected, remembered, parts)
-        return [part.transpose(1, 2) for part in projected.unbind(2)]
+        """Split (B, t, ·) into a (B, H or G, t, w) for each of Q, K and V, with QK-norm and RoPE.
 
-    def _unequal_heads(self, projected: Tensor, context: Context, remembered: bool) -> list[Tensor]:
-        """The same where Q, K and V differ in size or in their norm, and so go one by one."""
-        counts = [self.shape.n_heads, self.kv_heads, self.kv_heads][remembered:]
-        *rotated, value = projected.unflatten(-1, (-1, self.shape.head_width)).split(counts, 2)
-        if self.shape.qk_norm:
-            norms = [self.query_norm, self.key_norm][remembered:]
-            rotated = [norm(part) for norm, part in zip(norms, rotated, strict=True)]
-        if self.shape.positions == "rotary":
-            rotated = [context.placement.rotate_heads(part, remembered) for part in rotated]
-        return [part.to(value.dtype).transpose(1, 2) for part in (*rotated, value)]
+        The memory, `remembered`, has no queries.
+        """
+        names = self.projected.removeprefix("q") if remembered else self.projected
+        counts = [self.shape.n_heads if name == "q" else self.kv_heads for name in names]
+        parts = projected.unflatten(-1, (-1, self.shape.head_width)).split(counts, 2)
+        heads = []
+        for name, part in zip(names, parts, strict=True):
+            if name != "v" and self.shape.qk_norm:
+                part = self.query_norm(part) if name == "q" else self.key_norm(part)
+            if name != "v" and self.shape.positions == "rotary":
+                part = context.placement.rotate(part, remembered)
+            heads.append(part.to(projected.dtype).transpose(1, 2))
+        return heads
 
     def _with_memory(self, name: str, new: Tensor, past: Tensor | None, context: Context) -> Tensor:
         """Prepend the memory's keys or values: `past`, or else the KV cache, which it updates."""
