@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..search_spaces import Span
+from ..search_spaces.positions import PLAIN
 from ..supernet import Memory, for_inference
 from ..supernet.config import Precision
 from ..supernet.inference import Replay
@@ -45,7 +46,7 @@ class Stream:
         """(B, n) to (B, n, d). The next call may overwrite the result."""
         network = self.network
         memory = self.memory
-        x = network.embedding(tokens)
+        x = network.embedding(tokens, PLAIN)
         if self.replays and not self.replay and memory.seen >= memory.span.memory:
             if x.shape == self.last_shape:
                 self.replay = Replay(network, memory, self.route, x)

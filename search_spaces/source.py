@@ -4,7 +4,6 @@ Shapes: S sentences, s tokens of the longest, d model width.
 """
 
 from dataclasses import dataclass, field
-from typing import Any
 
 from torch import Tensor
 
@@ -16,7 +15,7 @@ class Source:
     states: Tensor  # (S, s, d)
     mask: Tensor | None = None  # (S, 1, 1, s): minus infinity for padding, to be added
     penalty: Tensor | None = None  # the auxiliary loss of the encoder's blocks
-    projected: dict[Any, list[Tensor]] = field(default_factory=dict)  # cached K and V, by block
+    projected: dict[int, list[Tensor]] = field(default_factory=dict)  # KV cache, by `Block.number`
 
     def select(self, sentences: Tensor) -> "Source":
         mask = None if self.mask is None else self.mask[sentences]

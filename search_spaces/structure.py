@@ -31,7 +31,7 @@ class Structure(NamedTuple):
         one = cls(owners * 0, links, torch.full((count,), -1), torch.zeros(count, dtype=torch.bool))
         return cls(*(part.expand(rows, *part.shape) for part in one))
 
-    def beside(self, other: Tensor) -> "Structure":
+    def beside(self, other: Tensor | torch.device) -> "Structure":
         return Structure(*(beside(part, other) for part in self))
 
     def among_globals(self) -> Tensor:

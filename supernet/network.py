@@ -12,7 +12,7 @@ A translator's route begins with its encoder's slots, which `encode` runs and `t
 Shapes: B batch, d model width, n tokens in this segment, m tokens in the memory.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
@@ -22,7 +22,7 @@ from torch import Tensor, nn
 from torch.nn.functional import dropout
 
 from ..search_spaces import Architecture, Block, Context
-from ..search_spaces.blocks.base import PENALTY, Carried, State, States
+from ..search_spaces.blocks.base import PENALTY, Carried, State
 from ..search_spaces.config import Span
 from ..search_spaces.layers import build_norm
 from ..search_spaces.positions import PLAIN, Arrangement, Placement, Positions, absolute_sinusoids
@@ -49,35 +49,27 @@ class Memory:
     seen: int = 0  # tokens so far
     inputs: dict[int, Tensor] = field(default_factory=dict)  # by slot: (B, m, d)
     caches: dict[int, dict[str, Any]] = field(default_factory=dict)  # by slot
-    forgotten: Tensor | None = None  # in a CUDA graph or an ONNX graph; see `Placement`
+    forgotten: Tensor | None = None  # in a CUDA or ONNX graph: the `offset` of `Positions.place`
     states: dict[int, dict[int, State]] = field(default_factory=dict)  # by slot and block
     source: Source | None = None  # in a translator: what `Network.encode` has made
     structure: Structure | None = None  # in an encoder of long inputs, for this batch alone
+    penalty: Tensor | None = field(default=None, init=False)  # see `run_route`
 
     def enter(
-        self, slot: int, x: Tensor, keep_inputs: bool = True
+        self, slot: int, x: Tensor, keep_inputs: bool
     ) -> tuple[Tensor | None, dict[str, Any] | None]:
-        """The slot's `Context.past` and `Context.cache`. Without `cached`, it also stores `x`."""
-        if not self.span.memory:
-            return None, None
+        """The slot's `Context.past` and `Context.cache`. With `keep_inputs`, `x` joins the past."""
         if self.cached:
             return None, self.caches.setdefault(slot, {})
-        if not keep_inputs:  # Only a checkpoint of version 0.1.0 has any here.
-            return self.inputs.pop(slot, None), None
-        past = self.inputs.get(slot)
-        joined = x.detach() if past is None else torch.cat([past, x.detach()], 1)
-        self.inputs[slot] = joined[:, -self.span.memory :]
+        past = self.inputs.pop(slot, None)
+        if keep_inputs:
+            joined = x.detach() if past is None else torch.cat([past, x.detach()], 1)
+            # A view's strides would vary, and the compiler builds a graph for each.
+            self.inputs[slot] = joined[:, -self.span.memory :].contiguous()
         return past, None
 
-    def enter_states(self, slot: int) -> States | None:
-        """The slot's `Context.states`. A state lasts only while its block runs on every segment."""
-        if self.cached or not self.span.memory:
-            return None
-        states = States(self.states.get(slot, {}), {})
-        self.states[slot] = states.after
-        return states
-
     def advance(self, tokens: int) -> None:
+        """Count a segment's tokens. Without a memory, every segment starts at the position 0."""
         if self.span.memory:
             self.seen += tokens
 
@@ -110,6 +102,7 @@ class Passed(NamedTuple):
     x: Tensor
     carried: Carried | None
     parcels: dict[str, Tensor]
+    states: Sequence[State | None] = ()  # one for each of its blocks
 
 
 Route = Sequence[Slot]
@@ -225,7 +218,7 @@ class Network(nn.Module):
         if arrangement is not PLAIN:
             if not self.config.encoder:
                 raise ValueError("Only an encoder takes an arrangement.")
-            arrangement = arrangement.beside(self.embedding.tables[0])
+            arrangement = arrangement.beside(self.device)
         return self.transform(self.embedding(tokens, arrangement), memory, route, arrangement)
 
     def transform(
@@ -239,16 +232,24 @@ class Network(nn.Module):
         memory = memory or Memory()
         route = self.default_route() if route is None else route
         x, source = self._input(x, memory.seen), memory.source
-        queries = x.shape[1]
-        placement = Placement(
-            self.positions, memory.span, queries, memory.seen, x, memory.forgotten, arrangement
-        )
-        placement.structure = memory.structure
         if source is not None:
-            route, placement.source = [slot for slot in route if not slot.encodes], source
+            route = [slot for slot in route if not slot.encodes]
+        placement = self.positions.place(
+            x,
+            x.shape[1],
+            memory.span,
+            memory.seen,
+            cached=memory.cached,
+            offset=memory.forgotten,
+            arrangement=arrangement,
+            source=source,
+            structure=memory.structure,
+            dense=_has_dense_attention(route),
+        )
         x = self.run_route(route, x, placement, memory, self.routes_vary)
-        memory.advance(queries)
-        penalties = placement.penalty, source.penalty if source else None
+        memory.advance(placement.queries)
+        penalties = memory.penalty, source.penalty if source else None
+        memory.penalty = None  # The memory outlives this step's autograd graph.
         if present := [penalty for penalty in penalties if penalty is not None]:
             self.penalty = sum(present[1:], present[0])
         drops = self.training and not self.config.encoder  # BERT has no dropout here.
@@ -257,12 +258,11 @@ class Network(nn.Module):
     def encode(self, tokens: Tensor, real: Tensor | None, route: Route | None = None) -> Source:
         """Run a translator's encoder on sentences (S, s). `real` is False for their padding."""
         route = self.default_route() if route is None else route
-        x = self._input(self.embedding(tokens), 0)
-        padding = Arrangement(real).beside(x)
-        placement = Placement(self.source_positions, Span(), x.shape[1], 0, x, None, padding)
-        x = self.run_route([slot for slot in route if slot.encodes], x, placement, Memory(), False)
-        mask = None if real is None else placement.mask
-        return Source(self.source_norm(x), mask, placement.penalty)
+        x = self._input(self.embedding(tokens, PLAIN), 0)
+        padding, memory = Arrangement(real).beside(x), Memory()
+        placement = self.source_positions.place(x, x.shape[1], Span(), arrangement=padding)
+        x = self.run_route([slot for slot in route if slot.encodes], x, placement, memory, False)
+        return Source(self.source_norm(x), placement.shared_mask, memory.penalty)
 
     def _input(self, embeddings: Tensor, first: int) -> Tensor:
         if self.config.positions == "sinusoidal":
@@ -325,23 +325,16 @@ def scores_wanted(route: Route) -> list[bool]:
     return wanted[::-1]
 
 
+def _has_dense_attention(route: Route) -> bool:
+    blocks = (block for slot in route for block in slot.blocks)
+    return any(block.attends and not (block.recurrent or block.sparse) for block in blocks)
+
+
 def run_slot(slot: Slot, x: Tensor, context: Context) -> Passed:
-    # Blocks change their context. They get a copy, because activation checkpointing calls this
-    # again with the same arguments.
-    context = Context(
-        context.placement,
-        context.past,
-        context.cache,
-        context.carried,
-        context.scores_wanted,
-        parcels=context.parcels,
-        states=context.states,
-    )
+    """Run one slot on `x` (B, n, d). It leaves `context` as it is, but for a KV cache."""
     if slot.weights is None:
-        x = slot.blocks[0](x, context)
-    else:
-        x = _mix(slot.blocks, slot.weights, x, context)
-    return Passed(x, context.carried if context.scores_wanted else None, context.parcels)
+        return _run_block(slot.blocks[0], x, context.for_block(0))
+    return _mix(slot.blocks, slot.weights, x, context)
 
 
 def run_route(
@@ -352,36 +345,50 @@ def run_route(
     remember_all: bool,
     run: SlotRunner = run_slot,
 ) -> Tensor:
-    """Run the slots in order on `x` (B, n, d). With `remember_all`, each one gets a memory."""
+    """Run the slots in order on `x` (B, n, d).
+
+    It updates `memory`, and leaves the blocks' summed auxiliary loss in `memory.penalty`.
+    With `remember_all`, the slots that do not mix tokens get a memory too.
+    """
+    passed = Passed(x, None, {})
+    for index, (slot, wanted) in enumerate(zip(route, scores_wanted(route), strict=True)):
+        past = cache = states = None
+        if memory.span.memory and (remember_all or any(block.attends for block in slot.blocks)):
+            keep_inputs = remember_all or not all(block.recurrent for block in slot.blocks)
+            past, cache = memory.enter(index, passed.x, keep_inputs)
+            if not memory.cached:
+                states = [memory.states.get(index, {}).get(b.number, {}) for b in slot.blocks]
+        context = Context(placement, past, cache, passed.carried, wanted, passed.parcels, states)
+        passed = run(slot, passed.x, context)
+        if states is not None:  # A state lasts only while its block runs on every segment.
+            pairs = zip(slot.blocks, passed.states, strict=True)
+            memory.states[index] = {block.number: state for block, state in pairs if state}
+    memory.penalty = passed.parcels.get(PENALTY)
+    return passed.x
+
+
+def _run_block(block: Block, x: Tensor, context: Context) -> Passed:
+    x = block(x, context)
+    carried = context.carried if context.scores_wanted else None
+    return Passed(x, carried, context.parcels, [context.state])
+
+
+def _mix(blocks: Sequence[Block], weights: Tensor, x: Tensor, context: Context) -> Passed:
+    """A soft slot: the weighted sum of the blocks' outputs, and of their scores and parcels."""
+    output = torch.zeros_like(x)
     carried: Carried | None = None
     parcels: dict[str, Tensor] = {}
-    for index, (slot, wanted) in enumerate(zip(route, scores_wanted(route), strict=True)):
-        remembers = remember_all or any(block.attends for block in slot.blocks)
-        keeps_inputs = remember_all or not all(block.recurrent for block in slot.blocks)
-        past, cache = memory.enter(index, x, keeps_inputs) if remembers else (None, None)
-        states = memory.enter_states(index) if remembers else None
-        context = Context(placement, past, cache, carried, wanted, parcels=parcels, states=states)
-        x, carried, parcels = run(slot, x, context)
-    placement.penalty = parcels.get(PENALTY)
-    return x
-
-
-def _mix(blocks: Sequence[Block], weights: Tensor, x: Tensor, context: Context) -> Tensor:
-    """A soft slot: the weighted sum of the blocks' outputs, and of their scores and parcels."""
-    arriving, received = context.carried, context.parcels
-    output = torch.zeros_like(x)
-    mixed: Carried | None = None
-    parcels: dict[str, Tensor] = {}
-    context.shared = {}
-    for block, weight in zip(blocks, weights, strict=True):
-        context.carried, context.parcels = arriving, received
-        output = torch.addcmul(output, weight, block(x, context))
-        for name, parcel in context.parcels.items():
+    states: list[State | None] = []
+    shared: dict[Hashable, Any] = {}
+    for index, (block, weight) in enumerate(zip(blocks, weights, strict=True)):
+        result = _run_block(block, x, context.for_block(index, shared))
+        output = torch.addcmul(output, weight, result.x)
+        states += result.states
+        for name, parcel in result.parcels.items():
             parcels[name] = parcels.get(name, 0) + weight * parcel
-        if context.scores_wanted and context.carried is not None:
-            scores, depth = weight * context.carried.scores, weight * context.carried.depth
-            if mixed is not None:
-                scores, depth = scores + mixed.scores, depth + mixed.depth
-            mixed = Carried(scores, depth)
-    context.carried, context.parcels = mixed, parcels
-    return output
+        if result.carried is not None:
+            scores, depth = weight * result.carried.scores, weight * result.carried.depth
+            if carried is not None:
+                scores, depth = scores + carried.scores, depth + carried.depth
+            carried = Carried(scores, depth)
+    return Passed(output, carried, parcels, states)

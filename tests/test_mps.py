@@ -105,7 +105,7 @@ class StrictMPS(TorchFunctionMode):
 @pytest.fixture
 def mac(monkeypatch):
     def forget_tables():
-        caches = rope._table, positions._sinusoids, positions._kept_mask
+        caches = rope._table, positions._sinusoids, positions._cached_causal_mask
         for cache in *caches, window.window, strided._strided, lsh._band:
             cache.cache_clear()
 

@@ -7,16 +7,17 @@ arXiv:2012.11747.
 import math
 from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ...search_spaces import Context, Span
+from ...search_spaces.blocks.base import ATTENTION_MAP
 from ...supernet import Memory
-from ...supernet.network import Network, Slot, run_route, run_slot
+from ...supernet.network import Network, Passed, Slot, run_route, run_slot
 from ..training.dataloader import Batch
 
 Samples = dict[int, np.ndarray]  # by the block's number, from 1: (tokens, heads), in bits
@@ -43,27 +44,26 @@ def observe(
     """
     entropies = defaultdict[int, list](list)
     divergences = defaultdict[int, list](list)
-    numbers = {block: number for number, block in enumerate(network.blocks, 1)}
-    before: list[Tensor] = []
+    previous: list[Tensor] = []  # the latest attention block's probabilities, if any
 
-    def run(slot: Slot, x: Tensor, context: Context) -> Any:
-        watched = context.placement.watched = []
-        result = run_slot(slot, x, context)
-        real = context.placement.arrangement.real
-        for weights in watched:
-            found = weights.float().transpose(1, 2)
-            found = found.flatten(0, 1) if real is None else found[real]
-            entropies[numbers[slot.blocks[0]]].append(entropy(found).cpu())
-            if before and before[0].shape == found.shape:
-                divergences[numbers[slot.blocks[0]]].append(divergence(before[0], found).cpu())
-            before[:] = [found]
-        return result
+    def run(slot: Slot, x: Tensor, context: Context) -> Passed:
+        passed = run_slot(slot, x, replace(context, watching=True))
+        if (weights := passed.parcels.pop(ATTENTION_MAP, None)) is None:
+            return passed
+        number, real = slot.blocks[0].number + 1, context.placement.arrangement.real
+        weights = weights.float().transpose(1, 2)
+        weights = weights.flatten(0, 1) if real is None else weights[real]  # (tokens, H, k)
+        entropies[number].append(entropy(weights).cpu())
+        if previous and previous[0].shape == weights.shape:
+            divergences[number].append(divergence(previous[0], weights).cpu())
+        previous[:] = [weights]
+        return passed
 
     memory = Memory(span)
     seen = 0
     with network.eval().routed_by(partial(run_route, run=run)):
         for batch in batches:
-            before.clear()
+            previous.clear()
             network.hidden(batch.tokens, memory, None, batch.arrangement)
             real = batch.arrangement.real
             seen += batch.tokens.numel() if real is None else int(real.sum())

@@ -11,7 +11,6 @@ from torch.testing import assert_close
 
 from ...search_spaces import Architecture, Arrangement, Block, Context, InputError, Span
 from ...search_spaces.architecture import BlockSpec
-from ...search_spaces.positions import Placement
 from ...supernet import Memory, Model, ModelConfig, Supernet
 from ...supernet.network import N
 from ...supernet.weights import read_model, write_network
@@ -103,7 +102,7 @@ class _Checks:
         [[block]] = network.grid
 
         def run() -> Tensor:
-            return block(x, Context(Placement(network.positions, Span(), _LENGTH, 0, x)))
+            return block(x, Context(network.positions.place(x, _LENGTH, Span())))
 
         return block, x, run
 

@@ -157,7 +157,7 @@ class LinkedRows(Segments):
         super().__init__(*given)
         rows, length = self.tokens.shape
         structure = Structure.typical(rows, length // 12, length - length // 12)
-        self.memory = Memory(structure=structure.beside(self.stream.network.embedding.tables[0]))
+        self.memory = Memory(structure=structure.beside(self.stream.network.device))
         self.arrangement = Arrangement(places=torch.zeros_like(self.tokens))
 
     @torch.inference_mode()

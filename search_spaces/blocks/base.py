@@ -13,7 +13,7 @@ k = m + n keys.
 """
 
 import re
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any, ClassVar, NamedTuple, TypeVar
@@ -29,7 +29,10 @@ from ..positions import Placement
 T = TypeVar("T")
 B = TypeVar("B", bound="type[Block]")
 
-PENALTY = "penalty"  # the key of the auxiliary loss in `Context.parcels`
+# Keys in `Context.parcels`.
+PENALTY = "penalty"  # the auxiliary loss
+ATTENTION_MAP = "attention map"  # (B, H, n, k): the probabilities, if `Context.watching`
+
 # No plug-in may take these: the baselines, the named patterns and the exporters are made of them.
 RESERVED_LETTERS = frozenset("sfirx")
 
@@ -41,28 +44,22 @@ class Carried(NamedTuple):
     """Attention scores that are carried to a later residual-attention block (RealFormer)."""
 
     scores: Tensor  # (B, H, n, k), scaled and unmasked
-    depth: Tensor | float  # how many blocks' scores were summed; fractional after a soft slot
+    # (): how many blocks' scores were summed, which is fractional after a soft slot. As a Python
+    # number it would make the compiler build a graph for each depth.
+    depth: Tensor
 
 
 State = dict[str, Tensor]  # a recurrent block's, by name; each tensor begins with the axis B
-
-
-class States(NamedTuple):
-    """A slot's recurrent states without a cache, by `Block.number`.
-
-    They are read from one dict and written to another, so that a slot can be run again under
-    activation checkpointing.
-    """
-
-    before: Mapping[int, State]  # of the blocks that ran here on the segment before
-    after: dict[int, State]
 
 
 @dataclass
 class Context:
     """What a block gets beside its input, for one slot and one segment.
 
-    A block that mixes tokens finds the memory in `past` or `states` during training, and in `cache`
+    Each block gets a copy of its own. It passes something on by replacing `carried`, `parcels` or
+    `state`, which its slot then returns. Only the `cache` of inference is changed in place.
+
+    A block that mixes tokens finds the memory in `past` or `state` during training, and in `cache`
     during inference.
     """
 
@@ -71,11 +68,29 @@ class Context:
     cache: dict[str, Any] | None = None  # the block's KV cache or recurrent state; it fills this
     carried: Carried | None = None  # the scores of earlier attention; `writes_scores` replaces them
     scores_wanted: bool = False  # whether a later block reads the scores that leave this slot
-    shared: dict[Hashable, Any] | None = None  # in a soft slot: the results of `once`
     # Named tensors that earlier blocks pass to later ones, beside the hidden states.
     # A soft slot mixes them as it does the outputs, and counts a missing one as 0.
     parcels: dict[str, Tensor] = field(default_factory=dict)
-    states: States | None = None  # see `Recurrent`
+    # The recurrent states after the previous segment, one for each of the slot's blocks. One is
+    # empty if its block did not run there. None without a memory, and with a `cache`.
+    states: Sequence[State] | None = None
+    watching: bool = False  # whether attention hands on its `ATTENTION_MAP`
+    state: State | None = None  # this block's entry of `states`
+    shared: dict[Hashable, Any] | None = None  # within one soft slot: the results of `once`
+
+    def for_block(self, index: int, shared: dict[Hashable, Any] | None = None) -> "Context":
+        """The copy for the slot's block `index`. Activation checkpointing needs the original."""
+        return Context(
+            self.placement,
+            self.past,
+            self.cache,
+            self.carried,
+            self.scores_wanted,
+            self.parcels,
+            watching=self.watching,
+            state=None if self.states is None else self.states[index],
+            shared=shared,
+        )
 
     def hand_on(self, name: str, tensor: Tensor) -> None:
         """Pass a tensor to later blocks, which find it in `context.parcels[name]`."""
@@ -122,6 +137,7 @@ class Block(nn.Module):
     any_mask: ClassVar[bool] = False  # it follows any `placement.mask`, with tokens in any order
     bounded: ClassVar[bool] = False  # it has weights for `max_length` positions, and no more
     explicit: ClassVar[bool] = False  # it materialises the whole score matrix
+    sparse: ClassVar[bool] = False  # it attends in tiles, so the whole mask need not be built
 
     number = 0  # its index among the network's blocks
 

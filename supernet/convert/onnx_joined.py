@@ -18,7 +18,6 @@ from torch.export import Dim
 from ...search_spaces import Architecture, Context, Span
 from ...search_spaces.architecture import BlockSpec
 from ...search_spaces.blocks.base import Carried
-from ...search_spaces.positions import Placement
 from ..config import ModelConfig
 from ..network import Model, Slot, run_slot
 from .onnx import Step, trace
@@ -54,12 +53,13 @@ class _Block(Step):
         pasts: list[Tensor],
     ) -> list[Tensor]:
         kept, windows = self.memory(position, memory.shape[2], pasts)
-        placement = Placement(
-            self.model.positions, self.span, tokens.shape[1], kept.seen, x, kept.forgotten
+        # The length is that of `tokens`, which all blocks share, so that their masks are merged.
+        placement = self.model.positions.place(
+            x, tokens.shape[1], self.span, kept.seen, cached=True, offset=kept.forgotten
         )
-        carried = Carried(scores[0], 1.0) if scores else None
+        carried = Carried(scores[0], torch.ones(())) if scores else None
         context = Context(placement, None, kept.caches.get(0), carried, self.wanted)
-        y, carried, _ = run_slot(Slot(self.model.each_block()), x, context)
+        y, carried, *_ = run_slot(Slot(self.model.each_block()), x, context)
         return [y, *([carried.scores] if carried else []), *(window.rows for window in windows)]
 
 

@@ -7,7 +7,6 @@ from torch.nn.functional import one_hot
 
 from parsearch.search_spaces import Context, Span
 from parsearch.search_spaces.architecture import parse_blocks
-from parsearch.search_spaces.positions import Placement
 from parsearch.supernet import Memory, ModelConfig, Supernet, gumbel_softmax
 
 CANDIDATES = parse_blocks("sfirr[mean]")
@@ -40,7 +39,7 @@ def test_a_one_hot_supernet_equals_the_extracted_model(norm, positions):
 def test_a_soft_slot_hands_on_the_same_mixture_of_scores():
     supernet = build(2)
     x = supernet.embedding(TOKENS)
-    context = Context(Placement(supernet.positions, Span(), 8, 0, x), scores_wanted=True)
+    context = Context(supernet.positions.place(x, 8, Span()), scores_wanted=True)
     x = 0.3 * supernet.grid[0][0](x, context) + 0.7 * supernet.grid[0][1](x, context)
     context.carried = context.carried._replace(scores=0.3 * context.carried.scores)
     expected = supernet.final_norm(supernet.grid[1][3](x, context))

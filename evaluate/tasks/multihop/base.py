@@ -75,7 +75,7 @@ class LinkedBatch(Batch):
 
         A global token's include the mean of its own text's, so blocks without links can learn too.
         """
-        structure = self.structure.beside(network.embedding.tables[0])
+        structure = self.structure.beside(network.device)
         found = network(self.tokens, Memory(structure=structure), route, self.arrangement)
         own = (structure.links.mT == OWN).to(found.dtype)
         summaries, long = found.split(own.shape[1:], 1)

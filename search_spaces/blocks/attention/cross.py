@@ -78,12 +78,12 @@ class CrossAttention(Sublayer):
         return projected.unflatten(-1, (-1, self.shape.head_width)).transpose(1, 2)
 
     def _keys_and_values(self, source: Source, cached: bool) -> list[Tensor]:
-        if cached and self in source.projected:
-            return source.projected[self]
+        if cached and self.number in source.projected:
+            return source.projected[self.number]
         key, value = map(self._heads, self.kv(source.states).chunk(2, -1))
         parts = [self.key_norm(key).to(value.dtype), value]
         if cached:
-            source.projected[self] = parts
+            source.projected[self.number] = parts
         return parts
 
     def _with_earlier(self, scores: Tensor, context: Context) -> Tensor:

@@ -27,7 +27,7 @@ from torch.nn.functional import dropout, linear, pad, scaled_dot_product_attenti
 from ...config import Shape
 from ...layers import build_norm
 from ...windows import Window
-from ..base import Block, Carried, Context, Sublayer, register
+from ..base import ATTENTION_MAP, Block, Carried, Context, Sublayer, register
 
 _CACHE_NAMES = {"k": "keys", "v": "values"}  # the entries of the KV cache
 
@@ -88,7 +88,7 @@ class Attention(Sublayer):
     def transform(self, x: Tensor, context: Context) -> Tensor:
         query, key, value = context.once(self.qkv, lambda: self._project(x, context))
         adds_scores = self.reads_scores and context.carried is not None
-        if context.scores_wanted or adds_scores or context.placement.watched is not None:
+        if adds_scores or context.scores_wanted or context.watching:
             scores = context.once((self.qkv, "scores"), lambda: self._scores(query, key, context))
             weights = (self.exchange(scores, context) + context.placement.mask).softmax(-1)
             return self._merge(self._weigh(weights, for_each_head(value, query), context))
@@ -96,7 +96,8 @@ class Attention(Sublayer):
 
     def exchange(self, scores: Tensor, context: Context) -> Tensor:
         """Pass the scores (B, H, n, k) to later blocks, and return those for the softmax."""
-        context.carried = Carried(_with_heads(scores, self.model_heads), 1.0)
+        depth = torch.ones((), device=scores.device)
+        context.carried = Carried(_with_heads(scores, self.model_heads), depth)
         return scores
 
     @property
@@ -109,8 +110,8 @@ class Attention(Sublayer):
 
     def _weigh(self, weights: Tensor, value: Tensor, context: Context) -> Tensor:
         """Attention probabilities (B, H, n, k) times the values, with attention dropout."""
-        if context.placement.watched is not None:
-            context.placement.watched.append(weights)
+        if context.watching:
+            context.hand_on(ATTENTION_MAP, weights)
         return dropout(weights, self._dropout) @ value
 
     def _project(self, x: Tensor, context: Context) -> list[Tensor]:
@@ -181,7 +182,13 @@ class Attention(Sublayer):
 
     def _for_content(self, query: Tensor, context: Context) -> Tensor:
         """Transformer-XL's q + u, which is multiplied with the keys."""
-        return query + context.placement.positions.content_bias[:, None]
+        assert context.placement.content_bias is not None
+        return query + context.placement.content_bias[:, None]
+
+    def _for_position(self, query: Tensor, context: Context) -> Tensor:
+        """Transformer-XL's q + v, scaled, which is multiplied with the projected distances."""
+        assert context.placement.position_bias is not None
+        return (query + context.placement.position_bias[:, None]) * self.scale
 
     def _distance_scores(self, query: Tensor, context: Context) -> Tensor:
         """Transformer-XL's scaled position term (B, H, n, k)."""
@@ -191,8 +198,7 @@ class Attention(Sublayer):
         if "distances" not in cache or cache["distances"].shape[-1] <= keys:
             projected = self.distance(placement.distances).unflatten(-1, (self.shape.n_heads, -1))
             cache["distances"] = projected.permute(1, 2, 0).contiguous()
-        query = (query + placement.positions.position_bias[:, None]) * self.scale
-        by_distance = query @ cache["distances"][..., -keys - 1 :]
+        by_distance = self._for_position(query, context) @ cache["distances"][..., -keys - 1 :]
         # The relative shift. Column c holds the distance k - c, so row i is wanted from column
         # n - i on. Reading rows of k + 1 as rows of k shifts each by that much, without a copy.
         return by_distance.flatten(2)[..., queries:].unflatten(2, (queries, keys))
@@ -273,7 +279,7 @@ class AttentionVariant(Attention):
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, context: Context) -> Tensor:
         """Queries (B, H, n, w), and keys and values (B, H, k, w), to (B, H, n, w)."""
-        if context.placement.watched is None:
+        if not context.watching:
             return self._attend(query, key, value, context)
         weights = (self._scores(query, key, context) + context.placement.mask).softmax(-1)
         return self._weigh(weights, value, context)

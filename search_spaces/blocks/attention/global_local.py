@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn.functional import dropout, pad
 
 from ...config import Shape
-from ..base import Block, Context, register
+from ..base import ATTENTION_MAP, Block, Context, register
 from .dense import AttentionVariant
 from .sparse import Geometry
 from .window import window
@@ -80,9 +80,9 @@ class GlobalLocal(AttentionVariant):
         weights = (scores + pad(tiles.padded_mask(real), (0, count))).softmax(-1)
         if real is not None:
             down = down.where(pad(real, (0, count), value=True)[:, None, None], -torch.inf)
-        if context.placement.watched is not None:
+        if context.watching:
             parts = tiles.dense(weights[..., :-count]), tiles.join(weights[..., -count:])
-            context.placement.watched.append(torch.cat(parts, -1))
+            context.hand_on(ATTENTION_MAP, torch.cat(parts, -1))
         near, up = dropout(weights, self._dropout).split([near.shape[-1], count], -1)
         heads = (
             tiles.join(near @ tiles.of_keys(value[:, :, :length]))

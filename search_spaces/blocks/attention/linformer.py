@@ -54,7 +54,7 @@ class Linformer(AttentionVariant):
         if (real := context.placement.arrangement.real) is not None:
             matrices = matrices[:, None, None] * real[:, None, None]
         key, value = matrices[0] @ key, matrices[-1] @ value
-        if context.placement.watched is not None:
+        if context.watching:
             return self._weigh((query * self.scale @ key.mT).softmax(-1), value, context)
         return fused_attention(query, key, value, None, self._dropout)
 

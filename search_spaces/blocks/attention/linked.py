@@ -15,7 +15,7 @@ from torch.nn.functional import dropout, pad
 
 from ...config import Shape
 from ...structure import RELATIONS, Structure
-from ..base import Block, Context, register
+from ..base import ATTENTION_MAP, Block, Context, register
 from .dense import AttentionVariant
 from .sparse import Geometry, hiding
 from .window import window
@@ -64,8 +64,8 @@ class LinkedAttention(AttentionVariant):
         long_values = tiles.of_keys(value[:, :, count:])
         if structure is None or not self.options.globals:
             weights = scores.softmax(-1)
-            if placement.watched is not None:
-                placement.watched.append(tiles.dense(weights))
+            if context.watching:
+                context.hand_on(ATTENTION_MAP, tiles.dense(weights))
             return pad(tiles.join(dropout(weights, self._dropout) @ long_values), (0, 0, count, 0))
 
         links = structure.links[:, None].long()

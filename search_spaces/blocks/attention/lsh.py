@@ -18,7 +18,7 @@ from torch.nn.functional import dropout, normalize
 
 from ...config import Shape
 from ...positions import Placement
-from ..base import Block, Context, register
+from ..base import ATTENTION_MAP, Block, Context, register
 from .dense import AttentionVariant
 from .sparse import Grid, band, hiding, softmax_and_mass
 
@@ -31,6 +31,7 @@ class HashedAttention(AttentionVariant):
     name = "LSH attention"
     family = None
     standard_qkv = False
+    sparse = True
 
     class Options(Block.Options):
         buckets: int = Field(default=4, ge=2, le=2**12, multiple_of=2)
@@ -79,10 +80,10 @@ class HashedAttention(AttentionVariant):
             return flat.gather(3, homes[..., None].expand(-1, -1, -1, -1, flat.shape[-1]))
 
         shares = unsorted(mass).softmax(2)  # Each round is weighted by its log-sum-exp.
-        if placement.watched is not None:
+        if context.watching:
             dense = weights.new_zeros(*weights.shape[:-1], keys)
             dense.scatter_add_(-1, seen[..., None, :].expand_as(weights), weights)
-            placement.watched.append((shares * unsorted(dense)).sum(2))
+            context.hand_on(ATTENTION_MAP, (shares * unsorted(dense)).sum(2))
         heads = dropout(weights.to(value.dtype), self._dropout) @ _rows(value, seen)
         return self._merge((shares.to(heads.dtype) * unsorted(heads)).sum(2))
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import dropout
 
-from ..base import Context
+from ..base import ATTENTION_MAP, Context
 from .dense import AttentionVariant, fused_attention
 
 Grid = tuple[Tensor, Tensor]  # queries (G, a) and keys (G, b); those out of range are ignored
@@ -144,6 +144,7 @@ def softmax_and_mass(scores: Tensor) -> tuple[Tensor, Tensor]:
 class SparseAttention(AttentionVariant):
     """One softmax over the keys of all its `parts`. No two parts may allow the same pair."""
 
+    sparse = True
     period = 1  # in tokens: a shift by this many leaves the pattern the same
 
     def parts(self, geometry: Geometry) -> Sequence[Tiles]:
@@ -168,7 +169,7 @@ class SparseAttention(AttentionVariant):
         masks = [self._mask(tiles, query, context) for tiles in parts]
         if self.relative:
             query = self._for_content(query, context)
-        if len(parts) == 1 and placement.watched is None:
+        if len(parts) == 1 and not context.watching:
             return self._fused(parts[0], query, key, value, masks[0])
 
         # Each part gets its own softmax. Weighted by their log-sum-exps, they make the joint one.
@@ -178,9 +179,9 @@ class SparseAttention(AttentionVariant):
         ]
         masses = [tiles.join(mass) for tiles, (_, mass) in zip(parts, found, strict=True)]
         weighted = list(zip(parts, found, torch.stack(masses).softmax(0), strict=True))
-        if placement.watched is not None:
+        if context.watching:
             maps = [share * tiles.dense(weights) for tiles, (weights, _), share in weighted]
-            placement.watched.append(torch.stack(maps).sum(0))
+            context.hand_on(ATTENTION_MAP, torch.stack(maps).sum(0))
         outputs = [
             share * tiles.join(dropout(weights, self._dropout) @ tiles.of_keys(value))
             for tiles, (weights, _), share in weighted
@@ -212,10 +213,10 @@ class SparseAttention(AttentionVariant):
             return mask
         # Transformer-XL's position term, for the distances that occur.
         used, index = tiles.distinct_distances
+        assert placement.distances is not None
         table = self.distance(placement.distances[-1 - used])
         table = table.unflatten(-1, (self.shape.n_heads, -1))
-        query = (query + placement.positions.position_bias[:, None]) * self.scale
-        by_distance = tiles.of_queries(query @ table.permute(1, 2, 0))
+        by_distance = tiles.of_queries(self._for_position(query, context) @ table.permute(1, 2, 0))
         return mask + by_distance.gather(-1, index.expand(*by_distance.shape[:-1], -1))
 
     def flops(self, keys: int) -> int:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn.functional import dropout, scaled_dot_product_attention
 
 from ...config import Shape
-from ..base import Context, register
+from ..base import ATTENTION_MAP, Context, register
 from .dense import for_each_head
 from .sparse import Geometry, SparseAttention, Tiles, band
 
@@ -68,14 +68,13 @@ class WindowAttention(SparseAttention):
     def transform(self, x: Tensor, context: Context) -> Tensor:
         y = super().transform(x, context)
         count = self.options.globals
-        placement = context.placement
         if not count:
             return y
         query, key, value = self._heads(self.qkv(x) + self.global_change(x), context)
         key, value = for_each_head(key, query), for_each_head(value, query)
-        weights = (query[:, :, :count] * self.scale @ key.mT + placement.mask).softmax(-1)
-        if placement.watched:
-            placement.watched[-1][:, :, :count] = weights
+        weights = (query[:, :, :count] * self.scale @ key.mT + context.placement.mask).softmax(-1)
+        if context.watching:
+            context.parcels[ATTENTION_MAP][:, :, :count] = weights
         return torch.cat([self._merge(dropout(weights, self._dropout) @ value), y[:, count:]], 1)
 
     def seen_keys(self, keys: int) -> int:

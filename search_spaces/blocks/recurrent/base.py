@@ -49,17 +49,17 @@ class Recurrent(Sublayer):
                 # One row of a KV cache with one head, which ONNX and CUDA graphs then carry too.
                 row = part.detach().flatten(1)[:, None, None].clone()
                 context.cache.setdefault(name, Window(1)).hold(row)
-        elif context.states is not None:
+        elif context.state is not None:
             # Copied, since a view would keep the whole segment alive.
-            context.states.after[self.number] = {k: v.detach().clone() for k, v in state.items()}
+            context.state = {name: part.detach().clone() for name, part in state.items()}
         return self.out(y)
 
     def _state_before(self, context: Context) -> State:
         if cache := context.cache:
             shapes = self.state_shapes().items()
             return {name: _last_row(cache[name]).unflatten(1, shape) for name, shape in shapes}
-        if context.states is not None and self.number in context.states.before:
-            return context.states.before[self.number]
+        if context.state:
+            return context.state
         if context.past is None:
             return {}
         # In a supernet another block had this slot, so the state starts where the memory does.
