@@ -108,6 +108,8 @@ class Passed(NamedTuple):
 Route = Sequence[Slot]
 SlotRunner = Callable[[Slot, Tensor, Context], Passed]
 RouteRunner = Callable[[Route, Tensor, Placement, Memory, bool], Tensor]
+# A task's loss: from the network, its final hidden states (B, n, d) and the targets, to the losses.
+Criterion = Callable[["Network", Tensor, Tensor], Tensor]
 
 
 class Network(nn.Module):
@@ -181,12 +183,26 @@ class Network(nn.Module):
         memory: Memory | None = None,
         route: Route | None = None,
         arrangement: Arrangement = PLAIN,
+        *,
+        targets: Tensor | None = None,
+        criterion: Criterion | None = None,
+        source: Tensor | None = None,
     ) -> Tensor:
         """Tokens (B, n) to the log-probabilities (B, n, vocabulary) of each next token.
 
         An encoder gives those of the token at each position, or the logits of its task's head.
+
+        With `targets` it returns the losses instead: by `criterion`, or else by `token_loss`.
+        A translator may be given its `source` sentences (B, s), with their padding as
+        `arrangement`. So a training step uses every weight within this one call.
         """
-        return self.head(self.hidden(tokens, memory, route, arrangement), self.embedding)
+        if source is not None:
+            memory = Memory(source=self.encode(source, arrangement.real, route))
+            arrangement = PLAIN
+        hidden = self.hidden(tokens, memory, route, arrangement)
+        if targets is None:
+            return self.head(hidden, self.embedding)
+        return criterion(self, hidden, targets) if criterion else self.token_loss(hidden, targets)
 
     def loss(
         self,
@@ -196,7 +212,7 @@ class Network(nn.Module):
         route: Route | None = None,
     ) -> Tensor:
         """The loss (B, n) of each target, in nats."""
-        return self.token_loss(self.hidden(tokens, memory, route), targets)
+        return self(tokens, memory, route, targets=targets)
 
     def token_loss(self, hidden: Tensor, targets: Tensor) -> Tensor:
         """Final hidden states (..., d) to the loss (...) of their targets."""

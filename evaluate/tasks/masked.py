@@ -15,9 +15,8 @@ from torch import Tensor
 from ...search_spaces import InputError
 from ...search_spaces.positions import Arrangement
 from ...search_spaces.transfer import beside
-from ...supernet import Memory
 from ...supernet.heads import most_logits
-from ...supernet.network import Network, Route
+from ...supernet.network import Network
 from ..config import MASKED_SHARE, Lengths, TrainConfig
 from ..data import Tokenizer
 from ..data.tokenization.special import SpecialTokens
@@ -39,15 +38,12 @@ class MaskedBatch(Batch):
 
     scored: Tensor = field(kw_only=True)  # where each target is predicted, in the flattened rows
 
-    def hidden(self, network: Network, route: Route | None = None) -> Tensor:
-        """(targets, d): only at the masked positions, so that the head runs on no others."""
-        hidden = network.hidden(self.tokens, None, route, self.arrangement)
+    def at_targets(self, hidden: Tensor) -> Tensor:
+        """(rows, n, d) to (targets, d), so that the head runs only on the masked positions."""
         return hidden.flatten(0, 1)[beside(self.scored, hidden)]
 
-    def losses(
-        self, network: Network, memory: Memory | None = None, route: Route | None = None
-    ) -> Tensor:
-        return network.token_loss(self.hidden(network, route), self.targets)
+    def criterion(self, network: Network, hidden: Tensor, targets: Tensor) -> Tensor:
+        return network.token_loss(self.at_targets(hidden), targets)
 
 
 def masked_count(tokens: Any) -> Any:
@@ -184,7 +180,8 @@ def _predictions(network: Network, batch: MaskedBatch) -> tuple[Tensor, Tensor]:
     """Each target's loss, and whether it is the likeliest token; on the CPU."""
     losses, right = [], []
     size = max(16, most_logits(network.device) // network.vocabulary)
-    parts = batch.hidden(network).split(size), batch.targets.to(network.device).split(size)
+    states = batch.at_targets(network.hidden(batch.tokens, arrangement=batch.arrangement))
+    parts = states.split(size), batch.targets.to(network.device).split(size)
     for hidden, targets in zip(*parts, strict=True):
         log_probs = network.head(hidden, network.embedding)
         losses.append(-log_probs.gather(1, targets[:, None])[:, 0])

@@ -23,7 +23,7 @@ from .checkpointer import State
 class Batch:
     """Rows of tokens with their targets. They stay on the CPU, where the network sorts the tokens.
 
-    A task with another loss than next-token prediction overrides `losses`.
+    A task with another loss than next-token prediction overrides `criterion`.
     """
 
     tokens: Tensor  # (rows, n)
@@ -34,8 +34,13 @@ class Batch:
     def losses(
         self, network: Network, memory: Memory | None = None, route: Route | None = None
     ) -> Tensor:
-        """One loss for each target."""
-        return network.loss(self.tokens, self.targets, memory, route)
+        """One loss for each target, from one call of the network."""
+        inputs = self.tokens, memory, route, self.arrangement
+        return network(*inputs, targets=self.targets, criterion=self.criterion)
+
+    def criterion(self, network: Network, hidden: Tensor, targets: Tensor) -> Tensor:
+        """The losses, from the final hidden states (rows, n, d). `Network.forward` calls it."""
+        return network.token_loss(hidden, targets)
 
 
 @dataclass(frozen=True, eq=False)

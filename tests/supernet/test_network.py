@@ -158,3 +158,16 @@ def test_counted_flops_match_pytorchs_counter(positions):
     size = measure_size(Architecture("sfrf[inner=8]"), model.config, 23, lengths)
     assert 8 * size.flops == pytest.approx(counter.get_total_flops(), rel=0.005)
     assert size.cache_bytes == 2 * 2 * 2 * 100 * 16 * 4  # blocks, keys and values, batch, rows
+
+
+def test_one_call_returns_the_loss_of_any_criterion():
+    model, tokens, outputs = build("sf"), text(6), []
+    model.register_forward_hook(lambda _, given, output: outputs.append(output))
+    losses = model.loss(tokens, tokens.flip(1))
+    assert len(outputs) == 1 and outputs[0] is losses
+
+    def of_last_token(network, hidden, targets):
+        return network.token_loss(hidden[:, -1], targets)
+
+    last = model(tokens, targets=tokens[:, 0], criterion=of_last_token)
+    torch.testing.assert_close(last, losses[:, -1])

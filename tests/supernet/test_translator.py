@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from parsearch.search_spaces import Architecture, InputError, Span, parse_blocks
+from parsearch.search_spaces import Architecture, Arrangement, InputError, Span, parse_blocks
 from parsearch.search_spaces.plugins import all_kinds
 from parsearch.supernet import Memory, Model, ModelConfig, Supernet, admin
 from parsearch.supernet.beam import BeamSearch
@@ -243,3 +243,12 @@ def test_the_auxiliary_losses_of_both_stacks_add_up():
     source.penalty = None
     model(torch.tensor([[START, 2]] * 3), Memory(source=source))
     torch.testing.assert_close(both, own + model.take_penalty())
+
+
+def test_one_call_runs_both_stacks_and_returns_the_loss():
+    model, target = build("sf|sxf"), torch.tensor([[START, 2, 3]] * 3)
+    source, real = padded(SOURCES)
+    torch.testing.assert_close(
+        model(target, arrangement=Arrangement(real), targets=target, source=source),
+        model.loss(target, target, Memory(source=model.encode(source, real))),
+    )

@@ -18,9 +18,8 @@ from torch.nn.functional import cross_entropy
 
 from ....search_spaces import InputError
 from ....search_spaces.transfer import beside
-from ....supernet import Memory
 from ....supernet.convert.bert import unnamed_labels
-from ....supernet.network import Network, Route
+from ....supernet.network import Network
 from ...config import FinetuneConfig, Lengths
 from ...data import Tokenizer
 from ...data.notes import listing
@@ -36,11 +35,9 @@ _POSITIVE = {"1", "true", "yes", "positive", "pos", "spam", "entailment", "dupli
 
 
 class _LabelBatch(Batch):
-    def losses(
-        self, network: Network, memory: Memory | None = None, route: Route | None = None
-    ) -> Tensor:
-        outputs = network(self.tokens, None, route, self.arrangement)
-        targets = beside(self.targets, outputs)
+    def criterion(self, network: Network, hidden: Tensor, targets: Tensor) -> Tensor:
+        outputs = network.head(hidden, network.embedding)
+        targets = beside(targets, outputs)
         if targets.is_floating_point():
             return (outputs[:, 0] - targets) ** 2
         return cross_entropy(outputs, targets, reduction="none")

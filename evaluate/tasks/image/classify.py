@@ -11,8 +11,7 @@ from torch.nn.functional import cross_entropy
 
 from ....search_spaces.positions import PLAIN, Arrangement
 from ....search_spaces.transfer import beside
-from ....supernet import Memory
-from ....supernet.network import Network, Route
+from ....supernet.network import Network
 from ...config import FinetuneConfig
 from ...data import Tokenizer
 from ...data.tokenization.palette import Palette
@@ -23,12 +22,9 @@ from ..finetuning import Row
 
 @dataclass(frozen=True)
 class _ImageBatch(Batch):
-    def losses(
-        self, network: Network, memory: Memory | None = None, route: Route | None = None
-    ) -> Tensor:
-        hidden = network.hidden(self.tokens, None, route)
+    def criterion(self, network: Network, hidden: Tensor, targets: Tensor) -> Tensor:
         logits = network.head(hidden, network.embedding)
-        losses = cross_entropy(logits, beside(self.targets, logits), reduction="none")
+        losses = cross_entropy(logits, beside(targets, logits), reduction="none")
         if not network.training:
             return losses
         return losses + network.token_loss(hidden[:, :-1], self.tokens[:, 1:]).mean(1)

@@ -17,6 +17,7 @@ from torch.nn.utils.rnn import pad_sequence
 from ....search_spaces import InputError
 from ....search_spaces.positions import Arrangement
 from ....search_spaces.structure import INSIDE, OWN, Structure
+from ....search_spaces.transfer import beside
 from ....supernet import Memory
 from ....supernet.network import Network, Route
 from ...config import FinetuneConfig
@@ -70,21 +71,25 @@ class LinkedBatch(Batch):
     structure: Structure
     loss: Callable[["LinkedBatch", Tensor, Tensor], Tensor]  # from the two `outputs`, to (B,)
 
-    def outputs(self, network: Network, route: Route | None = None) -> tuple[Tensor, Tensor]:
-        """The head's, for the global tokens (B, G, ·) and for the long ones (B, L, ·).
-
-        A global token's include the mean of its own text's, so blocks without links can learn too.
-        """
-        structure = self.structure.beside(network.device)
-        found = network(self.tokens, Memory(structure=structure), route, self.arrangement)
-        own = (structure.links.mT == OWN).to(found.dtype)
-        summaries, long = found.split(own.shape[1:], 1)
-        return summaries + own @ long / own.sum(2, keepdim=True).clamp(min=1), long
+    def outputs(self, network: Network) -> tuple[Tensor, Tensor]:
+        """The head's logits for the global tokens (B, G, ·) and for the long ones (B, L, ·)."""
+        memory = Memory(structure=self.structure.beside(network.device))
+        return self._split(network(self.tokens, memory, None, self.arrangement))
 
     def losses(
         self, network: Network, memory: Memory | None = None, route: Route | None = None
     ) -> Tensor:
-        return self.loss(self, *self.outputs(network, route))
+        memory = Memory(structure=self.structure.beside(network.device))
+        return super().losses(network, memory, route)
+
+    def criterion(self, network: Network, hidden: Tensor, targets: Tensor) -> Tensor:
+        return self.loss(self, *self._split(network.head(hidden, network.embedding)))
+
+    def _split(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        """A global token's logits include its text's mean, so blocks without links can learn."""
+        owns = (beside(self.structure.links, logits).mT == OWN).to(logits.dtype)  # (B, G, L)
+        summaries, long = logits.split(owns.shape[1:], 1)
+        return summaries + owns @ long / owns.sum(2, keepdim=True).clamp(min=1), long
 
 
 class MultiHop(FinetuningTask):

@@ -18,8 +18,7 @@ from torch.nn.functional import cross_entropy
 
 from ....search_spaces import InputError
 from ....search_spaces.transfer import beside
-from ....supernet import Memory
-from ....supernet.network import Network, Route
+from ....supernet.network import Network
 from ...config import FinetuneConfig
 from ...data import Tokenizer
 from ...training.dataloader import Batch
@@ -32,13 +31,11 @@ _WITHOUT_PUNCTUATION = str.maketrans("", "", string.punctuation)
 
 
 class _SpanBatch(Batch):
-    def losses(
-        self, network: Network, memory: Memory | None = None, route: Route | None = None
-    ) -> Tensor:
-        logits = network(self.tokens, None, route, self.arrangement)
+    def criterion(self, network: Network, hidden: Tensor, targets: Tensor) -> Tensor:
+        logits = network.head(hidden, network.embedding)
         if (real := self.arrangement.real) is not None:
             logits = logits.where(beside(real, logits)[..., None], -torch.inf)
-        return cross_entropy(logits, beside(self.targets, logits), reduction="none").mean(1)
+        return cross_entropy(logits, beside(targets, logits), reduction="none").mean(1)
 
 
 class Spans(FinetuningTask):

@@ -51,10 +51,12 @@ class _PairBatch(Batch):
     def losses(
         self, network: Network, memory: Memory | None = None, route: Route | None = None
     ) -> Tensor:
-        source = network.encode(self.source, self.arrangement.real, route)
-        hidden = network.hidden(self.tokens, Memory(source=source), route).flatten(0, 1)
-        places = (self.targets.flatten() != _NO_TARGET).nonzero()[:, 0]
-        hidden, targets = hidden[beside(places, hidden)], self.targets.flatten()[places]
+        inputs = self.tokens, memory, route, self.arrangement
+        return network(*inputs, targets=self.targets, criterion=self.criterion, source=self.source)
+
+    def criterion(self, network: Network, hidden: Tensor, targets: Tensor) -> Tensor:
+        places = (targets.flatten() != _NO_TARGET).nonzero()[:, 0]
+        hidden, targets = hidden.flatten(0, 1)[beside(places, hidden)], targets.flatten()[places]
         losses = network.token_loss(hidden, targets)
         if not (self.smoothing and network.training):
             return losses

@@ -99,7 +99,8 @@ def test_the_two_streams_are_those_of_the_paper():
 @pytest.mark.parametrize("positions", ["learned", "rotary"])
 def test_mpnet_predicts_a_target_from_the_earlier_ones_alone(positions):
     network, found = model(positions=positions), batch("mpnet", batch_size=1, segment=30)
-    before, count = found.hidden(network), len(found.targets)
+    before = found.at_targets(network.hidden(found.tokens, arrangement=found.arrangement))
+    count = len(found.targets)
     assert sorted(found.arrangement.places[0, :30].tolist()) == list(range(30))
     for turn in range(count):
         tokens = found.tokens.clone()
