@@ -43,7 +43,7 @@ class Stream:
 
     @torch.inference_mode()
     def hidden(self, tokens: Tensor) -> Tensor:
-        """(B, n) to (B, n, d). The next call may overwrite the result."""
+        """Tokens (B, n) to hidden states (B, n, d). The next call may overwrite the result."""
         network = self.network
         memory = self.memory
         x = network.embedding(tokens, PLAIN)
@@ -57,7 +57,7 @@ class Stream:
 
     @torch.inference_mode()
     def loss(self, tokens: Tensor, targets: Tensor) -> Tensor:
-        """(B, n), in nats."""
+        """The loss (B, n) of each target, in nats."""
         return self.network.token_loss(self.hidden(tokens), targets)
 
     @torch.inference_mode()
@@ -68,7 +68,7 @@ class Stream:
 
 @dataclass(frozen=True)
 class Inference:
-    """How a network is run. Without `cached`, it is as published: with no KV cache."""
+    """The settings of inference. Without `cached`, it projects the memory again each segment."""
 
     precision: Precision = "float32"
     cached: bool = True
@@ -92,7 +92,7 @@ DEFAULT = Inference()
 def next_token_probabilities(
     log_probabilities: Tensor, temperature: float, top_k: int | None, top_p: float
 ) -> Tensor:
-    """(vocabulary,): after the temperature, top-k, and then top-p (nucleus) filtering."""
+    """The probabilities (vocabulary,) after the temperature, top-k and then top-p (nucleus)."""
     scores = log_probabilities.double()
     scores = (scores - scores.max()) / temperature
     if top_k is None and top_p == 1:  # Sorting a large vocabulary takes longer than the model.

@@ -24,7 +24,7 @@ def build_norm(
 
 
 def expansion(shape: Shape, inner: int) -> nn.Linear:
-    """The layer whose output `activation` turns into `inner` channels."""
+    """A feed-forward's up projection, whose output `activation` turns into `inner` channels."""
     channels = 2 * inner if shape.activation == "swiglu" else inner
     return nn.Linear(shape.d_model, channels, shape.bias)
 

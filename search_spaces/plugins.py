@@ -148,6 +148,7 @@ def _load_stored(name: StoredName, letter: str) -> None:
 
 
 def _lies_in_a_run(file: Path, run: Path) -> bool:
+    """Whether the file is inside the folder `run`, or inside any other run's."""
     for folder in {*file.parent.resolve().parents, file.parent.resolve(), *file.resolve().parents}:
         # A project may hold both a run and the virtual environment that is running this.
         prefix = Path(sys.prefix).resolve()

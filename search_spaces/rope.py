@@ -31,7 +31,7 @@ def rotations(first: int, count: int, shape: Shape, device: torch.device) -> Ten
 
 
 def rotations_at(positions: Tensor, shape: Shape) -> Tensor:
-    """The same for positions on the device, as in a CUDA graph or in ONNX."""
+    """Cosines and sines for `positions` (t,) on the device, as in a CUDA graph or in ONNX."""
     theta = angles(positions, shape.head_width, shape.rope_base)
     # Whole turns are taken off first, so that float32 is precise enough for the rest.
     return _cos_sin((theta - (theta / math.tau).floor() * math.tau).float(), shape.n_heads)

@@ -36,6 +36,6 @@ class Structure(NamedTuple):
 
     def among_globals(self) -> Tensor:
         """(B, G, G): the relation of each query to each key."""
-        own = torch.arange(self.parents.shape[1], device=self.parents.device)
+        index = torch.arange(self.parents.shape[1], device=self.parents.device)
         query, key = self.parents[:, :, None], self.parents[:, None]
-        return (query == own) + 2 * (key == own[:, None]) + 3 * ((query == key) & (query >= 0))
+        return (query == index) + 2 * (key == index[:, None]) + 3 * ((query == key) & (query >= 0))

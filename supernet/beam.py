@@ -73,7 +73,7 @@ class BeamSearch(NamedTuple):
                 memory.source = source = source.select(rows[:, 0].to(network.device))
             written = torch.cat([written[rows, parents], chosen[..., None]], 2)
             sentences = [sentences[row] for row in still_open]
-        return [max(own, default=Hypothesis(-math.inf, [])) for own in ended]
+        return [max(hypotheses, default=Hypothesis(-math.inf, [])) for hypotheses in ended]
 
     def _best(
         self, scores: Tensor, following: Tensor, at_limit: list[bool]

@@ -27,7 +27,7 @@ _SMALLEST_CHUNK = 256  # in tokens of the vocabulary
 
 
 def most_logits(device: torch.device) -> int:
-    """The meta device, on which operations are counted, stands for CUDA."""
+    """How many logits to hold at once. The meta device counts as CUDA."""
     return MOST_LOGITS_ON_CUDA if device.type in ("cuda", "meta") else MOST_LOGITS
 
 
@@ -43,7 +43,7 @@ def linear_cross_entropy(x: Tensor, tables: Sequence[Table], targets: Tensor) ->
 
 
 def precise(logits: Tensor) -> Tensor:
-    """In float32 at least. A 16-bit softmax would lose more than all the layers before it."""
+    """Cast to float32 at least. A 16-bit softmax would lose more than all the layers before it."""
     return logits.to(torch.promote_types(logits.dtype, torch.float32))
 
 
@@ -127,11 +127,11 @@ class Head(nn.Module):
         widths = [
             embedding.tables[min(k, len(embedding.tables) - 1)].shape[1] for k in range(tails + 1)
         ]
-        own_projections = widths[:1] if config.tie_projections else widths
+        projected_widths = widths[:1] if config.tie_projections else widths
         if not embedding.projections:
-            own_projections = []
+            projected_widths = []
         self.tables = matrices([] if config.tie_embeddings else [t.shape for t in embedding.tables])
-        self.projections = matrices([(config.d_model, width) for width in own_projections])
+        self.projections = matrices([(config.d_model, width) for width in projected_widths])
         zeros = torch.zeros(self.edges[-1])
         # Without a bias the zeros are neither learned nor stored, and the products stay the same.
         self.bias = nn.Parameter(zeros) if config.bias else nn.Buffer(zeros, persistent=False)
@@ -201,7 +201,7 @@ class Head(nn.Module):
         return (only.project(x) * leads).sum(1) + only.bias[targets] - only.bias.mean()
 
     def flops(self, embedding: Embedding) -> int:
-        """For one token's full distribution."""
+        """The FLOPs of one token's whole distribution."""
         weights = [w for c in self.clusters(embedding) for w in (c.weight, c.projection)]
         layers = self.gates, *self.transform.modules()
         weights += [layer.weight for layer in layers if isinstance(layer, nn.Linear)]
@@ -209,7 +209,10 @@ class Head(nn.Module):
 
 
 class PooledHead(Head):
-    """Image GPT's classifier: (B, n, d) to (B, labels), from the mean state. `loss` stays."""
+    """Image GPT's classifier: (B, n, d) to (B, labels), from the mean state.
+
+    Its `loss` is still that of the next pixel.
+    """
 
     def __init__(self, config: ModelConfig, embedding: Embedding) -> None:
         super().__init__(config, embedding)
@@ -232,6 +235,9 @@ class Readout(nn.Module):
     def __init__(self, config: ModelConfig, outputs: int) -> None:
         super().__init__()
         self.output = nn.Linear(config.d_model, outputs)
+
+    def forward(self, x: Tensor, embedding: Embedding) -> Tensor:
+        return precise(self.output(x))
 
     def flops(self, embedding: Embedding) -> int:
         return 2 * self.output.weight.numel()
@@ -258,12 +264,9 @@ class SpanHead(Readout):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config, 2)
 
-    def forward(self, x: Tensor, embedding: Embedding) -> Tensor:
-        return precise(self.output(x))
 
-
-class TokenHead(SpanHead):
+class TokenHead(Readout):
     """(B, n, d) to (B, n, labels): for an encoder with global tokens, which are among the n."""
 
     def __init__(self, config: ModelConfig) -> None:
-        Readout.__init__(self, config, config.labels)
+        super().__init__(config, config.labels)

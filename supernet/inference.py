@@ -49,6 +49,8 @@ class Int8Linear(nn.Module):
     """Dynamic quantization, with per-channel scales for weights and per-token ones for inputs.
 
     One scale for a whole segment would let later tokens change earlier outputs.
+    It uses FBGEMM through PyTorch's deprecated quantized tensors. Their successor, torchao, takes
+    over twenty times as long on a CPU with AVX2.
     """
 
     def __init__(self, layer: nn.Linear) -> None:
@@ -112,14 +114,14 @@ class Replay:
         # Dicts of its own keep alive what the graph reads, even if a block replaces it later.
         self.caches = {slot: dict(slot_cache) for slot, slot_cache in memory.caches.items()}
         self.input = torch.empty_like(x)
-        self.forgotten = torch.zeros((), dtype=torch.long, device=x.device)
+        self.offset = torch.zeros((), dtype=torch.long, device=x.device)
         self.step: Callable[[], Tensor] = self._compute
         self.calls = 0
 
     def __call__(self, x: Tensor) -> Tensor:
         """As `network.transform`. The next call overwrites the result."""
         self.input.copy_(x)
-        self.forgotten.fill_(self.memory.seen - self.memory.span.memory)
+        self.offset.fill_(self.memory.seen - self.memory.span.memory)
         if self.calls == _WARM_UP and x.is_cuda:
             self.step = self._capture()
         self.calls += 1
@@ -128,7 +130,7 @@ class Replay:
 
     def _compute(self) -> Tensor:
         span = self.memory.span
-        fixed = Memory(span, True, span.memory, caches=self.caches, forgotten=self.forgotten)
+        fixed = Memory(span, True, span.memory, caches=self.caches, forgotten=self.offset)
         return self.network.transform(self.input, fixed, self.route)
 
     def _capture(self) -> Callable[[], Tensor]:

@@ -14,14 +14,14 @@ from ..search_spaces import Block
 
 
 class PartOfLinear(nn.Module):
-    """The first `in_features` inputs of `whole`, and the first `own` outputs of each section."""
+    """The first `in_features` inputs of `whole`, and the first `kept` outputs of each section."""
 
     def __init__(
-        self, whole: nn.Linear, sections: Sequence[int], own: Sequence[int], in_features: int
+        self, whole: nn.Linear, sections: Sequence[int], kept: Sequence[int], in_features: int
     ) -> None:
         super().__init__()
-        self.whole, self.sections, self.own = whole, list(sections), list(own)
-        self.in_features, self.out_features = in_features, sum(own)
+        self.whole, self.sections, self.kept = whole, list(sections), list(kept)
+        self.in_features, self.out_features = in_features, sum(kept)
 
     @property
     def weight(self) -> Tensor:
@@ -35,7 +35,7 @@ class PartOfLinear(nn.Module):
         return linear(x, self.weight, self.bias)
 
     def _rows(self, tensor: Tensor) -> Tensor:
-        parts = zip(tensor.split(self.sections), self.own, strict=True)
+        parts = zip(tensor.split(self.sections), self.kept, strict=True)
         return torch.cat([part[:count] for part, count in parts])
 
 
@@ -56,7 +56,7 @@ def nest(block: Block, host: Block) -> None:
         setattr(block, name, part)
 
 
-def own_state(blocks: nn.Module, prefix: str) -> dict[str, Tensor]:
+def unnested_state(blocks: nn.Module, prefix: str) -> dict[str, Tensor]:
     """The state dict that `blocks` would have if none were nested."""
     state = blocks.state_dict(prefix=f"{prefix}.")
     for path, part in blocks.named_modules(prefix=prefix, remove_duplicate=False):

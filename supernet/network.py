@@ -92,7 +92,7 @@ class Slot(NamedTuple):
 
     @property
     def encodes(self) -> bool:
-        """In a translator: whether it is the encoder's."""
+        """Whether it belongs to a translator's encoder."""
         return any(block.shape.encoder for block in self.blocks)
 
 
@@ -132,7 +132,7 @@ class Network(nn.Module):
         self._initialise()
 
     def _build_embedding_and_head(self) -> None:
-        """All but the blocks. A pretrained model brings its own."""
+        """Build every part but the blocks. A pretrained model overrides this."""
         config = self.config
         embedding_class = EncoderEmbedding if config.encoder else Embedding
         self.embedding = embedding_class(config, self.vocabulary)
@@ -172,6 +172,7 @@ class Network(nn.Module):
         return self.embedding.tables[0].device
 
     def each_block(self) -> list[Block]:
+        """`blocks`, as a typed list."""
         return [block for block in self.blocks if isinstance(block, Block)]
 
     def default_route(self) -> Route:
@@ -291,14 +292,14 @@ class Network(nn.Module):
         return penalty
 
     def constrain(self) -> None:
-        """Call after each optimizer step."""
+        """Let the blocks clamp their weights. Call it after each optimizer step."""
         for block in self.each_block():
             block.constrain()
 
     def at_dearest(self: N) -> N:
         """Put each block in its most expensive state, for timing. Returns this network."""
         for block in self.each_block():
-            block.assume_dearest()
+            block.assume_worst_case()
         return self
 
     @contextmanager

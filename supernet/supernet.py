@@ -16,7 +16,7 @@ from ..search_spaces import Architecture, Block, Sublayer
 from ..search_spaces.architecture import BlockSpec
 from ..search_spaces.transfer import beside
 from .config import ModelConfig
-from .nesting import host_of, nest, own_state
+from .nesting import host_of, nest, unnested_state
 from .network import Model, Network, Route, Slot
 
 
@@ -132,7 +132,7 @@ class Supernet(Network):
         state = {
             k: v for k, v in self.state_dict().items() if not k.startswith(("blocks.", "logits"))
         }
-        model.load_state_dict(state | own_state(nn.ModuleList(kept), "blocks"))
+        model.load_state_dict(state | unnested_state(nn.ModuleList(kept), "blocks"))
         return model.train(self.training)
 
 

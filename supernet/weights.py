@@ -77,11 +77,11 @@ def assemble(
         wanted = {n: p.shape for n, p in Model(architecture, config, vocabulary).named_parameters()}
     for name in sorted(wanted.keys() | tensors.keys()):
         needed = wanted.get(name)
-        found = tensors[name].shape if name in tensors else None
-        if needed != found:
+        stored = tensors[name].shape if name in tensors else None
+        if needed != stored:
             raise InputError(
                 f"The weights do not fit {architecture}: for {name} it needs "
-                f"{list(needed or []) or 'nothing'} and finds {list(found or []) or 'nothing'}."
+                f"{list(needed or []) or 'nothing'} and finds {list(stored or []) or 'nothing'}."
             )
     model = Model(architecture, config, vocabulary)
     model.load_state_dict(tensors, strict=False)  # A block's buffers come from its constructor.
@@ -98,7 +98,7 @@ def body_weights(
     with torch.device("meta"):
         model = Model(architecture, config, config.vocabulary or 1)
     firsts = {weight: name for name, weight in model.named_parameters()}
-    found = {name: tensor for name, tensor in stored.items() if name.startswith("head.pooler.")}
+    body = {name: tensor for name, tensor in stored.items() if name.startswith("head.pooler.")}
     for name, weight in model.named_parameters(remove_duplicate=False):
         if name.startswith("head." if config.encoder else "head.output."):
             continue
@@ -108,8 +108,8 @@ def body_weights(
                 f"The pretrained weights do not fit their config: for {name} it needs "
                 f"{list(weight.shape)} and finds {stored_shape}."
             )
-        found[name] = tensor
-    return found
+        body[name] = tensor
+    return body
 
 
 @torch.no_grad()

@@ -49,12 +49,12 @@ def check_block(
             raise InputError(f"'{spec}' is too large to check. Give it smaller options.")
         checks = _Checks(spec, config, naive or getattr(spec.kind, "naive", None))
         if config.encoder:
-            own = [checks.padding]
+            specific = [checks.padding]
         else:
-            own = [checks.later_tokens, checks.memory, checks.cache, checks.short_memory]
+            specific = [checks.later_tokens, checks.memory, checks.cache, checks.short_memory]
         if block.replayable:
-            own.append(checks.replay)
-        for check in checks.formula, checks.gradients, *own, checks.supernet, checks.storage:
+            specific.append(checks.replay)
+        for check in checks.formula, checks.gradients, *specific, checks.supernet, checks.storage:
             name = check.__name__.replace("_", " ")
             if check == checks.formula and checks.naive is None:
                 yield Outcome(model, name, "skipped", "The block has no method 'naive'.")
@@ -71,7 +71,7 @@ def check_block(
 
 
 @torch.no_grad()
-def _disturbed(network: N) -> N:
+def _with_noise(network: N) -> N:
     """Add noise to the weights. Many start at 0 or 1, which would hide a mistake in their use."""
     for weight in network.double().parameters():
         weight.add_(torch.randn_like(weight), alpha=0.2)
@@ -93,11 +93,11 @@ class _Checks:
 
     def _model(self) -> Model:
         blocks = Architecture([self.spec, BlockSpec("f"), self.spec])
-        return _disturbed(Model(blocks, self.config, _VOCABULARY))
+        return _with_noise(Model(blocks, self.config, _VOCABULARY))
 
     def _alone(self) -> tuple[Block, Tensor, Callable[[], Tensor]]:
         """A block, an input, and a function that runs the block on that input."""
-        network = _disturbed(Supernet([self.spec], 1, self.config, _VOCABULARY))
+        network = _with_noise(Supernet([self.spec], 1, self.config, _VOCABULARY))
         x = torch.randn(2, _LENGTH, self.config.d_model, dtype=torch.float64, requires_grad=True)
         [[block]] = network.grid
 
@@ -110,14 +110,14 @@ class _Checks:
         """Outputs and gradients must be those of the naive formula."""
         assert self.naive is not None
         block, x, run = self._alone()
-        found = run()
-        wanted = torch.stack([self.naive(block, row) for row in x])
-        assert_close(found, wanted, atol=1e-5, rtol=1e-5)
+        actual = run()
+        expected = torch.stack([self.naive(block, row) for row in x])
+        assert_close(actual, expected, atol=1e-5, rtol=1e-5)
         inputs = [x, *block.parameters()]
-        upstream = torch.randn_like(found)
+        upstream = torch.randn_like(actual)
         gradients = (
             torch.autograd.grad(y, inputs, upstream, materialize_grads=True)
-            for y in (found, wanted)
+            for y in (actual, expected)
         )
         assert_close(*gradients, atol=1e-4, rtol=1e-4)
 
@@ -127,9 +127,11 @@ class _Checks:
         upstream = torch.randn_like(x)
         inputs = [x, *block.parameters()]
         step = 1e-7  # of a central finite difference, along a random direction
-        found = torch.autograd.grad(run(), inputs, upstream, allow_unused=True)
+        gradients = torch.autograd.grad(run(), inputs, upstream, allow_unused=True)
         moves = [
-            (t, g, torch.randn_like(t)) for t, g in zip(inputs, found, strict=True) if g is not None
+            (t, g, torch.randn_like(t))
+            for t, g in zip(inputs, gradients, strict=True)
+            if g is not None
         ]
         heights = []
         with torch.no_grad():
@@ -155,8 +157,8 @@ class _Checks:
         real = torch.arange(_LENGTH) < torch.tensor([[3], [41]])
         padded = model(self.tokens, arrangement=Arrangement(real))
         assert padded.isfinite().all(), "the padding's own outputs are not finite"
-        for row, kept, found in zip(self.tokens, real, padded, strict=True):
-            assert_close(found[kept], model(row[kept][None])[0])
+        for row, kept, output in zip(self.tokens, real, padded, strict=True):
+            assert_close(output[kept], model(row[kept][None])[0])
 
     def memory(self) -> None:
         """Segments behind `context.past` must give what one pass does."""
@@ -198,7 +200,7 @@ class _Checks:
     def supernet(self) -> None:
         """A one-hot supernet must equal the model that is taken from it."""
         candidates = list(dict.fromkeys([self.spec, *map(BlockSpec, "sfir")]))
-        supernet = _disturbed(Supernet(candidates, 5, self.config, _VOCABULARY))
+        supernet = _with_noise(Supernet(candidates, 5, self.config, _VOCABULARY))
         path = [candidates.index(spec) for spec in (self.spec, BlockSpec("s"), self.spec)]
         path += [candidates.index(BlockSpec(letter)) for letter in "ir"]
         weights = torch.eye(len(candidates), dtype=torch.float64)[path]

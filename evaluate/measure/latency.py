@@ -74,7 +74,7 @@ class Timing:
     def relative_to(self, other: "Timing") -> float:
         """The median of the ratios round by round, in which a drift of the machine cancels.
 
-        Where it would not, that of the fastest rounds: whatever disturbs a timing adds to it.
+        Unpaired timings compare their fastest rounds instead, since noise only ever adds time.
         """
         if not self.paired:
             return self.fastest_ms / other.fastest_ms
@@ -239,7 +239,7 @@ def random_models(
     device: torch.device,
     inference: Inference,
 ) -> list[Model]:
-    """Models for timing, with each block in its slowest state. They need no trained weights."""
+    """Untrained models for timing, with each block in its slowest state."""
     models = (Model(each, config, vocabulary).at_dearest() for each in architectures)
     return [inference.prepare(model.to(device)) for model in models]
 
@@ -314,4 +314,4 @@ class TensorBytes(TorchDispatchMode):
 
 def _storages(tree: Any) -> list[torch.UntypedStorage]:
     tensors = (leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor))
-    return [tensor.untyped_storage() for tensor in tensors if tensor.layout == torch.strided]
+    return [tensor.untyped_storage() for tensor in tensors]

@@ -62,15 +62,15 @@ def score(
     rows_used = min(lengths.batch_size, max(1, count // (_MEMORIES_A_STREAM * lengths.memory or 1)))
     length = math.ceil(count / (rows_used * segment)) * segment
     starts = np.arange(0, count, length)[:, None]
-    own = starts[world.rank :: world.size]
+    rank_starts = starts[world.rank :: world.size]
     stream = inference.stream(inference.prepare(network), lengths.span)
     # MPS has no float64.
     sum_device = torch.device("cpu") if network.device.type == "mps" else network.device
     total = torch.zeros((), dtype=torch.float64, device=sum_device)
     copied = torch.zeros(2, dtype=torch.float64, device=sum_device)  # summed loss, and tokens
-    end = length if len(own) else 0  # A rank may get no stream.
+    end = length if len(rank_starts) else 0  # A rank may get no stream.
     for offset in range(0, end, segment):
-        places = own + offset + np.arange(-min(offset, lengths.memory), segment + 1)
+        places = rank_starts + offset + np.arange(-min(offset, lengths.memory), segment + 1)
         visible = np.asarray(tokens[places.clip(max=count)], dtype=np.int64)
         rows = torch.from_numpy(visible[:, -segment - 1 :])
         losses = stream.loss(rows[:, :-1], rows[:, 1:]).to(sum_device)

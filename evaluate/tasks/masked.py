@@ -34,7 +34,7 @@ _VALIDATION = 2**32  # the seed of the masks in evaluation, which no run has
 
 @dataclass(frozen=True)
 class MaskedBatch(Batch):
-    """`targets` is flat."""
+    """Rows with masked tokens. `targets` is flat, with one entry for each of `scored`."""
 
     scored: Tensor = field(kw_only=True)  # where each target is predicted, in the flattened rows
 

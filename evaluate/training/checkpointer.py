@@ -161,7 +161,7 @@ class Checkpointer:
         write_json(self.claim(f"{name}.json"), {"value": value}, VALUE_VERSION)
 
     def recall(self, name: str) -> Any:
-        """None if there is no such value."""
+        """The value that `remember` stored under `name`, or None."""
         path = self.path(f"{name}.json")
         try:
             content = json.loads(path.read_bytes())
@@ -188,9 +188,9 @@ class Checkpointer:
         return True
 
     def mapped_tensors(self, name: str) -> dict[str, Tensor]:
-        """They take memory only while they are held. `has_tensors` is what checks them."""
-        found = read_tensors(self.path(f"{name}.safetensors"))[0]
-        return {key.removeprefix("/"): tensor for key, tensor in found.items()}
+        """Stored tensors, memory-mapped and unchecked. Call `has_tensors` first."""
+        stored = read_tensors(self.path(f"{name}.safetensors"))[0]
+        return {key.removeprefix("/"): tensor for key, tensor in stored.items()}
 
     def run_loop(self, name: str, loop: Loop, bar: Bar, until: int | None = None) -> None:
         """Run `loop` to its end, from its last checkpoint that is not past the step `until`."""

@@ -159,7 +159,7 @@ class DataLoader:
         ]
 
     def state(self) -> State:
-        """Includes the memory of all ranks, so that a run can resume with another world size."""
+        """The position and the memory of all ranks, so that any world size can resume from it."""
         inputs = [memory.inputs for memory in self.memories]
         states = [memory.states for memory in self.memories]
         kept = {"inputs": self._all_rows(inputs), "states": self._all_rows(states)}
@@ -169,8 +169,9 @@ class DataLoader:
         self.taken = state["taken"]
         for rows, memory in zip(self.rows, self.memories, strict=True):
             memory.seen = state["seen"]
-            memory.inputs = _own_rows(state["inputs"], rows, device)
-            memory.states = _own_rows(state.get("states", {}), rows, device)
+            memory.inputs = _select_rows(state["inputs"], rows, device)
+            # The checkpoints of version 0.1.0 have no states.
+            memory.states = _select_rows(state.get("states", {}), rows, device)
 
     def _all_rows(self, parts: list[Any]) -> Any:
         """Join the micro-batches' tensors, or nested dicts of them, over all ranks."""
@@ -182,11 +183,11 @@ class DataLoader:
         return [Memory(Span(self.batches.recipe.memory)) for _ in self.rows]
 
 
-def _own_rows(stored: Any, rows: slice, device: torch.device) -> Any:
+def _select_rows(stored: Any, rows: slice, device: torch.device) -> Any:
     """The reverse of `DataLoader._all_rows`. JSON has turned numbers among the keys into text."""
     if isinstance(stored, Tensor):
         return stored[rows].to(device)
     return {
-        int(key) if str(key).isdigit() else key: _own_rows(part, rows, device)
+        int(key) if str(key).isdigit() else key: _select_rows(part, rows, device)
         for key, part in stored.items()
     }

@@ -301,8 +301,8 @@ class Training(Loop, Generic[M]):
         return {"step": self.steps_done, "loss": self.log.take(), "lr": self.trainer.learning_rate}
 
     def state(self) -> State:
-        own = {"losses": self.log.state(), "metrics": self.metrics, "seconds": self.seconds}
-        return own | self.trainer.state()
+        progress = {"losses": self.log.state(), "metrics": self.metrics, "seconds": self.seconds}
+        return progress | self.trainer.state()
 
     def restore(self, state: State) -> None:
         self.trainer.restore(state)

@@ -128,7 +128,7 @@ def precision(arguments: Namespace) -> Record:
             for name in "bfloat16", "int8":
                 lower = {"eval.precision": name} | ({"device": "cpu"} if name == "int8" else {})
                 changes[name].append(nas.evaluate(folder, lower)["loss_change"])
-    return {name: {"mean": np.mean(found), "by_seed": found} for name, found in changes.items()}
+    return {name: {"mean": np.mean(values), "by_seed": values} for name, values in changes.items()}
 
 
 if __name__ == "__main__":

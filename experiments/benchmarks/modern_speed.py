@@ -189,8 +189,8 @@ def scaling(arguments: Namespace) -> Record:
         return partial(stream.hidden, tokens[:, :1])
 
     def times(make: Callable[[str, int], Callable[[], object]], rounds: int) -> list[float]:
-        found = side_by_side(lambda _: {k: make(*cases[k]) for k in cases}, rounds, device)
-        return [row["median_ms"] for row in found["rows"].values()]
+        timings = side_by_side(lambda _: {k: make(*cases[k]) for k in cases}, rounds, device)
+        return [row["median_ms"] for row in timings["rows"].values()]
 
     def peak(block: str, length: int) -> int:
         call = training(block, length)
@@ -205,9 +205,9 @@ def scaling(arguments: Namespace) -> Record:
     }
     rows: Record = {block: {} for block in "cds"}
     for name, values in figures.items():
-        for row, own in zip(rows.values(), np.reshape(values, (3, -1)), strict=True):
-            row[name] = own.tolist()
-            row[f"{name}_exponent"] = np.polyfit(np.log(LENGTHS), np.log(own), 1)[0]
+        for row, by_length in zip(rows.values(), np.reshape(values, (3, -1)), strict=True):
+            row[name] = by_length.tolist()
+            row[f"{name}_exponent"] = np.polyfit(np.log(LENGTHS), np.log(by_length), 1)[0]
     return {"lengths": LENGTHS, "rows": rows}
 
 

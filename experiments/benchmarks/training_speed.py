@@ -78,10 +78,10 @@ def step(arguments: Namespace, settings: Record, rounds: int, compiled: bool = F
     forward = measure_size(architecture, config.model, VOCABULARY, config.eval_lengths).flops
     flops = 3 * forward * config.train.batch_size * config.train.segment
     names = "x-transformers", "parsearch", "parsearch, compiled"
-    found = side_by_side(
+    timings = side_by_side(
         build, rounds, device, dict.fromkeys(names, flops), SEEDS[: 1 if compiled else 3]
     )
-    return found | {"first_step_seconds": seconds}
+    return timings | {"first_step_seconds": seconds}
 
 
 def slots(arguments: Namespace) -> Record:
@@ -145,7 +145,10 @@ def startup(arguments: Namespace) -> Record:
             "missing data": ["search", "--data", "missing.txt", "--out", f"{run}/other"],
         }
         times = {name: [wall(words) for _ in range(7)] for name, words in commands.items()}
-    return {name: {"median": np.median(own), "longest": max(own)} for name, own in times.items()}
+    return {
+        name: {"median": np.median(seconds), "longest": max(seconds)}
+        for name, seconds in times.items()
+    }
 
 
 if __name__ == "__main__":

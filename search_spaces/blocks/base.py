@@ -187,7 +187,7 @@ class Block(nn.Module):
     def constrain(self) -> None:
         """Called after each optimizer step, for example to clamp a weight."""
 
-    def assume_dearest(self) -> None:
+    def assume_worst_case(self) -> None:
         """Take the most expensive state that training could reach, such as the longest span.
 
         Called before an untrained block is timed.
@@ -211,7 +211,7 @@ class Block(nn.Module):
         return queries * (self.shape.d_model + inputs * (3 if self.shape.dropout else 1))
 
     def spared_on_cuda(self, queries: int, keys: int) -> int:
-        """How many of those `activations` CUDA's fused kernels do not save."""
+        """How many of the elements that `activations` counts are not saved by CUDA's kernels."""
         return 0
 
 

@@ -55,7 +55,7 @@ _PARTS = {
 
 
 def read_config(path: Path, name: str) -> tuple[Architecture, ModelConfig]:
-    """From the config.json of the model `name`."""
+    """The architecture and the settings in the config.json of the model `name`."""
     content = read_foreign_config(path)
     kind = content.get("model_type")
     if kind not in ("bert", "pruned_bert"):
@@ -68,9 +68,9 @@ def read_config(path: Path, name: str) -> tuple[Architecture, ModelConfig]:
     for key, value in usual.items():
         if (content.get(key) or value) != value:
             raise InputError(f"{name} has {key}={content[key]}, which cannot be imported.")
-    found = {ours: content.get(*theirs) for ours, theirs in _SETTINGS.items()}
+    settings = {ours: content.get(*theirs) for ours, theirs in _SETTINGS.items()}
     try:
-        config = ModelConfig(encoder=True, norm="post", positions="learned", **found)
+        config = ModelConfig(encoder=True, norm="post", positions="learned", **settings)
     except ValidationError as error:
         first = error.errors()[0]
         key = "".join(f"{_SETTINGS[str(part)][0]}: " for part in first["loc"][:1])
@@ -112,9 +112,9 @@ def rename(
         name = name.removeprefix("bert.").replace(".gamma", ".weight").replace(".beta", ".bias")
         part, _, leaf = name.rpartition(".")
         layer = re.fullmatch(r"encoder\.layer\.(\d+)\.(.+)", part)
-        if layer and int(layer[1]) < len(starts) and (found := _place(layer[2], starts[0])):
-            offset, own = found
-            ours[f"blocks.{starts[int(layer[1])] + offset}.{own}.{leaf}"] = tensor.float()
+        if layer and int(layer[1]) < len(starts) and (place := _place(layer[2], starts[0])):
+            offset, our_part = place
+            ours[f"blocks.{starts[int(layer[1])] + offset}.{our_part}.{leaf}"] = tensor.float()
         elif name in _ENDS or part in _ENDS:
             ours[_ENDS.get(name) or f"{_ENDS[part]}.{leaf}"] = tensor.float()
     for name in [name for name in ours if ".query." in name]:
@@ -130,8 +130,8 @@ def _place(part: str, leading: int) -> tuple[int, str] | None:
     """As `_PARTS`, also for a pruned model, which has `leading` feed-forwards at its start."""
     if not (extra := re.fullmatch(r"(before|after)\.(\d+)\.(first|second)(\..+)", part)):
         return _PARTS.get(part)
-    own = _PARTS.get(("intermediate" if extra[3] == "first" else "output") + extra[4])
-    return own and (int(extra[2]) + (2 if extra[1] == "after" else -leading), own[1])
+    place = _PARTS.get(("intermediate" if extra[3] == "first" else "output") + extra[4])
+    return place and (int(extra[2]) + (2 if extra[1] == "after" else -leading), place[1])
 
 
 def unnamed_labels(count: int) -> tuple[str, ...]:
@@ -141,8 +141,8 @@ def unnamed_labels(count: int) -> tuple[str, ...]:
 
 def write_config(config: ModelConfig) -> dict[str, Any]:
     """The inverse of `read_config`, but for the number of layers."""
-    own = config.model_copy(update={"d_inner": config.inner_width})
-    values = {theirs: getattr(own, ours) for ours, (theirs, _) in _SETTINGS.items()}
+    explicit = config.model_copy(update={"d_inner": config.inner_width})
+    values = {theirs: getattr(explicit, ours) for ours, (theirs, _) in _SETTINGS.items()}
     return {key: value for key, value in values.items() if value is not None}
 
 
@@ -151,19 +151,19 @@ def with_their_names(state: dict[str, Tensor], config: ModelConfig) -> dict[str,
     ends = {ours: theirs for theirs, ours in _ENDS.items()}
     ends["head.output"] = "classifier" if config.head == "label" else "qa_outputs"
     parts = {ours: theirs for theirs, ours in _PARTS.items()}
-    found = {}
+    renamed = {}
     for name, tensor in state.items():
         part, _, leaf = name.rpartition(".")
         if block := re.fullmatch(r"blocks\.(\d+)\.(\w+)", part):
             layer, offset = divmod(int(block[1]), 2)
             names = ["query", "key", "value"] if block[2] == "qkv" else [block[2]]
-            for own, piece in zip(names, tensor.chunk(len(names)), strict=True):
-                found[f"bert.encoder.layer.{layer}.{parts[offset, own]}.{leaf}"] = piece
+            for our_part, piece in zip(names, tensor.chunk(len(names)), strict=True):
+                renamed[f"bert.encoder.layer.{layer}.{parts[offset, our_part]}.{leaf}"] = piece
         else:
             theirs = ends.get(name) or f"{ends[part]}.{leaf}"
-            found[f"bert.{theirs}" if theirs.startswith(("embeddings", "pooler")) else theirs] = (
+            renamed[f"bert.{theirs}" if theirs.startswith(("embeddings", "pooler")) else theirs] = (
                 tensor
             )
     if "head.tables.0" in state:  # Untied, the output layer has a bias of its own.
-        found["cls.predictions.decoder.bias"] = state["head.bias"]
-    return found
+        renamed["cls.predictions.decoder.bias"] = state["head.bias"]
+    return renamed

@@ -62,10 +62,10 @@ class Layout:
         """About the multiply-adds of one token."""
         d, w = config.d_model, config.head_width
         return sum(
-            3 * d * own.inner
-            + 2 * d * w * (own.heads + own.kv_heads)
-            + {"s": 2 * w * own.heads * context, "c": 4 * d * d}.get(own.letter, 0)
-            for own, _ in self.parts
+            3 * d * size.inner
+            + 2 * d * w * (size.heads + size.kv_heads)
+            + {"s": 2 * w * size.heads * context, "c": 4 * d * d}.get(size.letter, 0)
+            for size, _ in self.parts
         )
 
 
@@ -97,13 +97,13 @@ def choose_layout(
     context: int,
     families: Sequence[Family] = TRAINED,
 ) -> Layout:
-    """The fastest way to store it."""
-    found = [_lay_out(list(architecture), config, family) for family in families]
-    if not any(found):
+    """The layout with the least arithmetic, among those that `families` allow."""
+    layouts = [_lay_out(list(architecture), config, family) for family in families]
+    if not any(layouts):
         raise InputError(
             f"llama.cpp cannot hold {architecture}: {objection(architecture, config)}."
         )
-    return min(filter(None, found), key=lambda layout: layout.work(config, context))
+    return min(filter(None, layouts), key=lambda layout: layout.work(config, context))
 
 
 def narrow(
@@ -134,13 +134,13 @@ def _held_unpadded(
     kept = set()
     for spec in sorted(candidates, key=lambda spec: len(spec.options)):
         if not spec.kind.skips:
-            own = sizes(spec, config)
-            if not own or own.letter not in family.recurrent + "sf":
+            size = sizes(spec, config)
+            if not size or size.letter not in family.recurrent + "sf":
                 continue
-            if family.square and own.letter == "s" and own.heads != _square_heads(config):
+            if family.square and size.letter == "s" and size.heads != _square_heads(config):
                 continue
-            shared = [getattr(own, name) for name in fixed]
-            if first.setdefault(own.letter, shared) != shared:
+            shared = [getattr(size, name) for name in fixed]
+            if first.setdefault(size.letter, shared) != shared:
                 continue
         kept.add(spec)
     return [spec for spec in candidates if spec in kept]
@@ -161,22 +161,22 @@ def _square_heads(config: ModelConfig) -> int:
 
 
 def _is_square(config: ModelConfig, blocks: Iterable[BlockSpec]) -> bool:
-    heads = [own.heads for own in _of_letter("s", blocks, config).values()]
+    heads = [size.heads for size in _of_letter("s", blocks, config).values()]
     return not config.d_model % config.head_width and max(heads, default=0) <= _square_heads(config)
 
 
 def _of_letter(
     letter: str, blocks: Iterable[BlockSpec], config: ModelConfig
 ) -> dict[BlockSpec, Sizes]:
-    return {s: own for s in blocks if (own := sizes(s, config)) and own.letter == letter}
+    return {s: size for s in blocks if (size := sizes(s, config)) and size.letter == letter}
 
 
 def _fillers(blocks: Sequence[BlockSpec], config: ModelConfig, family: Family) -> Fillers:
-    """The smallest that the family allows beside `blocks`."""
+    """The smallest zero sublayers that the family allows beside `blocks`."""
 
     def like_the_largest(letter: str, otherwise: str) -> str:
-        own = _of_letter(letter, blocks, config)
-        return str(max(own, key=own.__getitem__, default=otherwise))
+        by_spec = _of_letter(letter, blocks, config)
+        return str(max(by_spec, key=by_spec.__getitem__, default=otherwise))
 
     feed_forward, attention = f"f[inner={_NARROWEST}]", "s[heads=1]"
     if "inner" not in family.varies:
@@ -203,8 +203,8 @@ def _lay_out(blocks: list[BlockSpec], config: ModelConfig, family: Family) -> La
     fillers = _fillers(blocks, config, family)
     stored = _stored_sizes([*blocks, *fillers.blocks], config, family)
     layers = [
-        (mixer and Part(stored[mixer.spec], mixer.source), Part(stored[own.spec], own.source))
-        for mixer, own in fillers.layers(blocks)
+        (mixer and Part(stored[mixer.spec], mixer.source), Part(stored[mlp.spec], mlp.source))
+        for mixer, mlp in fillers.layers(blocks)
     ]
     if family.periodic:
         zeros = [Part(stored[spec], None) for spec in fillers.blocks]
@@ -216,17 +216,19 @@ def _lay_out(blocks: list[BlockSpec], config: ModelConfig, family: Family) -> La
 def _stored_sizes(
     blocks: list[BlockSpec], config: ModelConfig, family: Family
 ) -> dict[BlockSpec, Sizes]:
-    """Each block's own, but the largest where all layers must have the same."""
+    """Each block's sizes as stored: padded to the largest where all layers must agree."""
     stored = _of_letter("d", blocks, config)
     for letter, size in ("f", "inner"), ("c", "kernel"):
-        own = _of_letter(letter, blocks, config)
-        stored |= own if size in family.varies else {spec: max(own.values()) for spec in own}
+        by_spec = _of_letter(letter, blocks, config)
+        stored |= (
+            by_spec if size in family.varies else {spec: max(by_spec.values()) for spec in by_spec}
+        )
     attention = _of_letter("s", blocks, config)
     if "heads" in family.varies:
         return stored | attention
     heads = _square_heads(config) if family.square else max(a.heads for a in attention.values())
-    for spec, own_sizes in attention.items():
-        alike = [own_sizes] if "kv_heads" in family.varies else list(attention.values())
+    for spec, block_sizes in attention.items():
+        alike = [block_sizes] if "kv_heads" in family.varies else list(attention.values())
         stored[spec] = Sizes("s", heads, _fewest_groups(alike, heads))
     return stored
 
@@ -252,10 +254,10 @@ def _at_interval(
     attention: Part,
 ) -> list[tuple[Part | None, Part]]:
     """With zero layers, so that the last of every `interval` layers attends, and no other."""
-    found: list[tuple[Part | None, Part]] = []
+    padded: list[tuple[Part | None, Part]] = []
     for layer in layers:
         attends = layer[0] is not None and layer[0].sizes.letter == "s"
-        while attends != ((len(found) + 1) % interval == 0):
-            found.append((mixer if attends else attention, feed_forward))
-        found.append(layer)
-    return found
+        while attends != ((len(padded) + 1) % interval == 0):
+            padded.append((mixer if attends else attention, feed_forward))
+        padded.append(layer)
+    return padded

@@ -27,7 +27,7 @@ _CONVENTIONS = {
 
 
 class Sizes(NamedTuple):
-    """Of a block that stock decoders have: `s`, `c`, `d` or `f`."""
+    """The sizes of a block that stock decoders have: `s`, `c`, `d` or `f`."""
 
     letter: str
     heads: int = 0
@@ -37,7 +37,7 @@ class Sizes(NamedTuple):
 
 
 def sizes(spec: BlockSpec, config: ModelConfig) -> Sizes | None:
-    """None for any other block, and for a plug-in that has taken one of those letters."""
+    """The sizes of a built-in `s`, `c`, `d` or `f`, and None for any other block."""
     options = spec.settings
     match spec.letter if is_built_in(spec.letter) else None:
         case "s":
@@ -61,15 +61,14 @@ def is_portable(spec: BlockSpec, config: ModelConfig) -> bool:
 
 
 def unusual_settings(config: ModelConfig) -> list[str]:
-    """Those in which the model is no decoder of Llama's kind, each as `model.key=value`."""
-    found = {
-        key: own for key, usual in _CONVENTIONS.items() if (own := getattr(config, key)) != usual
-    }
+    """The settings in which the model differs from a Llama decoder, each as `model.key=value`."""
+    values = config.model_dump()
+    unusual = {key: values[key] for key, usual in _CONVENTIONS.items() if values[key] != usual}
     if config.cutoffs:
-        found["cutoffs"] = list(config.cutoffs)
+        unusual["cutoffs"] = list(config.cutoffs)
     if config.d_embed not in (None, config.d_model):
-        found["d_embed"] = config.d_embed
-    return [f"model.{key}={str(value).lower()}" for key, value in found.items()]
+        unusual["d_embed"] = config.d_embed
+    return [f"model.{key}={str(value).lower()}" for key, value in unusual.items()]
 
 
 class Sublayer(NamedTuple):
@@ -96,13 +95,15 @@ class Fillers(Settings):
     def layers(self, architecture: Iterable[BlockSpec]) -> list[Layer]:
         *mixers, feed_forward, attention = (Sublayer(spec, None) for spec in self.blocks)
         layers: list[Layer] = []
-        for own in (Sublayer(spec, k) for k, spec in enumerate(architecture)):
-            if own.spec.kind.attends:
-                layers.append(Layer(own, feed_forward))
+        for sublayer in (Sublayer(spec, k) for k, spec in enumerate(architecture)):
+            if sublayer.spec.kind.attends:
+                layers.append(Layer(sublayer, feed_forward))
             elif layers and layers[-1].feed_forward.source is None:
-                layers[-1] = Layer(layers[-1].mixer, own)
+                layers[-1] = Layer(layers[-1].mixer, sublayer)
             else:
-                layers.append(Layer(mixers[0] if mixers else None if layers else attention, own))
+                layers.append(
+                    Layer(mixers[0] if mixers else None if layers else attention, sublayer)
+                )
         if not Architecture(mixer.spec for mixer, _ in layers if mixer).attention_count:
             layers.append(Layer(attention, feed_forward))
         return layers

@@ -125,9 +125,9 @@ def write_encoder_onnx(model: Model, longest: int, path: Path) -> dict[str, Any]
         torch.randint(model.config.segments, (3, length), generator=random),
     ]
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-    [found] = session.run(None, {name: t.numpy() for name, t in zip(inputs, given, strict=True)})
+    [output] = session.run(None, {name: t.numpy() for name, t in zip(inputs, given, strict=True)})
     with torch.inference_mode():
-        return checked(facts, inputs, outputs, float(np.abs(found - step(*given).numpy()).max()))
+        return checked(facts, inputs, outputs, float(np.abs(output - step(*given).numpy()).max()))
 
 
 def export(

@@ -23,9 +23,7 @@ from ..network import Model, Slot, run_slot
 from .onnx import Step, trace
 
 _SHARED = "tokens", "position", "memory"  # the inputs that all blocks have in common
-_LARGEST_CONSTANT = (
-    1024  # in bytes. A larger one is a weight, which each block must have for itself.
-)
+_LARGEST_CONSTANT = 1024  # in bytes. A larger one is a weight, which blocks must not share.
 
 
 class _Ends(nn.Module):
@@ -39,7 +37,10 @@ class _Ends(nn.Module):
 
 
 class _Block(Step):
-    """A model's one block. `memory` (B, 1, m, 1) only tells sizes. `scores` has one or none."""
+    """The graph of a model's only block.
+
+    `memory` (B, 1, m, 1) is there for its shape. `scores` holds the carried scores, if any.
+    """
 
     wanted = False  # whether a later block reads its scores
 
@@ -64,7 +65,7 @@ class _Block(Step):
 
 
 class Joiner:
-    """For decoders with one config. A call takes up to `longest` tokens."""
+    """Builds the graphs of decoders with one config. A call takes up to `longest` tokens."""
 
     def __init__(self, config: ModelConfig, vocabulary: int, span: Span, longest: int) -> None:
         self.config, self.span, self.longest = config, span, longest
@@ -81,7 +82,7 @@ class Joiner:
         )
         given, specs = {"x": "embedded"}, list(architecture)
         for k, spec in enumerate(specs):
-            later = next((own for own in specs[k + 1 :] if own.kind.writes_scores), None)
+            later = next((other for other in specs[k + 1 :] if other.kind.writes_scores), None)
             wanted = bool(spec.kind.writes_scores and later and later.kind.reads_scores)
             key = spec, spec.kind.reads_scores and "scores" in given, wanted
             if key not in self.blocks:

@@ -87,15 +87,15 @@ def convert(
     for constant in ("pos_emb.inv_freq", "tokens", "nll"):
         state.pop(constant, None)
     try:
-        weights, found = _convert_vocabulary(state, checkpoint.settings.get("cutoffs", cutoffs))
+        weights, inferred = _convert_vocabulary(state, checkpoint.settings.get("cutoffs", cutoffs))
         layers = 0
         while f"layers.{layers}.dec_attn.qkv_net.weight" in state:
             weights |= _convert_layer(state, layers)
             layers += 1
         weights["positions.content_bias"] = state.pop("r_w_bias")
         weights["positions.position_bias"] = state.pop("r_r_bias")
-        found["n_heads"], found["d_head"] = weights["positions.content_bias"].shape
-        found["d_inner"], found["d_model"] = weights["blocks.1.expand.weight"].shape
+        inferred["n_heads"], inferred["d_head"] = weights["positions.content_bias"].shape
+        inferred["d_inner"], inferred["d_model"] = weights["blocks.1.expand.weight"].shape
     except KeyError as missing:
         raise InputError(f"This is not a Transformer-XL state dict: it lacks {missing}.") from None
     except InputError:
@@ -105,7 +105,7 @@ def convert(
     if state:
         raise InputError(f"The checkpoint has weights that would be lost: {', '.join(state)}.")
     settings = checkpoint.settings
-    found |= {
+    inferred |= {
         "norm": "pre" if settings.get("pre_lnorm") else "post",
         "dropout": settings.get("dropout", 0.0),
         "attention_dropout": settings.get("dropatt", 0.0),
@@ -114,7 +114,7 @@ def convert(
         "activation": "relu",
     }
     vocabulary = len(weights["head.bias"])
-    config = ModelConfig.model_validate(found | overrides | {"vocabulary": vocabulary})
+    config = ModelConfig.model_validate(inferred | overrides | {"vocabulary": vocabulary})
     return assemble(f"(sf)x{layers}", config, vocabulary, weights)
 
 
@@ -162,9 +162,9 @@ def _convert_vocabulary(
 
     # NVIDIA leaves tied projections out of the file; the authors store copies.
     shared = [projections[min(k, len(projections) - 1)] for k in range(tails + 1) if projections]
-    own = [output_projections.get(k, matrix) for k, matrix in enumerate(shared)]
-    tied_projections = all(map(torch.equal, own[1:], shared[1:]))
-    for k, matrix in enumerate(own[:1] if tied_projections else own):
+    head_projections = [output_projections.get(k, matrix) for k, matrix in enumerate(shared)]
+    tied_projections = all(map(torch.equal, head_projections[1:], shared[1:]))
+    for k, matrix in enumerate(head_projections[:1] if tied_projections else head_projections):
         weights[f"head.projections.{k}"] = matrix
 
     if len(tables) > 1 or not tails:

@@ -36,22 +36,22 @@ def decoder_arguments(architecture: Architecture, config: ModelConfig) -> dict[s
 
 
 def _conventions(config: ModelConfig) -> dict[str, Any]:
-    """What a current decoder has, as far as this one does."""
-    found: dict[str, Any] = {}
+    """The arguments for RMSNorm, SwiGLU, grouped queries and the like, if the model has them."""
+    arguments: dict[str, Any] = {}
     if config.norm_type == "rms":
-        found["use_rmsnorm"] = True
+        arguments["use_rmsnorm"] = True
     if config.activation == "swiglu":
-        found |= {"ff_glu": True, "ff_swish": True}
+        arguments |= {"ff_glu": True, "ff_swish": True}
     if not config.bias:
-        found["ff_no_bias"] = True
+        arguments["ff_no_bias"] = True
     if config.kv_heads:
-        found["attn_kv_heads"] = config.kv_heads
+        arguments["attn_kv_heads"] = config.kv_heads
     if config.qk_norm:  # There it scales to the length 1, and not to an RMS of 1.
-        found |= {"attn_qk_norm": True, "attn_qk_norm_scale": config.head_width**0.5}
+        arguments |= {"attn_qk_norm": True, "attn_qk_norm_scale": config.head_width**0.5}
     if config.rope_base != _ROPE_BASE:  # There the base is multiplied by factor ** (w / (w - 2)).
         exponent = 1 - 2 / config.head_width
-        found["rotary_base_rescale_factor"] = (config.rope_base / _ROPE_BASE) ** exponent
-    return found
+        arguments["rotary_base_rescale_factor"] = (config.rope_base / _ROPE_BASE) ** exponent
+    return arguments
 
 
 def as_python(arguments: dict[str, Any], config: ModelConfig) -> str:
@@ -63,14 +63,14 @@ def as_python(arguments: dict[str, Any], config: ModelConfig) -> str:
 
 
 def differences(config: ModelConfig) -> list[str]:
-    found = []
+    notes = []
     if config.positions != "rotary":
-        found.append(
+        notes.append(
             "x-transformers has no Transformer-XL positions, so these arguments use rotary ones."
         )
     if config.qk_norm:
-        found.append("With these arguments, x-transformers' QK-norm has no learned gains.")
-    return found
+        notes.append("With these arguments, x-transformers' QK-norm has no learned gains.")
+    return notes
 
 
 def _check(architecture: Architecture) -> bool:

@@ -106,8 +106,10 @@ class Classification(FinetuningTask):
 
         by_value = {key(label): place for place, label in enumerate(theirs)}
         by_name = {label_key(label): place for place, label in enumerate(theirs)}
-        found = {own: by_name.get(label_key(own), by_value.get(key(own))) for own in self.labels}
-        return {label: place for label, place in found.items() if place is not None}
+        places = {
+            name: by_name.get(label_key(name), by_value.get(key(name))) for name in self.labels
+        }
+        return {label: place for label, place in places.items() if place is not None}
 
     def _spelled(self, label: str | None) -> str:
         """`label` as most training examples spell it."""
@@ -165,7 +167,7 @@ class Classification(FinetuningTask):
     def answers(
         self, examples: Sequence[Example], rows: Sequence[Row], outputs: Sequence[np.ndarray]
     ) -> list[Record]:
-        found = []
+        records = []
         for example, output in zip(examples, outputs, strict=True):
             record: Record = {"id": example.id}
             record |= zip(("text", "pair"), example.texts, strict=False)
@@ -177,8 +179,8 @@ class Classification(FinetuningTask):
             else:
                 record["prediction"] = float(output[0]) * self.scale + self.mean
                 label = label and as_number(label)
-            found.append(record if label is None else record | {"label": label})
-        return found
+            records.append(record if label is None else record | {"label": label})
+        return records
 
     def metrics(self, examples: Sequence[Example], predictions: Sequence[Any]) -> dict[str, float]:
         if not self.labels:
@@ -211,7 +213,9 @@ def _head_for_labels(old: TrainedHead, task: Classification, source: str) -> Car
         )
     # A new label's row starts as the mean of the old rows, as a new token's embedding does.
     weight, bias = (
-        torch.stack([rows[places[own]] if own in places else rows.mean(0) for own in task.labels])
+        torch.stack(
+            [rows[places[name]] if name in places else rows.mean(0) for name in task.labels]
+        )
         for rows in (old.weight, old.bias)
     )
     if others := [repr(label) for label in task.labels if label not in places]:

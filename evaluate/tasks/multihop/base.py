@@ -29,15 +29,14 @@ from .data import Hop
 
 @dataclass
 class Layout:
-    """One example's tokens, as they are put together. It is its row's `target`."""
+    """One example's global and long tokens, and the links between them: its row's `target`."""
 
     roles: list[int] = field(default_factory=list)  # each global token's id
     parents: list[int] = field(default_factory=list)
     free: list[bool] = field(default_factory=list)
     texts: list[np.ndarray] = field(default_factory=list)  # the long tokens, by paragraph
-    links: list[tuple[int, int, int, int]] = field(
-        default_factory=list
-    )  # global, start, stop, kind
+    # A global token, the start and the stop of its long tokens, and their relation.
+    links: list[tuple[int, int, int, int]] = field(default_factory=list)
     answer: Any = None  # what its task needs for the loss and for decoding
 
     @property
@@ -54,16 +53,16 @@ class Layout:
         self, pieces: Sequence[np.ndarray], role: int, parent: int = -1, free: bool = False
     ) -> list[tuple[int, int]]:
         """A paragraph with a global token for each piece. Returns those, and where each starts."""
-        found, start = [], self.length
+        added, start = [], self.length
         for piece in pieces:
-            own, stop = self.add_global(role, parent, free), start + len(piece)
-            self.links.append((own, start, stop, OWN))
+            summary, stop = self.add_global(role, parent, free), start + len(piece)
+            self.links.append((summary, start, stop, OWN))
             if parent >= 0:
                 self.links.append((parent, start, stop, INSIDE))
-            found.append((own, start))
+            added.append((summary, start))
             start = stop
         self.texts.append(np.concatenate([np.empty(0, np.int32), *pieces]).astype(np.int32))
-        return found
+        return added
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,11 +101,11 @@ class MultiHop(FinetuningTask):
 
     @abstractmethod
     def lay_out(self, example: Hop, tokenizer: Tokenizer, length: int) -> tuple[Layout, bool]:
-        """With at most `length` long tokens; and whether any sentence had to go."""
+        """The layout with at most `length` long tokens, and whether a sentence was cut."""
 
     @abstractmethod
     def targets(self, layouts: Sequence[Layout], count: int) -> Tensor:
-        """For a batch with `count` global tokens."""
+        """The targets of a batch with `count` global tokens."""
 
     @staticmethod
     @abstractmethod
@@ -136,7 +135,7 @@ class MultiHop(FinetuningTask):
     ) -> list[int]:
         """How many sentences of each paragraph fit. The one that has most loses its last."""
         counts = [len(sentences) for sentences in paragraphs]
-        tokens = layout.length + sum(len(piece) for own in paragraphs for piece in own)
+        tokens = layout.length + sum(len(piece) for paragraph in paragraphs for piece in paragraph)
         summaries = len(layout.roles) + sum(count + 1 for count in counts if count)
         longest_first = sorted((-count, -k) for k, count in enumerate(counts) if count)  # a heap
         while tokens > length or summaries > self.most_globals:
@@ -156,17 +155,17 @@ class MultiHop(FinetuningTask):
 
     def batch(self, rows: Sequence[Row], share: float = 1.0) -> LinkedBatch:
         layouts: list[Layout] = [row.target for row in rows]
-        roles = _padded([own.roles for own in layouts], -1)
+        roles = _padded([layout.roles for layout in layouts], -1)
         long = _padded([row.tokens[row.first :] for row in rows], -1)
-        sizes = [list(map(len, own.texts)) for own in layouts]
-        parts = _padded([np.arange(len(own)).repeat(own) for own in sizes], -1)
-        places = _padded([np.concatenate(list(map(np.arange, own))) for own in sizes], 0)
+        sizes = [list(map(len, layout.texts)) for layout in layouts]
+        parts = _padded([np.arange(len(row)).repeat(row) for row in sizes], -1)
+        places = _padded([np.concatenate(list(map(np.arange, row))) for row in sizes], 0)
         links = np.zeros((*long.shape, roles.shape[1]), np.uint8)
-        for own, layout in zip(links, layouts, strict=True):
+        for row_links, layout in zip(links, layouts, strict=True):
             for summary, start, stop, relation in layout.links:
-                own[start:stop, summary] = relation
-        parents = _padded([own.parents for own in layouts], -1)
-        free = _padded([own.free for own in layouts], 0).bool()
+                row_links[start:stop, summary] = relation
+        parents = _padded([layout.parents for layout in layouts], -1)
+        free = _padded([layout.free for layout in layouts], 0).bool()
 
         tokens, unplaced = torch.cat([roles, long], 1), torch.zeros_like(roles)
         types = torch.cat([unplaced + 1, torch.zeros_like(long)], 1)

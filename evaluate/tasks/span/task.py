@@ -101,7 +101,7 @@ class Spans(FinetuningTask):
         self, examples: Sequence[Question], rows: Sequence[Row], outputs: Sequence[np.ndarray]
     ) -> list[Record]:
         """The best span over all windows, or no answer if [CLS] scores higher in every window."""
-        found = []
+        records = []
         for number, group in groupby(zip(rows, outputs, strict=True), lambda pair: pair[0].example):
             example = examples[number]
             windows = list(group)
@@ -120,8 +120,8 @@ class Spans(FinetuningTask):
             }
             if example.answers is not None:
                 record["answers"] = list(example.answers)
-            found.append(record)
-        return found
+            records.append(record)
+        return records
 
     def _best_span(self, row: Row, logits: np.ndarray) -> tuple[float, int, int]:
         assert row.offsets is not None
@@ -173,9 +173,11 @@ def squad_metrics(answers: Sequence[Sequence[str]], predictions: Sequence[str]) 
     """Exact match and F1. Each prediction is scored against its best accepted answer."""
     rows = []
     for accepted, prediction in zip(answers, predictions, strict=True):
-        found = answer_words(prediction)
+        predicted = answer_words(prediction)
         wanted = list(filter(None, map(answer_words, accepted)))
-        rows.append(np.max([(found == w, _word_f1(found, w)) for w in wanted or [[]]], axis=0))
+        rows.append(
+            np.max([(predicted == w, _word_f1(predicted, w)) for w in wanted or [[]]], axis=0)
+        )
     scores = np.array(rows)
     answerable = np.array([bool(accepted) for accepted in answers])
     groups = {"": scores}
@@ -188,7 +190,7 @@ def squad_metrics(answers: Sequence[Sequence[str]], predictions: Sequence[str]) 
     }
 
 
-def _word_f1(found: list[str], wanted: list[str]) -> float:
-    if not (found and wanted):
-        return float(found == wanted)
-    return 2 * (Counter(found) & Counter(wanted)).total() / (len(found) + len(wanted))
+def _word_f1(predicted: list[str], wanted: list[str]) -> float:
+    if not (predicted and wanted):
+        return float(predicted == wanted)
+    return 2 * (Counter(predicted) & Counter(wanted)).total() / (len(predicted) + len(wanted))

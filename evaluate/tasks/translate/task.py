@@ -150,8 +150,10 @@ class Translation(PretrainingTask):
         for pairs in groups[world.rank :: world.size]:
             total += float(self.batch(tokens, pairs).losses(prepared).sum())
             sources = [tokens[start + 1 : middle] for start, middle, _ in pairs]
-            found = self._translate(prepared, sources)
-            for (start, middle, end), source, text in zip(pairs, sources, found, strict=True):
+            translations = self._translate(prepared, sources)
+            for (start, middle, end), source, text in zip(
+                pairs, sources, translations, strict=True
+            ):
                 reference = self._text(tokens[middle + 1 : end])
                 rows.append((int(start), self._text(source), reference, text))
             if bar:
@@ -176,13 +178,13 @@ class Translation(PretrainingTask):
         """An empty sentence stays empty."""
         sources = {k: encode_sentence(text, self.words) for k, text in enumerate(sentences) if text}
         order = sorted(sources, key=lambda k: -len(sources[k]))
-        found: dict[int, str] = {}
+        by_index: dict[int, str] = {}
         for first in range(0, len(order), batch_size):
             chosen = order[first : first + batch_size]
             texts = self._translate(prepared, [sources[k] for k in chosen])
-            found.update(zip(chosen, texts, strict=True))
+            by_index.update(zip(chosen, texts, strict=True))
             advance(len(chosen))
-        return [found.get(k, "") for k in range(len(sentences))]
+        return [by_index.get(k, "") for k in range(len(sentences))]
 
     def _translate(self, prepared: Network, sources: Sequence[np.ndarray]) -> list[str]:
         tokens, real = self._pad([np.append(source, self.end) for source in sources])

@@ -47,7 +47,7 @@ class AdaptiveSpan(SparseAttention):
     def constrain(self) -> None:
         self.share.data.clamp_(0, 1)
 
-    def assume_dearest(self) -> None:
+    def assume_worst_case(self) -> None:
         self.share.data.fill_(1)
 
     def parts(self, geometry: Geometry) -> Sequence[Tiles]:

@@ -82,7 +82,7 @@ class Attention(Sublayer):
 
     @property
     def lookback(self) -> int | None:
-        """The most tokens before a segment that it can use. None for the whole memory."""
+        """How many tokens before a segment it can attend to, or None for the whole memory."""
         return None
 
     def transform(self, x: Tensor, context: Context) -> Tensor:
@@ -115,7 +115,7 @@ class Attention(Sublayer):
         return dropout(weights, self._dropout) @ value
 
     def _project(self, x: Tensor, context: Context) -> list[Tensor]:
-        """Q (B, H, n, w), and K and V (B, G, k, w) with the memory, as far as it projects them."""
+        """Q (B, H, n, w), and K and V (B, G, k, w) with the memory: those that it has."""
         parts = self._heads(self.qkv(x), context)
         first_kv = 1 if self.projected.startswith("q") else 0
         pasts: Sequence[Tensor | None] = [None] * (len(parts) - first_kv)

@@ -61,19 +61,19 @@ class GlobalLocal(AttentionVariant):
         tiles = context.placement.table(window, geometry, radius)
         # Stretches of `radius` tokens belong to the global tokens in turn.
         owners = torch.arange(length, device=x.device) // radius % count
-        own = owners[:, None] == torch.arange(count, device=x.device)
+        owned = owners[:, None] == torch.arange(count, device=x.device)
 
         # The scores: `near` from long queries to long keys, `up` from long queries to global keys,
         # and `down` from global queries to all keys.
         bias = self.scale * self.label_bias.view(self.shape.n_heads, 1, -1)
         labelled = long_query @ self.labels.mT + bias
-        for_own = (global_query @ self.labels.mT + bias)[..., -1:]
+        owner_scores = (global_query @ self.labels.mT + bias)[..., -1:]
         by_distance = tiles.of_queries(labelled)
         index = tiles.distances.clamp(-radius, radius)
         near = tiles.of_queries(long_query) @ tiles.of_keys(key[:, :, :length]).mT
         near = near + by_distance.gather(-1, (index + radius).expand_as(near))
-        up = tiles.of_queries(long_query @ key[:, :, length:].mT + labelled[..., -2:-1] * own)
-        down = global_query @ key.mT + for_own * pad(own.T, (0, count))
+        up = tiles.of_queries(long_query @ key[:, :, length:].mT + labelled[..., -2:-1] * owned)
+        down = global_query @ key.mT + owner_scores * pad(owned.T, (0, count))
         scores = self._carry("long", torch.cat([near, up], -1), context)
         down = self._carry("global", down, context)
 

@@ -173,12 +173,12 @@ class SparseAttention(AttentionVariant):
             return self._fused(parts[0], query, key, value, masks[0])
 
         # Each part gets its own softmax. Weighted by their log-sum-exps, they make the joint one.
-        found = [
+        softmaxes = [
             softmax_and_mass(tiles.of_queries(query * self.scale) @ tiles.of_keys(key).mT + mask)
             for tiles, mask in zip(parts, masks, strict=True)
         ]
-        masses = [tiles.join(mass) for tiles, (_, mass) in zip(parts, found, strict=True)]
-        weighted = list(zip(parts, found, torch.stack(masses).softmax(0), strict=True))
+        masses = [tiles.join(mass) for tiles, (_, mass) in zip(parts, softmaxes, strict=True)]
+        weighted = list(zip(parts, softmaxes, torch.stack(masses).softmax(0), strict=True))
         if context.watching:
             maps = [share * tiles.dense(weights) for tiles, (weights, _), share in weighted]
             context.hand_on(ATTENTION_MAP, torch.stack(maps).sum(0))

@@ -69,14 +69,14 @@ class Synthesizer(AttentionVariant):
         return self._merge(self._weigh(weights.to(value.dtype), value, context))
 
     def _places(self, context: Context, device: torch.device) -> tuple[Tensor, Tensor]:
-        """Positions of the queries (n,) and their keys (n, k). A query's stops at the context."""
+        """The positions of the queries (n,) and their keys (n, k), capped at the context length."""
         placement, span = context.placement, context.placement.span
         queries, keys = placement.queries, placement.keys
         visible = span.memory if span.same_length else span.memory + queries
         length = min(self.shape.max_length, visible)
-        own = torch.arange(queries, device=device)
-        rows = (own + placement.seen).clamp(max=length - 1)
-        return rows, (rows - own - keys + queries)[:, None] + torch.arange(keys, device=device)
+        steps = torch.arange(queries, device=device)
+        rows = (steps + placement.seen).clamp(max=length - 1)
+        return rows, (rows - steps - keys + queries)[:, None] + torch.arange(keys, device=device)
 
     def _logits(self, x: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
         """(B or 1, H, n, k)."""

@@ -84,9 +84,9 @@ def _chunked(
     state = state.flatten(0, 1)
     states, corrections = [], []
     chunks = fresh, read, (key * until_end).mT, since_start[:, :, -1:]
-    for own_fresh, own_read, written, kept in zip(*(x.unbind() for x in chunks), strict=True):
+    for chunk_fresh, chunk_read, written, kept in zip(*(x.unbind() for x in chunks), strict=True):
         states.append(state)
-        corrections.append(torch.baddbmm(own_fresh, own_read, state, alpha=-1))
+        corrections.append(torch.baddbmm(chunk_fresh, chunk_read, state, alpha=-1))
         state = torch.baddbmm(state * kept, written, corrections[-1])
 
     within = ((query @ key.mT) * between) @ torch.stack(corrections)
