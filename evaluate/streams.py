@@ -1,6 +1,6 @@
 """The one inference path, which scoring, timing and sampling all take."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -63,7 +63,9 @@ class Stream:
     @torch.inference_mode()
     def next_token(self, tokens: Tensor) -> Tensor:
         """The log-probabilities (B, vocabulary) of what follows `tokens` (B, n)."""
-        return self.network.head(self.hidden(tokens)[:, -1], self.network.embedding)
+        for segment in tokens.split(PROMPT_SEGMENT, 1) if tokens.shape[1] > 1 else [tokens]:
+            hidden = self.hidden(segment)
+        return self.network.head(hidden[:, -1], self.network.embedding)
 
 
 @dataclass(frozen=True)
@@ -104,20 +106,17 @@ def next_token_probabilities(
 
 
 def continue_tokens(
-    stream: Stream,
+    next_token: Callable[[Tensor], Tensor],
     prompt: Tensor,
     seed: int,
     temperature: float = 1.0,
     top_k: int | None = None,
     top_p: float = 1.0,
 ) -> Iterator[int]:
-    """The tokens that follow `prompt` (n,), without end."""
+    """The tokens that follow `prompt` (n,), without end. `next_token` is a stream's."""
     generator = torch.Generator().manual_seed(seed)
     while True:
-        *earlier, last = prompt[None].split(PROMPT_SEGMENT, 1)
-        for segment in earlier:
-            stream.hidden(segment)
-        scores = stream.next_token(last)[0].cpu()
+        scores = next_token(prompt[None])[0].cpu()
         prompt = draw_token(scores, generator, temperature, top_k, top_p)
         yield int(prompt)
 

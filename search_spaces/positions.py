@@ -25,7 +25,7 @@ from . import rope
 from .config import Shape, Span
 from .source import Source
 from .structure import Structure
-from .transfer import beside
+from .transfer import to_device
 
 T = TypeVar("T")
 
@@ -43,9 +43,9 @@ class Arrangement(NamedTuple):
     places: Tensor | None = None  # (B, n): position ids, if the tokens are not in order
     visible: Tensor | None = None  # (n, n): the keys that each query may see
 
-    def beside(self, other: Tensor | torch.device) -> "Arrangement":
+    def to(self, other: Tensor | torch.device) -> "Arrangement":
         """On the device of `other`."""
-        return Arrangement(*(part if part is None else beside(part, other) for part in self))
+        return Arrangement(*(part if part is None else to_device(part, other) for part in self))
 
 
 PLAIN = Arrangement()
@@ -200,7 +200,7 @@ class Positions(nn.Module):
 def absolute_sinusoids(first: int, like: Tensor) -> Tensor:
     """(n, d): Vaswani's encodings for `like` (B, n, d), which begins at the position `first`."""
     angles = rope.angles(torch.arange(first, first + like.shape[1]), like.shape[2])
-    return beside(torch.stack([angles.sin(), angles.cos()], -1).flatten(1).to(like.dtype), like)
+    return to_device(torch.stack([angles.sin(), angles.cos()], -1).flatten(1).to(like.dtype), like)
 
 
 def _constant(store: dict[Hashable, Any] | None, build: Callable[..., T], *given: Hashable) -> T:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .config import Shape
-from .transfer import beside
+from .transfer import to_device
 
 _AHEAD = 256  # extra positions in a cached table, so that many decoding steps share it
 
@@ -65,4 +65,6 @@ def _cos_sin(theta: Tensor, heads: int) -> Tensor:
 def _table(
     start: int, count: int, width: int, heads: int, base: float, device: torch.device
 ) -> Tensor:
-    return beside(_cos_sin(angles(torch.arange(start, start + count), width, base), heads), device)
+    return to_device(
+        _cos_sin(angles(torch.arange(start, start + count), width, base), heads), device
+    )

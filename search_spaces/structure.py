@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .transfer import beside
+from .transfer import to_device
 
 # What a long token is to a global one: nothing, its own text, inside its paragraph, or a mention.
 UNLINKED, OWN, INSIDE, MENTION = range(4)
@@ -31,8 +31,8 @@ class Structure(NamedTuple):
         one = cls(owners * 0, links, torch.full((count,), -1), torch.zeros(count, dtype=torch.bool))
         return cls(*(part.expand(rows, *part.shape) for part in one))
 
-    def beside(self, other: Tensor | torch.device) -> "Structure":
-        return Structure(*(beside(part, other) for part in self))
+    def to(self, other: Tensor | torch.device) -> "Structure":
+        return Structure(*(to_device(part, other) for part in self))
 
     def among_globals(self) -> Tensor:
         """(B, G, G): the relation of each query to each key."""

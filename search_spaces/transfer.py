@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 
-def beside(tensor: Tensor, other: Tensor | torch.device) -> Tensor:
+def to_device(tensor: Tensor, other: Tensor | torch.device) -> Tensor:
     """`tensor` on the device of `other`. A copy to a CUDA device does not block the host."""
     device = other.device if isinstance(other, Tensor) else other
     return tensor.to(device, non_blocking=device.type == "cuda")

@@ -13,7 +13,7 @@ from torch.nn.functional import embedding, linear
 from ..search_spaces import InputError
 from ..search_spaces.layers import build_norm
 from ..search_spaces.positions import PLAIN, Arrangement
-from ..search_spaces.transfer import beside
+from ..search_spaces.transfer import to_device
 from .config import ModelConfig
 
 
@@ -55,11 +55,11 @@ class Embedding(nn.Module):
         x = self.tables[0].new_zeros(flat.shape[0], self.d_model)
         for k, (start, end) in enumerate(pairwise(self.edges)):
             inside = rows_between(flat, start, end)
-            x[beside(inside, x)] = self._look_up(flat[inside] - start, k).to(x.dtype)
+            x[to_device(inside, x)] = self._look_up(flat[inside] - start, k).to(x.dtype)
         return x.unflatten(0, tokens.shape)
 
     def _look_up(self, rows: Tensor, cluster: int) -> Tensor:
-        x = embedding(beside(rows, self.tables[cluster]), self.tables[cluster])
+        x = embedding(to_device(rows, self.tables[cluster]), self.tables[cluster])
         return linear(x, self.projections[cluster]) if self.projections else x
 
 

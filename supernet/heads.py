@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, linear
 
 from ..search_spaces.layers import activation, build_norm, expansion
-from ..search_spaces.transfer import beside
+from ..search_spaces.transfer import to_device
 from .config import ModelConfig
 from .embedding import Embedding, matrices, rows_between
 
@@ -182,9 +182,9 @@ class Head(nn.Module):
         if self.gates is not None:
             bias = self.gates.bias
             tables.append((self.gates.weight, x.new_zeros(len(tails)) if bias is None else bias))
-        loss = linear_cross_entropy(first.project(x), tables, beside(top, x))
+        loss = linear_cross_entropy(first.project(x), tables, to_device(top, x))
         for tail, inside, start in zip(tails, rows, self.edges[1:-1], strict=True):
-            wanted, inside = beside(flat[inside] - start, x), beside(inside, x)
+            wanted, inside = to_device(flat[inside] - start, x), to_device(inside, x)
             tables = [(tail.weight, tail.bias)]
             within = linear_cross_entropy(tail.project(x[inside]), tables, wanted)
             loss = loss.index_add(0, inside, within)
@@ -196,7 +196,7 @@ class Head(nn.Module):
         Label smoothing by ε adds ε times this to the loss, so it needs no pass over the logits.
         """
         [only] = self.clusters(embedding)
-        targets = beside(targets, x)
+        targets = to_device(targets, x)
         leads = nn.functional.embedding(targets, only.weight) - only.weight.mean(0)
         return (only.project(x) * leads).sum(1) + only.bias[targets] - only.bias.mean()
 

@@ -235,7 +235,7 @@ class Network(nn.Module):
         if arrangement is not PLAIN:
             if not self.config.encoder:
                 raise ValueError("Only an encoder takes an arrangement.")
-            arrangement = arrangement.beside(self.device)
+            arrangement = arrangement.to(self.device)
         return self.transform(self.embedding(tokens, arrangement), memory, route, arrangement)
 
     def transform(
@@ -276,7 +276,7 @@ class Network(nn.Module):
         """Run a translator's encoder on sentences (S, s). `real` is False for their padding."""
         route = self.default_route() if route is None else route
         x = self._input(self.embedding(tokens, PLAIN), 0)
-        padding, memory = Arrangement(real).beside(x), Memory()
+        padding, memory = Arrangement(real).to(x), Memory()
         placement = self.source_positions.place(x, x.shape[1], Span(), arrangement=padding)
         x = self.run_route([slot for slot in route if slot.encodes], x, placement, memory, False)
         return Source(self.source_norm(x), placement.shared_mask, memory.penalty)
@@ -296,7 +296,7 @@ class Network(nn.Module):
         for block in self.each_block():
             block.constrain()
 
-    def at_dearest(self: N) -> N:
+    def worst_case(self: N) -> N:
         """Put each block in its most expensive state, for timing. Returns this network."""
         for block in self.each_block():
             block.assume_worst_case()

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from ..search_spaces import Architecture, Block, Sublayer
 from ..search_spaces.architecture import BlockSpec
-from ..search_spaces.transfer import beside
+from ..search_spaces.transfer import to_device
 from .config import ModelConfig
 from .nesting import host_of, nest, unnested_state
 from .network import Model, Network, Route, Slot
@@ -145,7 +145,7 @@ def _weights_key(block: Block, spec: BlockSpec) -> Hashable:
 def gumbel_like(logits: Tensor, generator: torch.Generator) -> Tensor:
     """Finite float32 noise. Drawn on the CPU, so that a seed means the same on every device."""
     uniform = torch.rand(logits.shape, generator=generator, dtype=torch.float32)
-    return beside(-(-uniform.clamp(1e-20, 1 - 1e-7).log()).log(), logits)
+    return to_device(-(-uniform.clamp(1e-20, 1 - 1e-7).log()).log(), logits)
 
 
 def gumbel_softmax(logits: Tensor, temperature: float, generator: torch.Generator) -> Tensor:

@@ -63,7 +63,7 @@ class Timing:
             "relative": self.relative_to(reference),
         }
 
-    def beside(self, baseline: "Timing") -> dict[str, float]:
+    def with_baseline(self, baseline: "Timing") -> dict[str, float]:
         """This timing and the baseline's in one record, which `speed.timed_pair` takes apart."""
         return self.summary(baseline) | {
             "baseline_ms": baseline.median_ms,
@@ -157,7 +157,7 @@ class LinkedRows(Segments):
         super().__init__(*given)
         rows, length = self.tokens.shape
         structure = Structure.typical(rows, length // 12, length - length // 12)
-        self.memory = Memory(structure=structure.beside(self.stream.network.device))
+        self.memory = Memory(structure=structure.to(self.stream.network.device))
         self.arrangement = Arrangement(places=torch.zeros_like(self.tokens))
 
     @torch.inference_mode()
@@ -240,7 +240,7 @@ def random_models(
     inference: Inference,
 ) -> list[Model]:
     """Untrained models for timing, with each block in its slowest state."""
-    models = (Model(each, config, vocabulary).at_dearest() for each in architectures)
+    models = (Model(each, config, vocabulary).worst_case() for each in architectures)
     return [inference.prepare(model.to(device)) for model in models]
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ...search_spaces import InputError
-from ...search_spaces.transfer import beside
+from ...search_spaces.transfer import to_device
 from ...supernet.network import Network, Route
 from ..config import Lengths
 from ..runtime.world import SINGLE_PROCESS, World
@@ -87,7 +87,7 @@ def score(
 
 
 def _sum_where(losses: Tensor, chosen: np.ndarray) -> Tensor:
-    return losses.where(beside(torch.from_numpy(chosen), losses), 0).sum(dtype=torch.float64)
+    return losses.where(to_device(torch.from_numpy(chosen), losses), 0).sum(dtype=torch.float64)
 
 
 def _recall(copied: Tensor, scored: int) -> dict[str, Any]:

@@ -45,7 +45,7 @@ def speed_warnings(timing: Summary, baseline: Summary, setting: str) -> list[str
 
 
 def timed_pair(record: Summary) -> tuple[Summary, Summary]:
-    """The two timings in what `latency.Timing.beside` gives."""
+    """The two timings in what `latency.Timing.with_baseline` gives."""
     baseline = {
         "median_ms": record["baseline_ms"],
         "spread": record["baseline_spread"],

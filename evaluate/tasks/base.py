@@ -45,7 +45,7 @@ class PretrainingTask(Task):
         """A copy with those of `settings` that its scores depend on."""
         return self
 
-    def doubts(self, items: Any, recipe: TrainConfig) -> list[str]:
+    def warnings(self, items: Any, recipe: TrainConfig) -> list[str]:
         """Warnings about training on `items`."""
         return []
 

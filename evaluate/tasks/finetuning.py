@@ -99,7 +99,7 @@ class FinetuningTask(Task):
     def batch(self, rows: Sequence[Row], share: float = 1.0) -> Batch: ...
 
     @abstractmethod
-    def doubts(self, examples: Sequence[Any]) -> list[str]:
+    def warnings(self, examples: Sequence[Any]) -> list[str]:
         """Warnings about scoring on `examples`."""
 
     def model_settings(self) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ...search_spaces import InputError
 from ...search_spaces.positions import Arrangement
-from ...search_spaces.transfer import beside
+from ...search_spaces.transfer import to_device
 from ...supernet.heads import most_logits
 from ...supernet.network import Network
 from ..config import MASKED_SHARE, Lengths, TrainConfig
@@ -40,7 +40,7 @@ class MaskedBatch(Batch):
 
     def at_targets(self, hidden: Tensor) -> Tensor:
         """(rows, n, d) to (targets, d), so that the head runs only on the masked positions."""
-        return hidden.flatten(0, 1)[beside(self.scored, hidden)]
+        return hidden.flatten(0, 1)[to_device(self.scored, hidden)]
 
     def criterion(self, network: Network, hidden: Tensor, targets: Tensor) -> Tensor:
         return network.token_loss(self.at_targets(hidden), targets)

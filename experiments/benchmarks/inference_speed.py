@@ -82,7 +82,9 @@ def decoding(arguments: Namespace) -> Record:
 
         def ours(prepared: Model) -> object:
             stream = Inference().stream(prepared, Span(_DECODED, same_length=True))
-            return list(islice(continue_tokens(stream, prompt, seed, temperature=0), _DECODED))
+            return list(
+                islice(continue_tokens(stream.next_token, prompt, seed, temperature=0), _DECODED)
+            )
 
         start = prompt[None].to(device)
         return {

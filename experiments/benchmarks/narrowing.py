@@ -143,7 +143,9 @@ class Narrowing(Experiment):
         calls = [partial(model, tokens) for model in (self.original.model, *pruned)]
         with torch.inference_mode():
             whole, *timings = time_in_turn(calls, 20, self.original.model.device)
-        return {name: timing.beside(whole) for name, timing in zip(names, timings, strict=True)}
+        return {
+            name: timing.with_baseline(whole) for name, timing in zip(names, timings, strict=True)
+        }
 
     def llama_cpp(self) -> Record:
         """Under a budget for decoding there, in float32 and then also in Q8_0."""

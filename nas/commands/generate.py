@@ -60,7 +60,7 @@ def generate(
 
     start = model.prompt(prompt, config, chat)
     count = min(tokens, start.positions - len(start.tokens)) if start.positions else tokens
-    endless = continue_tokens(start.stream, torch.tensor(start.tokens), config.seed, *sampling)
+    endless = continue_tokens(start.next_token, torch.tensor(start.tokens), config.seed, *sampling)
     ends = start.end_tokens if stop else []
     sampled = list(takewhile(lambda token: token not in ends, islice(endless, count)))
     warnings = list(start.warnings)

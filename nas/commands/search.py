@@ -241,14 +241,17 @@ def _against_baseline(
         "metric": table.metric,
         "runtime": config.runtime,
         "table_check": table.at_width(chosen["d_model"]).check,
-        "timing": timings[0].beside(baseline),
+        "timing": timings[0].with_baseline(baseline),
         "undecided": verdict.undecided_slots(chosen["probabilities"]),
     }
     if settings.source_slots:
         fields["encoder_slots"] = settings.source_slots
     if settings.budgets:
         fields["front"] = sorted(
-            (w | {"timing": t.beside(baseline)} for w, t in zip(winners, timings, strict=True)),
+            (
+                w | {"timing": t.with_baseline(baseline)}
+                for w, t in zip(winners, timings, strict=True)
+            ),
             key=lambda point: budget_limit(table, settings.with_budget(point["budget"])) or 0,
         )
     return fields

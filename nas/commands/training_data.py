@@ -74,7 +74,7 @@ def open_corpus(config: Config, splits: list[str], world: World) -> TrainingData
     changes = {"data.source": corpus.source, "model.vocabulary": _vocabulary_of(corpus, config)}
     config = load_config(config, changes | corpus.settings)
     task, texts = text_task(config, corpus.tokenizer), {s: corpus.tokens(s) for s in splits}
-    warnings = task.doubts(texts["train"], config.train)
+    warnings = task.warnings(texts["train"], config.train)
     return TrainingData(config, task, corpus.tokenizer, texts, summary, warnings)
 
 
@@ -102,7 +102,7 @@ def open_examples(setup: FinetuneSetup, splits: list[str]) -> TrainingData:
     texts, warnings = {"train": rows}, head.warnings
     if "valid" in splits:
         warnings = (
-            truncation_warnings(rows, "training", "train.segment") + task.doubts(valid) + warnings
+            truncation_warnings(rows, "training", "train.segment") + task.warnings(valid) + warnings
         )
         texts["valid"] = task.encode(valid, tokenizer, config.eval_lengths.segment)
     pretrained, summary = replace(setup.pretrained, head=head.weights), dataset.describe()

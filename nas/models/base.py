@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
 from ...evaluate.data import Corpus
 from ...evaluate.tasks.examples import Dataset, ExampleReader
 from ..config.loading import Overrides
@@ -16,7 +18,7 @@ from ..runs.run import Result, Run
 class Prompt(NamedTuple):
     """A prompt, and a model that is ready to continue it."""
 
-    stream: Any  # as `continue_tokens` takes it
+    next_token: Callable[[Tensor], Tensor]  # as a `Stream`'s
     tokens: list[int]
     end_tokens: list[int]
     positions: int | None  # the most tokens that the model can hold

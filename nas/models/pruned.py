@@ -205,7 +205,7 @@ class PrunedModel(SavedModel):
         require_rows(np.array(tokens), tokenizer, network.vocabulary)
         shown = [] if chat else tokens
         return Prompt(
-            PretrainedStream(network),
+            PretrainedStream(network).next_token,
             tokens,
             end_tokens(network.model),
             positions=most,

@@ -115,7 +115,7 @@ class TrainedModel(SavedModel):
     def score_examples(self, dataset: Dataset, config: Config) -> Result:
         task: FinetuningTask = self.task(config)
         [examples] = dataset.splits.values()
-        warnings = task.doubts(examples)
+        warnings = task.warnings(examples)
         answers, truncated = self.predict(examples, config, "scored")
         result = {"task": config.task} | task.report(examples, answers)
         return result | {"warnings": warnings + truncated}
@@ -150,7 +150,7 @@ class TrainedModel(SavedModel):
         if unknown := tokens.count(tokenizer.unknown):
             warnings.append(f"The model does not know {unknown} of the prompt's tokens.")
         return Prompt(
-            Inference.of(config.eval).stream(self.load(config), span),
+            Inference.of(config.eval).stream(self.load(config), span).next_token,
             tokens,
             end_tokens=[] if tokenizer.end_of_document is None else [tokenizer.end_of_document],
             positions=None,

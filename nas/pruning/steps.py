@@ -237,7 +237,7 @@ class Pruning:
         def time_both() -> Result:
             runtime = self.config.timer()
             timing, whole = runtime.time_with_bar([network, self.original], workload, repeats)
-            return timing.beside(whole)
+            return timing.with_baseline(whole)
 
         return self.checkpointer.world.on_rank0(time_both)
 

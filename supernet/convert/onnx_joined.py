@@ -94,7 +94,7 @@ class Joiner:
         return joined.SerializeToString()
 
     def _trace(self, spec: BlockSpec, reads: bool, wanted: bool) -> onnx.ModelProto:
-        model = Model(Architecture([spec]), self.config, 2).at_dearest().eval()
+        model = Model(Architecture([spec]), self.config, 2).worst_case().eval()
         block = _Block(model, self.span, self.longest).eval()
         block.wanted = wanted
         lengths, past_shapes = block.past_shapes(self.rows[0])

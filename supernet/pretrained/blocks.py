@@ -24,6 +24,8 @@ class PretrainedBlock(Block):
     model itself, so a block needs no context.
     """
 
+    sparse = True  # The network need not build a mask for it.
+
     def __init__(
         self, sublayer: Sublayer, shape: Shape, arguments: Callable[[int], Arguments]
     ) -> None:

@@ -91,7 +91,7 @@ class Runtime:
 
     def build(self, architecture: Architecture, model: ModelConfig, vocabulary: int) -> Any:
         """A network with random weights."""
-        return Model(architecture, model, vocabulary).at_dearest().eval()
+        return Model(architecture, model, vocabulary).worst_case().eval()
 
     def build_many(
         self, architectures: Sequence[Architecture], model: ModelConfig, vocabulary: int

@@ -54,7 +54,7 @@ class PyTorch(Runtime):
         """As the paths of one supernet, which is built only once."""
         specs = list(dict.fromkeys(spec for each in architectures for spec in each))
         slots = max(map(len, architectures))
-        supernet = self._prepare(Supernet(specs, slots, model, vocabulary).at_dearest())
+        supernet = self._prepare(Supernet(specs, slots, model, vocabulary).worst_case())
         for each in architectures:
             yield Routed(supernet, supernet.single([specs.index(spec) for spec in each]))
 

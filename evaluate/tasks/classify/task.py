@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from ....search_spaces import InputError
-from ....search_spaces.transfer import beside
+from ....search_spaces.transfer import to_device
 from ....supernet.convert.bert import unnamed_labels
 from ....supernet.network import Network
 from ...config import FinetuneConfig, Lengths
@@ -37,7 +37,7 @@ _POSITIVE = {"1", "true", "yes", "positive", "pos", "spam", "entailment", "dupli
 class _LabelBatch(Batch):
     def criterion(self, network: Network, hidden: Tensor, targets: Tensor) -> Tensor:
         outputs = network.head(hidden, network.embedding)
-        targets = beside(targets, outputs)
+        targets = to_device(targets, outputs)
         if targets.is_floating_point():
             return (outputs[:, 0] - targets) ** 2
         return cross_entropy(outputs, targets, reduction="none")
@@ -145,7 +145,7 @@ class Classification(FinetuningTask):
         known = [row for row in rows if not self.labels or row.target >= 0]
         return super().mean_loss(prepared, known, lengths)
 
-    def doubts(self, examples: Sequence[Example]) -> list[str]:
+    def warnings(self, examples: Sequence[Example]) -> list[str]:
         """Warn of labels that no training example has. If all are such, it is an error."""
         spelled = (self._spelled(example.label) for example in examples)
         unknown = Counter(

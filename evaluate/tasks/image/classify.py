@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from ....search_spaces.positions import PLAIN, Arrangement
-from ....search_spaces.transfer import beside
+from ....search_spaces.transfer import to_device
 from ....supernet.network import Network
 from ...config import FinetuneConfig
 from ...data import Tokenizer
@@ -24,7 +24,7 @@ from ..finetuning import Row
 class _ImageBatch(Batch):
     def criterion(self, network: Network, hidden: Tensor, targets: Tensor) -> Tensor:
         logits = network.head(hidden, network.embedding)
-        losses = cross_entropy(logits, beside(targets, logits), reduction="none")
+        losses = cross_entropy(logits, to_device(targets, logits), reduction="none")
         if not network.training:
             return losses
         return losses + network.token_loss(hidden[:, :-1], self.tokens[:, 1:]).mean(1)

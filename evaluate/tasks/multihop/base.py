@@ -17,7 +17,7 @@ from torch.nn.utils.rnn import pad_sequence
 from ....search_spaces import InputError
 from ....search_spaces.positions import Arrangement
 from ....search_spaces.structure import INSIDE, OWN, Structure
-from ....search_spaces.transfer import beside
+from ....search_spaces.transfer import to_device
 from ....supernet import Memory
 from ....supernet.network import Network, Route
 from ...config import FinetuneConfig
@@ -72,13 +72,13 @@ class LinkedBatch(Batch):
 
     def outputs(self, network: Network) -> tuple[Tensor, Tensor]:
         """The head's logits for the global tokens (B, G, ·) and for the long ones (B, L, ·)."""
-        memory = Memory(structure=self.structure.beside(network.device))
+        memory = Memory(structure=self.structure.to(network.device))
         return self._split(network(self.tokens, memory, None, self.arrangement))
 
     def losses(
         self, network: Network, memory: Memory | None = None, route: Route | None = None
     ) -> Tensor:
-        memory = Memory(structure=self.structure.beside(network.device))
+        memory = Memory(structure=self.structure.to(network.device))
         return super().losses(network, memory, route)
 
     def criterion(self, network: Network, hidden: Tensor, targets: Tensor) -> Tensor:
@@ -86,7 +86,7 @@ class LinkedBatch(Batch):
 
     def _split(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         """A global token's logits include its text's mean, so blocks without links can learn."""
-        owns = (beside(self.structure.links, logits).mT == OWN).to(logits.dtype)  # (B, G, L)
+        owns = (to_device(self.structure.links, logits).mT == OWN).to(logits.dtype)  # (B, G, L)
         summaries, long = logits.split(owns.shape[1:], 1)
         return summaries + owns @ long / owns.sum(2, keepdim=True).clamp(min=1), long
 
@@ -114,7 +114,7 @@ class MultiHop(FinetuningTask):
     def model_settings(self) -> dict[str, Any]:
         return {"labels": self.outputs_each}
 
-    def doubts(self, examples: Sequence[Hop]) -> list[str]:
+    def warnings(self, examples: Sequence[Hop]) -> list[str]:
         return []
 
     def prediction_files(self, examples: Sequence[Hop]) -> list[str]:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
 
-from ....search_spaces.transfer import beside
+from ....search_spaces.transfer import to_device
 from ...config import FinetuneConfig
 from ...data import Tokenizer
 from ..base import Record
@@ -98,8 +98,8 @@ class HotpotQA(MultiHop):
     @staticmethod
     def loss(batch: LinkedBatch, summaries: Tensor, long: Tensor) -> Tensor:
         assert batch.arrangement.real is not None
-        targets, count = beside(batch.targets, long), summaries.shape[1]
-        real = beside(batch.arrangement.real, long)
+        targets, count = to_device(batch.targets, long), summaries.shape[1]
+        real = to_device(batch.arrangement.real, long)
         support = binary_cross_entropy_with_logits(
             summaries[..., _SUPPORT], targets[:, 3:].to(long.dtype), reduction="none"
         )

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from ....search_spaces.structure import MENTION
-from ....search_spaces.transfer import beside
+from ....search_spaces.transfer import to_device
 from ...data import Tokenizer
 from ..base import Record
 from ..finetuning import Row
@@ -63,7 +63,7 @@ class WikiHop(MultiHop):
 
     @staticmethod
     def loss(batch: LinkedBatch, summaries: Tensor, long: Tensor) -> Tensor:
-        right, counts = beside(batch.targets, summaries).T
+        right, counts = to_device(batch.targets, summaries).T
         candidates = torch.arange(summaries.shape[1], device=right.device) < counts[:, None]
         logits = summaries[..., 0].where(candidates, -torch.inf)
         return cross_entropy(logits, right, reduction="none")

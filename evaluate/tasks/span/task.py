@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from ....search_spaces import InputError
-from ....search_spaces.transfer import beside
+from ....search_spaces.transfer import to_device
 from ....supernet.network import Network
 from ...config import FinetuneConfig
 from ...data import Tokenizer
@@ -34,8 +34,8 @@ class _SpanBatch(Batch):
     def criterion(self, network: Network, hidden: Tensor, targets: Tensor) -> Tensor:
         logits = network.head(hidden, network.embedding)
         if (real := self.arrangement.real) is not None:
-            logits = logits.where(beside(real, logits)[..., None], -torch.inf)
-        return cross_entropy(logits, beside(targets, logits), reduction="none").mean(1)
+            logits = logits.where(to_device(real, logits)[..., None], -torch.inf)
+        return cross_entropy(logits, to_device(targets, logits), reduction="none").mean(1)
 
 
 class Spans(FinetuningTask):
@@ -88,7 +88,7 @@ class Spans(FinetuningTask):
                 rows.append(Row(tokens, first, target, number, cut, offsets[start : start + room]))
         return rows
 
-    def doubts(self, examples: Sequence[Question]) -> list[str]:
+    def warnings(self, examples: Sequence[Question]) -> list[str]:
         count = sum(not example.answers for example in examples)
         text = f"{count:,} scored questions have no answer, but all those for training had one."
         return [text] if count and not self.abstains else []

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from ....search_spaces import InputError
 from ....search_spaces.positions import Arrangement
-from ....search_spaces.transfer import beside
+from ....search_spaces.transfer import to_device
 from ....supernet import Memory
 from ....supernet.beam import BeamSearch
 from ....supernet.heads import Head
@@ -56,7 +56,7 @@ class _PairBatch(Batch):
 
     def criterion(self, network: Network, hidden: Tensor, targets: Tensor) -> Tensor:
         places = (targets.flatten() != _NO_TARGET).nonzero()[:, 0]
-        hidden, targets = hidden.flatten(0, 1)[beside(places, hidden)], targets.flatten()[places]
+        hidden, targets = hidden.flatten(0, 1)[to_device(places, hidden)], targets.flatten()[places]
         losses = network.token_loss(hidden, targets)
         if not (self.smoothing and network.training):
             return losses
@@ -110,7 +110,7 @@ class Translation(PretrainingTask):
             )
         return _PairBatches(items, recipe, seed, name, task=self, pairs=pairs)
 
-    def doubts(self, items: Any, recipe: TrainConfig) -> list[str]:
+    def warnings(self, items: Any, recipe: TrainConfig) -> list[str]:
         long = np.diff(self.index(items)).max(1, initial=0) > recipe.segment
         text = (
             f"{long.sum():,} of {len(long):,} training pairs are left out, as longer than "

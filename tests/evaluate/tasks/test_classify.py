@@ -58,7 +58,7 @@ def test_a_label_in_another_case_is_the_same_label():
     task = Classification.fit(examples, FinetuneConfig(), **shared())
     assert [row.target for row in task.encode(examples, WORDS, 16)] == [1, 1, 1, 0]
     assert task.metrics(examples, ["good"] * 4)["accuracy"] == 0.75
-    assert task.doubts(labelled("Bad", "so-so")) == [
+    assert task.warnings(labelled("Bad", "so-so")) == [
         "1 scored examples count as wrong: training had no 'so-so'."
     ]
 

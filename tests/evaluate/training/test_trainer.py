@@ -38,7 +38,7 @@ def test_one_seed_gives_one_result():
 def test_a_trained_model_continues_its_text():
     trained = fit(np.tile([1, 2, 1, 3, 4], 99), steps=150, lr=0.02).model
     sampled = continue_tokens(
-        Stream(trained, Span(8, 0, True)), torch.tensor([4, 1, 2]), 0, temperature=0
+        Stream(trained, Span(8, 0, True)).next_token, torch.tensor([4, 1, 2]), 0, temperature=0
     )
     assert list(islice(sampled, 20)) == [1, 3, 4, 1, 2] * 4
 

@@ -26,7 +26,7 @@ NOISY = {
 
 
 def record(ours, theirs):
-    return Timing(np.array(ours, float)).beside(Timing(np.array(theirs, float)))
+    return Timing(np.array(ours, float)).with_baseline(Timing(np.array(theirs, float)))
 
 
 @pytest.mark.parametrize("noise", NOISY)

@@ -80,7 +80,7 @@ def test_a_sliding_memory_does_not_depend_on_the_cuts_or_the_cache(block):
 @pytest.mark.parametrize("cached", [False, True])
 def test_a_pattern_that_hides_nothing_is_plain_attention_with_relative_positions(block, cached):
     plain, sparse = (model(each, positions="relative") for each in ("s", block))
-    sparse.at_dearest().load_state_dict(plain.state_dict(), strict=False)
+    sparse.worst_case().load_state_dict(plain.state_dict(), strict=False)
     found, wanted = (streamed(each, Span(40, 30), 16, cached)[0] for each in (sparse, plain))
     torch.testing.assert_close(found, wanted)
 
@@ -186,7 +186,7 @@ def test_a_cuda_graphs_step_needs_nothing_of_the_host(device, settings, blocks):
 
 
 def test_a_span_is_pushed_down_by_its_penalty_and_stays_in_range():
-    own = trainer(network := model("a[penalty=10]").at_dearest(), lr=0.3, hold=1)
+    own = trainer(network := model("a[penalty=10]").worst_case(), lr=0.3, hold=1)
     losses = [own.step().item() for _ in range(5)]
     assert network.blocks[0].share.tolist() == [0, 0] and max(losses) < 5
 
@@ -205,7 +205,7 @@ def test_experts_compute_their_own_tokens_and_are_balanced():
 
 def test_a_soft_slot_weighs_its_blocks_penalties():
     supernet = Supernet(parse_blocks("a[limit=10,penalty=1]f"), 2, ModelConfig(d_model=8), 9)
-    supernet.at_dearest()(TOKENS, route=supernet.mixture(torch.tensor([[0.2, 0.8], [0.5, 0.5]])))
+    supernet.worst_case()(TOKENS, route=supernet.mixture(torch.tensor([[0.2, 0.8], [0.5, 0.5]])))
     assert supernet.take_penalty().item() == pytest.approx(7)
 
 
