@@ -20,7 +20,7 @@ import transformers
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-FORMAT_VERSION = 2  # Version 1 has no widths, and is written wherever it suffices.
+FORMAT_VERSION = 2  # Version 1 has no widths.
 PREFIX = "Pruned"
 
 # The modules of a layer's mixer and of its feed-forward. The first entry that a layer has counts.

@@ -17,7 +17,14 @@ from ..weights import raising_os_errors
 from . import parsearch_models
 from .families import PARSEARCH
 from .loading import load_whole, quietly
-from .modeling_pruned import FEED_FORWARD_PARTS, PREFIX, layers_of, part_names, pruned_class
+from .modeling_pruned import (
+    FEED_FORWARD_PARTS,
+    FORMAT_VERSION,
+    PREFIX,
+    layers_of,
+    part_names,
+    pruned_class,
+)
 from .network import PretrainedNetwork
 from .older_keys import add_older_keys, pattern_of
 from .placement import place_each
@@ -91,7 +98,7 @@ def _pruned_config(network: PretrainedNetwork, stays: Sequence[bool]) -> dict[st
     # A runtime that reads only the period would give these layers the wrong windows.
     is_aperiodic = (pattern := pattern_of(config)) and not pattern.period(settings["layer_types"])
     if uneven or is_aperiodic or not re.fullmatch("([sc]f)+", letters):
-        settings |= {"sublayers": letters, "sublayers_version": 2 if uneven else 1}
+        settings |= {"sublayers": letters, "sublayers_version": FORMAT_VERSION}
     if uneven:
         settings["sublayer_widths"] = [sublayer.width for sublayer in kept]
     return settings
