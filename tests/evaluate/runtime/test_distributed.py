@@ -15,7 +15,7 @@ import torch
 from torch import distributed as dist
 
 from parsearch import nas
-from parsearch.evaluate.runtime import distributed
+from parsearch.evaluate.runtime import world as distributed
 from parsearch.experiments.toy_data import write_toy_data
 
 from ...tiny_models import WORDS, prune, tiny, tokenizer
@@ -225,7 +225,7 @@ def test_nccls_collective_end_is_only_for_ranks_that_leave_together(
     monkeypatch, backend, other_leaves, raised, destroys_world
 ):
     store, destroyed = dist.HashStore(), []
-    monkeypatch.setattr(distributed, "_PATIENCE_AT_EXIT", timedelta(milliseconds=10))
+    monkeypatch.setattr(distributed, "_TIMEOUT_AT_EXIT", timedelta(milliseconds=10))
     monkeypatch.setattr(dist, "is_initialized", lambda: True)
     monkeypatch.setattr(dist, "get_backend", lambda: backend)
     monkeypatch.setattr(dist, "destroy_process_group", lambda group=None: destroyed.append(group))
@@ -244,7 +244,7 @@ import os, sys, time
 from datetime import timedelta
 from pathlib import Path
 from torch import distributed as dist
-from parsearch.evaluate.runtime import distributed
+from parsearch.evaluate.runtime import world as distributed
 
 world, real = distributed.connect(), dist.destroy_process_group
 attempt = os.environ["TORCHELASTIC_RESTART_COUNT"]
@@ -256,7 +256,7 @@ def destroy(group=None):
     real(group)
 dist.destroy_process_group, dist.get_backend = destroy, lambda: "{NCCL}"
 if attempt == "0":
-    distributed._PATIENCE_AT_EXIT = timedelta(seconds=1)
+    distributed._TIMEOUT_AT_EXIT = timedelta(seconds=1)
     exec(sys.argv[1]) if world.rank else time.sleep(600)
 """
 
