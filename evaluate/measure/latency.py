@@ -14,12 +14,11 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from ...search_spaces import Architecture, Context, Span
+from ...search_spaces import Context
 from ...search_spaces.positions import Arrangement
 from ...search_spaces.structure import Structure
-from ...supernet import Memory, Model, ModelConfig
+from ...supernet import Memory
 from ...supernet.beam import BeamSearch
-from ...supernet.inference import weight_bytes
 from ...supernet.network import Network, Route, Slot, run_route, run_slot
 from ...supernet.pretrained.families import cache_argument
 from ..config import MASKED_SHARE, Lengths
@@ -85,13 +84,22 @@ class Segments:
     """The workload to time. A call scores one more segment, with the memory already full.
 
     That covers embedding, blocks, head and loss. An encoder predicts as many tokens as would be
-    masked, or its labels or spans.
+    masked, or its labels or spans. With `decoding`, a call is one decoding step instead: one token
+    for each row in, the next one's distribution out.
     """
 
     def __init__(
-        self, prepared: Network, lengths: Lengths, inference: Inference, route: Route | None = None
+        self,
+        prepared: Network,
+        lengths: Lengths,
+        inference: Inference,
+        route: Route | None = None,
+        decoding: bool = False,
     ) -> None:
-        self.stream = inference.stream(prepared, self.span(lengths), route)
+        self.decoding = decoding
+        self.stream = inference.stream(
+            prepared, lengths.window if decoding else lengths.span, route
+        )
         # Zipf's law, so that an adaptive softmax meets its clusters as often as in real text.
         ranks = np.random.default_rng(0).random((lengths.batch_size, lengths.segment + 1))
         rows = torch.from_numpy((prepared.vocabulary + 1) ** ranks - 1).long()
@@ -106,10 +114,10 @@ class Segments:
         """Whether its blocks run as a CUDA graph."""
         return self.stream.replays
 
-    def span(self, lengths: Lengths) -> Span:
-        return lengths.span
-
     def __call__(self) -> None:
+        if self.decoding:
+            self.stream.next_token(self.tokens[:, :1])
+            return
         network = self.stream.network
         tokens = self.tokens
         with torch.inference_mode():
@@ -121,16 +129,6 @@ class Segments:
                 network.token_loss(hidden[:, :masked], self.targets[:, :masked])
             else:
                 network.token_loss(hidden, self.targets)
-
-
-class Decoding(Segments):
-    """A call is one decoding step: one token for each row in, the next one's distribution out."""
-
-    def span(self, lengths: Lengths) -> Span:
-        return lengths.window
-
-    def __call__(self) -> None:
-        self.stream.next_token(self.tokens[:, :1])
 
 
 class Translating(Segments):
@@ -232,18 +230,6 @@ def _gpu_milliseconds(call: Callable[[], object], times: int, device: torch.devi
     return start.elapsed_time(end)
 
 
-def random_models(
-    architectures: Sequence[Architecture],
-    config: ModelConfig,
-    vocabulary: int,
-    device: torch.device,
-    inference: Inference,
-) -> list[Model]:
-    """Untrained models for timing, with each block in its slowest state."""
-    models = (Model(each, config, vocabulary).worst_case() for each in architectures)
-    return [inference.prepare(model.to(device)) for model in models]
-
-
 def noise_warnings(spread: float, setting: str = "profile.repeats") -> list[str]:
     return [describe_noise(describe_spread(spread), setting)] if spread > NOISY_SPREAD else []
 
@@ -280,13 +266,6 @@ def time_shares(call: Segments, repeats: int) -> dict[str, float]:
             rounds.append({name: seconds / spent["all"] for name, seconds in spent.items()})
     shares = {name: float(np.median([r[name] for r in rounds])) for name in spent if name != "all"}
     return shares | {ENDS: max(0.0, 1 - sum(shares.values()))}
-
-
-def peak_bytes(network: Network, prepare: Callable[[], Segments]) -> int:
-    """The weights, plus the peak of all other tensors while the memory fills and a step runs."""
-    with TensorBytes() as tensors:
-        prepare()()
-    return weight_bytes(network) + tensors.peak
 
 
 class TensorBytes(TorchDispatchMode):

@@ -16,7 +16,7 @@ from ...config import EvalConfig, Lengths
 from ...data import Tokenizer
 from ...runtime.device import hardware
 from ...runtime.progress import Bar
-from ..latency import Timing
+from ..latency import Timing, time_in_turn
 
 DECODED = 8  # tokens in a row for one timing
 
@@ -99,6 +99,10 @@ class Runtime:
         """As `build`, for the dozens of a cost table, which may share their work."""
         return (self.build(each, model, vocabulary) for each in architectures)
 
+    def call(self, network: Any, workload: Workload) -> Callable[[], object]:
+        """A function that runs the workload once. An external program overrides `time` instead."""
+        raise NotImplementedError
+
     def time(
         self,
         networks: Sequence[Any],
@@ -107,7 +111,8 @@ class Runtime:
         advance: Callable[[int], None],
     ) -> list[Timing]:
         """Time them in turn, so that noise hits them alike. `advance` gets the finished rounds."""
-        raise NotImplementedError
+        calls = [self.call(network, workload) for network in networks]
+        return time_in_turn(calls, repeats, self.device, advance, workload.in_a_row)
 
     def time_with_bar(self, networks: Sequence[Any], work: Workload, repeats: int) -> list[Timing]:
         with Bar("timing", repeats) as bar:

@@ -85,11 +85,10 @@ class LlamaCpp(Runtime):
                 samples.append(row := np.empty(len(files)))
                 for k in random.permutation(len(files)):
                     row[k] = self._bench(files[k], workload, limit)
-                advance(
-                    repeats * (done + 1) // fewest - repeats * done // fewest
-                    if done < fewest
-                    else 0
-                )
+                if done < fewest:
+                    advance(repeats * (done + 1) // fewest - repeats * done // fewest)
+                else:
+                    advance(0)
         return [Timing(column, paired=len(samples) > fewest) for column in np.transpose(samples)]
 
     def hardware(self) -> dict[str, Any]:
@@ -152,18 +151,10 @@ def read_text(file: Path, text: str, length: int, chunks: int) -> tuple[np.ndarr
     with TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "text").write_bytes(text.encode())
-        given = [
-            "-m",
-            file.absolute(),
-            "-bf",
-            "text",
-            "--save-all-logits",
-            "logits",
-            "--chunks",
-            chunks,
-        ]
+        files = ["-m", file.absolute(), "-bf", "text", "--save-all-logits", "logits"]
+        sizes = ["--chunks", chunks, "-c", length, "-b", length]
         exact = ["-ctk", "f32", "-ctv", "f32", "-fa", "off", *_ON_THE_CPU, "--no-escape", "-t", 1]
-        _run(_PERPLEXITY, [*given, *exact, "-c", length, "-b", length, "--no-warmup"], folder)
+        _run(_PERPLEXITY, [*files, *sizes, *exact, "--no-warmup"], folder)
         content = (folder / "logits").read_bytes() if (folder / "logits").exists() else b""
     if len(content) <= _LOGITS_HEADER:
         raise InputError(f"llama.cpp finds fewer than {chunks * length} tokens in the sample text.")

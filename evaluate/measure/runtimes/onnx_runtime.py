@@ -16,7 +16,6 @@ from ....supernet import Model
 from ....supernet.config import ModelConfig
 from ...config import Lengths
 from ...runtime.extras import require_installed
-from ..latency import Timing, time_in_turn
 from .base import Runtime, Workload, in_rotation
 
 # Exporting is slow, so each network keeps the session of its latest lengths and precision.
@@ -71,20 +70,10 @@ class OnnxRuntime(Runtime):
         joiner = cache(lambda at: Joiner(model, vocabulary, at.window, longest_call(at.segment)))
         return (_Joined(each, joiner) for each in architectures)
 
-    def time(
-        self,
-        networks: Sequence[Any],
-        workload: Workload,
-        repeats: int,
-        advance: Callable[[int], None],
-    ) -> list[Timing]:
-        sessions = [self._session(network, workload.lengths) for network in networks]
-        works = [Workload(lengths, workload.decoding) for lengths in workload.each]
-        calls = [
-            in_rotation([partial(session.run, None, _inputs(session, work)) for work in works])
-            for session in sessions
-        ]
-        return time_in_turn(calls, repeats, self.device, advance, workload.in_a_row)
+    def call(self, network: Any, workload: Workload) -> Callable[[], object]:
+        session = self._session(network, workload.lengths)
+        inputs = [_inputs(session, lengths, workload.decoding) for lengths in workload.each]
+        return in_rotation([partial(session.run, None, each) for each in inputs])
 
     def hardware(self) -> dict[str, Any]:
         return super().hardware() | {"runtime": f"onnxruntime {version('onnxruntime')}"}
@@ -122,11 +111,10 @@ def _write(network: Any, lengths: Lengths, precision: str, path: Path) -> None:
         write_pretrained_onnx(network.model, "the model", path, precision)
 
 
-def _inputs(session: Any, workload: Workload) -> dict[str, np.ndarray]:
-    """The same for every call, with a cache as full as the workload has it."""
-    lengths = workload.lengths
-    kept = lengths.window.memory if workload.decoding else lengths.memory
-    length = 1 if workload.decoding else lengths.segment
+def _inputs(session: Any, lengths: Lengths, decoding: bool) -> dict[str, np.ndarray]:
+    """The inputs of every timed call, with a KV cache that is already full."""
+    kept = lengths.window.memory if decoding else lengths.memory
+    length = 1 if decoding else lengths.segment
     sizes = {"batch": lengths.batch_size, "length": length, "kept": kept}
     random, inputs = np.random.default_rng(0), {}
 

@@ -1,7 +1,6 @@
 """Eager PyTorch: the path that `eval` and `generate` take, or transformers' for its models."""
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -9,18 +8,16 @@ import torch
 from ....search_spaces import Architecture
 from ....supernet import Supernet
 from ....supernet.config import ModelConfig
+from ....supernet.inference import weight_bytes
 from ....supernet.network import Network, Route
 from ...runtime.device import pick_device
 from ...streams import Inference
 from ..latency import (
-    Decoding,
     LinkedRows,
     Segments,
-    Timing,
+    TensorBytes,
     Translating,
-    peak_bytes,
     pretrained_call,
-    time_in_turn,
     time_shares,
 )
 from .base import Runtime, Workload, in_rotation
@@ -58,25 +55,16 @@ class PyTorch(Runtime):
         for each in architectures:
             yield Routed(supernet, supernet.single([specs.index(spec) for spec in each]))
 
-    def time(
-        self,
-        networks: Sequence[Any],
-        workload: Workload,
-        repeats: int,
-        advance: Callable[[int], None],
-    ) -> list[Timing]:
-        calls = [self.call(network, workload) for network in networks]
-        return time_in_turn(calls, repeats, self.device, advance, workload.in_a_row)
-
     def forward(self, network: Any) -> Callable[[torch.Tensor], torch.Tensor]:
         return self._rounded(network).library_output
 
     def details(self, network: Any, workload: Workload, repeats: int) -> dict[str, Any]:
         if not isinstance(network, Routed):
             return super().details(network, workload, repeats)
-        call = partial(self.call, network, workload)
-        shares = time_shares(call(), min(repeats, _SHARE_ROUNDS))
-        return {"shares": shares, "peak_bytes": peak_bytes(network.network, call)}
+        shares = time_shares(self.call(network, workload), min(repeats, _SHARE_ROUNDS))
+        with TensorBytes() as tensors:  # while the memory fills and one step runs
+            self.call(network, workload)()
+        return {"shares": shares, "peak_bytes": weight_bytes(network.network) + tensors.peak}
 
     def _prepare(self, network: Any) -> Any:
         return self.inference.prepare(network.to(self.device))
@@ -93,4 +81,4 @@ class PyTorch(Runtime):
             return Translating(*given, beams=self.settings.beams)
         if network.network.config.head == "linked":
             return LinkedRows(*given)
-        return (Decoding if workload.decoding else Segments)(*given)
+        return Segments(*given, workload.decoding)
