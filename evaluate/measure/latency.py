@@ -1,9 +1,10 @@
-"""Times networks side by side, and finds where a step's time and memory go."""
+"""Times networks side by side, says if a comparison is too noisy, and profiles a step."""
 
+import math
 import time
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -23,9 +24,13 @@ from ...supernet.network import Network, Route, Slot, run_route, run_slot
 from ...supernet.pretrained.families import cache_argument
 from ..config import MASKED_SHARE, Lengths
 from ..streams import Inference
-from .speed import NOISY_SPREAD, describe_noise, describe_spread
+
+Summary = Mapping[str, Any]  # what `Timing.summary` gives
 
 ENDS = "embedding and head"  # what `time_shares` calls the time outside the blocks
+NOISY_SPREAD = 0.15
+_NOISY = "The machine is noisy"
+_DISAGREEMENT = 0.05  # between the ratio of the medians and the median of the ratios
 _WARM_UP = 4  # rounds; a CUDA graph is captured in the last
 _HEAD_START = 8_000_000  # GPU cycles, some 4 ms, in which the host queues the work to be timed
 
@@ -63,7 +68,7 @@ class Timing:
         }
 
     def with_baseline(self, baseline: "Timing") -> dict[str, float]:
-        """This timing and the baseline's in one record, which `speed.timed_pair` takes apart."""
+        """This timing and the baseline's in one record, which `timed_pair` takes apart."""
         return self.summary(baseline) | {
             "baseline_ms": baseline.median_ms,
             "baseline_fastest_ms": baseline.fastest_ms,
@@ -230,10 +235,6 @@ def _gpu_milliseconds(call: Callable[[], object], times: int, device: torch.devi
     return start.elapsed_time(end)
 
 
-def noise_warnings(spread: float, setting: str = "profile.repeats") -> list[str]:
-    return [describe_noise(describe_spread(spread), setting)] if spread > NOISY_SPREAD else []
-
-
 def synchronize(device: torch.device) -> None:
     if device.type != "cpu":
         getattr(torch, device.type).synchronize()
@@ -294,3 +295,73 @@ class TensorBytes(TorchDispatchMode):
 def _storages(tree: Any) -> list[torch.UntypedStorage]:
     tensors = (leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor))
     return [tensor.untyped_storage() for tensor in tensors]
+
+
+def _timing_noise(timing: Summary, baseline: Summary) -> str | None:
+    """Why two timings from the same rounds are too noisy to compare. None if they are not."""
+    if (spread := max(timing["spread"], baseline["spread"])) > NOISY_SPREAD:
+        return _describe_spread(spread)
+    ratio = timing["median_ms"] / baseline["median_ms"]
+    if (gap := _gap(ratio, timing["relative"] / baseline["relative"])) > _DISAGREEMENT:
+        return f"the medians' ratio and the ratio round by round differ by {gap:.0%}"
+    # On a busy core, the scheduler may hold up one model in most rounds and the other in few.
+    if "fastest_ms" in timing and "fastest_ms" in baseline:
+        gap = _gap(ratio, timing["fastest_ms"] / baseline["fastest_ms"])
+        if gap > NOISY_SPREAD:
+            return f"the medians' ratio and that of the fastest rounds differ by {gap:.0%}"
+    return None
+
+
+def describe_speed(timing: Summary, baseline: Summary) -> str | None:
+    """Such as "0.79 of the time (819 ms against 1043 ms)". None if the timings are noisy."""
+    if _timing_noise(timing, baseline):
+        return None
+    ours, theirs = (milliseconds(each["median_ms"]) for each in (timing, baseline))
+    # From the figures as they are printed, so that a reader's own division agrees.
+    return f"{float(ours) / float(theirs):.2f} of the time ({ours} ms against {theirs} ms)"
+
+
+def speed_warnings(timing: Summary, baseline: Summary, setting: str) -> list[str]:
+    """A warning if the timings are noisy. `setting` names the key that adds rounds."""
+    cause = _timing_noise(timing, baseline)
+    return [_describe_noise(cause, setting)] if cause else []
+
+
+def noise_warnings(spread: float, setting: str = "profile.repeats") -> list[str]:
+    return [_describe_noise(_describe_spread(spread), setting)] if spread > NOISY_SPREAD else []
+
+
+def timed_pair(record: Summary) -> tuple[Summary, Summary]:
+    """The two timings in what `Timing.with_baseline` gives."""
+    baseline = {
+        "median_ms": record["baseline_ms"],
+        "spread": record["baseline_spread"],
+        "fastest_ms": record["baseline_fastest_ms"],
+        "relative": 1.0,
+    }
+    return record, baseline
+
+
+def _describe_spread(spread: float) -> str:
+    return f"the middle half of the timings spans {spread:.0%} of the median"
+
+
+def _describe_noise(cause: str, setting: str) -> str:
+    return f"{_NOISY}: {cause}. Close other programs, or raise {setting}."
+
+
+def noise_once(warnings: list[str]) -> list[str]:
+    """`warnings` without duplicates. All about a noisy machine count as the same warning."""
+    kinds: dict[str, str] = {}
+    for text in warnings:
+        kinds.setdefault(_NOISY if text.startswith(_NOISY) else text, text)
+    return list(kinds.values())
+
+
+def _gap(first: float, second: float) -> float:
+    return max(first, second) / min(first, second) - 1
+
+
+def milliseconds(value: float) -> str:
+    """To three significant digits at least."""
+    return f"{value:.{max(0, 2 - math.floor(math.log10(value)))}f}"
