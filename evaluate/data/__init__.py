@@ -5,8 +5,8 @@ text, through `decoding` and `tables`. `corpus` tokenizes it, and keeps the ids 
 """
 
 from .config import DataConfig
+from .conversations import Message, render
 from .corpus import Corpus, load_corpus, read_conversations
-from .messages import Message, render
 from .tokenization.tokenizer import Tokenizer
 from .tokenization.vocabulary import load_tokenizer
 

@@ -14,9 +14,8 @@ from ...search_spaces.errors import InputError, suggest
 from ..runtime.progress import Bar, show_note
 from . import cache
 from .config import SPLITS, DataConfig
-from .conversations import Conversation, conversations_in, find_schema
+from .conversations import Conversation, Message, conversations_in, find_schema
 from .files import Input, locate
-from .messages import Message
 from .notes import Notes, listing
 from .preview import show_files, show_start
 from .sources import Source, open_source, sift_corpus

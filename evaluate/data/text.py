@@ -5,10 +5,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from ...search_spaces.errors import InputError
-from .conversations import Schema, conversations_in, find_schema
+from .conversations import Schema, conversations_in, find_schema, render
 from .decoding import find_encoding, open_text
 from .files import BLOCK, Input
-from .messages import render
 from .notes import Notes
 from .tables.base import HALF_CHARACTER, LINE_END, Table
 from .tables.columns import choose_column, named_text_columns, plain
@@ -71,15 +70,13 @@ def table_text(table: Table, column: str | None, notes: Notes, end: str = "") ->
 
 
 def _cells(table: Table, name: str) -> Iterator[str | None]:
-    key = plain(name)
-    for place, cells in table.read([name]):
-        if key not in cells and table.rows_have_keys:
-            raise table.lacks(place, name)
-        cell = cells.get(key)
+    for record in table.read([name]):
+        table.require_key(record, name)
+        cell = record.cells.get(plain(name))
         if cell is not None and not isinstance(cell, str):
             raise InputError(
-                f"{place} holds {repr(cell)[:40]}, which is not text. Mend the row, or name "
-                "another column with data.column."
+                f"{record.place} holds {repr(cell)[:40]}, which is not text. Mend the row, or "
+                "name another column with data.column."
             )
         yield cell
 

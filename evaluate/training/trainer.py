@@ -7,7 +7,7 @@ applied here, outside the network.
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Generic, TypeVar
@@ -51,9 +51,9 @@ class ModuleTrainer(Generic[M]):
         weights: list[nn.Parameter],
         batches: Batches,
         world: World = SINGLE_PROCESS,
-        unused_weights: bool = False,
+        unused_weights: bool = False,  # whether a step may leave some weights without a gradient
+        matrices: Collection[Tensor] = (),  # the weights that Muon would train
     ) -> None:
-        """`unused_weights` says whether a step may leave some weights without a gradient."""
         self.network = network
         self.weights = weights
         self.world = world
@@ -62,7 +62,7 @@ class ModuleTrainer(Generic[M]):
         self.loaders = [
             DataLoader(replace(batches, recipe=phase), world) for phase in self.recipe.phases
         ]
-        self.optimizer = build_optimizer(self.weights, self.recipe, self.matrices())
+        self.optimizer = build_optimizer(self.weights, self.recipe, matrices)
         self.scaler = torch.amp.GradScaler(
             self.device.type, enabled=self.recipe.precision == "float16"
         )
@@ -83,10 +83,6 @@ class ModuleTrainer(Generic[M]):
         """The learning rate of the latest step."""
         before = 0 if self.loader is self.loaders[0] else self.loaders[0].batches.recipe.steps
         return learning_rate(self.loader.batches.recipe, self.steps_done - before - 1)
-
-    def matrices(self) -> list[Tensor]:
-        """The weights that Muon would train."""
-        return []
 
     def step(self, route: Route | None = None) -> Tensor:
         """One update. Returns this rank's share of the batch's mean loss, without a device sync."""
@@ -189,11 +185,9 @@ class Trainer(ModuleTrainer[N]):
         attention = [block.attends and not block.recurrent for block in blocks]
         all_used = all(block.static for block in blocks) and any(attention)
         all_used &= all_blocks and not network.config.pooler
-        super().__init__(network, weights, batches, world, unused_weights=not all_used)
+        matrices = [matrix for block in blocks for matrix in block.matrices()]
+        super().__init__(network, weights, batches, world, not all_used, matrices)
         self.run_route = route_runner(network, self.recipe)
-
-    def matrices(self) -> list[Tensor]:
-        return [matrix for block in self.network.each_block() for matrix in block.matrices()]
 
     def step(self, route: Route | None = None) -> Tensor:
         loss = super().step(route)

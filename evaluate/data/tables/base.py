@@ -54,11 +54,12 @@ class Table(ABC):
     def place(self, number: int) -> str:
         return f"{self.unit} {number:,} of {self.file.name}"
 
-    def lacks(self, place: str, key: str) -> InputError:
-        return InputError(
-            f"{place} has no '{key}'. Remove it, add the key with null, or name another key with "
-            "data.column."
-        )
+    def require_key(self, record: Record, key: str) -> None:
+        if self.rows_have_keys and plain(key) not in record.cells:
+            raise InputError(
+                f"{record.place} has no '{key}'. Remove it, add the key with null, or name another "
+                "key with data.column."
+            )
 
     def read(self, columns: Collection[str], remark: str = NOT_USED) -> Iterator[Record]:
         """Each row's cells of `columns`. Any other that holds data is named in the notes."""

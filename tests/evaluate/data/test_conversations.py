@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from parsearch.evaluate.config import FinetuneConfig
 from parsearch.evaluate.data import DataConfig, Message, read_conversations, render
-from parsearch.evaluate.data.messages import ToolCall
+from parsearch.evaluate.data.conversations import ToolCall
 from parsearch.evaluate.data.tables.literals import unpack
 from parsearch.evaluate.tasks.registry import TASKS
 from parsearch.search_spaces import InputError

@@ -15,7 +15,7 @@ import torch
 from torch import distributed as dist
 
 from parsearch import nas
-from parsearch.evaluate.runtime import world as distributed
+from parsearch.evaluate.runtime import world
 from parsearch.experiments.toy_data import write_toy_data
 
 from ...tiny_models import WORDS, prune, tiny, tokenizer
@@ -225,16 +225,16 @@ def test_nccls_collective_end_is_only_for_ranks_that_leave_together(
     monkeypatch, backend, other_leaves, raised, destroys_world
 ):
     store, destroyed = dist.HashStore(), []
-    monkeypatch.setattr(distributed, "_TIMEOUT_AT_EXIT", timedelta(milliseconds=10))
+    monkeypatch.setattr(world, "_TIMEOUT_AT_EXIT", timedelta(milliseconds=10))
     monkeypatch.setattr(dist, "is_initialized", lambda: True)
     monkeypatch.setattr(dist, "get_backend", lambda: backend)
     monkeypatch.setattr(dist, "destroy_process_group", lambda group=None: destroyed.append(group))
     monkeypatch.delattr(sys, "last_value", raising=False)
     if other_leaves:
-        distributed._all_leave(store, 1, 2)
+        world._all_leave(store, 1, 2)
     if raised:
         monkeypatch.setattr(sys, "last_value", MemoryError(), raising=False)
-    distributed._disconnect(store, 0, 2)
+    world._disconnect(store, 0, 2)
     assert (None in destroyed) == destroys_world
 
 
@@ -244,20 +244,20 @@ import os, sys, time
 from datetime import timedelta
 from pathlib import Path
 from torch import distributed as dist
-from parsearch.evaluate.runtime import world as distributed
+from parsearch.evaluate.runtime import world
 
-world, real = distributed.connect(), dist.destroy_process_group
+rank, real = world.connect().rank, dist.destroy_process_group
 attempt = os.environ["TORCHELASTIC_RESTART_COUNT"]
 def destroy(group=None):
     if group is None:
-        Path(f"destroyed-{{attempt}}-{{world.rank}}").touch()
+        Path(f"destroyed-{{attempt}}-{{rank}}").touch()
         while len(list(Path().glob(f"destroyed-{{attempt}}-*"))) < 2:
             time.sleep(0.01)
     real(group)
 dist.destroy_process_group, dist.get_backend = destroy, lambda: "{NCCL}"
 if attempt == "0":
-    distributed._TIMEOUT_AT_EXIT = timedelta(seconds=1)
-    exec(sys.argv[1]) if world.rank else time.sleep(600)
+    world._TIMEOUT_AT_EXIT = timedelta(seconds=1)
+    exec(sys.argv[1]) if rank else time.sleep(600)
 """
 
 
