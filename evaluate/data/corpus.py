@@ -17,8 +17,7 @@ from .config import SPLITS, DataConfig
 from .conversations import Conversation, Message, conversations_in, find_schema
 from .files import Input, locate
 from .notes import Notes, listing
-from .preview import show_files, show_start
-from .sources import Source, open_source, sift_corpus
+from .sources import Source, open_source, show_files, show_start, sift_corpus
 from .tables.reader import FORMATS, is_table, open_table
 from .text import TextReader, slice_text, whole_words
 from .tokenization.special import BOUNDARY, DocumentTokenizer, find_end_token
@@ -240,12 +239,10 @@ class Corpus:
             intact=lambda record: path.stat().st_size == record["count"] * dtype.itemsize,
         )
         count = record["count"]
-        unknown = record["unknown"]
-        notes = record["notes"]
-        notes += left_out.lines()
+        notes = record["notes"] + left_out.lines()
         if not count:
             raise part.lacks_text()
-        if unknown:
+        if unknown := record["unknown"]:
             notes.append(f"Unknown tokens in {name}: {unknown:,} of {count:,}.")
         self._show(notes)
         fingerprint = cache.digest([record["hash"], tokenizer.fingerprint])
@@ -287,12 +284,10 @@ def load_corpus(config: DataConfig, tokenizer: Tokenizer | None = None) -> Corpu
     """Find `config.source`, and use `tokenizer` or else the one that `config` describes."""
     source = open_source(config.source, config)
     _announce(source, config)
-    if tokenizer is None:
-        tokenizer = _tokenizer_for(source, config)
-        if config.end_of_document:
-            tokenizer = _with_end(tokenizer, config, may_grow=True)
-    elif config.end_of_document:
-        tokenizer = _with_end(tokenizer, config, may_grow=False)
+    is_new = tokenizer is None
+    tokenizer = tokenizer or _tokenizer_for(source, config)
+    if config.end_of_document:
+        tokenizer = _with_end(tokenizer, config, may_grow=is_new)
     return Corpus(config, source, tokenizer)
 
 

@@ -1,11 +1,13 @@
 """From the value of `data.source` to the files of each split.
 
-The `sift_` functions leave out the files of a folder that hold no data.
+The `show_` functions preview the data before the work begins, from the start of each file. The
+`sift_` functions leave out the files of a folder that hold no data.
 """
 
 import os
 import sysconfig
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from difflib import get_close_matches
 from pathlib import Path
@@ -13,20 +15,21 @@ from pathlib import Path
 from ...search_spaces.errors import InputError
 from ..runtime.files import write_text
 from ..runtime.private import is_concealed
-from ..runtime.progress import show_note
+from ..runtime.progress import is_showing, show_note
 from . import cache
 from .config import SPLITS, DataConfig
 from .conversations import find_schema
 from .decoding import BINARY_ENDINGS, BinaryError, find_encoding
 from .downloads import HUB_PREFIX, PUBLISHED, download_corpus
 from .files import Input, list_inputs, locate
-from .notes import Notes
+from .notes import Notes, excerpt, listing
 from .splits import Layout, assign_splits, recognise, require_most_used, split_of
 from .tables.base import Table
 from .tables.columns import NoTextError, is_prose, names_text, plain
 from .tables.reader import is_table, open_table
-from .text import choose_fields
+from .text import choose_fields, table_text
 
+_MOST_PREVIEWED = 200  # files
 _NOT_TEXT = "Left out, as not text"
 _TOKEN_IDS = "Left out, as not text (in place of token ids, give the text that they were made from)"
 _NO_ROWS = "Left out, as a JSON file that holds no rows of data"
@@ -55,27 +58,16 @@ class Source:
 
 
 def open_source(name: str | None, config: DataConfig, *, labelled: bool = False) -> Source:
-    """Say where `name` is, and find the files that hold text or, with `labelled`, tables."""
-    source = _find(name, config, labelled)
+    """Find the files that hold text or, with `labelled`, tables. Show where they are."""
+    source = find_source(name, config, labelled)
     show_source(source)
     return source
 
 
-def show_source(source: Source) -> None:
-    if source.path is None:
-        show_note(_BUILT_IN[source.name])
-    elif source.name == str(source.path):
-        show_note(f"Reading {source.path}.")
-    else:
-        show_note(f"Reading {source.name} from {source.path}.")
-
-
-def find_source(name: str | None) -> Source:
-    """List the files that `name` stands for, without opening any but archives."""
-    return _find(name, None, labelled=False)
-
-
-def _find(name: str | None, config: DataConfig | None, labelled: bool) -> Source:
+def find_source(
+    name: str | None, config: DataConfig | None = None, labelled: bool = False
+) -> Source:
+    """List the files that `name` stands for. Without `config`, only archives are opened."""
     if name is None or name == "pydoc":
         return Source("pydoc", {"train": [_pydoc()]})
     if name == "stdlib":
@@ -105,10 +97,11 @@ def _local(name: str, path: Path, config: DataConfig | None, labelled: bool) -> 
     # A file that is named directly is never left out.
     if config and (path.is_dir() or len(files) > 1):
         held_out = [file for file in files if split_of(file) in ("valid", "test")]
+        others = [file for file in files if split_of(file) not in ("valid", "test")]
         if labelled:
-            files = sift_labelled(files, config, notes)
-        elif rule != "cut" and (rest := _sift_all_but(held_out, files, config, notes)):
-            held_out = sift_unopened(held_out, notes)
+            files = _sift_labelled(files, config, notes)
+        elif rule != "cut" and (rest := sift_corpus(others, config, notes)):
+            held_out = _sift_unopened(held_out, notes)
             unchecked = {file.name for file in held_out}
             files = sorted(rest + held_out, key=lambda file: file.name)
         else:
@@ -150,6 +143,52 @@ def _stdlib() -> list[Input]:
     return sorted(inputs, key=lambda file: file.name)
 
 
+def show_source(source: Source) -> None:
+    if source.path is None:
+        show_note(_BUILT_IN[source.name])
+    elif source.name == str(source.path):
+        show_note(f"Reading {source.path}.")
+    else:
+        show_note(f"Reading {source.name} from {source.path}.")
+
+
+def show_files(files: Mapping[str, Sequence[Input]]) -> None:
+    splits = [split for split in SPLITS if split in files]
+    parts = [f"{listing(file.name for file in files[split])} ({split})" for split in splits]
+    if splits == ["train"]:  # The other splits are cut from it.
+        parts = [listing(file.name for file in files["train"])]
+    show_note(f"Files: {'; '.join(parts)}.")
+
+
+def show_start(files: Sequence[Input], config: DataConfig) -> None:
+    """Show which fields are read, and how the text begins. Errors are left to the real read."""
+    if not is_showing():
+        return
+    fields = Notes()
+    start = None
+    for file in files[:_MOST_PREVIEWED]:
+        with suppress(InputError):
+            text = ""
+            if is_table(file):
+                table = open_table(file, config.encoding, config.column, Notes(), quick=True)
+                if table.names:
+                    chosen = choose_fields(table, config.column, fields)
+                    if isinstance(chosen, str):
+                        used = [key for key in table.keys if plain(key) == plain(chosen)]
+                        for cells in table.sample:
+                            fields.account_for(cells, used)
+                if not start:
+                    text = next(table_text(table, config.column, Notes()), "")
+            elif not start:
+                encoding = find_encoding(file, config.encoding)
+                with file.open() as stream:
+                    text = stream.read(1 << 12).decode(encoding, "replace")
+            if text:
+                start = f"The text of {file.name} begins: {excerpt(text)}"
+    for note in filter(None, [*fields.lines(), start]):
+        show_note(note)
+
+
 def sift_corpus(files: Sequence[Input], config: DataConfig, notes: Notes) -> list[Input]:
     """The files that start with text. An unreadable one that seems part of the corpus raises."""
     kept: list[Input] = []
@@ -185,7 +224,7 @@ def sift_corpus(files: Sequence[Input], config: DataConfig, notes: Notes) -> lis
     return sorted(kept, key=lambda file: file.name)
 
 
-def sift_labelled(files: Sequence[Input], config: DataConfig, notes: Notes) -> list[Input]:
+def _sift_labelled(files: Sequence[Input], config: DataConfig, notes: Notes) -> list[Input]:
     """The tables of examples among `files`. A filter that would leave nothing is skipped."""
     remarks: dict[str, Callable[[Input], bool]] = {
         "Left out, as no table": lambda file: not is_table(file),
@@ -200,19 +239,12 @@ def sift_labelled(files: Sequence[Input], config: DataConfig, notes: Notes) -> l
     return list(files)
 
 
-def sift_unopened(files: Sequence[Input], notes: Notes) -> list[Input]:
+def _sift_unopened(files: Sequence[Input], notes: Notes) -> list[Input]:
     """Drop binary files by their endings alone, because a search must not open held-out files."""
     for file in files:
         if file.plain_name.suffix in BINARY_ENDINGS:
             _leave_out(file, notes)
     return [file for file in files if file.plain_name.suffix not in BINARY_ENDINGS]
-
-
-def _sift_all_but(
-    held_out: list[Input], files: list[Input], config: DataConfig, notes: Notes
-) -> list[Input]:
-    names = {file.name for file in held_out}
-    return sift_corpus([file for file in files if file.name not in names], config, notes)
 
 
 def _leave_out(file: Input, notes: Notes) -> None:
