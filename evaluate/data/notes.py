@@ -38,9 +38,6 @@ class Notes:
         """Add a note that is never merged with others."""
         self._files[sentence] = {}
 
-    def add_field(self, name: str, remark: str = NOT_USED) -> None:
-        self._fields[remark][name] = None
-
     def account_for(
         self, cells: Mapping[str, object], used: Collection[str | None], remark: str = NOT_USED
     ) -> None:

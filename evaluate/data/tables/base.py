@@ -3,17 +3,16 @@
 import re
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 from ....search_spaces.errors import InputError
 from ..files import Input
 from ..notes import NOT_USED, Notes
-from .columns import has_letters, is_prose, listed, names_text, plain
+from .columns import plain
 
 LINE_END = re.compile("\r\n?")
 HALF_CHARACTER = re.compile("[\ud800-\udfff]")  # a lone UTF-16 surrogate
-_TITLE_ROWS = 10  # how far down a header is looked for
 
 Cells = dict[str, Any]
 Rows = Iterator[tuple[int, Cells]]
@@ -90,109 +89,3 @@ class Table(ABC):
                         f"{record.place} has several columns named '{name}'. Rename all but one."
                     )
                 yield record
-
-
-class Sheet(Table):
-    """A grid of cells under a header row: a CSV file or an Excel sheet."""
-
-    titles: int  # the number of rows above the header
-
-    @abstractmethod
-    def _grid(self) -> Iterator[tuple[int, list[str]]]:
-        """The rows under the header, each with its number."""
-
-    def _set_header(self, names: Sequence[str], below: Iterable[Sequence[str]]) -> None:
-        self.names = list(names)
-        self.keys = [
-            f"{name}.{at}" if name in names[:at] else name for at, name in enumerate(names)
-        ]
-        self.sample = [dict(zip(self.keys, row, strict=False)) for row in below]
-
-    def _require_header(self) -> None:
-        """For a first row that names no text column. Refuse it if it may as well be an example."""
-        rows = [cells for cells in self.sample if list(cells.values()) != self.names]
-        is_header, is_example = False, False
-        for name, key in zip(map(str.strip, self.names), self.keys, strict=True):
-            below = {cell for cells in rows if (cell := cells.get(key, "").strip())}
-            has_numbers = bool(below) and not any(map(has_letters, below))
-            is_header |= has_numbers and (has_letters(name) or not name)
-            is_header |= any(names_text(word, None) for word in re.split(r"[\W_]", name))
-            is_example |= name in below or len(name.split()) > 1
-            is_example |= has_numbers and bool(name) and not has_letters(name)
-        if is_example and not is_header:
-            raise InputError(
-                f"Cannot tell whether the first row of {self.file.name} is a header or an example. "
-                f"{listed(self.names)} If those are names, give that of the text in data.column, "
-                "or for translation both in data.languages. If not, add a header row, such as "
-                "text,label or source,target."
-            )
-
-    def rows(self, columns: Collection[str] | None = None) -> Rows:
-        if self.titles > 0 and self.names:
-            self.notes.add("Rows above the header left out", f"{self.file.name} ({self.titles})")
-        for number, row in self._grid():
-            if row == self.names and len(row) > 1:  # Files that were joined repeat their header.
-                self.notes.add("Repeated header left out", self.file.name)
-                continue
-            if len(row) > len(self.keys) and extent(row) > len(self.keys):
-                self.notes.add("Cells to the right of the header left out", self.file.name)
-            yield number, dict(zip(self.keys, row, strict=False))
-
-    def records(self) -> Iterator[Record]:
-        for name, count in Counter(filter(None, map(plain, self.names))).items():
-            if count > 1:
-                raise InputError(
-                    f"{self.file.name} has several columns named '{name}'. Rename all but one."
-                )
-        return super().records()
-
-
-def find_header(
-    rows: Sequence[Sequence[str]], column: str | None, least: int
-) -> tuple[int, bool] | None:
-    """The header's index, and whether it has `least` cells or more and names the text column."""
-    filled = [at for at, row in enumerate(rows) if extent(row)]
-    if not filled:
-        return None
-    # The header names the text column, or else is the first row as wide as most rows are.
-    usual = Counter(extent(rows[at]) for at in filled).most_common(1)[0][0]
-    wide = next(at for at in filled if extent(rows[at]) >= usual)
-    for at in filled[:_TITLE_ROWS]:
-        if len(rows[at]) >= least and _names_the_text(rows[at], column, expected=at == wide):
-            return at, True
-    # A row with gaps may only group the columns, which the next row names.
-    upper = rows[wide]
-    lower = rows[wide + 1] if wide + 1 < len(rows) else []
-    groups = "" in upper[1 : extent(upper)] and len(lower) >= least and not _is_like_data(lower)
-    if groups and all(lower) and _names_the_text(lower, column, expected=True):
-        return wide + 1, True
-    return wide, False
-
-
-def _names_the_text(row: Sequence[str], column: str | None, *, expected: bool) -> bool:
-    """Whether `row` names the text column.
-
-    Data may hold a label such as "text" too, so the test is stricter where no header is `expected`.
-    """
-    cells = [cell.strip(' "') for cell in row]
-    exact = any(names_text(cell, column or "text") for cell in cells)
-    like_data = _is_like_data(cells)
-    if expected:
-        return exact or (not like_data and any(names_text(cell, column) for cell in cells))
-    return exact and not like_data
-
-
-def _is_like_data(cells: Sequence[str]) -> bool:
-    return any(is_prose(cell) or (cell and not has_letters(cell)) for cell in cells)
-
-
-def extent(row: Sequence[str]) -> int:
-    """The number of cells up to the last non-empty one."""
-    return max((at + 1 for at, cell in enumerate(row) if cell.strip()), default=0)
-
-
-def no_header(file: Input, otherwise: str) -> InputError:
-    return InputError(
-        f"{file.name} seems to have no header row. Add a first row that names the columns, "
-        f"with 'text' for the text, or {otherwise}."
-    )

@@ -10,9 +10,8 @@ from ..files import BLOCK, Input
 from ..notes import NOT_USED, Notes
 from .base import Record, Rows, Table
 from .columns import SAMPLE_ROWS
-from .delimited import Delimited
 from .json_rows import JsonTable
-from .workbooks import Workbook
+from .sheets import Delimited, Workbook
 
 FORMATS = ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".xlsx"
 
@@ -47,9 +46,8 @@ class Parquet(Table):
             self.sample = [] if start is None else start.to_pylist()
 
     def read(self, columns: Collection[str], remark: str = NOT_USED) -> Iterator[Record]:
-        for name in self.names:  # The others are never decoded, so their names must do.
-            if name not in columns:
-                self.notes.add_field(name, remark)
+        # The other columns are never decoded, so all of them count as holding data.
+        self.notes.account_for(dict.fromkeys(self.names, True), columns, remark)
         return super().read(columns, remark)
 
     def rows(self, columns: Collection[str] | None = None) -> Rows:
