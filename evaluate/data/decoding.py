@@ -93,17 +93,16 @@ def _bad_line(file: Input, encoding: str) -> int:
     """Read again to find the first undecodable line, so that good files pay nothing for it."""
     decoder = codecs.getincrementaldecoder(encoding)()
     line = 1
-    with file.open() as stream:
-        while block := stream.read(BLOCK):
-            state = decoder.getstate()
-            try:
-                line += decoder.decode(block).count("\n")
-            except UnicodeDecodeError as error:
-                decoder.setstate(state)
-                decoder.errors = "ignore"
-                return line + decoder.decode(block[: error.start]).count("\n")
-            except UnicodeError:  # "utf-16" was declared, and there is no byte-order mark.
-                break
+    for block in file.blocks():
+        state = decoder.getstate()
+        try:
+            line += decoder.decode(block).count("\n")
+        except UnicodeDecodeError as error:
+            decoder.setstate(state)
+            decoder.errors = "ignore"
+            return line + decoder.decode(block[: error.start]).count("\n")
+        except UnicodeError:  # "utf-16" was declared, and there is no byte-order mark.
+            break
     return line
 
 

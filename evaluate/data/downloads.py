@@ -1,17 +1,15 @@
-"""Corpora and tokenizers by name. A corpus is fetched once, and then read like a user's folder."""
+"""Corpora by name. Each is fetched once, and then read like a user's folder."""
 
 import shutil
 import tempfile
 import zipfile
-from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 from urllib.request import urlopen
 
 from ...search_spaces.errors import InputError
-from ...supernet.pretrained.hub import HUB_PREFIX, download_file, reason
+from ...supernet.pretrained.hub import HUB_PREFIX, reason
 from ..runtime.extras import require
 from . import cache
 
@@ -28,15 +26,14 @@ _WIKITEXT_FILES = {
 
 def download_corpus(name: str) -> Path:
     """The folder with the files of a name in `PUBLISHED`, or of hf:NAME[:CONFIG]."""
-    fetch: Callable[[Path], None]
     if name.startswith(HUB_PREFIX):
-        fetch = partial(_save_dataset, name)
+        fetch = _save_dataset
         files = "its train, valid and test files"
     elif name.startswith("wikitext"):
-        fetch = partial(_save_wikitext, name)
+        fetch = _save_wikitext
         files = ", ".join(_WIKITEXT_FILES.values())
     else:
-        fetch = partial(_save_archive, name)
+        fetch = _save_archive
         files = f"{name} or {name}.zip from {MAHONEY}/"
     folder = cache.cache_folder() / "downloads" / quote(name, safe="")
     if any(folder.glob("*")):
@@ -47,7 +44,7 @@ def download_corpus(name: str) -> Path:
             partial_folder = Path(temporary, "files")
             partial_folder.mkdir()
             try:
-                fetch(partial_folder)
+                fetch(name, partial_folder)
             except Exception as error:  # Each client and each cause has an exception of its own.
                 raise InputError(
                     f"Cannot fetch {name}: {reason(error)}. To work offline, put {files} into "
@@ -55,11 +52,6 @@ def download_corpus(name: str) -> Path:
                 ) from None
             _publish(partial_folder, folder)
     return folder
-
-
-def download_tokenizer(name: str) -> Path:
-    remedy = "Check the name, or set data.tokenizer to the path of a copy of that file."
-    return download_file(name, "tokenizer.json", remedy)
 
 
 def _publish(finished: Path, folder: Path) -> None:

@@ -96,6 +96,11 @@ class Input:
                 file = stack.enter_context(DECOMPRESSORS[self.compression](file))
             yield file
 
+    def blocks(self, *, decompress: bool = True) -> Iterator[bytes]:
+        with self.open(decompress=decompress) as file:
+            while block := file.read(BLOCK):
+                yield block
+
     def _open_stored(self, stack: ExitStack) -> Any:
         if isinstance(self.archive, Path):
             return stack.enter_context(tarfile.TarFile(self.archive)).extractfile(self.member)
@@ -113,21 +118,14 @@ class Input:
         settled = time.time() - max(stat.st_mtime, stat.st_ctime) > 2
         if self.size < 16 * BLOCK or not settled:
             return self._hash()
-        key = [
-            str(self.path),
-            self.name,
-            stat.st_ino,
-            self.size,
-            stat.st_mtime_ns,
-            stat.st_ctime_ns,
-        ]
+        times = stat.st_mtime_ns, stat.st_ctime_ns
+        key = [str(self.path), self.name, stat.st_ino, self.size, *times]
         return cache.remember("hashes", key, lambda: {"hash": self._hash()})["hash"]
 
     def _hash(self) -> str:
         content = hashlib.sha256()
-        with self.open(decompress=False) as file:
-            while block := file.read(BLOCK):
-                content.update(block)
+        for block in self.blocks(decompress=False):
+            content.update(block)
         return content.hexdigest()
 
 
@@ -223,17 +221,11 @@ def _tar_members(file: Input, prefix: str, notes: Notes, wanted: Filter) -> list
 
 def _decompressed(file: Input) -> Path:
     """A decompressed copy in the cache. Without it, each member costs a pass over the archive."""
-
-    def blocks() -> Iterator[bytes]:
-        with file.open() as stream:
-            while block := stream.read(BLOCK):
-                yield block
-
     path = cache.entry("archives", file.digest).with_suffix(".tar")
     if not os.path.isfile(path):  # noqa: PTH113
         show_note(f"Decompressing {file.path} into the cache.")
         with cache.writing(), atomic(path) as temporary, temporary.open("wb") as copy:
-            copy.writelines(blocks())
+            copy.writelines(file.blocks())
     return path
 
 

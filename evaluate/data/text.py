@@ -132,9 +132,8 @@ class TextReader:
                     yield chunk
         elif self.raw:
             find_encoding(file, self.encoding)  # Only to refuse a binary file.
-            with file.open() as stream:
-                while block := stream.read(BLOCK):
-                    yield block.decode("latin-1")
+            for block in file.blocks():
+                yield block.decode("latin-1")
         else:
             with open_text(file, self.encoding, notes) as text:
                 while chunk := text.read(BLOCK):

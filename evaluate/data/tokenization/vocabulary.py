@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from ....search_spaces.errors import InputError, suggest
+from ....supernet.pretrained.hub import HUB_PREFIX, download_file
 from ...runtime.files import read_json
-from ..downloads import HUB_PREFIX, download_tokenizer
 from ..files import locate
 from .bpe import learn_bpe
 from .palette import Palette
@@ -99,7 +99,8 @@ def existing_tokenizer(name: str) -> Tokenizer:
     if name == "byte":
         return ByteTokenizer()
     if name.startswith(HUB_PREFIX):
-        return read_subwords(download_tokenizer(name))
+        remedy = "Check the name, or set data.tokenizer to the path of a copy of that file."
+        return read_subwords(download_file(name, "tokenizer.json", remedy))
     path = locate(name)
     if path is None:
         raise InputError(
