@@ -4,13 +4,11 @@ import json
 from typing import Any
 
 from .bpe import byte_level_definition, spell
-from .special import END_OF_DOCUMENT, DocumentTokenizer, SpecialTokens
+from .special import ENCODER_NAMES, END_OF_DOCUMENT, DocumentTokenizer, SpecialTokens
 from .subwords import SubwordTokenizer
 from .tokenizer import END_OF_LINE, UNKNOWN_CHARACTER, CharTokenizer, Tokenizer, WordTokenizer
 
 Definition = dict[str, Any]
-
-_ENCODER_SPELLINGS = {"start": "[CLS]", "separator": "[SEP]", "mask": "[MASK]", "padding": "[PAD]"}
 
 
 def as_definition(tokenizer: Tokenizer, marks: SpecialTokens | None = None) -> Definition:
@@ -20,7 +18,7 @@ def as_definition(tokenizer: Tokenizer, marks: SpecialTokens | None = None) -> D
     definition |= {"truncation": None, "padding": None, "post_processor": None}
     added = {inner.size: END_OF_DOCUMENT} if tokenizer.size > inner.size else {}
     if marks:
-        numbers = {getattr(marks, role): text for role, text in _ENCODER_SPELLINGS.items()}
+        numbers = {getattr(marks, role): names[0] for role, names in ENCODER_NAMES.items()}
         added |= {number: text for number, text in numbers.items() if number >= tokenizer.size}
     flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
     definition["added_tokens"] += [

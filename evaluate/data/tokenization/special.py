@@ -17,17 +17,11 @@ BOUNDARY = "\udfff"
 END_OF_DOCUMENT = "<|endoftext|>"
 # As GPT-2, Llama 3, DeepSeek, Gemma, Llama 2 and T5, and BERT spell it.
 _USUAL_NAMES = (
-    *(
-        END_OF_DOCUMENT,
-        "<|end_of_text|>",
-        "<\uff5cend\u2581of\u2581sentence\uff5c>",
-        "<eos>",
-        "</s>",
-    ),
-    *("[EOS]", "<|im_end|>", "[SEP]"),
+    *(END_OF_DOCUMENT, "<|end_of_text|>", "<\uff5cend\u2581of\u2581sentence\uff5c>"),
+    *("<eos>", "</s>", "[EOS]", "<|im_end|>", "[SEP]"),
 )
 # As BERT and as RoBERTa spell them.
-_ENCODER_NAMES = {
+ENCODER_NAMES = {
     "start": ("[CLS]", "<s>"),
     "separator": ("[SEP]", "</s>"),
     "mask": ("[MASK]", "<mask>"),
@@ -111,7 +105,7 @@ class SpecialTokens(Settings):
         """The tokenizer's special tokens. Each that it lacks gets a new id after its last."""
         spare = count(tokenizer.size)
         ids = {}
-        for role, names in _ENCODER_NAMES.items():
+        for role, names in ENCODER_NAMES.items():
             token = _first_special(tokenizer, names)
             ids[role] = next(spare) if token is None else token
         return cls(ordinary=tokenizer.size, **ids)

@@ -2,6 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import repeat
@@ -19,7 +20,7 @@ VERSION = 2  # Version 2 added end_of_document.
 END_OF_LINE = "<eos>"
 UNKNOWN_WORD = "<unk>"
 UNKNOWN_CHARACTER = "\N{REPLACEMENT CHARACTER}"
-CODE_POINTS = 0x110000
+_CODE_POINTS = 0x110000
 
 Ids = Sequence[int] | np.ndarray
 # The least that a tokenizer must see at once: text is cut only between such units.
@@ -124,13 +125,22 @@ class CharTokenizer(Tokenizer):
         self.characters = characters
         self.size = len(characters)
         self.unknown = characters.index(UNKNOWN_CHARACTER)
-        points = code_points(characters)
+        points = _code_points(characters)
         # Clipping sends every higher code point to the table's last entry, which is unknown.
         self._table = np.full(int(points.max()) + 2, self.unknown, np.int64)
         self._table[points] = np.arange(self.size)
 
+    @classmethod
+    def learn(cls, chunks: Iterable[str], limit: int | None) -> "CharTokenizer":
+        totals = np.zeros(_CODE_POINTS, np.int64)
+        for chunk in chunks:
+            in_chunk = np.bincount(_code_points(chunk))
+            totals[: len(in_chunk)] += in_chunk
+        counts = Counter({chr(point): int(totals[point]) for point in np.flatnonzero(totals)})
+        return cls("".join(_rank(counts, UNKNOWN_CHARACTER, limit)))
+
     def encode(self, text: str) -> np.ndarray:
-        return self._table.take(code_points(text), mode="clip")
+        return self._table.take(_code_points(text), mode="clip")
 
     def state(self) -> dict[str, Any]:
         return {"characters": self.characters}
@@ -156,6 +166,14 @@ class WordTokenizer(Tokenizer):
         if len(self._ids) < self.size:
             twice = next(word for at, word in enumerate(self.words) if self._ids[word] != at)
             raise InputError(f"The vocabulary holds '{twice}' twice. List each word once.")
+
+    @classmethod
+    def learn(cls, chunks: Iterable[str], limit: int | None, lowercase: bool) -> "WordTokenizer":
+        counts: Counter[str] = Counter()
+        for chunk in chunks:
+            counts.update((chunk.lower() if lowercase else chunk).split())
+        del counts[END_OF_LINE]  # It is id 0 however rare, as in Transformer-XL.
+        return cls([END_OF_LINE, *_rank(counts, UNKNOWN_WORD, limit and limit - 1)], lowercase)
 
     def encode(self, text: str) -> np.ndarray:
         if self.lowercase:
@@ -216,7 +234,17 @@ class IdTokenizer(Tokenizer):
         return " ".join(map(str, ids))
 
 
-def code_points(text: str) -> np.ndarray:
+def _rank(counts: Counter[str], unknown: str, limit: int | None) -> list[str]:
+    """The most frequent first, as adaptive softmax needs; ties stay in the order of `counts`."""
+    counts.setdefault(unknown, 0)
+    if limit is not None:
+        known = [token for token, _ in counts.most_common() if token != unknown]
+        for token in known[limit - 1 :]:
+            counts[unknown] += counts.pop(token)
+    return [token for token, _ in counts.most_common()]
+
+
+def _code_points(text: str) -> np.ndarray:
     if text.isascii():
         return np.frombuffer(text.encode("ascii"), np.uint8)
     return np.frombuffer(text.encode("utf-32-le", "surrogatepass"), "<u4")

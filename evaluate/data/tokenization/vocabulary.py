@@ -1,11 +1,8 @@
 """Where a tokenizer comes from: learned from training text, or read from a folder."""
 
-from collections import Counter
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from ....search_spaces.errors import InputError, suggest
 from ....supernet.pretrained.hub import HUB_PREFIX, download_file
@@ -16,11 +13,7 @@ from .palette import Palette
 from .special import DocumentTokenizer
 from .subwords import BpeTokenizer, SubwordTokenizer, read_subwords
 from .tokenizer import (
-    CODE_POINTS,
-    END_OF_LINE,
     FILE,
-    UNKNOWN_CHARACTER,
-    UNKNOWN_WORD,
     VERSION,
     ByteTokenizer,
     CharTokenizer,
@@ -28,7 +21,6 @@ from .tokenizer import (
     Tokenizer,
     Unit,
     WordTokenizer,
-    code_points,
 )
 
 # The tokenizers that are learned from the training split, and what each must see whole.
@@ -49,31 +41,8 @@ def learn(kind: str, chunks: Iterable[str], limit: int | None, lowercase: bool) 
     if kind == "bpe":
         return BpeTokenizer(learn_bpe(chunks, limit))
     if kind == "char":
-        return CharTokenizer("".join(_rank(_count_characters(chunks), UNKNOWN_CHARACTER, limit)))
-    counts: Counter[str] = Counter()
-    for chunk in chunks:
-        counts.update((chunk.lower() if lowercase else chunk).split())
-    del counts[END_OF_LINE]  # It is id 0 however rare, as in Transformer-XL.
-    words = _rank(counts, UNKNOWN_WORD, limit and limit - 1)
-    return WordTokenizer([END_OF_LINE, *words], lowercase)
-
-
-def _count_characters(chunks: Iterable[str]) -> Counter[str]:
-    totals = np.zeros(CODE_POINTS, np.int64)
-    for chunk in chunks:
-        counts = np.bincount(code_points(chunk))
-        totals[: len(counts)] += counts
-    return Counter({chr(point): int(totals[point]) for point in np.flatnonzero(totals)})
-
-
-def _rank(counts: Counter[str], unknown: str, limit: int | None) -> list[str]:
-    """The most frequent first, as adaptive softmax needs; ties stay in the order of `counts`."""
-    counts.setdefault(unknown, 0)
-    if limit is not None:
-        known = [token for token, _ in counts.most_common() if token != unknown]
-        for token in known[limit - 1 :]:
-            counts[unknown] += counts.pop(token)
-    return [token for token, _ in counts.most_common()]
+        return CharTokenizer.learn(chunks, limit)
+    return WordTokenizer.learn(chunks, limit, lowercase)
 
 
 def load_tokenizer(folder: Path | str) -> Tokenizer:
