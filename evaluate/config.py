@@ -52,17 +52,18 @@ class TrainConfig(Settings):
     def phases(self) -> list["TrainConfig"]:
         """One recipe for each phase, with a schedule of its own."""
         second = self.second_phase
-        late = min(round(second.share * self.steps), self.steps - 1)
-        first = self.model_copy(update={"steps": self.steps - late, "second_phase": SecondPhase()})
+        second_steps = min(round(second.share * self.steps), self.steps - 1)
+        first_steps = self.steps - second_steps
+        first = self.model_copy(update={"steps": first_steps, "second_phase": SecondPhase()})
         changes = {
-            "steps": late,
+            "steps": second_steps,
             "segment": self.segment * second.segment_factor,
             "batch_size": max(1, round(self.batch_size * second.batch_factor)),
             "lr": self.lr * second.lr_factor,
             "muon_lr": self.muon_lr * second.lr_factor,
             "warmup": round(self.warmup * second.warmup_factor),
         }
-        return [first, first.model_copy(update=changes)] if late else [first]
+        return [first, first.model_copy(update=changes)] if second_steps else [first]
 
 
 class FinetuneConfig(Settings):
@@ -116,9 +117,9 @@ class EvalConfig(Settings):
     @field_validator("precision", mode="before")
     @classmethod
     def _read_precision(cls, name: Any) -> Any:
-        """Also takes the names that llama.cpp has for them."""
-        theirs = {"f32": "float32", "bf16": "bfloat16", "f16": "float16", "q8_0": "int8"}
-        return theirs.get(str(name).lower(), name)
+        """Also takes llama.cpp's names for the precisions."""
+        aliases = {"f32": "float32", "bf16": "bfloat16", "f16": "float16", "q8_0": "int8"}
+        return aliases.get(str(name).lower(), name)
 
     def scored_part(self, tokens: np.ndarray) -> np.ndarray:
         return tokens if self.max_tokens is None else tokens[: self.max_tokens + 1]
@@ -163,7 +164,7 @@ class Lengths(Settings):
 
     @property
     def being_timed(self) -> str:
-        """For a message on memory."""
+        """The subject of the error that a timing needs too much memory."""
         return f"Timing a batch of {self.batch_size:,} with {self.keys:,} tokens"
 
     @property

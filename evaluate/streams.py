@@ -113,7 +113,7 @@ def continue_tokens(
     top_k: int | None = None,
     top_p: float = 1.0,
 ) -> Iterator[int]:
-    """The tokens that follow `prompt` (n,), without end. `next_token` is a stream's."""
+    """The tokens that follow `prompt` (n,), without end. `next_token` is as in `Stream`."""
     generator = torch.Generator().manual_seed(seed)
     while True:
         scores = next_token(prompt[None])[0].cpu()

@@ -32,7 +32,7 @@ def digest(content: object) -> str:
 
 
 def entry(kind: str, key: object) -> Path:
-    """The path for `key`, without a suffix."""
+    """The path of the cache entry for `key`, without a suffix."""
     return cache_folder() / kind / digest([VERSION, key])[:32]
 
 

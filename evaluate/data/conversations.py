@@ -153,7 +153,7 @@ def find_schema(table: Table, column: str | None = None) -> Schema | None:
         if not (lists or (request and reply)):
             return None
         main = next(iter(others), None)
-    if main and reply in lists and reply != main and _sides(cells[main]) >= {"assistant"}:
+    if main and reply in lists and reply != main and _roles_in(cells[main]) >= {"assistant"}:
         reply = None  # such as `chosen`, beside `messages` or `rejected`
     context = first(_CONTEXTS, request) if request else None
     parts = [key for key in dict.fromkeys([request, context, main, reply]) if key]
@@ -170,7 +170,7 @@ def find_schema(table: Table, column: str | None = None) -> Schema | None:
 
 
 def _named_schema(table: Table, named: list[str], lists: list[str], system: str | None) -> Schema:
-    """Several columns: the last is the reply, and those before it the request."""
+    """The schema for several named columns: the last is the reply, and the others the request."""
     keys = {plain(key): key for key in table.keys}
     for name in named:
         if plain(name) not in keys:
@@ -186,7 +186,7 @@ def _named_schema(table: Table, named: list[str], lists: list[str], system: str 
 
 def _require_both_sides(table: Table, schema: Schema, cells: dict[str, list[Any]]) -> None:
     """Refuse conversations that lack one side, while a column that is not read holds text."""
-    sides = {side for key in schema.lists for side in _sides(cells[key])}
+    sides = {side for key in schema.lists for side in _roles_in(cells[key])}
     sides |= {"user"} if schema.request else set()
     sides |= {"assistant"} if schema.reply else set()
     if len(sides) > 1 or not schema.lists:
@@ -212,8 +212,8 @@ def conversations_in(
     for record in table.read([*schema.columns, *kept], _NOT_IN_TEXT):
         table.require_key(record, needed)
         others = {name: unpack(record.cells.get(plain(name))) for name in fields}
-        given = {name: cell for name, cell in others.items() if cell not in (None, "")}
-        yield Conversation(schema.turns(record, notes), given, record.place)
+        filled = {name: cell for name, cell in others.items() if cell not in (None, "")}
+        yield Conversation(schema.turns(record, notes), filled, record.place)
 
 
 def _holds_messages(cells: list[Any]) -> bool:
@@ -222,7 +222,7 @@ def _holds_messages(cells: list[Any]) -> bool:
     return 2 * sum(isinstance(v, list) and _is_message(v[0]) for v in values) > len(values)
 
 
-def _sides(cells: list[Any]) -> set[str]:
+def _roles_in(cells: list[Any]) -> set[str]:
     """The roles that occur in a column of message lists, except "system"."""
     items = (
         item for cell in cells if isinstance(messages := _as_list(cell), list) for item in messages
@@ -260,7 +260,7 @@ def render(messages: Iterable[Message]) -> Rendered:
     """A line such as "User: ..." for each message, and one of JSON for each call of a tool."""
     pieces, spans, length = [], [], 0
     for role, content, calls in messages:
-        lines = [f'{{"name": {_json(name)}, "arguments": {given}}}' for name, given in calls]
+        lines = [f'{{"name": {_json(name)}, "arguments": {args}}}' for name, args in calls]
         body = "\n".join(filter(None, [content, *lines]))
         pieces.append(f"{role.capitalize()}: {body}\n")
         length += len(pieces[-1])
@@ -280,7 +280,7 @@ def _read_role(item: Cells) -> str:
 
 
 def _read_turn(item: Any, place: str, notes: Notes) -> Turn:
-    """`place` names the row, for errors."""
+    """One item of a list of messages. `place` names the row, for errors."""
     role_key = _key(item, _ROLE_KEYS) if isinstance(item, dict) else None
     if not role_key or not isinstance(item[role_key], str):
         raise InputError(
@@ -336,15 +336,15 @@ def _read_content(content: Any, place: str, notes: Notes, calls: list[Any]) -> s
 
 
 def _tool_call(call: Any, notes: Notes) -> tuple[ToolCall, str | None]:
-    """The call, and its id."""
+    """A message's call of a tool, and the call's id."""
     function = (call.get("function") or call) if isinstance(call, dict) else call
     if not isinstance(function, dict):
         return ToolCall("", _json(function)), None
     key = _key(function, _ARGUMENT_KEYS)
     notes.account_for(call | function, ("type", "function", "name", key), _NOT_IN_TEXT)
     arguments = function.get(key) or {}
-    given = _clean(arguments) if isinstance(arguments, str) else _json(arguments)
-    return ToolCall(_clean(str(function.get("name") or "")), given), call.get("id")
+    as_json = _clean(arguments) if isinstance(arguments, str) else _json(arguments)
+    return ToolCall(_clean(str(function.get("name") or "")), as_json), call.get("id")
 
 
 def _key(cells: Cells, keys: Iterable[str]) -> str | None:

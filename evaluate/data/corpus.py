@@ -287,7 +287,7 @@ def load_corpus(config: DataConfig, tokenizer: Tokenizer | None = None) -> Corpu
     is_new = tokenizer is None
     tokenizer = tokenizer or _tokenizer_for(source, config)
     if config.end_of_document:
-        tokenizer = _with_end(tokenizer, config, may_grow=is_new)
+        tokenizer = _with_end_token(tokenizer, config, may_grow=is_new)
     return Corpus(config, source, tokenizer)
 
 
@@ -312,7 +312,7 @@ def read_conversations(config: DataConfig, split: str | None = None) -> Iterator
 
 
 def _announce(source: Source, config: DataConfig) -> None:
-    """Say how the source is read, before any long work. The test's files stay unopened."""
+    """Say how the source is read, before any long work. The test split stays unopened."""
     if source.path:
         show_files(source.files)
     for note in _source_notes(source, config):
@@ -331,7 +331,7 @@ def _source_notes(source: Source, config: DataConfig) -> list[str]:
     return notes
 
 
-def _with_end(tokenizer: Tokenizer, config: DataConfig, *, may_grow: bool) -> Tokenizer:
+def _with_end_token(tokenizer: Tokenizer, config: DataConfig, *, may_grow: bool) -> Tokenizer:
     """`tokenizer` with an end-of-document token: an existing one, or with `may_grow` a new id."""
     if tokenizer.end_of_document is not None:
         return tokenizer

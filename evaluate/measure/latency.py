@@ -141,8 +141,8 @@ class Translating(Segments):
 
     replays = False
 
-    def __init__(self, *given: Any, beams: int) -> None:
-        super().__init__(*given)
+    def __init__(self, *arguments: Any, beams: int) -> None:
+        super().__init__(*arguments)
         self.search = BeamSearch(0, 1, beams, stops=False)
 
     def __call__(self) -> None:
@@ -156,8 +156,8 @@ class LinkedRows(Segments):
 
     replays = False
 
-    def __init__(self, *given: Any) -> None:
-        super().__init__(*given)
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
         rows, length = self.tokens.shape
         structure = Structure.typical(rows, length // 12, length - length // 12)
         self.memory = Memory(structure=structure.to(self.stream.network.device))
@@ -169,19 +169,19 @@ class LinkedRows(Segments):
 
 
 def pretrained_call(model: Any, lengths: Lengths, decoding: bool) -> Callable[[], object]:
-    """A batch of windows through a transformers model, or one token behind each."""
+    """A call that runs a transformers model on a batch, or decodes one token after each row."""
     shape = lengths.batch_size, lengths.segment
     tokens = torch.randint(model.config.vocab_size, shape).to(model.device)
     run = torch.inference_mode()(partial(model))
     if not decoding:
         return partial(run, input_ids=tokens)
     cache = run(input_ids=tokens[:, :-1], use_cache=True).past_key_values
-    given = {cache_argument(model): cache}
+    past = {cache_argument(model): cache}
     # `crop` would refuse a sliding window that is full.
     states = [dict(vars(layer)) for layer in cache.layers]
 
     def decode() -> None:
-        run(input_ids=tokens[:, -1:], use_cache=True, **given)
+        run(input_ids=tokens[:, -1:], use_cache=True, **past)
         for layer, state in zip(cache.layers, states, strict=True):
             vars(layer).update(state)
 
@@ -254,8 +254,8 @@ def time_shares(call: Segments, repeats: int) -> dict[str, float]:
         return result
 
     def run(slot: Slot, x: Tensor, context: Context) -> Any:
-        bar = "|" if network.config.encoder_decoder and slot.encodes else ""
-        return timed(lambda: run_slot(slot, x, context), slot.blocks[0].letter + bar)
+        suffix = "|" if network.config.encoder_decoder and slot.encodes else ""
+        return timed(lambda: run_slot(slot, x, context), slot.blocks[0].letter + suffix)
 
     call.stream.replays = False  # A CUDA graph cannot be timed in parts.
     call.stream.replay = None
@@ -279,9 +279,9 @@ class TensorBytes(TorchDispatchMode):
 
     def __torch_dispatch__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **(kwargs or {}))
-        given = {id(storage) for storage in _storages([args, kwargs])}
+        inputs = {id(storage) for storage in _storages([args, kwargs])}
         for storage in _storages(result):
-            if id(storage) not in given and id(storage) not in self.sizes:
+            if id(storage) not in inputs and id(storage) not in self.sizes:
                 self.sizes[id(storage)] = storage.nbytes()
                 self.now += storage.nbytes()
                 weakref.finalize(storage, self._free, id(storage))

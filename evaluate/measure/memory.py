@@ -46,7 +46,7 @@ def block_size(block: Block, lengths: Lengths, precision: Precision = "float32")
 
 
 def size_of(network: Network, lengths: Lengths, precision: Precision = "float32") -> Size:
-    """Of the network's default route. Weights that are tied count once."""
+    """The size of the network's default route. Weights that are tied count once."""
     sizes = [block_size(slot.blocks[0], lengths, precision) for slot in network.default_route()]
     weights = network.weights() if isinstance(network, Supernet) else network.parameters()
     return Size(
@@ -150,7 +150,7 @@ def _training_advice(recipe: TrainConfig, ranks: int) -> str:
 
 
 def advise(ways: dict[str, bool]) -> str:
-    """A sentence of those ways to save memory that would help."""
+    """A sentence that lists the ways to save memory whose value is true."""
     return f"To need less, {', or '.join(way for way, helps in ways.items() if helps)}."
 
 
@@ -175,8 +175,8 @@ def _working_bytes(
         activations = activations * 2 // 3  # The residual stream and the norms stay in float32.
     most = MOST_LOGITS_ON_CUDA if cuda else MOST_LOGITS
     logits = 3 * min(most, micro_batch_rows * queries * network.vocabulary)
-    remembering = sum(network.routes_vary or slot.blocks[0].attends for slot in route)
-    memory = rows * remembering * keys * width if recipe.memory else 0
+    slots_with_memory = sum(network.routes_vary or slot.blocks[0].attends for slot in route)
+    memory = rows * slots_with_memory * keys * width if recipe.memory else 0
     return _FLOAT * (activations + logits + memory)
 
 
@@ -192,7 +192,7 @@ def model_footprint(
 
 
 def inference_footprint(networks: Sequence[Network], lengths: Lengths) -> Footprint:
-    """For holding all `networks` at once and running them in turn, as they are timed.
+    """The memory to hold all `networks` at once and run them in turn, as they are timed.
 
     Only the weights of those on the meta device count, since the others' are allocated already.
     """

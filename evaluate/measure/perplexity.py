@@ -18,12 +18,12 @@ from ..streams import DEFAULT, Inference
 from ..training.dataloader import Batches, DataLoader
 from .recall import copyable
 
-_MEMORIES_A_STREAM = 10  # If the text allows, a stream is at least this many memories long.
+_MEMORIES_PER_STREAM = 10  # If the text allows, a stream is at least this many memories long.
 
 
 @dataclass(frozen=True)
 class Score:
-    loss: float  # nats a token
+    loss: float  # nats per token
     tokens: int
     lengths: Lengths
     recall: dict[str, Any] | None = None  # the loss on the tokens that can only be copied
@@ -59,7 +59,8 @@ def score(
     segment = lengths.segment
     if count < 1:
         raise InputError(f"Cannot score a text of {len(tokens)} tokens: it takes two or more.")
-    rows_used = min(lengths.batch_size, max(1, count // (_MEMORIES_A_STREAM * lengths.memory or 1)))
+    shortest_stream = max(1, _MEMORIES_PER_STREAM * lengths.memory)
+    rows_used = min(lengths.batch_size, max(1, count // shortest_stream))
     length = math.ceil(count / (rows_used * segment)) * segment
     starts = np.arange(0, count, length)[:, None]
     rank_starts = starts[world.rank :: world.size]
@@ -70,11 +71,11 @@ def score(
     copied = torch.zeros(2, dtype=torch.float64, device=sum_device)  # summed loss, and tokens
     end = length if len(rank_starts) else 0  # A rank may get no stream.
     for offset in range(0, end, segment):
-        places = rank_starts + offset + np.arange(-min(offset, lengths.memory), segment + 1)
-        visible = np.asarray(tokens[places.clip(max=count)], dtype=np.int64)
+        positions = rank_starts + offset + np.arange(-min(offset, lengths.memory), segment + 1)
+        visible = np.asarray(tokens[positions.clip(max=count)], dtype=np.int64)
         rows = torch.from_numpy(visible[:, -segment - 1 :])
         losses = stream.loss(rows[:, :-1], rows[:, 1:]).to(sum_device)
-        real = places[:, -segment:] <= count
+        real = positions[:, -segment:] <= count
         total += _sum_where(losses, real)
         if common is not None:
             chosen = real & copyable(visible, segment, lengths.span, common)

@@ -27,8 +27,8 @@ _MULTIPLIER = 0x2545F4914F6CDD1D  # odd; it is part of the stored format
 
 def trigram_hashes(tokens: np.ndarray) -> np.ndarray:
     """(..., n) to (..., n − 2). Products wrap round at 64 bits."""
-    wide = tokens.astype(np.int64)
-    return (wide[..., :-2] * _MULTIPLIER + wide[..., 1:-1]) * _MULTIPLIER + wide[..., 2:]
+    ids = tokens.astype(np.int64)
+    return (ids[..., :-2] * _MULTIPLIER + ids[..., 1:-1]) * _MULTIPLIER + ids[..., 2:]
 
 
 def common_trigrams(training_text: np.ndarray) -> np.ndarray:
@@ -54,13 +54,13 @@ def copyable(rows: np.ndarray, segment: int, span: Span, common: np.ndarray) -> 
         repeats &= np.diff(order) + 2 <= span.memory
     repeated = ranked[:, 1:][repeats]
     repeats[repeats] = common.searchsorted(repeated) == common.searchsorted(repeated, "right")
-    found = np.zeros(rows.shape, bool)
-    np.put_along_axis(found, order[:, 1:] + 2, repeats, 1)
-    return found[:, -segment:]
+    is_copyable = np.zeros(rows.shape, bool)
+    np.put_along_axis(is_copyable, order[:, 1:] + 2, repeats, 1)
+    return is_copyable[:, -segment:]
 
 
 def write_trigrams(folder: Path, common: np.ndarray) -> None:
-    """A run keeps them, so that `eval` can do without its training text."""
+    """Store the common trigrams in a run's folder, so that `eval` needs no training text."""
     with atomic(folder / FILE) as temporary:
         metadata = {"format_version": str(FORMAT_VERSION)}
         write_tensors({"common": torch.from_numpy(common)}, temporary, metadata)

@@ -34,7 +34,7 @@ def pick_device(name: str) -> torch.device:
 
 
 def hardware(device: torch.device, precision: str = "float32") -> dict[str, Any]:
-    """What a timing depends on, besides the shapes."""
+    """The hardware and library settings that a timing depends on."""
     return {
         "device": device.type,
         "name": torch.cuda.get_device_name(device) if device.type == "cuda" else _processor(),

@@ -31,10 +31,6 @@ def requested() -> int:
     return _state.requested
 
 
-def request(number: int) -> None:
-    _state.requested = number
-
-
 @contextmanager
 def caught() -> Iterator[None]:
     """Turn both signals into `Interrupted`. It does nothing outside the main thread."""
@@ -44,7 +40,7 @@ def caught() -> Iterator[None]:
     try:
         yield
     finally:
-        request(0)
+        _state.requested = 0
         for number, handler in before.items():
             signal.signal(number, handler or signal.SIG_DFL)
 
@@ -62,6 +58,6 @@ def deferred() -> Iterator[None]:
 def _handle(number: int, _: object) -> None:
     # Schedulers and torchrun may each send a SIGTERM, so only a second Ctrl-C forces a stop.
     forced = number == _state.requested == signal.SIGINT
-    request(number)
+    _state.requested = number
     if forced or not _state.deferring:
         raise Interrupted(number)

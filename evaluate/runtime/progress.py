@@ -121,7 +121,7 @@ class Bar:
             self.console.print(line.rstrip(), soft_wrap=True)
 
     def reading(self, chunks: Iterable[str]) -> Iterator[str]:
-        """Pass text through, counting it."""
+        """Yield `chunks`, and advance the bar by their characters."""
         for chunk in chunks:
             self.status = f"{self.done + len(chunk):,} characters"
             self.advance(len(chunk))

@@ -48,10 +48,10 @@ def missing_settings(stored: Container[str]) -> dict[str, Any]:
 
 
 def upgrade_result(result: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """An older pruning has the hash of its original in its manifest alone."""
+    """Add `original_weights`, the hash that an older pruning has only in its manifest."""
     if result["kind"] != "prune" or "original_weights" in result:
         return result
-    arguments = _stored(folder / "checkpoint" / "run.json").get("arguments")
+    arguments = _read_run_json(folder / "checkpoint" / "run.json").get("arguments")
     if isinstance(arguments, dict) and "weights" in arguments:
         return result | {"original_weights": arguments["weights"]}
     return result
@@ -63,8 +63,8 @@ def upgrade_choice(choice: Any) -> Any:
 
 
 def infer_files(folder: Path) -> set[str]:
-    result = _stored(folder / "result.json")
-    manifest = _stored(folder / "checkpoint" / "run.json")
+    result = _read_run_json(folder / "result.json")
+    manifest = _read_run_json(folder / "checkpoint" / "run.json")
     names = _results(folder, result) if result else set()
     if "fingerprints" not in manifest:
         return names
@@ -95,10 +95,10 @@ def _results(folder: Path, result: dict[str, Any]) -> set[str]:
     for table in "analysis/entropy", "analysis/divergence":
         if _read(folder / f"{table}.csv", 100).startswith(ANALYSIS_HEADER):
             names |= {f"{table}.csv", f"{table}.png"}
-    return {name for name in names if _looks_right(folder / name)}
+    return {name for name in names if _has_our_signature(folder / name)}
 
 
-def _looks_right(path: Path) -> bool:
+def _has_our_signature(path: Path) -> bool:
     """Whether a plot or report is ours. A user may have deleted it and reused its name."""
     signature = {".png": b"Matplotlib", ".html": b"<title>parsearch: "}.get(path.suffix)
     return signature is None or signature in _read(path, 1000)
@@ -117,7 +117,7 @@ def _work_in_progress(folder: Path) -> set[str]:
     }
 
 
-def _stored(path: Path) -> dict[str, Any]:
+def _read_run_json(path: Path) -> dict[str, Any]:
     """A run's result or manifest, or nothing if the file is neither."""
     try:
         content = json.loads(_read(path))

@@ -34,7 +34,7 @@ Entry = dict[str, Any]  # one line of metrics.jsonl
 
 
 class DamagedError(InputError):
-    pass
+    """A checkpoint is cut short, or its checksum is wrong."""
 
 
 class NotFiniteError(ValueError):
@@ -255,9 +255,9 @@ class Checkpointer:
                     f"{' '.join(str(error) for _, error in damaged)} No checkpoint is left to go "
                     "on from. Restore one from a backup, or delete both to start that part again."
                 )
-            for bad, cause in damaged:
+            for damaged_path, cause in damaged:
                 self.warn(f"{cause} Going on from step {0 if state is None else step}.")
-                self.remove(bad)  # Or it would count as one of the two that are kept.
+                self.remove(damaged_path)  # Or it would count as one of the two that are kept.
             return None if state is None else path.name
 
         if chosen := self.world.on_rank0(choose):

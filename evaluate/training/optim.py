@@ -34,7 +34,7 @@ def learning_rate(recipe: TrainConfig, step: int) -> float:
 
 
 def set_learning_rate(optimizer: Optimizer, rate: float) -> None:
-    """`rate` is the schedule's. Muon's group keeps its own proportion to it."""
+    """Give each group the schedule's `rate`, which Muon's group multiplies by its factor."""
     for group in optimizer.param_groups:
         group["lr"] = rate * group.get("lr_factor", 1.0)
 

@@ -39,7 +39,7 @@ _ADMIN_ROWS = 16  # in the batch that Admin initialization profiles
 
 
 class DivergedError(InputError):
-    pass
+    """The loss or the weights became NaN or infinite."""
 
 
 class ModuleTrainer(Generic[M]):

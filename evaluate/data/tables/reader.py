@@ -23,7 +23,7 @@ def is_table(file: Input) -> bool:
 def open_table(
     file: Input, encoding: str | None, column: str | None, notes: Notes, *, quick: bool = False
 ) -> Table:
-    """`column` helps to find the header. With `quick`, the start alone decides the dialect."""
+    """`column` helps to find the header. With `quick`, only the first rows decide the quoting."""
     match file.plain_name.suffix:
         case ".jsonl" | ".ndjson" | ".json":
             return JsonTable(file, encoding, notes)

@@ -46,7 +46,7 @@ class Sheet(Table):
         self.sample = [dict(zip(self.keys, row, strict=False)) for row in below]
 
     def _require_header(self) -> None:
-        """For a first row that names no text column. Refuse it if it may as well be an example."""
+        """Refuse a first row that names no text column, if it may as well be an example."""
         rows = [cells for cells in self.sample if list(cells.values()) != self.names]
         is_header, is_example = False, False
         for name, key in zip(map(str.strip, self.names), self.keys, strict=True):

@@ -125,4 +125,5 @@ def _merge(word: list[str], pair: Pair, token: str) -> list[str]:
 
 
 def spell(word: bytes) -> str:
+    """Bytes as the visible characters that byte-level BPE writes for them."""
     return word.decode("latin-1").translate(_STAND_INS)

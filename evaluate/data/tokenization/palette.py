@@ -31,7 +31,7 @@ class Palette(Tokenizer):
 
     @classmethod
     def learn(cls, images: Sequence[np.ndarray], size: int | None) -> "Palette":
-        """From images (side, side, 3). If they have few colours, it has just those."""
+        """Fit a palette to images (side, side, 3). If they have few colours, it has just those."""
         from scipy.cluster.vq import kmeans2  # It takes a second to load.
 
         if (size := size or DEFAULT_SIZE) > _LARGEST:

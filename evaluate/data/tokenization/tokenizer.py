@@ -80,7 +80,7 @@ class Tokenizer(ABC):
         return cache.digest(list(self.stored().values()))
 
     def stored(self) -> dict[str, Any]:
-        """What `restore_tokenizer` takes."""
+        """The tokenizer as the JSON that `restore_tokenizer` reads."""
         content: dict[str, Any] = {"kind": self.kind, "state": self.state()}
         if self.end_of_document is not None:  # A null would change the fingerprints in stored runs.
             content["end_of_document"] = self.end_of_document
@@ -235,7 +235,7 @@ class IdTokenizer(Tokenizer):
 
 
 def _rank(counts: Counter[str], unknown: str, limit: int | None) -> list[str]:
-    """The most frequent first, as adaptive softmax needs; ties stay in the order of `counts`."""
+    """The tokens by frequency, as adaptive softmax needs; ties stay in the order of `counts`."""
     counts.setdefault(unknown, 0)
     if limit is not None:
         known = [token for token, _ in counts.most_common() if token != unknown]

@@ -35,18 +35,19 @@ class Workload(NamedTuple):
 
     @property
     def in_a_row(self) -> int:
-        """The calls whose mean is one timing."""
+        """The number of consecutive calls whose mean is one timing."""
         return DECODED if self.decoding else len(self.each)
 
 
 def in_rotation(calls: Sequence[Callable[[], object]]) -> Callable[[], object]:
+    """A function that makes the next of `calls` each time."""
     turns = cycle(calls)
     return calls[0] if len(calls) == 1 else lambda: next(turns)()
 
 
 @dataclass(frozen=True)
 class Runtime:
-    """A network here is what `build` returns, or a `PretrainedNetwork`."""
+    """Loads and times networks. A network is what `build` returns, or a `PretrainedNetwork`."""
 
     settings: EvalConfig
     asked_device: str
@@ -58,35 +59,35 @@ class Runtime:
 
     @property
     def device(self) -> torch.device:
-        """Where it times."""
+        """The device on which networks are timed."""
         return torch.device("cpu")
 
     def require(self) -> None:
-        """Refuse, with the remedy, if it is not installed or lacks the precision."""
+        """Raise an `InputError` if the runtime is not installed or lacks the precision."""
 
     def require_for_tasks(self) -> None:
-        """The same, for a pretrained model with a task, which `forward` runs."""
+        """As `require`, for a pretrained model with a task head, which `forward` runs."""
         self.require()
 
     def forward(self, network: Any) -> Callable[[torch.Tensor], torch.Tensor]:
-        """Such a network's raw output for tokens (B, n, 2), as it is timed here."""
+        """A function from tokens (B, n, 2) to the task head's raw output in this runtime."""
         raise NotImplementedError
 
     def require_tokenizer(self, tokenizer: Tokenizer) -> None:
-        """Refuse one with which a model could not be used there."""
+        """Refuse a tokenizer that the runtime cannot use."""
 
     def objection(self, architecture: Architecture, model: ModelConfig) -> str | None:
-        """Why it cannot load this model, if it cannot."""
+        """Why the runtime cannot load this model, or None if it can."""
         return None
 
     def narrow(
         self, candidates: Sequence[BlockSpec], model: ModelConfig
     ) -> tuple[list[BlockSpec], Fillers | None]:
-        """The candidates for a search, and the zero sublayers that it adds to a string."""
+        """The candidates that the runtime can load, and the zero sublayers that it inserts."""
         return [s for s in candidates if not self.objection(Architecture([s]), model)], None
 
     def pretrained_fillers(self, config: Any) -> Fillers | None:
-        """The same for a transformers model with this config. Refuses one that it cannot load."""
+        """The zero sublayers for a transformers model. Refuses one that cannot be loaded."""
         return None
 
     def build(self, architecture: Architecture, model: ModelConfig, vocabulary: int) -> Any:
@@ -96,7 +97,7 @@ class Runtime:
     def build_many(
         self, architectures: Sequence[Architecture], model: ModelConfig, vocabulary: int
     ) -> Iterator[Any]:
-        """As `build`, for the dozens of a cost table, which may share their work."""
+        """As `build`, for the many networks of a cost table, which may share their parts."""
         return (self.build(each, model, vocabulary) for each in architectures)
 
     def call(self, network: Any, workload: Workload) -> Callable[[], object]:
@@ -119,9 +120,9 @@ class Runtime:
             return self.time(networks, work, repeats, bar.advance)
 
     def details(self, network: Any, workload: Workload, repeats: int) -> dict[str, Any]:
-        """Where its time and memory go, if the runtime tells."""
+        """Each block's share of the time, and the peak memory, if the runtime can measure them."""
         return {"shares": {}, "peak_bytes": None}
 
     def hardware(self) -> dict[str, Any]:
-        """What a timing depends on, besides the shapes."""
+        """The hardware and library settings that a timing depends on."""
         return hardware(self.device, self.settings.precision)

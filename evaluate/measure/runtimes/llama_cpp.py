@@ -35,9 +35,9 @@ RECORDED_NATS = 16
 _BENCH, _PERPLEXITY, _TOKENIZE = "llama-bench", "llama-perplexity", "llama-tokenize"
 _ON_THE_CPU = "-dev", "none", "-ngl", 0  # With a GPU, `-ngl 0` alone sends large batches there.
 _SAMPLES = 4  # that llama-bench takes of a model each time that it loads it
-# Processes differ more than the samples within one. So there are up to so many times the rounds, if
-# they take under so many seconds.
-_MORE, _AFFORDABLE = 4, 10
+# Processes differ more than the samples within one, so extra rounds are run while time allows.
+_MOST_ROUNDS_FACTOR = 4
+_SECONDS_FOR_ROUNDS = 10
 _LOGITS_HEADER = 20  # bytes: a mark of 8, and the context, the vocabulary and the chunks
 
 
@@ -79,8 +79,8 @@ class LlamaCpp(Runtime):
             files = [Path(folder, f"{number}.gguf") for number in range(len(networks))]
             limit = min(self._write(n, workload, f) for n, f in zip(networks, files, strict=True))
             started = time.perf_counter()
-            for done in range(_MORE * fewest):
-                if done >= fewest and time.perf_counter() - started > _AFFORDABLE:
+            for done in range(_MOST_ROUNDS_FACTOR * fewest):
+                if done >= fewest and time.perf_counter() - started > _SECONDS_FOR_ROUNDS:
                     break
                 samples.append(row := np.empty(len(files)))
                 for k in random.permutation(len(files)):
@@ -92,10 +92,10 @@ class LlamaCpp(Runtime):
         return [Timing(column, paired=len(samples) > fewest) for column in np.transpose(samples)]
 
     def hardware(self) -> dict[str, Any]:
-        return super().hardware() | {"runtime": f"llama.cpp {_build()}"}
+        return super().hardware() | {"runtime": f"llama.cpp {_version()}"}
 
     def _write(self, network: Any, workload: Workload, path: Path) -> float:
-        """Returns the most tokens that the model has positions for."""
+        """Write the network as GGUF. Returns the most tokens that it has positions for."""
         from ....supernet.convert.gguf import write_gguf
 
         if isinstance(network, Model):
@@ -121,7 +121,7 @@ class LlamaCpp(Runtime):
 
 
 def vocabulary_of(tokenizer: Tokenizer, size: int) -> Vocabulary:
-    """For a model of ours with `size` tokens."""
+    """The GGUF vocabulary of a model that parsearch trained, with `size` tokens."""
     definition, end = as_definition(tokenizer), tokenizer.end_of_document
     if tokenizer.unit == "character":
         definition = in_bytes(definition)
@@ -133,7 +133,7 @@ def can_check() -> bool:
 
 
 def tokenize(file: Path, text: str) -> tuple[list[int], set[int]]:
-    """The ids of `text`, with its special tokens and without an added one; and the end tokens."""
+    """llama.cpp's ids for `text`, without an added BOS, and its end-of-generation ids."""
     with TemporaryDirectory() as folder:
         Path(folder, "text").write_bytes(text.encode())
         given = ["-m", file.absolute(), "-f", "text", "--ids", "--no-escape", "--no-bos"]
@@ -143,7 +143,7 @@ def tokenize(file: Path, text: str) -> tuple[list[int], set[int]]:
 
 
 def read_text(file: Path, text: str, length: int, chunks: int) -> tuple[np.ndarray, np.ndarray]:
-    """What llama.cpp makes of the first chunks of `text`, each `length` tokens long.
+    """llama.cpp's predictions for the first chunks of `text`, each `length` tokens long.
 
     Returns the tokens (chunks, length), and behind those of the second half the log-probabilities
     (chunks, length / 2 − 1, vocabulary), which are cut off `RECORDED_NATS` below the highest.
@@ -166,9 +166,9 @@ def read_text(file: Path, text: str, length: int, chunks: int) -> tuple[np.ndarr
 
 
 @cache
-def _build() -> str:
-    found = _run(_PERPLEXITY, ["--version"])
-    return next(iter(re.findall(r"version: (.+)", found.stdout + found.stderr)), "")
+def _version() -> str:
+    process = _run(_PERPLEXITY, ["--version"])
+    return next(iter(re.findall(r"version: (.+)", process.stdout + process.stderr)), "")
 
 
 def _run(

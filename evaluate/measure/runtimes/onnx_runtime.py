@@ -124,11 +124,11 @@ def _inputs(session: Any, lengths: Lengths, decoding: bool) -> dict[str, np.ndar
         shorter = axis.removeprefix("kept_of_")  # A window or a recurrent state keeps less.
         return min(kept, int(shorter)) if shorter.isdecimal() else sizes[axis]
 
-    for given in session.get_inputs():
-        shape = list(map(size, given.shape))
-        if given.type == "tensor(float)":
-            inputs[given.name] = random.standard_normal(shape, np.float32)
+    for graph_input in session.get_inputs():
+        shape = list(map(size, graph_input.shape))
+        if graph_input.type == "tensor(float)":
+            inputs[graph_input.name] = random.standard_normal(shape, np.float32)
         else:
-            value = {"position": kept, "token_type_ids": 0}.get(given.name, 1)
-            inputs[given.name] = np.full(shape, value, np.int64)
+            value = {"position": kept, "token_type_ids": 0}.get(graph_input.name, 1)
+            inputs[graph_input.name] = np.full(shape, value, np.int64)
     return inputs

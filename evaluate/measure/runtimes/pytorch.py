@@ -56,7 +56,7 @@ class PyTorch(Runtime):
             yield Routed(supernet, supernet.single([specs.index(spec) for spec in each]))
 
     def forward(self, network: Any) -> Callable[[torch.Tensor], torch.Tensor]:
-        return self._rounded(network).library_output
+        return self._quantized(network).library_output
 
     def details(self, network: Any, workload: Workload, repeats: int) -> dict[str, Any]:
         if not isinstance(network, Routed):
@@ -69,16 +69,16 @@ class PyTorch(Runtime):
     def _prepare(self, network: Any) -> Any:
         return self.inference.prepare(network.to(self.device))
 
-    def _rounded(self, pretrained: Any) -> Any:
+    def _quantized(self, pretrained: Any) -> Any:
         return pretrained.in_int8() if self.settings.precision == "int8" else pretrained
 
     def call(self, network: Any, workload: Workload) -> Any:
         if not isinstance(network, Routed):
-            model, decoding = self._rounded(network).model, workload.decoding
+            model, decoding = self._quantized(network).model, workload.decoding
             return in_rotation([pretrained_call(model, each, decoding) for each in workload.each])
-        given = network.network, workload.lengths, self.inference, network.route
+        arguments = network.network, workload.lengths, self.inference, network.route
         if network.network.config.encoder_decoder:
-            return Translating(*given, beams=self.settings.beams)
+            return Translating(*arguments, beams=self.settings.beams)
         if network.network.config.head == "linked":
-            return LinkedRows(*given)
-        return Segments(*given, workload.decoding)
+            return LinkedRows(*arguments)
+        return Segments(*arguments, workload.decoding)
