@@ -26,7 +26,7 @@ from .tokenization.vocabulary import load_tokenizer
 
 
 class ExampleFormat(ABC):
-    """Finds the files of `data.source`, and reads them. It needs no PyTorch."""
+    """Finds the files of `data.source`, and reads them."""
 
     examples: ClassVar[str]  # what messages call them
     markers: ClassVar[int]  # the ids that a model needs beyond the tokenizer's

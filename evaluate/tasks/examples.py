@@ -42,7 +42,7 @@ class Dataset:
 
 
 class ExampleReader(ABC):
-    """Reads the source of `data`. Each fine-tuning task has a subclass, which needs no PyTorch."""
+    """Reads the source of `data`. Each fine-tuning task has a subclass."""
 
     batch_size: ClassVar[int]  # this and `segment` are BERT's defaults for the task
     segment: ClassVar[int]

@@ -1,12 +1,8 @@
-"""The tasks, by the names that the config gives them. Nothing else branches on those names.
-
-An entry says what a config must know of a task before PyTorch is loaded.
-"""
+"""The tasks, by the names that the config gives them. Nothing else branches on those names."""
 
 from dataclasses import dataclass
-from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pydantic import ValidationError
 
@@ -14,23 +10,33 @@ from ...search_spaces import InputError
 from ..data import Corpus, DataConfig, Tokenizer, load_corpus
 from ..data.example_corpus import ExampleCorpus, ExampleFormat
 from ..runtime.files import read_json, write_json
+from .base import PretrainingTask
+from .causal import CausalLM
 from .classify.data import LabelReader
+from .classify.task import Classification
 from .examples import ExampleReader
+from .finetuning import FinetuningTask
+from .image.classify import ImageClassification
 from .image.data import ImageReader, Images
+from .image.task import PixelModelling
+from .masked import MaskedLM
 from .multihop.data import HotpotReader, WikiHopReader
+from .multihop.hotpotqa import HotpotQA
+from .multihop.wikihop import WikiHop
+from .permuted import PermutedLM
 from .span.data import QuestionReader
+from .span.task import Spans
 from .translate.data import Pairs
-
-if TYPE_CHECKING:
-    from .base import PretrainingTask
-    from .finetuning import FinetuningTask
+from .translate.task import Translation
 
 FORMAT_VERSION = 1  # of task.json
 
 
 @dataclass(frozen=True)
 class TaskKind:
-    implementation: str  # "module:class", imported only when needed because it loads PyTorch
+    """A task's class, and what the config and the commands must know of it."""
+
+    task_class: type[Any]  # a `PretrainingTask`, or with a `reader` a `FinetuningTask`
     encoder: bool = True
     head: str = "tokens"  # the value of `ModelConfig.head`
     permutes: bool = False  # whether the tokens of a row may stand in any order
@@ -61,25 +67,17 @@ class TaskKind:
     def finetunes(self) -> bool:
         return self.reader is not None
 
-    def load(self) -> Any:
-        module, name = self.implementation.split(":")
-        return getattr(import_module(module, __package__), name)
-
 
 TASKS = {
-    "lm": TaskKind(".causal:CausalLM", encoder=False),
-    "mlm": TaskKind(".masked:MaskedLM"),
-    "mpnet": TaskKind(".permuted:PermutedLM", permutes=True),
-    "classify": TaskKind(".classify.task:Classification", head="label", reader=LabelReader),
-    "span": TaskKind(".span.task:Spans", head="span", reader=QuestionReader),
-    "wikihop": TaskKind(
-        ".multihop.wikihop:WikiHop", head="linked", reader=WikiHopReader, portable=False
-    ),
-    "hotpotqa": TaskKind(
-        ".multihop.hotpotqa:HotpotQA", head="linked", reader=HotpotReader, portable=False
-    ),
+    "lm": TaskKind(CausalLM, encoder=False),
+    "mlm": TaskKind(MaskedLM),
+    "mpnet": TaskKind(PermutedLM, permutes=True),
+    "classify": TaskKind(Classification, head="label", reader=LabelReader),
+    "span": TaskKind(Spans, head="span", reader=QuestionReader),
+    "wikihop": TaskKind(WikiHop, head="linked", reader=WikiHopReader, portable=False),
+    "hotpotqa": TaskKind(HotpotQA, head="linked", reader=HotpotReader, portable=False),
     "translate": TaskKind(
-        ".translate.task:Translation",
+        Translation,
         encoder=False,
         form=Pairs,
         encoder_decoder=True,
@@ -88,7 +86,7 @@ TASKS = {
         portable=False,
     ),
     "image": TaskKind(
-        ".image.task:PixelModelling",
+        PixelModelling,
         encoder=False,
         form=Images,
         preset="tiny-image",
@@ -96,7 +94,7 @@ TASKS = {
         tuned_as="image-classify",
     ),
     "image-classify": TaskKind(
-        ".image.classify:ImageClassification",
+        ImageClassification,
         encoder=False,
         head="pooled",
         reader=ImageReader,
@@ -108,21 +106,22 @@ TASKS = {
 
 
 def finetuning_tasks(encoder: bool = False) -> list[str]:
-    """With `encoder`, only those that start from one."""
-    return [name for name, kind in TASKS.items() if kind.finetunes and kind.encoder >= encoder]
+    """The names of the fine-tuning tasks. With `encoder`, only those for an encoder."""
+    names = [name for name, kind in TASKS.items() if kind.finetunes]
+    return [name for name in names if TASKS[name].encoder or not encoder]
 
 
-def pretraining(name: str, tokenizer: Tokenizer, vocabulary: int) -> "PretrainingTask":
-    return TASKS[name].load().of(tokenizer, vocabulary)
+def pretraining(name: str, tokenizer: Tokenizer, vocabulary: int) -> PretrainingTask:
+    return TASKS[name].task_class.of(tokenizer, vocabulary)
 
 
-def save_task(task: "FinetuningTask", folder: Path) -> None:
+def save_task(task: FinetuningTask, folder: Path) -> None:
     write_json(folder / "task.json", {"task": task.model_dump(mode="json")}, FORMAT_VERSION)
 
 
-def load_task(name: str, folder: Path) -> "FinetuningTask":
+def load_task(name: str, folder: Path) -> FinetuningTask:
     content = read_json(folder / "task.json", FORMAT_VERSION)
     try:
-        return TASKS[name].load().model_validate(content.get("task"))
+        return TASKS[name].task_class.model_validate(content.get("task"))
     except ValidationError:
         raise InputError(f"{folder / 'task.json'} is damaged.") from None

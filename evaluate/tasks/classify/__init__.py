@@ -1,1 +1,1 @@
-"""Classification and regression. `data` needs no PyTorch, so that bad data is refused at once."""
+"""Classification and regression: `data` reads examples, and `task` fine-tunes and scores."""

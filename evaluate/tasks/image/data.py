@@ -6,6 +6,7 @@ from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
+from PIL.Image import fromarray
 
 from ....search_spaces.errors import InputError
 from ...config import FinetuneConfig
@@ -124,8 +125,6 @@ class Images(ExampleFormat):
         if not is_idx(file):
             label = self._folder(file) if self.classes else None
             return [Picture(file.name, read_image(file, side, white, notes), label)]
-        from PIL.Image import fromarray
-
         images = read_idx(file, 3)
         name = IDX_IMAGES.sub(lambda end: end[0].replace("images", "labels"), str(file.plain_name))
         labels: Any = [None] * len(images)

@@ -5,16 +5,13 @@ import struct
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING
 
 import numpy as np
+from PIL import Image, ImageOps
 
 from ....search_spaces.errors import InputError
 from ...data.files import Input
 from ...data.notes import Notes
-
-if TYPE_CHECKING:
-    from PIL.Image import Image
 
 # Only these decoders run. Pillow's for EPS would start Ghostscript.
 _DECODERS = "PNG", "JPEG", "GIF", "BMP", "TIFF", "WEBP", "PPM"
@@ -27,17 +24,12 @@ class UnreadableError(InputError):
 
 
 def read_image(
-    file: Input,
-    side: int,
-    white: Callable[[], float] | None = None,
-    notes: Notes | None = None,
+    file: Input, side: int, white: Callable[[], float] | None = None, notes: Notes | None = None
 ) -> np.ndarray:
     """(side, side, 3): upright by its EXIF tag, and on white where it is transparent.
 
     `white` gives the value of white, and is asked only for an image of more than 8 bits.
     """
-    from PIL import Image, ImageOps
-
     with _opened(file) as image:
         if notes and getattr(image, "is_animated", False):
             notes.add("Only the first frame is read", file.name)
@@ -71,29 +63,25 @@ def find_white(files: Sequence[Input]) -> float | None:
     return next(white for white in _USUAL_WHITES if max(peaks) <= white) if peaks else None
 
 
-def square(image: "Image", side: int) -> np.ndarray:
-    from PIL import Image, ImageOps
-
+def square(image: Image.Image, side: int) -> np.ndarray:
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return np.asarray(ImageOps.fit(image.convert("RGB"), (side, side), Image.Resampling.HAMMING))
 
 
-def _is_deep(image: "Image") -> bool:
+def _is_deep(image: Image.Image) -> bool:
     """Whether it has more than 8 bits. Ask before it is decoded."""
     stored = [tile.args for tile in getattr(image, "tile", ()) if hasattr(tile, "args")]
     return image.mode.startswith(("I", "F")) or "RGB;16" in str(stored[:1])
 
 
-def _values(image: "Image") -> np.ndarray:
+def _values(image: Image.Image) -> np.ndarray:
     """Of colours in 16 bits, Pillow keeps the upper 8."""
     return np.nan_to_num(np.asarray(image, np.float64)) * (256 if image.mode == "RGB" else 1)
 
 
 @contextmanager
-def _opened(file: Input) -> Iterator["Image"]:
-    from PIL import Image
-
+def _opened(file: Input) -> Iterator[Image.Image]:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("error", Image.DecompressionBombWarning)

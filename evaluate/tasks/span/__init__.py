@@ -1,1 +1,1 @@
-"""Extractive question answering. `data` needs no PyTorch, so that bad data is refused at once."""
+"""Extractive question answering: `data` reads questions, and `task` fine-tunes and scores."""

@@ -27,7 +27,7 @@ class Backwards(CausalLM):
 
 @pytest.fixture
 def settings(tmp_path, monkeypatch):
-    monkeypatch.setitem(TASKS, "backwards", TaskKind(f"{__name__}:Backwards", encoder=False))
+    monkeypatch.setitem(TASKS, "backwards", TaskKind(Backwards, encoder=False))
     (tmp_path / "text.txt").write_text("abcd" * 1000)
     data = {"data.source": str(tmp_path / "text.txt"), "search.cost": "flops"}
     return data | {"task": "backwards", "train.lr": 0.03}
