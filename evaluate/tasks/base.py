@@ -2,13 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
 from ...search_spaces.config import Settings
 from ...supernet.network import Model, Network
-from ..config import EvalConfig, Lengths, TrainConfig
+from ..config import Lengths, TrainConfig
 from ..data import Tokenizer
 from ..runtime.progress import Bar
 from ..runtime.world import SINGLE_PROCESS, World
@@ -16,12 +16,18 @@ from ..streams import Inference
 from ..training.dataloader import Batch, Batches
 
 Record = dict[str, Any]
+T = TypeVar("T", bound="Task")
 
 
 class Task(Settings, ABC):
     """Makes batches from `items`: the tokens of a text, or encoded examples."""
 
     vocabulary: int
+    adjustable: ClassVar[tuple[str, ...]] = ()  # the fields that may still change after training
+
+    def with_settings(self: T, settings: Settings) -> T:
+        """A copy that takes its `adjustable` fields from `settings`."""
+        return self.model_copy(update={name: getattr(settings, name) for name in self.adjustable})
 
     @abstractmethod
     def batches(
@@ -40,10 +46,6 @@ class PretrainingTask(Task):
     @classmethod
     def of(cls, tokenizer: Tokenizer, vocabulary: int) -> "PretrainingTask":
         return cls(vocabulary=vocabulary)
-
-    def with_settings(self, settings: EvalConfig) -> "PretrainingTask":
-        """A copy with those of `settings` that its scores depend on."""
-        return self
 
     def warnings(self, items: Any, recipe: TrainConfig) -> list[str]:
         """Warnings about training on `items`."""

@@ -1,11 +1,9 @@
 """What the fine-tuning tasks share: rows of differing lengths, padded a batch at a time."""
 
-import math
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
-from functools import lru_cache
-from typing import Any, Literal, NamedTuple
+from functools import partial
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -15,23 +13,20 @@ from ...supernet.network import Network
 from ..config import FinetuneConfig, Lengths, TrainConfig
 from ..data import Tokenizer
 from ..data.tokenization.special import SpecialTokens
-from ..runtime.progress import Bar
-from ..training.dataloader import Batch, Batches, by_length
+from ..training.dataloader import Batch, Batches
 from .base import Record, Task
+from .rows import (
+    ExampleBatches,
+    Row,
+    Template,
+    chunks,
+    longest_first,
+    pad_tokens,
+    padded,
+    run_in_batches,
+)
 
 HEAD = "head.output"  # the name of the network's output layer
-_POOL = 8  # batches whose rows are sorted by length together, to save padding
-
-
-class Row(NamedTuple):
-    """One input sequence. An example with a long context makes several."""
-
-    tokens: np.ndarray  # with the special tokens
-    first: int  # how many of them are in the first segment (BERT's token type 0)
-    target: Any
-    example: int  # the index of the example that it was made from
-    cut: bool = False  # whether the text was truncated
-    offsets: np.ndarray | None = None  # (tokens of the context, 2): character offsets
 
 
 class TrainedHead(NamedTuple):
@@ -66,13 +61,14 @@ class FinetuningTask(Task):
 
     marks: SpecialTokens  # the ids of the special tokens, under their stored name
     segments: int  # the number of token types that the model has
+    has_official_scorer: ClassVar[bool] = False
 
     @classmethod
-    @abstractmethod
     def fit(
         cls, examples: Sequence[Any], settings: FinetuneConfig, **shared: Any
     ) -> "FinetuningTask":
         """The task for these training examples. `shared` are the fields of this class."""
+        return cls(**{name: getattr(settings, name) for name in cls.adjustable}, **shared)
 
     @property
     @abstractmethod
@@ -98,19 +94,18 @@ class FinetuningTask(Task):
     @abstractmethod
     def batch(self, rows: Sequence[Row], share: float = 1.0) -> Batch: ...
 
-    @abstractmethod
     def warnings(self, examples: Sequence[Any]) -> list[str]:
         """Warnings about scoring on `examples`."""
+        return []
 
     def model_settings(self) -> dict[str, Any]:
         """The model's settings that follow from the data."""
         return {}
 
-    def with_settings(self, settings: FinetuneConfig) -> "FinetuningTask":
-        """A copy with those of `settings` that may still change after training."""
-        return self
-
     def prediction_files(self, examples: Sequence[Any]) -> list[str]:
+        """With the file that the official scorer reads, if there is one and the ids are unique."""
+        if self.has_official_scorer and len({example.id for example in examples}) == len(examples):
+            return ["predictions.jsonl", "predictions.json"]
         return ["predictions.jsonl"]
 
     def trained_head(self, weight: torch.Tensor, bias: torch.Tensor) -> TrainedHead:
@@ -132,11 +127,11 @@ class FinetuningTask(Task):
     def batches(
         self, items: Any, recipe: TrainConfig, seed: int, name: str = "training text"
     ) -> Batches:
-        return _RowBatches(items, recipe, seed, name, task=self)
+        lengths = np.array([len(row.tokens) for row in items])
+        return ExampleBatches(items, recipe, seed, name, task=self, lengths=lengths)
 
     def in_order(self, items: Any, lengths: Lengths) -> Iterator[Batch]:
-        size = lengths.batch_size
-        return (self.batch(items[k : k + size]) for k in range(0, len(items), size))
+        return map(self.batch, chunks(items, lengths.batch_size))
 
     @torch.inference_mode()
     def mean_loss(self, prepared: Network, rows: Sequence[Row], lengths: Lengths) -> float:
@@ -144,22 +139,16 @@ class FinetuningTask(Task):
         losses = [batch.losses(prepared) for batch in self.in_order(by_size, lengths)]
         return float(torch.cat(losses).mean())
 
-    def frame(self, first: np.ndarray, second: np.ndarray | None) -> tuple[np.ndarray, int]:
-        """`[CLS] first [SEP]`, then `second [SEP]` if given; and the first segment's length."""
-        parts: list[Any] = [[self.marks.start], first, [self.marks.separator]]
-        if second is not None:
-            parts += [second, [self.marks.separator]]
-        return np.concatenate(parts).astype(np.int32), len(first) + 2
+    def template(self, paired: bool) -> Template:
+        """`[CLS] first [SEP]`, and for a pair then `second [SEP]`."""
+        first = [(self.marks.start, 0), (None, 0), (self.marks.separator, 0)]
+        return [*first, (None, 1), (self.marks.separator, 1)] if paired else first
 
     def pad(self, rows: Sequence[Row]) -> tuple[torch.Tensor, Arrangement]:
         """(rows, n) padded tokens, with their padding mask and token types."""
-        sizes, firsts = torch.tensor([[len(row.tokens), row.first] for row in rows]).T[..., None]
-        columns = torch.arange(int(sizes.max()))
-        real = columns < sizes
-        tokens = torch.full((len(rows), len(columns)), self.marks.padding)
-        tokens[real] = torch.from_numpy(np.concatenate([row.tokens for row in rows])).long()
-        segments = ((columns >= firsts) & real).long() if self.segments > 1 else None
-        return tokens, Arrangement(None if real.all() else real, segments)
+        tokens, real = pad_tokens((row.tokens for row in rows), self.marks.padding)
+        segments = padded((row.types for row in rows), 0) if self.segments > 1 else None
+        return tokens, Arrangement(real, segments)
 
     def outputs(self, prepared: Network, rows: Sequence[Row]) -> Iterable[Any]:
         tokens, arrangement = self.pad(rows)
@@ -173,15 +162,9 @@ class FinetuningTask(Task):
     def predict(
         self, prepared: Network, examples: Sequence[Any], rows: Sequence[Row], batch_size: int
     ) -> list[Record]:
-        order = np.argsort([-len(row.tokens) for row in rows], kind="stable")
-        outputs: dict[Any, np.ndarray] = {}
-        with Bar("predict", len(rows)) as bar:
-            for start in range(0, len(rows), batch_size):
-                chosen = order[start : start + batch_size]
-                found = self.outputs(prepared, [rows[k] for k in chosen])
-                outputs.update(zip(chosen, found, strict=True))
-                bar.advance(len(chosen))
-        return self.answers(examples, rows, [outputs[k] for k in range(len(rows))])
+        batches = longest_first([row.tokens for row in rows], batch_size)
+        outputs = run_in_batches(partial(self.outputs, prepared), rows, batches, "predict")
+        return self.answers(examples, rows, outputs)
 
     def report(self, examples: Sequence[Any], answers: Sequence[Record]) -> Record:
         name, trivial = self.baseline(examples)
@@ -190,26 +173,3 @@ class FinetuningTask(Task):
             "baseline": {"name": name, "metrics": self.metrics(examples, trivial)},
             "examples": len(examples),
         }
-
-
-@dataclass(frozen=True, eq=False)
-class _RowBatches(Batches):
-    """An epoch has every row. Some are repeated to fill its last batch."""
-
-    task: FinetuningTask = field(kw_only=True)
-
-    @property
-    def per_epoch(self) -> int:
-        return math.ceil(len(self.items) / self.recipe.batch_size)
-
-    def take(self, step: int, rows: slice) -> Batch:
-        epoch, index = divmod(step, self.per_epoch)
-        chosen = _epoch(self, epoch)[index][rows]
-        share = len(chosen) / self.recipe.batch_size
-        return self.task.batch([self.items[k] for k in chosen], share)
-
-
-@lru_cache(maxsize=4)
-def _epoch(batches: _RowBatches, epoch: int) -> np.ndarray:
-    lengths = np.array([len(row.tokens) for row in batches.items])
-    return by_length(lengths, batches.recipe.batch_size, _POOL, batches.seed, epoch)

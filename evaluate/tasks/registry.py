@@ -16,9 +16,8 @@ from .classify.data import LabelReader
 from .classify.task import Classification
 from .examples import ExampleReader
 from .finetuning import FinetuningTask
-from .image.classify import ImageClassification
 from .image.data import ImageReader, Images
-from .image.task import PixelModelling
+from .image.task import ImageClassification, PixelModelling
 from .masked import MaskedLM
 from .multihop.data import HotpotReader, WikiHopReader
 from .multihop.hotpotqa import HotpotQA

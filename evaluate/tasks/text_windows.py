@@ -15,6 +15,7 @@ from ..config import MASKED_SHARE
 from ..data.conversations import Conversation
 from .chat_templates import encode_chat
 from .objective import Objective
+from .rows import chunks
 
 TOKENS_AT_ONCE = 512  # in a batch for evaluation
 
@@ -70,8 +71,7 @@ class Windows(ABC):
         return parts
 
     def batches(self, numbers: range) -> Iterator[WindowBatch]:
-        size = self.at_once
-        return (self.get(numbers[k : k + size]) for k in range(0, len(numbers), size))
+        return map(self.get, chunks(numbers, self.at_once))
 
 
 class EvenWindows(Windows):

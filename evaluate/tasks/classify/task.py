@@ -26,7 +26,8 @@ from ...data.notes import listing
 from ...runtime.progress import show_note
 from ...training.dataloader import Batch
 from ..base import Record
-from ..finetuning import CarriedHead, FinetuningTask, Row, TrainedHead, head_weights
+from ..finetuning import CarriedHead, FinetuningTask, TrainedHead, head_weights
+from ..rows import Row, fill_template
 from .data import Example, as_number
 
 _MOST_LABELS = 10_000
@@ -34,7 +35,7 @@ _MAX_SCALE_RATIO = 10  # A regression head is reused only if the targets' scales
 _POSITIVE = {"1", "true", "yes", "positive", "pos", "spam", "entailment", "duplicate", "equivalent"}
 
 
-class _LabelBatch(Batch):
+class LabelBatch(Batch):
     def criterion(self, network: Network, hidden: Tensor, targets: Tensor) -> Tensor:
         outputs = network.head(hidden, network.embedding)
         targets = to_device(targets, outputs)
@@ -123,22 +124,21 @@ class Classification(FinetuningTask):
             if len(example.texts) != 1 + self.paired:
                 kind = "pairs of texts" if self.paired else "single texts"
                 raise InputError(f"The model takes {kind}, which example {example.id} is not.")
-            first, *rest = map(tokenizer.encode, example.texts)
-            second = rest[0] if rest else None
+            texts = list(map(tokenizer.encode, example.texts))
             room = length - (3 if self.paired else 2)  # without the special tokens
-            cut = len(first) + sum(map(len, rest)) > room
-            if second is not None:
-                second = second[: max(room // 2, room - len(first))]
-                room -= len(second)
-            target: float
-            if self.labels:
-                target = self._classes.get(label_key(str(example.label)), -1)
-            elif example.label is None:
-                target = 0.0
-            else:
-                target = (_number(example) - self.mean) / self.scale
-            rows.append(Row(*self.frame(first[:room], second), target, number, cut))
+            cut = sum(map(len, texts)) > room
+            if self.paired:
+                texts[1] = texts[1][: max(room // 2, room - len(texts[0]))]
+                room -= len(texts[1])
+            tokens, types = fill_template(self.template(self.paired), texts[0][:room], *texts[1:])
+            rows.append(Row(tokens, number, types, self.target(example), cut))
         return rows
+
+    def target(self, example: Example) -> float:
+        """The index of its class, or -1 for an unknown one; or else its standardised number."""
+        if self.labels:
+            return self._classes.get(label_key(str(example.label)), -1)
+        return 0.0 if example.label is None else (_number(example) - self.mean) / self.scale
 
     def mean_loss(self, prepared: Network, rows: Sequence[Row], lengths: Lengths) -> float:
         """A label that no training example has is a miss in the metrics, and has no loss."""
@@ -162,7 +162,7 @@ class Classification(FinetuningTask):
         tokens, arrangement = self.pad(rows)
         dtype = torch.long if self.labels else torch.float32
         targets = torch.tensor([row.target for row in rows], dtype=dtype)
-        return _LabelBatch(tokens, targets, share, arrangement)
+        return LabelBatch(tokens, targets, share, arrangement)
 
     def answers(
         self, examples: Sequence[Example], rows: Sequence[Row], outputs: Sequence[np.ndarray]
@@ -173,8 +173,7 @@ class Classification(FinetuningTask):
             record |= zip(("text", "pair"), example.texts, strict=False)
             label: Any = example.label
             if self.labels:
-                record["prediction"] = self.labels[output.argmax()]
-                record["probability"] = float(1 / np.exp(output - output.max()).sum())
+                record |= likeliest_label(output, self.labels)
                 label = label and self._spelled(label)
             else:
                 record["prediction"] = float(output[0]) * self.scale + self.mean
@@ -238,6 +237,11 @@ def _head_for_numbers(old: TrainedHead, task: Classification, source: str) -> Ca
     return CarriedHead("kept", head_weights(old.weight * stretch, old.bias * stretch + shift), [])
 
 
+def likeliest_label(logits: np.ndarray, labels: Sequence[str]) -> Record:
+    probability = float(1 / np.exp(logits - logits.max()).sum())
+    return {"prediction": labels[logits.argmax()], "probability": probability}
+
+
 def label_key(label: str) -> str:
     """Labels that differ only in case or in Unicode normalisation get the same key."""
     return unicodedata.normalize("NFKC", label).casefold()
@@ -284,6 +288,12 @@ def regression_metrics(truths: Sequence[float], predictions: Sequence[float]) ->
         "spearman": _correlation(rankdata(true), rankdata(predicted)),
         "rmse": float(np.sqrt(np.mean((true - predicted) ** 2))),
     }
+
+
+def correlations(truths: Sequence[float], predictions: Sequence[float]) -> dict[str, float]:
+    """For scores whose scale means nothing, such as a reranker's. Spearman's comes first."""
+    metrics = regression_metrics(truths, predictions)
+    return {name: metrics[name] for name in ("spearman", "pearson")}
 
 
 def _correlation(first: np.ndarray, second: np.ndarray) -> float:

@@ -1,13 +1,12 @@
-"""Image GPT: predicting an image's pixels in raster order, from a start token on.
+"""Image GPT: predicting an image's pixels in raster order, from a start token on; and classifying.
 
 Shapes: B images, n pixels of an image.
 
 Chen et al., "Generative Pretraining from Pixels", 2020.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
+from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -15,8 +14,9 @@ import torch
 from torch import Tensor
 
 from ....search_spaces import InputError, Span
+from ....search_spaces.positions import PLAIN, Arrangement
 from ....supernet.network import Model, Network
-from ...config import EvalConfig, Lengths, TrainConfig
+from ...config import FinetuneConfig, Lengths, TrainConfig
 from ...data import Tokenizer
 from ...data.tokenization.palette import Palette
 from ...measure.perplexity import Score
@@ -25,6 +25,8 @@ from ...runtime.world import SINGLE_PROCESS, World
 from ...streams import Inference, draw_token
 from ...training.dataloader import Batch, Batches
 from ..base import PretrainingTask, Record
+from ..classify.task import Classification, LabelBatch
+from ..rows import ExampleBatches, Row, chunks, padded
 from .probe import Labelled, probe_layers
 
 
@@ -33,13 +35,11 @@ class PixelModelling(PretrainingTask):
 
     palette_state: dict[str, Any]
     probe_images: int = 0
+    adjustable = ("probe_images",)
 
     @classmethod
     def of(cls, tokenizer: Tokenizer, vocabulary: int) -> "PixelModelling":
         return cls(vocabulary=vocabulary, palette_state=tokenizer.state())
-
-    def with_settings(self, settings: EvalConfig) -> "PixelModelling":
-        return self.model_copy(update={"probe_images": settings.probe_images})
 
     @cached_property
     def palette(self) -> Palette:
@@ -51,8 +51,8 @@ class PixelModelling(PretrainingTask):
         items = items[int(np.argmax(np.append(items[:length] >= self.palette.size, True))) :]
         return items[: len(items) // length * length].reshape(-1, length)
 
-    def batch(self, images: np.ndarray, share: float = 1.0) -> Batch:
-        rows = torch.from_numpy(images.astype(np.int64)).clamp(max=self.palette.size)
+    def batch(self, images: Any, share: float = 1.0) -> Batch:
+        rows = torch.from_numpy(np.array(images, np.int64)).clamp(max=self.palette.size)
         return Batch(rows[:, :-1], rows[:, 1:], share)
 
     def batches(
@@ -60,11 +60,10 @@ class PixelModelling(PretrainingTask):
     ) -> Batches:
         if not len(images := self.images(items)):
             raise InputError(f"The {name} has no whole image. Give more.")
-        return _ImageBatches(images, recipe, seed, name, task=self)
+        return ExampleBatches(images, recipe, seed, name, task=self)
 
     def in_order(self, items: Any, lengths: Lengths) -> Iterator[Batch]:
-        images, size = self.images(items), lengths.batch_size
-        return (self.batch(images[k : k + size]) for k in range(0, len(images), size))
+        return map(self.batch, chunks(self.images(items), lengths.batch_size))
 
     @torch.inference_mode()
     def score(
@@ -87,9 +86,8 @@ class PixelModelling(PretrainingTask):
             if bar:
                 bar.advance(batch.tokens.numel())
         pixels = count * self.palette.side**2
-        return Score(sum(world.gather(total)) / pixels, pixels, lengths).as_dict() | {
-            "images": count
-        }
+        score = Score(sum(world.gather(total)) / pixels, pixels, lengths)
+        return score.as_dict() | {"images": count}
 
     def probe(
         self, model: Model, fitted: np.ndarray, scored: np.ndarray, lengths: Lengths
@@ -121,23 +119,38 @@ class PixelModelling(PretrainingTask):
         return torch.cat(parts, 1)[:, 1:].numpy()
 
 
-@dataclass(frozen=True, eq=False)
-class _ImageBatches(Batches):
-    """An epoch has every image. Some are repeated to fill its last batch."""
-
-    task: PixelModelling = field(kw_only=True)
-
-    @property
-    def per_epoch(self) -> int:
-        return -(-len(self.items) // self.recipe.batch_size)
-
-    def take(self, step: int, rows: slice) -> Batch:
-        epoch, index = divmod(step, self.per_epoch)
-        chosen = _epoch(self, epoch)[index, rows]
-        return self.task.batch(self.items[chosen], len(chosen) / self.recipe.batch_size)
+class _ImageLabelBatch(LabelBatch):
+    def criterion(self, network: Network, hidden: Tensor, targets: Tensor) -> Tensor:
+        losses = super().criterion(network, hidden, targets)
+        if not network.training:
+            return losses
+        return losses + network.token_loss(hidden[:, :-1], self.tokens[:, 1:]).mean(1)
 
 
-@lru_cache(maxsize=4)
-def _epoch(batches: _ImageBatches, epoch: int) -> np.ndarray:
-    order = np.random.default_rng([batches.seed, epoch]).permutation(len(batches.items))
-    return np.resize(order, (batches.per_epoch, batches.recipe.batch_size))
+class ImageClassification(Classification):
+    """Fine-tunes on the sum of the class's loss and the pixels'.
+
+    A row is the model's input in pretraining: the start, and all pixels but the last.
+    """
+
+    @classmethod
+    def fit(
+        cls, examples: Sequence[Any], settings: FinetuneConfig, **shared: Any
+    ) -> Classification:
+        return super().fit(examples, settings.model_copy(update={"regression": False}), **shared)
+
+    def encode(self, examples: Sequence[Any], tokenizer: Tokenizer, length: int) -> list[Row]:
+        assert isinstance(tokenizer, Palette)
+        rows = []
+        for number, example in enumerate(examples):
+            ids = tokenizer.quantise(np.frombuffer(bytes.fromhex(example.pixels), np.uint8))
+            tokens = np.append(tokenizer.size, ids[:-1]).astype(np.int32)
+            rows.append(Row(tokens, number, target=self.target(example)))
+        return rows
+
+    def pad(self, rows: Sequence[Row]) -> tuple[Tensor, Arrangement]:
+        return padded((row.tokens for row in rows), 0), PLAIN
+
+    def batch(self, rows: Sequence[Row], share: float = 1.0) -> Batch:
+        targets = torch.tensor([row.target for row in rows])
+        return _ImageLabelBatch(self.pad(rows)[0], targets, share)

@@ -12,7 +12,6 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from ....search_spaces import InputError
 from ....search_spaces.positions import Arrangement
@@ -20,10 +19,10 @@ from ....search_spaces.structure import INSIDE, OWN, Structure
 from ....search_spaces.transfer import to_device
 from ....supernet import Memory
 from ....supernet.network import Network, Route
-from ...config import FinetuneConfig
 from ...data import Tokenizer
 from ...training.dataloader import Batch
-from ..finetuning import FinetuningTask, Row
+from ..finetuning import FinetuningTask
+from ..rows import Row, padded
 from .data import Hop
 
 
@@ -94,10 +93,7 @@ class LinkedBatch(Batch):
 class MultiHop(FinetuningTask):
     most_globals: ClassVar[int]
     outputs_each: ClassVar[int]  # of the head, for every token
-
-    @classmethod
-    def fit(cls, examples: Sequence[Hop], settings: FinetuneConfig, **shared: Any) -> "MultiHop":
-        return cls(**shared)
+    has_official_scorer = True
 
     @abstractmethod
     def lay_out(self, example: Hop, tokenizer: Tokenizer, length: int) -> tuple[Layout, bool]:
@@ -114,20 +110,12 @@ class MultiHop(FinetuningTask):
     def model_settings(self) -> dict[str, Any]:
         return {"labels": self.outputs_each}
 
-    def warnings(self, examples: Sequence[Hop]) -> list[str]:
-        return []
-
-    def prediction_files(self, examples: Sequence[Hop]) -> list[str]:
-        """Adds the file that the official scorer reads, if the ids are unique."""
-        unique = len({example.id for example in examples}) == len(examples)
-        return super().prediction_files(examples) + ["predictions.json"] * unique
-
     def encode(self, examples: Sequence[Hop], tokenizer: Tokenizer, length: int) -> list[Row]:
         rows = []
         for number, example in enumerate(examples):
             layout, cut = self.lay_out(example, tokenizer, length)
             tokens = np.concatenate([layout.roles, *layout.texts]).astype(np.int32)
-            rows.append(Row(tokens, len(layout.roles), layout, number, cut))
+            rows.append(Row(tokens, number, target=layout, cut=cut))
         return rows
 
     def fitting(
@@ -155,17 +143,17 @@ class MultiHop(FinetuningTask):
 
     def batch(self, rows: Sequence[Row], share: float = 1.0) -> LinkedBatch:
         layouts: list[Layout] = [row.target for row in rows]
-        roles = _padded([layout.roles for layout in layouts], -1)
-        long = _padded([row.tokens[row.first :] for row in rows], -1)
+        roles = padded([layout.roles for layout in layouts], -1)
+        long = padded([np.concatenate(layout.texts) for layout in layouts], -1)
         sizes = [list(map(len, layout.texts)) for layout in layouts]
-        parts = _padded([np.arange(len(row)).repeat(row) for row in sizes], -1)
-        places = _padded([np.concatenate(list(map(np.arange, row))) for row in sizes], 0)
+        parts = padded([np.arange(len(row)).repeat(row) for row in sizes], -1)
+        places = padded([np.concatenate(list(map(np.arange, row))) for row in sizes], 0)
         links = np.zeros((*long.shape, roles.shape[1]), np.uint8)
         for row_links, layout in zip(links, layouts, strict=True):
             for summary, start, stop, relation in layout.links:
                 row_links[start:stop, summary] = relation
-        parents = _padded([layout.parents for layout in layouts], -1)
-        free = _padded([layout.free for layout in layouts], 0).bool()
+        parents = padded([layout.parents for layout in layouts], -1)
+        free = padded([layout.free for layout in layouts], 0).bool()
 
         tokens, unplaced = torch.cat([roles, long], 1), torch.zeros_like(roles)
         types = torch.cat([unplaced + 1, torch.zeros_like(long)], 1)
@@ -184,9 +172,3 @@ class MultiHop(FinetuningTask):
         """For each row a pair of arrays, as from `LinkedBatch.outputs`."""
         summaries, long = (part.cpu().numpy() for part in self.batch(rows).outputs(prepared))
         return list(zip(summaries, long, strict=True))
-
-
-def _padded(rows: Sequence[Any], filler: int) -> Tensor:
-    return pad_sequence(
-        [torch.tensor(np.asarray(row), dtype=torch.long) for row in rows], True, filler
-    )

@@ -5,7 +5,7 @@ Yang et al., "HotpotQA: A Dataset for Diverse, Explainable Multi-hop Question An
 
 from collections import Counter
 from collections.abc import Collection, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,11 +13,10 @@ from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
 
 from ....search_spaces.transfer import to_device
-from ...config import FinetuneConfig
 from ...data import Tokenizer
 from ..base import Record
-from ..finetuning import Row
-from ..span.task import answer_words, best_span
+from ..rows import Row
+from ..span.task import answer_tokens, answer_words, best_span
 from .base import Layout, LinkedBatch, MultiHop
 from .data import Fact, Hop
 
@@ -46,16 +45,10 @@ class _Answer(NamedTuple):
 class HotpotQA(MultiHop):
     """Global tokens: [CLS], the question's pieces, and paragraphs, titles and sentences."""
 
-    most_globals: ClassVar[int] = 256
-    outputs_each: ClassVar[int] = 6
+    most_globals = 256
+    outputs_each = 6
     max_answer: int
-
-    @classmethod
-    def fit(cls, examples: Sequence[Hop], settings: FinetuneConfig, **shared: Any) -> "HotpotQA":
-        return cls(max_answer=settings.max_answer, **shared)
-
-    def with_settings(self, settings: FinetuneConfig) -> "HotpotQA":
-        return self.model_copy(update={"max_answer": settings.max_answer})
+    adjustable = ("max_answer",)
 
     @property
     def predicts(self) -> str:
@@ -154,14 +147,14 @@ class HotpotQA(MultiHop):
 
 def _answer_targets(answer: str | None, gold: Sequence[_Piece]) -> tuple[int, int, int]:
     """The first occurrence in a supporting sentence or title. Yes and no point at [CLS]."""
-    if answer and answer.lower() in _TYPES:
+    if not answer:
+        return 0, _NO_SPAN, _NO_SPAN
+    if answer.lower() in _TYPES:
         return _TYPES.index(answer.lower()), 0, 0
     for piece in gold:
-        if answer and (start := piece.text.find(answer)) >= 0:
-            starts, ends = piece.offsets.T
-            inside = piece.start + np.flatnonzero((ends > start) & (starts < start + len(answer)))
-            if len(inside):
-                return 0, int(inside[0]), int(inside[-1])
+        start = piece.text.find(answer)
+        if start >= 0 and (span := answer_tokens(piece.offsets, start, answer)):
+            return 0, piece.start + span[0], piece.start + span[1]
     return 0, _NO_SPAN, _NO_SPAN
 
 

@@ -4,11 +4,10 @@ Welbl et al., "Constructing Datasets for Multi-hop Reading Comprehension Across 
 """
 
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import torch
-from scipy.special import softmax
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
@@ -16,7 +15,8 @@ from ....search_spaces.structure import MENTION
 from ....search_spaces.transfer import to_device
 from ...data import Tokenizer
 from ..base import Record
-from ..finetuning import Row
+from ..classify.task import likeliest_label
+from ..rows import Row
 from .base import Layout, LinkedBatch, MultiHop
 from .data import Hop
 
@@ -24,8 +24,8 @@ from .data import Hop
 class WikiHop(MultiHop):
     """Global tokens: the candidates first, the query's pieces, documents and their sentences."""
 
-    most_globals: ClassVar[int] = 430
-    outputs_each: ClassVar[int] = 1
+    most_globals = 430
+    outputs_each = 1
 
     @property
     def predicts(self) -> str:
@@ -71,16 +71,12 @@ class WikiHop(MultiHop):
     def answers(
         self, examples: Sequence[Hop], rows: Sequence[Row], outputs: Sequence[Any]
     ) -> list[Record]:
-        found = []
+        records = []
         for example, (summaries, _) in zip(examples, outputs, strict=True):
-            odds = softmax(summaries[: len(example.candidates), 0])
             record = {"id": example.id, "question": example.question}
-            best = {
-                "prediction": example.candidates[odds.argmax()],
-                "probability": float(odds.max()),
-            }
-            found.append(record | best | ({"answer": example.answer} if example.answer else {}))
-        return found
+            record |= likeliest_label(summaries[: len(example.candidates), 0], example.candidates)
+            records.append(record | ({"answer": example.answer} if example.answer else {}))
+        return records
 
     def metrics(self, examples: Sequence[Hop], predictions: Sequence[Any]) -> dict[str, float]:
         """A prediction of None is a guess among the candidates, and scores its expected value."""

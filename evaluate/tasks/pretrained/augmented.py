@@ -26,7 +26,7 @@ class AugmentedRows(RowWindows):
         size = min(len(tokenizer), plain.objective.config.vocab_size)
         self.special = tokenizer.all_special_ids
         self.vocabulary = np.setdiff1d(np.arange(size), self.special)
-        ids = np.concatenate([row.tokens[:, 0] for row in self.rows])
+        ids = np.concatenate([row.tokens for row in self.rows])
         self.text = ids[~np.isin(ids, self.special)]
 
     def get(self, numbers: Sequence[int]) -> WindowBatch:

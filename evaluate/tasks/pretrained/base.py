@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -16,25 +16,15 @@ from torch import Tensor, nn
 from ....search_spaces import InputError
 from ....supernet.pretrained.sentence_models import SentenceModel
 from ...config import FinetuneConfig
-from ...runtime.progress import Bar
 from ..base import Record
 from ..objective import Objective
+from ..rows import Row, chunks, run_in_batches
 from ..text_windows import TOKENS_AT_ONCE, WindowBatch, Windows, require_rows
 
 # A trained classifier is sure of most texts. Softened, those too tell how a cut moves it.
 TEMPERATURE = 2
 _TOKENIZED_AT_ONCE = 256
 _LONGEST_TOKEN = 64  # characters, on average over a row
-
-
-class Row(NamedTuple):
-    """One input sequence. An example may make several."""
-
-    tokens: np.ndarray  # (n, 2): ids and token types
-    scored: np.ndarray  # (n,): the positions that the task reads
-    example: int
-    cut: bool = False  # whether the text was truncated
-    places: Any = None  # where the scored tokens are in the example
 
 
 @dataclass(eq=False)
@@ -52,10 +42,6 @@ class EncoderTask(Objective, ABC):
 
     @abstractmethod
     def encode(self, examples: Sequence[Any]) -> list[Row]: ...
-
-    @abstractmethod
-    def targets(self, outputs: Tensor, scored: Tensor) -> Tensor:
-        """(T, k): the logits or values on which two models are compared."""
 
     @abstractmethod
     def answers(
@@ -100,6 +86,10 @@ class EncoderTask(Objective, ABC):
         """(B, ...), from what the model returns."""
         return raw
 
+    def targets(self, outputs: Tensor, scored: Tensor) -> Tensor:
+        """(T, k): the logits or values on which two models are compared."""
+        return outputs
+
     def predict(self, head: nn.Module, hidden: Tensor, scored: Tensor) -> Tensor:
         scored = scored.to(hidden.device)
         predicted = self.targets(self.outputs(head(hidden).float(), scored), scored).float()
@@ -113,9 +103,8 @@ class EncoderTask(Objective, ABC):
     def probe(self, predicted: Tensor, random: torch.Generator) -> Tensor:
         """With a sign for every class. A drawn one would nearly always be the likeliest."""
         signs = torch.randn(predicted.shape, generator=random, device=predicted.device).sign()
-        return (
-            predicted * signs * (1 if self.is_continuous else (predicted.detach() / 2).exp())
-        ).sum()
+        weights = 1 if self.is_continuous else (predicted.detach() / 2).exp()
+        return (predicted * signs * weights).sum()
 
     def comparison_with(self, wanted: Tensor, targets: Tensor) -> Callable[[Tensor], list[float]]:
         return lambda predicted: [self.divergence(predicted, wanted).item()] * 2
@@ -134,15 +123,20 @@ class EncoderTask(Objective, ABC):
         return text[-most:] if self.tokenizer.truncation_side == "left" else text[:most]
 
     def row_of(self, encoding: Any, example: int, scored: Any = None, places: Any = None) -> Row:
+        """By default, every token is scored."""
+        tokens, types = np.array([encoding.ids, encoding.type_ids], np.int32)
+        scored = np.ones(len(tokens), bool) if scored is None else np.array(scored, bool)
+        cut = bool(encoding.overflowing)
+        return self.checked(Row(tokens, example, types, cut=cut, scored=scored, places=places))
+
+    def checked(self, row: Row) -> Row:
         """With token types only if the tokenizer gives them to its model."""
-        if not len(encoding):
-            raise InputError(f"The model's tokenizer finds no token in example {example + 1:,}.")
+        if not len(row.tokens):
+            number = row.example + 1
+            raise InputError(f"The model's tokenizer finds no token in example {number:,}.")
+        require_rows(row.tokens, self.tokenizer, self.config.vocab_size)
         has_types = "token_type_ids" in self.tokenizer.model_input_names
-        types = encoding.type_ids if has_types else [0] * len(encoding)
-        tokens = np.array([encoding.ids, types], np.int32).T
-        require_rows(tokens[:, 0], self.tokenizer, self.config.vocab_size)
-        marked = np.ones(len(tokens), bool) if scored is None else np.array(scored, bool)
-        return Row(tokens, marked, example, bool(encoding.overflowing), places)
+        return row if has_types else row._replace(types=np.zeros_like(row.types))
 
     def label_pairs(
         self, examples: Sequence[Any], rows: Sequence[Row], outputs: Sequence[np.ndarray]
@@ -155,16 +149,15 @@ class EncoderTask(Objective, ABC):
         self, forward: Callable[[Tensor], Tensor], rows: Sequence[Row], shown: bool = True
     ) -> list[np.ndarray]:
         """A model's output for each row. `forward` takes tokens (B, n, 2) to its raw output."""
-        outputs: dict[int, np.ndarray] = {}
-        with Bar("score", len(rows) if shown else None) as bar:
-            for group in by_length(rows, range(len(rows))):
-                tokens, scored = stacked(rows, group)
-                predicted = self.outputs(forward(tokens).float().cpu(), scored)
-                if not predicted.isfinite().all():
-                    raise InputError("The model's outputs are not finite. Check its weights.")
-                outputs.update(zip(group, predicted.numpy(), strict=True))
-                bar.advance(len(group))
-        return [outputs[k] for k in range(len(rows))]
+
+        def compute(batch: list[Row]) -> np.ndarray:
+            tokens, scored = stacked(batch, range(len(batch)))
+            outputs = self.outputs(forward(tokens).float().cpu(), scored)
+            if not outputs.isfinite().all():
+                raise InputError("The model's outputs are not finite. Check its weights.")
+            return outputs.numpy()
+
+        return run_in_batches(compute, rows, by_length(rows, range(len(rows))), "score", shown)
 
 
 def by_length(rows: Sequence[Row], order: Sequence[int]) -> list[list[int]]:
@@ -172,18 +165,17 @@ def by_length(rows: Sequence[Row], order: Sequence[int]) -> list[list[int]]:
     groups = defaultdict(list)
     for index in order:
         groups[len(rows[index].tokens)].append(index)
-    sizes = {length: max(1, TOKENS_AT_ONCE // length) for length in groups}
-    return [
-        group[k : k + sizes[n]]
-        for n, group in groups.items()
-        for k in range(0, len(group), sizes[n])
-    ]
+    batches = []
+    for length, group in groups.items():
+        batches += chunks(group, max(1, TOKENS_AT_ONCE // length))
+    return batches
 
 
 def stacked(rows: Sequence[Row], group: Sequence[int]) -> tuple[Tensor, Tensor]:
-    """The tokens (B, n, 2), and `scored` (B, n)."""
-    tokens, scored = (torch.from_numpy(np.stack([rows[k][p] for k in group])) for p in (0, 1))
-    return tokens.long(), scored
+    """The ids with their token types (B, n, 2), and `scored` (B, n)."""
+    tokens = np.stack([np.column_stack([rows[k].tokens, rows[k].types]) for k in group])
+    scored = np.stack([rows[k].scored for k in group])
+    return torch.from_numpy(tokens).long(), torch.from_numpy(scored)
 
 
 class RowWindows(Windows):

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -11,8 +10,9 @@ from torch.nn.functional import normalize
 
 from ....supernet.pretrained.sentence_models import Pooling, SentenceModel
 from ..classify.data import Example, as_number
-from ..classify.task import regression_metrics
-from .base import EncoderTask, Row
+from ..classify.task import correlations
+from ..rows import Row, by_example
+from .base import EncoderTask
 
 NEIGHBOURS = 10
 _QUERIES_AT_ONCE = 1024
@@ -58,22 +58,17 @@ class Embeddings(EncoderTask):
         by_dot = self.sentence_model.library.similarity_fn_name == "dot"
         return vectors if by_dot else normalize(vectors, dim=-1)
 
-    def targets(self, outputs: Tensor, scored: Tensor) -> Tensor:
-        return outputs
-
     def answers(
         self, examples: Sequence[Example], rows: Sequence[Row], outputs: Sequence[np.ndarray]
     ) -> list[Any]:
-        groups = groupby(zip(rows, outputs, strict=True), lambda pair: pair[0].example)
-        return [np.stack([vector for _, vector in group]) for _, group in groups]
+        return [np.stack([vector for _, vector in group]) for group in by_example(rows, outputs)]
 
     def truths(self, examples: Sequence[Example]) -> list[Any]:
         """Only the score of a pair says anything of an embedder."""
         return [as_number(e.label) if e.label and len(e.texts) > 1 else None for e in examples]
 
     def metrics(self, truths: Sequence[Any], answers: Sequence[Any]) -> dict[str, float]:
-        found = regression_metrics(truths, [first @ second for first, second in answers])
-        return {name: found[name] for name in ("spearman", "pearson")}
+        return correlations(truths, [first @ second for first, second in answers])
 
     def agreement(self, before: Sequence[Any], after: Sequence[Any]) -> dict[str, np.ndarray]:
         """`stored_neighbours` has new queries search among the original's vectors."""

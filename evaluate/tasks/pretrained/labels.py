@@ -13,8 +13,9 @@ from ...data.notes import listing
 from ...runtime.progress import show_note
 from ..base import Record
 from ..classify.data import Example, as_number
-from ..classify.task import classification_metrics, label_key, regression_metrics
-from .base import EncoderTask, Row
+from ..classify.task import classification_metrics, correlations, label_key, likeliest_label
+from ..rows import Row
+from .base import EncoderTask
 
 
 def names_of(config: Any) -> list[str]:
@@ -41,9 +42,8 @@ def matched(labels: Collection[str], config: Any) -> dict[str, str]:
 
 def by_number(labels: Collection[str | None], config: Any) -> bool:
     """Whether the labels are the model's numbers, and not its names."""
-    return not {label_key(label) for label in labels if label} <= {
-        *map(label_key, names_of(config))
-    }
+    names = set(map(label_key, names_of(config)))
+    return any(label_key(label) not in names for label in labels if label)
 
 
 def set_metrics(truths: Sequence[frozenset], answers: Sequence[frozenset]) -> dict[str, float]:
@@ -57,7 +57,9 @@ def set_metrics(truths: Sequence[frozenset], answers: Sequence[frozenset]) -> di
     }
 
 
-class Labels(EncoderTask):
+class Classifier(EncoderTask):
+    """A row is a text or a pair, and the model gives one vector of logits for it."""
+
     def encode(self, examples: Sequence[Example]) -> list[Row]:
         if len({len(example.texts) for example in examples}) > 1:
             raise InputError("Some examples are single texts and some are pairs. Give one kind.")
@@ -73,24 +75,23 @@ class Labels(EncoderTask):
             return logits
         return self.sentence_model.library.activation_fn(torch.tensor(logits)).numpy()
 
+
+class Labels(Classifier):
+    """One label for each example."""
+
     def label_pairs(self, examples: Any, rows: Any, outputs: Sequence[np.ndarray]) -> list[Any]:
-        if type(self) is not Labels or not by_number([e.label for e in examples], self.config):
+        if not by_number([example.label for example in examples], self.config):
             return []
         pairs = zip(self.truths(examples), self.answers(examples, rows, outputs), strict=True)
         return [pair for pair in pairs if pair[0] is not None]
-
-    def targets(self, outputs: Tensor, scored: Tensor) -> Tensor:
-        return outputs
 
     def answers(self, examples: Any, rows: Any, outputs: Sequence[np.ndarray]) -> list[Any]:
         names = names_of(self.config)
         return [names[logits.argmax()] for logits in outputs]
 
     def predictions(self, examples: Any, rows: Any, outputs: Sequence[np.ndarray]) -> list[Record]:
-        return list(map(self._shown, self.answers(examples, rows, outputs), outputs))
-
-    def _shown(self, answer: Any, logits: np.ndarray) -> Record:
-        return {"prediction": answer, "probability": 1 / np.exp(logits - logits.max()).sum().item()}
+        names = names_of(self.config)
+        return [likeliest_label(logits, names) for logits in outputs]
 
     def truths(self, examples: Sequence[Example]) -> list[Any]:
         names = matched({example.label for example in examples if example.label}, self.config)
@@ -103,7 +104,7 @@ class Labels(EncoderTask):
         yield truth, truth == answer
 
 
-class SeveralLabels(Labels):
+class SeveralLabels(Classifier):
     """Each label is a choice of its own."""
 
     def targets(self, outputs: Tensor, scored: Tensor) -> Tensor:
@@ -113,8 +114,9 @@ class SeveralLabels(Labels):
         names = np.array(names_of(self.config))
         return [frozenset(names[logits > 0].tolist()) for logits in outputs]
 
-    def _shown(self, answer: Any, logits: np.ndarray) -> Record:
-        return {"prediction": ",".join(sorted(answer))}
+    def predictions(self, examples: Any, rows: Any, outputs: Sequence[np.ndarray]) -> list[Record]:
+        answers = self.answers(examples, rows, outputs)
+        return [{"prediction": ",".join(sorted(answer))} for answer in answers]
 
     def truths(self, examples: Sequence[Example]) -> list[Any]:
         def parts(label: str | None) -> list[str]:
@@ -130,16 +132,13 @@ class SeveralLabels(Labels):
         return ((label, label in answer) for label in truth)
 
 
-class Numbers(Labels):
+class Numbers(Classifier):
     """A reranker's score is one too."""
 
     is_continuous = True
 
     def answers(self, examples: Any, rows: Any, outputs: Sequence[np.ndarray]) -> list[Any]:
         return [float(self.activated(values)[0]) for values in outputs]
-
-    def _shown(self, answer: Any, logits: np.ndarray) -> Record:
-        return {"prediction": answer}
 
     def truths(self, examples: Sequence[Example]) -> list[Any]:
         labels = {example.label for example in examples if example.label}
@@ -151,8 +150,7 @@ class Numbers(Labels):
         return [example.label and as_number(example.label) for example in examples]
 
     def metrics(self, truths: Sequence[Any], answers: Sequence[Any]) -> dict[str, float]:
-        found = regression_metrics(truths, answers)
-        return {name: found[name] for name in ("spearman", "pearson")}
+        return correlations(truths, answers)
 
     def agreement(self, before: Sequence[Any], after: Sequence[Any]) -> dict[str, np.ndarray]:
         """Each example's part in Spearman's correlation of the two."""
@@ -161,11 +159,8 @@ class Numbers(Labels):
         gaps = rankdata(before) - rankdata(after)
         return {"agreement": 1 - 6 * gaps**2 / max(1, len(gaps) ** 2 - 1)}
 
-    def hits(self, truth: Any, answer: Any) -> Iterator[tuple[str, bool]]:
-        return iter(())
 
-
-def for_config(config: Any) -> type[Labels]:
+def for_config(config: Any) -> type[Classifier]:
     if config.num_labels == 1 or config.problem_type == "regression":
         return Numbers
     return SeveralLabels if config.problem_type == "multi_label_classification" else Labels

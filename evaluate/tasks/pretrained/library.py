@@ -18,9 +18,10 @@ from ....supernet.pretrained.heads import raw_output
 from ....supernet.pretrained.loading import refusing
 from ....supernet.pretrained.network import PretrainedNetwork
 from ...data.notes import excerpt
-from .base import EncoderTask, Row
+from ..rows import Row
+from .base import EncoderTask
 from .embeddings import Embeddings
-from .labels import Labels, names_of
+from .labels import Classifier, names_of
 from .spans import Answers
 from .tags import Tags
 
@@ -75,7 +76,7 @@ def _embeddings(
 
 
 def _labels(
-    task: Labels, model: Any, examples: list[Any], rows: list[Row], ours: list[np.ndarray]
+    task: Classifier, model: Any, examples: list[Any], rows: list[Row], ours: list[np.ndarray]
 ) -> Pairs:
     texts = [list(map(task.shortened, example.texts)) for example in examples]
     if task.sentence_model and len(texts[0]) == 2:
@@ -127,7 +128,7 @@ def _pipeline(name: str, task: EncoderTask, model: Any) -> Any:
 
 _COMPARISONS: dict[type, Callable[..., Pairs]] = {
     Embeddings: _embeddings,
-    Labels: _labels,
+    Classifier: _labels,
     Tags: _tags,
     Answers: _spans,
 }

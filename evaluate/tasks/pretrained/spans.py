@@ -1,16 +1,16 @@
 """Extractive answers."""
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache
-from itertools import groupby
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
+from ..rows import Row, Template, by_example
 from ..span.data import Question
-from ..span.task import best_span, squad_metrics
-from .base import EncoderTask, Row
+from ..span.task import best_answer, squad_metrics, window_rows
+from .base import EncoderTask
 
 _NEVER = -1e4  # a logit
 
@@ -22,20 +22,16 @@ class Answers(EncoderTask):
         inner = self.tokenizer.backend_tokenizer
         inner.no_truncation()
         inner.no_padding()
-        plain = lru_cache(64)(lambda text: inner.encode(text, add_special_tokens=False))
-        room = self.longest - inner.num_special_tokens_to_add(is_pair=True)
-        rows = []
+        encode = lru_cache(64)(partial(inner.encode, add_special_tokens=False))
+        template, rows = _pair_template(inner), []
         for number, example in enumerate(examples):
-            question = _windows(plain(self.shortened(example.question)), room // 2, room // 2)[0]
-            size = room - len(question)
-            stride = min(self.settings.stride, max(1, size // 2))
-            for context in _windows(plain(example.context), size, stride):
-                row = inner.post_process(question, context)
-                # The context is the last run of ordinary tokens.
-                ordinary = np.flatnonzero(np.array(row.special_tokens_mask) == 0)
-                scored = np.isin(range(len(row)), [0, *ordinary[len(question) :]])
-                rows.append(self.row_of(row, number, scored, np.array(context.offsets)))
-        return [row._replace(cut=False) for row in rows]
+            question, context = encode(self.shortened(example.question)), encode(example.context)
+            ids = question.ids, context.ids, np.array(context.offsets).reshape(-1, 2)
+            windows = window_rows(
+                example, number, *ids, template, self.longest, self.settings.stride
+            )
+            rows += [self.checked(row._replace(cut=False)) for row in windows]
+        return rows
 
     def targets(self, outputs: Tensor, scored: Tensor) -> Tensor:
         return outputs.masked_fill(~scored[..., None], _NEVER).mT.flatten(0, 1)
@@ -44,14 +40,11 @@ class Answers(EncoderTask):
         self, examples: Sequence[Question], rows: Sequence[Row], outputs: Sequence[np.ndarray]
     ) -> list[Any]:
         """No answer is given only where the examples have such questions."""
-        abstains, found = any(example.answers == () for example in examples), []
-        for number, group in groupby(zip(rows, outputs, strict=True), lambda pair: pair[0].example):
-            windows = [(row.places, logits[row.scored]) for row, logits in group]
-            longest = self.settings.max_answer
-            best, start, end = max(best_span(own[1:], places, longest) for places, own in windows)
-            is_none = abstains and best < min(own[0].sum() for _, own in windows)
-            found.append("" if is_none else examples[number].context[start:end].strip())
-        return found
+        abstains = any(example.answers == () for example in examples)
+        return [
+            best_answer(example.context, windows, self.settings.max_answer, abstains)["prediction"]
+            for example, windows in zip(examples, by_example(rows, outputs), strict=True)
+        ]
 
     def truths(self, examples: Sequence[Question]) -> list[Any]:
         return [example.answers for example in examples]
@@ -75,11 +68,10 @@ def _each_f1(truths: Sequence[Any], answers: Sequence[str]) -> np.ndarray:
     return np.array([squad_metrics([truth], [answer])["f1"] for truth, answer in pairs])
 
 
-def _windows(encoding: Any, size: int, stride: int) -> list[Any]:
-    """New encodings of `size` tokens, `stride` apart, the last of which reaches the end."""
-    cut, first = (type(encoding).merge([encoding]) for _ in range(2))
-    cut.truncate(size, size - stride)
-    # An encoding keeps what its last cut removed, and every pair made from it would copy that.
-    first.truncate(size + 1)
-    first.truncate(size)
-    return [first, *cut.overflowing]
+def _pair_template(tokenizer: Any) -> Template:
+    """The special tokens and the token types that it gives two texts of one token each."""
+    text = tokenizer.encode("a", add_special_tokens=False)
+    text.truncate(1)
+    pair = tokenizer.post_process(text, text)
+    parts = zip(pair.ids, pair.special_tokens_mask, pair.type_ids, strict=True)
+    return [(token if is_special else None, token_type) for token, is_special, token_type in parts]

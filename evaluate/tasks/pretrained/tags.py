@@ -10,7 +10,8 @@ import numpy as np
 from torch import Tensor
 
 from ..base import Record
-from .base import EncoderTask, Row
+from ..rows import Row
+from .base import EncoderTask
 from .data import Sentence
 from .labels import by_number, matched, names_of, set_metrics
 

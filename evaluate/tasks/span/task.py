@@ -6,9 +6,8 @@ Rajpurkar et al., "SQuAD: 100,000+ Questions for Machine Comprehension of Text",
 import re
 import string
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -23,7 +22,8 @@ from ...config import FinetuneConfig
 from ...data import Tokenizer
 from ...training.dataloader import Batch
 from ..base import Record
-from ..finetuning import FinetuningTask, Row
+from ..finetuning import FinetuningTask
+from ..rows import Row, Template, by_example, fill_template
 from .data import Question
 
 _NO_ANSWER = 0, 0  # Start and end both point at [CLS], as in BERT.
@@ -44,48 +44,29 @@ class Spans(FinetuningTask):
     abstains: bool  # whether it was trained on questions without an answer
     stride: int
     max_answer: int
+    adjustable = "stride", "max_answer"
+    has_official_scorer = True
 
     @classmethod
-    def fit(cls, examples: Sequence[Question], settings: FinetuneConfig, **shared: Any) -> "Spans":
+    def fit(
+        cls, examples: Sequence[Question], settings: FinetuneConfig, **shared: Any
+    ) -> FinetuningTask:
         if not any(example.answers for example in examples):
             raise InputError("No training question has an answer.")
         abstains = not all(example.answers for example in examples)
-        return cls(
-            abstains=abstains, stride=settings.stride, max_answer=settings.max_answer, **shared
-        )
+        return super().fit(examples, settings, abstains=abstains, **shared)
 
     @property
     def predicts(self) -> str:
         return "spans"
 
-    def with_settings(self, settings: FinetuneConfig) -> "Spans":
-        return self.model_copy(update=settings.model_dump(include={"stride", "max_answer"}))
-
-    def prediction_files(self, examples: Sequence[Question]) -> list[str]:
-        """Adds the file that SQuAD's official scorer reads, if the ids are unique."""
-        names = super().prediction_files(examples)
-        if len({example.id for example in examples}) == len(examples):
-            names.append("predictions.json")
-        return names
-
     def encode(self, examples: Sequence[Question], tokenizer: Tokenizer, length: int) -> list[Row]:
-        rows = []
+        rows: list[Row] = []
         locate = lru_cache(maxsize=4096)(tokenizer.locate)  # Questions share contexts.
+        template = self.template(paired=True)
         for number, example in enumerate(examples):
-            whole = tokenizer.encode(example.question)
-            question = whole[: max(1, (length - 3) // 2)]
-            ids, offsets = locate(example.context)
-            room = length - 3 - len(question)  # for the context, beside three special tokens
-            answer = _answer_tokens(example, offsets)
-            # Windows overlap by half at least, so that no answer of that size is always cut.
-            stride = min(self.stride, max(1, room // 2))
-            for start in range(0, max(0, len(ids) - room) + stride, stride):
-                tokens, first = self.frame(question, ids[start : start + room])
-                target = _NO_ANSWER
-                if answer and start <= answer[0] and answer[1] < start + room:
-                    target = answer[0] - start + first, answer[1] - start + first
-                cut = len(question) < len(whole)
-                rows.append(Row(tokens, first, target, number, cut, offsets[start : start + room]))
+            ids = tokenizer.encode(example.question), *locate(example.context)
+            rows += window_rows(example, number, *ids, template, length, self.stride)
         return rows
 
     def warnings(self, examples: Sequence[Question]) -> list[str]:
@@ -100,33 +81,14 @@ class Spans(FinetuningTask):
     def answers(
         self, examples: Sequence[Question], rows: Sequence[Row], outputs: Sequence[np.ndarray]
     ) -> list[Record]:
-        """The best span over all windows, or no answer if [CLS] scores higher in every window."""
         records = []
-        for number, group in groupby(zip(rows, outputs, strict=True), lambda pair: pair[0].example):
-            example = examples[number]
-            windows = list(group)
-            best, start, end = max(self._best_span(row, logits) for row, logits in windows)
-            margin = best - min(float(logits[0].sum()) for _, logits in windows)
-            if self.abstains and margin < 0:
-                start = end = 0
-            text = example.context[start:end]
-            start += len(text) - len(text.lstrip())
-            record: Record = {
-                "id": example.id,
-                "question": example.question,
-                "prediction": text.strip(),
-                "start": start if text else None,
-                "margin": margin if best > -np.inf else None,
-            }
+        for example, windows in zip(examples, by_example(rows, outputs), strict=True):
+            record: Record = {"id": example.id, "question": example.question}
+            record |= best_answer(example.context, windows, self.max_answer, self.abstains)
             if example.answers is not None:
                 record["answers"] = list(example.answers)
             records.append(record)
         return records
-
-    def _best_span(self, row: Row, logits: np.ndarray) -> tuple[float, int, int]:
-        assert row.offsets is not None
-        context = logits[row.first : row.first + len(row.offsets)]
-        return best_span(context, row.offsets, self.max_answer)
 
     def metrics(self, examples: Sequence[Question], predictions: Sequence[Any]) -> dict[str, float]:
         return squad_metrics([example.answers or () for example in examples], predictions)
@@ -135,6 +97,58 @@ class Spans(FinetuningTask):
         if not all(example.answers for example in examples):
             return "never an answer", [""] * len(examples)
         return "the sentence most like the question", list(map(_nearest_sentence, examples))
+
+
+def window_rows(
+    example: Question,
+    number: int,
+    question: Any,
+    context: Any,
+    offsets: np.ndarray,
+    template: Template,
+    length: int,
+    stride: int,
+) -> Iterator[Row]:
+    """A row for each window of the context. `question` and `context` are ids.
+
+    The question gets half of a row at most. The first token and the context's are scored.
+    """
+    room = length - (len(template) - 2)  # without the special tokens
+    cut = len(question) > room // 2
+    question = question[: room // 2]
+    size = room - len(question)
+    # Windows overlap by half at least, so that no answer of that size is always cut.
+    stride = min(stride, max(1, size // 2))
+    _, slot = (k for k, (token, _) in enumerate(template) if token is None)
+    first = slot - 1 + len(question)  # where the context begins in a row
+    answer = answer_tokens(offsets, example.start, example.answers[0]) if example.answers else None
+    for start in range(0, max(0, len(context) - size) + stride, stride):
+        window = slice(start, start + size)
+        tokens, types = fill_template(template, question, context[window])
+        target = _NO_ANSWER
+        if answer and start <= answer[0] and answer[1] < window.stop:
+            target = answer[0] - start + first, answer[1] - start + first
+        scored = np.zeros(len(tokens), bool)
+        scored[0] = scored[first : first + len(offsets[window])] = True
+        yield Row(tokens, number, types, target, cut, scored, offsets[window])
+
+
+def best_answer(
+    context: str, windows: Sequence[tuple[Row, np.ndarray]], max_answer: int, abstains: bool
+) -> Record:
+    """The best span over all windows, or no answer if [CLS] scores higher in every window."""
+    best, start, end = max(
+        best_span(logits[np.flatnonzero(row.scored)[1:]], row.places, max_answer)
+        for row, logits in windows
+    )
+    margin = best - min(float(logits[0].sum()) for _, logits in windows)
+    text = "" if abstains and margin < 0 else context[start:end]
+    start += len(text) - len(text.lstrip())
+    return {
+        "prediction": text.strip(),
+        "start": start if text else None,
+        "margin": margin if best > -np.inf else None,
+    }
 
 
 def best_span(logits: np.ndarray, offsets: np.ndarray, most: int) -> tuple[float, int, int]:
@@ -149,12 +163,9 @@ def best_span(logits: np.ndarray, offsets: np.ndarray, most: int) -> tuple[float
     return float(scores.max()), int(offsets[first, 0]), int(offsets[first + further, 1])
 
 
-def _answer_tokens(example: Question, offsets: np.ndarray) -> tuple[int, int] | None:
-    """The first and the last token of the context that the first answer touches."""
-    if not example.answers:
-        return None
-    end = example.start + len(example.answers[0])
-    inside = np.flatnonzero((offsets[:, 1] > example.start) & (offsets[:, 0] < end))
+def answer_tokens(offsets: np.ndarray, start: int, answer: str) -> tuple[int, int] | None:
+    """The first and the last token that `answer` touches, if it begins at the character `start`."""
+    inside = np.flatnonzero((offsets[:, 1] > start) & (offsets[:, 0] < start + len(answer)))
     return (int(inside[0]), int(inside[-1])) if len(inside) else None
 
 

@@ -3,12 +3,11 @@
 Shapes: B sentences, s source tokens, n target tokens.
 """
 
-import math
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -22,7 +21,7 @@ from ....supernet import Memory
 from ....supernet.beam import BeamSearch
 from ....supernet.heads import Head
 from ....supernet.network import Network, Route
-from ...config import EvalConfig, Lengths, TrainConfig
+from ...config import Lengths, TrainConfig
 from ...data import Tokenizer
 from ...data.tokenization.vocabulary import restore_tokenizer
 from ...measure.perplexity import Score
@@ -30,11 +29,11 @@ from ...runtime.extras import require
 from ...runtime.progress import Bar
 from ...runtime.world import SINGLE_PROCESS, World
 from ...streams import Inference
-from ...training.dataloader import Batch, Batches, by_length
+from ...training.dataloader import Batch, Batches
 from ..base import PretrainingTask, Record
+from ..rows import ExampleBatches, chunks, longest_first, pad_tokens, run_in_batches
 from .data import encode_sentence
 
-_POOL = 32  # batches whose pairs are sorted by length together, to save padding
 _SHOWN = 3  # translations in a result
 _WITHOUT_SPACES = "HIRAGANA", "KATAKANA", "THAI", "LAO", "KHMER", "MYANMAR", "TIBETAN"
 _LEAST_SHARE = 0.1  # of the letters, from which a script counts
@@ -71,13 +70,11 @@ class Translation(PretrainingTask):
     tokenizer: dict[str, Any]  # as it is stored, so that a worker can score BLEU
     beams: int = 1
     length_penalty: float = 1.0
+    adjustable = "beams", "length_penalty"
 
     @classmethod
     def of(cls, tokenizer: Tokenizer, vocabulary: int) -> "Translation":
         return cls(vocabulary=vocabulary, tokenizer=tokenizer.stored())
-
-    def with_settings(self, settings: EvalConfig) -> "Translation":
-        return self.model_copy(update=settings.model_dump(include={"beams", "length_penalty"}))
 
     @cached_property
     def words(self) -> Tokenizer:
@@ -108,7 +105,8 @@ class Translation(PretrainingTask):
                 f"The {name} has no pair with at most {recipe.segment} tokens in each language. "
                 "Give more pairs, or raise train.segment."
             )
-        return _PairBatches(items, recipe, seed, name, task=self, pairs=pairs)
+        lengths = np.diff(pairs).max(1)
+        return _PairBatches(pairs, recipe, seed, name, task=self, lengths=lengths, tokens=items)
 
     def warnings(self, items: Any, recipe: TrainConfig) -> list[str]:
         long = np.diff(self.index(items)).max(1, initial=0) > recipe.segment
@@ -124,8 +122,8 @@ class Translation(PretrainingTask):
     def batch(
         self, items: np.ndarray, pairs: np.ndarray, share: float = 1.0, smoothing: float = 0.0
     ) -> _PairBatch:
-        source, real = self._pad([items[start + 1 : middle + 1] for start, middle, _ in pairs])
-        targets, wanted = self._pad([items[middle + 1 : end + 1] for _, middle, end in pairs])
+        source, real = pad_tokens((items[start + 1 : mid + 1] for start, mid, _ in pairs), self.end)
+        targets, wanted = pad_tokens((items[mid + 1 : end + 1] for _, mid, end in pairs), self.end)
         tokens = targets.roll(1, 1).index_fill(1, torch.tensor([0]), self.start)
         targets = targets if wanted is None else targets.where(wanted, _NO_TARGET)
         padding = Arrangement(real)
@@ -151,11 +149,9 @@ class Translation(PretrainingTask):
             total += float(self.batch(tokens, pairs).losses(prepared).sum())
             sources = [tokens[start + 1 : middle] for start, middle, _ in pairs]
             translations = self._translate(prepared, sources)
-            for (start, middle, end), source, text in zip(
-                pairs, sources, translations, strict=True
-            ):
-                reference = self._text(tokens[middle + 1 : end])
-                rows.append((int(start), self._text(source), reference, text))
+            for (start, middle, end), text in zip(pairs, translations, strict=True):
+                source, reference = tokens[start + 1 : middle], tokens[middle + 1 : end]
+                rows.append((int(start), self._text(source), self._text(reference), text))
             if bar:
                 bar.advance(world.size * int((pairs[:, 2] - pairs[:, 0]).sum()))
         rows = sorted(tuple(row) for part in world.gather(rows) for row in part)
@@ -168,31 +164,19 @@ class Translation(PretrainingTask):
             | {"samples": [dict(zip(names, row[1:], strict=True)) for row in rows[:_SHOWN]]}
         )
 
-    def predict(
-        self,
-        prepared: Network,
-        sentences: Sequence[str],
-        batch_size: int,
-        advance: Callable[[int], None] = lambda count: None,
-    ) -> list[str]:
+    def predict(self, prepared: Network, sentences: Sequence[str], batch_size: int) -> list[str]:
         """An empty sentence stays empty."""
-        sources = {k: encode_sentence(text, self.words) for k, text in enumerate(sentences) if text}
-        order = sorted(sources, key=lambda k: -len(sources[k]))
-        by_index: dict[int, str] = {}
-        for first in range(0, len(order), batch_size):
-            chosen = order[first : first + batch_size]
-            texts = self._translate(prepared, [sources[k] for k in chosen])
-            by_index.update(zip(chosen, texts, strict=True))
-            advance(len(chosen))
-        return [by_index.get(k, "") for k in range(len(sentences))]
+        sources = [encode_sentence(text, self.words) for text in sentences if text]
+        translate, batches = partial(self._translate, prepared), longest_first(sources, batch_size)
+        translations = iter(run_in_batches(translate, sources, batches, "translate"))
+        return [next(translations) if text else "" for text in sentences]
 
     def _translate(self, prepared: Network, sources: Sequence[np.ndarray]) -> list[str]:
-        tokens, real = self._pad([np.append(source, self.end) for source in sources])
+        tokens, real = pad_tokens((np.append(source, self.end) for source in sources), self.end)
         search = BeamSearch(self.start, self.end, self.beams, self.length_penalty)
         limits = [2 * len(source) + 10 for source in sources]
-        return [
-            self._text(each.tokens) for each in search.translate(prepared, tokens, real, limits)
-        ]
+        best = search.translate(prepared, tokens, real, limits)
+        return [self._text(hypothesis.tokens) for hypothesis in best]
 
     def _text(self, ids: Any) -> str:
         return " ".join(self.words.decode(ids).split())
@@ -200,16 +184,7 @@ class Translation(PretrainingTask):
     def _sorted(self, items: np.ndarray, size: int) -> list[np.ndarray]:
         """The pairs in batches, from the longest sources on."""
         pairs = self.index(items)
-        pairs = pairs[np.argsort(pairs[:, 0] - pairs[:, 1], kind="stable")]
-        return [pairs[first : first + size] for first in range(0, len(pairs), size)]
-
-    def _pad(self, rows: Sequence[np.ndarray]) -> tuple[Tensor, Tensor | None]:
-        """(B, longest) tokens, and which of them are real, unless all are."""
-        sizes = torch.tensor([len(row) for row in rows])
-        real = torch.arange(int(sizes.max())) < sizes[:, None]
-        tokens = torch.full(real.shape, self.end)
-        tokens[real] = torch.from_numpy(np.concatenate(rows).astype(np.int64))
-        return tokens, None if real.all() else real
+        return chunks(pairs[np.argsort(pairs[:, 0] - pairs[:, 1], kind="stable")], size)
 
 
 def corpus_scores(translations: Sequence[str], references: Sequence[str]) -> Record:
@@ -233,26 +208,15 @@ def _bleu_tokenizer(references: Sequence[str]) -> str:
     return "char" if others > _LEAST_SHARE * (scripts["CJK"] + others) else "zh"
 
 
-@dataclass(frozen=True, eq=False)
-class _PairBatches(Batches):
-    """An epoch has every pair. A batch's loss is the mean over its target tokens."""
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _PairBatches(ExampleBatches):
+    """Its items are from `Translation.index`. A batch's loss is the mean over its target tokens."""
 
-    task: Translation = field(kw_only=True)
-    pairs: np.ndarray = field(kw_only=True)  # as from `Translation.index`
-
-    @property
-    def per_epoch(self) -> int:
-        return math.ceil(len(self.pairs) / self.recipe.batch_size)
+    tokens: np.ndarray  # the ids that the items point into
+    pool: int = 32
 
     def take(self, step: int, rows: slice) -> Batch:
-        epoch, index = divmod(step, self.per_epoch)
-        pairs = self.pairs[_epoch(self, epoch)[index]]
+        pairs = self.items[self.indices(step)]
         targets = pairs[:, 2] - pairs[:, 1]
         share = float(targets[rows].sum() / targets.sum())
-        return self.task.batch(self.items, pairs[rows], share, self.recipe.label_smoothing)
-
-
-@lru_cache(maxsize=4)
-def _epoch(batches: _PairBatches, epoch: int) -> np.ndarray:
-    lengths = np.diff(batches.pairs).max(1)
-    return by_length(lengths, batches.recipe.batch_size, _POOL, batches.seed, epoch)
+        return self.task.batch(self.tokens, pairs[rows], share, self.recipe.label_smoothing)

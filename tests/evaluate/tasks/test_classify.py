@@ -83,7 +83,7 @@ def test_the_longer_text_of_a_pair_is_cut(sizes, left):
     task = Classification(paired=True, labels=("a", "b"), **shared())
     [row] = task.encode([Example("", ("1 " * sizes[0], "2 " * sizes[1]), "b")], WORDS, 12)
     assert row.tokens.tolist() == [101, *[1] * left[0], 102, *[2] * left[1], 102]
-    assert (row.first, row.target, row.cut) == (left[0] + 2, 1, sizes != left)
+    assert (sum(row.types == 0), row.target, row.cut) == (left[0] + 2, 1, sizes != left)
 
 
 @given(st.integers(2, 60), st.integers(1, 9))

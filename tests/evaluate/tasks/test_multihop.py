@@ -158,7 +158,10 @@ def test_with_as_many_global_tokens_memory_is_linear_in_the_length():
 def linked_text(task, example, length=99):
     """For each global token and relation, the long tokens that it is linked to."""
     [row] = task.encode([example], TOKENIZER, length)
-    links, long = task.batch([row]).structure.links[0].T.numpy(), row.tokens[row.first :]
+    links, long = (
+        task.batch([row]).structure.links[0].T.numpy(),
+        row.tokens[len(row.target.roles) :],
+    )
     words = [*TOKENIZER.words, "[CLS]"]
     return row, {
         kind: [
@@ -183,7 +186,7 @@ def test_the_document_with_most_sentences_loses_its_last():
     with pytest.raises(InputError, match="Without any document, example a has 7 tokens"):
         linked_text(TASKS["wikihop"], HOP, 6)
     many = LONG._replace(paragraphs=LONG.paragraphs * 30)
-    assert linked_text(TASKS["wikihop"], many, 9999)[0].first == 430
+    assert len(linked_text(TASKS["wikihop"], many, 9999)[0].target.roles) == 430
 
 
 @pytest.mark.parametrize("answer", ["is bad", "blue film", "yes"])
@@ -193,14 +196,17 @@ def test_hotpotqas_own_targets_decode_to_its_answer_and_facts(answer):
     batch = task.batch(rows)
     kind, start, end, *support = batch.targets[0].tolist()
     assert sum(support) == 6  # two sentences, with their titles and paragraphs
-    summaries, long = torch.zeros(1, rows[0].first, 6), torch.zeros(1, rows[0].target.length, 6)
+    summaries, long = (
+        torch.zeros(1, len(rows[0].target.roles), 6),
+        torch.zeros(1, rows[0].target.length, 6),
+    )
     summaries[0, :, 0] = 60 * torch.tensor(support) - 30
     summaries[0, 0, 3 + kind] = long[0, start, 1] = long[0, end, 2] = 30
     assert task.loss(batch, summaries, long) < 1e-6
     found = task.answers([example], rows, [(summaries[0].numpy(), long[0].numpy())])
     assert set(task.report([example], found)["metrics"].values()) == {1}
     # Without any knowledge, each part of the loss is the logarithm of its number of choices.
-    uninformed = (rows[0].first * np.log(2) + np.log(3) + 2 * np.log(long.shape[1])) / 4
+    uninformed = (len(rows[0].target.roles) * np.log(2) + np.log(3) + 2 * np.log(long.shape[1])) / 4
     assert task.loss(batch, 0 * summaries, 0 * long) == pytest.approx(uninformed)
 
 

@@ -149,9 +149,9 @@ def test_the_best_span_is_found_in_any_window():
     task = Answers(tiny("bert", "span").config, tokenizer(), 12, FinetuneConfig())
     question = Question("", "a b", " ".join(WORDS[7:]))
     rows = task.encode([question])
-    assert rows[1].tokens[:, 0].tolist() == tokenizer()("a b", " ".join(WORDS[10:17])).input_ids
+    assert rows[1].tokens.tolist() == tokenizer()("a b", " ".join(WORDS[10:17])).input_ids
     marks = [WORDS.index("w"), WORDS.index("y")]
-    outputs = [1.0 * (row.tokens[:, :1] == marks) for row in rows]
+    outputs = [1.0 * (row.tokens[:, None] == marks) for row in rows]
     assert task.answers([question], rows, outputs) == ["w x y"]
 
 

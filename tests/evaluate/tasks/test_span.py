@@ -48,7 +48,7 @@ def test_windows_cover_the_context_and_their_targets_spell_the_answer(first, siz
     question = Question("q", "1 2", context, (answer,), len(" ".join([*words[:first], ""])))
     task = spans(stride=stride)
     rows = task.encode([question], WORDS, length)
-    assert {t for row in rows for t in row.tokens[row.first : -1]} == set(range(100))
+    assert {t for row in rows for t in row.tokens[row.types == 1][:-1]} == set(range(100))
     outputs = [np.zeros((length, 2)) for _ in rows]
     for row, output in zip(rows, outputs, strict=True):
         assert len(row.tokens) <= length
