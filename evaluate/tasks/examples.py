@@ -16,6 +16,8 @@ from ..data.files import Input
 from ..data.notes import Notes, excerpt, listing
 from ..data.preview import show_files
 from ..data.sources import open_source
+from ..data.tables.base import Record
+from ..data.tables.reader import open_table
 from ..runtime.progress import show_note, show_warning
 
 _SPLIT_NAMES = "train", "dev", "valid", "validation", "test"
@@ -70,13 +72,17 @@ class ExampleReader(ABC):
         """An example without a label, from what `predict` is given."""
 
     @staticmethod
-    @abstractmethod
-    def texts(example: Any) -> tuple[str, ...]: ...
+    def texts(example: Any) -> tuple[str, ...]:
+        return example.texts
 
     @classmethod
     def group(cls, example: Any) -> Hashable:
         """Examples of one group fall on the same side when a validation split is cut off."""
         return cls.texts(example)
+
+    def records(self, file: Input, column: str | None, notes: Notes) -> list[Record]:
+        """The rows of a table. `column` is a name that its header has, if one is known."""
+        return list(open_table(file, self.data.encoding, column, notes).records())
 
     def own_files(self, files: list[Input]) -> list[Input]:
         """Those of a split's files to read. GLUE's folders also hold the raw source files."""

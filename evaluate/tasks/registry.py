@@ -12,7 +12,7 @@ from ..data.example_corpus import ExampleCorpus, ExampleFormat
 from ..runtime.files import read_json, write_json
 from .base import PretrainingTask
 from .causal import CausalLM
-from .classify.data import LabelReader
+from .classify.data import LabelReader, TextReader
 from .classify.task import Classification
 from .examples import ExampleReader
 from .finetuning import FinetuningTask
@@ -23,8 +23,9 @@ from .multihop.data import HotpotReader, WikiHopReader
 from .multihop.hotpotqa import HotpotQA
 from .multihop.wikihop import WikiHop
 from .permuted import PermutedLM
-from .span.data import QuestionReader
+from .span.data import OpenQuestionReader, QuestionReader
 from .span.task import Spans
+from .tag.data import TagReader
 from .translate.data import Pairs
 from .translate.task import Translation
 
@@ -101,6 +102,14 @@ TASKS = {
         portable=False,
         tuned_as="image-classify",
     ),
+}
+
+# The readers for the tasks of Hugging Face encoders, whose examples need no labels.
+READERS: dict[str, type[ExampleReader]] = {
+    "classify": TextReader,
+    "tag": TagReader,
+    "span": OpenQuestionReader,
+    "embed": TextReader,
 }
 
 

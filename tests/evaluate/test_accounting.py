@@ -11,8 +11,7 @@ from PIL import Image
 from parsearch.evaluate.config import FinetuneConfig
 from parsearch.evaluate.data import DataConfig
 from parsearch.evaluate.data.tokenization.palette import Palette
-from parsearch.evaluate.tasks.pretrained.data import READERS
-from parsearch.evaluate.tasks.registry import TASKS
+from parsearch.evaluate.tasks.registry import READERS, TASKS
 from parsearch.search_spaces import InputError
 
 SECRET = "The heron waits by the weir."

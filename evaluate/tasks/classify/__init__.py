@@ -1,1 +1,1 @@
-"""Classification and regression: `data` reads examples, and `task` fine-tunes and scores."""
+"""Labels and numbers for texts: `task` fine-tunes, and `pretrained` runs Hugging Face models."""

@@ -5,11 +5,12 @@ import re
 from collections import Counter
 from collections.abc import Collection, Sequence
 from itertools import product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ....search_spaces.errors import InputError
+from ...data.decoding import read_lines
 from ...data.files import Input
-from ...data.notes import Notes
+from ...data.notes import Notes, excerpt
 from ...data.tables.base import LINE_END, Record
 from ...data.tables.columns import (
     ID_COLUMNS,
@@ -22,7 +23,7 @@ from ...data.tables.columns import (
     text_columns,
 )
 from ...data.tables.literals import unpack
-from ...data.tables.reader import open_table
+from ...data.tables.reader import is_table
 from ..examples import ExampleReader
 
 _PAIRS = (
@@ -53,18 +54,18 @@ _MARKERS = {
 _WORDS = {"none", "nil", "unknown", "missing"}
 _NUMBERS = {-1, -99, -100, -999}
 
+_FASTTEXT = "__label__"
+_SAMPLE_LINES, _FEWEST_LINES, _MOST_LABELS = 2000, 8, 30
+# As in "great;joy", "joy,great", "1 great" and "great 1".
+_LABEL_PLACES = [
+    re.compile(pattern)
+    for pattern in (r"[,;|@]([\w+-]{1,30})$", r"^([\w+-]{1,30})[,;|]\S", r"^(\d) ", r" ([01])$")
+]
+
 
 class Example(NamedTuple):
     id: str
     texts: tuple[str, ...]  # one or two
-    label: str | None = None
-
-
-class Columns(NamedTuple):
-    """The columns that the user has named."""
-
-    text: str | None = None
-    pair: str | None = None
     label: str | None = None
 
 
@@ -74,51 +75,6 @@ def as_number(label: str) -> float | None:
     except ValueError:
         return None
     return number if math.isfinite(number) and "_" not in label else None
-
-
-def read_examples(
-    file: str, records: Sequence[Record], named: Columns, notes: Notes, labelled: bool | None
-) -> list[Example]:
-    """With `labelled`, rows that lack their label or their text are left out.
-
-    With None, the rows have labels if a column with a usual or a given name holds them.
-    """
-    sample = records[:SAMPLE_ROWS]
-    names = list(dict.fromkeys(name for record in sample for name in record.cells))
-    asked = [*named_columns(named.text, names), *filter(None, [named.pair])]
-    wanted, label = list(map(plain, asked)), named.label and plain(named.label)
-    for name in [*wanted, *([label] if label and labelled is not False else [])]:
-        if name not in names:
-            raise InputError(f"{file} has no column '{name}'. {listed(names)}")
-    if len(wanted) > 2:
-        raise InputError(f"An example has one text or two, not {', '.join(asked)}.")
-    label = label or next((name for name in _LABELS if name in names and name not in wanted), None)
-    others = [name for name in names if name != label and name not in (*ID_COLUMNS, "")]
-    texts = wanted if named.text else _text_columns(file, others, sample, wanted)
-    if label is None and labelled:
-        rest = [name for name in others if name not in texts]
-        if len(rest) > 1:
-            rest = [name for name in rest if not holds_identifiers(name, _cells(sample, name))]
-        if len(rest) != 1:
-            raise InputError(
-                f"Cannot tell which column of {file} holds the label. {listed(names)} "
-                "Name one with finetune.label_column."
-            )
-        [label] = rest
-    label = None if labelled is False else label
-    source = f"Text taken from {' and '.join(map(repr, texts))}"
-    notes.add(f"{source}, and the label from {label!r}" if label else source, file)
-    own_id = next((name for name in ID_COLUMNS if name in names), "id")
-    examples = []
-    for number, record in enumerate(records, 1):
-        notes.account_for(record.cells, (own_id, label, *texts))
-        own = tuple(LINE_END.sub("\n", record.text(name)).strip() for name in texts)
-        found = None if label is None else _label(record, label, several=labelled is None)
-        examples.append(Example(record.text(own_id).strip() or str(number), own, found))
-    whole = [e for e in examples if e.label is not None and any(e.texts)] if labelled else examples
-    if lacking := len(examples) - len(whole):
-        notes.add("Rows without text or label left out", f"{file} ({lacking:,})")
-    return whole
 
 
 def _label(record: Record, column: str, several: bool) -> str | None:
@@ -212,20 +168,65 @@ class LabelReader(ExampleReader):
     batch_size, segment = 32, 128
 
     def read_file(self, file: Input, labelled: bool, notes: Notes) -> list[Example]:
-        records = list(open_table(file, self.data.encoding, self.data.column, notes).records())
-        return read_examples(file.name, records, self.columns, notes, labelled) if records else []
+        return self._read_table(file, labelled, notes)
 
-    @property
-    def columns(self) -> Columns:
-        return Columns(self.data.column, self.settings.pair_column, self.settings.label_column)
+    def _read_table(self, file: Input, labelled: bool | None, notes: Notes) -> list[Example]:
+        """With `labelled`, rows that lack their label or their text are left out.
+
+        With None, the rows have labels if a column with a usual or a given name holds them.
+        """
+        if not (records := self.records(file, self.data.column, notes)):
+            return []
+        id_column, text_names, label_column = self._columns(file.name, records, labelled)
+        source = f"Text taken from {' and '.join(map(repr, text_names))}"
+        source += f", and the label from {label_column!r}" if label_column else ""
+        notes.add(source, file.name)
+        examples = []
+        for number, record in enumerate(records, 1):
+            notes.account_for(record.cells, (id_column, label_column, *text_names))
+            texts = tuple(LINE_END.sub("\n", record.text(name)).strip() for name in text_names)
+            label = None if label_column is None else _label(record, label_column, labelled is None)
+            examples.append(Example(record.text(id_column).strip() or str(number), texts, label))
+        kept = [e for e in examples if not labelled or (e.label is not None and any(e.texts))]
+        if lacking := len(examples) - len(kept):
+            notes.add("Rows without text or label left out", f"{file.name} ({lacking:,})")
+        return kept
+
+    def _columns(
+        self, file: str, records: Sequence[Record], labelled: bool | None
+    ) -> tuple[str, list[str], str | None]:
+        """The names of the columns with the id, the texts and the label."""
+        sample = records[:SAMPLE_ROWS]
+        names = list(dict.fromkeys(name for record in sample for name in record.cells))
+        asked = named_columns(self.data.column, names)
+        asked = [*asked, self.settings.pair_column] if self.settings.pair_column else asked
+        wanted = list(map(plain, asked))
+        label = self.settings.label_column and plain(self.settings.label_column)
+        for name in [*wanted, label] if label and labelled is not False else wanted:
+            if name not in names:
+                raise InputError(f"{file} has no column '{name}'. {listed(names)}")
+        if len(wanted) > 2:
+            raise InputError(f"An example has one text or two, not {', '.join(asked)}.")
+        usual = (name for name in _LABELS if name in names and name not in wanted)
+        label = label or next(usual, None)
+        others = [name for name in names if name != label and name not in (*ID_COLUMNS, "")]
+        texts = wanted if self.data.column else _text_columns(file, others, sample, wanted)
+        if label is None and labelled:
+            rest = [name for name in others if name not in texts]
+            if len(rest) > 1:
+                rest = [name for name in rest if not holds_identifiers(name, _cells(sample, name))]
+            if len(rest) != 1:
+                raise InputError(
+                    f"Cannot tell which column of {file} holds the label. {listed(names)} "
+                    "Name one with finetune.label_column."
+                )
+            [label] = rest
+        id_column = next((name for name in ID_COLUMNS if name in names), "id")
+        return id_column, texts, None if labelled is False else label
 
     @staticmethod
     def from_texts(name: str, texts: tuple[str, ...]) -> Example:
         return Example(name, tuple(text.strip() for text in texts))
-
-    @staticmethod
-    def texts(example: Example) -> tuple[str, ...]:
-        return example.texts
 
     def without_unlabelled(
         self, found: dict[str, list[Example]], names: dict[str, str]
@@ -263,3 +264,67 @@ class LabelReader(ExampleReader):
         if not training and "train" in self.source.files and any(map(may_be_absent, seen)):
             training = {e.label for e in self._read(self._files("train"), True, Notes())}
         return judge_labels(training, seen)
+
+
+class TextReader(LabelReader):
+    """For a model that is trained already, so labels are optional: a table, or a text on each line.
+
+    Only a column with a usual or a given name has labels.
+    """
+
+    needs_labels = False
+
+    def read_file(self, file: Input, labelled: bool, notes: Notes) -> list[Example]:
+        if is_table(file):
+            found = self._read_table(file, None if labelled else False, notes)
+        else:
+            found = self._of_lines(file, notes)
+        whole = [example for example in found if any(example.texts)]
+        if lacking := len(found) - len(whole):
+            notes.add("Rows without text left out", f"{file.name} ({lacking:,})")
+        return whole
+
+    def without_unlabelled(
+        self, found: dict[str, list[Any]], names: dict[str, str]
+    ) -> dict[str, list[Any]]:
+        """Every row stays. It only loses a label that means none."""
+        labelled = {split: [e for e in part if e.label] for split, part in found.items()}
+        kept = super().without_unlabelled(labelled, names)
+        real = {split: {example.label for example in part} for split, part in kept.items()}
+        return {
+            split: [e if e.label in real[split] else e._replace(label=None) for e in part]
+            for split, part in found.items()
+        }
+
+    def _of_lines(self, file: Input, notes: Notes) -> list[Example]:
+        lines = enumerate(map(str.strip, read_lines(file, self.data.encoding, notes)), 1)
+        texts = {str(number): text for number, text in lines if text}
+        if any(text.startswith(_FASTTEXT) for text in texts.values()):
+            notes.add(f"Read as one text on each line, behind its {_FASTTEXT}", file.name)
+            return [_as_fasttext(name, text) for name, text in texts.items()]
+        if self.data.column != "line":
+            _require_plain(list(texts.values())[:_SAMPLE_LINES], file.name)
+        notes.add("Read as one text on each line", file.name)
+        return [Example(name, (text,)) for name, text in texts.items()]
+
+
+def _as_fasttext(name: str, line: str) -> Example:
+    label = re.compile(rf"{_FASTTEXT}(\S+)\s*(?:,\s+)?")
+    labels = [str(as_label(each)) for each in label.findall(line)]
+    return Example(name, (label.sub("", line).strip(),), ",".join(labels) or None)
+
+
+def _require_plain(lines: list[str], file: str) -> None:
+    """Refuse lines that may hold more than a text: tabs, or one of a few values at either end."""
+    has_columns = 2 * sum("\t" in line for line in lines) > len(lines)
+    for pattern in _LABEL_PLACES:
+        labels = [found[1] for line in lines if (found := pattern.search(line))]
+        is_everywhere = len(labels) >= max(_FEWEST_LINES, 0.95 * len(lines))
+        has_columns |= is_everywhere and 1 < len(set(labels)) <= min(_MOST_LABELS, len(labels) / 4)
+    if has_columns:
+        raise InputError(
+            f"The lines of {file} seem to hold a label or a second text, as in "
+            f"{excerpt(lines[0], 80)}. "
+            "Save it as a table (.tsv or .csv) with a header, such as 'text' and 'label'. If each "
+            "line is one text, set data.column=line."
+        )

@@ -209,10 +209,6 @@ class ImageReader(ExampleReader):
     def from_texts(name: str, texts: tuple[str, ...]) -> LabelledImage:
         raise InputError("This model classifies images: give a file or a folder with --data.")
 
-    @staticmethod
-    def texts(example: LabelledImage) -> tuple[str, ...]:
-        return example.texts
-
     @classmethod
     def group(cls, example: LabelledImage) -> str:
         return example.pixels

@@ -1,7 +1,7 @@
 """The records of WikiHop and HotpotQA, in their official layouts or in Hugging Face's."""
 
 import re
-from collections.abc import Hashable
+from abc import abstractmethod
 from typing import Any, ClassVar, NamedTuple
 
 from ....search_spaces.errors import InputError
@@ -56,8 +56,9 @@ class _HopReader(ExampleReader):
                 raise InputError(f"{record.place} is not {self.layout}: {fault}.") from None
         return found
 
+    @abstractmethod
     def complete(self, example: Hop, record: Record) -> Hop:
-        raise NotImplementedError
+        """`example` with its paragraphs, and its candidates or supporting facts."""
 
     @staticmethod
     def from_texts(name: str, texts: tuple[str, ...]) -> Hop:
@@ -66,10 +67,6 @@ class _HopReader(ExampleReader):
     @staticmethod
     def texts(example: Hop) -> tuple[str, ...]:
         return (example.question,)
-
-    @classmethod
-    def group(cls, example: Hop) -> Hashable:
-        return example.question
 
 
 class WikiHopReader(_HopReader):

@@ -1,1 +1,1 @@
-"""The tasks of Hugging Face encoders that are trained already. `data` needs no PyTorch."""
+"""What all tasks of Hugging Face encoders share. Unlike the others, they need transformers."""

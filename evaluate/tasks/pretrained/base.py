@@ -3,6 +3,7 @@
 Shapes: B rows, n tokens, T targets, k classes or values.
 """
 
+import logging
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -11,6 +12,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
+import transformers
 from torch import Tensor, nn
 
 from ....search_spaces import InputError
@@ -25,6 +27,10 @@ from ..text_windows import TOKENS_AT_ONCE, WindowBatch, Windows, require_rows
 TEMPERATURE = 2
 _TOKENIZED_AT_ONCE = 256
 _LONGEST_TOKEN = 64  # characters, on average over a row
+_RANDOM = 0.08  # the share of an augmented row's tokens that become any of the vocabulary
+AS_TENSORS = {"convert_to_tensor": True, "show_progress_bar": False}  # for sentence-transformers
+
+Comparison = Iterator[tuple[Any, np.ndarray, Any]]  # an example, our output, and the library's
 
 
 @dataclass(eq=False)
@@ -56,6 +62,10 @@ class EncoderTask(Objective, ABC):
     @abstractmethod
     def metrics(self, truths: Sequence[Any], answers: Sequence[Any]) -> dict[str, float]:
         """The first is the one to keep."""
+
+    @abstractmethod
+    def beside_library(self, model: Any, examples: Any, rows: Any, ours: Any) -> Comparison:
+        """`ours`, the outputs for `rows`, beside those of the users' library for `model`."""
 
     def predictions(
         self, examples: Sequence[Any], rows: Sequence[Row], outputs: Sequence[np.ndarray]
@@ -138,6 +148,11 @@ class EncoderTask(Objective, ABC):
         has_types = "token_type_ids" in self.tokenizer.model_input_names
         return row if has_types else row._replace(types=np.zeros_like(row.types))
 
+    def pipeline(self, name: str, model: Any) -> Any:
+        # It logs an error for every class that is not its own. The caller restores the verbosity.
+        transformers.logging.set_verbosity(logging.CRITICAL)
+        return transformers.pipeline(name, model=model, tokenizer=self.tokenizer, device="cpu")
+
     def label_pairs(
         self, examples: Sequence[Any], rows: Sequence[Row], outputs: Sequence[np.ndarray]
     ) -> list[tuple[str, str]]:
@@ -196,3 +211,34 @@ class RowWindows(Windows):
         [number] = numbers
         tokens, scored = stacked(self.rows, self.groups[self.order[number % self.count]])
         return WindowBatch(tokens, scored, torch.zeros(len(tokens)))
+
+
+class AugmentedRows(RowWindows):
+    """Up to half of each row is a run of tokens from other rows. Special tokens stay in place.
+
+    A model is sure of the texts that it was trained on, so healing on those teaches little. It can
+    label any text, and altered ones lie nearer to the borders between its classes.
+
+    Tang et al., "Distilling Task-Specific Knowledge from BERT into Simple Neural Networks" (2019),
+    arXiv:1903.12136.
+    """
+
+    def __init__(self, plain: RowWindows) -> None:
+        vars(self).update(vars(plain))
+        tokenizer = plain.objective.tokenizer
+        size = min(len(tokenizer), plain.objective.config.vocab_size)
+        self.special = tokenizer.all_special_ids
+        self.vocabulary = np.setdiff1d(np.arange(size), self.special)
+        ids = np.concatenate([row.tokens for row in self.rows])
+        self.text = ids[~np.isin(ids, self.special)]
+
+    def get(self, numbers: Sequence[int]) -> WindowBatch:
+        batch, random = super().get(numbers), np.random.default_rng([self.seed, *numbers])
+        for ids in batch.tokens.numpy()[..., 0]:
+            if count := len(places := np.flatnonzero(~np.isin(ids, self.special))):
+                size = random.integers((count + 1) // 2 + 1)
+                start, source = (random.integers(n - size + 1) for n in (count, len(self.text)))
+                ids[places[start : start + size]] = self.text[source : source + size]
+                drawn = places[random.random(count) < _RANDOM]
+                ids[drawn] = random.choice(self.vocabulary, len(drawn))
+        return batch

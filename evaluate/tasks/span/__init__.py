@@ -1,1 +1,1 @@
-"""Extractive question answering: `data` reads questions, and `task` fine-tunes and scores."""
+"""Extractive answers: `task` fine-tunes, and `pretrained` runs Hugging Face models."""

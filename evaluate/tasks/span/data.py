@@ -9,7 +9,6 @@ from ...data.files import Input
 from ...data.notes import Notes
 from ...data.tables.base import Record
 from ...data.tables.literals import unpack
-from ...data.tables.reader import open_table
 from ..examples import ExampleReader
 
 _SQUAD_VERSION = re.compile(r"v[12]\.[01]")
@@ -31,8 +30,7 @@ class QuestionReader(ExampleReader):
     batch_size, segment = 12, 384
 
     def read_file(self, file: Input, labelled: bool, notes: Notes) -> list[Question]:
-        records = list(open_table(file, self.data.encoding, "question", notes).records())
-        questions = read_questions(records, labelled, notes)
+        questions = read_questions(self.records(file, "question", notes), labelled, notes)
         notes.add("Read as questions, with their contexts and answers", file.name)
         return questions
 
@@ -60,6 +58,17 @@ class QuestionReader(ExampleReader):
             )
         files = super().own_files(files)
         return [file for file in files if versions & _versions(file)] or files
+
+
+class OpenQuestionReader(QuestionReader):
+    """For a model that is trained already, so the answers may be missing."""
+
+    needs_labels = False
+
+    def read_file(self, file: Input, labelled: bool, notes: Notes) -> list[Question]:
+        records = self.records(file, "question", notes)
+        notes.add("Read as questions, with their contexts", file.name)
+        return read_questions(records, None, notes)
 
 
 def _versions(file: Input) -> set[str]:

@@ -1,26 +1,46 @@
 """Pairs of sentences: from one line file for each language, or from a table."""
 
+import locale
+import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import islice
+from os.path import commonprefix
+from statistics import mode
 from typing import Any
 
 import numpy as np
 
 from ....search_spaces.errors import InputError
 from ...data.config import DataConfig
+from ...data.decoding import read_lines
 from ...data.example_corpus import ExampleFormat
 from ...data.files import Input
 from ...data.notes import Notes, listing
 from ...data.sources import find_source
-from ...data.tables.base import Record
-from ...data.tables.columns import ID_COLUMNS, plain
-from ...data.tables.reader import is_table
+from ...data.tables.base import Record, extent
+from ...data.tables.columns import ID_COLUMNS, SAMPLE_ROWS, has_letters, holds_identifiers, plain
+from ...data.tables.literals import unpack
+from ...data.tables.reader import is_table, open_table
 from ...data.tokenization.tokenizer import ByteTokenizer, Tokenizer
 from ...data.tokenization.vocabulary import learn
 from ...runtime.extras import require_installed
-from .files import Pair, direction, languages_of, line_files, lines_of, records, text_columns
+
+Pair = tuple[str, str]
 
 LONGEST_SENTENCE = 4096  # in characters
+_ROLES = (
+    *(("source", "target"), ("src", "tgt"), ("src", "trg"), ("src", "ref"), ("input", "output")),
+    ("source_text", "target_text"),
+)
+# Codes and names, such as "de" and "german", and the other words that only a header has.
+_LANGUAGES = {re.split(r"[_.@-]", name)[0] for name in locale.locale_alias} | {"zh", "hindi"}
+_HEADER_WORDS = {"id", "translation", "text", "sentence", *(r for pair in _ROLES for r in pair)}
+_COLUMN_NAME = re.compile(r"([^\W\d][\w-]*( \w+)?)?")
+_QUOTED = re.compile(r'"([^"]|"")*"')
+_COMPANIONS = re.compile(r"readme|licen[cs]e")
+_MOST_LANGUAGES = 16  # that a message lists
 
 
 class Pairs(ExampleFormat):
@@ -177,3 +197,160 @@ def _cell(record: Record, name: str) -> str:
             f"{record.place} has no '{name}', only {listing(map(repr, record.cells))}."
         )
     return record.text(name)
+
+
+def line_files(files: Sequence[Input], named: Pair | None) -> dict[str, dict[str, Input]]:
+    """By the name without the language, and then by language.
+
+    A language that is `named` may be anywhere in a name. Any other is the name's last word, as in
+    `val.de`, `val_de.txt` and `de.txt`, or else the part in which the only two names differ.
+    """
+    names = {
+        file: str(file.plain_name).removesuffix(".txt")
+        for file in files
+        if not is_table(file) and not _COMPANIONS.match(file.plain_name.name)
+    }
+    languages = "|".join(map(re.escape, sorted(named or (), key=len, reverse=True)))
+    patterns = [rf"(.*)(?<![a-z0-9])({languages})(?![a-z0-9])(.*)"] if named else []
+    groups: dict[str, dict[str, Input]] = defaultdict(dict)
+    for file, name in names.items():
+        matches = (re.fullmatch(pattern, name) for pattern in [*patterns, "(.*?)([a-z]+)()"])
+        if found := next(filter(None, matches), None):
+            other = groups[f"{found[1]}*{found[3]}"].setdefault(found[2], file)
+            if other is not file:
+                raise InputError(f"{other.name} and {file.name} seem to be copies. Remove one.")
+    if len(names) != 2 or any(len(group) == 2 for group in groups.values()):
+        return groups
+    by_language = {name: file for group in groups.values() for name, file in group.items()}
+    if named and by_language.keys() == set(named):  # as in x-src.eng.txt and x-ref.deu.txt
+        return {"*": by_language}
+    return groups if named else {"*": dict(zip(_differences(*names.values()), names, strict=True))}
+
+
+def _differences(first: str, second: str) -> list[str]:
+    """The two names without the words that both begin and end with."""
+    words = [re.split(r"([./_-])", name) for name in (first, second)]
+    start, end = (len(commonprefix([own[::step] for own in words])) for step in (1, -1))
+    return ["".join(own[start : len(own) - end]) or own[-1] for own in words]
+
+
+def languages_of(files: Sequence[Input], data: DataConfig) -> list[str]:
+    """Those of the line files that have a partner, or else the first table's."""
+    groups = [group for group in line_files(files, data.languages).values() if len(group) > 1]
+    if groups:
+        names = {name for group in groups for name in group}
+        return sorted(names, key=lambda name: (not re.search(r"\b(src|source)\b", name), name))
+    for file in filter(is_table, files):
+        return text_columns(list(islice(records(file, data, Notes()), SAMPLE_ROWS)))
+    return []
+
+
+def direction(found: list[str], data: DataConfig, name: str) -> Pair:
+    for pair in data.languages or (), *_ROLES:
+        if pair and set(pair) <= set(found):
+            return pair[0], pair[1]
+    if len(found) < 2:
+        raise InputError(
+            f"{name} has no pairs of sentences. Give a folder with a file for each language, such "
+            "as train.de and train.en, or a table with a column for each. For other names, give "
+            "the part that tells the language, as in data.languages=zh-CN,en."
+        )
+    if len(found) > 2 or data.languages:
+        wanted = f", and not {' and '.join(data.languages)}" if data.languages else ""
+        raise InputError(
+            f"{name} has {listing(map(repr, found), _MOST_LANGUAGES)}{wanted}. Name the source "
+            f"and the target, as in data.languages={found[0]},{found[1]}."
+        )
+    return found[0], found[1]
+
+
+def lines_of(file: Input, data: DataConfig, notes: Notes) -> list[str]:
+    lines = list(read_lines(file, data.encoding, notes))
+    while lines and not lines[-1].strip():
+        lines.pop()
+    return lines
+
+
+def records(file: Input, data: DataConfig, notes: Notes) -> Iterator[Record]:
+    """With Hugging Face's `translation` unfolded. A TSV without a header has columns 1, 2, …"""
+    if file.plain_name.suffix == ".tsv" and (first := _first_pair(file, data)):
+        yield from _without_header(file, data, all(map(_QUOTED.fullmatch, first)), notes)
+        return
+    table = open_table(file, data.encoding, ",".join(data.languages or ()) or None, notes)
+    is_grid = file.plain_name.suffix in (".csv", ".xlsx")
+    if is_grid and table.names and not _is_header(table.names, data):
+        raise InputError(
+            f"Cannot tell whether the first row of {file.name} is a header or an example: "
+            f"{listing(map(repr, table.names))}. If those are names, give the source's and the "
+            "target's in data.languages. If not, add a header row, such as source,target."
+        )
+    for record in table.records():
+        if isinstance(nested := unpack(record.cells.get("translation")), dict):
+            others = {name: cell for name, cell in record.cells.items() if name != "translation"}
+            record = Record(record.place, others | {plain(str(k)): v for k, v in nested.items()})
+        yield record
+
+
+def _is_header(cells: Sequence[str], data: DataConfig) -> bool:
+    """Whether a row names a column for sure: as the user did, or by a language or a role."""
+
+    def is_known(name: str) -> bool:
+        code = re.split("[_-]", name)[0]
+        # "No" and "Hi" are sentences, and "no", "HI" and "German" are languages.
+        is_language = plain(code) in _LANGUAGES and (len(code) > 3 or not code.istitle())
+        return is_language or plain(name) in _HEADER_WORDS or "_" in name
+
+    names = [cell.strip(' "') for cell in cells]
+    named = set(data.languages or ()) & set(map(plain, names))
+    return bool(named) or any(is_known(name) for name in names if " " not in name)
+
+
+def _first_pair(file: Input, data: DataConfig) -> list[str]:
+    """A TSV's first cells, unless they are a header or a title."""
+    line = next(filter(str.strip, read_lines(file, data.encoding, Notes())), "")
+    cells = [cell for cell in map(str.strip, line.split("\t")) if cell]
+    if data.languages and all(map(str.isdecimal, data.languages)) and len(cells) > 1:
+        return [] if set(data.languages) <= set(cells) else cells
+    if len(cells) < 2 or not all(_COLUMN_NAME.fullmatch(cell.strip('"')) for cell in cells):
+        return cells if len(cells) > 1 else []
+    if not _is_header(cells, data):
+        raise InputError(
+            f"Cannot tell whether the first line of {file.name} is a header or an example: "
+            f"{listing(map(repr, cells))}. If those are names, give the source's and the target's "
+            "in data.languages. If not, set data.languages=1,2."
+        )
+    return []
+
+
+def _without_header(
+    file: Input, data: DataConfig, all_quoted: bool, notes: Notes
+) -> Iterator[Record]:
+    notes.add("Read without a header", file.name)
+    start = islice(read_lines(file, data.encoding, Notes()), SAMPLE_ROWS)
+    width = mode(extent(line.split("\t")) for line in start if line.strip())
+    for number, line in enumerate(read_lines(file, data.encoding, notes), 1):
+        cells, place = line.split("\t"), f"Line {number:,} of {file.name}"
+        if extent(cells) > width:
+            raise InputError(
+                f"{place} has {extent(cells)} cells, and the others have {width}. Remove the tab "
+                "within its sentence."
+            )
+        if line.strip():
+            texts = (_unquoted(cell.strip(), all_quoted) for cell in cells)
+            yield Record(place, {str(k): text for k, text in enumerate(texts, 1)})
+
+
+def _unquoted(cell: str, all_quoted: bool) -> str:
+    """A sentence may stand in quotation marks of its own, but then has no doubled ones."""
+    quoted = _QUOTED.fullmatch(cell) and (all_quoted or '""' in cell)
+    return cell[1:-1].replace('""', '"') if quoted else cell
+
+
+def text_columns(rows: Sequence[Record]) -> list[str]:
+    names = dict.fromkeys(name for record in rows for name in record.cells)
+    columns = {name: [record.cells.get(name) for record in rows] for name in names}
+    return [
+        name
+        for name, cells in columns.items()
+        if any(map(has_letters, cells)) and not holds_identifiers(name, cells)
+    ]

@@ -19,15 +19,14 @@ from sklearn.preprocessing import MultiLabelBinarizer
 from parsearch.evaluate.config import FinetuneConfig
 from parsearch.evaluate.data import DataConfig
 from parsearch.evaluate.tasks.classify.data import Example
-from parsearch.evaluate.tasks.pretrained import labels
-from parsearch.evaluate.tasks.pretrained.augmented import AugmentedRows
-from parsearch.evaluate.tasks.pretrained.base import RowWindows
-from parsearch.evaluate.tasks.pretrained.data import READERS
-from parsearch.evaluate.tasks.pretrained.embeddings import Embeddings
+from parsearch.evaluate.tasks.classify.pretrained import classifier_for
+from parsearch.evaluate.tasks.embed import Embeddings
+from parsearch.evaluate.tasks.pretrained.base import AugmentedRows, RowWindows
 from parsearch.evaluate.tasks.pretrained.report import compare_answers
-from parsearch.evaluate.tasks.pretrained.spans import Answers
-from parsearch.evaluate.tasks.pretrained.tags import entities
+from parsearch.evaluate.tasks.registry import READERS
 from parsearch.evaluate.tasks.span.data import Question
+from parsearch.evaluate.tasks.span.pretrained import Answers
+from parsearch.evaluate.tasks.tag.task import entities
 from parsearch.search_spaces import InputError
 from parsearch.supernet.pretrained.heads import model_inputs, raw_output
 from parsearch.supernet.pretrained.sentence_models import SentenceModel, sentence_files
@@ -45,7 +44,7 @@ def read(task, file, content):
 
 def classifier(**config):
     model = tiny("bert", "classify", **config)
-    return labels.for_config(model.config)(model.config, tokenizer(), 16, FinetuneConfig())
+    return classifier_for(model.config)(model.config, tokenizer(), 16, FinetuneConfig())
 
 
 @pytest.mark.parametrize(

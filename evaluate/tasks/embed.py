@@ -8,11 +8,11 @@ import numpy as np
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from ....supernet.pretrained.sentence_models import Pooling, SentenceModel
-from ..classify.data import Example, as_number
-from ..classify.task import correlations
-from ..rows import Row, by_example
-from .base import EncoderTask
+from ...supernet.pretrained.sentence_models import Pooling, SentenceModel
+from .classify.data import Example, as_number
+from .classify.task import correlations
+from .pretrained.base import AS_TENSORS, Comparison, EncoderTask
+from .rows import Row, by_example
 
 NEIGHBOURS = 10
 _QUERIES_AT_ONCE = 1024
@@ -91,6 +91,14 @@ class Embeddings(EncoderTask):
         counts = np.array([len(vectors) for vectors in before])
         starts = counts.cumsum() - counts
         return {k: np.add.reduceat(v[copies.ravel()], starts) / counts for k, v in of_texts.items()}
+
+    def beside_library(self, model: Any, examples: Any, rows: Any, ours: Any) -> Comparison:
+        with self.sentence_model.running(model, self.longest) as library:
+            for row, (text, is_query), vector in zip(rows, self.texts(examples), ours, strict=True):
+                encode = library.encode_query if is_query else library.encode_document
+                encode = library.encode if self.sentence_model.default_prompt else encode
+                wanted = encode(self.shortened(text), **AS_TENSORS)
+                yield examples[row.example], vector, self.as_compared(wanted.float())
 
     def _size(self, prompt: str) -> int:
         """Its tokens, with the special ones before it."""

@@ -1,4 +1,4 @@
-"""Extractive answers."""
+"""A Hugging Face model that answers questions with a span of their context."""
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from ....supernet.pretrained.heads import raw_output
+from ..pretrained.base import Comparison, EncoderTask
 from ..rows import Row, Template, by_example
-from ..span.data import Question
-from ..span.task import best_answer, squad_metrics, window_rows
-from .base import EncoderTask
+from .data import Question
+from .task import best_answer, squad_metrics, window_rows
 
 _NEVER = -1e4  # a logit
 
@@ -61,6 +62,15 @@ class Answers(EncoderTask):
     ) -> Callable[[np.ndarray], float]:
         scores = _each_f1(truths, answers)
         return lambda sample: scores[sample].mean()
+
+    def beside_library(self, model: Any, examples: Any, rows: Any, ours: Any) -> Comparison:
+        """The first window of each context."""
+        for example, [(_, logits), *_] in zip(examples, by_example(rows, ours), strict=True):
+            if len(self.tokenizer.tokenize(example.question)) < self.longest // 2 - 2:
+                cut = {"truncation": "only_second", "max_length": self.longest}
+                texts = example.question, self.shortened(example.context)
+                given = self.tokenizer(*texts, return_tensors="pt", **cut)
+                yield example, logits, raw_output(model(**given))[0].float()
 
 
 def _each_f1(truths: Sequence[Any], answers: Sequence[str]) -> np.ndarray:

@@ -7,13 +7,14 @@ from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
+from scipy.special import softmax
 from torch import Tensor
 
 from ..base import Record
+from ..classify.pretrained import by_number, matched, names_of, set_metrics
+from ..pretrained.base import Comparison, EncoderTask
 from ..rows import Row
-from .base import EncoderTask
 from .data import Sentence
-from .labels import by_number, matched, names_of, set_metrics
 
 Entity = tuple[str, int, int]  # its type, its first word and its last
 
@@ -125,3 +126,12 @@ class Tags(EncoderTask):
 
     def hits(self, truth: Any, answer: Any) -> Iterator[tuple[str, bool]]:
         return ((entity[0], entity in answer) for entity in truth)
+
+    def beside_library(self, model: Any, examples: Any, rows: Any, ours: Any) -> Comparison:
+        """The probability of each token's likeliest tag."""
+        tag = self.pipeline("token-classification", model)
+        for row, logits in zip(rows, ours, strict=True):
+            if not row.cut:
+                tokens = tag(" ".join(examples[row.example].texts), ignore_labels=[])
+                probabilities = softmax(logits, 1).max(1)[[token["index"] for token in tokens]]
+                yield examples[row.example], probabilities, [token["score"] for token in tokens]

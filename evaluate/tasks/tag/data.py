@@ -1,14 +1,26 @@
-"""CoNLL's format: a word on each line with its tags, and a blank line after each sentence."""
+"""Sentences with a tag for each word, or texts without tags.
+
+CoNLL's format has a word on each line with its tags, and a blank line after each sentence.
+"""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 from statistics import mode
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ....search_spaces.errors import InputError
+from ...data.decoding import read_lines
+from ...data.files import Input
 from ...data.notes import Notes
+from ...data.tables.base import Record
+from ...data.tables.columns import plain
+from ...data.tables.literals import unpack
+from ...data.tables.reader import is_table
+from ..classify.data import TextReader
 
+_WORDS = "tokens", "words"
+_TAGS = "ner_tags", "tags", "labels", "ner", "label"
 ENDINGS = ".conll", ".conll03", ".conllu", ".iob", ".iob2", ".bio"
 _SAMPLE_LINES, _KINDS_OF_LINE = 2000, 3
 _DOCUMENT = "-DOCSTART-"
@@ -20,6 +32,60 @@ class Sentence(NamedTuple):
     id: str
     texts: tuple[str, ...]  # the words, or without tags one whole text
     tags: tuple[str, ...] | None = None
+
+
+class TagReader(TextReader):
+    """CoNLL's columns, a table with lists of words and tags, or any texts without tags."""
+
+    def read_file(self, file: Input, labelled: bool, notes: Notes) -> list[Any]:
+        if not is_table(file) or file.plain_name.suffix == ".tsv":
+            lines, comments = split_lines(read_lines(file, self.data.encoding, notes))
+            if file.plain_name.suffix in ENDINGS or is_conll(lines):
+                if comments:
+                    notes.add("Comments left out", f"{file.name} ({comments:,})")
+                columns = self.data.column, self.settings.label_column
+                return list(read_sentences(lines, file.name, *columns, notes))
+        records = self.records(file, self.data.column, notes) if is_table(file) else []
+        if records and any(name in records[0].cells for name in _WORDS):
+            notes.add("Read as lists of words", file.name)
+            return [each for row in records if (each := self._sentence(row, notes)).texts]
+        examples = super().read_file(file, False, notes)
+        return [Sentence(example.id, (" ".join(example.texts),)) for example in examples]
+
+    def without_unlabelled(
+        self, found: dict[str, list[Any]], names: dict[str, str]
+    ) -> dict[str, list[Any]]:
+        return found
+
+    @staticmethod
+    def from_texts(name: str, texts: tuple[str, ...]) -> Any:
+        if len(texts) != 1:
+            raise InputError("A tagger takes single texts: leave --pair out.")
+        return Sentence(name, texts)
+
+    @staticmethod
+    def texts(example: Any) -> tuple[str, ...]:
+        return (" ".join(example.texts),)
+
+    def _sentence(self, row: Record, notes: Notes) -> Sentence:
+        named = self.settings.label_column
+        if named and plain(named) not in row.cells:
+            raise InputError(f"{row.place} has no column '{named}'.")
+        choices = _WORDS, [plain(named)] if named else _TAGS
+        columns = [next((name for name in own if name in row.cells), None) for own in choices]
+        notes.account_for(row.cells, columns)
+
+        def listed(name: str | None) -> tuple[str, ...] | None:
+            cell = unpack(row.cells[name]) if name else None
+            parts = cell.split() if isinstance(cell, str) else cell
+            if not isinstance(parts, list | None):
+                raise InputError(f"{row.place} has {cell!r:.40} where a list is needed.")
+            return tuple(map(str, parts)) if parts else None
+
+        words, tags = listed(columns[0]) or (), listed(columns[1])
+        if tags and len(tags) != len(words):
+            raise InputError(f"{row.place} has {len(words)} words, but {len(tags)} tags.")
+        return Sentence(row.place, words if tags or not words else (" ".join(words),), tags)
 
 
 class Line(NamedTuple):

@@ -1,4 +1,4 @@
-"""Classification of texts or pairs, with one label or several, and regression."""
+"""A Hugging Face classifier or reranker: one label, several labels, or a number."""
 
 import re
 from collections.abc import Collection, Iterator, Sequence
@@ -12,10 +12,10 @@ from ....search_spaces import InputError
 from ...data.notes import listing
 from ...runtime.progress import show_note
 from ..base import Record
-from ..classify.data import Example, as_number
-from ..classify.task import classification_metrics, correlations, label_key, likeliest_label
+from ..pretrained.base import AS_TENSORS, Comparison, EncoderTask
 from ..rows import Row
-from .base import EncoderTask
+from .data import Example, as_number
+from .task import classification_metrics, correlations, label_key, likeliest_label
 
 
 def names_of(config: Any) -> list[str]:
@@ -74,6 +74,23 @@ class Classifier(EncoderTask):
         if self.sentence_model is None:
             return logits
         return self.sentence_model.library.activation_fn(torch.tensor(logits)).numpy()
+
+    def beside_library(self, model: Any, examples: Any, rows: Any, ours: Any) -> Comparison:
+        texts = [list(map(self.shortened, example.texts)) for example in examples]
+        if self.sentence_model and len(texts[0]) == 2:
+            with self.sentence_model.running(model, self.longest) as library:
+                for example, pair, logits in zip(examples, texts, ours, strict=True):
+                    wanted = library.predict([pair], **AS_TENSORS)
+                    yield example, self.activated(logits), wanted.float().flatten()
+            return
+        classify = self.pipeline("text-classification", model)
+        settings = {"function_to_apply": "none", "truncation": True, "max_length": self.longest}
+        for example, text_or_pair, logits in zip(examples, texts, ours, strict=True):
+            given = dict(zip(("text", "text_pair"), text_or_pair, strict=False))
+            scores = classify(given, top_k=None, **settings)
+            theirs = sorted((str(each["label"]), each["score"]) for each in scores)
+            by_name = sorted(zip(names_of(self.config), logits, strict=True))
+            yield example, np.array([score for _, score in by_name]), [score for _, score in theirs]
 
 
 class Labels(Classifier):
@@ -160,7 +177,7 @@ class Numbers(Classifier):
         return {"agreement": 1 - 6 * gaps**2 / max(1, len(gaps) ** 2 - 1)}
 
 
-def for_config(config: Any) -> type[Classifier]:
+def classifier_for(config: Any) -> type[Classifier]:
     if config.num_labels == 1 or config.problem_type == "regression":
         return Numbers
     return SeveralLabels if config.problem_type == "multi_label_classification" else Labels

@@ -1,0 +1,1 @@
+"""Tagging: `data` reads sentences, and `task` scores a Hugging Face tagger."""
