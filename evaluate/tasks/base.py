@@ -41,7 +41,7 @@ class Task(Settings, ABC):
 
 
 class PretrainingTask(Task):
-    """It trains from scratch. Its items are the ids of a corpus."""
+    """A task that trains from scratch. Its items are the ids of a corpus."""
 
     @classmethod
     def of(cls, tokenizer: Tokenizer, vocabulary: int) -> "PretrainingTask":

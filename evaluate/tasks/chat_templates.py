@@ -58,7 +58,7 @@ def templated(chat: Conversation, tokenizer: Any, prompting: bool = False) -> st
 
 def _as_dict(turn: Turn, place: str) -> dict[str, Any]:
     role, content, calls = turn.message
-    found: dict[str, Any] = turn.fields | {"role": role, "content": content}
+    message: dict[str, Any] = turn.fields | {"role": role, "content": content}
     for k, (name, given) in enumerate(calls):
         try:
             function = {"name": name, "arguments": json.loads(given)}
@@ -67,11 +67,10 @@ def _as_dict(turn: Turn, place: str) -> dict[str, Any]:
                 f"{place} calls the tool {name!r:.40} with arguments that are not JSON: "
                 f"{given!r:.60}. Mend the row, or remove it."
             ) from None
-        own_id = {"id": turn.call_ids[k]} if turn.call_ids and turn.call_ids[k] else {}
-        found.setdefault("tool_calls", []).append(
-            {"type": "function", "function": function} | own_id
-        )
-    return found
+        call_id = {"id": turn.call_ids[k]} if turn.call_ids and turn.call_ids[k] else {}
+        call = {"type": "function", "function": function} | call_id
+        message.setdefault("tool_calls", []).append(call)
+    return message
 
 
 def chat_prompt(chat: Conversation, tokenizer: Any) -> list[int]:
@@ -82,15 +81,15 @@ def chat_prompt(chat: Conversation, tokenizer: Any) -> list[int]:
 def encode_chat(chat: Conversation, tokenizer: Any) -> tuple[np.ndarray, np.ndarray]:
     """The ids, and which of them the assistant wrote, with the token that ends its turn."""
     text = templated(chat, tokenizer)
-    found = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-    starts, stops = np.array(found["offset_mapping"]).reshape(-1, 2).T
+    encoded = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+    starts, stops = np.array(encoded["offset_mapping"]).reshape(-1, 2).T
     written = np.zeros(len(text) + 1, int)
     for begin, end in answer_spans(chat, text, tokenizer):
         written[begin + 1 : end + 1] = 1
     # A token that trims its spaces may have no character of its own.
     before = written.cumsum()
     inside = (starts == stops) & (written[starts] + written[(starts + 1).clip(max=len(text))] == 2)
-    return np.array(found["input_ids"], np.int64), (before[stops] > before[starts]) | inside
+    return np.array(encoded["input_ids"], np.int64), (before[stops] > before[starts]) | inside
 
 
 def answer_spans(chat: Conversation, text: str, tokenizer: Any) -> list[tuple[int, int]]:

@@ -36,10 +36,11 @@ class Embeddings(EncoderTask):
                 yield text, (place if len(example.texts) > 1 else number % 2) == 0
 
     def encode(self, examples: Sequence[Example]) -> list[Row]:
-        own = self.sentence_model
-        prompts = {is_query: own.prompt(is_query) for is_query in (True, False)}
+        prompts = {is_query: self.sentence_model.prompt(is_query) for is_query in (True, False)}
         skipped = {
-            is_query: 0 if own.includes_prompt or not prompt else self._size(prompt)
+            is_query: 0
+            if self.sentence_model.includes_prompt or not prompt
+            else self._prompt_length(prompt)
             for is_query, prompt in prompts.items()
         }
         texts = list(self.texts(examples))
@@ -78,8 +79,8 @@ class Embeddings(EncoderTask):
         old, new = old[firsts], new[firsts]
         wanted = _nearest(old, old)
 
-        def staying(found: np.ndarray) -> np.ndarray:
-            shared = (found[:, :, None] == wanted[:, None]).any(2)
+        def staying(neighbours: np.ndarray) -> np.ndarray:
+            shared = (neighbours[:, :, None] == wanted[:, None]).any(2)
             return shared.mean(1) if shared.size else np.ones(len(old))
 
         lengths = np.linalg.norm(old, axis=1) * np.linalg.norm(new, axis=1)
@@ -100,8 +101,8 @@ class Embeddings(EncoderTask):
                 wanted = encode(self.shortened(text), **AS_TENSORS)
                 yield examples[row.example], vector, self.as_compared(wanted.float())
 
-    def _size(self, prompt: str) -> int:
-        """Its tokens, with the special ones before it."""
+    def _prompt_length(self, prompt: str) -> int:
+        """In tokens, with the special ones before it."""
         [encoding] = self.tokenized([prompt])
         return len(encoding) - encoding.special_tokens_mask[-1]
 

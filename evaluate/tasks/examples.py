@@ -31,7 +31,7 @@ class Dataset:
     splits: dict[str, list[Any]]
     read: dict[str, int]  # how many each split has, of which only a subset may be used
     notes: list[str]
-    settings: dict[str, Any]  # those that reading has found out, for the run's config
+    settings: dict[str, Any]  # those that were detected while reading, for the run's config
 
     def describe(self) -> dict[str, Any]:
         return {
@@ -60,7 +60,7 @@ class ExampleReader(ABC):
         self.warnings: list[str] = []
 
     @property
-    def found_settings(self) -> dict[str, Any]:
+    def detected_settings(self) -> dict[str, Any]:
         return {}
 
     @abstractmethod
@@ -84,15 +84,15 @@ class ExampleReader(ABC):
         """The rows of a table. `column` is a name that its header has, if one is known."""
         return list(open_table(file, self.data.encoding, column, notes).records())
 
-    def own_files(self, files: list[Input]) -> list[Input]:
-        """Those of a split's files to read. GLUE's folders also hold the raw source files."""
+    def files_to_read(self, files: list[Input]) -> list[Input]:
+        """Filter a split's files, since GLUE's folders also hold the raw source files."""
         return [file for file in files if file.plain_name.stem in _SPLIT_NAMES] or files
 
     def without_unlabelled(
-        self, found: dict[str, list[Any]], names: dict[str, str]
+        self, splits: dict[str, list[Any]], names: dict[str, str]
     ) -> dict[str, list[Any]]:
-        """Drop unlabelled examples. `found` has each split's examples, and `names` its files."""
-        return found
+        """Drop unlabelled examples. `splits` has each split's examples, and `names` its files."""
+        return splits
 
     def dataset(self) -> Dataset:
         """The splits for training. Without validation files, `data.valid_fraction` is held out."""
@@ -102,16 +102,18 @@ class ExampleReader(ABC):
             files["valid"] = other.all_files
         elif "valid" in self.source.files:
             files["valid"] = self._files("valid")
-        found = self._examples(files)
-        train, valid = found.values() if "valid" in found else self._hold_out(found["train"])
+        examples = self._examples(files)
+        train, valid = (
+            examples.values() if "valid" in examples else self._hold_out(examples["train"])
+        )
         order = np.random.default_rng(0).permutation(len(train))[: self.settings.max_examples]
         splits = {"train": [train[k] for k in order], "valid": self._scored(valid)}
         return self._dataset(splits, {"train": len(train), "valid": len(valid)})
 
     def split(self, name: str, labelled: bool = True) -> Dataset:
         """One split, or "all". Without `labelled` every row is kept, in the files' order."""
-        own_files = name == "valid" and name in self.source.files and not self.settings.valid
-        if name in ("train", "valid") and not own_files:
+        has_valid_files = name == "valid" and name in self.source.files and not self.settings.valid
+        if name in ("train", "valid") and not has_valid_files:
             whole = self.dataset()
             return self._dataset({name: whole.splits[name]}, {name: whole.read[name]})
         if name == "all":
@@ -119,8 +121,10 @@ class ExampleReader(ABC):
         else:
             files = {name: self._files(name)}
         parts = self._examples(files, labelled, each=False)
-        found = [example for part in parts.values() for example in part]
-        return self._dataset({name: self._scored(found) if labelled else found}, {name: len(found)})
+        examples = [example for part in parts.values() for example in part]
+        return self._dataset(
+            {name: self._scored(examples) if labelled else examples}, {name: len(examples)}
+        )
 
     def _dataset(self, splits: dict[str, list[Any]], read: dict[str, int]) -> Dataset:
         notes = self.source.notes + self.notes.lines()
@@ -128,14 +132,16 @@ class ExampleReader(ABC):
             show_note(note)
         for warning in self.warnings:
             show_warning(warning)
-        return Dataset(self.source.name, splits, read, notes + self.warnings, self.found_settings)
+        return Dataset(
+            self.source.name, splits, read, notes + self.warnings, self.detected_settings
+        )
 
     def _files(self, split: str) -> list[Input]:
         files = self.source.files.get(split)
         if not files:
-            found = listing(file.name for file in self.source.all_files)
-            raise InputError(f"{self.source.name} has no {split} split, only {found}.")
-        kept = self.own_files(files)
+            names = listing(file.name for file in self.source.all_files)
+            raise InputError(f"{self.source.name} has no {split} split, only {names}.")
+        kept = self.files_to_read(files)
         for file in files:
             if file not in kept:
                 self.notes.add(f"Left out, as no part of the {split} split", file.name)
@@ -147,21 +153,21 @@ class ExampleReader(ABC):
         """Each split's examples. With `each`, no split may be empty; otherwise, not all may be."""
         names = {split: listing(file.name for file in part) for split, part in files.items()}
         show_files(files)
-        found = {split: self._read(part, labelled, self.notes) for split, part in files.items()}
-        filled = [split for split in found if found[split]]
+        splits = {split: self._read(part, labelled, self.notes) for split, part in files.items()}
+        filled = [split for split in splits if splits[split]]
         if filled:
-            texts = self.texts(found[filled[0]][0])
+            texts = self.texts(splits[filled[0]][0])
             show_note(f"The first example: {' and '.join(map(excerpt, texts))}")
         if labelled:
-            found = self.without_unlabelled(found, names)
-        empty = [split for split in found if not found[split]]
-        if empty and (each or len(empty) == len(found)):
+            splits = self.without_unlabelled(splits, names)
+        empty = [split for split in splits if not splits[split]]
+        if empty and (each or len(empty) == len(splits)):
             what = "labelled examples" if labelled and self.needs_labels else "examples"
             message = f"{names[empty[0]]} holds no {what}."
             if empty[0] in filled:
                 message += " If its labels are real classes, set data.unlabelled=[]."
             raise InputError(message)
-        return found
+        return splits
 
     def _read(self, files: Sequence[Input], labelled: bool, notes: Notes) -> list[Any]:
         return [example for file in files for example in self.read_file(file, labelled, notes)]

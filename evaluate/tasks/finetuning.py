@@ -57,7 +57,7 @@ def head_weights(weight: torch.Tensor, bias: torch.Tensor) -> dict[str, torch.Te
 
 
 class FinetuningTask(Task):
-    """Its items are lists of `Row`."""
+    """A task that fine-tunes a pretrained model on examples. Its items are lists of `Row`."""
 
     marks: SpecialTokens  # the ids of the special tokens, under their stored name
     segments: int  # the number of token types that the model has
@@ -73,7 +73,7 @@ class FinetuningTask(Task):
     @property
     @abstractmethod
     def predicts(self) -> str:
-        """As in `TrainedHead`."""
+        """What its head predicts, in words. Only a head that predicts the same is reused."""
 
     @abstractmethod
     def encode(self, examples: Sequence[Any], tokenizer: Tokenizer, length: int) -> list[Row]: ...
@@ -121,7 +121,7 @@ class FinetuningTask(Task):
         return self.adapt_head(old, source)
 
     def adapt_head(self, old: TrainedHead, source: str) -> CarriedHead:
-        """`old` predicts the same kind of thing."""
+        """Reuse the head `old`, which predicts the same kind of thing."""
         return CarriedHead("kept", head_weights(old.weight, old.bias), [])
 
     def batches(

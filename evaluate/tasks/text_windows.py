@@ -50,7 +50,7 @@ class Windows(ABC):
 
     @property
     def at_once(self) -> int:
-        """How many `get` takes."""
+        """The number of windows in a batch."""
         return max(1, TOKENS_AT_ONCE // self.length)
 
     @abstractmethod
@@ -75,7 +75,7 @@ class Windows(ABC):
 
 
 class EvenWindows(Windows):
-    """Each is one row, and all are as long."""
+    """Windows of one length, each of which is one row."""
 
     text: np.ndarray  # the ids that they are cut from
 
@@ -184,6 +184,6 @@ class MixedWindows(EvenWindows):
 
     def window(self, number: int) -> Window:
         before, through = (math.floor(k * self.share) for k in (number, number + 1))
-        return (
-            self.second.window(before) if through > before else self.first.window(number - before)
-        )
+        if through > before:
+            return self.second.window(before)
+        return self.first.window(number - before)

@@ -105,9 +105,8 @@ def sample_answers(network: PretrainedNetwork, tokenizer: Any) -> list[dict[str,
         prompt = encode_prompt(text, tokenizer, chats)
         prompt = prompt[-(positions // 2) :] if len(prompt) >= positions else prompt
         if prompt and max(prompt) < network.vocabulary:
-            greedy = continue_tokens(
-                PretrainedStream(network).next_token, torch.tensor(prompt), 0, 0
-            )
+            stream = PretrainedStream(network)
+            greedy = continue_tokens(stream.next_token, torch.tensor(prompt), 0, 0)
             limited = islice(greedy, min(_ANSWER_TOKENS, positions - len(prompt)))
             tokens = list(takewhile(lambda token: token not in ends, limited))
             answer = tokenizer.decode(tokens, skip_special_tokens=True)

@@ -87,22 +87,22 @@ def _label(record: Record, column: str, several: bool) -> str | None:
 def _text_columns(
     file: str, names: list[str], sample: Sequence[Record], second: list[str]
 ) -> list[str]:
-    """A pair that its names tell, or else the one text, before the `second` if that is named."""
+    """Two columns with the usual names of a pair, or else the one with text, and then `second`."""
     cells = {name: _cells(sample, name) for name in names if name not in second}
     texts = [name for name in cells if not holds_identifiers("text", cells[name])]
     for pair in () if second else _PAIRS:
         if set(pair) <= set(texts):
             return list(pair)
-    found = [list(cells)[k] for k in text_columns(list(cells), list(cells.values()))]
+    chosen = [list(cells)[k] for k in text_columns(list(cells), list(cells.values()))]
     # Beside a column called "text", other prose is only named. Any other name is too weak for that.
-    rivals = [name for name in texts if _is_mostly_prose(cells[name]) and name not in found]
-    if len(found) != 1 or (rivals and found != ["text"]):
-        choices = [*found, *rivals, "a", "b"]
+    rivals = [name for name in texts if _is_mostly_prose(cells[name]) and name not in chosen]
+    if len(chosen) != 1 or (rivals and chosen != ["text"]):
+        choices = [*chosen, *rivals, "a", "b"]
         raise InputError(
             f"Cannot tell which column of {file} holds the text. {listed(list(sample[0].cells))} "
             f"Name it with data.column, or a pair as in data.column={choices[0]},{choices[1]}."
         )
-    return [*found, *second]
+    return [*chosen, *second]
 
 
 def _is_mostly_prose(cells: Sequence[object]) -> bool:
@@ -229,9 +229,9 @@ class LabelReader(ExampleReader):
         return Example(name, tuple(text.strip() for text in texts))
 
     def without_unlabelled(
-        self, found: dict[str, list[Example]], names: dict[str, str]
+        self, splits: dict[str, list[Example]], names: dict[str, str]
     ) -> dict[str, list[Example]]:
-        labels = {split: Counter(str(e.label) for e in part) for split, part in found.items()}
+        labels = {split: Counter(str(e.label) for e in part) for split, part in splits.items()}
         verdict = self._verdict(labels)
         kept = {}
         for split, counts in labels.items():
@@ -242,7 +242,7 @@ class LabelReader(ExampleReader):
             for label in sorted(absent):
                 remark = f"Rows with the label {label!r} left out as unlabelled (data.unlabelled)"
                 self.notes.add(remark, f"{names[split]} ({counts[label]:,})")
-            kept[split] = [example for example in found[split] if example.label not in absent]
+            kept[split] = [example for example in splits[split] if example.label not in absent]
         for label in sorted(verdict.doubtful):
             count = sum(example.label == label for part in kept.values() for example in part)
             warning = (
@@ -276,24 +276,24 @@ class TextReader(LabelReader):
 
     def read_file(self, file: Input, labelled: bool, notes: Notes) -> list[Example]:
         if is_table(file):
-            found = self._read_table(file, None if labelled else False, notes)
+            examples = self._read_table(file, None if labelled else False, notes)
         else:
-            found = self._of_lines(file, notes)
-        whole = [example for example in found if any(example.texts)]
-        if lacking := len(found) - len(whole):
+            examples = self._of_lines(file, notes)
+        whole = [example for example in examples if any(example.texts)]
+        if lacking := len(examples) - len(whole):
             notes.add("Rows without text left out", f"{file.name} ({lacking:,})")
         return whole
 
     def without_unlabelled(
-        self, found: dict[str, list[Any]], names: dict[str, str]
+        self, splits: dict[str, list[Any]], names: dict[str, str]
     ) -> dict[str, list[Any]]:
-        """Every row stays. It only loses a label that means none."""
-        labelled = {split: [e for e in part if e.label] for split, part in found.items()}
+        """Keep every row, but drop a label that means "no label" from it."""
+        labelled = {split: [e for e in part if e.label] for split, part in splits.items()}
         kept = super().without_unlabelled(labelled, names)
         real = {split: {example.label for example in part} for split, part in kept.items()}
         return {
             split: [e if e.label in real[split] else e._replace(label=None) for e in part]
-            for split, part in found.items()
+            for split, part in splits.items()
         }
 
     def _of_lines(self, file: Input, notes: Notes) -> list[Example]:
@@ -318,7 +318,7 @@ def _require_plain(lines: list[str], file: str) -> None:
     """Refuse lines that may hold more than a text: tabs, or one of a few values at either end."""
     has_columns = 2 * sum("\t" in line for line in lines) > len(lines)
     for pattern in _LABEL_PLACES:
-        labels = [found[1] for line in lines if (found := pattern.search(line))]
+        labels = [match[1] for line in lines if (match := pattern.search(line))]
         is_everywhere = len(labels) >= max(_FEWEST_LINES, 0.95 * len(lines))
         has_columns |= is_everywhere and 1 < len(set(labels)) <= min(_MOST_LABELS, len(labels) / 4)
     if has_columns:

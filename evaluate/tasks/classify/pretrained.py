@@ -47,7 +47,7 @@ def by_number(labels: Collection[str | None], config: Any) -> bool:
 
 
 def set_metrics(truths: Sequence[frozenset], answers: Sequence[frozenset]) -> dict[str, float]:
-    """Over all members of all sets together."""
+    """Micro-averaged over the members of all sets."""
     right = sum(len(truth & answer) for truth, answer in zip(truths, answers, strict=True))
     true, given = sum(map(len, truths)), sum(map(len, answers))
     return {
@@ -122,7 +122,7 @@ class Labels(Classifier):
 
 
 class SeveralLabels(Classifier):
-    """Each label is a choice of its own."""
+    """Multi-label classification: each label is a binary choice."""
 
     def targets(self, outputs: Tensor, scored: Tensor) -> Tensor:
         return torch.stack([outputs, torch.zeros_like(outputs)], -1).flatten(0, 1)
@@ -150,7 +150,7 @@ class SeveralLabels(Classifier):
 
 
 class Numbers(Classifier):
-    """A reranker's score is one too."""
+    """Regression, or a reranker's score."""
 
     is_continuous = True
 

@@ -239,7 +239,7 @@ def _head_for_numbers(old: TrainedHead, task: Classification, source: str) -> Ca
 
 def likeliest_label(logits: np.ndarray, labels: Sequence[str]) -> Record:
     probability = float(1 / np.exp(logits - logits.max()).sum())
-    return {"prediction": labels[logits.argmax()], "probability": probability}
+    return {"prediction": labels[int(logits.argmax())], "probability": probability}
 
 
 def label_key(label: str) -> str:

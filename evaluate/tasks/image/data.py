@@ -84,28 +84,27 @@ class Images(ExampleFormat):
 
     @cached_property
     def white(self) -> float | None:
-        """That of the training images. It holds for all others too, however dark they are."""
+        """The value of white in the training images. It holds for all others too, however dark."""
         files = self.source.files.get("train", self.source.all_files)
-        found = self.data.image_white or find_white([f for f in files if not is_idx(f)])
-        return found and float(found)
+        top = self.data.image_white or find_white([f for f in files if not is_idx(f)])
+        return top and float(top)
 
     @cached_property
     def classes(self) -> list[str]:
         """Of all splits, by the files' names alone. One folder is no class."""
         files = self.source.all_files
-        if any(map(is_idx, files)):
-            numbers = [str(number) for number in range(256)]
-            return [*numbers, *sorted({*filter(None, map(self._folder, files))} - {*numbers})]
         folders = sorted({*filter(None, map(self._folder, files))})
+        if any(map(is_idx, files)):
+            return list(dict.fromkeys([*map(str, range(256)), *folders]))
         return folders if len(folders) > 1 else []
 
     def read(self, files: Sequence[Input], notes: Notes) -> list[Picture]:
         @cache
         def white() -> float:
-            found = self.white or find_white([f for f in files if not is_idx(f)])
-            assert found is not None  # It is asked for an image that has one.
-            notes.tell(f"Images of more than 8 bits are read with {found:g} as white.")
-            return found
+            top = self.white or find_white([f for f in files if not is_idx(f)])
+            assert top is not None  # It is asked for an image that has one.
+            notes.tell(f"Images of more than 8 bits are read with {top:g} as white.")
+            return top
 
         pictures, faults = [], []
         for file in files:
@@ -178,7 +177,7 @@ class ImageReader(ExampleReader):
         show_source(self.source)
 
     @property
-    def found_settings(self) -> dict[str, Any]:
+    def detected_settings(self) -> dict[str, Any]:
         return self.form.settings
 
     def read_file(self, file: Input, labelled: bool, notes: Notes) -> list[LabelledImage]:
@@ -202,7 +201,7 @@ class ImageReader(ExampleReader):
         folder = self.form.folders[name] or (path.parent if path.is_file() else path).name
         return None if split_in(folder) else folder
 
-    def own_files(self, files: list[Input]) -> list[Input]:
+    def files_to_read(self, files: list[Input]) -> list[Input]:
         return files
 
     @staticmethod

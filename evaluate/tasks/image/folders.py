@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Sequence
 from itertools import product
 from pathlib import PurePosixPath
-from typing import NamedTuple
 
 from ....search_spaces.errors import InputError
 from ...data.files import Input
@@ -23,17 +22,17 @@ _SETTINGS = (
 )
 
 
-class Folders(NamedTuple):
-    splits: dict[str, list[Input]]
-    classes: dict[str, str | None]  # by the file's name
-
-
 def is_idx(file: Input) -> bool:
     return bool(IDX_IMAGES.search(file.plain_name.name))
 
 
-def sort_images(files: Sequence[Input], rule: str, notes: Notes) -> Folders:
-    """`rule` is `data.splits`. A file's own name tells nothing: a picture may be test.png."""
+def sort_images(
+    files: Sequence[Input], rule: str, notes: Notes
+) -> tuple[dict[str, list[Input]], dict[str, str | None]]:
+    """Each split's files, and each file's class by its name.
+
+    `rule` is `data.splits`. A file's own name tells nothing: a picture may be test.png.
+    """
     paths = {file.name: PurePosixPath(file.name).parts[:-1] for file in files}
     named: dict[str | None, list[Input]] = defaultdict(list)
     for file in files:
@@ -45,7 +44,7 @@ def sort_images(files: Sequence[Input], rule: str, notes: Notes) -> Folders:
     if rule == "cut" or not has_splits:
         if rule == "auto":
             _require_one_set(paths)
-        return Folders({"train": list(files)}, {k: _last(path) for k, path in paths.items()})
+        return {"train": list(files)}, {name: _last(path) for name, path in paths.items()}
     if rule == "auto":
         _require_clear(named, paths)
     unnamed = named.pop(None, [])
@@ -54,7 +53,7 @@ def sort_images(files: Sequence[Input], rule: str, notes: Notes) -> Folders:
             notes.add("Left out, as in the folder of no split", file.name)
     elif unnamed:
         named["train"] = unnamed
-    return Folders({str(split): own for split, own in named.items()}, _classes(named, paths))
+    return {str(split): part for split, part in named.items()}, _classes(named, paths)
 
 
 def _classes(
@@ -63,9 +62,9 @@ def _classes(
     """The last folder but the split's. Archives often hold that twice, as train/train/cat."""
     classes = {}
     for files in named.values():
-        own = [(file.name, *_split_folder(paths[file.name])) for file in files]
-        is_twice = all(below[:1] == (folder,) for _, _, folder, below in own)
-        for name, above, _, below in own:
+        places = [(file.name, *_split_folder(paths[file.name])) for file in files]
+        is_twice = all(below[:1] == (folder,) for _, _, folder, below in places)
+        for name, above, _, below in places:
             classes[name] = _last((*above, *below[is_twice:]))
     return classes
 

@@ -23,21 +23,19 @@ class UnreadableError(InputError):
     """A file is no image that can be decoded."""
 
 
-def read_image(
-    file: Input, side: int, white: Callable[[], float] | None = None, notes: Notes | None = None
-) -> np.ndarray:
+def read_image(file: Input, side: int, white: Callable[[], float], notes: Notes) -> np.ndarray:
     """(side, side, 3): upright by its EXIF tag, and on white where it is transparent.
 
     `white` gives the value of white, and is asked only for an image of more than 8 bits.
     """
     with _opened(file) as image:
-        if notes and getattr(image, "is_animated", False):
+        if getattr(image, "is_animated", False):
             notes.add("Only the first frame is read", file.name)
         image.draft(None, (8 * side, 8 * side))  # JPEG decodes faster at a smaller size.
         is_deep = _is_deep(image)
         upright = ImageOps.exif_transpose(image)
         if is_deep:  # Pillow would clip them to 8 bits.
-            top = white() if white else find_white([file]) or _USUAL_WHITES[-1]
+            top = white()
             scale = 255 / top if top <= 1 else 256 / (top + 1)
             upright = Image.fromarray((_values(upright) * scale).clip(0, 255).astype(np.uint8))
         return square(upright, side)

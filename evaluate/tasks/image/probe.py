@@ -42,10 +42,11 @@ def probe_layers(model: Model, fitted: Labelled, scored: Labelled, batch_size: i
         features = (layer_means(network, part.tokens, batch_size) for part in (fitted, scored))
         return [_fit(a, fitted.labels, b, scored.labels) for a, b in zip(*features, strict=True)]
 
-    def best(found: list[_Fit]) -> int:
-        return max(range(len(found)), key=lambda layer: found[layer].held_out)
+    def best(by_layer: list[_Fit]) -> int:
+        return max(range(len(by_layer)), key=lambda layer: by_layer[layer].held_out)
 
     ours, chance = fits(model), fits(untrained)
+    from_pixels = _fit(fitted.pixels, fitted.labels, scored.pixels, scored.labels)
     return {
         "probe_accuracy": ours[best(ours)].scored,
         "probe": {
@@ -53,9 +54,7 @@ def probe_layers(model: Model, fitted: Labelled, scored: Labelled, batch_size: i
             "by_layer": [fit.scored for fit in ours],
             "untrained_accuracy": chance[best(chance)].scored,
             "untrained_by_layer": [fit.scored for fit in chance],
-            "pixel_accuracy": _fit(
-                fitted.pixels, fitted.labels, scored.pixels, scored.labels
-            ).scored,
+            "pixel_accuracy": from_pixels.scored,
             "fitted": len(fitted.labels),
             "scored": len(scored.labels),
         },
@@ -85,8 +84,8 @@ def _fit(features: Tensor, labels: Tensor, others: Tensor, truths: Tensor) -> _F
     held = len(labels) // 5
 
     def accuracy(penalty: float, first: int, rows: Tensor, wanted: Tensor) -> float:
-        found = logistic_regression(features[first:], labels[first:], penalty, rows)
-        return float((found == wanted).double().mean())
+        predicted = logistic_regression(features[first:], labels[first:], penalty, rows)
+        return float((predicted == wanted).double().mean())
 
     tried = {each: accuracy(each, held, features[:held], labels[:held]) for each in _PENALTIES}
     penalty = max(tried, key=lambda each: tried[each])
@@ -108,9 +107,8 @@ def logistic_regression(features: Tensor, labels: Tensor, penalty: float, rows: 
 
     def loss() -> Tensor:
         optimizer.zero_grad()
-        total = (
-            cross_entropy(features @ weight + bias, targets) + penalty / 2 * weight.square().sum()
-        )
+        total = cross_entropy(features @ weight + bias, targets)
+        total = total + penalty / 2 * weight.square().sum()
         total.backward()
         return total.detach()
 

@@ -31,7 +31,7 @@ from .probe import Labelled, probe_layers
 
 
 class PixelModelling(PretrainingTask):
-    """Its items are the ids of `data.Images`. An image that a cut has halved belongs to no side."""
+    """Its items are the ids of `data.Images`. An image that is cut in two is left out."""
 
     palette_state: dict[str, Any]
     probe_images: int = 0
@@ -46,7 +46,7 @@ class PixelModelling(PretrainingTask):
         return Palette(**self.palette_state)
 
     def images(self, items: np.ndarray) -> np.ndarray:
-        """A view (images, 1 + n) of the whole ones, each behind its marker."""
+        """A view (images, 1 + n) of the whole images in `items`, each after its marker."""
         length = self.palette.side**2 + 1
         items = items[int(np.argmax(np.append(items[:length] >= self.palette.size, True))) :]
         return items[: len(items) // length * length].reshape(-1, length)

@@ -72,7 +72,7 @@ class LinkedBatch(Batch):
     def outputs(self, network: Network) -> tuple[Tensor, Tensor]:
         """The head's logits for the global tokens (B, G, ·) and for the long ones (B, L, ·)."""
         memory = Memory(structure=self.structure.to(network.device))
-        return self._split(network(self.tokens, memory, None, self.arrangement))
+        return self._split(network(self.tokens, memory, arrangement=self.arrangement))
 
     def losses(
         self, network: Network, memory: Memory | None = None, route: Route | None = None
@@ -91,8 +91,8 @@ class LinkedBatch(Batch):
 
 
 class MultiHop(FinetuningTask):
-    most_globals: ClassVar[int]
-    outputs_each: ClassVar[int]  # of the head, for every token
+    most_globals: ClassVar[int]  # global tokens in a row
+    outputs_per_token: ClassVar[int]  # of the head
     has_official_scorer = True
 
     @abstractmethod
@@ -108,7 +108,7 @@ class MultiHop(FinetuningTask):
     def loss(batch: LinkedBatch, summaries: Tensor, long: Tensor) -> Tensor: ...
 
     def model_settings(self) -> dict[str, Any]:
-        return {"labels": self.outputs_each}
+        return {"labels": self.outputs_per_token}
 
     def encode(self, examples: Sequence[Hop], tokenizer: Tokenizer, length: int) -> list[Row]:
         rows = []
@@ -118,7 +118,7 @@ class MultiHop(FinetuningTask):
             rows.append(Row(tokens, number, target=layout, cut=cut))
         return rows
 
-    def fitting(
+    def sentences_that_fit(
         self, example: Hop, layout: Layout, paragraphs: Sequence[Sequence[np.ndarray]], length: int
     ) -> list[int]:
         """How many sentences of each paragraph fit. The one that has most loses its last."""

@@ -39,7 +39,7 @@ class _HopReader(ExampleReader):
     columns: ClassVar[tuple[str, ...]]  # beside the id, the question and the answer
 
     def read_file(self, file: Input, labelled: bool, notes: Notes) -> list[Hop]:
-        found = []
+        examples = []
         records = open_table(file, self.data.encoding, None, notes).records()
         for number, record in enumerate(records, 1):
             name = record.text("_id") or record.text("id") or str(number)
@@ -50,11 +50,11 @@ class _HopReader(ExampleReader):
             try:
                 if not question or answer == "":
                     raise KeyError("answer" if question else "question")
-                found.append(self.complete(Hop(name, question, (), answer), record))
+                examples.append(self.complete(Hop(name, question, (), answer), record))
             except (KeyError, TypeError, ValueError) as error:
                 fault = f"it has no {error}" if isinstance(error, KeyError) else error
                 raise InputError(f"{record.place} is not {self.layout}: {fault}.") from None
-        return found
+        return examples
 
     @abstractmethod
     def complete(self, example: Hop, record: Record) -> Hop:
@@ -92,17 +92,15 @@ class HotpotReader(_HopReader):
 
     def complete(self, example: Hop, record: Record) -> Hop:
         context = _pairs(record.cells["context"], "sentences")
-        paragraphs = tuple(Paragraph(str(title), _texts(own)) for title, own in context)
-        facts = (
-            [] if example.answer is None else _pairs(record.cells["supporting_facts"], "sent_id")
-        )
-        return example._replace(
-            paragraphs=paragraphs, facts=tuple((str(title), int(k)) for title, k in facts)
-        )
+        paragraphs = tuple(Paragraph(str(title), _texts(sentences)) for title, sentences in context)
+        if example.answer is not None:
+            facts = _pairs(record.cells["supporting_facts"], "sent_id")
+            example = example._replace(facts=tuple((str(title), int(k)) for title, k in facts))
+        return example._replace(paragraphs=paragraphs)
 
-    def own_files(self, files: list[Input]) -> list[Input]:
+    def files_to_read(self, files: list[Input]) -> list[Input]:
         """The official folder has the same questions twice: with distractors, and as retrieved."""
-        files = super().own_files(files)
+        files = super().files_to_read(files)
         return [file for file in files if "fullwiki" not in file.plain_name.name] or files
 
 

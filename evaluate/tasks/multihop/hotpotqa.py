@@ -46,7 +46,7 @@ class HotpotQA(MultiHop):
     """Global tokens: [CLS], the question's pieces, and paragraphs, titles and sentences."""
 
     most_globals = 256
-    outputs_each = 6
+    outputs_per_token = 6
     max_answer: int
     adjustable = ("max_answer",)
 
@@ -56,37 +56,36 @@ class HotpotQA(MultiHop):
 
     def lay_out(self, example: Hop, tokenizer: Tokenizer, length: int) -> tuple[Layout, bool]:
         layout, marks = Layout(), self.marks
-        layout.add_part(
-            list(np.append(marks.start, tokenizer.encode(example.question))[:, None]), marks.padding
-        )
+        question = np.append(marks.start, tokenizer.encode(example.question))
+        layout.add_part(list(question[:, None]), marks.padding)
         layout.roles[0], layout.free[0] = marks.mask, True
-        texts = [[own.title, *own.sentences] for own in example.paragraphs]
-        located = [list(map(tokenizer.locate, own)) for own in texts]
-        ids = [[each for each, _ in own] for own in located]
-        counts = self.fitting(example, layout, ids, length)
+        texts = [[title, *sentences] for title, sentences in example.paragraphs]
+        located = [list(map(tokenizer.locate, paragraph)) for paragraph in texts]
+        ids = [[tokens for tokens, _ in paragraph] for paragraph in located]
+        counts = self.sentences_that_fit(example, layout, ids, length)
         pieces, supporting = [], []
         for k, count in enumerate(counts):
             if not count:
                 continue
             title, parent = texts[k][0], layout.add_global(marks.separator)
-            own = [
+            added = [
                 _Piece((title, n - 1), texts[k][n], located[k][n][1], *place)
                 for n, place in enumerate(layout.add_part(ids[k][:count], marks.start, parent))
             ]
-            if gold := [piece.summary for piece in own if piece.fact in example.facts]:
-                supporting += [parent, own[0].summary, *gold]
-            pieces += own
+            if gold := [piece.summary for piece in added if piece.fact in example.facts]:
+                supporting += [parent, added[0].summary, *gold]
+            pieces += added
         gold_pieces = [piece for piece in pieces if piece.summary in supporting]
         layout.answer = _Answer(pieces, supporting, _answer_targets(example.answer, gold_pieces))
         return layout, sum(counts) < sum(map(len, texts))
 
     def targets(self, layouts: Sequence[Layout], count: int) -> Tensor:
         """(B, 3 + G): the type, the start and the end, and then whether each global supports."""
-        found = torch.zeros(len(layouts), 3 + count, dtype=torch.long)
-        for row, layout in zip(found, layouts, strict=True):
+        targets = torch.zeros(len(layouts), 3 + count, dtype=torch.long)
+        for row, layout in zip(targets, layouts, strict=True):
             row[:3] = torch.tensor(layout.answer.targets)
             row[3:][layout.answer.supporting] = 1
-        return found
+        return targets
 
     @staticmethod
     def loss(batch: LinkedBatch, summaries: Tensor, long: Tensor) -> Tensor:
@@ -105,7 +104,7 @@ class HotpotQA(MultiHop):
         self, examples: Sequence[Hop], rows: Sequence[Row], outputs: Sequence[Any]
     ) -> list[Record]:
         """A span lies within one sentence or title that is predicted to support it."""
-        found = []
+        records = []
         for example, row, (summaries, long) in zip(examples, rows, outputs, strict=True):
             chosen = [p for p in row.target.answer.pieces if summaries[p.summary, _SUPPORT] >= 0]
             spans = [(-np.inf, "")]
@@ -119,8 +118,8 @@ class HotpotQA(MultiHop):
                 "prediction": _TYPES[summaries[0, _TYPE].argmax()] or max(spans)[1],
                 "supporting_facts": [list(p.fact) for p in chosen if p.fact[1] != _TITLE],
             }
-            found.append(record | ({"answer": example.answer} if example.answer else {}))
-        return found
+            records.append(record | ({"answer": example.answer} if example.answer else {}))
+        return records
 
     def predicted(self, answer: Record) -> Any:
         return answer["prediction"], answer["supporting_facts"]
@@ -165,18 +164,20 @@ def hotpot_scores(
     ours, theirs = answer_words(answer), answer_words(right)
     closed = any(words in (["yes"], ["no"], ["noanswer"]) for words in (ours, theirs))
     shared = 0 if closed and ours != theirs else (Counter(ours) & Counter(theirs)).total()
-    found, wanted = set(map(tuple, facts)), set(right_facts)
-    both = len(found & wanted)
-    parts = {  # exact match, precision and recall
-        "": np.array([ours == theirs, shared / max(1, len(ours)), shared / max(1, len(theirs))]),
-        "support_": np.array(
-            [found == wanted, both / max(1, len(found)), both / max(1, len(wanted))]
-        ),
+    given, wanted = set(map(tuple, facts)), set(right_facts)
+    parts = {
+        "": _overlap(ours, theirs, shared),
+        "support_": _overlap(given, wanted, len(given & wanted)),
     }
     parts["joint_"] = parts[""] * parts["support_"]
     scores: dict[str, float] = {}
     for prefix, (exact, precision, recall) in parts.items():
         f1 = 2 * precision * recall / (precision + recall) if precision else 0.0
-        own = {"exact_match": exact, "f1": f1, "precision": precision, "recall": recall}
-        scores |= {prefix + name: float(value) for name, value in own.items()}
+        named = {"exact_match": exact, "f1": f1, "precision": precision, "recall": recall}
+        scores |= {prefix + name: float(value) for name, value in named.items()}
     return scores
+
+
+def _overlap(given: Collection[Any], wanted: Collection[Any], shared: int) -> np.ndarray:
+    """Exact match, precision and recall."""
+    return np.array([given == wanted, shared / max(1, len(given)), shared / max(1, len(wanted))])

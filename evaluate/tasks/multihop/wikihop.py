@@ -25,7 +25,7 @@ class WikiHop(MultiHop):
     """Global tokens: the candidates first, the query's pieces, documents and their sentences."""
 
     most_globals = 430
-    outputs_each = 1
+    outputs_per_token = 1
 
     @property
     def predicts(self) -> str:
@@ -42,8 +42,8 @@ class WikiHop(MultiHop):
             layout.add_part([ids], marks.mask, free=True)
         query = encode(example.question.replace("_", " "))
         layout.add_part(list(query[:, None]), marks.padding, free=True)
-        documents = [list(map(encode, own.sentences)) for own in example.paragraphs]
-        counts = self.fitting(example, layout, documents, length)
+        documents = [list(map(encode, sentences)) for _, sentences in example.paragraphs]
+        counts = self.sentences_that_fit(example, layout, documents, length)
         for sentences, count in zip(documents, counts, strict=True):
             if count:
                 layout.add_part(sentences[:count], marks.start, layout.add_global(marks.separator))
@@ -81,8 +81,8 @@ class WikiHop(MultiHop):
     def metrics(self, examples: Sequence[Hop], predictions: Sequence[Any]) -> dict[str, float]:
         """A prediction of None is a guess among the candidates, and scores its expected value."""
         scores = [
-            1 / len(example.candidates) if found is None else found == example.answer
-            for example, found in zip(examples, predictions, strict=True)
+            1 / len(example.candidates) if predicted is None else predicted == example.answer
+            for example, predicted in zip(examples, predictions, strict=True)
         ]
         return {"accuracy": float(np.mean(scores))}
 

@@ -23,7 +23,7 @@ from ..objective import Objective
 from ..rows import Row, chunks, run_in_batches
 from ..text_windows import TOKENS_AT_ONCE, WindowBatch, Windows, require_rows
 
-# A trained classifier is sure of most texts. Softened, those too tell how a cut moves it.
+# A trained classifier is sure of most texts. Softened, those too show what pruning changes.
 TEMPERATURE = 2
 _TOKENIZED_AT_ONCE = 256
 _LONGEST_TOKEN = 64  # characters, on average over a row
@@ -61,7 +61,7 @@ class EncoderTask(Objective, ABC):
 
     @abstractmethod
     def metrics(self, truths: Sequence[Any], answers: Sequence[Any]) -> dict[str, float]:
-        """The first is the one to keep."""
+        """The first metric is the one that `prune.keep` is a share of."""
 
     @abstractmethod
     def beside_library(self, model: Any, examples: Any, rows: Any, ours: Any) -> Comparison:
@@ -74,17 +74,17 @@ class EncoderTask(Objective, ABC):
         return [{"prediction": answer} for answer in self.answers(examples, rows, outputs)]
 
     def agreement(self, before: Sequence[Any], after: Sequence[Any]) -> dict[str, np.ndarray]:
-        """For each example, how well two models' answers agree. The first is the one to keep."""
+        """For each example, how well two models' answers agree. The main measure comes first."""
         return {"agreement": np.array([a == b for a, b in zip(before, after, strict=True)], float)}
 
     def first_metric(
         self, truths: Sequence[Any], answers: Sequence[Any]
     ) -> Callable[[np.ndarray], float]:
-        """As a function of the examples' indices, for the bootstrap."""
+        """The first metric as a function of the examples' indices, for the bootstrap."""
 
         def of_sample(sample: np.ndarray) -> float:
-            predicted = self.metrics([truths[k] for k in sample], [answers[k] for k in sample])
-            return next(iter(predicted.values()))
+            metrics = self.metrics([truths[k] for k in sample], [answers[k] for k in sample])
+            return next(iter(metrics.values()))
 
         return of_sample
 
@@ -111,7 +111,7 @@ class EncoderTask(Objective, ABC):
         return super().divergence(predicted, wanted)
 
     def probe(self, predicted: Tensor, random: torch.Generator) -> Tensor:
-        """With a sign for every class. A drawn one would nearly always be the likeliest."""
+        """Uses a random sign for every class. A sampled class would nearly always be the same."""
         signs = torch.randn(predicted.shape, generator=random, device=predicted.device).sign()
         weights = 1 if self.is_continuous else (predicted.detach() / 2).exp()
         return (predicted * signs * weights).sum()
@@ -128,7 +128,7 @@ class EncoderTask(Objective, ABC):
             yield from self.tokenizer(*shortened, **given).encodings
 
     def shortened(self, text: str) -> str:
-        """Without the part that is far beyond a row, whose tokens could fill the memory."""
+        """`text` without the part far beyond a row, whose tokens could fill the memory."""
         most = _LONGEST_TOKEN * self.longest
         return text[-most:] if self.tokenizer.truncation_side == "left" else text[:most]
 
@@ -140,7 +140,7 @@ class EncoderTask(Objective, ABC):
         return self.checked(Row(tokens, example, types, cut=cut, scored=scored, places=places))
 
     def checked(self, row: Row) -> Row:
-        """With token types only if the tokenizer gives them to its model."""
+        """Refuse a row that the model cannot read. Zero its token types if the model gets none."""
         if not len(row.tokens):
             number = row.example + 1
             raise InputError(f"The model's tokenizer finds no token in example {number:,}.")
@@ -194,7 +194,7 @@ def stacked(rows: Sequence[Row], group: Sequence[int]) -> tuple[Tensor, Tensor]:
 
 
 class RowWindows(Windows):
-    """A window is a batch of rows here."""
+    """Calibration and healing data for an encoder's task. Each "window" is a batch of rows."""
 
     at_once = 1
     objective: EncoderTask

@@ -1,4 +1,4 @@
-"""Refuses labels that the original model does not predict, since no share of its score is kept."""
+"""Refuses labels that the original model does not predict: scores on them would mean nothing."""
 
 from collections import Counter
 from collections.abc import Sequence

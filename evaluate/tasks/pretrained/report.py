@@ -29,10 +29,10 @@ def compare_answers(
     metrics: list[dict[str, float]] = []
     first: list[Callable[[np.ndarray], float]] = []
     for answers in before, after:
-        own, agreement = [answers[k] for k in labelled], task.agreement(before, answers)
+        given, agreement = [answers[k] for k in labelled], task.agreement(before, answers)
         means = {name: float(each.mean()) for name, each in agreement.items()}
-        metrics.append((task.metrics(known, own) if known else {}) | means)
-        first.append(task.first_metric(known, own) if known else _mean_of(*agreement.values()))
+        metrics.append((task.metrics(known, given) if known else {}) | means)
+        first.append(task.first_metric(known, given) if known else _mean_of(*agreement.values()))
     count, name = len(known) or len(truths), next(iter(metrics[0]))
     samples = np.random.default_rng(0).integers(count, size=(_RESAMPLES, count))
     old, new = np.array([[metric(sample) for sample in samples] for metric in first])
@@ -57,12 +57,11 @@ def _classes(task: EncoderTask, examples: Sequence[tuple[Any, Any, Any]]) -> lis
     """Each class's recall. Without labels, the original's answers are the truth."""
     hits: dict[str, list[tuple[bool, bool]]] = defaultdict(list)
     for truth, before, after in examples:
-        for (name, old), (_, new) in zip(
-            *(task.hits(truth, a) for a in (before, after)), strict=True
-        ):
+        both = zip(task.hits(truth, before), task.hits(truth, after), strict=True)
+        for (name, old), (_, new) in both:
             hits[name].append((old, new))
-    return [
-        {"label": name, "count": len(own)}
-        | dict(zip(("recall_before", "recall_after"), np.mean(own, 0).tolist(), strict=True))
-        for name, own in sorted(hits.items())
-    ]
+    records = []
+    for name, pairs in sorted(hits.items()):
+        recalls = zip(("recall_before", "recall_after"), np.mean(pairs, 0).tolist(), strict=True)
+        records.append({"label": name, "count": len(pairs), **dict(recalls)})
+    return records

@@ -48,7 +48,7 @@ class QuestionReader(ExampleReader):
     def group(cls, example: Question) -> str:
         return example.context
 
-    def own_files(self, files: list[Input]) -> list[Input]:
+    def files_to_read(self, files: list[Input]) -> list[Input]:
         """A folder may hold both versions of SQuAD. Keep the training file's version."""
         versions = {v for file in self.source.files.get("train", []) for v in _versions(file)}
         if len(versions) > 1:
@@ -56,7 +56,7 @@ class QuestionReader(ExampleReader):
                 f"{self.source.name} holds two versions of SQuAD. Give the training file of one "
                 "with --data, and its development file with --valid."
             )
-        files = super().own_files(files)
+        files = super().files_to_read(files)
         return [file for file in files if versions & _versions(file)] or files
 
 
@@ -78,7 +78,7 @@ def _versions(file: Input) -> set[str]:
 def read_questions(
     records: Sequence[Record], labelled: bool | None, notes: Notes
 ) -> list[Question]:
-    """With None, each question has answers if its row has a place for them."""
+    """If `labelled` is None, a question has answers if its row has a column for them."""
     rows = [row for record in records for row in _unfold(record)]
     for row in rows:
         answers = "answers" if "answers" in row.cells else "answer"
@@ -131,7 +131,7 @@ def _question(row: Record, number: int, labelled: bool | None) -> Question:
         return asked._replace(answers=())
     # Offsets go wrong when line ends are converted, so the nearest occurrence counts.
     text, stated = answers[0]
-    places = [found.start() for found in re.finditer(f"(?={re.escape(text)})", asked.context)]
+    places = [match.start() for match in re.finditer(f"(?={re.escape(text)})", asked.context)]
     if not places:
         raise InputError(f"{row.place}: the answer {text[:60]!r} does not occur in its context.")
     start = min(places, key=lambda place: abs(place - stated))
@@ -154,8 +154,8 @@ def _answers(row: Record) -> list[tuple[str, int]]:
             given = [{"text": text, "answer_start": start} for text, start in pairs]
     elif not isinstance(given, list):
         given = [{"text": given, "answer_start": row.cells.get("answer_start")}]
-    found = []
+    answers = []
     for answer in (each if isinstance(each, dict) else {"text": each} for each in given):
         if text := Record(row.place, {"text": answer["text"]}).text("text").strip():
-            found.append((text, int(float(answer.get("answer_start") or 0))))
-    return found
+            answers.append((text, int(float(answer.get("answer_start") or 0))))
+    return answers

@@ -40,7 +40,7 @@ class Answers(EncoderTask):
     def answers(
         self, examples: Sequence[Question], rows: Sequence[Row], outputs: Sequence[np.ndarray]
     ) -> list[Any]:
-        """No answer is given only where the examples have such questions."""
+        """It abstains only if some of the examples have no answer."""
         abstains = any(example.answers == () for example in examples)
         return [
             best_answer(example.context, windows, self.settings.max_answer, abstains)["prediction"]
@@ -51,8 +51,8 @@ class Answers(EncoderTask):
         return [example.answers for example in examples]
 
     def metrics(self, truths: Sequence[Any], answers: Sequence[Any]) -> dict[str, float]:
-        found = squad_metrics(truths, answers)
-        return {"f1": found["f1"]} | found
+        metrics = squad_metrics(truths, answers)
+        return {"f1": metrics["f1"]} | metrics
 
     def agreement(self, before: Sequence[Any], after: Sequence[Any]) -> dict[str, np.ndarray]:
         return {"agreement": _each_f1([[answer] for answer in before], after)}

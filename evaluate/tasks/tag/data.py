@@ -53,9 +53,9 @@ class TagReader(TextReader):
         return [Sentence(example.id, (" ".join(example.texts),)) for example in examples]
 
     def without_unlabelled(
-        self, found: dict[str, list[Any]], names: dict[str, str]
+        self, splits: dict[str, list[Any]], names: dict[str, str]
     ) -> dict[str, list[Any]]:
-        return found
+        return splits
 
     @staticmethod
     def from_texts(name: str, texts: tuple[str, ...]) -> Any:
@@ -72,7 +72,7 @@ class TagReader(TextReader):
         if named and plain(named) not in row.cells:
             raise InputError(f"{row.place} has no column '{named}'.")
         choices = _WORDS, [plain(named)] if named else _TAGS
-        columns = [next((name for name in own if name in row.cells), None) for own in choices]
+        columns = [next((name for name in usual if name in row.cells), None) for usual in choices]
         notes.account_for(row.cells, columns)
 
         def listed(name: str | None) -> tuple[str, ...] | None:
@@ -158,12 +158,13 @@ def read_sentences(
 def _holds_ids(sentences: list[list[Line]], column: int) -> bool:
     """Whether it numbers the words, or names the sentence or the document."""
     cells = [
-        [line.fields[column] for line in own if column < len(line.fields)] for own in sentences
+        [line.fields[column] for line in sentence if column < len(line.fields)]
+        for sentence in sentences
     ]
-    numbers = [bool(_NUMBER.fullmatch(cell)) for own in cells for cell in own]
+    numbers = [bool(_NUMBER.fullmatch(cell)) for sentence in cells for cell in sentence]
     if 2 * sum(numbers) > len(numbers):
         return True
-    return max(len(set(own)) for own in cells) == 1 < max(map(len, sentences))
+    return max(len(set(sentence)) for sentence in cells) == 1 < max(map(len, sentences))
 
 
 def _index(column: str, width: int, file: str, setting: str) -> int:

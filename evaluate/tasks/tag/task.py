@@ -31,18 +31,18 @@ def entities(tags: Sequence[str], has_outside: bool = False) -> frozenset[Entity
     Tags without a position make runs, as in IO, if the tag set `has_outside`, the tag O. Otherwise
     each is an entity of one word, as a part of speech is.
     """
-    found: list[Entity] = []
+    spans: list[Entity] = []
     is_open = False
     for place, tag in enumerate(tags):
         position, kind = "I" if has_outside else "S", tag
         if parts := next(filter(None, (scheme.fullmatch(tag) for scheme in _SCHEMES)), None):
             position, kind = parts["position"], parts["kind"] or "_"
-        if is_open and position in "IMEL" and found[-1][0] == kind:
-            found[-1] = kind, found[-1][1], place
+        if is_open and position in "IMEL" and spans[-1][0] == kind:
+            spans[-1] = kind, spans[-1][1], place
         elif tag != "O":
-            found.append((kind, place, place))
+            spans.append((kind, place, place))
         is_open = position in "BIM" and tag != "O"
-    return frozenset(found)
+    return frozenset(spans)
 
 
 def _word_numbers(example: Sentence, encoding: Any) -> list[int | None]:
@@ -77,12 +77,12 @@ class Tags(EncoderTask):
     def answers(
         self, examples: Sequence[Sentence], rows: Sequence[Row], outputs: Sequence[np.ndarray]
     ) -> list[Any]:
-        names, found = np.array(names_of(self.config), object), [entities([])] * len(examples)
+        names, answers = np.array(names_of(self.config), object), [entities([])] * len(examples)
         for row, logits in zip(rows, outputs, strict=True):
             tags = np.full(row.places[-1] + 1, "O", object)  # A word may have no token.
             tags[row.places] = names[logits[row.scored].argmax(1)]
-            found[row.example] = entities(tags.tolist(), "O" in names)
-        return found
+            answers[row.example] = entities(tags.tolist(), "O" in names)
+        return answers
 
     def label_pairs(
         self, examples: Sequence[Sentence], rows: Sequence[Row], outputs: Sequence[np.ndarray]
@@ -101,14 +101,14 @@ class Tags(EncoderTask):
         self, examples: Sequence[Sentence], rows: Sequence[Row], outputs: Sequence[np.ndarray]
     ) -> list[Record]:
         answers = self.answers(examples, rows, outputs)
-        return [{"prediction": list(own)} for own in map(self._located, examples, answers)]
+        return [{"prediction": list(located)} for located in map(self._located, examples, answers)]
 
-    def _located(self, example: Sentence, found: frozenset[Entity]) -> Iterator[Record]:
-        """By characters. Words that came as a list are joined by spaces."""
+    def _located(self, example: Sentence, answer: frozenset[Entity]) -> Iterator[Record]:
+        """The entities with character offsets. Words that came as a list are joined by spaces."""
         text = " ".join(example.texts)
         starts = [0, *accumulate(len(word) + 1 for word in example.texts)]
         [encoding] = self.tokenized([text])
-        for kind, first, last in sorted(found, key=lambda entity: entity[1]):
+        for kind, first, last in sorted(answer, key=lambda entity: entity[1]):
             if example.tags:
                 start, end = starts[first], starts[last + 1] - 1
             else:

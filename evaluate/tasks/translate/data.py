@@ -60,7 +60,7 @@ class Pairs(ExampleFormat):
         source, notes = find_source(data.source), Notes()
         first = source.files.get("train", source.all_files)
         self.languages = direction(languages_of(first, data), data, source.name)
-        files = {split: self._own(part, notes) for split, part in source.files.items()}
+        files = {split: self._files_to_read(part, notes) for split, part in source.files.items()}
         way = "Translating from '{}' to '{}'. For the reverse, set data.languages={},{}."
         remarks = [*source.notes, way.format(*self.languages, *self.languages[::-1])]
         kept = {split: part for split, part in files.items() if part}
@@ -100,7 +100,7 @@ class Pairs(ExampleFormat):
             source, target = (encode_sentence(text, tokenizer) for text in pair)
             yield np.concatenate([start, source, end, target, end])
 
-    def _own(self, files: Sequence[Input], notes: Notes) -> list[Input]:
+    def _files_to_read(self, files: Sequence[Input], notes: Notes) -> list[Input]:
         """The tables, and each pair of line files with its source first."""
         kept = [file for file in files if is_table(file)]
         for group in line_files(files, self.languages).values():
@@ -137,7 +137,7 @@ class Pairs(ExampleFormat):
 def read_sources(data: DataConfig, notes: Notes) -> list[tuple[str | None, str]]:
     """The sentences to translate: a file's lines, a table's column, or a folder's test split.
 
-    Each comes behind its own id, if it has one.
+    Each is a pair of its id, if it has one, and its text.
     """
     source = find_source(data.source)
     files = source.files.get("test", source.all_files)
@@ -151,14 +151,14 @@ def read_sources(data: DataConfig, notes: Notes) -> list[tuple[str | None, str]]
         notes.tell(remark)
     for name in sorted({f.name for f in source.all_files} - {f.name for f in files}):
         notes.add("Not translated", name)
-    found: list[tuple[str | None, str]] = []
+    sources: list[tuple[str | None, str]] = []
     for file in files:
         if is_table(file):
-            found += _column_of(file, data, notes)
+            sources += _column_of(file, data, notes)
         else:
             lines = enumerate(lines_of(file, data, notes), 1)
-            found += [(None, sentence(line, f"Line {k:,} of {file.name}")) for k, line in lines]
-    return found
+            sources += [(None, sentence(line, f"Line {k:,} of {file.name}")) for k, line in lines]
+    return sources
 
 
 def _column_of(file: Input, data: DataConfig, notes: Notes) -> Iterator[tuple[str | None, str]]:
@@ -171,13 +171,13 @@ def _column_of(file: Input, data: DataConfig, notes: Notes) -> Iterator[tuple[st
     else:
         column = names[0] if len(names) == 1 else direction(names, data, file.name)[0]
     for row in rows:
-        own_id = next((name for name in ID_COLUMNS if name in row.cells), "id")
-        notes.account_for(row.cells, (column, own_id))
-        yield row.text(own_id).strip() or None, sentence(_cell(row, column), row.place)
+        id_column = next((name for name in ID_COLUMNS if name in row.cells), "id")
+        notes.account_for(row.cells, (column, id_column))
+        yield row.text(id_column).strip() or None, sentence(_cell(row, column), row.place)
 
 
 def sentence(text: str, place: str) -> str:
-    """With single spaces for all white space."""
+    """`text` with single spaces for all white space. One that is too long is refused."""
     if len(text) > LONGEST_SENTENCE:
         raise InputError(
             f"{place} has {len(text):,} characters, and the limit for a sentence is "
@@ -200,7 +200,7 @@ def _cell(record: Record, name: str) -> str:
 
 
 def line_files(files: Sequence[Input], named: Pair | None) -> dict[str, dict[str, Input]]:
-    """By the name without the language, and then by language.
+    """The files with a sentence on each line, by their name without the language, then by language.
 
     A language that is `named` may be anywhere in a name. Any other is the name's last word, as in
     `val.de`, `val_de.txt` and `de.txt`, or else the part in which the only two names differ.
@@ -215,8 +215,8 @@ def line_files(files: Sequence[Input], named: Pair | None) -> dict[str, dict[str
     groups: dict[str, dict[str, Input]] = defaultdict(dict)
     for file, name in names.items():
         matches = (re.fullmatch(pattern, name) for pattern in [*patterns, "(.*?)([a-z]+)()"])
-        if found := next(filter(None, matches), None):
-            other = groups[f"{found[1]}*{found[3]}"].setdefault(found[2], file)
+        if match := next(filter(None, matches), None):
+            other = groups[f"{match[1]}*{match[3]}"].setdefault(match[2], file)
             if other is not file:
                 raise InputError(f"{other.name} and {file.name} seem to be copies. Remove one.")
     if len(names) != 2 or any(len(group) == 2 for group in groups.values()):
@@ -230,12 +230,12 @@ def line_files(files: Sequence[Input], named: Pair | None) -> dict[str, dict[str
 def _differences(first: str, second: str) -> list[str]:
     """The two names without the words that both begin and end with."""
     words = [re.split(r"([./_-])", name) for name in (first, second)]
-    start, end = (len(commonprefix([own[::step] for own in words])) for step in (1, -1))
-    return ["".join(own[start : len(own) - end]) or own[-1] for own in words]
+    start, end = (len(commonprefix([parts[::step] for parts in words])) for step in (1, -1))
+    return ["".join(parts[start : len(parts) - end]) or parts[-1] for parts in words]
 
 
 def languages_of(files: Sequence[Input], data: DataConfig) -> list[str]:
-    """Those of the line files that have a partner, or else the first table's."""
+    """The languages of the line files that have a partner, or else of the first table."""
     groups = [group for group in line_files(files, data.languages).values() if len(group) > 1]
     if groups:
         names = {name for group in groups for name in group}
@@ -245,23 +245,23 @@ def languages_of(files: Sequence[Input], data: DataConfig) -> list[str]:
     return []
 
 
-def direction(found: list[str], data: DataConfig, name: str) -> Pair:
+def direction(present: list[str], data: DataConfig, name: str) -> Pair:
     for pair in data.languages or (), *_ROLES:
-        if pair and set(pair) <= set(found):
+        if pair and set(pair) <= set(present):
             return pair[0], pair[1]
-    if len(found) < 2:
+    if len(present) < 2:
         raise InputError(
             f"{name} has no pairs of sentences. Give a folder with a file for each language, such "
             "as train.de and train.en, or a table with a column for each. For other names, give "
             "the part that tells the language, as in data.languages=zh-CN,en."
         )
-    if len(found) > 2 or data.languages:
+    if len(present) > 2 or data.languages:
         wanted = f", and not {' and '.join(data.languages)}" if data.languages else ""
         raise InputError(
-            f"{name} has {listing(map(repr, found), _MOST_LANGUAGES)}{wanted}. Name the source "
-            f"and the target, as in data.languages={found[0]},{found[1]}."
+            f"{name} has {listing(map(repr, present), _MOST_LANGUAGES)}{wanted}. Name the source "
+            f"and the target, as in data.languages={present[0]},{present[1]}."
         )
-    return found[0], found[1]
+    return present[0], present[1]
 
 
 def lines_of(file: Input, data: DataConfig, notes: Notes) -> list[str]:

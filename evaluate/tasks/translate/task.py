@@ -65,7 +65,7 @@ class _PairBatch(Batch):
 
 
 class Translation(PretrainingTask):
-    """Its items are the ids of `data.Pairs`. A pair that a cut has halved belongs to no side."""
+    """Its items are the ids of `data.Pairs`. A pair that is cut in two is left out."""
 
     tokenizer: dict[str, Any]  # as it is stored, so that a worker can score BLEU
     beams: int = 1
@@ -77,7 +77,7 @@ class Translation(PretrainingTask):
         return cls(vocabulary=vocabulary, tokenizer=tokenizer.stored())
 
     @cached_property
-    def words(self) -> Tokenizer:
+    def restored_tokenizer(self) -> Tokenizer:
         return restore_tokenizer(self.tokenizer)
 
     @property
@@ -166,7 +166,7 @@ class Translation(PretrainingTask):
 
     def predict(self, prepared: Network, sentences: Sequence[str], batch_size: int) -> list[str]:
         """An empty sentence stays empty."""
-        sources = [encode_sentence(text, self.words) for text in sentences if text]
+        sources = [encode_sentence(text, self.restored_tokenizer) for text in sentences if text]
         translate, batches = partial(self._translate, prepared), longest_first(sources, batch_size)
         translations = iter(run_in_batches(translate, sources, batches, "translate"))
         return [next(translations) if text else "" for text in sentences]
@@ -179,7 +179,7 @@ class Translation(PretrainingTask):
         return [self._text(hypothesis.tokens) for hypothesis in best]
 
     def _text(self, ids: Any) -> str:
-        return " ".join(self.words.decode(ids).split())
+        return " ".join(self.restored_tokenizer.decode(ids).split())
 
     def _sorted(self, items: np.ndarray, size: int) -> list[np.ndarray]:
         """The pairs in batches, from the longest sources on."""

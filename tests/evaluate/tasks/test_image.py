@@ -15,6 +15,7 @@ from sklearn.preprocessing import StandardScaler
 from parsearch import nas
 from parsearch.evaluate.data import DataConfig
 from parsearch.evaluate.data.files import Input
+from parsearch.evaluate.data.notes import Notes
 from parsearch.evaluate.data.tokenization.palette import Palette
 from parsearch.evaluate.tasks.image.pixels import read_image
 from parsearch.evaluate.tasks.image.probe import Labelled, logistic_regression, probe_layers
@@ -88,7 +89,7 @@ def test_however_an_image_is_saved_it_gives_the_same_pixels(tmp_path):
     }
     for name, (each, options) in saved.items():
         each.save(tmp_path / name, **options)
-        found = read_image(Input(name, tmp_path / name), SIDE)
+        found = read_image(Input(name, tmp_path / name), SIDE, lambda: 65535, Notes())
         assert found.tolist() == np.dstack([grey] * 3).tolist(), name
 
 
