@@ -1,11 +1,11 @@
-"""The `parsearch` command. Each subcommand is a thin call of a function in `commands`."""
+"""The `parsearch` command. Each subcommand is a thin call of a function in `nas/commands`."""
 
 from importlib.metadata import version
 from typing import Annotated
 
 import typer
 
-from . import runs, tools
+from . import commands
 
 app = typer.Typer(
     help="Find which Transformer layers need attention, on your data and your hardware.",
@@ -14,8 +14,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for group in runs, tools:
-    app.add_typer(group.app)
+app.add_typer(commands.app)
 
 
 def _show_version(asked: bool) -> None:

@@ -1,80 +1,82 @@
-"""The options that several commands share. Nothing here loads PyTorch, so `--help` is instant."""
+"""How a flag is declared, and the flags that several commands share. Nothing here loads PyTorch."""
 
-from collections.abc import Callable
+from collections.abc import Mapping
+from inspect import Parameter
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any, NamedTuple
 
 import typer
-from typer import Argument, Option
+
+
+class Flag(NamedTuple):
+    """An option or a positional argument of a command."""
+
+    parameter: Parameter  # as typer reads it from a function's signature
+    key: str | None = None  # the setting that it stands for, if any
+
+
+def argument(name: str, metavar: str | None, help: str, kind: Any = str) -> Flag:
+    """A positional argument, which the command's function gets as `name`."""
+    declared = typer.Argument(metavar=metavar, help=help)
+    return Flag(Parameter(name, Parameter.KEYWORD_ONLY, default=declared, annotation=kind))
+
+
+def option(
+    usage: str, help: str, kind: Any = str, default: Any = None, name: str = "", **details: Any
+) -> Flag:
+    """`usage` is as in the help, such as "--out DIR". A `default` of `...` makes it required.
+
+    The command's function gets it as `name`, which by default is the flag's: `top_k` for --top-k.
+    """
+    spellings = [word for word in usage.split() if word.startswith("--")]
+    metavar = None if usage.endswith(spellings[-1]) else usage.split()[-1]
+    declared = typer.Option(default, *spellings, metavar=metavar, help=help, **details)
+    name = name or spellings[0].removeprefix("--").replace("-", "_")
+    return Flag(Parameter(name, Parameter.KEYWORD_ONLY, default=declared, annotation=kind))
+
+
+def switch(usage: str, help: str) -> Flag:
+    return option(usage, help, bool, False)
+
+
+def setting(usage: str, key: str, help: str, kind: Any = str) -> Flag:
+    """An option that is short for `--set KEY=VALUE`."""
+    return option(usage, help, kind, name=key.replace(".", "_"))._replace(key=key)
+
 
 _ARCH = "An architecture string such as '(sf)x6' or 'sssf@96', a name such as par-bert, or a run."
+ARCH = argument("architecture", "ARCH", _ARCH)
+ARCHS = argument("architectures", "ARCH...", _ARCH, list[str])
+RUN = argument("run", "RUN", "A run folder.", Path)
 
-Arch = Annotated[str, Argument(metavar="ARCH", help=_ARCH)]
-Archs = Annotated[list[str], Argument(metavar="ARCH...", help=_ARCH)]
-RunFolder = Annotated[Path, Argument(metavar="RUN", help="A run folder.")]
-ConfigName = Annotated[
-    str | None,
-    Option("--config", metavar="PRESET_OR_FILE", help="A preset, YAML file or run; default: tiny."),
-]
-Sets = Annotated[
-    list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change one setting; repeatable.")
-]
-Data = Annotated[
-    str | None,
-    Option(metavar="PATH_OR_NAME", help="A file, folder or corpus name; default: Python's manual."),
-]
-TaskName = Annotated[
-    str | None, Option("--task", help="lm (default), mlm, mpnet, translate or image.")
-]
-Seed = Annotated[int | None, Option(help="The seed of all randomness.")]
-Device = Annotated[str | None, Option(help="auto, cpu, cuda, cuda:N or mps.")]
-Budget = Annotated[
-    str | None,
-    Option(
-        help="A fraction of the interleaved model's cost (0.65), or an amount (12ms, 2ms/token)."
-    ),
-]
-CacheBudget = Annotated[
-    str | None, Option(help="Also limit the KV cache: a fraction (0.25), or an amount (64MB).")
-]
-Out = Annotated[
-    Path | None, Option(metavar="DIR", help="The run folder; default: a new one in runs/.")
-]
-Overwrite = Annotated[bool, Option("--overwrite", help="Replace the run in that folder.")]
-Resume = Annotated[bool, Option("--resume", help="Go on with the run in --out, if there is one.")]
-Precision = Annotated[str | None, Option(help="float32, bfloat16, float16 or int8 (q8_0).")]
-RuntimeName = Annotated[
-    str | None, Option("--runtime", help="Time in torch (default), onnxruntime or llama.cpp.")
-]
-Json = Annotated[bool, Option("--json", help="Print one JSON object and nothing else.")]
+CONFIG = option("--config PRESET_OR_FILE", "A preset, YAML file or run; default: tiny.")
+SET = option("--set KEY=VALUE", "Change one setting; repeatable.", list[str], name="sets")
+OUT = option("--out DIR", "The run folder; default: a new one in runs/.", Path)
+OVERWRITE = switch("--overwrite", "Replace the run in that folder.")
+RESUME = switch("--resume", "Go on with the run in --out, if there is one.")
+JSON = switch("--json", "Print one JSON object and nothing else.")
 
-_KEYS = {
-    "data": "data.source",
-    "budget": "search.budget",
-    "budgets": "search.budgets",
-    "cache_budget": "search.cache_budget",
-    "precision": "eval.precision",
-    "valid": "finetune.valid",
-    "keep": "finetune.keep",
-    "method": "prune.method",
-    "stock": "prune.stock",
-    "drop": "prune.drop_attention",
-    "heal": "prune.heal.steps",
-}
+DATA = setting(
+    "--data PATH_OR_NAME", "data.source", "A file, folder or corpus name; default: Python's manual."
+)
+TASK = setting("--task", "task", "lm (default), mlm, mpnet, translate or image.")
+SEED = setting("--seed", "seed", "The seed of all randomness.", int)
+DEVICE = setting("--device", "device", "auto, cpu, cuda, cuda:N or mps.")
+RUNTIME = setting("--runtime", "runtime", "Time in torch (default), onnxruntime or llama.cpp.")
+PRECISION = setting("--precision", "eval.precision", "float32, bfloat16, float16 or int8 (q8_0).")
+BUDGET = setting(
+    "--budget",
+    "search.budget",
+    "A fraction of the interleaved model's cost (0.65), or an amount (12ms, 2ms/token).",
+)
+
+RUN_FOLDER = OUT, OVERWRITE, RESUME
+TRAINING = CONFIG, SET, DATA, SEED, DEVICE, *RUN_FOLDER
 
 
-def numbers(text: str | None, option: str) -> list[int]:
-    try:
-        return [int(part) for part in (text or "").replace(",", " ").split()]
-    except ValueError:
-        raise typer.BadParameter(
-            f"write whole numbers, as in 1,8, not '{text}'.", param_hint=option
-        ) from None
-
-
-def overrides(sets: list[str] | None, **flags: Any) -> dict[str, Any]:
-    """`--set` pairs, then the flags that stand for a setting. The config types the values."""
-    from ..config.loading import read_yaml  # `--help` should not wait for the config.
+def overrides(sets: list[str] | None, flags: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """The `--set` pairs, then the `flags` that were given, by key. The config types the values."""
+    from ..config.loading import read_yaml  # This loads PyTorch.
 
     values: dict[str, Any] = {}
     for pair in sets or []:
@@ -86,11 +88,7 @@ def overrides(sets: list[str] | None, **flags: Any) -> dict[str, Any]:
             values[key] = read_yaml(text) if structured else text
         except ValueError:
             raise typer.BadParameter(f"{key} has a malformed list.", param_hint="--set") from None
-    return values | {_KEYS.get(name, name): v for name, v in flags.items() if v is not None}
-
-
-def answer(call: Callable[[], dict[str, Any]], printer: str, as_json: bool) -> dict[str, Any]:
-    """Run a command, and print its result with the function `printer` of output.py."""
-    from . import output  # This loads PyTorch.
-
-    return output.run_and_print(call, getattr(output, printer), as_json)
+    for key, value in (flags or {}).items():
+        if value is not None and value is not False:  # A switch that is left out is False.
+            values[key] = value
+    return values

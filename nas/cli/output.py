@@ -7,7 +7,6 @@ import sys
 import textwrap
 from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import Any
 
 import typer
 from typer import echo
@@ -28,27 +27,28 @@ _DIAGRAM_WIDTH = 64
 
 
 def run_and_print(
-    call: Callable[[], dict[str, Any]], show: Callable[[Any], None], as_json: bool
-) -> dict[str, Any]:
+    call: Callable[[], Record], show: Callable[[Record], None], as_json: bool
+) -> None:
+    """Exits with 2 after a user's mistake, and with 1 if the result says that a check failed."""
     keep_freed_memory()
     try:
         with nas.show_progress() as shown:
             result = call()
     except (InputError, OSError) as error:
-        typer.echo(f"Error: {error}", err=True)
+        echo(f"Error: {error}", err=True)
         raise typer.Exit(2) from None
     except Interrupted as stop:
         if stop.folder and not launched_rank():
-            typer.echo(f"\nStopped by {stop}. {_how_to_resume(stop.folder)}", err=True)
+            echo(f"\nStopped by {stop}. {_how_to_resume(stop.folder)}", err=True)
         raise typer.Exit(128 + stop.number) from None
-    if launched_rank():  # Only rank 0 prints.
-        return result
-    if as_json:
-        typer.echo(json.dumps(result, indent=2))
-    else:
-        show(result)
-    remarks(result, shown)
-    return result
+    if not launched_rank():  # Only rank 0 prints.
+        if as_json:
+            echo(json.dumps(result, indent=2))
+        else:
+            show(result)
+        remarks(result, shown)
+    if result.get("passed") is False:
+        raise typer.Exit(1)
 
 
 def _how_to_resume(folder: Path) -> str:
@@ -158,10 +158,10 @@ def predictions(result: Record) -> None:
         prediction = row["prediction"]
         if isinstance(prediction, list):
             prediction = "; ".join(f"{entity['text']} ({entity['type']})" for entity in prediction)
-        shown = (
-            f"{prediction:.4g}" if isinstance(prediction, float) else " ".join(prediction.split())
-        )
-        echo(shown + (f"\t{row['probability']:.3f}" if "probability" in row else ""))
+        elif isinstance(prediction, float):
+            prediction = f"{prediction:.4g}"
+        line = " ".join(prediction.split())
+        echo(line + (f"\t{row['probability']:.3f}" if "probability" in row else ""))
 
 
 def _metrics(result: Record) -> None:
@@ -177,60 +177,45 @@ def score(result: Record) -> None:
     if "metrics" in result:
         _metrics(result)
         return
-    masked = {}
+    facts = {
+        "architecture": tables.with_width(result),
+        "loss": f"{result['loss']:.4f} nats, or {result['bits_per_token']:.4f} bits, a token",
+    }
+    if "loss_change" in result:
+        facts[result["precision"]] = f"{result['loss_change']:+.5f} nats against float32"
+    facts["perplexity"] = f"{result['perplexity']:.2f}"
     if "accuracy" in result:
-        masked["accuracy"] = (
+        facts["accuracy"] = (
             "{accuracy:.2%}, and {mask_accuracy:.2%} behind the mask itself; "
             "the commonest token has {commonest_accuracy:.2%}".format(**result)
         )
-    change = {}
-    if "loss_change" in result:
-        change[result["precision"]] = f"{result['loss_change']:+.5f} nats against float32"
+    if "recall" in result:
+        facts["recall"] = _describe_recall(result["recall"])
+    if "bleu" in result:
+        facts["BLEU"] = "{bleu:.1f} on {sentences:,} sentences ({signatures[bleu]})".format(
+            **result
+        )
+        facts["chrF"] = "{chrf:.1f} ({signatures[chrf]})".format(**result)
+        facts |= {name: printable(text) for name, text in result["samples"][0].items()}
+    if "probe" in result:
+        facts["probe"] = f"{result['probe_accuracy']:.1%} " + (
+            "after {layer} blocks; {pixel_accuracy:.1%} on raw pixels, "
+            "{untrained_accuracy:.1%} untrained ({scored:,} images)".format(**result["probe"])
+        )
     settings = ", ".join(f"{name} {value}" for name, value in result["settings"].items())
-    _facts(
-        architecture=tables.with_width(result),
-        loss=f"{result['loss']:.4f} nats, or {result['bits_per_token']:.4f} bits, a token",
-        **change,
-        perplexity=f"{result['perplexity']:.2f}",
-        **masked,
-        **_recall(result),
-        **_translation(result),
-        **_probe(result),
-        scored=f"{result['tokens']:,} tokens ({result['split']}); {settings}",
-        seconds=f"{result['seconds']:.1f}",
-        **({"folder": result["out"]} if "out" in result else {}),
-    )
+    facts["scored"] = f"{result['tokens']:,} tokens ({result['split']}); {settings}"
+    facts["seconds"] = f"{result['seconds']:.1f}"
+    if "out" in result:
+        facts["folder"] = result["out"]
+    _facts(**facts)
 
 
-def _translation(result: Record) -> dict[str, str]:
-    if "bleu" not in result:
-        return {}
-    signatures, [sample, *_] = result["signatures"], result["samples"]
-    return {
-        "BLEU": f"{result['bleu']:.1f} on {result['sentences']:,} sentences ({signatures['bleu']})",
-        "chrF": f"{result['chrf']:.1f} ({signatures['chrf']})",
-        **{name: printable(text) for name, text in sample.items()},
-    }
-
-
-def _probe(result: Record) -> dict[str, str]:
-    if "probe" not in result:
-        return {}
-    text = (
-        "{0:.1%} after {layer} blocks; {pixel_accuracy:.1%} on raw pixels, "
-        "{untrained_accuracy:.1%} untrained ({scored:,} images)"
-    )
-    return {"probe": text.format(result["probe_accuracy"], **result["probe"])}
-
-
-def _recall(result: Record) -> dict[str, str]:
-    if "recall" not in result:
-        return {}
-    if (recall := result["recall"]) is None:
-        return {"recall": "unknown without the text that the model was trained on"}
+def _describe_recall(recall: Record | None) -> str:
+    if recall is None:
+        return "unknown without the text that the model was trained on"
     if not recall["tokens"]:
-        return {"recall": "this text has no tokens that can only be copied"}
-    return {"recall": f"{recall['loss']:.4f} nats on {tables.describe_copyable(recall)}"}
+        return "this text has no tokens that can only be copied"
+    return f"{recall['loss']:.4f} nats on {tables.describe_copyable(recall)}"
 
 
 def imported(result: Record) -> None:
@@ -262,8 +247,8 @@ def blocks(result: Record) -> None:
 def checks(result: Record) -> None:
     columns = ["block", "model", "check", "status"]
     _table(Table("Checks", columns, [[row[key] for key in columns] for row in result["checks"]]))
-    told = [row for row in result["checks"] if row["detail"]]
-    _paragraphs(*("{block}, {model}, {check}: {detail}".format(**row) for row in told))
+    detailed = [row for row in result["checks"] if row["detail"]]
+    _paragraphs(*("{block}, {model}, {check}: {detail}".format(**row) for row in detailed))
 
 
 def _table(table: Table) -> None:

@@ -8,6 +8,7 @@ from importlib.metadata import version
 import pytest
 from typer.testing import CliRunner
 
+from parsearch import nas
 from parsearch.nas.cli import app
 
 SMOKE = ["--config", "smoke"]
@@ -95,6 +96,14 @@ def test_a_mistake_exits_2_and_names_its_cause(run, words, cause, tmp_path):
     assert (answer.exit_code, answer.stdout) == (2, "")
     assert cause in answer.stderr
     assert not list(tmp_path.glob("runs/*"))
+
+
+def test_flags_become_settings_and_win_over_set(run, monkeypatch):
+    calls = []
+    monkeypatch.setitem(vars(nas), "prune", lambda **given: calls.append(given["overrides"]) or {})
+    run("prune", "m", "--keep", "0.9", "--seed", "0", "--set", "seed=3", "--json")
+    run("prune", "m", "--stock", "--json")
+    assert calls == [{"prune.keep": 0.9, "seed": 0}, {"prune.stock": True}]
 
 
 def test_the_version_is_that_of_the_package(run):
