@@ -18,7 +18,7 @@ from ...evaluate.runtime.progress import printable
 from ...evaluate.runtime.world import launched_rank
 from ...evaluate.tasks.registry import finetuning_tasks
 from ...search_spaces import InputError
-from ..reporting import tables, task_card
+from ..reporting import tables
 from ..reporting.model_card import pruned_loading_lines
 from ..reporting.tables import Record, Table
 from ..runs.results import ComparisonResult, PruneResult, RunResult, SearchResult
@@ -92,13 +92,13 @@ def search(fields: Record) -> None:
 
 def compare(fields: Record) -> None:
     result = ComparisonResult(**fields)
-    _table((task_card if result.task_metric else tables).comparison_table(result))
+    _table(tables.comparison_table(result))
     _verdict(result)
 
 
 def prune(fields: Record) -> None:
     result = PruneResult(**fields)
-    for table in task_card.tables(result) if result.task else []:
+    for table in tables.task_tables(result):
         _table(table)
     _verdict(result)
     echo(f"Blocks: {result.out}/architecture.txt\n\n{pruned_loading_lines(result, result.out)}")

@@ -5,15 +5,24 @@ import numpy as np
 from ...evaluate.measure.speed import describe_speed
 from ..runs.run import Result
 from .statistics import noise_margin
-from .tables import label
+from .tables import TASK_METRIC_NAMES, in_runtime, label
 
 _COSTS = "median_ms", "flops", "parameters", "cache_bytes"
 _NOTABLE = 1.05  # a ratio of two losses on recall that is worth a warning, if the noise is unknown
 
 
 def comparison_verdict(rows: list[Result], sample: str = "seed") -> list[str]:
-    """`sample` is what the noise is taken over."""
+    """Sentences on the losses. `sample` is what the noise is taken over: seed or window."""
     return _against_each(rows, sample) + _lost_recall(rows) + _against_plain(rows)
+
+
+def task_comparison_verdict(rows: list[Result], metric: str, runtime: str) -> list[str]:
+    """A sentence on each pruned model with a task. The first row is the original's."""
+    return [
+        f"{row['name']} keeps {row['kept']:.1%} of {TASK_METRIC_NAMES.get(metric, metric)}, in "
+        f"{row['relative']:.2f} of the original's time{in_runtime(runtime)}."
+        for row in rows[1:]
+    ]
 
 
 def _against_plain(rows: list[Result]) -> list[str]:

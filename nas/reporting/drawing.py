@@ -15,7 +15,7 @@ MARKERS = "osD^vP<>hX"
 
 
 def save(figure: Figure, path: Path) -> bytes:
-    """In the format that the name ends with. Returns the file's content."""
+    """Save in the format of the name's suffix. Returns the file's content."""
     buffer = io.BytesIO()
     figure.savefig(
         buffer, format=path.suffix[1:].lower(), dpi=130, metadata={"Creator": PICTURE_MARK}
@@ -27,6 +27,12 @@ def save(figure: Figure, path: Path) -> bytes:
 
 def blank(width: float, height: float) -> Figure:
     return Figure((width, height), layout="constrained")
+
+
+def blank_plot(width: float, height: float) -> tuple[Figure, Axes]:
+    figure = blank(width, height)
+    open_frame(axes := figure.subplots())
+    return figure, axes
 
 
 def open_frame(*panels: Axes) -> None:

@@ -10,7 +10,7 @@ from PIL import Image, PngImagePlugin
 
 from ...evaluate.runtime.files import atomic
 from ..runs.outputs import PICTURE_MARK
-from .drawing import BLUE, GREY, ORANGE, blank, open_frame
+from .drawing import BLUE, GREY, ORANGE, blank_plot
 from .tables import Record
 
 _SHOWN_SIDE = 64  # pixels: smaller images are enlarged by a whole factor
@@ -18,8 +18,7 @@ _GAP, _PAPER = 3, 224
 
 
 def probe_by_depth(probe: Record) -> Figure:
-    figure = blank(6.4, 3.6)
-    axes = figure.subplots()
+    figure, axes = blank_plot(6.4, 3.6)
     ours = 100 * np.array(probe["by_layer"])
     axes.plot(ours, "o-", color=BLUE, label="trained")
     axes.plot(100 * np.array(probe["untrained_by_layer"]), "s:", color=GREY, label="untrained")
@@ -28,7 +27,6 @@ def probe_by_depth(probe: Record) -> Figure:
     axes.set(xlabel="blocks before the probe (circled: the chosen one)", ylabel="accuracy, %")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=3, frameon=False)
-    open_frame(axes)
     return figure
 
 

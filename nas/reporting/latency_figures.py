@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from .drawing import BLUE, GREY, MARKERS, ORANGE, as_text, blank, open_frame, shorten
+from .drawing import BLUE, GREY, MARKERS, ORANGE, as_text, blank, blank_plot, open_frame, shorten
 from .tables import Record, describe_hardware, label
 
 
@@ -18,8 +18,7 @@ def tradeoff(
 
     Roles that begin with `marked` have a colour of their own.
     """
-    figure = blank(9, 4.8)
-    axes = figure.subplots()
+    figure, axes = blank_plot(9, 4.8)
     front = sorted((row["median_ms"], row["loss"]) for row in rows if row["pareto"])
     front.append((max(row["median_ms"] for row in rows), front[-1][1]))
     axes.step(*zip(*front, strict=True), "--", where="post", color=GREY, label="Pareto front")
@@ -41,7 +40,6 @@ def tradeoff(
     unit = "" if "kept" in rows[0] else ", nats a token"
     axes.set(xlabel=f"median {timed}, ms", ylabel=f"{split} loss{unit}{spread}")
     figure.legend(loc="outside right upper", frameon=False)
-    open_frame(axes)
     return figure
 
 
@@ -56,12 +54,12 @@ def sweep(result: Record) -> Figure:
     for (decoding, column), axes in np.ndenumerate(panels):
         styles = zip(names, cycle(MARKERS), cycle([BLUE, ORANGE, GREY]), strict=False)
         for name, marker, colour in styles:
-            own = [r for r in rows if (label(r), r["batch_size"]) == (name, sizes[column])]
-            own.sort(key=lambda row: row["context"])
-            times = [row["decoding"] if decoding else row for row in own]
+            points = [r for r in rows if (label(r), r["batch_size"]) == (name, sizes[column])]
+            points.sort(key=lambda row: row["context"])
+            times = [row["decoding"] if decoding else row for row in points]
             medians, tops = np.array([(time["median_ms"], time["p90_ms"]) for time in times]).T
             axes.errorbar(
-                [row["context"] for row in own],
+                [row["context"] for row in points],
                 medians,
                 [0 * medians, tops - medians],
                 marker=marker,
@@ -82,7 +80,6 @@ def sweep(result: Record) -> Figure:
     machine = as_text(describe_hardware(result["hardware"]))
     unit = "remembered tokens" if decodes else "tokens"
     figure.supxlabel(f"context, in {unit}\nMedians, with bars up to p90. {machine}", size="medium")
-    figure.legend(
-        *panels[0, 0].get_legend_handles_labels(), loc="outside upper left", frameon=False
-    )
+    lines, labels = panels[0, 0].get_legend_handles_labels()
+    figure.legend(lines, labels, loc="outside upper left", frameon=False)
     return figure

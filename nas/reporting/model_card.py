@@ -6,12 +6,15 @@ from pathlib import Path
 
 from ...evaluate.measure.speed import describe_speed, speed_warnings, timed_pair
 from ..runs.results import PruneResult
-from . import task_card
-from .tables import in_runtime
+from .tables import TASK_METRIC_NAMES, Record, in_runtime
 
 _FASTER = 0.98  # of the original's time
 _HEAVY_LOSS = 1.5  # times the original's perplexity
 _GENERAL_EXCESS = 1.2  # how much more the general perplexity may rise than the user's
+_HEAVY_TASK_LOSS = 0.95  # the share of a task's metric that is kept
+_WIDE_INTERVAL = 0.08  # of that share
+_VANISHED, _LEAST_COUNT = 0.5, 5  # a class's share of its recall, and the examples that can tell
+_PIPELINES = {"classify": "text-classification", "tag": "token-classification"}
 _ADAPTED = (
     "Healing trained on your text's own targets, so part of the gain is adaptation, from which the "
     "original would gain too."
@@ -37,7 +40,7 @@ def verdict(result: PruneResult) -> list[str]:
     if not result.masked:
         left = result.cache_bytes_after / result.cache_bytes_before
         sizes += f" The cache is {left:.2f} of the original's."
-    scores = task_card.scores(result) if result.task else [_perplexities(result)]
+    scores = task_scores(result) if result.task else [_perplexities(result)]
     return [f"{_speed(result)} {sizes}", *scores, *_healing(result), _cuts(result)]
 
 
@@ -57,13 +60,55 @@ def _speed(result: PruneResult) -> str:
 
 def _perplexities(result: PruneResult) -> str:
     scored, before, after = result.scored, result.perplexity_before, result.perplexity_after
+    part = "the answers in " if scored["chat"] else ""
     return (
         f"{'Masked-token perplexity' if result.masked else 'Perplexity'} goes from {before:.2f} "
-        f"to {after:.2f}, on {'the answers in ' * scored['chat']}{scored['windows']} windows of "
+        f"to {after:.2f}, on {part}{scored['windows']} windows of "
         f"{scored['window']} tokens of the {result.data['scored_on']} text, which had no part "
         "in the choice. On general text it goes from {perplexity_before:.2f} to "
         "{perplexity_after:.2f}.".format(**result.general)
     )
+
+
+def task_scores(result: PruneResult) -> list[str]:
+    key, scored, (low, high) = result.task_metric, result.scored, result.intervals["kept"]
+    before, after = result.metrics_before, result.metrics_after
+    name, count = TASK_METRIC_NAMES.get(key, key), scored["labelled"] or scored["examples"]
+    where = f"On {count:,} examples that had no part in the choice"
+    interval = f"{low:.1%} to {high:.1%}, at 95%"
+    if scored["labelled"]:
+        text = (
+            f"{where}, {name} goes from {before[key]:.3f} to {after[key]:.3f}, "
+            f"which keeps {result.kept:.1%} of it ({interval})."
+        )
+    elif key == "neighbours":
+        text = f"{where}, {after[key]:.1%} of each text's ten nearest neighbours stay ({interval})."
+    else:
+        text = f"{where}, it agrees with the original on {after[key]:.1%} ({interval})."
+    return [text, *_stored_vectors(after), *_chosen_budget(result)]
+
+
+def _stored_vectors(after: Record) -> list[str]:
+    if (share := after.get("stored_neighbours")) is None:
+        return []
+    advice = "can stay" if share >= after["neighbours"] else "are better computed again"
+    return [
+        f"Vectors stored with the original {advice}: among them, a new query finds {share:.1%} of "
+        "the original's ten nearest neighbours. Among new vectors it finds "
+        f"{after['neighbours']:.1%}."
+    ]
+
+
+def _chosen_budget(result: PruneResult) -> list[str]:
+    if not (front := result.front):
+        return []
+    chosen = next(point for point in front if point["budget"] == result.budget)
+    missed = "The share was not kept. " if result.kept < (result.keep or 0) else ""
+    return [
+        f"{missed}Of {len(front)} budgets, {chosen['budget']} was chosen for --keep "
+        f"{result.keep}: it kept {chosen['kept']:.1%} on {chosen['examples']:,} other examples, "
+        "to which nothing was fitted."
+    ]
 
 
 def _healing(result: PruneResult) -> list[str]:
@@ -85,7 +130,7 @@ def _healing(result: PruneResult) -> list[str]:
 
 
 def _cuts(result: PruneResult) -> str:
-    """How many of each kind. The architecture has each one's place and size."""
+    """How many sublayers of each kind were removed and narrowed."""
     parts = []
     for verb, cuts in ("removed", result.removed), ("narrowed", result.narrowed):
         counts = [f"{len(layers)} {kind}" for kind, layers in cuts.items() if layers]
@@ -93,18 +138,43 @@ def _cuts(result: PruneResult) -> str:
     return f"Sublayers: {'; '.join(parts)}."
 
 
+def notes(result: PruneResult) -> list[str]:
+    text = "{truncated:,} scored texts were cut to {window} tokens."
+    return [text.format(**result.scored)] if result.scored.get("truncated") else []
+
+
 def warnings(result: PruneResult) -> list[str]:
-    sentences = task_card.warnings(result) if result.task else _language_warnings(result)
+    if result.task:
+        sentences = _task_warnings(result)
+        is_judged = result.task_metric != "neighbours" and not result.keep
+        lost_much = is_judged and result.kept < _HEAVY_TASK_LOSS
+    else:
+        sentences = _language_warnings(result)
+        lost_much = result.perplexity_after > _HEAVY_LOSS * result.perplexity_before
+    if lost_much:
+        advice = "Heal for longer" if result.healing else "Add --heal 300"
+        sentences.insert(0, f"Much is lost. {advice}, or remove less.")
     return sentences + speed_warnings(*timed_pair(result.timing), "prune.repeats")
+
+
+def _task_warnings(result: PruneResult) -> list[str]:
+    sentences = [
+        "The recall of {label!r} falls from {recall_before:.0%} to {recall_after:.0%}, on "
+        "{count:,} examples. Give more texts of that class, or remove less.".format(**row)
+        for row in result.classes
+        if row["count"] >= _LEAST_COUNT and row["recall_after"] < _VANISHED * row["recall_before"]
+    ]
+    low, high = result.intervals["kept"]
+    if high - low > _WIDE_INTERVAL:
+        sentences.append(
+            "So few examples say little. Give more, or a file to score on with --valid."
+        )
+    return sentences
 
 
 def _language_warnings(result: PruneResult) -> list[str]:
     sentences = []
-    after = result.perplexity_after
-    if after > _HEAVY_LOSS * result.perplexity_before:
-        advice = "Heal for longer" if result.healing else "Add --heal 300"
-        sentences.append(f"Much is lost. {advice}, or remove less.")
-    rise = after / result.perplexity_before
+    rise = result.perplexity_after / result.perplexity_before
     general = result.general["perplexity_after"] / result.general["perplexity_before"]
     if general > _GENERAL_EXCESS * max(1, rise):
         sentences.append(
@@ -121,11 +191,15 @@ def _language_warnings(result: PruneResult) -> list[str]:
 
 
 def pruned_loading_lines(result: PruneResult, folder: str) -> str:
-    if result.task:
-        lines = task_card.loading_lines(result, folder)
-        return lines or loading_lines("AutoModelForQuestionAnswering", result.stock, folder)
-    auto = "AutoModelForMaskedLM" if result.masked else "AutoModelForCausalLM"
-    return loading_lines(auto, result.stock, folder)
+    """The Python code that loads the model in `folder`."""
+    given = repr(folder) + ("" if result.stock else ", trust_remote_code=True")
+    if result.task == "embed" or (result.task and result.library == "sentence-transformers"):
+        kind = "SentenceTransformer" if result.task == "embed" else "CrossEncoder"
+        return f"from sentence_transformers import {kind}\n\nmodel = {kind}({given})"
+    if name := _PIPELINES.get(result.task or ""):
+        return f"from transformers import pipeline\n\nmodel = pipeline({name!r}, {given})"
+    head = "QuestionAnswering" if result.task else "MaskedLM" if result.masked else "CausalLM"
+    return loading_lines(f"AutoModelFor{head}", result.stock, folder)
 
 
 def loading_lines(auto: str, stock: bool, folder: str) -> str:

@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 
 from ...search_spaces import Architecture
 from ..runs.results import ComparisonResult, PruneResult
-from .drawing import BLUE, GREY, ORANGE, as_text, blank, open_frame, shorten
+from .drawing import BLUE, GREY, ORANGE, as_text, blank, blank_plot, shorten
 from .search_figures import evolution, shade
 from .tables import Record, in_runtime
 
@@ -17,16 +17,14 @@ _SEARCHES = "narrow", "gates"  # The other methods have no probabilities.
 def pruning_figures(result: PruneResult, metrics: Sequence[Record]) -> dict[str, Figure]:
     drawn = {"heatmap": sizes_by_layer(result)}
     if front := result.front:
-        names = ["chosen" * (point["budget"] == result.budget) for point in front]
+        names = ["chosen" if point["budget"] == result.budget else "" for point in front]
         drawn = {"front": metric_front(result, front, names)} | drawn
     if len(gating := [entry for entry in metrics if "probabilities" in entry]) > 1:
         drawn["evolution"] = evolution(result, gating)
     if healing := [entry for entry in metrics if entry["phase"] == "healing"]:
-        drawn["healing"] = blank(8, 3.4)
-        axes = drawn["healing"].subplots()
+        drawn["healing"], axes = blank_plot(8, 3.4)
         axes.plot(*zip(*((e["step"], e["loss"]) for e in healing), strict=True), color=BLUE)
         axes.set(xlabel="step", ylabel="healing's loss", ylim=(0, None))
-        open_frame(axes)
     return drawn
 
 
@@ -34,8 +32,7 @@ def metric_front(
     result: PruneResult | ComparisonResult, points: Sequence[Record], names: Sequence[str]
 ) -> Figure:
     """The share of the metric that each model keeps, against its share of the original's time."""
-    figure = blank(8, 4.2)
-    axes = figure.subplots()
+    figure, axes = blank_plot(8, 4.2)
     for point, name in zip(points, names, strict=True):
         x, y, colour = point["relative"], 100 * point["kept"], ORANGE if name else BLUE
         low, high = 100 * np.array(point["interval"])
@@ -51,7 +48,6 @@ def metric_front(
     axes.set_ylabel(f"{result.task_metric} kept, % (with 95% intervals)")
     axes.set_xlim(0)
     axes.margins(y=0.1)
-    open_frame(axes)
     return figure
 
 
@@ -70,15 +66,14 @@ def sizes_by_layer(result: PruneResult) -> Figure:
     both = figure.subplots(2, height_ratios=heights)
     for first, (axes, (title, rows)) in enumerate(zip(both, panels.items(), strict=True)):
         chosen = [rows.index(choice) for choice in path[first::2]]
-        image = shade(axes, probabilities[first::2, rows].T, [] if not searched else chosen)
+        image = shade(axes, probabilities[first::2, rows].T, chosen if searched else [])
         for number in list(axes.texts):
             if not searched or number.get_text() == "0":
                 number.remove()
         ticks = range(0, layers, 1 + layers // 60)
         axes.set_xticks([layer + 1 for layer in ticks], list(map(str, ticks)))
-        axes.set_yticks(
-            range(len(rows)), ["removed" if blocks[k] == "i" else blocks[k] for k in rows]
-        )
+        names = ["removed" if blocks[k] == "i" else blocks[k] for k in rows]
+        axes.set_yticks(range(len(rows)), names)
         axes.set_title(title, loc="left", size="medium")
     both[-1].set_xlabel(f"layer ({'framed' if searched else 'dark'}: the result)")
     if searched:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pandas as pd
 import yaml
-from jinja2 import Environment, StrictUndefined
+from jinja2 import StrictUndefined, Template
 from matplotlib.figure import Figure
 
 from ...evaluate.runtime.files import write_text
@@ -14,23 +14,13 @@ from ..config.schema import Config
 from ..costs.table import CostTable
 from ..runs.results import ComparisonResult, PruneResult, RunResult, SearchResult
 from ..runs.run import Result
-from . import task_card
+from . import tables
 from .drawing import save, shorten
 from .latency_figures import tradeoff
 from .predictions import inert
 from .pruning_figures import metric_front, pruning_figures
 from .search_figures import heatmap, search_figures
-from .tables import (
-    METRICS,
-    Table,
-    comparison_table,
-    cost_table,
-    describe_model,
-    in_runtime,
-    pruning_tables,
-    search_tables,
-    with_width,
-)
+from .tables import METRICS, Table, describe_model, in_runtime, with_width
 
 _TITLES = {
     "tradeoff": "Loss against latency",
@@ -47,9 +37,9 @@ def write_search(
     folder: Path, result: SearchResult, config: Config, metrics: Sequence[Result], table: CostTable
 ) -> None:
     drawn = search_figures(result, metrics)
-    tables = [*search_tables(result), cost_table(table.model_dump())]
+    shown = [*tables.search_tables(result), tables.cost_table(table.model_dump())]
     kicker = f"Recommended for {config.data.source}"
-    _write(folder, kicker, result.kept or result.headline, result, config, drawn, tables)
+    _write(folder, kicker, result.kept or result.headline, result, config, drawn, shown)
 
 
 def write_pruning(
@@ -61,9 +51,9 @@ def write_pruning(
     table: CostTable,
 ) -> None:
     drawn = pruning_figures(result, metrics)
-    tables = task_card.tables(result) if result.task else []
-    tables += [*pruning_tables(result), cost_table(table.model_dump())]
-    _write(folder, shorten(result.architecture, 120), title, result, config, drawn, tables)
+    costs = tables.cost_table(table.model_dump())
+    shown = [*tables.task_tables(result), *tables.pruning_tables(result), costs]
+    _write(folder, shorten(result.architecture, 120), title, result, config, drawn, shown)
 
 
 def write_comparison(
@@ -79,14 +69,12 @@ def write_comparison(
         drawn["heatmap"] = heatmap(search)
     write_text(folder / "results.csv", _as_csv(result))
     title = first.get("name") or first.get("kept") or with_width(first)
-    tables = [
-        task_card.comparison_table(result) if result.task_metric else comparison_table(result)
-    ]
-    _write(folder, f"Compared on {config.data.source}", title, result, config, drawn, tables)
+    shown = [tables.comparison_table(result)]
+    _write(folder, f"Compared on {config.data.source}", title, result, config, drawn, shown)
 
 
 def _as_csv(result: ComparisonResult) -> str:
-    """With columns in place of the lists and dicts in its rows."""
+    """The comparison's rows as CSV, with their lists and dicts spread over columns."""
     table = pd.DataFrame(result.results)
     if result.seeds:
         losses = pd.DataFrame(list(table["losses"]), columns=result.seeds)
@@ -110,24 +98,18 @@ def _write(
     result: RunResult,
     config: Config,
     drawn: dict[str, Figure],
-    tables: list[Table],
+    shown: list[Table],
 ) -> None:
     pictures = {name: save(figure, folder / f"{name}.png") for name, figure in drawn.items()}
-    template = Path(__file__).with_name("report.html").read_text(encoding="utf-8")
-    page = (
-        Environment(autoescape=True, undefined=StrictUndefined)
-        .from_string(template)
-        .render(
-            kicker=kicker,
-            headline=title,
-            verdict=result.verdict,
-            notes=result.notes,
-            warnings=result.warnings,
-            pictures=[(_TITLES[name], b64encode(png).decode()) for name, png in pictures.items()],
-            tables=tables,
-            settings=yaml.safe_dump(
-                config.model_dump(mode="json"), sort_keys=False, allow_unicode=True
-            ),
-        )
+    source = Path(__file__).with_name("report.html").read_text(encoding="utf-8")
+    page = Template(source, autoescape=True, undefined=StrictUndefined).render(
+        kicker=kicker,
+        headline=title,
+        result=result,
+        pictures=[(_TITLES[name], b64encode(png).decode()) for name, png in pictures.items()],
+        tables=shown,
+        settings=yaml.safe_dump(
+            config.model_dump(mode="json"), sort_keys=False, allow_unicode=True
+        ),
     )
     write_text(folder / "report.html", page)

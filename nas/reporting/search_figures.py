@@ -13,7 +13,7 @@ from matplotlib.ticker import MaxNLocator
 from ...search_spaces import Architecture
 from ..config.search import ARCHITECTURE
 from ..runs.results import ChoiceResult, SearchResult
-from .drawing import BLUE, ORANGE, SHADES, as_text, blank, open_frame, shorten
+from .drawing import BLUE, ORANGE, SHADES, as_text, blank, blank_plot, open_frame, shorten
 from .tables import Record
 
 _DEPTHS = 240
@@ -37,8 +37,8 @@ def heatmap(result: SearchResult) -> Figure:
     if len(tables) > 1:
         slots = _slots_in_use(result)
     cell = 0.55 if slots * len(tables) <= 16 else 0.36
-    beside = slots <= 16
-    columns, rows = (len(tables), 1) if beside else (1, len(tables))
+    side_by_side = slots <= 16
+    columns, rows = (len(tables), 1) if side_by_side else (1, len(tables))
     margin = max(2.6, 1 + 0.075 * max(map(len, _labels(result))))
     strip = 0.9 if result.widths else 0
     figure = blank(
@@ -49,7 +49,7 @@ def heatmap(result: SearchResult) -> Figure:
     panels = [figure.add_subplot(grid[k]) for k in range(len(tables))]
     for axes, (title, probabilities) in zip(panels, tables.items(), strict=True):
         image = shade(axes, probabilities[:, :slots], result.path[:slots])
-        named = axes is panels[0] or not beside
+        named = axes is panels[0] or not side_by_side
         axes.set_yticks(range(kinds), _labels(result) if named else [""] * kinds)
         axes.set_xlabel("slot, from input to output (framed: the result)")
         if bar:
@@ -76,7 +76,7 @@ def heatmap(result: SearchResult) -> Figure:
 
 
 def _stacks_in_one(result: SearchResult) -> SearchResult:
-    """A translator's, with one row for a block that both stacks may hold. No slot has both."""
+    """A translator's result, with one row for a block that both of its stacks may hold."""
     names = [candidate["block"].rstrip("|") for candidate in result.candidates]
     rows = {name: row | {"block": name} for name, row in zip(names, result.candidates, strict=True)}
     places = [list(rows).index(name) for name in names]
@@ -91,7 +91,7 @@ def _stacks_in_one(result: SearchResult) -> SearchResult:
 
 
 def _slots_in_use(result: SearchResult) -> int:
-    """Those up to the last that is not all but surely empty in both tables, and one more."""
+    """How many slots to draw: up to the last that may well hold a block, and one more."""
     blocks = [candidate["block"] != "i" for candidate in result.candidates]
     tables = np.array([result.probabilities, result.race_probabilities])
     filled = (tables @ blocks).max(0) >= 0.005
@@ -130,8 +130,7 @@ def attention_by_depth(result: SearchResult) -> Figure:
         [[(k.attends and not k.recurrent, k.attends) for k in row] for row in kinds],
         (-1, _DEPTHS, 2),
     ).sum(0).T / len(runs)
-    figure = blank(8, 2.8)
-    axes = figure.subplots()
+    figure, axes = blank_plot(8, 2.8)
     axes.stairs(100 * attention, edges, fill=True, color=BLUE, label="attention")
     if (mixers > attention).any():
         label = "mixers without attention"
@@ -141,7 +140,6 @@ def attention_by_depth(result: SearchResult) -> Figure:
     axes.set(xlim=(0, 1), ylim=(0, 102), xlabel="depth, from input to output")
     axes.set_ylabel(f"% of {len(runs)} seeds" if len(runs) > 1 else "%, with one seed")
     axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=2, frameon=False)
-    open_frame(axes)
     return figure
 
 
@@ -184,13 +182,8 @@ def curves(metrics: Sequence[Record]) -> Figure:
     fitting = [entry for entry in metrics if entry["phase"] != ARCHITECTURE]
     held_out = [entry for entry in metrics if entry["phase"] == ARCHITECTURE]
     loss.plot(*series("loss", fitting), color=BLUE, label="weight phases")
-    loss.plot(
-        *series("loss", held_out),
-        "o",
-        color=ORANGE,
-        markersize=4,
-        label="architecture phases (shaded), on held-out text",
-    )
+    label = "architecture phases (shaded), on held-out text"
+    loss.plot(*series("loss", held_out), "o", color=ORANGE, markersize=4, label=label)
     temperature.plot(*series("temperature", metrics), color=BLUE)
     for before, entry in pairwise(metrics):
         if entry["phase"] == ARCHITECTURE:

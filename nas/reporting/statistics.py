@@ -27,7 +27,7 @@ def noise_margin(losses: np.ndarray) -> float | None:
 
 
 def paired_margin(losses: np.ndarray, others: np.ndarray, sizes: np.ndarray) -> float | None:
-    """The same for two models' mean losses on the same windows, which have `sizes` tokens."""
+    """`noise_margin` for two models' losses on the same windows, which have `sizes` tokens."""
     if (count := len(sizes)) < 2:
         return None
     differences, shares = losses - others, sizes / sizes.sum()
@@ -50,9 +50,9 @@ def race_weights(losses: Losses) -> np.ndarray:
     The unit is the noise of one loss. With one rung only, the entrants' spread stands in for it.
     """
     gaps = np.full(len(losses), np.inf)
-    for k, own in enumerate(losses):
-        if own and own[-1] is not None:
-            gaps[k] = own[-1] - min(_at_rung(losses, len(own) - 1).values())
+    for k, by_rung in enumerate(losses):
+        if by_rung and by_rung[-1] is not None:
+            gaps[k] = by_rung[-1] - min(_at_rung(losses, len(by_rung) - 1).values())
     if np.isinf(gaps).all():
         return np.eye(len(losses))[0]
     spread, freedom = _shifts(losses)
@@ -61,7 +61,9 @@ def race_weights(losses: Losses) -> np.ndarray:
 
 
 def _at_rung(losses: Losses, rung: int) -> dict[int, float]:
-    return {k: loss for k, own in enumerate(losses) for loss in own[rung:][:1] if loss is not None}
+    """By entrant, the losses of those that ran in `rung` and did not diverge."""
+    reached = {k: by_rung[rung] for k, by_rung in enumerate(losses) if rung < len(by_rung)}
+    return {k: loss for k, loss in reached.items() if loss is not None}
 
 
 def _shifts(losses: Losses) -> tuple[float, int]:
@@ -76,7 +78,7 @@ def _shifts(losses: Losses) -> tuple[float, int]:
 
 
 def compare_losses(difference: float, margin: float | None) -> str:
-    """How a loss that is higher by `difference` compares."""
+    """The verdict on a loss that is higher by `difference`, given the noise's `margin`."""
     if margin is None:
         return "noise unknown"
     if abs(difference) <= margin:

@@ -1,12 +1,15 @@
 """Results as tables of text, the same in the terminal and in the report."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ...evaluate.measure.speed import milliseconds
 from ..runs.results import ComparisonResult, PruneResult, SearchResult
 
 Record = Mapping[str, Any]
+Cells = dict[str, str]  # a table's row, by column
+
+_MOST_CLASSES = 200  # in a table
 
 
 class Metric(NamedTuple):
@@ -24,6 +27,12 @@ METRICS = {  # what a task may score besides the loss
     "joint_f1": Metric("joint F1", ".1%", "joint_f1s"),
     "spearman": Metric("Spearman", ".3f", "spearmans"),
 }
+TASK_METRIC_NAMES = {  # of a pruned model, as a sentence has them; the others go by their keys
+    "f1": "F1",
+    "spearman": "Spearman's correlation",
+    "neighbours": "the share of neighbours",
+    "agreement": "the agreement with the original",
+}
 
 
 class Table(NamedTuple):
@@ -31,6 +40,11 @@ class Table(NamedTuple):
     columns: list[str]
     rows: list[list[str]]
     note: str = ""
+
+    @classmethod
+    def of(cls, title: str, rows: Sequence[Cells], note: str = "") -> "Table":
+        """From rows that all have the same columns."""
+        return cls(title, list(rows[0]) if rows else [], [list(row.values()) for row in rows], note)
 
 
 def describe_model(settings: Record) -> str:
@@ -43,7 +57,7 @@ def with_width(row: Record) -> str:
 
 
 def beats_plain(plain: Record) -> bool:
-    """Whether a race's winner leads this, the best plain model, beyond the noise."""
+    """Whether a race's winner leads `plain`, the best plain model, beyond the noise."""
     lead, noise = plain["lead"], plain["noise"]
     return lead is None or (noise is not None and lead > noise)
 
@@ -60,32 +74,33 @@ def label(row: Record) -> str:
 
 
 def comparison_table(result: ComparisonResult) -> Table:
-    caches = any(row["cache_bytes"] for row in result.results)
+    if result.task_metric:
+        return _task_comparison_table(result)
+    pruned, tuned = bool(result.windows), "kept" in result.results[0]
     recall = result.results[0].get("recall", {})
-    rows = [
-        [
-            label(row),
-            row["role"],
-            _mean_and_sd(row, "loss", ".4f"),
-            *(f"{row[key]:.2f}" for key in ("perplexity", "general") if "general" in row),
-            *(
-                _mean_and_sd(row, key, metric.style)
-                for key, metric in METRICS.items()
-                if key in row
-            ),
-            *([_mean_and_sd(row["recall"], "loss", ".2f")] if recall.get("tokens") else []),
-            "" if row["verdict"] == "reference" else f"{row['difference']:+.4f} {row['verdict']}",
-            f"{milliseconds(row['median_ms'])} ± {row['spread'] / 2:.0%}",
-            f"{row['parameters']:,}",
-            *([f"{row['cache_bytes'] / 1e6:,.2f}"] if caches else []),
-            "yes" if row["pareto"] else "",
-        ]
-        for row in result.results
-    ]
-    tuned = "kept" in result.results[0]
+    time_column = ("ms a token" if result.decoding else "ms") + in_runtime(result.runtime)
+
+    def cells(row: Record) -> Cells:
+        shown = {"architecture": label(row), "role": row["role"]}
+        shown["loss" if pruned else "loss ± sd"] = _mean_and_sd(row, "loss", ".4f")
+        if pruned:
+            shown |= {key: f"{row[key]:.2f}" for key in ("perplexity", "general")}
+        for key, metric in METRICS.items():
+            if key in row:
+                shown[f"{metric.title} ± sd"] = _mean_and_sd(row, key, metric.style)
+        if recall.get("tokens"):
+            shown["recall ± sd"] = _mean_and_sd(row["recall"], "loss", ".2f")
+        against_first = f"{row['difference']:+.4f} {row['verdict']}"
+        shown["loss against the first"] = "" if row["verdict"] == "reference" else against_first
+        shown[time_column] = f"{milliseconds(row['median_ms'])} ± {row['spread'] / 2:.0%}"
+        shown["parameters"] = f"{row['parameters']:,}"
+        if any(each["cache_bytes"] for each in result.results):
+            shown["cache MB"] = f"{row['cache_bytes'] / 1e6:,.2f}"
+        return shown | {"Pareto": "yes" if row["pareto"] else ""}
+
     loss = "The task's validation loss" if tuned else "Validation loss in nats a token"
     note = f"{loss}; seeds {', '.join(map(str, result.seeds))}. "
-    if pruned := result.windows:
+    if pruned:
         note = (
             f"Loss in nats a token, on the same {result.windows} windows of the "
             f"{result.split} text. The noise is that between windows (95%). General is the "
@@ -97,20 +112,26 @@ def comparison_table(result: ComparisonResult) -> Table:
         note += f"Differences under {result.noise:.4f} are within the noise (95%)."
     if recall.get("tokens"):
         note += f" Recall is the loss on {describe_copyable(recall)}."
-    columns = [
-        "architecture",
-        "role",
-        *(["loss", "perplexity", "general"] if pruned else ["loss ± sd"]),
-        *(f"{metric.title} ± sd" for key, metric in METRICS.items() if key in result.results[0]),
-        *(["recall ± sd"] if recall.get("tokens") else []),
-        "loss against the first",
-        ("ms a token" if result.decoding else "ms") + in_runtime(result.runtime),
-        "parameters",
-        *(["cache MB"] if caches else []),
-        "Pareto",
-    ]
     done = "Scored" if pruned else "Fine-tuned" if tuned else "Retrained"
-    return Table(f"{done} and timed", columns, rows, note)
+    return Table.of(f"{done} and timed", [cells(row) for row in result.results], note)
+
+
+def _task_comparison_table(result: ComparisonResult) -> Table:
+    rows = [
+        [row["name"], *_kept_cells(row), milliseconds(row["median_ms"]), f"{row['parameters']:,}"]
+        for row in result.results
+    ]
+    time_column = f"ms{in_runtime(result.runtime)}"
+    columns = ["model", result.task_metric, "kept", "of the time", time_column, "parameters"]
+    note = f"On {result.scored['examples']:,} examples. Kept is of the original's metric (95%)."
+    return Table("Scored and timed", columns, rows, note)
+
+
+def _kept_cells(row: Record) -> list[str]:
+    """A pruned model's metric, the share of it that is kept, and its share of the time."""
+    low, high = row["interval"]
+    kept = f"{row['kept']:.1%}" + (f" ({low:.1%} to {high:.1%})" if low < high else "")
+    return [f"{row['score']:.3f}", kept, f"{row['relative']:.2f}"]
 
 
 def _mean_and_sd(row: Record, key: str, style: str) -> str:
@@ -118,7 +139,7 @@ def _mean_and_sd(row: Record, key: str, style: str) -> str:
     return format(row[key], style) + ("" if spread is None else f" ± {spread:{style}}")
 
 
-def race_table(result: SearchResult) -> Table:
+def _race_table(result: SearchResult) -> Table:
     prices = ["cost"] if result.cache is None else ["cost", "cache"]
     rows = [
         [
@@ -159,59 +180,56 @@ def cost_table(table: Record) -> Table:
 
 
 def profile_tables(result: Record) -> list[Table]:
-    def cells(row: Record) -> list[str]:
-        shares = "  ".join(f"{name} {share:.0%}" for name, share in row["shares"].items())
-        shares = shares.replace("embedding and head", "ends")
-        return [
-            milliseconds(row["median_ms"]),
-            milliseconds(row["p90_ms"]),
-            f"{row['spread']:.0%}",
-            f"{row['relative']:.2f}",
-            f"{row['tokens_per_second']:,.0f}",
-            *([f"{row['peak_bytes'] / 1e6:,.1f}", shares] if detailed else []),
-        ]
-
-    columns = ["median ms", "p90 ms", "spread", "relative", "tokens/s"]
     rows = result["results"]
-    note = f"{describe_lengths(result['settings'])} {describe_hardware(result['hardware'])}"
-    if detailed := rows[0]["peak_bytes"] is not None:
-        columns += ["peak MB", "time in"]
-        note = f"The ends are embedding and head. {note}"
-    decodes = bool(rows[0]["decoding"])
-    segments = [[label(row), f"{row['cache_bytes']:,}", *cells(row)] for row in rows]
-    title = "One translation" if "|" in rows[0]["architecture"] else "One segment"
-    tables = [Table(title, ["architecture", "cache bytes", *columns], segments)]
-    if decodes:
-        tokens = [[label(row), *cells(row["decoding"])] for row in rows]
-        tables.append(Table("One decoded token", ["architecture", *columns], tokens))
-    tables[-1] = tables[-1]._replace(note=note)
-    swept = [
-        [label(row), str(row["batch_size"]), str(row["context"])]
-        + [
-            f"{time[key]:.2f}"
-            for time in filter(None, (row, row["decoding"]))
-            for key in ("median_ms", "relative")
-        ]
-        for row in result.get("sweep", [])
+    detailed, decodes = rows[0]["peak_bytes"] is not None, bool(rows[0]["decoding"])
+
+    def times(row: Record) -> Cells:
+        shown = {
+            "median ms": milliseconds(row["median_ms"]),
+            "p90 ms": milliseconds(row["p90_ms"]),
+            "spread": f"{row['spread']:.0%}",
+            "relative": f"{row['relative']:.2f}",
+            "tokens/s": f"{row['tokens_per_second']:,.0f}",
+        }
+        if detailed:
+            shares = "  ".join(f"{name} {share:.0%}" for name, share in row["shares"].items())
+            shown["peak MB"] = f"{row['peak_bytes'] / 1e6:,.1f}"
+            shown["time in"] = shares.replace("embedding and head", "ends")
+        return shown
+
+    segments = [
+        {"architecture": label(row), "cache bytes": f"{row['cache_bytes']:,}"} | times(row)
+        for row in rows
     ]
-    columns = ["architecture", "batch", "context", "segment ms", "relative"]
+    title = "One translation" if "|" in rows[0]["architecture"] else "One segment"
+    tables = [Table.of(title, segments)]
     if decodes:
-        columns += ["token ms", "relative"]
-    if swept:
-        tables.append(Table("The sweep", columns, swept))
+        tokens = [{"architecture": label(row)} | times(row["decoding"]) for row in rows]
+        tables.append(Table.of("One decoded token", tokens))
+    note = "The ends are embedding and head. " if detailed else ""
+    note += f"{describe_lengths(result['settings'])} {describe_hardware(result['hardware'])}"
+    tables[-1] = tables[-1]._replace(note=note)
+    if "sweep" in result:
+        tables.append(_sweep_table(result["sweep"], decodes))
     return tables
 
 
-def agreement_table(agreement: Record) -> Table:
+def _sweep_table(sweep: Sequence[Record], decodes: bool) -> Table:
+    columns = ["architecture", "batch", "context", "segment ms", "relative"]
+    if decodes:
+        columns += ["token ms", "relative"]
+    rows = []
+    for row in sweep:
+        timings = [row, row["decoding"]] if decodes else [row]
+        times = [f"{timing[key]:.2f}" for timing in timings for key in ("median_ms", "relative")]
+        rows.append([label(row), str(row["batch_size"]), str(row["context"]), *times])
+    return Table("The sweep", columns, rows)
+
+
+def _agreement_table(agreement: Record) -> Table:
     rows = [
-        [
-            with_width(run),
-            str(run["seed"]),
-            f"{run['cost']:.2f}",
-            str(run["attention"]),
-            run["origin"],
-        ]
-        for run in agreement["runs"]
+        [with_width(r), str(r["seed"]), f"{r['cost']:.2f}", str(r["attention"]), r["origin"]]
+        for r in agreement["runs"]
     ]
     note = (
         f"On average {agreement['mean']:.0%} of the seeds choose the commonest block of a slot. "
@@ -220,7 +238,7 @@ def agreement_table(agreement: Record) -> Table:
     return Table("Seeds", ["architecture", "seed", "cost", "attention blocks", "from"], rows, note)
 
 
-def front_table(result: SearchResult) -> Table:
+def _front_table(result: SearchResult) -> Table:
     def against_plain(point: Record) -> str:
         if not (plain := point.get("plain")) or plain["lead"] is None:
             return ""
@@ -253,8 +271,47 @@ def front_table(result: SearchResult) -> Table:
 
 
 def search_tables(result: SearchResult) -> list[Table]:
-    tables = [race_table(result), front_table(result)]
-    tables += [agreement_table(result.agreement)] if result.agreement else []
+    tables = [_race_table(result), _front_table(result)]
+    tables += [_agreement_table(result.agreement)] if result.agreement else []
+    return [table for table in tables if table.rows]
+
+
+def task_tables(result: PruneResult) -> list[Table]:
+    """The scores of a pruned classifier, tagger, answerer or embedder. Others have none."""
+    if not result.task:
+        return []
+
+    def shown(when: str, values: Record, name: str) -> str:
+        low, high = result.intervals[when]
+        has_interval = name == result.task_metric and low < high
+        return f"{values[name]:.3f}" + (f" ({low:.3f} to {high:.3f})" if has_interval else "")
+
+    before, after = result.metrics_before, result.metrics_after
+    metrics = [
+        {"metric": k, "original": shown("before", before, k), "pruned": shown("after", after, k)}
+        for k in after
+    ]
+    by_loss = sorted(result.classes, key=lambda row: row["recall_after"] - row["recall_before"])
+    classes = [
+        {
+            "class": row["label"],
+            "count": f"{row['count']:,}",
+            "original": f"{row['recall_before']:.1%}",
+            "pruned": f"{row['recall_after']:.1%}",
+        }
+        for row in by_loss[:_MOST_CLASSES]
+    ]
+    truth = "labels" if result.scored["labelled"] else "original's answers"
+    note = f"Against the {truth}. Those that lose most come first."
+    front = [
+        [str(row["budget"]), *_kept_cells(row), "chosen" if row["budget"] == result.budget else ""]
+        for row in result.front
+    ]
+    tables = [
+        Table.of("Metrics", metrics, "In brackets, the 95% interval."),
+        Table.of("Recall by class", classes, note),
+        Table("The front", ["budget", result.task_metric, "kept", "of the time", ""], front),
+    ]
     return [table for table in tables if table.rows]
 
 
@@ -292,5 +349,5 @@ def describe_hardware(hardware: Record) -> str:
 
 
 def in_runtime(runtime: str) -> str:
-    """Words to follow a time. PyTorch goes without saying."""
+    """Such as " in llama.cpp", to follow a time. Empty for PyTorch."""
     return "" if runtime == "torch" else f" in {runtime}"
