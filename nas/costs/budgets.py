@@ -14,9 +14,7 @@ from ...search_spaces import Architecture, InputError, interleaved, par, sandwic
 from ...search_spaces.architecture import BlockSpec
 from ...search_spaces.patterns import alternating, translator
 from ..config.search import Budget, Limit, SearchConfig
-from .layered import LayeredSpace
-from .space import OverBudgetError, Space
-from .stacks import TwoStackSpace
+from .space import LayeredSpace, OverBudgetError, Space, TwoStackSpace
 from .table import CostTable
 
 Rule = Callable[[int], Architecture]  # from a number of sublayers
@@ -41,7 +39,7 @@ RIVALS = {
 
 
 def budget_limit(table: CostTable, settings: SearchConfig) -> int | None:
-    """In ticks. None if there is no budget."""
+    """The budget in ticks. None if there is no budget."""
     if not table.whole(settings.baseline):
         raise InputError(f"The cost table gives the baseline {settings.baseline} no cost.")
     if settings.budget is None:
@@ -50,7 +48,7 @@ def budget_limit(table: CostTable, settings: SearchConfig) -> int | None:
 
 
 def cache_limit(table: CostTable, settings: SearchConfig) -> int | None:
-    """In bytes of KV cache. None if there is no cache budget."""
+    """The cache budget in bytes of KV cache. None if there is none."""
     if settings.cache_budget is None:
         return None
     return table.of_cache.limit(Budget.parse(settings.cache_budget), settings.baseline)
@@ -58,10 +56,10 @@ def cache_limit(table: CostTable, settings: SearchConfig) -> int | None:
 
 def price(table: CostTable, architecture: Architecture, settings: SearchConfig) -> dict[str, Any]:
     """Its `cost`, and its `cache` if the baseline has one, as fractions of the baseline's."""
-    found = {"cost": table.fraction(architecture, settings.baseline)}
+    fractions = {"cost": table.fraction(architecture, settings.baseline)}
     if table.cache and table.of_cache.whole(settings.baseline):
-        found["cache"] = table.of_cache.fraction(architecture, settings.baseline)
-    return found
+        fractions["cache"] = table.of_cache.fraction(architecture, settings.baseline)
+    return fractions
 
 
 def space_within(
@@ -103,7 +101,7 @@ def search_space(table: CostTable, settings: SearchConfig) -> Space:
 def search_spaces(
     table: CostTable, settings: SearchConfig, widths: Sequence[int]
 ) -> dict[int, dict[Limit, Space]]:
-    """By width and budget, wherever anything fits. Each budget must leave some width."""
+    """The space of each width and budget in which anything fits. Each budget needs one."""
     spaces: dict[int, dict[Limit, Space]] = {width: {} for width in widths}
     for budget in settings.all_budgets:
         refusals = []
@@ -115,13 +113,13 @@ def search_spaces(
                 refusals.append(error)
         if len(refusals) == len(widths):
             raise refusals[0]
-    return {width: own for width, own in spaces.items() if own}
+    return {width: by_budget for width, by_budget in spaces.items() if by_budget}
 
 
 def deepest_plain(
     slots: int, fits: Callable[[Architecture], bool], source_slots: int = 0
 ) -> Architecture | None:
-    """`source_slots` are those of a translator's encoder, here and in `rule_made`."""
+    """The deepest `(sf)xN` that fits. `source_slots` are the slots of a translator's encoder."""
     if source_slots:
         most = min(source_slots // 2, (slots - source_slots) // 3)
         return next(filter(fits, (translator(n, n) for n in range(most, 0, -1))), None)
@@ -137,16 +135,16 @@ def rule_made(
     """For each rule, its deepest architecture of two or more blocks that fits, if one does."""
     if source_slots:
         deep = (translator(layers, 1) for layers in range(source_slots // 2, 0, -1))
-        made = {
+        deepest = {
             RIVALS["shallower"]: deepest_plain(slots, fits, source_slots),
             DEEP_ENCODER: next(filter(fits, deep), None),
         }
-        return {name: architecture for name, architecture in made.items() if architecture}
-    found = {}
-    for name, rule in (RULES | replacements(candidates)).items():
-        if deepest := next(filter(fits, map(rule, range(slots, 1, -1))), None):
-            found[name] = deepest
-    return found
+    else:
+        deepest = {
+            name: next(filter(fits, map(rule, range(slots, 1, -1))), None)
+            for name, rule in (RULES | replacements(candidates)).items()
+        }
+    return {name: architecture for name, architecture in deepest.items() if architecture}
 
 
 def replacements(candidates: Iterable[BlockSpec]) -> dict[str, Rule]:

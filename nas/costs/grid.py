@@ -1,19 +1,23 @@
 """The paths within a budget where their sums are too many to list: approximate dynamic programming.
 
 A path always carries its exact sums, and the exact rules say which block may come next, so no
-error adds up over the slots. Only the value function (`worth`) of what is left of the budgets is an
+error adds up over the slots. Only the value function of what is left of the budgets is an
 estimate: it is computed at the points of a grid, and interpolated between them.
 """
 
 from collections.abc import Callable
-from functools import reduce
+from functools import partial, reduce
 from itertools import product
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 if TYPE_CHECKING:
-    from .space import Space, SupernetPath
+    from .space import Space
+
+SupernetPath = tuple[int, ...]  # for each slot, the index of a candidate
+# Each is (states, candidates): the next state, and whether that move is allowed or its value.
+Moves = tuple[np.ndarray, np.ndarray]
 
 # A state is the ticks spent, the handover price of the scores or one of these, and the cache kept.
 NO_SCORES, ENDED = -1, -2
@@ -23,7 +27,7 @@ _WORK = 1 << 22  # slots times candidates times points: what one pass may take
 _FEWEST_POINTS, _MOST_POINTS = 256, 4096
 _MOST_ENDINGS = 256
 _BEAM = 64
-_WALKS = 512  # that the marginals are taken from
+_WALKS = 512  # sampled paths, from which the marginals are estimated
 _SUMS = [0, 2]  # the columns of a state that the budgets limit
 _NEVER = -1e12  # for a logit of minus infinity, which cannot be interpolated
 
@@ -64,7 +68,7 @@ class Grid:
         ahead = self._ahead(self.space.uniform, _log_sum)
         return float(_interpolate(ahead[0], self._locate(0, START))[0])
 
-    def sampler(self, logits: np.ndarray) -> Callable[[np.random.Generator], "SupernetPath"]:
+    def sampler(self, logits: np.ndarray) -> Callable[[np.random.Generator], SupernetPath]:
         logits = np.maximum(logits, _NEVER)
         ahead = self._ahead(logits, _log_sum)
         return lambda random: tuple(self._walk(logits, ahead, random, 1)[0][0].tolist())
@@ -75,22 +79,11 @@ class Grid:
         ahead = self._ahead(logits, _log_sum)
         return self._walk(logits, ahead, np.random.default_rng(0), _WALKS)[1]
 
-    def best(self, logits: np.ndarray, count: int) -> list["SupernetPath"]:
+    def best(self, logits: np.ndarray, count: int) -> list[SupernetPath]:
         """A beam search, wider than `count` because it only estimates each best ending."""
         logits = np.maximum(logits, _NEVER)
-        ahead = self._ahead(logits, lambda worth: worth.max(1))
-        states = START
-        sums = np.zeros(1)
-        paths = np.zeros((1, 0), int)
-        for slot, row in enumerate(logits):
-            targets, worth = self._promise(slot, states, ahead)
-            longer = sums[:, None] + row
-            promise = (longer + worth).ravel()
-            order = np.argsort(-promise, kind="stable")[: count + _BEAM]
-            rows, choices = np.divmod(order[np.isfinite(promise[order])], len(row))
-            states, sums = targets[rows, choices], longer[rows, choices]
-            paths = np.column_stack([paths[rows], choices])
-        return [tuple(path) for path in paths[:count].tolist()]
+        ahead = self._ahead(logits, lambda values: values.max(1))
+        return beam_search(logits, START, partial(self._expand, ahead), count + _BEAM)[:count]
 
     def _walk(
         self, logits: np.ndarray, ahead: list[np.ndarray], random: np.random.Generator, count: int
@@ -99,20 +92,18 @@ class Grid:
         states = START.repeat(count, 0)
         paths, shares = [], []
         for slot, row in enumerate(logits):
-            targets, worth = self._promise(slot, states, ahead)
-            worth += row
-            shares.append(np.exp(worth - _log_sum(worth)[:, None]).mean(0))
-            paths.append((worth + random.gumbel(size=worth.shape)).argmax(1))
+            targets, values = self._expand(ahead, slot, states)
+            values += row
+            shares.append(np.exp(values - _log_sum(values)[:, None]).mean(0))
+            paths.append((values + random.gumbel(size=values.shape)).argmax(1))
             states = targets[np.arange(count), paths[-1]]
         return np.column_stack(paths), np.array(shares)
 
-    def _promise(
-        self, slot: int, states: np.ndarray, ahead: list[np.ndarray]
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Where each candidate leads, and what the slots behind it are then worth."""
+    def _expand(self, ahead: list[np.ndarray], slot: int, states: np.ndarray) -> Moves:
+        """The state that each candidate leads to, and the value of the remaining slots there."""
         targets, allowed = self._moves(slot, states)
-        worth = _interpolate(ahead[slot + 1], self._locate(slot + 1, targets))
-        return targets, np.where(allowed, worth, -np.inf)
+        values = _interpolate(ahead[slot + 1], self._locate(slot + 1, targets))
+        return targets, np.where(allowed, values, -np.inf)
 
     def _ahead(
         self, logits: np.ndarray, combine: Callable[[np.ndarray], np.ndarray]
@@ -120,11 +111,11 @@ class Grid:
         """For each layer's points, the combined logit sums of all ways to the end."""
         layers = [np.zeros(len(self.nodes) + 1)]
         for allowed, row in zip(self.allowed[::-1], logits[::-1], strict=True):
-            worth = row + _interpolate(layers[-1], self.targets)
-            layers.append(combine(np.where(allowed, worth, -np.inf)))
+            values = row + _interpolate(layers[-1], self.targets)
+            layers.append(combine(np.where(allowed, values, -np.inf)))
         return layers[::-1]
 
-    def _within(self, slot: int, states: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _within(self, slot: int, states: np.ndarray) -> Moves:
         """The moves that the rules allow, and behind which some ending is known to fit."""
         targets, allowed = self.space.follow(states, may_end=slot > 0)
         ticks, cache = self.endings[slot + 1].T
@@ -132,7 +123,7 @@ class Grid:
         fits = (last >= 0) & (cache[last] <= self.room[1] - targets[..., 2])
         return targets, allowed & fits & self.space.menu[slot]
 
-    def _moves(self, slot: int, states: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _moves(self, slot: int, states: np.ndarray) -> Moves:
         """The allowed moves. Each state gets one at least, so that every point has a value."""
         space = self.space
         targets, allowed = self._within(slot, states)
@@ -145,7 +136,7 @@ class Grid:
         return targets, allowed
 
     def _axes(self) -> list[np.ndarray]:
-        """Denser towards 0, where a single block decides what else fits."""
+        """The grid's coordinates. They are denser towards 0, where one block decides what fits."""
         most = self.space.prices.max(0) + np.array([self.space.handovers.max(), 0])
         extents = np.minimum(self.room, self.slots * most) - self.slots * self.least
         if self.space.floor:
@@ -180,6 +171,22 @@ class Grid:
         return [(np.where(pending == ENDED, len(self.nodes), at), w) for at, w in corners]
 
 
+def beam_search(
+    logits: np.ndarray, start: np.ndarray, expand: Callable[[int, np.ndarray], Moves], width: int
+) -> list[SupernetPath]:
+    """The `width` best paths, best first. `expand(slot, states)` gives the moves, with values."""
+    states, sums, paths = start, np.zeros(1), np.zeros((1, 0), int)
+    for slot, row in enumerate(logits):
+        targets, values = expand(slot, states)
+        longer = sums[:, None] + row
+        totals = (longer + values).ravel()
+        order = np.argsort(-totals, kind="stable")[:width]
+        rows, choices = np.divmod(order[np.isfinite(totals[order])], len(row))
+        states, sums = targets[rows, choices], longer[rows, choices]
+        paths = np.column_stack([paths[rows], choices])
+    return [tuple(path) for path in paths.tolist()]
+
+
 def _cheapest_endings(space: "Space") -> list[np.ndarray]:
     """From each slot on, the ticks and cache of ways to the end: a Pareto front, by rising ticks.
 
@@ -202,6 +209,6 @@ def _interpolate(values: np.ndarray, corners: list[tuple[np.ndarray, np.ndarray]
     return reduce(np.add, (values[index] * weight for index, weight in corners))
 
 
-def _log_sum(worth: np.ndarray) -> np.ndarray:
-    top = worth.max(1)
-    return top + np.log(np.exp(worth - top[:, None]).sum(1))
+def _log_sum(values: np.ndarray) -> np.ndarray:
+    top = values.max(1)
+    return top + np.log(np.exp(values - top[:, None]).sum(1))

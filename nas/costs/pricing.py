@@ -44,7 +44,7 @@ def make_table(
     for width in sorted({model_width, *config.widths}, key=lambda width: abs(width - model_width)):
         resized = config.at_width(width)
         fillers = runtime.narrow(config.search.candidates, resized.model)[1]
-        specs = _priced(config, [*extra, *(fillers.blocks if fillers else [])])
+        specs = _blocks_to_price(config, [*extra, *(fillers.blocks if fillers else [])])
         if metric in TIMED:
             table = _measure(specs, fillers, config, width, vocabulary, runtime, tables)
             table = _with_cache(table, specs, resized, vocabulary)
@@ -55,7 +55,7 @@ def make_table(
 
 
 def load_table(path: Path) -> CostTable:
-    """From its file, or from a run's folder."""
+    """Read a cost table from its file, or from a run's folder."""
     return CostTable.load(path / "costs.json" if path.is_dir() else path)
 
 
@@ -79,14 +79,14 @@ def read_table(path: Path, config: Config, vocabulary: int) -> CostTable:
     if differences := other_shapes(theirs, table_shapes(config, vocabulary)):
         raise InputError(f"The cost table {path} is for other shapes: {differences}.")
     for width in config.model.d_model, *config.widths:
-        table.at_width(width).ticks(Architecture(_priced(config)))
+        table.at_width(width).ticks(Architecture(_blocks_to_price(config)))
     if config.search.cache_budget is not None and not table.cache:
-        return _with_cache(table, _priced(config), config, vocabulary)
+        return _with_cache(table, _blocks_to_price(config), config, vocabulary)
     return table
 
 
 def table_warnings(table: CostTable, here: dict[str, Any]) -> list[str]:
-    """What may make the table wrong for the hardware `here`."""
+    """Warnings on a noisy or inexact table, and on one for other hardware than `here`."""
     checks = [each.check or {} for each in (table, *table.widths.values())]
     warnings = noise_warnings(max(check.get("spread", 0) for check in checks))
     if (error := max(check.get("mean_error") or 0 for check in checks)) > _TOLERABLE_ERROR:
@@ -109,13 +109,13 @@ def table_shapes(config: Config, vocabulary: int) -> dict[str, Any]:
     return model | {"vocabulary": vocabulary} | config.profile_lengths.model_dump()
 
 
-def _priced(config: Config, extra: Iterable[BlockSpec] = ()) -> list[BlockSpec]:
+def _blocks_to_price(config: Config, extra: Iterable[BlockSpec] = ()) -> list[BlockSpec]:
     specs = *config.search.candidates, *config.search.baseline, *extra
     return [spec for spec in dict.fromkeys(specs) if not spec.kind.skips]
 
 
 def counted_table(metric: Metric, ends: Size, blocks: dict[str, Size]) -> CostTable:
-    """For a metric that needs no timing. `ends` is the size of the embedding and the head."""
+    """The table of a metric that needs no timing. `ends` is the size of embedding and head."""
     field = "cache_bytes" if metric == "cache" else metric
     return CostTable(
         metric=metric,
@@ -197,7 +197,7 @@ def _measure(
     tick = reference.tick if reference else float(f"{baseline_ms / _BASELINE_TICKS:.4g}")
 
     names = [str(spec) for spec in specs]
-    handing = [str(writer) for writer, _ in pairs]  # the blocks that get a handover price
+    writer_names = [str(writer) for writer, _ in pairs]  # They get a handover price.
 
     def table(prices: Sequence[int], **details: Any) -> CostTable:
         return CostTable(
@@ -206,17 +206,19 @@ def _measure(
             fillers=fillers,
             base=prices[0],
             blocks=dict(zip(names, prices[1:], strict=False)),
-            handover=dict(zip(handing, prices[1 + len(names) :], strict=True)),
+            handover=dict(zip(writer_names, prices[1 + len(names) :], strict=True)),
             **details,
         )
 
     # A table that prices one item at 1 counts how often that item occurs.
-    counters = [table(row) for row in np.eye(1 + len(names) + len(handing), dtype=int).tolist()]
+    counters = [
+        table(row) for row in np.eye(1 + len(names) + len(writer_names), dtype=int).tolist()
+    ]
     known = probes if reference else [*probes, baseline]
     counts = np.array([[counter.ticks(a) for counter in counters] for a in known])
     whole = reference.ticks(baseline) if reference else _BASELINE_TICKS
     times = whole * np.append(ratios[: len(probes)], 1.0)[: len(known)]
-    rising = [(1 + small, 1 + large) for small, large in _by_size(specs, resized, vocabulary)]
+    rising = [(1 + small, 1 + large) for small, large in _pairs_by_size(specs, resized, vocabulary)]
     bounds = _bounds_by_width(names, len(counters), width, measured)
     prices = np.rint(fit_prices(counts, times, rising, bounds)).astype(int).tolist()
     predicted = np.array([table(prices, reference=reference).fraction(a, baseline) for a in unseen])
@@ -257,11 +259,13 @@ def _time(
 
 
 def _repeats(config: Config) -> int:
-    """The widths share the rounds. Each price rests on many networks, so it needs few."""
+    """The timed rounds at each width. Each price rests on many networks, so few are enough."""
     return max(3, config.profile.repeats // len(config.widths))
 
 
-def _by_size(specs: list[BlockSpec], config: Config, vocabulary: int) -> list[tuple[int, int]]:
+def _pairs_by_size(
+    specs: list[BlockSpec], config: Config, vocabulary: int
+) -> list[tuple[int, int]]:
     """The indices of each two blocks that differ only in size, the smaller first."""
     counted = [_count(specs, config, vocabulary, metric).blocks for metric in _COUNTED]
     sizes = np.array([[table[str(spec)] for table in counted] for spec in specs])
@@ -282,7 +286,7 @@ def _by_size(specs: list[BlockSpec], config: Config, vocabulary: int) -> list[tu
 def _bounds_by_width(
     names: list[str], count: int, width: int, measured: dict[int, CostTable]
 ) -> np.ndarray:
-    """(2, count): no part is cheaper than in a narrower model, or dearer than in a wider one."""
+    """(2, count) price bounds: at least a narrower model's price, and at most a wider one's."""
     bounds = np.array([np.zeros(count), np.full(count, np.inf)])
     for other, table in measured.items():
         side, tighter = (0, np.fmax) if other < width else (1, np.fmin)
@@ -300,7 +304,7 @@ def fit_prices(
     """Least squares on relative errors, from `counts` (networks, parts) and `times` (networks,).
 
     Noise must not make a price negative, take it outside `bounds` (2, parts), or make the first of
-    a pair in `rising` dearer than the second. Such pairs are pooled, as in isotonic regression.
+    a pair in `rising` costlier than the second. Such pairs are pooled, as in isotonic regression.
     Blocks that never run apart, as in llama.cpp's layers, share their price by a faint ridge.
     """
     parts = counts.shape[1]

@@ -11,17 +11,18 @@ Such a path ends only when no further block fits. Otherwise any block may stand 
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
 
 import numpy as np
 
 from ...search_spaces import Architecture, InputError
 from ...search_spaces.architecture import BlockSpec, spell_blocks
-from .grid import ENDED, NO_SCORES, START, Grid
+from .grid import ENDED, NO_SCORES, START, Grid, Moves, SupernetPath, beam_search
 from .table import CostTable
 
-SupernetPath = tuple[int, ...]  # for each slot, the index of a candidate
-
 _MOST_NODES = 30_000  # in one layer
+# Bits of a translator's state: this stack has an empty slot; the encoder has one; there is an `x`.
+_STACK_ENDED, _ENCODER_ENDED, _CROSSES = 1, 2, 4
 
 
 class OverBudgetError(InputError):
@@ -52,6 +53,7 @@ class Space:
         self.table, self.limit, self.cache_limit = table, limit, cache_limit
         self.menu = np.ones((slots, len(candidates)), bool) if menu is None else menu
         self.floor = floor
+        self._room = math.inf if limit is None else limit - table.base  # ticks for the blocks
         self._skips = [k for k, spec in enumerate(candidates) if spec.kind.skips]
         if limit is not None and limit < (least := self._least_ticks()):
             raise OverBudgetError(least)
@@ -64,7 +66,7 @@ class Space:
         self.prices = np.column_stack([ticks, cache])
         self.handovers = self._priced(table.handover, limit)
         self.edges = self._connect()
-        self.grid = None if self.edges else Grid(self)
+        self.grid = None if self.edges else self._make_grid()
         self.grain, self.cache_grain = self.grid.steps if self.grid else (1, 1)
         self.size = math.exp(min(700, self._log_size()))
         if not self.size and cache_limit is not None:
@@ -74,6 +76,7 @@ class Space:
 
     @property
     def uniform(self) -> np.ndarray:
+        """Logits under which all paths are equally likely."""
         return np.zeros((self.slots, len(self.candidates)))
 
     @property
@@ -158,17 +161,12 @@ class Space:
         if self.grid:
             return self.grid.best(logits, count)
         ahead = self._ahead(logits, np.max)
-        nodes = np.zeros(1, int)
-        sums = np.zeros(1)
-        paths = np.zeros((1, 0), int)
-        for slot, edges in enumerate(self.edges):
-            longer = sums[:, None] + logits[slot]
-            promise = (longer + ahead[slot + 1][edges[nodes]]).ravel()
-            order = np.argsort(-promise, kind="stable")[:count]
-            rows, choices = np.divmod(order[np.isfinite(promise[order])], len(self.candidates))
-            nodes, sums = edges[nodes[rows], choices], longer[rows, choices]
-            paths = np.column_stack([paths[rows], choices])
-        return [tuple(path) for path in paths.tolist()]
+
+        def expand(slot: int, nodes: np.ndarray) -> Moves:
+            targets = self.edges[slot][nodes]
+            return targets, ahead[slot + 1][targets]
+
+        return beam_search(logits, np.zeros(1, int), expand, count)
 
     def argmax(self, probabilities: np.ndarray) -> SupernetPath:
         """The path whose blocks' `probabilities` (slots, candidates) have the highest sum.
@@ -196,6 +194,10 @@ class Space:
             layers.append(np.append(combine(row + layers[-1][edges], axis=1), -np.inf))
         return layers[::-1]
 
+    def _make_grid(self) -> Grid:
+        """For a space whose nodes are too many to list."""
+        return Grid(self)
+
     def _log_size(self) -> float:
         if self.grid:
             return -math.inf if self.grid.is_empty else self.grid.log_size()
@@ -217,30 +219,136 @@ class Space:
             layers[-1][allowed] = index.ravel()
         return layers
 
-    def moves(self, slot: int, nodes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """`follow`, as far as the slot's menu and the floor allow."""
+    def moves(self, slot: int, nodes: np.ndarray) -> Moves:
+        """The moves of `follow` that the slot's menu and the floor also allow."""
         targets, allowed = self.follow(nodes, may_end=slot > 0)
         allowed &= self.menu[slot]
         if self.floor and slot == self.slots - 1:
             allowed &= targets[..., 0] >= self.floor - self.table.base
         return targets, allowed
 
-    def follow(self, nodes: np.ndarray, may_end: bool) -> tuple[np.ndarray, np.ndarray]:
+    def follow(self, nodes: np.ndarray, may_end: bool) -> Moves:
         """Where each candidate leads (nodes, candidates, 3), and whether it may come next.
 
         A node is the ticks spent, the handover price of the scores, and the cache kept.
         """
-        skips, reads, writes = self._flags
+        skips = self._flags[0]
+        targets, is_canonical = self._advance(nodes)
+        allowed = ~skips & (nodes[:, 1:2] != ENDED) & (targets[..., 2] <= (self.cache_limit or 0))
+        allowed &= targets[..., 0] <= self._room
+        if not self.packed:
+            return targets, allowed | skips
+        allowed &= is_canonical
+        targets[:, skips] = 0, ENDED, 0
+        return targets, allowed | (skips & may_end & ~allowed.any(1, keepdims=True))
+
+    def _advance(self, nodes: np.ndarray) -> Moves:
+        """Where each candidate leads, budgets aside, and whether a packed path may take it."""
+        _, reads, writes = self._flags
         spent, pending, kept = nodes.T[..., None]
         spent = spent + self.prices[:, 0] + np.where(reads, pending.clip(min=0), 0)
         kept = kept + self.prices[:, 1]
-        allowed = ~skips & (pending != ENDED) & (kept <= (self.cache_limit or 0))
-        if self.limit is not None:
-            allowed &= spent <= self.limit - self.table.base
         targets = np.stack([spent, np.where(writes, self.handovers, pending), kept], -1)
-        if not self.packed:
-            return targets, allowed | skips
-        if self.needs_scores:
-            allowed &= ~reads | (pending != NO_SCORES)
-        targets[:, skips] = 0, ENDED, 0
-        return targets, allowed | (skips & may_end & ~allowed.any(1, keepdims=True))
+        lacks_scores = self.needs_scores & reads & (pending == NO_SCORES)
+        return targets, ~lacks_scores
+
+
+class LayeredSpace(Space):
+    """The space for a runtime that pads strings into whole layers with zero sublayers.
+
+    What a block adds depends on whether the last one was a mixer, and whether any attended. A node
+    holds that state in place of the price of the scores, which no block reads here. Its sums are
+    those of the padded string, so a feed-forward behind a mixer adds only what it costs more than
+    the zero one that it replaces.
+
+    A packed space leaves out the strings with a zero sublayer that a candidate could replace at
+    the same cost.
+    """
+
+    def _advance(self, nodes: np.ndarray) -> Moves:
+        steps, useful = self._steps
+        states = nodes[:, 1] - NO_SCORES
+        return steps[states] + (nodes * [1, 0, 1])[:, None], useful[states]
+
+    def _make_grid(self) -> Grid:
+        raise InputError(
+            f"These blocks make too many different sums for {self.table.runtime}. Leave "
+            "search.cache_budget out, or lower search.slots."
+        )
+
+    @cached_property
+    def _steps(self) -> tuple[np.ndarray, np.ndarray]:
+        """(states, candidates, 3): the added ticks, the next state and the added cache.
+
+        Also (states, candidates): whether a packed path may take that step.
+        """
+        strings: list[list[BlockSpec]] = [[]]  # for each state, an example string
+        states = [(False, False, False)]
+        steps, useful = [], []
+        for string in strings:  # It grows as new states are found.
+            for spec in self.candidates:
+                longer = list(Architecture([*string, spec]))
+                attention = Architecture(longer).attention_count
+                state = bool(longer), bool(longer) and longer[-1].kind.attends, bool(attention)
+                if state not in states:
+                    states.append(state)
+                    strings.append(longer)
+                ticks, cache = self._sums(longer) - self._sums(string)
+                steps.append([ticks, states.index(state) + NO_SCORES, cache])
+                useful.append(self._is_useful(string, spec))
+        shape = len(strings), len(self.candidates)
+        return np.reshape(steps, (*shape, 3)), np.reshape(useful, shape)
+
+    def _sums(self, blocks: list[BlockSpec]) -> np.ndarray:
+        limited = (self.table, self.limit), (self.table.of_cache, self.cache_limit)
+        string = Architecture(blocks)
+        return np.array(
+            [t.ticks(string) - t.base if blocks and most is not None else 0 for t, most in limited]
+        )
+
+    def _is_useful(self, string: list[BlockSpec], spec: BlockSpec) -> bool:
+        """Whether `spec` can follow without a zero sublayer between that a candidate could be."""
+        assert self.table.fillers is not None
+        if string and string[-1].kind.attends:
+            between = self.table.fillers.feed_forward if spec.kind.attends else None
+        else:
+            first = None if string else self.table.fillers.attention
+            between = None if spec.kind.attends else self.table.fillers.mixer or first
+        return between not in {str(spec) for spec in self.candidates}
+
+
+class TwoStackSpace(Space):
+    """A translator's space: the encoder's slots and then the decoder's, within one budget.
+
+    Every path has cross-attention. A node holds its state in place of the price of the scores. In a
+    packed space each stack's identities stand at its end, and only if no candidate would still fit.
+    """
+
+    def moves(self, slot: int, nodes: np.ndarray) -> Moves:
+        skips, crosses = self._flags[0], np.array([spec.kind.crosses for spec in self.candidates])
+        state = nodes[:, 1:2] - NO_SCORES
+        if slot == self._encoder_slots:
+            state = np.where(state & _STACK_ENDED, _ENCODER_ENDED, 0)
+        spent = nodes[:, :1] + self.prices[:, 0]
+        allowed = self.menu[slot] & (spent <= self._room) & (skips | (state & _STACK_ENDED == 0))
+        state = state | _CROSSES * crosses | _STACK_ENDED * (skips & self.packed)
+        if slot == self.slots - 1:
+            allowed &= state & _CROSSES > 0
+            for bit, menu in (_ENCODER_ENDED, self.menu[0]), (_STACK_ENDED, self.menu[-1]):
+                cheapest = self.prices[menu & ~skips, 0].min()
+                allowed &= (state & bit == 0) | (spent + cheapest > self._room)
+        return np.stack([spent, state + NO_SCORES, np.zeros_like(spent)], -1), allowed
+
+    @cached_property
+    def _encoder_slots(self) -> int:
+        return int(self.menu[:, [spec.encodes for spec in self.candidates]].any(1).sum())
+
+    def _least_ticks(self) -> int:
+        crossing = (spec for spec in self.candidates if spec.kind.crosses)
+        return min(self.table.ticks(Architecture([spec])) for spec in crossing)
+
+    def _make_grid(self) -> Grid:
+        raise InputError(
+            "These blocks make too many different sums. Give fewer in search.blocks, or lower "
+            "search.slots."
+        )

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from parsearch import nas
-from parsearch.nas.costs.layered import LayeredSpace
+from parsearch.nas.costs.space import LayeredSpace
 from parsearch.nas.costs.table import CostTable
 from parsearch.search_spaces import Architecture
 from parsearch.search_spaces.architecture import parse_blocks
