@@ -22,7 +22,7 @@ from .schema import OF_THE_TASK, Config, module_names
 FORMAT_VERSION = 1
 PRESETS = Path(__file__).parents[2] / "experiments" / "configs"
 _MOST_BYTES = 2**20
-_LARGEST = 2**21  # YAML nodes and characters, with every alias written out
+_MOST_EXPANDED = 2**21  # YAML nodes and characters, with every alias written out
 
 ConfigSource = Config | str | Path | None
 Overrides = Mapping[str, Any] | None
@@ -46,7 +46,7 @@ def load_config(source: ConfigSource = None, overrides: Overrides = None) -> Con
 
 
 def _overridden(values: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
-    """`given` over `values`, of which those give way that only suited what is replaced."""
+    """`values` with `given` applied. Settings that depend on a changed one are reset or scaled."""
     kept = dict(values)
     changed = {key for key in given if str(given[key]) != str(values.get(key))}
     if changed & {"data.tokenizer", "data.max_vocabulary"}:
@@ -61,14 +61,14 @@ def _overridden(values: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]
 
 
 def read_settings(source: ConfigSource) -> dict[str, Any]:
-    """What `source` states, by dotted key, unchecked."""
+    """The settings in `source`, by dotted key. Their values are not checked yet."""
     if isinstance(source, Config):
         return flatten(source.model_dump()) | {"plugins": source.plugins}
     return _read(source or "tiny")
 
 
 def as_stored(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
-    """Settings from the run in `folder`, whose `plugins` are then not imported unasked."""
+    """A stored run's settings, with its `plugins` marked so that they are not imported unasked."""
     names = module_names(values.get("plugins"))
     if isinstance(names, list | tuple) and all(isinstance(name, str) for name in names):
         return {**reveal(dict(values)), "plugins": [StoredName.of(name, folder) for name in names]}
@@ -122,8 +122,8 @@ def _keys(schema: type[BaseModel], prefix: str = "") -> Iterator[str]:
         if isinstance(field.default, BaseModel):
             yield from _keys(type(field.default), f"{prefix}{name}.")
         elif f"{prefix}{name}" == "search.recipe":
-            own = TrainConfig.model_fields.keys() - {"steps", "second_phase"}
-            yield from (f"search.recipe.{key}" for key in sorted(own))
+            recipe = TrainConfig.model_fields.keys() - {"steps", "second_phase"}
+            yield from (f"search.recipe.{key}" for key in sorted(recipe))
         else:
             yield prefix + name
 
@@ -176,7 +176,7 @@ def _explain(error: Any) -> str:
 
 
 def read_yaml(source: str | IO[bytes]) -> Any:
-    """Raises ValueError for anything malformed."""
+    """Parse YAML safely. Raises ValueError for anything malformed."""
     try:
         return yaml.load(source, _Loader)
     except (yaml.YAMLError, RecursionError) as error:
@@ -191,8 +191,8 @@ class _Loader(yaml.SafeLoader):
         return {"true": True, "false": False}.get(node.value.lower(), node.value)
 
     def construct_document(self, node: yaml.Node) -> Any:
-        if _expanded_size(node, {}) > _LARGEST:
-            raise yaml.YAMLError(f"its aliases expand to more than {_LARGEST:,} characters")
+        if _expanded_size(node, {}) > _MOST_EXPANDED:
+            raise yaml.YAMLError(f"its aliases expand to more than {_MOST_EXPANDED:,} characters")
         return super().construct_document(node)
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:

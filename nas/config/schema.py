@@ -53,7 +53,7 @@ class PruneConfig(Settings):
     original: str | None = None  # for a pruned run: where its original is now
     stock: bool = False  # only what the model's own class can hold
     drop_attention: int | None = Field(default=None, ge=1)  # in place of a budget
-    keep: float | None = Field(default=None, gt=0, le=1)  # the same: a share of a task's metric
+    keep: float | None = Field(default=None, gt=0, le=1)  # or a share of a task's metric
     # For a model with a task: the tokens of the batches that are timed. Default: as in the texts.
     lengths: tuple[Annotated[int, Field(ge=1)], ...] = Field(default=(), max_length=64)
     window: int = Field(default=128, ge=4)  # tokens
@@ -91,7 +91,7 @@ class Config(Settings):
         return TASKS[self.task]
 
     def example_reader(self) -> ExampleReader:
-        """For a task that fine-tunes."""
+        """The reader of the labelled examples. Only a task that fine-tunes has one."""
         assert self.task_kind.reader is not None
         return self.task_kind.reader(self.data, self.finetune)
 
@@ -103,13 +103,13 @@ class Config(Settings):
     @property
     def widths(self) -> list[int]:
         """The model widths of a search, rising. A multiple is rounded so that it has even heads."""
-        own = self.model.d_model
-        step = math.gcd(own, 8)
-        found = {
-            each if isinstance(each, int) else step * max(1, round(float(each[:-1]) * own / step))
+        base = self.model.d_model
+        step = math.gcd(base, 8)
+        widths = {
+            each if isinstance(each, int) else step * max(1, round(float(each[:-1]) * base / step))
             for each in self.search.widths
         }
-        return sorted(found) or [own]
+        return sorted(widths) or [base]
 
     def at_width(self, width: int) -> "Config":
         return self.model_copy(update={"model": self.model.at_width(width)})
@@ -127,7 +127,7 @@ class Config(Settings):
 
     @property
     def workload(self) -> Workload:
-        """What a search or a comparison times."""
+        """The shapes at which a search or a comparison times its models."""
         return Workload(self.profile_lengths, self.search.cost == "decode")
 
     @property
@@ -184,7 +184,7 @@ class Config(Settings):
     @model_validator(mode="before")
     @classmethod
     def _load_plugins(cls, values: Any) -> Any:
-        """Before anything else, because other settings may name their blocks."""
+        """Import the plug-ins first, because other settings may name their blocks."""
         if not isinstance(values, dict):
             return values
         names = module_names(values.get("plugins"))
@@ -193,18 +193,12 @@ class Config(Settings):
         load_modules(name for name in names if isinstance(name, str))
         return values | {"plugins": names}
 
-    @field_validator("task")
+    @field_validator("task", "runtime")
     @classmethod
-    def _check_task_name(cls, name: str) -> str:
-        if name not in TASKS:
-            raise ValueError(f"'{name}' is not a task. {suggest(name, TASKS)}")
-        return name
-
-    @field_validator("runtime")
-    @classmethod
-    def _check_runtime_name(cls, name: str) -> str:
-        if name not in RUNTIMES:
-            raise ValueError(f"'{name}' is not a runtime. {suggest(name, RUNTIMES)}")
+    def _check_registered(cls, name: str, info: Any) -> str:
+        known = TASKS if info.field_name == "task" else RUNTIMES
+        if name not in known:
+            raise ValueError(f"'{name}' is not a {info.field_name}. {suggest(name, known)}")
         return name
 
     @field_validator("device")
@@ -248,7 +242,7 @@ class Config(Settings):
             raise ValueError(
                 f"pretrained weights are for the tasks {', '.join(finetuning_tasks())}"
             )
-        if not self.search.widths:  # Those of a wide space must not stop a mere training.
+        if not self.search.widths:  # With widths, only a search checks the candidates.
             self.require_candidates()
         if kind.streams:
             return self

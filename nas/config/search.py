@@ -141,7 +141,7 @@ class SearchConfig(Settings):
 
     @property
     def all_budgets(self) -> list[Limit]:
-        """That of the recommendation first."""
+        """`budget`, for which the search recommends, and then the other `budgets`."""
         return list(dict.fromkeys([self.budget, *self.budgets]))
 
     def with_budget(self, budget: Limit) -> "SearchConfig":
@@ -149,7 +149,7 @@ class SearchConfig(Settings):
 
     @property
     def menu(self) -> list[list[bool]] | None:
-        """(slots, candidates): what each slot may hold, unless that is anything."""
+        """(slots, candidates): whether a slot may hold a block. None if all may hold any."""
         if source := self.source_slots:
             return [
                 [c.kind.skips or c.encodes == (slot < source) for c in self.candidates]
@@ -158,13 +158,13 @@ class SearchConfig(Settings):
         if not self.within:
             return None
         return [
-            [c.kind.skips or c.takes_over(own) for c in self.candidates] for own in self.baseline
+            [c.kind.skips or c.takes_over(spec) for c in self.candidates] for spec in self.baseline
         ]
 
     @model_validator(mode="before")
     @classmethod
     def _follow_budget(cls, values: Any) -> Any:
-        """A budget for each token is on decoding."""
+        """A budget such as 2ms/token sets `cost` to decode."""
         if not isinstance(values, dict) or values.get("cost", "latency") != "latency":
             return values
         per_token = "/token" in f"{values.get('budget')} {values.get('budgets')}".lower()
@@ -184,7 +184,7 @@ class SearchConfig(Settings):
     @classmethod
     def _read_widths(cls, given: Any) -> list[int | str]:
         widths: list[int | str] = []
-        for text in _items(given, _MOST_WIDTHS):
+        for text in _as_list(given, _MOST_WIDTHS):
             if re.fullmatch(r"[0-9]{1,2}(\.[0-9]{1,6})?x", text) and float(text[:-1]):
                 widths.append(text)
             elif re.fullmatch("[0-9]{1,6}", text) and 2 <= int(text) <= WIDEST:
@@ -197,13 +197,13 @@ class SearchConfig(Settings):
 
     @field_validator("budget", "cache_budget")
     @classmethod
-    def _check_budget(cls, budget: float | str | None) -> float | str | None:
+    def _check_budget(cls, budget: Limit) -> Limit:
         return None if budget is None else _as_stored(budget)
 
     @field_validator("budgets", mode="before")
     @classmethod
     def _read_budgets(cls, given: Any) -> list[float | str]:
-        return list(dict.fromkeys(map(_as_stored, _items(given, _MOST_BUDGETS))))
+        return list(dict.fromkeys(map(_as_stored, _as_list(given, _MOST_BUDGETS))))
 
     @field_validator("recipe")
     @classmethod
@@ -211,15 +211,11 @@ class SearchConfig(Settings):
         return TrainConfig(**recipe).model_dump(exclude_unset=True)
 
     @model_validator(mode="after")
-    def _check_latency_loss(self) -> "SearchConfig":
+    def _check_method(self) -> "SearchConfig":
         if self.par.latency_loss and (self.method != "par" or self.cost not in TIMED):
             raise ValueError(
                 "par.latency_loss needs search.method=par and search.cost=latency or decode"
             )
-        return self
-
-    @model_validator(mode="after")
-    def _check_budgets(self) -> "SearchConfig":
         if self.budgets and self.method != "race":
             raise ValueError("budgets needs search.method=race")
         return self
@@ -259,7 +255,7 @@ class SearchConfig(Settings):
         return self
 
 
-def _items(given: Any, most: int) -> list[str]:
+def _as_list(given: Any, most: int) -> list[str]:
     """A setting that is a list, which may also be one text with commas."""
     listed = given if isinstance(given, list | tuple) else str(given or "").split(",")
     if len(listed) > most:

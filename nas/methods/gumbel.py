@@ -134,7 +134,7 @@ class BudgetedMixture(SoftMixture):
 
 
 class _Marginals(torch.autograd.Function):
-    """Their Jacobian is a covariance, and so symmetric: one finite difference applies it."""
+    """A space's marginals. Their Jacobian is symmetric, so one finite difference applies it."""
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, space: Space) -> Tensor:

@@ -24,7 +24,7 @@ class Entrant:
     losses: list[float | None] = field(default_factory=list)  # by rung; None if it diverged
     steps: int = 0  # the resource that it has had in all
     width: int = 0  # of the model, in a search
-    control: bool = False  # the best of these reaches the last rung, to be measured against
+    control: bool = False  # The best control always reaches the last rung, as a reference.
 
     def standing(self) -> tuple[int, float]:
         """A sort key: the higher rung first, then the lower loss. A diverged trial is the worst."""

@@ -47,7 +47,7 @@ def search_seed(searchers: Sequence[Searcher]) -> Result:
 
 
 class Race:
-    """Among the paths of one seed's trained supernets. `name` is that of its checkpoints."""
+    """Successive halving among the paths of one seed's supernets. `name` names its checkpoints."""
 
     def __init__(self, searchers: Sequence[Searcher], budget: Limit, name: str) -> None:
         self.searchers = {each.width: each for each in searchers if budget in each.spaces}
@@ -59,7 +59,7 @@ class Race:
     def run(self, proposals: ByWidth) -> list[Entrant]:
         """Successive halving of the best proposals and the rule-made strings. Winner first."""
         settings, source_slots = self.settings, self.settings.source_slots
-        proposed = self._take_in_turn(proposals)
+        proposed = self._round_robin(proposals)
         if not settings.race.first_round or (settings.method == "par" and not settings.widths):
             width, path = proposed[0]
             return [Entrant(path, _SUPERNET, width=width)]
@@ -80,8 +80,8 @@ class Race:
             ]
         )
 
-    def _take_in_turn(self, proposals: ByWidth) -> list[tuple[int, SupernetPath]]:
-        """Each width's best, then each one's second: the baseline's width, then from the widest.
+    def _round_robin(self, proposals: ByWidth) -> list[tuple[int, SupernetPath]]:
+        """Pick entrants round-robin from the widths: the baseline's first, then from the widest.
 
         Supernets of different widths cannot be compared by their losses: a wider one has shorter
         paths, whose blocks disturb each other more. Several budgets share the entrants.
@@ -135,14 +135,12 @@ class Race:
 
     def describe_race(self, standings: list[Entrant]) -> Result:
         """The recommendation, every entrant that was trained, and the best plain one among them."""
-        chosen, raced = (
-            _recommended(standings),
-            [entrant for entrant in standings if entrant.losses],
-        )
+        chosen = _recommended(standings)
         result = self._priced(chosen) | {"d_model": chosen.width, "origin": chosen.origin}
         result["race"] = [
             self._priced(e) | {"origin": e.origin, "steps": e.steps, "losses": e.losses}
-            for e in raced
+            for e in standings
+            if e.losses
         ]
         if plain := _best_plain(standings):
             result["plain"] = self._priced(plain) | _lead_over(plain, standings)
@@ -214,7 +212,7 @@ def _best_plain(standings: list[Entrant]) -> Entrant | None:
 
 
 def _lead_over(plain: Entrant, standings: list[Entrant]) -> Result:
-    """The winner's, at the last rung that the plain model has reached."""
+    """The plain model's loss in its last rung, the winner's lead there, and the race's noise."""
     loss, ours = plain.losses[-1], standings[0].losses[len(plain.losses) - 1]
     return {
         "loss": loss,

@@ -27,7 +27,7 @@ from ..runs.pretrained import PretrainedEncoder
 
 
 def rival_names(config: Config, asked: Sequence[str]) -> list[str]:
-    """With "all" spelled out. Refuses one for another kind of model."""
+    """The rivals `asked` for, with "all" spelled out. Refuses one that does not fit the task."""
     unfit = {"sandwich", "par"} if config.model.encoder_decoder else {"deep-encoder"}
     unfit |= {"plain"} if config.task_kind.finetunes else set()
     if wrong := unfit.intersection(asked):

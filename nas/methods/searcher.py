@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -48,7 +49,7 @@ def search_footprint(config: Config, vocabulary: int, ranks: int) -> Footprint:
 
 
 class Searcher:
-    """It reads only the training text, part of which it holds out.
+    """One supernet and its training. It reads only the training text, and holds out a part of it.
 
     `spaces` has one for each budget within which anything fits at the width of the context's model.
     """
@@ -92,13 +93,12 @@ class Searcher:
         with Bar(title, self.alternation.steps) as bar:
             self.checkpointer.run_loop(name, self.alternation, bar)
         self.alternation.trainer.optimizer.state.clear()  # It is twice the size of the supernet.
-        return {
-            budget: self._proposals(f"{name}-budget-{k}" if k else name, space)
-            for k, (budget, space) in enumerate(self.spaces.items())
-        }
-
-    def _proposals(self, name: str, space: Space) -> list[SupernetPath]:
-        return [tuple(path) for path in self.checkpointer.once(name, lambda: self._rank(space))]
+        proposals = {}
+        for k, (budget, space) in enumerate(self.spaces.items()):
+            stored_as = f"{name}-budget-{k}" if k else name
+            paths = self.checkpointer.once(stored_as, partial(self._rank, space))
+            proposals[budget] = [tuple(path) for path in paths]
+        return proposals
 
     def _rank(self, space: Space) -> list[SupernetPath]:
         """A mixture's one path, or the single-path shortlist by held-out loss."""
@@ -135,7 +135,7 @@ def build_searchers(
 
 
 def supernet_steps(config: Config, spaces: Spaces) -> int:
-    """A step costs as much as the budget allows, so a looser one gets fewer in the same time."""
+    """The supernet's training steps. A looser budget makes each slower, so it gets fewer."""
     settings, steps = config.search, config.supernet_recipe.steps
     if settings.steps:
         return steps

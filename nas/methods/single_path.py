@@ -34,7 +34,7 @@ class SinglePaths(Method):
         seed: int,
         others: Sequence[Space] = (),
     ) -> None:
-        """`others` are the spaces of further budgets. Each step draws from one of them all."""
+        """`others` are the spaces of further budgets. Each step draws from one space at random."""
         super().__init__(supernet, space, settings)
         self.random = np.random.default_rng(seed)
         self.spaces = [space, *others]

@@ -13,12 +13,12 @@ from ...evaluate.runtime.files import read_json, write_json
 from ...evaluate.runtime.ownership import DERIVED_RECORD, is_inside
 from ...search_spaces import InputError
 
-EXPORT_RECORD = "parsearch-export.json"  # in an exported folder, of its files
+EXPORT_RECORD = "parsearch-export.json"  # lists the files of an exported folder
 FORMAT_VERSION = 1
 
 
 def recorded(record: Path) -> dict[str, str | None]:
-    """The files that are still there, by their names in the record's folder, with their hashes.
+    """The hash of each recorded file that still exists, by its name in the record's folder.
 
     An export from before the hashes has None.
     """
@@ -33,11 +33,9 @@ def recorded(record: Path) -> dict[str, str | None]:
 
 
 def unchanged(record: Path) -> set[str]:
-    """Those of the recorded files that are as they were written."""
-    hashes = recorded(record).items()
-    return {
-        name for name, digest in hashes if digest is None or digest == _hash(record.parent / name)
-    }
+    """The recorded files that are still as they were written."""
+    folder, hashes = record.parent, recorded(record).items()
+    return {name for name, digest in hashes if digest is None or digest == _hash(folder / name)}
 
 
 def write_record(record: Path, names: Iterable[str], kept: dict[str, str | None]) -> None:
@@ -56,7 +54,7 @@ def note_derived(run: Path, files: Iterable[str | Path]) -> None:
 
 
 def has_changed(path: Path) -> bool:
-    """Whether a record in its folder, or in one above, has another hash for it."""
+    """Whether the file's hash differs from that in a record, in its folder or the one above."""
     path = path.resolve()
     for folder in path.parents[:2]:
         for record in folder / EXPORT_RECORD, folder / DERIVED_RECORD:

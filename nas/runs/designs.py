@@ -54,7 +54,7 @@ class Designs:
         return next((run for run in self.runs[:1] if run.kind == "search"), None)
 
     def inputs(self, kind: str) -> list[Path]:
-        """What a new run of `kind` must not replace. A run may be made again in its own place."""
+        """The files that a new run of `kind` must not replace. It may replace one of its kind."""
         return [run.folder / "result.json" for run in self.runs if run.kind != kind]
 
     def with_vocabulary(self, size: int | None) -> "Designs":
@@ -63,7 +63,7 @@ class Designs:
         return replace(self, designs=designs)
 
     def identity(self, own_models: bool) -> dict[str, Any]:
-        """What a resumed comparison must share with them."""
+        """The manifest's arguments: what must be the same when a comparison is resumed."""
         fields: dict[str, Any] = {
             "architectures": [design.kept or str(design.architecture) for design in self.designs]
         }
@@ -105,8 +105,9 @@ def resolve(
     overrides: Overrides,
     own_models: bool = False,
 ) -> Designs:
-    """With `own_models`, each run keeps its model settings. Strings take those of the config.
+    """The design of each argument, and the config.
 
+    With `own_models`, each run keeps its model settings. Strings take those of the config.
     A string may end in a width, as `sssf@96` does. A search run brings the width that it found.
     """
     if not (items := as_list(given)):
@@ -151,7 +152,7 @@ def _read_string(text: str) -> tuple[Architecture, int | None]:
 
 
 def _searched_width(run: Run, searched: Config, now: Config, overrides: Overrides) -> int | None:
-    """The one that was chosen with its blocks, unless the user has set another `model.d_model`."""
+    """The width that the run chose with its blocks, unless the user set another `model.d_model`."""
     asked = "model.d_model" in flatten(overrides or {})
     return None if asked or now.model.d_model != searched.model.d_model else run.result.chosen_width
 

@@ -26,11 +26,11 @@ _LONGEST_ROW = 512  # BERT's
 
 @dataclass(frozen=True)
 class FinetuneSetup:
-    """`stated` are the settings of the preset, file or run, and `given` the overrides."""
+    """A pretrained encoder, and the user's settings for it, by dotted key."""
 
     pretrained: PretrainedEncoder
-    stated: dict[str, Any]
-    given: dict[str, Any]
+    stated: dict[str, Any]  # in the preset, file or run
+    given: dict[str, Any]  # as overrides
 
     @classmethod
     def open(cls, config: ConfigSource, overrides: Overrides) -> "FinetuneSetup":
@@ -58,15 +58,14 @@ class FinetuneSetup:
 
     @cached_property
     def architecture(self) -> Architecture:
-        """The pretrained one. For a task with links, its attention is `finetune.attention`."""
+        """The pretrained blocks. For a task with links, attention becomes `finetune.attention`."""
         asked, blocks = self.stated | self.given, self.pretrained.architecture
         if not TASKS[asked["task"]].links:
             return blocks
         if self.pretrained.task == asked["task"] and "finetune.attention" not in asked:
             return blocks
-        first, *others = parse_blocks(
-            str(asked.get("finetune.attention", FinetuneConfig().attention))
-        )
+        attention = asked.get("finetune.attention", FinetuneConfig().attention)
+        first, *others = parse_blocks(str(attention))
         if others or not any(map(first.takes_over, blocks)):
             raise InputError(
                 f"finetune.attention must be one block that can take the weights of the attention "
@@ -82,7 +81,7 @@ class FinetuneSetup:
 
     @cached_property
     def config(self) -> Config:
-        """BERT's recipe, then what the user says. `scheduled` sets the steps later."""
+        """BERT's recipe, with the user's settings over it. `scheduled` sets the steps later."""
         shape = self.pretrained.config
         asked = self.stated | self.given
         kind = TASKS[asked["task"]]
@@ -132,17 +131,16 @@ class FinetuneSetup:
         return min(shape.max_length, _LONGEST_ROW) if may_grow else self.config.train.segment
 
     def for_rows_of(self, length: int) -> dict[str, int]:
-        """The settings for such longer rows. A micro-batch keeps its number of tokens."""
+        """The settings for rows of `length` tokens. A micro-batch keeps its number of tokens."""
         recipe = self.config.train
         parts = min(recipe.batch_size, math.ceil(length / recipe.segment))
         is_free = "train.accumulation" not in self.stated | self.given
         return {"train.segment": length} | ({"train.accumulation": parts} if is_free else {})
 
     def scheduled(self, config: Config, rows: int) -> Config:
-        """With the steps that `finetune.epochs` makes of `rows`, and a tenth of them as warm-up."""
-        latest = (
-            self.given if self.given.keys() & {"train.steps", "finetune.epochs"} else self.stated
-        )
+        """`config` with the steps for `finetune.epochs` over `rows`, a tenth of them as warm-up."""
+        overrides_length = self.given.keys() & {"train.steps", "finetune.epochs"}
+        latest = self.given if overrides_length else self.stated
         steps = config.train.steps
         if "train.steps" not in latest:
             steps = math.ceil(config.finetune.epochs * math.ceil(rows / config.train.batch_size))
@@ -152,7 +150,7 @@ class FinetuneSetup:
 
 
 def kept_blocks(run: Run) -> str:
-    """Those of its pretrained model, as `finetune.keep`: for a fine-tuning, or a search on one."""
+    """The pretrained blocks that a fine-tuning or a search has kept, as `finetune.keep`."""
     if run.kind != "search":
         return run.config().finetune.keep or run.result.architecture
     if run.result.kept is None:

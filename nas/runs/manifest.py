@@ -43,17 +43,6 @@ class Manifest(Settings):
     arguments: dict[str, Any]
     finished: bool = False
 
-    @classmethod
-    def of(
-        cls, kind: str, config: Config, data: dict[str, Any], arguments: dict[str, Any]
-    ) -> "Manifest":
-        return cls(
-            kind=kind,
-            config=config.model_dump(mode="json"),
-            fingerprints=data["fingerprints"],
-            arguments=arguments,
-        )
-
     @staticmethod
     def path(folder: Path) -> Path:
         """The manifest file of the latest run in `folder`."""
@@ -90,7 +79,7 @@ class Manifest(Settings):
             f"{key} was {then.get(key, 'not set')} and is now {given.get(key, 'not set')}"
             for key in then | given
             if then.get(key) != given.get(key)
-            and (self._binds(key) or (changed and key.startswith("data.")))
+            and (self._must_keep(key) or (changed and key.startswith("data.")))
         ]
         if differences:
             raise InputError(
@@ -98,7 +87,7 @@ class Manifest(Settings):
                 "--out, or start again with --overwrite in place of --resume."
             )
 
-    def _binds(self, key: str) -> bool:
+    def _must_keep(self, key: str) -> bool:
         """Whether a resumed run must keep the setting `key`."""
         trains = self.kind in ("train", "finetune")
         if trains and key.startswith(_UNUSED_IN_TRAINING):

@@ -8,6 +8,7 @@ import os
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -42,27 +43,20 @@ _FULL = errno.ENOSPC, errno.EFBIG, getattr(errno, "EDQUOT", errno.ENOSPC)
 _NO_LOCKS = errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP
 
 
+@dataclass
 class NewRun:
     """A reserved folder. An earlier run in it stands until `finish`."""
 
-    def __init__(
-        self,
-        folder: Path,
-        kind: str,
-        world: World,
-        resumes: bool,
-        subfolder: str,
-        inputs: list[Path],
-    ) -> None:
-        self.folder, self.kind, self.world = folder, kind, world
-        self.resumes = resumes  # whether a run is there to go on with
-        self.subfolder = subfolder  # for its checkpoints
-        self.inputs = inputs  # besides those that its config names
-        self.manifest: Manifest | None = None
-        self.began = False
-        self.draft: Path | None = None
-        self._inputs = inputs  # with those of its config
-        self._read: set[str] = set()  # the earlier run's files that this one reads
+    folder: Path
+    kind: str
+    world: World
+    resumes: bool  # whether a run is there to go on with
+    subfolder: str  # for its checkpoints
+    inputs: list[Path]  # the files that it reads; those that its config names are added later
+    manifest: Manifest | None = None
+    began: bool = False
+    draft: Path | None = None
+    _read: set[str] = field(default_factory=set)  # the earlier run's files among the inputs
 
     @property
     def replaces(self) -> bool:
@@ -71,11 +65,14 @@ class NewRun:
     def identify(self, config: Config, data: Result, **arguments: Any) -> Result | None:
         """Make the manifest, which a resumed run must match. Returns its result if finished."""
         strings = [arguments.get("architecture", ""), *arguments.get("architectures", [])]
-        if letters := built_in_letters(
-            [config.search.blocks] if self.kind == "search" else strings
-        ):
+        if self.kind == "search":
+            strings = [config.search.blocks]
+        if letters := built_in_letters(strings):
             arguments["built_in"] = letters
-        self.manifest = Manifest.of(self.kind, config, data, arguments)
+        settings, fingerprints = config.model_dump(mode="json"), data["fingerprints"]
+        self.manifest = Manifest(
+            kind=self.kind, config=settings, fingerprints=fingerprints, arguments=arguments
+        )
         if not self.resumes:
             return None
         stored = Manifest.read(self.folder)
@@ -91,12 +88,12 @@ class NewRun:
         """The first change to the folder. From here on the run can be resumed."""
 
         def prepare() -> None:
-            self._spare_inputs(config)
+            self._protect_inputs(config)
             self.began = True
             for name in ".", CHECKPOINT, REPLACEMENT:
                 remove_leftovers(self.folder / name)
             if not self.resumes:
-                self._remove(self._work())
+                self._remove(self._checkpoint_files())
                 assert self.manifest is not None
                 self.manifest.write(ownership.claim(self.folder, f"{self.subfolder}/{FILE}"))
             if not self.replaces:
@@ -108,9 +105,8 @@ class NewRun:
             raise InputError(f"Not every rank sees {self.folder}. Put it on a shared file system.")
 
     def conceal_paths(self, config: Config) -> Config:
-        """For a folder that may be shared: take them out of the manifest, and out of `config`."""
-        self._spare_inputs(config)
-        self.inputs = self._inputs
+        """Take the local paths out of the manifest and `config`, since the folder may be shared."""
+        self._protect_inputs(config)
         paths = {"data.source": config.data.source, "finetune.valid": config.finetune.valid}
         tokens = {key: conceal_local(path) for key, path in paths.items()}
         shared = load_config(config, tokens | {"prune.original": None})
@@ -123,8 +119,8 @@ class NewRun:
         return shared
 
     def publishing(self, config: Config, metrics: Iterable[Mapping[str, Any]] = ()) -> Path:
-        """The draft, which the results go into. For rank 0 alone, as is `finish`."""
-        self._spare_inputs(config)
+        """Make the draft folder, which the results go into. Only rank 0 calls this and `finish`."""
+        self._protect_inputs(config)
         self.draft = make_scratch(self.folder)
         save_config(config, self.draft / "config.yaml")
         write_lines(self.draft / "metrics.jsonl", metrics)
@@ -151,7 +147,7 @@ class NewRun:
         old = self._replaceable(sources)
         if "result.json" in old:  # What was made from the earlier run goes with it.
             derived = derived_files(folder)
-            old |= {name for name in derived if not is_among(folder / name, self._inputs)}
+            old |= {name for name in derived if not is_among(folder / name, self.inputs)}
         moves = {
             path.relative_to(folder).as_posix(): name
             for name, path in sources.items()
@@ -163,7 +159,7 @@ class NewRun:
 
     def abandon(self) -> None:
         """After a failure: a run that has saved no work leaves no trace."""
-        work = self._work()
+        work = self._checkpoint_files()
         manifest = f"{self.subfolder}/{FILE}"
         setup = {name for name in work if name.startswith(f"{self.subfolder}/setup-")}
         if not self.began or self.resumes or work - setup - {manifest}:
@@ -173,17 +169,18 @@ class NewRun:
         if owned_files(self.folder) == {RECORD}:
             (self.folder / RECORD).unlink()
 
-    def _spare_inputs(self, config: Config) -> None:
-        self._inputs = inputs = self.inputs + input_files(config)
+    def _protect_inputs(self, config: Config) -> None:
+        """Add the config's files to the inputs, and refuse a result that would replace one."""
+        self.inputs = inputs = list({*self.inputs, *input_files(config)})
         self._read = {n for n in owned_files(self.folder) if is_among(self.folder / n, inputs)}
         if "vocabulary.json" in RESULT_FILES[self.kind]:  # It is written again as it was read.
             self._read.discard("vocabulary.json")
         if self.kind == "import":  # A BERT's config names its own folder for the new tokenizer.
             self._read.discard("tokenizer.json")
-        self._replaceable(_expected(self.kind))
+        self._replaceable(_result_files(self.kind))
 
     def _replaceable(self, names: Iterable[str]) -> set[str]:
-        """The files that may go. Refuses if any other has one of `names`."""
+        """The earlier run's files that may go. Refuses if another file has one of `names`."""
         if clashes := sorted(self._read.intersection(names)):
             raise InputError(
                 f"{self.folder / clashes[0]} is an input, so it is never replaced. Choose another "
@@ -193,7 +190,7 @@ class NewRun:
         ownership.require_free(self.folder, names, old)
         return old
 
-    def _work(self) -> set[str]:
+    def _checkpoint_files(self) -> set[str]:
         return {name for name in owned_files(self.folder) if name.startswith(f"{self.subfolder}/")}
 
     def _remove(self, names: Iterable[str]) -> None:
@@ -234,7 +231,7 @@ def new_run(
                 with suppress(OSError):
                     run.abandon()
             if isinstance(error, OSError) and error.errno in _FULL:
-                raise InputError(_disk_is_full(run, error)) from None
+                raise InputError(_disk_full_message(run, error)) from None
             raise
         finally:
             if run.draft and not _committed(run.folder):
@@ -246,7 +243,7 @@ def _committed(folder: Path) -> bool:
     return (folder / ownership.JOURNAL).exists()
 
 
-def _expected(kind: str) -> list[str]:
+def _result_files(kind: str) -> list[str]:
     names = ["result.json", *_LIVE, *RESULT_FILES[kind], RECORD]
     if kind == "train":  # Version 0.1.0 did not write these, so they are not in `RESULT_FILES`.
         names += ["trigrams.safetensors", "probe.png"]
@@ -275,13 +272,13 @@ def _plan(folder: Path, kind: str, overwrite: bool, resume: bool) -> tuple[bool,
             f"{folder} already holds a finished run. Choose another --out, or add --overwrite."
         )
     subfolder = begun[0] if resumes else REPLACEMENT if owned else CHECKPOINT
-    ownership.require_free(folder, _expected(kind), owned)
+    ownership.require_free(folder, _result_files(kind), owned)
     return resumes, subfolder
 
 
 @contextmanager
 def _locked(kind: str, out: str | Path | None) -> Iterator[Path]:
-    """The system drops the lock when the process dies, so a killed run leaves none behind."""
+    """Make and lock the folder. The system drops the lock when the process dies."""
     folder, created = _make_folder(kind, out)
     if not os.access(folder, os.W_OK):
         raise InputError(f"Cannot write to the folder {folder}.")
@@ -325,7 +322,7 @@ def _make_folder(kind: str, out: str | Path | None) -> tuple[Path, bool]:
     return folder, True
 
 
-def _disk_is_full(run: NewRun, error: OSError) -> str:
+def _disk_full_message(run: NewRun, error: OSError) -> str:
     text = f"There is no room to write in {run.folder}: {error.strerror}. Free some space"
     if not (run.folder / run.subfolder / FILE).exists():
         return f"{text}, or choose another --out."

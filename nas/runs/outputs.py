@@ -41,7 +41,7 @@ def input_files(config: Config, *others: object) -> list[Path]:
 
 
 def is_among(path: Path, files: Iterable[Path]) -> bool:
-    """Whatever the links or the letter case."""
+    """Whether `path` is one of `files`, even through a link or in another letter case."""
     return path.exists() and any(file.exists() and path.samefile(file) for file in files)
 
 
@@ -84,7 +84,7 @@ def exported_files(folder: Path) -> set[str]:
 
 
 def derived_files(run: Path) -> set[str]:
-    """What was made from the run in this folder and lies in it, unchanged."""
+    """The unchanged files in a run's folder that were derived from it, such as exports."""
     names = {n for n in UNRECORDED_EXPORTS if is_marked(run / n) and not has_changed(run / n)}
     names |= {"model.onnx.data"} if "model.onnx" in names else set()
     names |= {f"transformers/{name}" for name in exported_files(run / "transformers")}
@@ -99,7 +99,7 @@ def files_in(folder: Path) -> list[str]:
 
 
 def pruned_files(folder: Path, listed: list[str]) -> list[str]:
-    """Those of the model in a pruning's folder. Its result has `listed` the top level."""
+    """The model's files in a pruning's folder. `listed` are the top-level names in its result."""
     return [name for name in files_in(folder) if name.partition("/")[0] in listed]
 
 

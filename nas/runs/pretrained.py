@@ -27,7 +27,7 @@ from .run import TRAINED, Run
 
 @dataclass(frozen=True)
 class PretrainedEncoder:
-    name: str  # finds it again from any folder
+    name: str  # an absolute path, or its name on the hub
     architecture: Architecture
     config: ModelConfig
     tokenizer: Tokenizer
@@ -83,7 +83,7 @@ class PretrainedEncoder:
 
     @property
     def only_task(self) -> str | None:
-        """The one for which it can be fine-tuned, if it is no encoder."""
+        """The only task for which a model that is no encoder can be fine-tuned."""
         return TASKS[self.task].tuned_as if self.task else None
 
     @property
@@ -106,10 +106,9 @@ class PretrainedEncoder:
         return {name: tensor for shard in shards for name, tensor in shard.items()}
 
     def weights(self) -> dict[str, Tensor]:
-        stored = self.stored()
-        return (
-            bert.rename(stored, self.architecture, self.config) if self.is_hugging_face else stored
-        )
+        if self.is_hugging_face:
+            return bert.rename(self.stored(), self.architecture, self.config)
+        return self.stored()
 
     def body(self) -> dict[str, Tensor]:
         return body_weights(self.architecture, self.config, self.weights()) | dict(self.head)
@@ -134,9 +133,8 @@ class PretrainedEncoder:
             return head
         if len(bias) == 1:
             return head._replace(predicts="numbers")
-        return head._replace(
-            predicts="labels", labels=self.labels or bert.unnamed_labels(len(bias))
-        )
+        labels = self.labels or bert.unnamed_labels(len(bias))
+        return head._replace(predicts="labels", labels=labels)
 
     def kept(self, keep: str | None) -> dict[int, BlockSpec]:
         """The new model's blocks, each by the number of the pretrained block that initialises it.

@@ -33,7 +33,7 @@ class Run(Generic[R]):
 
     @staticmethod
     def open(folder: str | Path, *kinds: str) -> "Run[Any]":
-        """Refuses a run of any other kind."""
+        """Read a finished run. Refuses one that is not of `kinds`."""
         folder = Path(folder)
         complete_replacement(folder)
         if not (path := folder / "result.json").is_file():
@@ -61,14 +61,14 @@ class Run(Generic[R]):
         return log
 
     def config(self) -> Config:
-        """For using the run. A trained model needs no plug-in that only its search had."""
+        """The config to use the run with. A trained model's omits its search's candidates."""
         changes = missing_settings(read_settings(self.folder))
         if self.kind in TRAINED:
             changes["search"] = {"blocks": "sfi", "within": None, "encoder_slots": None}
         return self.whole_config(changes)
 
     def whole_config(self, overrides: Overrides = None) -> Config:
-        """For starting another run from this one. It also loads the plug-ins that it needs.
+        """The config to start another run from. Reading it loads the plug-ins that it needs.
 
         The device is not taken over, since this machine may lack it.
         """

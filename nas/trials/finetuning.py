@@ -21,7 +21,7 @@ from .trial import Trial, TrialContext
 
 @dataclass(frozen=True)
 class FinetuningContext(TrialContext):
-    """Its `texts` are lists of rows, so its trials run in this process or on torchrun's ranks."""
+    """The context of fine-tunings. Its `texts` are in memory, so no worker process can run them."""
 
     task: FinetuningTask
     pretrained: PretrainedEncoder
@@ -30,7 +30,7 @@ class FinetuningContext(TrialContext):
     def finetune(
         self, kept: Mapping[int, BlockSpec], seed: int, name: str, bar: Bar
     ) -> Training[Model]:
-        """`kept` is from `PretrainedEncoder.kept`, and `name` is that of the checkpoints."""
+        """Train the blocks `kept` (see `PretrainedEncoder.kept`). `name` names the checkpoints."""
         torch.manual_seed(seed)
         model = Model(Architecture(kept.values()), self.config.model, self.vocabulary)
         inherit(model, zip(model.each_block(), kept, strict=True), self.pretrained.body())

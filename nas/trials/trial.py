@@ -60,7 +60,7 @@ class Trial(Settings, ABC):
     name: str  # under which the checkpointer stores its result
     architecture: str
     seed: int
-    steps: int  # that it trains for
+    steps: int  # the number of training steps
 
     @abstractmethod
     def perform(self, context: TrialContext, bar: Bar) -> Result: ...
@@ -90,9 +90,9 @@ class FullTraining(Trial):
             raise DivergedError(f"{self.architecture}, seed {self.seed}: {error}") from None
         text = config.eval.scored_part(context.texts["valid"])
         lengths, inference = config.eval_lengths, Inference.of(config.eval)
-        found = task.score(training.model, text, lengths, inference, common=context.common)
-        found |= task.probe(training.model, context.texts["train"], text, lengths)
-        return found | {"metrics": training.metrics}
+        scores = task.score(training.model, text, lengths, inference, common=context.common)
+        scores |= task.probe(training.model, context.texts["train"], text, lengths)
+        return scores | {"metrics": training.metrics}
 
 
 class Rung(Trial):
