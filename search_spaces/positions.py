@@ -158,11 +158,12 @@ class Positions(nn.Module):
 
         rotations = past_rotations = None
         if shape.positions == "rotary":
-            if offset is None:
-                rotations = rope.rotations(seen, queries, shape, device)
+            # An exported graph's length is symbolic, so it cannot use the cached table either.
+            if in_graph or torch.compiler.is_exporting():
+                first = seen if offset is None else offset + seen
+                rotations = rope.rotations_at(torch.arange(queries, device=device) + first, shape)
             else:
-                places = torch.arange(queries, device=device) + (offset + remembered)
-                rotations = rope.rotations_at(places, shape)
+                rotations = rope.rotations(seen, queries, shape, device)
             if arrangement.places is not None:
                 rotations = rotations[arrangement.places]
             if not cached and remembered:  # A KV cache holds keys that are rotated already.

@@ -8,10 +8,10 @@ from onnx import TensorProto, helper, save
 from onnx.numpy_helper import from_array
 
 from parsearch import nas
-from parsearch.search_spaces import Span
+from parsearch.search_spaces import Arrangement, Span
 from parsearch.supernet import Memory, Model, ModelConfig
 from parsearch.supernet.convert import onnx_tasks
-from parsearch.supernet.convert.onnx import write_onnx
+from parsearch.supernet.convert.onnx import write_model, write_onnx
 
 
 def run_in_segments(path, text, sizes):
@@ -39,6 +39,22 @@ def test_onnx_with_its_cache_equals_the_model(trained, tmp_path):
     assert json.loads(session.get_modelmeta().custom_metadata_map["parsearch"])["window"] == 16
     assert [path.name for path in (tmp_path / "new").iterdir()] == ["model.onnx"]
     assert b"site-packages" not in (tmp_path / "new" / "model.onnx").read_bytes()
+
+
+@pytest.mark.parametrize("positions", ["rotary", pytest.param("learned", marks=pytest.mark.slow)])
+@torch.no_grad()
+def test_an_encoders_graph_takes_any_length(positions, tmp_path):
+    config = ModelConfig(d_model=16, encoder=True, positions=positions, max_length=300)
+    model, path = Model("scr", config, 30).eval(), tmp_path / "model.onnx"
+    names = write_model(model, Span(), 8, path)["inputs"]
+    session = onnxruntime.InferenceSession(path)
+    for length in 1, 11, 300:
+        tokens, types = torch.randint(30, (2, length)), torch.randint(2, (2, length))
+        real = torch.arange(length) < torch.tensor([[length], [length // 2 + 1]])
+        inputs = tokens.numpy(), real.long().numpy(), types.numpy()
+        [output] = session.run(None, dict(zip(names, inputs, strict=True)))
+        expected = model(tokens, arrangement=Arrangement(real, types))
+        torch.testing.assert_close(torch.from_numpy(output), expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.slow
