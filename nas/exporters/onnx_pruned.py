@@ -1,4 +1,4 @@
-"""A pruned model's ONNX graph. With a task, it is held to the library that its users run."""
+"""A pruned model's ONNX graph. With a task, it is checked against the model's own library."""
 
 from functools import partial
 from itertools import pairwise
@@ -14,8 +14,7 @@ from ...evaluate.tasks.pretrained.conll import Sentence
 from ...evaluate.tasks.pretrained.embeddings import Embeddings
 from ...evaluate.tasks.pretrained.library import require_same_outputs
 from ...evaluate.tasks.span.data import Question
-from ...supernet.convert.onnx_pretrained import write_pretrained_onnx
-from ...supernet.convert.onnx_tasks import quantize, run_session
+from ...supernet.convert.onnx_pretrained import quantize, run_session, write_pretrained_onnx
 from ...supernet.pretrained.network import PretrainedNetwork
 from ..config.schema import Config
 from ..pruning.task_metrics import open_task
@@ -50,7 +49,7 @@ def _vectors(task: Embeddings, session: Any, rows: list[Row]) -> list[np.ndarray
 
 
 def _examples(task: str, tokenizer: Any) -> list[Any]:
-    """The run holds none of the user's texts, and these do as well."""
+    """Sample inputs for the check, since a run stores none of the user's texts."""
     known = tokenizer.decode(np.setdiff1d(range(len(tokenizer)), tokenizer.all_special_ids)[:4])
     lines = [f"{line.strip()} {known}".strip() for line in SAMPLE.splitlines() if line.strip()]
     pairs = list(pairwise(lines))

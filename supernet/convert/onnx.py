@@ -1,23 +1,29 @@
-"""Exports a model to ONNX. A decoder's graph takes its KV cache and returns the next one."""
+"""Exports a model to ONNX. A decoder's graph takes its KV cache and returns the next one.
+
+`export_decoder` and `export_encoder` write a graph, and check it in ONNX Runtime at other shapes
+than it was traced at. Above 1.5 GiB, the weights go into a `.data` file beside it. They return
+the graph's metadata, the names of its inputs and outputs, and the largest difference in the check.
+"""
 
 import json
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import onnxruntime
 import torch
 from torch import Tensor, nn
+from torch.export import Dim
 
 from ...search_spaces import Arrangement, InputError, Span
 from ...search_spaces.windows import JoiningWindow, Window
 from ..network import Memory, Model
 
 FORMAT_VERSION = 1
+ENCODER_INPUTS = ["input_ids", "attention_mask", "token_type_ids"]  # as tokenizers name them
 _TOLERANCE = 1e-3  # in log-probabilities: a larger difference is not from rounding
 
 
@@ -44,9 +50,9 @@ class Step(nn.Module):
         return [torch.zeros(batch, *shape[1:-2], length, shape[-1]) for shape in shapes]
 
     def past_shapes(self, batch: Any) -> tuple[dict[int, Any], list[dict[int, Any]]]:
-        """The dynamic axis for each length that is kept, and all such axes of each past."""
+        """The dynamic length axis for each window size, and the dynamic axes of each past."""
         kept = {
-            most: torch.export.Dim(
+            most: Dim(
                 "kept" if most == self.span.memory else f"kept_of_{most}", min=0, max=max(3, most)
             )
             for most in {self.span.memory, *self.keeps}
@@ -57,7 +63,7 @@ class Step(nn.Module):
     def memory(
         self, position: Tensor, kept: int, pasts: list[Tensor]
     ) -> tuple[Memory, list[JoiningWindow]]:
-        """The memory that `pasts` stand for, and its windows, which will hold the next ones."""
+        """A `Memory` that holds `pasts`, and its windows, which will hold the next cache."""
         memory = Memory(self.span, cached=True, seen=kept, forgotten=position - kept)
         windows = list(map(JoiningWindow, self.keeps, pasts))
         named = [(*key, window) for key, window in zip(self.windows, windows, strict=True)]
@@ -72,81 +78,121 @@ class Step(nn.Module):
         return [output, position + tokens.shape[1], *(window.rows for window in windows)]
 
 
+class _Encoder(nn.Module):
+    def __init__(self, model: Model) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, inputs: list[Tensor]) -> list[Tensor]:
+        tokens, real, segments = inputs
+        return [self.model(tokens, arrangement=Arrangement(real != 0, segments))]
+
+
 def longest_call(segment: int) -> int:
     """The most tokens that a decoder's graph takes at once."""
     return max(256, segment)
 
 
 def write_model(model: Model, span: Span, segment: int, path: Path) -> dict[str, Any]:
-    if model.config.encoder:
-        return write_encoder_onnx(model, model.config.max_length, path)
-    return write_onnx(model, span, longest_call(segment), path)
+    config = model.config
+    if not config.encoder:
+        return write_onnx(model, span, longest_call(segment), path)
+    facts = {"architecture": str(model.architecture), "longest": config.max_length}
+    sizes = model.vocabulary, config.segments
+    return export_encoder(_Encoder(model), ENCODER_INPUTS, ["output"], *sizes, facts, path)
 
 
+@torch.no_grad()
 def write_onnx(model: Model, span: Span, longest: int, path: Path) -> dict[str, Any]:
-    """Write `path`, and above 1.5 GiB a `.data` file too. A call takes up to `longest` tokens.
-
-    Returns the names of the inputs and outputs, and the largest difference from `model`.
-    """
-    step = Step(model.eval(), span, longest).eval()
-    inputs = ["tokens", "position", *(f"past.{name}" for name in step.names)]
-    outputs = ["log_probabilities", "next_position", *(f"present.{name}" for name in step.names)]
-    batch, length = torch.export.Dim("batch"), torch.export.Dim("length", max=longest)
-    shapes = {0: batch, 1: length}, None, step.past_shapes(batch)[1]
-    example = torch.zeros(2, 3, dtype=torch.long), torch.tensor(5), step.pasts(2, 2)
+    """Export a decoder. A call of the graph takes up to `longest` tokens."""
+    step = Step(model.eval(), span, longest)
+    batch = Dim("batch")
+    shapes = {0: batch, 1: Dim("length", max=longest)}, None, step.past_shapes(batch)[1]
     facts = {"architecture": str(model.architecture), "window": span.memory, "longest": longest}
-    export(step, example, shapes, inputs, outputs, facts, path)
-    return checked(facts, inputs, outputs, _largest_difference(step, longest, path, inputs))
+    # It is checked on single tokens and segments, until the cache has overflowed.
+    lengths = [1, 2, *[longest] * (span.memory // longest + 1), 1]
+    memory, random = Memory(span, cached=True), torch.Generator().manual_seed(0)
+    segments = (torch.randint(model.vocabulary, (1, n), generator=random) for n in lengths)
+    checks = ((tokens, model(tokens, memory)) for tokens in segments)
+    return export_decoder(step, step.names, step.pasts(2, 2), shapes, checks, facts, path)
 
 
-class _Encoding(nn.Module):
-    def __init__(self, model: Model) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, tokens: Tensor, real: Tensor, segments: Tensor) -> Tensor:
-        return self.model(tokens, arrangement=Arrangement(real != 0, segments))
-
-
-def write_encoder_onnx(model: Model, longest: int, path: Path) -> dict[str, Any]:
-    """As `write_onnx`. The inputs have the names that Hugging Face's tokenizers give them."""
-    step = _Encoding(model.eval()).eval()
-    random = torch.Generator().manual_seed(0)
-    inputs = ["input_ids", "attention_mask", "token_type_ids"]
-    outputs = ["output"]
-    sizes = {0: torch.export.Dim("batch"), 1: torch.export.Dim("length", max=longest)}
-    facts = {"architecture": str(model.architecture), "longest": longest}
-    example = tuple(torch.full((2, 3), value) for value in (0, 1, 0))
-    export(step, example, (sizes,) * 3, inputs, outputs, facts, path)
-    length = min(longest, 16)
-    given = [
-        torch.randint(model.vocabulary, (3, length), generator=random),
-        (torch.arange(length) < torch.tensor([[length], [length // 2], [1]])).long(),
-        torch.randint(model.config.segments, (3, length), generator=random),
-    ]
-    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-    [output] = session.run(None, {name: t.numpy() for name, t in zip(inputs, given, strict=True)})
-    with torch.inference_mode():
-        return checked(facts, inputs, outputs, float(np.abs(output - step(*given).numpy()).max()))
-
-
-def export(
+def export_decoder(
     step: nn.Module,
+    names: list[str],
+    pasts: list[Tensor],
+    shapes: tuple[Any, ...],
+    checks: Iterable[tuple[Tensor, Tensor]],
+    facts: dict[str, Any],
+    path: Path,
+) -> dict[str, Any]:
+    """`step` is called as a `Step` is. `pasts` are examples of its cache, for 2 rows of 2 tokens.
+
+    `checks` are the consecutive segments of one row, each with its log-probabilities.
+    """
+    inputs = ["tokens", "position", *(f"past.{name}" for name in names)]
+    outputs = ["log_probabilities", "next_position", *(f"present.{name}" for name in names)]
+    example = torch.zeros(2, 3, dtype=torch.long), torch.tensor(5), pasts
+    run = _export(step, example, shapes, inputs, outputs, facts, path)
+    state = [torch.tensor(0), *(past[:1, ..., :0, :] for past in pasts)]
+    differences = []
+    for tokens, expected in checks:
+        output, *state = run([tokens, *state])
+        differences.append((output - expected).abs().max())
+    return facts | {"inputs": inputs, "outputs": outputs} | _require_close(differences, facts)
+
+
+@torch.no_grad()
+def export_encoder(
+    encoder: nn.Module,
+    inputs: list[str],
+    outputs: list[str],
+    vocabulary: int,
+    token_types: int,
+    facts: dict[str, Any],
+    path: Path,
+) -> dict[str, Any]:
+    """`encoder` maps a list of `inputs`, the first of `ENCODER_INPUTS`, to one of `outputs`."""
+    longest, random = facts["longest"], torch.Generator().manual_seed(0)
+
+    def padded(*lengths: int) -> list[Tensor]:
+        real = torch.arange(min(max(lengths), longest)) < torch.tensor(lengths)[:, None]
+        tokens = torch.randint(vocabulary, real.shape, generator=random)
+        types = torch.randint(token_types, real.shape, generator=random)
+        return [tokens, real.long(), types][: len(inputs)]
+
+    axes = [{0: Dim("batch"), 1: Dim("length", max=longest)}] * len(inputs)
+    run = _export(encoder, (padded(3, 2),), (axes,), inputs, outputs, facts, path)
+    batch = padded(3, 7, 5)
+    differences = [(a - b).abs().max() for a, b in zip(run(batch), encoder(batch), strict=True)]
+    return facts | {"inputs": inputs, "outputs": outputs} | _require_close(differences, facts)
+
+
+def _export(
+    module: nn.Module,
     example: tuple[Any, ...],
     shapes: tuple[Any, ...],
     inputs: list[str],
     outputs: list[str],
     facts: dict[str, Any],
     path: Path,
-) -> None:
-    program = trace(step, example, shapes, inputs, outputs, facts["architecture"])
+) -> Callable[[list[Tensor]], list[Tensor]]:
+    """Write the graph, with `facts` as its metadata. Returns a function that runs the file."""
+    program = trace(module.eval(), example, shapes, inputs, outputs, facts["architecture"])
     record = {"format_version": FORMAT_VERSION} | facts
     program.model.metadata_props["parsearch"] = json.dumps(record)
     program.save(path)
+    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+
+    def run(tensors: list[Tensor]) -> list[Tensor]:
+        arrays = {name: tensor.numpy() for name, tensor in zip(inputs, tensors, strict=True)}
+        return [torch.from_numpy(array) for array in session.run(None, arrays)]
+
+    return run
 
 
 def trace(
-    step: nn.Module,
+    module: nn.Module,
     example: tuple[Any, ...],
     shapes: tuple[Any, ...],
     inputs: list[str],
@@ -156,7 +202,7 @@ def trace(
     try:
         with quietly(), torch.no_grad():
             program = torch.onnx.export(
-                step,
+                module,
                 example,
                 input_names=inputs,
                 output_names=outputs,
@@ -179,15 +225,14 @@ def trace(
     return program
 
 
-def checked(
-    facts: dict[str, Any], inputs: list[str], outputs: list[str], difference: float
-) -> dict[str, Any]:
+def _require_close(differences: list[Tensor], facts: dict[str, Any]) -> dict[str, float]:
+    difference = float(torch.stack(differences).max())
     if not difference < _TOLERANCE:
         raise InputError(
             f"In ONNX Runtime, {facts['architecture']} differs by {difference:.2g}. A block of "
             "your own must keep all that changes between segments in a Window."
         )
-    return facts | {"inputs": inputs, "outputs": outputs, "largest_difference": float(difference)}
+    return {"largest_difference": difference}
 
 
 @contextmanager
@@ -201,18 +246,3 @@ def quietly() -> Iterator[None]:
             yield
     finally:
         logging.disable(before)
-
-
-@torch.inference_mode()
-def _largest_difference(step: Step, longest: int, path: Path, inputs: list[str]) -> float:
-    """Over single tokens and segments, from an empty cache until it has overflowed."""
-    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-    memory = Memory(step.span, cached=True)
-    random = torch.Generator().manual_seed(0)
-    state = [np.array(0, np.int64), *(past.numpy() for past in step.pasts(1, 0))]
-    differences = []
-    for length in [1, 2, *[longest] * (step.span.memory // longest + 1), 1]:
-        tokens = torch.randint(step.model.vocabulary, (1, length), generator=random)
-        output, *state = session.run(None, dict(zip(inputs, [tokens.numpy(), *state], strict=True)))
-        differences.append(np.abs(output - step.model(tokens, memory).numpy()).max())
-    return float(np.max(differences))

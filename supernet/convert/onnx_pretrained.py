@@ -1,27 +1,37 @@
-"""Exports a transformers model to ONNX, with the inputs and outputs that our own models have."""
+"""Exports a transformers model to ONNX, and quantizes the graph.
 
+A language model gets the inputs and outputs that our own models have. A classifier, tagger,
+answerer or embedder keeps transformers' names.
+"""
+
+import shutil
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
-import onnxruntime
+import onnx
 import torch
 from torch import Tensor, nn
 from torch.export import Dim
 from transformers import DynamicCache
 
 from ..pretrained.families import cache_argument, family_of, longest_input, takes_token_types
-from .onnx import checked, export
-from .onnx_tasks import write_task_onnx
+from .onnx import ENCODER_INPUTS, export_decoder, export_encoder, quietly
 
 _CHECKED_LENGTH = 9
-
-
-def _logits(model: Any, tokens: Tensor, cache: DynamicCache) -> Tensor:
-    return model(tokens, use_cache=True, **{cache_argument(model): cache}).logits
+_OUTPUTS = {
+    None: ["output"],
+    "span": ["start_logits", "end_logits"],
+    "embed": ["last_hidden_state"],
+}
+_POOLED = "sentence_embedding"
+_LARGEST_INLINE = 2**30  # bytes of weights. A file with them inside cannot exceed 2 GiB.
 
 
 class _Step(nn.Module):
+    """One call of a decoder. Its KV cache keeps every token, and is empty without `pasts`."""
+
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model = model
@@ -30,58 +40,86 @@ class _Step(nn.Module):
         cache = DynamicCache()
         for layer, (keys, values) in enumerate(zip(pasts[::2], pasts[1::2], strict=True)):
             cache.update(keys, values, layer)
-        logits = _logits(self.model, tokens, cache)
+        logits = self.model(tokens, use_cache=True, **{cache_argument(self.model): cache}).logits
         presents = (part for layer in cache.layers for part in (layer.keys, layer.values))
         return [logits.log_softmax(-1), position + tokens.shape[1], *presents]
 
 
-class _Encoding(_Step):
-    def forward(self, tokens: Tensor, real: Tensor, segments: Tensor) -> Tensor:  # type: ignore[override]
-        types = {"token_type_ids": segments} if takes_token_types(self.model.config) else {}
-        return self.model(tokens, attention_mask=real, **types).logits.log_softmax(-1)
+class _Encoder(nn.Module):
+    def __init__(self, model: Any, pooling: nn.Module | None) -> None:
+        super().__init__()
+        self.model, self.pooling = model, pooling
+        self.task = family_of(model.config).task
+        self.inputs = ENCODER_INPUTS if takes_token_types(model.config) else ENCODER_INPUTS[:2]
+        self.outputs = _OUTPUTS.get(self.task, ["logits"])
+
+    def forward(self, inputs: list[Tensor]) -> list[Tensor]:
+        # A masked language model's graph takes token types even if the model has none.
+        output = self.model(**dict(zip(self.inputs, inputs, strict=False)))
+        if self.task is None:
+            return [output.logits.log_softmax(-1)]
+        tensors = [output[name] for name in self.outputs]
+        return tensors if self.pooling is None else [*tensors, self.pooling(tensors[0], inputs[1])]
 
 
 @torch.no_grad()
 def write_pretrained_onnx(
     model: Any, name: str, path: Path, precision: str = "float32", pooling: nn.Module | None = None
 ) -> dict[str, Any]:
-    """As `write_onnx`, for a model in float32 on the CPU. Its cache keeps every token.
+    """Export a model that is in float32 on the CPU. The graph is checked before it is quantized.
 
     `precision` and `pooling` are for a model with a task.
     """
-    if family_of(model.config).task:
-        return write_task_onnx(model, name, path, precision, pooling)
-    config, random = model.config, torch.Generator().manual_seed(0)
-    facts = {"architecture": name, "longest": config.max_position_embeddings}
-    length = min(_CHECKED_LENGTH, longest_input(config))
-    tokens = torch.randint(config.vocab_size, (2, length), generator=random)
+    config, task = model.config, family_of(model.config).task
+    longest = longest_input(config) if task else config.max_position_embeddings
+    facts = {"architecture": name, "longest": longest}
+    if not task and model.can_generate():
+        return _write_decoder(model, facts, path)
+    encoder = _Encoder(model, pooling)
+    inputs = encoder.inputs if task else ENCODER_INPUTS
+    outputs = encoder.outputs if pooling is None else [*encoder.outputs, _POOLED]
+    types = config.type_vocab_size if takes_token_types(config) else 1
+    result = export_encoder(encoder, inputs, outputs, config.vocab_size, types, facts, path)
+    if task and precision == "int8":
+        quantize(path)
+    return result
+
+
+def _write_decoder(model: Any, facts: dict[str, Any], path: Path) -> dict[str, Any]:
+    step, random = _Step(model), torch.Generator().manual_seed(0)
+    length = min(_CHECKED_LENGTH, longest_input(model.config))
+    tokens = torch.randint(model.config.vocab_size, (2, length), generator=random)
+    expected, _, *cache = step(tokens, torch.tensor(0), [])
+    pasts = [part[:, :, :2].clone() for part in cache]
+    names = [f"{layer}.{part}" for layer in range(len(pasts) // 2) for part in ("keys", "values")]
     rows = {0: Dim("batch"), 1: Dim("length")}
-    if not model.can_generate():
-        inputs = ["input_ids", "attention_mask", "token_type_ids"]
-        real = (torch.arange(tokens.shape[1]) < torch.tensor([[tokens.shape[1]], [4]])).long()
-        given, encoding = (tokens, real, torch.zeros_like(tokens)), _Encoding(model).eval()
-        export(encoding, given, (rows,) * 3, inputs, ["output"], facts, path)
-        [found] = _run(path)(dict(zip(inputs, (each.numpy() for each in given), strict=True)))
-        return checked(facts, inputs, ["output"], np.abs(found - encoding(*given).numpy()).max())
-    cache = DynamicCache()
-    expected = _logits(model, tokens, cache).log_softmax(-1)
-    pasts = [part[:, :, :2].clone() for own in cache.layers for part in (own.keys, own.values)]
-    names = [f"{layer}.{part}" for layer in range(len(cache.layers)) for part in ("keys", "values")]
-    inputs = ["tokens", "position", *(f"past.{name}" for name in names)]
-    outputs = ["log_probabilities", "next_position", *(f"present.{name}" for name in names)]
     shapes = rows, None, [{0: rows[0], 2: Dim("kept", min=0)}] * len(pasts)
-    example = tokens[:, :3].clone(), torch.tensor(2), pasts
-    export(_Step(model).eval(), example, shapes, inputs, outputs, facts, path)
-    run, parts = _run(path), []
-    state = [np.array(0, np.int64), *(past[:, :, :0].numpy() for past in pasts)]
-    for segment in tokens.tensor_split([length // 2, length // 2 + 1], 1):
-        output, *state = run(dict(zip(inputs, [segment.numpy(), *state], strict=True)))
-        parts.append(output)
-    return checked(
-        facts, inputs, outputs, np.abs(np.concatenate(parts, 1) - expected.numpy()).max()
-    )
+    segments = slice(length // 2), slice(length // 2, length // 2 + 1), slice(length // 2 + 1, None)
+    checks = [(tokens[:1, segment], expected[:1, segment]) for segment in segments]
+    return export_decoder(step, names, pasts, shapes, checks, facts, path)
 
 
-def _run(path: Path) -> Any:
-    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-    return lambda given: session.run(None, given)
+def run_session(session: Any, tokens: Tensor, pooled: bool = False) -> Tensor:
+    """The graph's `raw_output` or its `pooled` vectors, for tokens (B, n, 2) without padding."""
+    ids, types = (np.ascontiguousarray(each.numpy()) for each in tokens.unbind(-1))
+    inputs = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": types}
+    names = [each.name for each in session.get_outputs() if (each.name == _POOLED) == pooled]
+    outputs = session.run(names, {each.name: inputs[each.name] for each in session.get_inputs()})
+    return torch.from_numpy(outputs[0] if len(outputs) == 1 else np.stack(outputs, -1))
+
+
+def quantize(path: Path) -> None:
+    """ONNX Runtime's dynamic quantization of the products with weights, in place."""
+    from onnxruntime.quantization import quantize_dynamic
+
+    graph, data_file = onnx.load(path), path.with_name(f"{path.name}.data")
+    del graph.graph.value_info[:]  # The quantizer transposes weights, and then trips over these.
+    is_large = data_file.exists() and data_file.stat().st_size > _LARGEST_INLINE
+    with TemporaryDirectory() as folder, quietly():
+        onnx.save(graph, plain := Path(folder, "model.onnx"), save_as_external_data=is_large)
+        data_file.unlink(missing_ok=True)
+        # Seven bits, because without VNNI the kernel adds pairs of products in 16 bits.
+        settings = {"per_channel": True, "reduce_range": True, "use_external_data_format": is_large}
+        quantize_dynamic(plain, path, ["MatMul"], **settings)
+    if is_large:  # Only its owner could read it.
+        shutil.copymode(path, data_file)

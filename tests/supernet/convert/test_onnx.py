@@ -10,7 +10,7 @@ from onnx.numpy_helper import from_array
 from parsearch import nas
 from parsearch.search_spaces import Arrangement, Span
 from parsearch.supernet import Memory, Model, ModelConfig
-from parsearch.supernet.convert import onnx_tasks
+from parsearch.supernet.convert import onnx_pretrained
 from parsearch.supernet.convert.onnx import write_model, write_onnx
 
 
@@ -101,8 +101,8 @@ def test_a_large_graph_keeps_its_weights_beside_it_in_int8(tmp_path, monkeypatch
     graph = helper.make_graph(nodes, "graph", [x], [y], weights)
     model = helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 18)])
     save(model, path := tmp_path / "a.onnx", save_as_external_data=True, location="a.onnx.data")
-    monkeypatch.setattr(onnx_tasks, "_LARGEST_INLINE", 2**16)
-    onnx_tasks.quantize(path)
+    monkeypatch.setattr(onnx_pretrained, "_LARGEST_INLINE", 2**16)
+    onnx_pretrained.quantize(path)
     assert path.stat().st_size < 2**13 and (tmp_path / "a.onnx.data").stat().st_size < 2**17
     [found] = onnxruntime.InferenceSession(path).run(None, {"x": weight[:1]})
     assert np.corrcoef(found, weight[:1] @ weight)[0, 1] > 0.999
