@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from ..search_spaces import Context, Sublayer
-from .network import Network, Slot, run_route, run_slot
+from .network import Network
+from .route import Slot, run_route, run_slot
 
 
 @torch.no_grad()

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from ..search_spaces import Span
-from .network import Memory, Network, Route
+from .network import Network
+from .route import Memory, Route
 
 
 class Hypothesis(NamedTuple):

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from ..search_spaces.errors import InputError, suggest
 from ..search_spaces.windows import ShiftingWindow, Window
 from .config import PRECISIONS, Precision
-from .network import Memory, N, Network, Route
+from .network import N, Network
+from .route import Memory, Route
 
 _WARM_UP = 2  # steps before a CUDA graph is captured, in which libraries set themselves up
 

@@ -17,7 +17,8 @@ from ..search_spaces.architecture import BlockSpec
 from ..search_spaces.transfer import to_device
 from .config import ModelConfig
 from .nesting import host_of, nest, unnested_state
-from .network import Model, Network, Route, Slot
+from .network import Model, Network
+from .route import Route, Slot
 
 
 class Supernet(Network):

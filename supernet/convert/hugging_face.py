@@ -14,10 +14,11 @@ from ...search_spaces import Arrangement, InputError, Span
 from ...search_spaces.architecture import BlockSpec
 from ..config import ModelConfig
 from ..heads import Head
-from ..network import Memory, Model
+from ..network import Model
 from ..pretrained import modeling_parsearch
 from ..pretrained.loading import quietly, refusing
 from ..pretrained.older_keys import add_older_keys
+from ..route import Memory
 from .decoders import Weights
 from .layers import sizes
 from .stock import Converted, as_stock

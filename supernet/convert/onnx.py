@@ -20,7 +20,8 @@ from torch.export import Dim
 
 from ...search_spaces import Arrangement, InputError, Span
 from ...search_spaces.windows import JoiningWindow, Window
-from ..network import Memory, Model
+from ..network import Model
+from ..route import Memory
 
 FORMAT_VERSION = 1
 ENCODER_INPUTS = ["input_ids", "attention_mask", "token_type_ids"]  # as tokenizers name them

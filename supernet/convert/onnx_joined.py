@@ -19,7 +19,8 @@ from ...search_spaces import Architecture, Context, Span
 from ...search_spaces.architecture import BlockSpec
 from ...search_spaces.blocks.base import Carried
 from ..config import ModelConfig
-from ..network import Model, Slot, run_slot
+from ..network import Model
+from ..route import Slot, run_slot
 from .onnx import Step, trace
 
 _SHARED = "tokens", "position", "memory"  # the inputs that all blocks have in common

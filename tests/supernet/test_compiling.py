@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 from parsearch import nas
 from parsearch.search_spaces import Span
 from parsearch.supernet import Memory, Model
-from parsearch.supernet.network import run_route, run_slot
+from parsearch.supernet.route import run_route, run_slot
 
 TOKENS = torch.randint(9, (2, 48), generator=torch.Generator().manual_seed(0))
 

@@ -10,7 +10,7 @@ from parsearch.evaluate.config import Lengths
 from parsearch.evaluate.measure.memory import measure_size
 from parsearch.search_spaces import Architecture, Span
 from parsearch.supernet import Memory, Model, ModelConfig
-from parsearch.supernet.network import scores_wanted
+from parsearch.supernet.route import scores_wanted
 
 norms = pytest.mark.parametrize("norm", ["pre", "post"])
 positions = pytest.mark.parametrize("positions", ["rotary", "relative"])

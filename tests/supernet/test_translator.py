@@ -11,7 +11,7 @@ from parsearch.search_spaces import Architecture, Arrangement, InputError, Span,
 from parsearch.search_spaces.plugins import all_kinds
 from parsearch.supernet import Memory, Model, ModelConfig, Supernet, admin
 from parsearch.supernet.beam import BeamSearch
-from parsearch.supernet.network import run_route, run_slot
+from parsearch.supernet.route import run_route, run_slot
 
 START, END, SIZE = 0, 1, 7
 SOURCES = [[2, 3, 4, 5, END], [6, END], [3, 3, 2, END]]
