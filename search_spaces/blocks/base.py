@@ -96,9 +96,14 @@ class Context:
         """Pass a tensor to later blocks, which find it in `context.parcels[name]`."""
         self.parcels = self.parcels | {name: tensor}
 
+    def accumulate(self, name: str, tensor: Tensor) -> Tensor:
+        """Add `tensor` to what earlier blocks passed on under `name`. Returns the sum."""
+        self.hand_on(name, tensor + self.parcels.get(name, 0))
+        return self.parcels[name]
+
     def penalise(self, amount: Tensor) -> None:
         """Add an auxiliary loss. It trains the weights, and no reported loss includes it."""
-        self.hand_on(PENALTY, amount + self.parcels.get(PENALTY, 0))
+        self.accumulate(PENALTY, amount)
 
     def once(self, key: Hashable, compute: Callable[[], T]) -> T:
         """`compute()`, memoised within a soft slot, whose candidates may share weights.

@@ -17,8 +17,6 @@ from ...source import Source
 from ..base import Context, Sublayer, register
 from .dense import for_each_head, fused_attention
 
-_SCORES, _DEPTH = "cross-attention scores", "cross-attention depth"  # keys in `Context.parcels`
-
 
 @register
 class CrossAttention(Sublayer):
@@ -66,7 +64,11 @@ class CrossAttention(Sublayer):
         drop = self.shape.attention_dropout if self.training else 0.0
         if self.options.residual:
             scores = (query * self.shape.head_width**-0.5) @ for_each_head(key, query).mT
-            scores = self._with_earlier(scores, context)
+            # RealFormer's sum of scores (S, H, n, s), kept apart from that of self-attention.
+            scores = context.accumulate("cross-attention scores", scores)
+            depth = context.accumulate("cross-attention depth", scores.new_ones(()))
+            if self.options.mean:
+                scores = scores / depth
             weights = (scores if source.mask is None else scores + source.mask).softmax(-1)
             heads = dropout(weights, drop) @ for_each_head(value, query)
         else:
@@ -85,14 +87,6 @@ class CrossAttention(Sublayer):
         if cached:
             source.projected[self.number] = parts
         return parts
-
-    def _with_earlier(self, scores: Tensor, context: Context) -> Tensor:
-        """RealFormer's chain of scores (S, H, n, s), apart from those of self-attention."""
-        total = scores + context.parcels.get(_SCORES, 0)
-        depth = scores.new_ones(()) + context.parcels.get(_DEPTH, 0)
-        context.hand_on(_SCORES, total)
-        context.hand_on(_DEPTH, depth)
-        return total / depth if self.options.mean else total
 
     def flops(self, keys: int) -> int:
         """For a source as long as the translation."""

@@ -53,9 +53,8 @@ class Attention(Sublayer):
         self.relative = shape.positions == "relative" and "k" in self.projected
         self.kv_heads = kv_heads(options, shape)
         self.kv_width = self.kv_heads * shape.head_width
-        rows = sum(self.width if part == "q" else self.kv_width for part in self.projected)
         bias = shape.bias and (shape.encoder or shape.encoder_decoder)  # Transformer-XL has none.
-        self.qkv = nn.Linear(shape.d_model, rows, bias)
+        self.qkv = nn.Linear(shape.d_model, sum(self.sections()["qkv"]), bias)
         self.out = nn.Linear(self.width, shape.d_model, bias)
         if shape.qk_norm:
             self.query_norm = build_norm(shape, "rms", shape.head_width)

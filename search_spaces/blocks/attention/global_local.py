@@ -17,7 +17,7 @@ from torch.nn.functional import dropout, pad
 from ...config import Shape
 from ..base import ATTENTION_MAP, Block, Context, register
 from .dense import AttentionVariant
-from .sparse import Geometry
+from .sparse import Geometry, Tiles
 from .window import window
 
 
@@ -57,8 +57,6 @@ class GlobalLocal(AttentionVariant):
         both = self.qkv(torch.cat([x, self.prepare(state)], 1))
         query, key, value = both.unflatten(-1, (3, self.shape.n_heads, -1)).permute(2, 0, 3, 1, 4)
         long_query, global_query = (query * self.scale).split([length, count], 2)
-        geometry = Geometry(length, length, False, None, 0, long_query.dtype, x.device)
-        tiles = context.placement.table(window, geometry, radius)
         # Stretches of `radius` tokens belong to the global tokens in turn.
         owners = torch.arange(length, device=x.device) // radius % count
         owned = owners[:, None] == torch.arange(count, device=x.device)
@@ -68,14 +66,13 @@ class GlobalLocal(AttentionVariant):
         bias = self.scale * self.label_bias.view(self.shape.n_heads, 1, -1)
         labelled = long_query @ self.labels.mT + bias
         owner_scores = (global_query @ self.labels.mT + bias)[..., -1:]
-        by_distance = tiles.of_queries(labelled)
-        index = tiles.distances.clamp(-radius, radius)
-        near = tiles.of_queries(long_query) @ tiles.of_keys(key[:, :, :length]).mT
-        near = near + by_distance.gather(-1, (index + radius).expand_as(near))
+        tiles, near = local_scores(long_query, key[:, :, :length], labelled, radius, context)
         up = tiles.of_queries(long_query @ key[:, :, length:].mT + labelled[..., -2:-1] * owned)
         down = global_query @ key.mT + owner_scores * pad(owned.T, (0, count))
-        scores = self._carry("long", torch.cat([near, up], -1), context)
-        down = self._carry("global", down, context)
+        scores = torch.cat([near, up], -1)
+        if self.options.residual:  # As in RealFormer, among blocks with the same options.
+            scores = context.accumulate(f"long scores of {radius}, {count}", scores)
+            down = context.accumulate(f"global scores of {radius}, {count}", down)
 
         weights = (scores + pad(tiles.padded_mask(real), (0, count))).softmax(-1)
         if real is not None:
@@ -92,14 +89,6 @@ class GlobalLocal(AttentionVariant):
         context.hand_on(name, state if self.shape.norm == "pre" else self.norm(state))
         return self._merge(heads)
 
-    def _carry(self, which: str, scores: Tensor, context: Context) -> Tensor:
-        """Residual attention, as in RealFormer, among blocks with the same options."""
-        if self.options.residual:
-            name = f"{which} scores of {self.options.radius}, {self.options.globals}"
-            scores = scores + context.parcels.get(name, 0)
-            context.hand_on(name, scores)
-        return scores
-
     def flops(self, keys: int) -> int:
         near = min(keys, 2 * self.options.radius + 1)
         return super().flops(near + near // 2 + 2 * self.options.globals)
@@ -107,3 +96,18 @@ class GlobalLocal(AttentionVariant):
     def activations(self, queries: int, keys: int) -> int:
         seen = min(keys, 32 + 3 * self.options.radius) + 2 * self.options.globals
         return queries * (2 * self.shape.d_model + 10 * self.width + 4 * self.shape.n_heads * seen)
+
+
+def local_scores(
+    query: Tensor, key: Tensor, by_distance: Tensor, radius: int, context: Context
+) -> tuple[Tiles, Tensor]:
+    """The window's tiles, and their scores (B, G, H, a, b), as in sparse.py.
+
+    `by_distance` (B, H, n, ·) begins with the labels' scores for the distances -radius to radius.
+    """
+    length = query.shape[2]
+    geometry = Geometry(length, length, False, None, 0, query.dtype, query.device)
+    tiles = context.placement.table(window, geometry, radius)
+    scores = tiles.of_queries(query) @ tiles.of_keys(key).mT
+    index = (tiles.distances.clamp(-radius, radius) + radius).expand_as(scores)
+    return tiles, scores + tiles.of_queries(by_distance).gather(-1, index)

@@ -17,8 +17,8 @@ from ...config import Shape
 from ...structure import RELATIONS, Structure
 from ..base import ATTENTION_MAP, Block, Context, register
 from .dense import AttentionVariant
-from .sparse import Geometry, hiding
-from .window import window
+from .global_local import local_scores
+from .sparse import hiding
 
 _UP, _DOWN, _AMONG, _DISTANCES = (k * RELATIONS for k in range(4))  # where their labels begin
 _LINK_BIAS = 2.0  # Linked pairs start ahead, or a pretrained model would take long to find them.
@@ -46,15 +46,12 @@ class LinkedAttention(AttentionVariant):
         placement, radius = context.placement, self.options.radius
         structure, real = placement.structure, placement.arrangement.real
         count = 0 if structure is None else structure.parents.shape[1]
-        length, hidden = query.shape[2] - count, hiding(query.dtype)
+        hidden = hiding(query.dtype)
         query = query * self.scale
         labelled = query @ self.labels.mT + self._bias(context)
 
-        geometry = Geometry(length, length, False, None, 0, query.dtype, query.device)
-        tiles = placement.table(window, geometry, radius)
-        near = tiles.of_queries(query[:, :, count:]) @ tiles.of_keys(key[:, :, count:]).mT
-        index = (tiles.distances.clamp(-radius, radius) + radius).expand_as(near)
-        near = near + tiles.of_queries(labelled[:, :, count:, _DISTANCES:]).gather(-1, index)
+        long_query, by_distance = query[:, :, count:], labelled[:, :, count:, _DISTANCES:]
+        tiles, near = local_scores(long_query, key[:, :, count:], by_distance, radius, context)
         mask = tiles.padded_mask(None if real is None else real[:, count:])
         if structure is not None:
             parts = structure.parts
@@ -94,7 +91,7 @@ class LinkedAttention(AttentionVariant):
         return dropout(scores.where(seen[:, None], hiding(scores.dtype)).softmax(-1), self._dropout)
 
     def _bias(self, context: Context) -> Tensor:
-        """(H, 1, labels). A sum of scores has the links' bias once, or it would hide all else."""
+        """(H, 1, labels). Residual scores get the links' bias only once, or it would dominate."""
         bias = self.label_bias.view(len(self.labels), 1, -1)
         if self.options.residual and self._chain("up") not in context.parcels:
             return bias + _link_bias(bias.shape[-1], bias.device).to(bias.dtype)
@@ -102,10 +99,7 @@ class LinkedAttention(AttentionVariant):
 
     def _with_earlier(self, which: str, scores: Tensor, context: Context) -> Tensor:
         """Residual attention, as in RealFormer, among the blocks with this option and radius."""
-        if self.options.residual:
-            scores = scores + context.parcels.get(self._chain(which), 0)
-            context.hand_on(self._chain(which), scores)
-        return scores
+        return context.accumulate(self._chain(which), scores) if self.options.residual else scores
 
     def _chain(self, which: str) -> str:
         return f"linked {which} scores of {self.options.radius}"
