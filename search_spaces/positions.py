@@ -13,7 +13,7 @@ memory, k = m + n keys.
 """
 
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
 
@@ -23,7 +23,6 @@ from torch.nn.functional import dropout
 
 from . import rope
 from .config import Shape, Span
-from .source import Source
 from .structure import Structure
 from .transfer import to_device
 
@@ -49,6 +48,24 @@ class Arrangement(NamedTuple):
 
 
 PLAIN = Arrangement()
+
+
+@dataclass
+class Source:
+    """A translator's encoded source: S sentences, padded to s tokens.
+
+    The decoder has the same number of rows for each sentence: one, or the beams of a search.
+    """
+
+    states: Tensor  # (S, s, d)
+    mask: Tensor | None = None  # (S, 1, 1, s): minus infinity for padding, to be added
+    penalty: Tensor | None = None  # the auxiliary loss of the encoder's blocks
+    projected: dict[int, list[Tensor]] = field(default_factory=dict)  # KV cache, by `Block.number`
+
+    def select(self, sentences: Tensor) -> "Source":
+        mask = None if self.mask is None else self.mask[sentences]
+        kept = {key: [part[sentences] for part in parts] for key, parts in self.projected.items()}
+        return Source(self.states[sentences], mask, self.penalty, kept)
 
 
 @dataclass(frozen=True)

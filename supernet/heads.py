@@ -137,7 +137,10 @@ class Head(nn.Module):
         self.bias = nn.Parameter(zeros) if config.bias else nn.Buffer(zeros, persistent=False)
         self.gates = nn.Linear(widths[0], tails, config.bias) if tails else None
         width = config.d_model
-        self.transform = _bert_transform(config) if config.encoder else nn.Identity()
+        self.transform: nn.Module = nn.Identity()
+        if config.encoder:  # BERT's layer before the softmax.
+            layers = expansion(config, width), activation(config), build_norm(config)
+            self.transform = nn.Sequential(*layers)
         self.pooler = nn.Linear(width, width) if config.pooler else None
 
     def clusters(self, embedding: Embedding) -> list[_Cluster]:
@@ -225,12 +228,8 @@ class PooledHead(Head):
         return 0  # It works once for a row, not for each token.
 
 
-def _bert_transform(config: ModelConfig) -> nn.Module:
-    return nn.Sequential(expansion(config, config.d_model), activation(config), build_norm(config))
-
-
 class Readout(nn.Module):
-    """The base of a fine-tuned encoder's heads."""
+    """A fine-tuned encoder's linear head: (B, n, d) to logits (B, n, outputs)."""
 
     def __init__(self, config: ModelConfig, outputs: int) -> None:
         super().__init__()
@@ -258,15 +257,12 @@ class LabelHead(Readout):
         return 0  # It works once for a row, not for each token.
 
 
-class SpanHead(Readout):
-    """(B, n, d) to the logits (B, n, 2) that an answer starts and ends at each token."""
-
-    def __init__(self, config: ModelConfig) -> None:
-        super().__init__(config, 2)
-
-
-class TokenHead(Readout):
-    """(B, n, d) to (B, n, labels): for an encoder with global tokens, which are among the n."""
-
-    def __init__(self, config: ModelConfig) -> None:
-        super().__init__(config, config.labels)
+def build_head(config: ModelConfig, embedding: Embedding) -> Head | Readout:
+    match config.head:
+        case "label":
+            return LabelHead(config)
+        case "span":  # The logits that an answer starts and ends at each token.
+            return Readout(config, 2)
+        case "linked":  # For an encoder with global tokens, which are among the n.
+            return Readout(config, config.labels)
+    return PooledHead(config, embedding) if config.head == "pooled" else Head(config, embedding)

@@ -22,11 +22,10 @@ from torch.nn.functional import dropout
 from ..search_spaces import Architecture, Block
 from ..search_spaces.config import Span
 from ..search_spaces.layers import build_norm
-from ..search_spaces.positions import PLAIN, Arrangement, Positions, absolute_sinusoids
-from ..search_spaces.source import Source
+from ..search_spaces.positions import PLAIN, Arrangement, Positions, Source, absolute_sinusoids
 from .config import ModelConfig
 from .embedding import Embedding, EncoderEmbedding
-from .heads import Head, LabelHead, PooledHead, Readout, SpanHead, TokenHead
+from .heads import Head, Readout, build_head
 from .route import Memory, Route, RouteRunner, Slot, run_route
 
 N = TypeVar("N", bound="Network")
@@ -59,7 +58,7 @@ class Network(nn.Module):
         embedding_class = EncoderEmbedding if config.encoder else Embedding
         self.embedding = embedding_class(config, self.vocabulary)
         self.positions = Positions(config)
-        self.head = _build_head(config, self.embedding)
+        self.head = build_head(config, self.embedding)
         normed = config.norm == "pre" and config.final_norm
         self.final_norm = build_norm(config) if normed else nn.Identity()
         if config.encoder_decoder:
@@ -246,12 +245,6 @@ class Model(Network):
     ) -> None:
         self.architecture = Architecture(architecture)
         super().__init__([spec.build(config) for spec in self.architecture], config, vocabulary)
-
-
-def _build_head(config: ModelConfig, embedding: Embedding) -> Head | Readout:
-    if config.head in ("tokens", "pooled"):
-        return (Head if config.head == "tokens" else PooledHead)(config, embedding)
-    return {"label": LabelHead, "span": SpanHead, "linked": TokenHead}[config.head](config)
 
 
 def _has_dense_attention(route: Route) -> bool:

@@ -14,8 +14,7 @@ from torch import Tensor
 
 from ..search_spaces import Block, Context, Span
 from ..search_spaces.blocks.base import PENALTY, Carried, State
-from ..search_spaces.positions import Placement
-from ..search_spaces.source import Source
+from ..search_spaces.positions import Placement, Source
 from ..search_spaces.structure import Structure
 
 

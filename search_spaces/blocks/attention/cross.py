@@ -13,7 +13,7 @@ from torch.nn.functional import dropout
 
 from ...config import Shape
 from ...layers import build_norm
-from ...source import Source
+from ...positions import Source
 from ..base import Context, Sublayer, register
 from .dense import for_each_head, fused_attention
 
