@@ -127,7 +127,7 @@ def rename(
 
 
 def _place(part: str, leading: int) -> tuple[int, str] | None:
-    """As `_PARTS`, also for a pruned model, which has `leading` feed-forwards at its start."""
+    """A part's block offset and name. A pruned model may begin with `leading` feed-forwards."""
     if not (extra := re.fullmatch(r"(before|after)\.(\d+)\.(first|second)(\..+)", part)):
         return _PARTS.get(part)
     place = _PARTS.get(("intermediate" if extra[3] == "first" else "output") + extra[4])
@@ -140,14 +140,14 @@ def unnamed_labels(count: int) -> tuple[str, ...]:
 
 
 def write_config(config: ModelConfig) -> dict[str, Any]:
-    """The inverse of `read_config`, but for the number of layers."""
+    """The settings under transformers' names, without the number of layers."""
     explicit = config.model_copy(update={"d_inner": config.inner_width})
     values = {theirs: getattr(explicit, ours) for ours, (theirs, _) in _SETTINGS.items()}
     return {key: value for key, value in values.items() if value is not None}
 
 
-def with_their_names(state: dict[str, Tensor], config: ModelConfig) -> dict[str, Tensor]:
-    """The inverse of `rename`, with a fine-tuned head too."""
+def to_transformers_names(state: dict[str, Tensor], config: ModelConfig) -> dict[str, Tensor]:
+    """The weights under transformers' names, those of a fine-tuned head included."""
     ends = {ours: theirs for theirs, ours in _ENDS.items()}
     ends["head.output"] = "classifier" if config.head == "label" else "qa_outputs"
     parts = {ours: theirs for theirs, ours in _PARTS.items()}
@@ -161,9 +161,8 @@ def with_their_names(state: dict[str, Tensor], config: ModelConfig) -> dict[str,
                 renamed[f"bert.encoder.layer.{layer}.{parts[offset, our_part]}.{leaf}"] = piece
         else:
             theirs = ends.get(name) or f"{ends[part]}.{leaf}"
-            renamed[f"bert.{theirs}" if theirs.startswith(("embeddings", "pooler")) else theirs] = (
-                tensor
-            )
+            prefix = "bert." if theirs.startswith(("embeddings", "pooler")) else ""
+            renamed[prefix + theirs] = tensor
     if "head.tables.0" in state:  # Untied, the output layer has a bias of its own.
         renamed["cls.predictions.decoder.bias"] = state["head.bias"]
     return renamed

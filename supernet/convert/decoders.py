@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from ...search_spaces import Architecture, InputError
 from ..config import ModelConfig
@@ -41,6 +42,13 @@ def in_halves(rows: Tensor, width: int) -> Tensor:
 
 def in_pairs(rows: Tensor, width: int) -> Tensor:
     return rows.unflatten(0, (-1, 2, width // 2)).transpose(1, 2).flatten(0, 2)
+
+
+def with_zero_gates(attention: Weights, width: int) -> Weights:
+    """Qwen3.5 gates each head. A zero gate halves it, so the output projection is doubled."""
+    heads = attention["attn_q.weight"].unflatten(0, (-1, width))
+    gated = pad(heads, (0, 0, 0, width)).flatten(0, 1)
+    return attention | _named(attn_q=gated, attn_output=2 * attention["attn_output.weight"])
 
 
 @torch.no_grad()

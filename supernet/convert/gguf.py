@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ..config import ModelConfig, Precision
-from .decoders import Decoder, Weights, in_pairs
+from .decoders import Decoder, Weights, in_pairs, with_zero_gates
 from .gguf_layouts import GPT2, LFM2, QWEN35, Family, Layout, choose_layout
 from .gguf_vocabulary import Vocabulary
 from .layers import Sizes
@@ -200,10 +200,8 @@ def _attention(given: Weights, own: Sizes, config: ModelConfig, family: Family) 
     if family.pairs:
         rotated = [name for name in found if name.startswith(("attn_q.", "attn_k."))]
         found |= {name: in_pairs(found[name], width) for name in rotated}
-    if family is QWEN35:  # Each head has a gate. At zero it is one half, which the output undoes.
-        heads = found["attn_q.weight"].unflatten(0, (-1, width))
-        found["attn_q.weight"] = pad(heads, (0, 0, 0, width)).flatten(0, 1)
-        found["attn_output.weight"] = 2 * found["attn_output.weight"]
+    if family is QWEN35:
+        found = with_zero_gates(found, width)
     for leaf in ("weight", "bias") if family.fused else ():
         if f"attn_q.{leaf}" in found:
             found[f"attn_qkv.{leaf}"] = torch.cat([found.pop(f"attn_{p}.{leaf}") for p in "qkv"])

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 import transformers
-from safetensors.torch import save_file
 from torch import Tensor
 
 from ...search_spaces import Arrangement, InputError, Span
@@ -19,6 +18,7 @@ from ..pretrained import modeling_parsearch
 from ..pretrained.loading import quietly, refusing
 from ..pretrained.older_keys import add_older_keys
 from ..route import Memory
+from ..weights import write_tensors
 from .decoders import Weights
 from .layers import sizes
 from .stock import Converted, as_stock
@@ -66,19 +66,19 @@ def write_folder(model: Model, span: Span, settings: dict[str, Any], folder: Pat
     add_older_keys(folder / "config.json")
     # Copies, because safetensors refuses tensors that share memory, as the parts of `qkv` do.
     tensors = {name: weight.detach().contiguous().clone() for name, weight in weights.items()}
-    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-    shutil.copymode(folder / "config.json", folder / "model.safetensors")
+    write_tensors(tensors, folder / "model.safetensors", {"format": "pt"})
     return config
 
 
 def write_generation_settings(context: int, special: dict[str, Any], folder: Path) -> None:
-    """As `generate` samples, but only as far as the model has learned to attend."""
+    """Sample as `parsearch generate` does, up to the context that the model was trained on."""
     settings = {"do_sample": True, "top_k": 0, "max_length": context} | special
     (folder / "generation_config.json").write_text(json.dumps(settings, indent=2) + "\n")
 
 
 def _as_custom(model: Model, span: Span) -> Converted:
     config = model.config
+    is_scaled = config.scale_embedding and not config.encoder
     settings = (
         config.model_dump(include=_SHARED)
         | {
@@ -91,9 +91,7 @@ def _as_custom(model: Model, span: Span) -> Converted:
             "max_position_embeddings": config.max_length if config.encoder else span.memory,
             "type_vocab_size": config.segments,
             "final_norm": config.norm == "pre" and config.final_norm,
-            "embedding_scale": config.d_model**0.5
-            if config.scale_embedding and not config.encoder
-            else 1,
+            "embedding_scale": config.d_model**0.5 if is_scaled else 1,
             "cutoffs": config.cluster_edges(model.vocabulary)[1:-1],
             "clamp_len": span.clamp,
         }
@@ -123,7 +121,7 @@ def _describe_block(spec: BlockSpec, config: ModelConfig) -> dict[str, Any]:
 
 
 def _output_layer(head: Head, model: Model) -> Weights:
-    """With the projections of narrow embeddings multiplied out."""
+    """The output layer's weights, with the projections of narrow embeddings multiplied in."""
 
     def widened(weight: Tensor, projection: Tensor | None) -> Tensor:
         return weight if projection is None else weight @ projection.T
@@ -149,7 +147,7 @@ def read_folder(config: Any, folder: Path) -> Any:
 
 @torch.no_grad()
 def largest_difference(model: Model, span: Span, loaded: Any) -> float:
-    """In a padded batch, and for a decoder also token by token."""
+    """Compare the two models on a padded batch, and decoders also token by token."""
     random = torch.Generator().manual_seed(0)
     length = min(_CHECKED_TOKENS, model.config.max_length)
     tokens = torch.randint(model.vocabulary, (2, length), generator=random)
@@ -190,14 +188,11 @@ def _decoder_outputs(
         return_dict_in_generate=True,
     )
     cached = torch.stack(made.logits, 1).log_softmax(-1)
-    return [
-        pair
-        for row, start in enumerate([0, padding])
-        for pair in (
-            (whole[row, start:], ours(tokens[row, start:])),
-            (cached[row], ours(made.sequences[row, start:-1])[-3:]),
-        )
-    ]
+    pairs = []
+    for row, start in enumerate([0, padding]):
+        pairs.append((whole[row, start:], ours(tokens[row, start:])))
+        pairs.append((cached[row], ours(made.sequences[row, start:-1])[-3:]))
+    return pairs
 
 
 def _encoder_outputs(

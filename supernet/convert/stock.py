@@ -3,12 +3,11 @@
 from typing import Any, NamedTuple
 
 import torch
-from torch.nn.functional import pad
 
 from ...search_spaces import interleaved
 from ..network import Model
 from . import bert
-from .decoders import Decoder, Weights, of_model
+from .decoders import Decoder, Weights, of_model, with_zero_gates
 from .layers import Sizes, sizes, unusual_settings
 
 
@@ -18,7 +17,7 @@ class Converted(NamedTuple):
     weights: Weights
 
 
-# GGUF's names, and then those of each class.
+# From GGUF's names of the weights to those of each class.
 _LLAMA = {
     "output_norm": "model.norm",
     "token_embd": "model.embed_tokens",
@@ -55,15 +54,15 @@ _QWEN3_5 = _LLAMA | {
 
 
 def as_stock(model: Model, context: int) -> Converted | None:
-    """None unless a stock class holds the model as it is, without zero sublayers."""
+    """The model for one of transformers' own classes, or None if none computes it as it is."""
     config = model.config
-    blocks = [sizes(spec, config) for spec in model.architecture]
-    if not blocks or not all(blocks):
+    blocks = [size for spec in model.architecture if (size := sizes(spec, config))]
+    if not blocks or len(blocks) < len(model.architecture):
         return None
     if config.encoder:
         return _as_bert(model)
-    by_letter = {own.letter: own for own in blocks if own}
-    letters = [own.letter for own in blocks if own]
+    by_letter = {block.letter: block for block in blocks}
+    letters = [block.letter for block in blocks]
     in_layers = [letter == "f" for letter in letters] == [False, True] * (len(letters) // 2)
     if unusual_settings(config) or not in_layers or len(set(blocks)) > len(by_letter):
         return None
@@ -93,17 +92,18 @@ def _as_decoder(decoder: Decoder, mixers: list[str], by_letter: dict[str, Sizes]
     }
     if "c" in mixers:
         settings |= {
-            "layer_types": ["conv" if own == "c" else "full_attention" for own in mixers],
+            "layer_types": ["conv" if mixer == "c" else "full_attention" for mixer in mixers],
             "conv_L_cache": by_letter["c"].kernel,
             "block_auto_adjust_ff_dim": False,
         }
         return Converted("lfm2", settings, _renamed(decoder, _LFM2))
     if "d" not in mixers:
-        return Converted(
-            "qwen3" if config.qk_norm else "llama", settings, _renamed(decoder, _LLAMA)
-        )
+        model_type = "qwen3" if config.qk_norm else "llama"
+        return Converted(model_type, settings, _renamed(decoder, _LLAMA))
     settings |= {
-        "layer_types": ["linear_attention" if own == "d" else "full_attention" for own in mixers],
+        "layer_types": [
+            "linear_attention" if mixer == "d" else "full_attention" for mixer in mixers
+        ],
         "rope_parameters": rope | {"partial_rotary_factor": 1.0},
         "partial_rotary_factor": 1.0,
         "linear_conv_kernel_dim": by_letter["d"].kernel,
@@ -112,39 +112,29 @@ def _as_decoder(decoder: Decoder, mixers: list[str], by_letter: dict[str, Sizes]
         "linear_num_key_heads": by_letter["d"].kv_heads,
         "linear_num_value_heads": by_letter["d"].heads,
     }
-    weights = _for_qwen3_5(_renamed(decoder, _QWEN3_5), config.head_width)
+    for k, spec in enumerate(decoder.architecture):
+        if spec.letter == "s":
+            decoder.blocks[k] = with_zero_gates(decoder.blocks[k], config.head_width)
+    weights = _renamed(decoder, _QWEN3_5)
+    for name, weight in weights.items():
+        if name.endswith("norm.weight") and "linear_attn" not in name:
+            weights[name] = weight - 1  # Its norms add 1 to their gains.
+        elif name.endswith("A_log"):
+            weights[name] = torch.log(-weight)
     return Converted("qwen3_5_text", settings, weights)
 
 
 def _renamed(decoder: Decoder, names: dict[str, str]) -> Weights:
-    groups = {"": decoder.ends}
-    for layer, pair in enumerate(zip(decoder.blocks[::2], decoder.blocks[1::2], strict=True)):
-        groups[f"model.layers.{layer}."] = pair[0] | pair[1]
-    found = {}
-    for prefix, weights in groups.items():
+    """The weights under transformers' names, with two blocks to a layer."""
+    layers = [(f"model.layers.{k // 2}.", block) for k, block in enumerate(decoder.blocks)]
+    renamed = {}
+    for prefix, weights in ("", decoder.ends), *layers:
         for name, weight in weights.items():
             stem = name.removesuffix(".weight")
-            is_convolution = stem.endswith(("conv", "conv1d"))
-            found[prefix + names[stem] + name[len(stem) :]] = (
-                weight[:, None] if is_convolution else weight
-            )
-    return found
-
-
-def _for_qwen3_5(weights: Weights, width: int) -> Weights:
-    """Its norms add 1 to their gains, and its attention has a gate, which at zero is one half."""
-    found = {}
-    for name, weight in weights.items():
-        if name.endswith("norm.weight") and "linear_attn" not in name:
-            weight = weight - 1
-        elif name.endswith("q_proj.weight"):
-            weight = pad(weight.unflatten(0, (-1, width)), (0, 0, 0, width)).flatten(0, 1)
-        elif name.endswith("o_proj.weight"):
-            weight = 2 * weight
-        elif name.endswith("A_log"):
-            weight = torch.log(-weight)
-        found[name] = weight
-    return found
+            if stem.endswith(("conv", "conv1d")):
+                weight = weight[:, None]
+            renamed[prefix + names[stem] + name[len(stem) :]] = weight
+    return renamed
 
 
 def _as_bert(model: Model) -> Converted | None:
@@ -161,4 +151,4 @@ def _as_bert(model: Model) -> Converted | None:
     ):
         return None
     settings = bert.write_config(config) | {"num_hidden_layers": len(model.blocks) // 2}
-    return Converted("bert", settings, bert.with_their_names(model.state_dict(), config))
+    return Converted("bert", settings, bert.to_transformers_names(model.state_dict(), config))
