@@ -57,7 +57,7 @@ def par(sublayers: int, ratio: float = 5) -> Architecture:
 
 
 def repeated(architecture: Architecture, sublayers: int) -> Architecture:
-    """Copies of it. If one must be cut short, that is not the last, so that both ends stay."""
+    """Repeat it to `sublayers` blocks. A partial copy goes before the last, so both ends stay."""
     blocks = _to_deepen(architecture, sublayers)
     copies, rest = divmod(sublayers, len(blocks))
     return Architecture(blocks * (copies - 1) + blocks[:rest] + blocks)

@@ -65,6 +65,5 @@ def _cos_sin(theta: Tensor, heads: int) -> Tensor:
 def _table(
     start: int, count: int, width: int, heads: int, base: float, device: torch.device
 ) -> Tensor:
-    return to_device(
-        _cos_sin(angles(torch.arange(start, start + count), width, base), heads), device
-    )
+    theta = angles(torch.arange(start, start + count), width, base)
+    return to_device(_cos_sin(theta, heads), device)

@@ -31,7 +31,7 @@ def drafting(folder: Path, earlier: Iterable[str] = ()) -> Iterator[Path]:
 
     They take the place of the `earlier` files.
     """
-    made = list(takewhile(lambda place: not place.exists(), [folder, *folder.parents]))
+    new_folders = list(takewhile(lambda place: not place.exists(), [folder, *folder.parents]))
     try:
         draft = make_scratch(folder)
         try:
@@ -47,7 +47,7 @@ def drafting(folder: Path, earlier: Iterable[str] = ()) -> Iterator[Path]:
         finally:
             shutil.rmtree(draft, ignore_errors=True)
     finally:
-        for empty in made:
+        for empty in new_folders:
             with suppress(OSError):
                 empty.rmdir()
 

@@ -36,12 +36,14 @@ _CHAT = [("user", "When is high water?"), ("assistant", "At six."), ("user", "An
 
 
 class _Source(NamedTuple):
+    """A trained or pruned model, with what its GGUF file is checked against."""
+
     decoder: Decoder
     vocabulary: Vocabulary
     text: str
     encode: Callable[[str], list[int]]
     logits: Callable[[Tensor], Tensor]  # (B, n) to (B, n, vocabulary)
-    # By what they are: further texts as llama.cpp gets them, with the ids that they must give.
+    # Further texts to tokenize, by their description, each with the ids that it must give.
     probes: dict[str, tuple[str, list[int]]]
     ends: list[int]  # the tokens at which generation stops
     notes: list[str]
@@ -97,13 +99,12 @@ def _trained(run: Run, config: Config) -> _Source:
         return tokenizer.encode(text).tolist()
 
     # Only a published tokenizer has a normaliser.
-    normalises = as_definition(tokenizer).get("normalizer")
-    probes = {"a text that is not normalised": (_UNNORMALISED, encode(_UNNORMALISED))}
+    probes, notes = {}, []
+    if as_definition(tokenizer).get("normalizer"):
+        probes["a text that is not normalised"] = _UNNORMALISED, encode(_UNNORMALISED)
+        notes = _composition_notes(encode)
     ends = [] if tokenizer.end_of_document is None else [tokenizer.end_of_document]
-    text, notes = sample_text(tokenizer), _composition_notes(encode) if normalises else []
-    return _Source(
-        decoder, vocabulary, text, encode, model, probes if normalises else {}, ends, notes
-    )
+    return _Source(decoder, vocabulary, sample_text(tokenizer), encode, model, probes, ends, notes)
 
 
 def pretrained_source(model: Any, tokenizer: Any) -> _Source:
@@ -141,7 +142,7 @@ def pretrained_source(model: Any, tokenizer: Any) -> _Source:
 
 
 def _make_chats_exact(vocabulary: Vocabulary, chat: list[int]) -> tuple[str, str]:
-    """Returns what a text and what a chat must then begin with.
+    """Make llama.cpp tokenize chats as the tokenizer does. Returns a text's and a chat's prefix.
 
     llama.cpp puts SentencePiece's space behind every special token, or nowhere. Where the tokenizer
     puts it at the start alone, the file has none, and its template writes that one.

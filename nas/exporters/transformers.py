@@ -48,10 +48,10 @@ def write(run: Run, out: str | Path | None, precision: str | None) -> Result:
             )
 
     with drafting(folder, exported_files(folder)) as draft:
-        is_pruned = run.kind == "prune"
-        result = (
-            _copy_pruned(run, names, draft) if is_pruned else _write_trained(run, config, draft)
-        )
+        if run.kind == "prune":
+            result = _copy_pruned(run, names, draft)
+        else:
+            result = _write_trained(run, config, draft)
         write_record(draft / EXPORT_RECORD, files_in(draft), {})
         files = [str(folder / name) for name in files_in(draft)]
     note = "" if result["stock"] else "# No stock class computes it, so the folder has its code.\n"
@@ -61,7 +61,7 @@ def write(run: Run, out: str | Path | None, precision: str | None) -> Result:
 
 @torch.no_grad()
 def _copy_pruned(run: Run, names: Iterable[str], draft: Path) -> Result:
-    """A pruned run is a model folder already. This is its model, without the search's files."""
+    """Copy a pruned run's model, which is in transformers' format, without the search's files."""
     for name in names:
         (draft / name).parent.mkdir(exist_ok=True)
         shutil.copyfile(run.folder / name, draft / name)
@@ -106,7 +106,7 @@ def _write_trained(run: Run, config: Config, draft: Path) -> Result:
 def _write_tokenizer(
     tokenizer: Tokenizer, marks: SpecialTokens | None, context: int, folder: Path
 ) -> dict[str, int | None]:
-    """Returns the ids that the model's config names."""
+    """Write the tokenizer's files. Returns the special tokens' ids, for the model's config."""
     definition = as_definition(tokenizer, marks)
     texts = spellings(definition)
     roles = {"bos": None, "eos": tokenizer.end_of_document, "pad": _padding(tokenizer, texts)}
@@ -131,7 +131,7 @@ def _write_tokenizer(
 
 
 def _padding(tokenizer: Tokenizer, texts: dict[int, str]) -> int | None:
-    """A decoder has no token for it, so it gets one that is not missed when decoding drops it."""
+    """A padding token for a decoder, which has none: one that decoding can safely drop."""
     null = next((k for k, text in texts.items() if text == spell(b"\0")), None)
     spare = null if tokenizer.kind in ("byte", "bpe") else None
     choices = tokenizer.end_of_document, tokenizer.unknown, spare
@@ -141,10 +141,8 @@ def _padding(tokenizer: Tokenizer, texts: dict[int, str]) -> int | None:
 
 def _require_same_ids(ours: Tokenizer, theirs: Any) -> None:
     text = sample_text(ours)
-    if (
-        theirs(text, add_special_tokens=False, verbose=False).input_ids
-        != ours.encode(text).tolist()
-    ):
+    ids = theirs(text, add_special_tokens=False, verbose=False).input_ids
+    if ids != ours.encode(text).tolist():
         raise InputError(
             "In this version of transformers the tokenizer gives other ids, so the export was "
             "not kept."

@@ -121,8 +121,8 @@ def describe_pretrained(config: Any) -> tuple[ModelConfig, tuple[Family, ...]]:
     sizes = {"d_model": config.hidden_size, "n_heads": config.num_attention_heads}
     sizes["tie_embeddings"] = config.tie_word_embeddings
     if kind == "gpt2":
-        own = {"d_inner": config.n_inner, "norm_eps": config.layer_norm_epsilon}
-        return ModelConfig(activation="gelu", **sizes, **own), (GPT2,)
+        gpt2 = {"d_inner": config.n_inner, "norm_eps": config.layer_norm_epsilon}
+        return ModelConfig(activation="gelu", **sizes, **gpt2), (GPT2,)
     ours = ModelConfig(
         kv_heads=config.num_key_value_heads,
         d_head=getattr(config, "head_dim", None),
@@ -175,7 +175,7 @@ def of_pretrained(model: Any) -> Decoder:
     config, families = describe_pretrained(model.config)
     if LFM2 in families and not hasattr(model.config, "sublayer_widths"):
         # Its config may hold the number from which the width is computed.
-        widths = (own.width for own in sublayers(model) if own.letter == "f")
+        widths = (sublayer.width for sublayer in sublayers(model) if sublayer.letter == "f")
         config = config.model_copy(update={"d_inner": max(widths, default=config.d_inner)})
     family = family_of(model.config)
     norm, head = map(model.get_submodule, family.head)
@@ -190,7 +190,7 @@ def of_pretrained(model: Any) -> Decoder:
             config.rope_base**-planes / model.model.rotary_emb.inv_freq.cpu()
         )
     convert = _gpt2_sublayer if families == (GPT2,) else _llama_sublayer
-    blocks = [convert(own.letter, *own.parts) for own in sublayers(model)]
+    blocks = [convert(sublayer.letter, *sublayer.parts) for sublayer in sublayers(model)]
     # None of these architectures has a sliding window, so the context ends where that would begin.
     context = model.config.max_position_embeddings
     context = min(context, getattr(model.config, "sliding_window", None) or context)
@@ -204,8 +204,8 @@ def _llama_sublayer(letter: str, norm: nn.Module, module: Any) -> Weights:
     prefix = "attn" if letter == "s" else "ffn"
     weights = _under(f"{prefix}_norm", norm)
     for name, part in module.named_children():
-        own = name.removesuffix("_proj")
-        weights |= _under(f"{prefix}_{_PARTS.get(own, own)}", part)
+        stem = name.removesuffix("_proj")
+        weights |= _under(f"{prefix}_{_PARTS.get(stem, stem)}", part)
     if (fused := weights.pop("ffn_gate_up.weight", None)) is not None:  # as in Phi-3
         weights["ffn_gate.weight"], weights["ffn_up.weight"] = fused.chunk(2)
     if (fused := weights.pop("attn_qkv.weight", None)) is not None:

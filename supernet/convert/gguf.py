@@ -75,14 +75,14 @@ def _type(name: str, tensor: Tensor, precision: Precision) -> gguf.GGMLQuantizat
 def _describe(writer: gguf.GGUFWriter, decoder: Decoder, layout: Layout) -> None:
     config, family = decoder.config, layout.family
     mixers = [mixer.sizes if mixer else Sizes("") for mixer, _ in layout.layers]
-    by_letter = {own.letter: own for own in mixers}
+    by_letter = {mixer.letter: mixer for mixer in mixers}
 
     def each(size: str) -> int | list[int]:
         if size not in family.varies:
             return getattr(by_letter["s"], size)
-        return [getattr(own, size) if own.letter == "s" else 0 for own in mixers]
+        return [getattr(mixer, size) if mixer.letter == "s" else 0 for mixer in mixers]
 
-    inner = [own.sizes.inner for _, own in layout.layers]
+    inner = [feed_forward.sizes.inner for _, feed_forward in layout.layers]
     writer.add_block_count(len(layout.layers))
     writer.add_vocab_size(len(decoder.ends["token_embd.weight"]))
     writer.add_context_length(max(decoder.context, _SLIDING_CONTEXT if family.slides else 0))
@@ -103,15 +103,15 @@ def _describe(writer: gguf.GGUFWriter, decoder: Decoder, layout: Layout) -> None
     if family is LFM2:
         writer.add_shortconv_l_cache(by_letter["c"].kernel)
     if family is QWEN35:
-        own = by_letter["d"]
+        delta_net = by_letter["d"]
         writer.add_full_attention_interval(mixers.index(by_letter["s"]) + 1)
         # Its RoPE takes three positions in turn, which in text are the same.
         writer.add_rope_dimension_sections([math.ceil(config.head_width / 6)] * 3 + [0])
-        writer.add_ssm_conv_kernel(own.kernel)
+        writer.add_ssm_conv_kernel(delta_net.kernel)
         writer.add_ssm_state_size(config.head_width)
-        writer.add_ssm_inner_size(own.heads * config.head_width)
-        writer.add_ssm_time_step_rank(own.heads)
-        writer.add_ssm_group_count(own.kv_heads)
+        writer.add_ssm_inner_size(delta_net.heads * config.head_width)
+        writer.add_ssm_time_step_rank(delta_net.heads)
+        writer.add_ssm_group_count(delta_net.kv_heads)
 
 
 def _describe_vocabulary(writer: gguf.GGUFWriter, vocabulary: Vocabulary | None) -> None:
@@ -142,46 +142,46 @@ def _tensors(decoder: Decoder, layout: Layout) -> Iterator[tuple[str, Tensor]]:
     renamed = _RENAMED.get(family, {})
     yield from ((renamed.get(name, name), tensor) for name, tensor in decoder.ends.items())
     for number, layer in enumerate(layout.layers):
-        for own, source in filter(None, layer):
-            given = _zeros(own, config, family) if source is None else decoder.blocks[source]
-            for name, tensor in _FITTED[own.letter](given, own, config, family).items():
+        for size, source in filter(None, layer):
+            weights = _zeros(size, config, family) if source is None else decoder.blocks[source]
+            for name, tensor in _FITTED[size.letter](weights, size, config, family).items():
                 yield f"blk.{number}.{renamed.get(name, name)}", tensor
 
 
-def _zeros(own: Sizes, config: ModelConfig, family: Family) -> Weights:
-    """A zero sublayer."""
+def _zeros(size: Sizes, config: ModelConfig, family: Family) -> Weights:
+    """The weights of a sublayer that adds nothing to the residual stream."""
     d, w = config.d_model, config.head_width
-    queries, keys = own.heads * w, own.kv_heads * w
-    shapes: dict[str, tuple[int, ...]] = {"ffn_norm" if own.letter == "f" else "attn_norm": (d,)}
-    if own.letter == "f":
-        shapes |= {"ffn_up": (own.inner, d), "ffn_down": (d, own.inner)}
-        shapes |= {} if family is GPT2 else {"ffn_gate": (own.inner, d)}
-    elif own.letter == "s":
+    queries, keys = size.heads * w, size.kv_heads * w
+    shapes: dict[str, tuple[int, ...]] = {"ffn_norm" if size.letter == "f" else "attn_norm": (d,)}
+    if size.letter == "f":
+        shapes |= {"ffn_up": (size.inner, d), "ffn_down": (d, size.inner)}
+        shapes |= {} if family is GPT2 else {"ffn_gate": (size.inner, d)}
+    elif size.letter == "s":
         shapes |= {"attn_q": (queries, d), "attn_k": (keys, d), "attn_v": (keys, d)}
         shapes |= {"attn_output": (d, queries)}
         shapes |= {"attn_q_norm": (w,), "attn_k_norm": (w,)} if family.qk_norm else {}
-    elif own.letter == "c":
+    elif size.letter == "c":
         shapes |= {"shortconv.in_proj": (3 * d, d), "shortconv.out_proj": (d, d)}
-        shapes |= {"shortconv.conv": (d, own.kernel)}
+        shapes |= {"shortconv.conv": (d, size.kernel)}
     else:
         channels = queries + 2 * keys
-        shapes |= {"attn_qkv": (channels, d), "ssm_conv1d": (channels, own.kernel)}
+        shapes |= {"attn_qkv": (channels, d), "ssm_conv1d": (channels, size.kernel)}
         shapes |= {"attn_gate": (queries, d), "ssm_out": (d, queries), "ssm_norm": (w,)}
-        shapes |= {"ssm_alpha": (own.heads, d), "ssm_beta": (own.heads, d)}
-    found = {f"{name}.weight": torch.zeros(shape) for name, shape in shapes.items()}
+        shapes |= {"ssm_alpha": (size.heads, d), "ssm_beta": (size.heads, d)}
+    weights = {f"{name}.weight": torch.zeros(shape) for name, shape in shapes.items()}
     if family is GPT2:
-        found |= {f"{name}.bias": torch.zeros(shape[0]) for name, shape in shapes.items()}
-    if own.letter == "d":
-        found |= {"ssm_dt.bias": torch.zeros(own.heads), "ssm_a": -torch.ones(own.heads)}
-    return found
+        weights |= {f"{name}.bias": torch.zeros(shape[0]) for name, shape in shapes.items()}
+    if size.letter == "d":
+        weights |= {"ssm_dt.bias": torch.zeros(size.heads), "ssm_a": -torch.ones(size.heads)}
+    return weights
 
 
-def _feed_forward(given: Weights, own: Sizes, config: ModelConfig, family: Family) -> Weights:
-    if not (missing := own.inner - len(given["ffn_up.weight"])):
-        return given
-    first = [name for name in given if name.startswith(("ffn_gate.", "ffn_up."))]
-    rows = {name: _with_rows(given[name], own.inner) for name in first}
-    return given | rows | {"ffn_down.weight": pad(given["ffn_down.weight"], (0, missing))}
+def _feed_forward(block: Weights, size: Sizes, config: ModelConfig, family: Family) -> Weights:
+    if not (missing := size.inner - len(block["ffn_up.weight"])):
+        return block
+    first = [name for name in block if name.startswith(("ffn_gate.", "ffn_up."))]
+    rows = {name: _with_rows(block[name], size.inner) for name in first}
+    return block | rows | {"ffn_down.weight": pad(block["ffn_down.weight"], (0, missing))}
 
 
 def _with_rows(rows: Tensor, count: int) -> Tensor:
@@ -189,60 +189,61 @@ def _with_rows(rows: Tensor, count: int) -> Tensor:
     return torch.cat([rows, rows.new_zeros(count - len(rows), *rows.shape[1:])])
 
 
-def _convolution(given: Weights, own: Sizes, config: ModelConfig, family: Family) -> Weights:
-    taps = given["shortconv.conv.weight"]
-    return given | {"shortconv.conv.weight": pad(taps, (own.kernel - taps.shape[1], 0))}
+def _convolution(block: Weights, size: Sizes, config: ModelConfig, family: Family) -> Weights:
+    taps = block["shortconv.conv.weight"]
+    return block | {"shortconv.conv.weight": pad(taps, (size.kernel - taps.shape[1], 0))}
 
 
-def _attention(given: Weights, own: Sizes, config: ModelConfig, family: Family) -> Weights:
+def _attention(block: Weights, size: Sizes, config: ModelConfig, family: Family) -> Weights:
     width = config.head_width
-    found = given | _with_heads(given, own, width)
+    fitted = block | _with_heads(block, size, width)
     if family.pairs:
-        rotated = [name for name in found if name.startswith(("attn_q.", "attn_k."))]
-        found |= {name: in_pairs(found[name], width) for name in rotated}
+        rotated = [name for name in fitted if name.startswith(("attn_q.", "attn_k."))]
+        fitted |= {name: in_pairs(fitted[name], width) for name in rotated}
     if family is QWEN35:
-        found = with_zero_gates(found, width)
+        fitted = with_zero_gates(fitted, width)
     for leaf in ("weight", "bias") if family.fused else ():
-        if f"attn_q.{leaf}" in found:
-            found[f"attn_qkv.{leaf}"] = torch.cat([found.pop(f"attn_{p}.{leaf}") for p in "qkv"])
-    return found
+        if f"attn_q.{leaf}" in fitted:
+            fitted[f"attn_qkv.{leaf}"] = torch.cat([fitted.pop(f"attn_{p}.{leaf}") for p in "qkv"])
+    return fitted
 
 
-def _with_heads(given: Weights, own: Sizes, width: int) -> Weights:
-    """The matrices for `own` heads. Added heads are zero, and a group may be split into several."""
-    heads, groups = (len(given[f"attn_{part}.weight"]) // width for part in "qk")
-    if (heads, groups) == (own.heads, own.kv_heads):
+def _with_heads(block: Weights, size: Sizes, width: int) -> Weights:
+    """The matrices with the heads of `size`. Added ones are zero, and a group may be split."""
+    heads, groups = (len(block[f"attn_{part}.weight"]) // width for part in "qk")
+    if (heads, groups) == (size.heads, size.kv_heads):
         return {}
-    copies = math.ceil(heads / groups / (own.heads // own.kv_heads))  # of each group
-    room = copies * (own.heads // own.kv_heads)  # for each group's query heads
+    copies = math.ceil(heads / groups / (size.heads // size.kv_heads))  # of each group
+    room = copies * (size.heads // size.kv_heads)  # for each group's query heads
 
     def queries(rows: Tensor) -> Tensor:
-        """(H · w, d) to (own H · w, d)."""
+        """(H · w, d) to (size.heads · w, d)."""
         spread = [_with_rows(group, room * width) for group in rows.chunk(groups)]
-        return _with_rows(torch.cat(spread), own.heads * width)
+        return _with_rows(torch.cat(spread), size.heads * width)
 
     def keys(rows: Tensor) -> Tensor:
         repeated = rows.unflatten(0, (groups, -1)).repeat_interleave(copies, 0).flatten(0, 1)
-        return _with_rows(repeated, own.kv_heads * width)
+        return _with_rows(repeated, size.kv_heads * width)
 
-    found = {name: queries(rows) for name, rows in given.items() if name.startswith("attn_q.")}
-    found |= {n: keys(rows) for n, rows in given.items() if n.startswith(("attn_k.", "attn_v."))}
-    return found | {"attn_output.weight": queries(given["attn_output.weight"].T).T}
+    fitted = {name: queries(rows) for name, rows in block.items() if name.startswith("attn_q.")}
+    fitted |= {n: keys(rows) for n, rows in block.items() if n.startswith(("attn_k.", "attn_v."))}
+    return fitted | {"attn_output.weight": queries(block["attn_output.weight"].T).T}
 
 
-def _delta_net(given: Weights, own: Sizes, config: ModelConfig, family: Family) -> Weights:
-    """Value heads that share a key head are neighbours here. llama.cpp takes them in turn."""
+def _delta_net(block: Weights, size: Sizes, config: ModelConfig, family: Family) -> Weights:
+    """Value heads that share a key head are neighbours here. llama.cpp interleaves them."""
 
     def in_turn(rows: Tensor) -> Tensor:
-        shared = rows.unflatten(0, (own.kv_heads, own.heads // own.kv_heads, -1))
+        shared = rows.unflatten(0, (size.kv_heads, size.heads // size.kv_heads, -1))
         return shared.transpose(0, 1).flatten(0, 2)
 
     by_head = "attn_gate.weight", "ssm_alpha.weight", "ssm_beta.weight", "ssm_dt.bias", "ssm_a"
-    found = given | {name: in_turn(given[name]) for name in by_head}
-    values = 2 * own.kv_heads * config.head_width  # where they begin, behind Q and K
+    fitted = block | {name: in_turn(block[name]) for name in by_head}
+    values = 2 * size.kv_heads * config.head_width  # where they begin, behind Q and K
     for name in "attn_qkv.weight", "ssm_conv1d.weight":
-        found[name] = torch.cat([given[name][:values], in_turn(given[name][values:])])
-    return found | {"ssm_out.weight": in_turn(given["ssm_out.weight"].T).T}
+        fitted[name] = torch.cat([block[name][:values], in_turn(block[name][values:])])
+    return fitted | {"ssm_out.weight": in_turn(block["ssm_out.weight"].T).T}
 
 
+# Each pads and reorders a block's weights for the stored size and the family.
 _FITTED = {"s": _attention, "f": _feed_forward, "c": _convolution, "d": _delta_net}

@@ -19,7 +19,7 @@ class Family:
     """One of llama.cpp's architectures."""
 
     name: str
-    recurrent: str = ""  # the mixer that it has beside `s`. It needs one of each.
+    recurrent: str = ""  # the letter of its other mixer. A model then needs both that and `s`.
     qk_norm: bool = False
     varies: tuple[str, ...] = ()  # the sizes that may differ from layer to layer
     needs_mixer: bool = True  # in every layer
@@ -109,7 +109,7 @@ def choose_layout(
 def narrow(
     candidates: Sequence[BlockSpec], config: ModelConfig, families: Sequence[Family] = TRAINED
 ) -> tuple[list[BlockSpec], Fillers]:
-    """The most candidates that one architecture holds in any order, and its zero sublayers.
+    """The largest set of candidates that one family holds in any order, and its zero sublayers.
 
     A block that would be padded to another's size is left out: that one costs the same.
     """
@@ -253,7 +253,7 @@ def _at_interval(
     feed_forward: Part,
     attention: Part,
 ) -> list[tuple[Part | None, Part]]:
-    """With zero layers, so that the last of every `interval` layers attends, and no other."""
+    """Insert zero layers, so that only the last of every `interval` layers attends."""
     padded: list[tuple[Part | None, Part]] = []
     for layer in layers:
         attends = layer[0] is not None and layer[0].sizes.letter == "s"

@@ -11,7 +11,7 @@ NORMAL, CONTROL, USER_DEFINED, UNUSED, BYTE = 1, 3, 4, 5, 6  # the types of toke
 END_ROLES = "eos", "eot", "eom"  # Generation ends at a token in any of these.
 # The bytes 0xFE and 0xFF, as byte-level BPE spells them. No UTF-8 text holds either.
 _NEVER = ["\xfe", "\xff"]
-# llama.cpp knows pre-tokenizers by name. Each is told here by a telling part of its pattern.
+# llama.cpp knows pre-tokenizers by name. Each is recognised by a part of its regex.
 _PATTERNS = {r"\p{Lu}": "tekken", r"|\p{N}{1,3}|": "llama-bpe", r"\p{L}+|\p{N}|": "qwen2"}
 # llama.cpp strips behind special tokens only in a model named as Phi-3, which must have these.
 _OF_PHI3 = {"<unk>", "<s>", "</s>", "<|endoftext|>"}
@@ -54,47 +54,47 @@ def read_vocabulary(
     if (unknown := model["vocab"].get(model.get("unk_token"))) is not None:
         special = {"unknown": unknown} | special
     steps = _steps(definition.get("pre_tokenizer"), "pretokenizers")
+    kind = "gpt2" if "ByteLevel" in steps else "llama"
+    vocab = Vocabulary(kind, tokens, types, special, strips=strips)
     if "ByteLevel" in steps:
-        return _byte_level(Vocabulary("gpt2", tokens, types, special, strips=strips), pairs, steps)
+        return _byte_level(vocab, pairs, steps)
     if model.get("byte_fallback"):
         steps |= _steps(definition.get("normalizer"), "normalizers")
-        return _sentencepiece(
-            Vocabulary("llama", tokens, types, special, strips=strips), pairs, steps
-        )
+        return _sentencepiece(vocab, pairs, steps)
     raise _refusal("BPE without bytes")
 
 
-def _byte_level(found: Vocabulary, pairs: list[list[str]], steps: dict[str, Any]) -> Vocabulary:
+def _byte_level(vocab: Vocabulary, pairs: list[list[str]], steps: dict[str, Any]) -> Vocabulary:
     pattern = steps.get("Split", {}).get("pattern", {}).get("Regex", "")
     if steps["ByteLevel"].get("add_prefix_space"):
         raise _refusal("a space before each text")
     if steps.keys() == {"ByteLevel"}:
-        found.pre = "gpt-2"
+        vocab.pre = "gpt-2"
     elif steps.keys() == {"ByteLevel", "Digits"}:
-        found.pre = "smollm"
+        vocab.pre = "smollm"
     elif names := [name for part, name in _PATTERNS.items() if part in pattern]:
-        found.pre = names[0]
+        vocab.pre = names[0]
     else:
         raise _refusal("this way of splitting words")
-    found.merges = [" ".join(pair) for pair in pairs or [_NEVER]]  # It needs one at least.
+    vocab.merges = [" ".join(pair) for pair in pairs or [_NEVER]]  # It needs one at least.
     # Without an end token, llama.cpp would stop at the id 11. So it gets one that is not written.
-    unused = found.tokens.index(_NEVER[1]) if _NEVER[1] in found.tokens else None
-    if (end := found.special.get("unknown", unused)) is not None:
-        found.special = {"bos": end, "eos": end} | found.special
-    return found
+    unused = vocab.tokens.index(_NEVER[1]) if _NEVER[1] in vocab.tokens else None
+    if (end := vocab.special.get("unknown", unused)) is not None:
+        vocab.special = {"bos": end, "eos": end} | vocab.special
+    return vocab
 
 
-def _sentencepiece(found: Vocabulary, pairs: list[list[str]], steps: dict[str, Any]) -> Vocabulary:
+def _sentencepiece(vocab: Vocabulary, pairs: list[list[str]], steps: dict[str, Any]) -> Vocabulary:
     """It merges the pair whose token has the highest score, so scores follow the merges' order."""
     ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(pairs)))}
-    found.scores = [-float(ranks.get(token, len(pairs))) for token in found.tokens]
-    for number, token in enumerate(found.tokens):
+    vocab.scores = [-float(ranks.get(token, len(pairs))) for token in vocab.tokens]
+    for number, token in enumerate(vocab.tokens):
         if re.fullmatch("<0x[0-9A-F]{2}>", token):
-            found.types[number] = BYTE
+            vocab.types[number] = BYTE
     scheme = steps.get("Metaspace", {}).get("prepend_scheme", "never")
-    found.space_prefix = "Prepend" in steps or scheme != "never"
-    found.space_only_first = "Prepend" not in steps and scheme == "first"
-    return found
+    vocab.space_prefix = "Prepend" in steps or scheme != "never"
+    vocab.space_only_first = "Prepend" not in steps and scheme == "first"
+    return vocab
 
 
 def _steps(part: Mapping[str, Any] | None, key: str) -> dict[str, Any]:

@@ -47,21 +47,21 @@ def auto_class(config: ModelConfig) -> str:
 def write_folder(model: Model, span: Span, settings: dict[str, Any], folder: Path) -> Any:
     """Write the config, with these further `settings`, and the weights. Returns the config."""
     stock = as_stock(model, span.memory)
-    model_type, own, weights = stock or _as_custom(model, span)
-    settings = own | settings | {"vocab_size": model.vocabulary, "dtype": "float32"}
+    model_type, model_settings, weights = stock or _as_custom(model, span)
+    settings = model_settings | settings | {"vocab_size": model.vocabulary, "dtype": "float32"}
     auto = auto_class(model.config)
     with quietly():
         if stock:
             config = transformers.AutoConfig.for_model(model_type, **settings)
-            kind = getattr(transformers, auto)._model_mapping[type(config)]
+            model_class = getattr(transformers, auto)._model_mapping[type(config)]
         else:
-            kind = getattr(modeling_parsearch, auto.replace("AutoModel", "Parsearch"))
-            classes = {"AutoConfig": kind.config_class, auto: kind}
+            model_class = getattr(modeling_parsearch, auto.replace("AutoModel", "Parsearch"))
+            classes = {"AutoConfig": model_class.config_class, auto: model_class}
             classes["AutoModel"] = modeling_parsearch.ParsearchModel
             named = {name: f"{_CODE.stem}.{each.__name__}" for name, each in classes.items()}
-            config = kind.config_class(auto_map=named, **settings)
+            config = model_class.config_class(auto_map=named, **settings)
             shutil.copyfile(_CODE, folder / _CODE.name)
-        config.architectures = [kind.__name__]
+        config.architectures = [model_class.__name__]
         config.save_pretrained(folder)
     add_older_keys(folder / "config.json")
     # Copies, because safetensors refuses tensors that share memory, as the parts of `qkv` do.
@@ -114,10 +114,10 @@ def _as_custom(model: Model, span: Span) -> Converted:
 
 def _describe_block(spec: BlockSpec, config: ModelConfig) -> dict[str, Any]:
     options = spec.settings.model_dump(exclude={"globals"})
-    if (own := sizes(spec, config)) is None:  # An `r` or a `w`, which has the sizes of an `s`.
+    if (size := sizes(spec, config)) is None:  # An `r` or a `w`, which has the sizes of an `s`.
         heads = tuple(item for item in spec.options if item[0] in ("heads", "kv_heads"))
         return options | _describe_block(BlockSpec("s", heads), config) | {"letter": spec.letter}
-    return {name: value for name, value in own._asdict().items() if value}
+    return {name: value for name, value in size._asdict().items() if value}
 
 
 def _output_layer(head: Head, model: Model) -> Weights:
@@ -127,19 +127,19 @@ def _output_layer(head: Head, model: Model) -> Weights:
         return weight if projection is None else weight @ projection.T
 
     clusters = head.clusters(model.embedding)
-    found = {"output.weight": torch.cat([widened(c.weight, c.projection) for c in clusters])}
+    weights = {"output.weight": torch.cat([widened(c.weight, c.projection) for c in clusters])}
     if head.gates is not None:
-        found |= dict(head.gates.named_parameters("output.gates"))
-        found["output.gates.weight"] = widened(head.gates.weight, clusters[0].projection)
-    return found
+        weights |= dict(head.gates.named_parameters("output.gates"))
+        weights["output.gates.weight"] = widened(head.gates.weight, clusters[0].projection)
+    return weights
 
 
 def read_folder(config: Any, folder: Path) -> Any:
     """The model that was just written. The modelling file is this package's, not the folder's."""
-    home = modeling_parsearch if config.model_type == "parsearch" else transformers
+    module = modeling_parsearch if config.model_type == "parsearch" else transformers
     with refusing("transformers cannot load the exported model"):
-        kind = getattr(home, config.architectures[0])
-        loaded, report = kind.from_pretrained(folder, output_loading_info=True)
+        model_class = getattr(module, config.architectures[0])
+        loaded, report = model_class.from_pretrained(folder, output_loading_info=True)
     if missing := sorted(report["missing_keys"]):
         raise InputError(f"transformers finds no {missing[0]} in the exported model.")
     return loaded.eval()
@@ -178,7 +178,7 @@ def _decoder_outputs(
         return model(row[None], Memory(Span(clamp=span.clamp)))[0]
 
     whole = loaded(tokens, attention_mask=mask, use_cache=False).logits.log_softmax(-1)
-    made = loaded.generate(
+    generated = loaded.generate(
         tokens[:, :prompt],
         attention_mask=mask[:, :prompt],
         generation_config=transformers.GenerationConfig(
@@ -187,11 +187,11 @@ def _decoder_outputs(
         output_logits=True,
         return_dict_in_generate=True,
     )
-    cached = torch.stack(made.logits, 1).log_softmax(-1)
+    cached = torch.stack(generated.logits, 1).log_softmax(-1)
     pairs = []
     for row, start in enumerate([0, padding]):
         pairs.append((whole[row, start:], ours(tokens[row, start:])))
-        pairs.append((cached[row], ours(made.sequences[row, start:-1])[-3:]))
+        pairs.append((cached[row], ours(generated.sequences[row, start:-1])[-3:]))
     return pairs
 
 
@@ -202,9 +202,9 @@ def _encoder_outputs(
     real = torch.arange(length) < torch.tensor([[length], [length // 2]])
     types = (torch.arange(length) > length // 3).expand_as(tokens) * (model.config.segments > 1)
     ours = model(tokens, arrangement=Arrangement(real, types.long()))
-    found = loaded(tokens, attention_mask=real.long(), token_type_ids=types.long())
+    theirs = loaded(tokens, attention_mask=real.long(), token_type_ids=types.long())
     if head == "label":
-        return [(found.logits, ours)]
+        return [(theirs.logits, ours)]
     if head == "span":
-        return [(torch.stack([found.start_logits, found.end_logits], -1)[real], ours[real])]
-    return [(found.logits.log_softmax(-1)[real], ours[real])]
+        return [(torch.stack([theirs.start_logits, theirs.end_logits], -1)[real], ours[real])]
+    return [(theirs.logits.log_softmax(-1)[real], ours[real])]

@@ -101,9 +101,8 @@ class Fillers(Settings):
             elif layers and layers[-1].feed_forward.source is None:
                 layers[-1] = Layer(layers[-1].mixer, sublayer)
             else:
-                layers.append(
-                    Layer(mixers[0] if mixers else None if layers else attention, sublayer)
-                )
+                needed = None if layers else attention  # The first layer always has a mixer.
+                layers.append(Layer(mixers[0] if mixers else needed, sublayer))
         if not Architecture(mixer.spec for mixer, _ in layers if mixer).attention_count:
             layers.append(Layer(attention, feed_forward))
         return layers

@@ -81,17 +81,17 @@ class Joiner:
         joined = onnx.ModelProto(
             ir_version=self.ends.ir_version, opset_import=self.ends.opset_import
         )
-        given, specs = {"x": "embedded"}, list(architecture)
+        links, specs = {"x": "embedded"}, list(architecture)
         for k, spec in enumerate(specs):
             later = next((other for other in specs[k + 1 :] if other.kind.writes_scores), None)
             wanted = bool(spec.kind.writes_scores and later and later.kind.reads_scores)
-            key = spec, spec.kind.reads_scores and "scores" in given, wanted
+            key = spec, spec.kind.reads_scores and "scores" in links, wanted
             if key not in self.blocks:
                 self.blocks[key] = self._trace(*key)
-            made = {"y": f"{k}.y", "next_scores": f"{k}.scores"}
-            _append(joined.graph, self.blocks[key].graph, f"{k}.", given | made)
-            given |= {"x": made["y"]} | ({"scores": made["next_scores"]} if wanted else {})
-        _append(joined.graph, self.ends.graph, "", given | {"y": "embedded"})
+            outputs = {"y": f"{k}.y", "next_scores": f"{k}.scores"}
+            _append(joined.graph, self.blocks[key].graph, f"{k}.", links | outputs)
+            links |= {"x": outputs["y"]} | ({"scores": outputs["next_scores"]} if wanted else {})
+        _append(joined.graph, self.ends.graph, "", links | {"y": "embedded"})
         return joined.SerializeToString()
 
     def _trace(self, spec: BlockSpec, reads: bool, wanted: bool) -> onnx.ModelProto:
@@ -99,10 +99,10 @@ class Joiner:
         block = _Block(model, self.span, self.longest).eval()
         block.wanted = wanted
         lengths, past_shapes = block.past_shapes(self.rows[0])
-        scores = [torch.zeros(2, self.config.n_heads, 3, 5)] * reads
+        scores = [torch.zeros(2, self.config.n_heads, 3, 5)] if reads else []
         (tokens, x), pasts = self.example, block.pasts(2, 2)
         example = tokens, torch.tensor(5), torch.zeros(2, 1, 2, 1), x, scores, pasts
-        score_shapes = [{0: self.rows[0], 2: self.rows[1], 3: Dim.DYNAMIC}] * reads
+        score_shapes = [{0: self.rows[0], 2: self.rows[1], 3: Dim.DYNAMIC}] if reads else []
         shapes = (
             self.rows,
             None,
@@ -111,8 +111,10 @@ class Joiner:
             score_shapes,
             past_shapes,
         )
-        inputs = [*_SHARED, "x", *["scores"] * reads, *(f"past.{n}" for n in block.names)]
-        outputs = ["y", *["next_scores"] * wanted, *(f"present.{n}" for n in block.names)]
+        inputs = [*_SHARED, "x", "scores"] if reads else [*_SHARED, "x"]
+        inputs += [f"past.{name}" for name in block.names]
+        outputs = ["y", "next_scores"] if wanted else ["y"]
+        outputs += [f"present.{name}" for name in block.names]
         traced = trace(block, example, shapes, inputs, outputs, str(spec)).model_proto
         # Only what is computed from the same input can be merged.
         kept = zip(block.names, block.keeps, strict=True)

@@ -20,11 +20,7 @@ from ..pretrained.families import cache_argument, family_of, longest_input, take
 from .onnx import ENCODER_INPUTS, export_decoder, export_encoder, quietly
 
 _CHECKED_LENGTH = 9
-_OUTPUTS = {
-    None: ["output"],
-    "span": ["start_logits", "end_logits"],
-    "embed": ["last_hidden_state"],
-}
+_OUTPUTS = {"span": ["start_logits", "end_logits"], "embed": ["last_hidden_state"]}
 _POOLED = "sentence_embedding"
 _LARGEST_INLINE = 2**30  # bytes of weights. A file with them inside cannot exceed 2 GiB.
 
@@ -51,7 +47,7 @@ class _Encoder(nn.Module):
         self.model, self.pooling = model, pooling
         self.task = family_of(model.config).task
         self.inputs = ENCODER_INPUTS if takes_token_types(model.config) else ENCODER_INPUTS[:2]
-        self.outputs = _OUTPUTS.get(self.task, ["logits"])
+        self.outputs = _OUTPUTS.get(self.task, ["logits"]) if self.task else ["output"]
 
     def forward(self, inputs: list[Tensor]) -> list[Tensor]:
         # A masked language model's graph takes token types even if the model has none.

@@ -17,6 +17,7 @@ class Converted(NamedTuple):
     weights: Weights
 
 
+_LAYER_TYPES = {"s": "full_attention", "c": "conv", "d": "linear_attention"}
 # From GGUF's names of the weights to those of each class.
 _LLAMA = {
     "output_norm": "model.norm",
@@ -92,7 +93,7 @@ def _as_decoder(decoder: Decoder, mixers: list[str], by_letter: dict[str, Sizes]
     }
     if "c" in mixers:
         settings |= {
-            "layer_types": ["conv" if mixer == "c" else "full_attention" for mixer in mixers],
+            "layer_types": [_LAYER_TYPES[mixer] for mixer in mixers],
             "conv_L_cache": by_letter["c"].kernel,
             "block_auto_adjust_ff_dim": False,
         }
@@ -101,9 +102,7 @@ def _as_decoder(decoder: Decoder, mixers: list[str], by_letter: dict[str, Sizes]
         model_type = "qwen3" if config.qk_norm else "llama"
         return Converted(model_type, settings, _renamed(decoder, _LLAMA))
     settings |= {
-        "layer_types": [
-            "linear_attention" if mixer == "d" else "full_attention" for mixer in mixers
-        ],
+        "layer_types": [_LAYER_TYPES[mixer] for mixer in mixers],
         "rope_parameters": rope | {"partial_rotary_factor": 1.0},
         "partial_rotary_factor": 1.0,
         "linear_conv_kernel_dim": by_letter["d"].kernel,

@@ -62,7 +62,7 @@ _KNOWN = FAMILIES | {PARSEARCH: Family("blocks", (), masked=True)}
 
 
 def family_of(config: Any) -> Family:
-    """For a transformers config, whether or not the model has been pruned."""
+    """The family of a transformers config, whether or not the model has been pruned."""
     family = _KNOWN[config.model_type.removeprefix("pruned_")]
     [name] = config.architectures or [""]
     return family.for_task(_task_of(name, name.endswith("Model")) if family.masked else None)
@@ -74,7 +74,7 @@ def _task_of(class_name: str, embeds: bool) -> str | None:
 
 
 def longest_input(config: Any) -> int:
-    """RoBERTa and its like count their positions from behind the padding token."""
+    """The most tokens in a row. RoBERTa and MPNet start their positions after the padding id."""
     kind = config.model_type
     if kind.endswith("roberta"):
         return config.max_position_embeddings - config.pad_token_id - 1
@@ -86,7 +86,7 @@ def takes_token_types(config: Any) -> bool:
 
 
 def cache_argument(model: Any) -> str:
-    """transformers has renamed it, and takes a name that it does not know in silence."""
+    """The name of the KV cache's argument. transformers would silently ignore a wrong one."""
     return "cache" if "cache" in signature(model.forward).parameters else "past_key_values"
 
 
@@ -104,7 +104,7 @@ def read_foreign_config(path: Path) -> dict[str, Any]:
 
 
 def model_type(content: dict[str, Any]) -> str:
-    """As transformers reads it: for a Mistral whose layers differ, it has another class."""
+    """The type as transformers reads it: a Mistral whose layers differ is a Ministral."""
     kind = str(content.get("model_type"))
     return "ministral" if kind == "mistral" and "layer_types" in content else kind
 

@@ -40,7 +40,7 @@ class Moments:
 
     def __add__(self, other: "Moments") -> "Moments":
         total = Moments()
-        vars(total).update({name: own + vars(other)[name] for name, own in vars(self).items()})
+        vars(total).update({name: sums + vars(other)[name] for name, sums in vars(self).items()})
         return total
 
     @property
@@ -69,13 +69,13 @@ class Nested(NamedTuple):
 def nest(
     moments: Moments, matrix: Tensor, units: int, centred: bool, directions: Tensor | None = None
 ) -> Nested:
-    """With the inputs in that order, Cholesky's factor orthogonalises each against the earlier.
+    """Order the inputs by importance, and orthogonalise each against the earlier, by Cholesky.
 
     The order is for errors times `directions` (d, d). The best fit on given inputs is the same.
     """
     gram = moments.damped(_DAMPING, centred)
-    felt = matrix if directions is None else matrix @ directions.to(matrix)
-    order = removal_order(gram, felt, units).flip(0)
+    weighted = matrix if directions is None else matrix @ directions.to(matrix)
+    order = removal_order(gram, weighted, units).flip(0)
     channels = torch.arange(len(gram), device=gram.device).view(units, -1)[order].flatten()
     factor = cholesky(gram[channels[:, None], channels])
     del gram
@@ -86,7 +86,7 @@ def nest(
 
 
 def removal_order(gram: Tensor, matrix: Tensor, units: int) -> Tensor:
-    """Greedily, the unit without which the refitted layer has the least error. Units are runs."""
+    """Greedily remove the unit whose loss adds the least error. A unit is consecutive inputs."""
     inverse = _solve_definite(gram, torch.eye(len(gram), dtype=gram.dtype, device=gram.device))
     matrix = matrix.clone()
     size = len(gram) // units
@@ -94,8 +94,8 @@ def removal_order(gram: Tensor, matrix: Tensor, units: int) -> Tensor:
     left = torch.arange(units, device=gram.device)
     order = []
     while len(left):
-        own = channels[left]
-        blocks, rows = inverse[own[:, :, None], own[:, None]], matrix[own]
+        remaining = channels[left]
+        blocks, rows = inverse[remaining[:, :, None], remaining[:, None]], matrix[remaining]
         errors = (rows * (torch.linalg.inv(blocks) @ rows)).sum((1, 2))
         ranked = left[errors.argsort(stable=True)]
         gone, left = ranked.tensor_split([max(1, units // _REMOVALS)])
@@ -134,14 +134,14 @@ def lines(batches: Iterable[tuple[Tensor, Tensor, Tensor]]) -> tuple[Tensor, Ten
 
 
 def _projected(moments: Moments) -> Moments:
-    """With a few random mixtures of the targets, which rank fits much as all would."""
+    """The moments for a few random mixtures of the targets, which suffice to rank the fits."""
     size = len(moments.targets)
     if size <= _MIXTURES:
         return moments
     mixing = torch.randn(size, _MIXTURES, generator=torch.Generator().manual_seed(0))
-    mixing, found = mixing.to(moments.cross), copy.copy(moments)
-    found.cross, found.targets = moments.cross @ mixing, moments.targets @ mixing
-    return found
+    mixing, mixed = mixing.to(moments.cross), copy.copy(moments)
+    mixed.cross, mixed.targets = moments.cross @ mixing, moments.targets @ mixing
+    return mixed
 
 
 def _solve(moments: Moments, damping: float, centred: bool) -> tuple[Tensor, Tensor]:

@@ -39,7 +39,7 @@ PATTERNS = {
 
 
 def pattern_of(config: Any) -> Pattern | None:
-    """That of a transformers config's family, if its layers follow it."""
+    """The pattern of a transformers config's family, if its layers follow it."""
     pattern = PATTERNS.get(config.model_type.removeprefix("pruned_"))
     return pattern if pattern and pattern.period(config.layer_types) else None
 
@@ -68,8 +68,8 @@ def add_older_keys(path: Path) -> None:
 def _scaling(rope: dict[str, Any], model_type: str) -> dict[str, Any]:
     if (kind := rope.get("rope_type", "default")) == "default":
         return {}
-    own = {k: v for k, v in rope.items() if k not in ("rope_theta", "partial_rotary_factor")}
+    scaling = {k: v for k, v in rope.items() if k not in ("rope_theta", "partial_rotary_factor")}
     if model_type == "phi3":  # transformers 4 refuses these there, and has the second at the top.
         unknown = "rope_type", "original_max_position_embeddings"
-        own = {"type": kind} | {key: value for key, value in own.items() if key not in unknown}
-    return {"rope_scaling": own}
+        scaling = {"type": kind} | {k: v for k, v in scaling.items() if k not in unknown}
+    return {"rope_scaling": scaling}

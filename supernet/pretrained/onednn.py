@@ -16,7 +16,7 @@ _aten = torch.ops.aten
 
 
 def fast_products(device: torch.device) -> AbstractContextManager:
-    """For backward passes too. Nothing may be timed inside it, since users' models run without."""
+    """Use oneDNN, in backward passes too. Time nothing inside it: users' models run without."""
     has_both = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
     pays = device.type == "cpu" and torch.backends.cpu.get_cpu_capability() == "AVX512"
     return _OneDnn() if has_both and pays else nullcontext()
@@ -38,15 +38,10 @@ class _OneDnn(TorchDispatchMode):
             return _product(*args, **kwargs)
         if function in (_aten.mm.default, _aten.matmul.default) and _pays(*args):
             return _product(args[0], args[1].T)
-        if (
-            function in (_aten.addmm.default, _aten.addmm_.default)
-            and not kwargs
-            and _pays(*args[1:])
-        ):
-            product = _product(args[1], args[2].T)
-            return (
-                args[0].add_(product) if function is _aten.addmm_.default else product.add_(args[0])
-            )
+        if function is _aten.addmm.default and not kwargs and _pays(*args[1:]):
+            return _product(args[1], args[2].T).add_(args[0])
+        if function is _aten.addmm_.default and not kwargs and _pays(*args[1:]):
+            return args[0].add_(_product(args[1], args[2].T))
         return function(*args, **kwargs)
 
 

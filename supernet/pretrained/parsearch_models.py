@@ -25,7 +25,7 @@ def model_class(task: str | None) -> Any:
 
 
 def require_layers(config: Any, name: str) -> None:
-    """To be pruned, it must consist of equal layers, as the other families do."""
+    """Refuse a parsearch encoder that does not consist of equal layers, as other families do."""
     if config.model_type != PARSEARCH:
         return
     letters = "".join(block["letter"] for block in config.blocks)

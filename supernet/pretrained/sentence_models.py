@@ -47,13 +47,13 @@ class SentenceModel:
     def __init__(self, name: str, config: Any, tokenizer: Any) -> None:
         self.embeds = family_of(config).task == "embed"
         self.files = sentence_files(name, self.embeds)
-        own = {key: getattr(config, key) for key in _IN_THE_CONFIG if hasattr(config, key)}
-        _require_no_code(own, name)
+        settings = {key: getattr(config, key) for key in _IN_THE_CONFIG if hasattr(config, key)}
+        _require_no_code(settings, name)
         with TemporaryDirectory() as folder, refusing(f"Cannot load {name} as its library does"):
             for relative, source in self.files.items():
                 Path(folder, relative).parent.mkdir(exist_ok=True)
                 shutil.copyfile(source, Path(folder, relative))
-            _stand_in(config, self.embeds, own).save_pretrained(folder)
+            _stand_in(config, self.embeds, settings).save_pretrained(folder)
             tokenizer.save_pretrained(folder)
             self.library = _load(folder, self.embeds)
         if self.embeds and self.library.similarity_fn_name not in ("cosine", "dot"):
@@ -76,7 +76,7 @@ class SentenceModel:
         return self.library.prompts.get(self.library.default_prompt_name) or ""
 
     def prompt(self, is_query: bool) -> str:
-        """The default one, as `encode` takes it, or else that for queries or for documents."""
+        """The default prompt, as in `encode`, or else the one for queries or for documents."""
         names = ["query"] if is_query else ["document", "passage", "corpus"]
         return self.default_prompt or next(filter(None, map(self.library.prompts.get, names)), "")
 
@@ -92,12 +92,12 @@ class SentenceModel:
     def running(self, model: Any, longest: int) -> Iterator[Any]:
         """The library's object, with `model` as its Transformer and texts cut to `longest`."""
         first = self.library[0]
-        own, limit = first.model, first.max_seq_length
+        stand_in, limit = first.model, first.max_seq_length
         first.model, first.max_seq_length = model, longest
         try:
             yield self.library
         finally:
-            first.model, first.max_seq_length = own, limit
+            first.model, first.max_seq_length = stand_in, limit
 
 
 class Pooling(nn.Module):
@@ -116,17 +116,17 @@ class Pooling(nn.Module):
 
 
 def sentence_files(name: str, embeds: bool) -> dict[str, Path]:
-    """The library's files of the model `name`, by their names in its folder. None names code."""
-    found = {own: optional_file(name, own) for own in (MODULES, _TRANSFORMER, _SETTINGS)}
-    modules = _read_modules(listed, name, embeds) if (listed := found[MODULES]) else []
+    """The library's files of the model `name`, by their names in its folder. None may name code."""
+    paths = {file: optional_file(name, file) for file in (MODULES, _TRANSFORMER, _SETTINGS)}
+    modules = _read_modules(listed, name, embeds) if (listed := paths[MODULES]) else []
     for module in modules[1:]:
         settings, weights = f"{module.path}/config.json", f"{module.path}/model.safetensors"
-        found[settings] = optional_file(name, settings) if module.path else None
+        paths[settings] = optional_file(name, settings) if module.path else None
         if module.kind in _WITH_WEIGHTS:  # Without it, the library would unpickle another file.
-            found[weights] = model_file(name, weights)
-    files = {own: path for own, path in found.items() if path}
-    for own, path in files.items():
-        if own != MODULES and own.endswith(".json"):
+            paths[weights] = model_file(name, weights)
+    files = {file: path for file, path in paths.items() if path}
+    for file, path in files.items():
+        if file != MODULES and file.endswith(".json"):
             _require_no_code(read_foreign_config(path), name)
     return files
 
@@ -166,17 +166,15 @@ def _stand_in(config: Any, embeds: bool, settings: dict[str, Any]) -> Any:
     """A BERT without layers, which has what the library reads of the true config."""
     sizes = {"hidden_size": 1, "num_attention_heads": 1, "num_hidden_layers": 0, "vocab_size": 1}
     limits = {"max_position_embeddings": config.max_position_embeddings}
-    own = BertConfig(**sizes, **limits, num_labels=config.num_labels, **settings)
+    tiny = BertConfig(**sizes, **limits, num_labels=config.num_labels, **settings)
     with torch.random.fork_rng([]):
-        return (BertModel if embeds else BertForSequenceClassification)(own)
+        return (BertModel if embeds else BertForSequenceClassification)(tiny)
 
 
 def _load(folder: str, embeds: bool) -> Any:
-    import sentence_transformers  # It takes seconds, and other models do without.
+    from sentence_transformers import CrossEncoder, SentenceTransformer  # It takes seconds.
 
-    kind = (
-        sentence_transformers.SentenceTransformer if embeds else sentence_transformers.CrossEncoder
-    )
+    kind = SentenceTransformer if embeds else CrossEncoder
     log = logging.getLogger("sentence_transformers")
     level = log.level
     log.setLevel(logging.ERROR)  # It remarks on every default prompt.
