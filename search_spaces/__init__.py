@@ -4,7 +4,8 @@ Start with `blocks/base.py`, the interface of every block, and `architecture.py`
 """
 
 from .architecture import Architecture, parse_blocks
-from .blocks import BLOCKS, Block, Context, Recurrent, Sublayer, register
+from .blocks.base import BLOCKS, Block, Context, Sublayer, register
+from .blocks.recurrent.base import Recurrent
 from .config import Span
 from .errors import InputError
 from .patterns import interleaved, par, sandwich

@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 
 from pydantic import ValidationError
 
-from .blocks import BLOCKS, Block
+from .blocks.base import BLOCKS, Block
 from .config import Shape
 from .errors import InputError, suggest
 from .plugins import find_kind, refusals
@@ -72,7 +72,7 @@ class BlockSpec:
             raise InputError(f"'{self}' does not fit this model: {reason}.")
 
     def takes_over(self, other: "BlockSpec") -> bool:
-        """Whether it can start from the weights of `other`."""
+        """Whether this block can start from the weights of `other`."""
         if self == other:
             return True
         ours, theirs = dict(self.options), dict(other.options)

@@ -8,7 +8,7 @@ import json
 import sys
 from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from importlib.metadata import entry_points
 from importlib.util import find_spec
@@ -70,7 +70,7 @@ def _needs_plugin(letter: str, name: StoredName) -> bool:
 
 
 def _built_in_records(run: Path) -> list[list[str]]:
-    """An unfinished run has its record in its manifest, and a replacement under way has another."""
+    """The `built_in` lists in a run's result or manifest, and in a replacement's manifest."""
     finished = (run / "result.json").exists()
     records = []
     for name in "result.json" if finished else "checkpoint/run.json", _REPLACEMENT_MANIFEST:
@@ -105,7 +105,7 @@ def load_modules(names: Iterable[str]) -> None:
             _waiting.append(name)
         else:
             with _findable(name):
-                _load(name, lambda name=name: import_module(name))  # type: ignore[misc]
+                _load(name, partial(import_module, name))
 
 
 @contextmanager

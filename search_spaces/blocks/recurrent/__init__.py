@@ -1,6 +1,3 @@
 """Blocks that mix tokens through a state of fixed size. Start with `base.py`."""
 
 from . import bistable, convolution, delta_net  # noqa: F401
-from .base import Recurrent
-
-__all__ = ["Recurrent"]
