@@ -44,7 +44,8 @@ def main(words: list[str] | None = None) -> None:
     parser.add_argument("--out", type=Path, default="runs/sweep")
     arguments = parser.parse_args(words)
     try:
-        config = nas.load_config(arguments.config, overrides(arguments.set, data=arguments.data))
+        given = overrides(arguments.set, {"data.source": arguments.data})
+        config = nas.load_config(arguments.config, given)
         with nas.show_progress():
             sweep(config, arguments.seeds, arguments.out)
     except InputError as error:

@@ -19,8 +19,7 @@ from .config import DataConfig
 from .corpus import Corpus, SplitRange, plan_splits
 from .files import Input
 from .notes import Notes
-from .preview import show_files
-from .sources import Source, show_source
+from .sources import Source, show_files, show_source
 from .tokenization.tokenizer import Tokenizer
 from .tokenization.vocabulary import load_tokenizer
 

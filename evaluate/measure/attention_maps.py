@@ -17,7 +17,8 @@ from torch import Tensor
 from ...search_spaces import Context, Span
 from ...search_spaces.blocks.base import ATTENTION_MAP
 from ...supernet import Memory
-from ...supernet.network import Network, Passed, Slot, run_route, run_slot
+from ...supernet.network import Network
+from ...supernet.route import Passed, Slot, run_route, run_slot
 from ..training.dataloader import Batch
 
 Samples = dict[int, np.ndarray]  # by the block's number, from 1: (tokens, heads), in bits

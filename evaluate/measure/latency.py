@@ -20,8 +20,9 @@ from ...search_spaces.positions import Arrangement
 from ...search_spaces.structure import Structure
 from ...supernet import Memory
 from ...supernet.beam import BeamSearch
-from ...supernet.network import Network, Route, Slot, run_route, run_slot
+from ...supernet.network import Network
 from ...supernet.pretrained.families import cache_argument
+from ...supernet.route import Route, Slot, run_route, run_slot
 from ..config import MASKED_SHARE, Lengths
 from ..streams import Inference
 

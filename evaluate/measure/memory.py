@@ -13,7 +13,8 @@ from ...search_spaces import Architecture, Block, InputError
 from ...supernet import Model, ModelConfig, Supernet
 from ...supernet.config import Precision
 from ...supernet.heads import MOST_LOGITS, MOST_LOGITS_ON_CUDA, Head
-from ...supernet.network import Network, Route, scores_wanted
+from ...supernet.network import Network
+from ...supernet.route import Route, scores_wanted
 from ..config import Lengths, TrainConfig
 from ..runtime.cgroups import cgroup_headroom
 

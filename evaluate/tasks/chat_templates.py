@@ -10,8 +10,7 @@ import numpy as np
 from jinja2 import Environment, TemplateError, meta
 
 from ...search_spaces import InputError
-from ..data.conversations import Conversation
-from ..data.messages import Turn
+from ..data.conversations import Conversation, Turn
 from ..data.tables.base import HALF_CHARACTER
 
 # What transformers itself gives a template, or takes as an argument of its own.

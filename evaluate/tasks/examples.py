@@ -14,8 +14,7 @@ from ..data import cache
 from ..data.config import SPLITS, DataConfig
 from ..data.files import Input
 from ..data.notes import Notes, excerpt, listing
-from ..data.preview import show_files
-from ..data.sources import open_source
+from ..data.sources import open_source, show_files
 from ..data.tables.base import Record
 from ..data.tables.reader import open_table
 from ..runtime.progress import show_note, show_warning

@@ -11,8 +11,7 @@ from transformers import GenerationConfig
 
 from ...supernet.pretrained.loading import quietly
 from ...supernet.pretrained.network import PretrainedNetwork, PretrainedStream
-from ..data.conversations import Conversation
-from ..data.messages import Message
+from ..data.conversations import Conversation, Message
 from ..runtime.progress import Bar
 from ..streams import continue_tokens
 from .chat_templates import chat_prompt, templated

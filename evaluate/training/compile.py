@@ -12,9 +12,9 @@ from torch.utils.checkpoint import checkpoint
 
 from ...search_spaces import Context, InputError
 from ...search_spaces.positions import Placement
-from ...supernet.network import (
+from ...supernet.network import Network
+from ...supernet.route import (
     Memory,
-    Network,
     Passed,
     Route,
     RouteRunner,

@@ -15,7 +15,7 @@ import torch
 from x_transformers import AutoregressiveWrapper
 
 from ... import nas
-from ...evaluate.measure.latency import Segments, random_models
+from ...evaluate.measure.latency import Segments
 from ...evaluate.measure.memory import measure_size
 from ...evaluate.streams import Inference, continue_tokens
 from ...search_spaces import Architecture, Span
@@ -103,7 +103,8 @@ def paper(arguments: Namespace) -> Record:
     """The whole Base model with its loss, as the paper times it."""
     config, device = nas.load_config("wt103-base"), arguments.device
     architectures, vocabulary = [Architecture(a) for a in PAPER.values()], config.model.vocabulary
-    models = random_models(architectures, config.model, vocabulary or 0, device, Inference())
+    untrained = (Model(each, config.model, vocabulary or 0).worst_case() for each in architectures)
+    models = [Inference().prepare(model.to(device)) for model in untrained]
     paths = {"no cache": Inference(cached=False), "cache": Inference()}
 
     def build(memory: int, seed: int) -> Calls:

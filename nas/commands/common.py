@@ -9,11 +9,10 @@ import torch
 
 from ...evaluate.measure.runtimes import Runtime
 from ...evaluate.runtime.device import hardware, versions
-from ...evaluate.runtime.distributed import connect
 from ...evaluate.runtime.extras import require
 from ...evaluate.runtime.files import write_text
 from ...evaluate.runtime.progress import show_note
-from ...evaluate.runtime.world import SINGLE_PROCESS, World, launched_rank
+from ...evaluate.runtime.world import SINGLE_PROCESS, World, connect, launched_rank
 from ...evaluate.training.checkpointer import Checkpointer
 from ...search_spaces.errors import InputError
 from ...supernet.inference import require_precision

@@ -12,10 +12,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ...evaluate.measure.latency import noise_warnings
+from ...evaluate.measure.latency import noise_warnings, speed_warnings
 from ...evaluate.measure.memory import inference_footprint, size_of
 from ...evaluate.measure.runtimes import Workload
-from ...evaluate.measure.speed import speed_warnings
 from ...evaluate.runtime.device import pick_device
 from ...evaluate.runtime.progress import Bar
 from ...evaluate.tasks.registry import finetuning_tasks
@@ -26,8 +25,7 @@ from ..config.schema import Config
 from ..costs.budgets import RIVALS
 from ..methods.rivals import add_rivals, rival_names
 from ..models import any_pruned
-from ..reporting import task_card
-from ..reporting.comparison import comparison_verdict
+from ..reporting.comparison import comparison_verdict, task_comparison_verdict
 from ..reporting.report import write_comparison
 from ..reporting.statistics import compare_losses, noise_margin, paired_margin, pareto_front
 from ..reporting.tables import METRICS
@@ -279,9 +277,7 @@ def _compare_pruned(run: NewRun, models: list["PrunedModel"], config: Config) ->
         for row, network in zip(rows, networks, strict=True):
             row |= as_point(scores := scorer.compare(original, network))
         result |= {"task_metric": scores["task_metric"], "scored": scores["scored"], "noise": None}
-        result["verdict"] = task_card.comparison_verdict(
-            rows, scores["task_metric"], config.runtime
-        )
+        result["verdict"] = task_comparison_verdict(rows, scores["task_metric"], config.runtime)
     else:
         losses = [window_losses(network, windows, settings.scored_windows) for network in networks]
         margins = [paired_margin(each.losses, *losses[0]) for each in losses]

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from ...evaluate.data.notes import Notes
-from ...evaluate.runtime.progress import Bar
 from ...evaluate.tasks.examples import ExampleReader
 from ...evaluate.tasks.translate.data import read_sources, sentence
 from ...search_spaces import InputError
@@ -82,10 +81,7 @@ def _translate(model: TrainedModel, texts: Texts, config: Config) -> tuple[list[
     typed = [(None, sentence(str(text), f"Text {k}")) for k, text in enumerate(texts, 1)]
     rows = typed or read_sources(config.data, notes)
     sentences, network = [text for _, text in rows], model.load(config)
-    with Bar("translate", sum(map(bool, sentences))) as bar:
-        translated = model.task(config).predict(
-            network, sentences, config.eval.batch_size, bar.advance
-        )
+    translated = model.task(config).predict(network, sentences, config.eval.batch_size)
     predictions = [
         {"id": name or str(k), "text": text, "prediction": translation}
         for k, ((name, text), translation) in enumerate(zip(rows, translated, strict=True), 1)

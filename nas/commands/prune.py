@@ -21,7 +21,7 @@ from ...evaluate.runtime.device import pick_device
 from ...evaluate.runtime.private import conceal_local
 from ...evaluate.runtime.progress import show_note
 from ...evaluate.runtime.world import launched_rank
-from ...evaluate.tasks.pretrained.data import READERS
+from ...evaluate.tasks.registry import READERS
 from ...search_spaces import InputError
 from ...supernet.pretrained import loading
 from ...supernet.pretrained.families import PARSEARCH, read_foreign_config
@@ -40,7 +40,7 @@ from ..pruning.calibration import Calibration
 from ..pruning.memory import pruning_footprint
 from ..pruning.steps import Pruning, require_logits
 from ..pruning.task_metrics import TaskMetrics, default_window, open_task
-from ..reporting import model_card, task_card
+from ..reporting import model_card
 from ..reporting.report import write_pruning
 from ..runs.manifest import Manifest, config_to_resume
 from ..runs.new_run import NewRun, new_run
@@ -337,7 +337,7 @@ def _prune(run: NewRun, start: _Start, config: Config) -> Result:
         pruned, fields, log = pruning.prune(table := pruning.price(given))
     fields |= {"model": name, "masked": original.family.masked, "data": data, "files": []}
     result = PruneResult(**fields, original_weights=weights)
-    result.verdict, result.notes = model_card.verdict(result), task_card.notes(result)
+    result.verdict, result.notes = model_card.verdict(result), model_card.notes(result)
     result.warnings = model_card.warnings(result) + checkpointer.warnings
     expected, measurements = _logits(pruned, sample), calibration.files()
 

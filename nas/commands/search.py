@@ -13,9 +13,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from ...evaluate.measure.latency import noise_once
 from ...evaluate.measure.memory import model_footprint
 from ...evaluate.measure.runtimes import Runtime
-from ...evaluate.measure.speed import noise_once
 from ...evaluate.runtime.device import pick_device
 from ...evaluate.runtime.files import atomic
 from ...evaluate.runtime.world import World

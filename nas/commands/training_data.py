@@ -83,7 +83,7 @@ def open_examples(setup: FinetuneSetup, splits: list[str]) -> TrainingData:
     config, tokenizer = setup.config, setup.pretrained.tokenizer
     dataset = config.example_reader().dataset()
     train, valid = dataset.splits["train"], dataset.splits["valid"]
-    task = config.task_kind.load().fit(
+    task = config.task_kind.task_class.fit(
         train,
         config.finetune,
         vocabulary=config.model.vocabulary,

@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...evaluate.data.conversations import Conversation
-from ...evaluate.data.messages import Message
+from ...evaluate.data.conversations import Conversation, Message
 from ...evaluate.data.tokenization.definitions import as_definition
 from ...evaluate.measure.runtimes import llama_cpp
 from ...evaluate.tasks.chat_templates import templated

@@ -9,11 +9,11 @@ import numpy as np
 import onnxruntime
 
 from ...evaluate.tasks.classify.data import Example
+from ...evaluate.tasks.embed import Embeddings
 from ...evaluate.tasks.pretrained.base import EncoderTask, Row, stacked
-from ...evaluate.tasks.pretrained.conll import Sentence
-from ...evaluate.tasks.pretrained.embeddings import Embeddings
 from ...evaluate.tasks.pretrained.library import require_same_outputs
 from ...evaluate.tasks.span.data import Question
+from ...evaluate.tasks.tag.data import Sentence
 from ...supernet.convert.onnx_pretrained import quantize, run_session, write_pretrained_onnx
 from ...supernet.pretrained.network import PretrainedNetwork
 from ..config.schema import Config

@@ -18,7 +18,7 @@ from ...evaluate.measure.memory import Footprint
 from ...evaluate.runtime.device import pick_device
 from ...evaluate.runtime.private import is_concealed
 from ...evaluate.tasks.examples import Dataset, ExampleReader
-from ...evaluate.tasks.pretrained.data import READERS
+from ...evaluate.tasks.registry import READERS
 from ...evaluate.tasks.text_windows import ChatWindows, Windows, require_rows
 from ...evaluate.tasks.writing import encode_prompt, end_tokens
 from ...search_spaces import InputError

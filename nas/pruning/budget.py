@@ -8,8 +8,7 @@ from ...search_spaces import Architecture, InputError
 from ...supernet.pretrained.supernet import PretrainedSupernet
 from ..config.schema import Config
 from ..config.search import Budget
-from ..costs.layered import LayeredSpace
-from ..costs.space import Space, SupernetPath
+from ..costs.space import LayeredSpace, Space, SupernetPath
 from ..costs.table import CostTable
 
 

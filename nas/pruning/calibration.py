@@ -14,8 +14,7 @@ from torch import Tensor
 from ...evaluate.config import Lengths
 from ...evaluate.measure.memory import size_of
 from ...evaluate.runtime.progress import Bar
-from ...evaluate.tasks.pretrained.augmented import AugmentedRows
-from ...evaluate.tasks.pretrained.base import RowWindows
+from ...evaluate.tasks.pretrained.base import AugmentedRows, RowWindows
 from ...evaluate.tasks.text_windows import (
     EvenWindows,
     MixedWindows,

@@ -12,8 +12,7 @@ from ...supernet.pretrained.older_keys import pattern_of
 from ...supernet.pretrained.supernet import PretrainedSupernet
 from ..config.schema import Config
 from ..config.search import Budget, SearchConfig
-from ..costs.layered import LayeredSpace
-from ..costs.space import Space, SupernetPath
+from ..costs.space import LayeredSpace, Space, SupernetPath
 from ..costs.table import CostTable
 from .budget import limit_within
 

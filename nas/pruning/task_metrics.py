@@ -12,16 +12,16 @@ import numpy as np
 from ...evaluate.data.cache import digest
 from ...evaluate.measure.runtimes import Runtime
 from ...evaluate.measure.runtimes.pytorch import PyTorch
+from ...evaluate.tasks.classify.pretrained import classifier_for
+from ...evaluate.tasks.embed import Embeddings
 from ...evaluate.tasks.examples import Dataset
-from ...evaluate.tasks.pretrained import labels
 from ...evaluate.tasks.pretrained.base import EncoderTask, RowWindows, stacked
 from ...evaluate.tasks.pretrained.chance import require_above_chance, require_same_order
-from ...evaluate.tasks.pretrained.data import READERS
-from ...evaluate.tasks.pretrained.embeddings import Embeddings
 from ...evaluate.tasks.pretrained.library import require_same_outputs
 from ...evaluate.tasks.pretrained.report import compare_answers
-from ...evaluate.tasks.pretrained.spans import Answers
-from ...evaluate.tasks.pretrained.tags import Tags
+from ...evaluate.tasks.registry import READERS
+from ...evaluate.tasks.span.pretrained import Answers
+from ...evaluate.tasks.tag.task import Tags
 from ...evaluate.training.checkpointer import Checkpointer
 from ...search_spaces import InputError
 from ...supernet.pretrained import loading
@@ -45,7 +45,7 @@ def open_task(name: str, model_config: Any, tokenizer: Any, config: Config) -> E
     # A copy, because truncating changes a tokenizer, and the model is saved with this one.
     tokenizer = copy.deepcopy(sentence_model.library.tokenizer if sentence_model else tokenizer)
     kinds: dict[str, type[EncoderTask]] = {"embed": Embeddings, "tag": Tags, "span": Answers}
-    kind = kinds.get(family_of(model_config).task or "") or labels.for_config(model_config)
+    kind = kinds.get(family_of(model_config).task or "") or classifier_for(model_config)
     return kind(model_config, tokenizer, config.prune.window, config.finetune, sentence_model)
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ...evaluate.measure.speed import describe_speed
+from ...evaluate.measure.latency import describe_speed
 from ..runs.run import Result
 from .statistics import noise_margin
 from .tables import TASK_METRIC_NAMES, in_runtime, label

@@ -4,7 +4,7 @@ import math
 import re
 from pathlib import Path
 
-from ...evaluate.measure.speed import describe_speed, speed_warnings, timed_pair
+from ...evaluate.measure.latency import describe_speed, speed_warnings, timed_pair
 from ..runs.results import PruneResult
 from .tables import TASK_METRIC_NAMES, Record, in_runtime
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ...evaluate.measure.speed import milliseconds
+from ...evaluate.measure.latency import milliseconds
 from ..runs.results import ComparisonResult, PruneResult, SearchResult
 
 Record = Mapping[str, Any]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ...evaluate.measure.speed import describe_speed, speed_warnings, timed_pair
+from ...evaluate.measure.latency import describe_speed, speed_warnings, timed_pair
 from ...evaluate.tasks.registry import finetuning_tasks
 from ...search_spaces import Architecture
 from ..config.schema import Config

@@ -128,7 +128,7 @@ def _open_context(
     return TrialContext(
         settings,
         {split: np.memmap(path, dtype, "r") for split, (path, dtype) in texts.items()},
-        settings.task_kind.load().model_validate(task),
+        settings.task_kind.task_class.model_validate(task),
         pick_device(device),
         Checkpointer(Path(folder), every, tensorboard=tensorboard, subfolder=subfolder),
     )

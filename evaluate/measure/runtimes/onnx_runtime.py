@@ -49,7 +49,7 @@ class OnnxRuntime(Runtime):
             self.require()
 
     def forward(self, network: Any) -> Callable[[torch.Tensor], torch.Tensor]:
-        from ....supernet.convert.onnx_tasks import run_session
+        from ....supernet.convert.onnx_pretrained import run_session
 
         return partial(run_session, self._session(network, Lengths(batch_size=1, segment=1)))
 

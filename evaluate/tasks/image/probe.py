@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy, layer_norm
 
 from ....search_spaces import Context
-from ....supernet.network import Model, Slot, run_route, run_slot
+from ....supernet.network import Model
+from ....supernet.route import Slot, run_route, run_slot
 from ..base import Record
 
 _PENALTIES = 1e-4, 1e-2  # on the squared weights, which apply to standardised features

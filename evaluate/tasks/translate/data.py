@@ -19,10 +19,11 @@ from ...data.example_corpus import ExampleFormat
 from ...data.files import Input
 from ...data.notes import Notes, listing
 from ...data.sources import find_source
-from ...data.tables.base import Record, extent
+from ...data.tables.base import Record
 from ...data.tables.columns import ID_COLUMNS, SAMPLE_ROWS, has_letters, holds_identifiers, plain
 from ...data.tables.literals import unpack
 from ...data.tables.reader import is_table, open_table
+from ...data.tables.sheets import extent
 from ...data.tokenization.tokenizer import ByteTokenizer, Tokenizer
 from ...data.tokenization.vocabulary import learn
 from ...runtime.extras import require_installed

@@ -12,7 +12,7 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Dense, Pooling, Transformer
 
 from parsearch import nas
-from parsearch.evaluate.tasks.pretrained import labels
+from parsearch.evaluate.tasks.classify.pretrained import Labels
 from parsearch.search_spaces import InputError
 
 from ...tiny_models import WORDS, tiny, tokenizer
@@ -89,12 +89,12 @@ def test_a_setting_that_names_code_is_refused(setting, tmp_path):
 
 
 def test_a_difference_from_the_library_stops_the_work(tmp_path, monkeypatch):
-    encode = labels.Labels.encode
+    encode = Labels.encode
 
     def backwards(task, examples):
         return encode(task, [e._replace(texts=(e.texts[0][::-1],)) for e in examples])
 
-    monkeypatch.setattr(labels.Labels, "encode", backwards)
+    monkeypatch.setattr(Labels, "encode", backwards)
     data = table(tmp_path / "a.jsonl", [{"text": text} for text in texts(30)])
     with pytest.raises(InputError, match="another output in transformers"):
         prune(save(tmp_path / "model"), data, tmp_path / "run")

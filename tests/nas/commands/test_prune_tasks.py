@@ -15,7 +15,7 @@ from sklearn.metrics import accuracy_score, recall_score
 from parsearch import nas
 from parsearch.nas.pruning.front import surely_kept
 from parsearch.nas.pruning.task_metrics import Scorer, TaskMetrics
-from parsearch.nas.reporting import task_card
+from parsearch.nas.reporting.model_card import task_scores
 from parsearch.nas.runs.results import PruneResult
 from parsearch.search_spaces import InputError
 
@@ -182,7 +182,7 @@ def test_a_runs_name_is_no_formula(cut, tmp_path, monkeypatch):
 @pytest.mark.parametrize(("stored", "advice"), [(0.87, "can stay"), (0.7, "computed again")])
 def test_the_advice_on_stored_vectors_follows_the_figures(cut, stored, advice):
     after = cut["metrics_after"] | {"neighbours": 0.8, "stored_neighbours": stored}
-    assert advice in " ".join(task_card.scores(PruneResult(**cut | {"metrics_after": after})))
+    assert advice in " ".join(task_scores(PruneResult(**cut | {"metrics_after": after})))
 
 
 @pytest.mark.parametrize("kind", ["distilbert", "roberta", "xlm-roberta", "mpnet", "modernbert"])

@@ -16,7 +16,7 @@ from parsearch.nas.config.search import Budget
 from parsearch.nas.costs.pricing import fit_prices, make_table
 from parsearch.nas.costs.table import CostTable
 from parsearch.search_spaces import Architecture, InputError
-from parsearch.supernet.network import scores_wanted
+from parsearch.supernet.route import scores_wanted
 
 pytestmark = pytest.mark.usefixtures("empty_pictures")
 

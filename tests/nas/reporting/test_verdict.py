@@ -8,9 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from parsearch import nas
-from parsearch.evaluate.measure import latency, speed
-from parsearch.evaluate.measure.latency import Timing
-from parsearch.evaluate.measure.speed import describe_speed, timed_pair
+from parsearch.evaluate.measure import latency
+from parsearch.evaluate.measure.latency import Timing, describe_speed, timed_pair
 from parsearch.nas.costs.budgets import search_space
 from parsearch.nas.costs.table import CostTable
 from parsearch.nas.reporting import verdict
@@ -64,7 +63,6 @@ def test_a_lead_within_the_noise_recommends_the_plain_model(searched, lead, nois
 
 
 def test_a_search_says_once_that_the_machine_is_noisy(tmp_path, monkeypatch, empty_pictures):
-    monkeypatch.setattr(speed, "NOISY_SPREAD", -1)
     monkeypatch.setattr(latency, "NOISY_SPREAD", -1)
     given = {"search.budget": 0.9, "search.race.first_round": 0}
     found = nas.search("smoke", given | {"search.cost": "latency"}, out=tmp_path)
