@@ -67,6 +67,14 @@ def tiny(kind, task=None, **settings):
     return model
 
 
+def without_windows(kind, **settings):
+    """A decoder with full attention in every layer."""
+    full = {"layer_types": ["full_attention"] * 4} if kind in SPECIAL and kind != "mistral" else {}
+    full |= {"sliding_window": None} if kind == "mistral" else {}
+    full |= {"use_sliding_window": False} if kind.startswith("qwen") else {}
+    return tiny(kind, **full | settings)
+
+
 def tokenizer(chat=False):
     inner = Tokenizer(models.WordLevel({word: k for k, word in enumerate(WORDS)}, "[UNK]"))
     inner.pre_tokenizer = pre_tokenizers.Whitespace()

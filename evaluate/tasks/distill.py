@@ -18,13 +18,17 @@ from transformers.pytorch_utils import Conv1D
 from ...search_spaces import InputError
 from ...supernet.pretrained.loading import cast
 from ...supernet.pretrained.network import PretrainedNetwork
+from ...supernet.route import run_route, run_slot
 from ..config import HealConfig, TrainConfig
 from ..runtime.world import SINGLE_PROCESS, World
 from ..training.checkpointer import Entry, State
+from ..training.compile import checkpointed
 from ..training.dataloader import Batch, Batches
 from ..training.trainer import DivergedError, ModuleTrainer, Training
 from .objective import Objective
 from .text_windows import WindowBatch, Windows
+
+LONGEST_KEPT_ROW = 2048  # tokens; longer ones get activation checkpointing
 
 
 class LoRA(nn.Module):
@@ -81,7 +85,9 @@ class Student(nn.ModuleList):
             with torch.no_grad():
                 teacher_states = teacher.hidden(batch.tokens)
                 wanted = objective.predict(teacher.head, teacher_states, batch.scored)
-            states = student.hidden(batch.tokens)
+            is_long = batch.tokens.shape[1] > LONGEST_KEPT_ROW
+            with student.routed_by(checkpointed(run_slot) if is_long else run_route):
+                states = student.hidden(batch.tokens)
             predicted = objective.predict(student.head, states, batch.scored)
         loss = objective.divergence(predicted, wanted)
         if share := self.settings.cross_entropy:

@@ -118,7 +118,7 @@ class TextWindows(EvenWindows):
         if self.count < 1:
             raise InputError(
                 f"The {name} text has {len(text):,} tokens, too few for one window of {length}. "
-                "Give more text, or lower prune.window."
+                "Give more text, or lower prune.window or --context."
             )
         self.order = np.random.default_rng(seed).permutation(self.count)
 

@@ -101,9 +101,12 @@ def _first_error(error: Exception) -> str:
 
 
 def _by_slot(slot: Any, recipe: TrainConfig) -> RouteRunner:
-    if recipe.activation_checkpointing:
-        slot = partial(checkpoint, slot, use_reentrant=False)
-    return partial(run_route, run=slot)
+    return checkpointed(slot) if recipe.activation_checkpointing else partial(run_route, run=slot)
+
+
+def checkpointed(slot: SlotRunner) -> RouteRunner:
+    """Keeps only each slot's input, and runs the slot again in the backward pass."""
+    return partial(run_route, run=partial(checkpoint, slot, use_reentrant=False))
 
 
 def _where_traceable(compiled: SlotRunner, slot: Slot, x: torch.Tensor, context: Context) -> Passed:

@@ -143,9 +143,16 @@ def finetune(**arguments: Any) -> dict:
         "Remove this many attention sublayers instead.",
         int,
     ),
+    setting(
+        "--context N",
+        "prune.context",
+        "Choose the layers that keep full attention over N tokens; the others get a window.",
+        int,
+    ),
+    setting("--sliding-window W", "prune.sliding_window", "Its size; default: chosen too.", int),
     setting("--method", "prune.method", "narrow (default), gates, greedy, cosine or last."),
     setting("--stock", "prune.stock", "Only what the model's own class can hold.", bool),
-    setting("--cache-budget", "search.cache_budget", "Also limit the KV cache: 0.5, or 4MB."),
+    setting("--cache-budget", "search.cache_budget", "A limit on the KV cache: 0.5, or 4MB."),
     option("--costs", "The costs.json of another pruning of this model.", Path),
     setting("--heal STEPS", "prune.heal.steps", "Distil from the original afterwards.", int),
     shared.CONFIG,
@@ -170,7 +177,7 @@ def finetune(**arguments: Any) -> dict:
     printer="prune",
 )
 def prune(**arguments: Any) -> dict:
-    """Narrow a pretrained language model, classifier or embedder to a budget."""
+    """Give a pretrained model sliding windows, or narrow it, to meet a budget."""
     return nas.prune(**arguments)
 
 

@@ -24,20 +24,23 @@ from ...evaluate.runtime.world import launched_rank
 from ...evaluate.tasks.registry import READERS
 from ...search_spaces import InputError
 from ...supernet.pretrained import loading
-from ...supernet.pretrained.families import PARSEARCH, read_foreign_config
+from ...supernet.pretrained.families import PARSEARCH, longest_input, read_foreign_config
 from ...supernet.pretrained.hub import describe, find_model, model_file
 from ...supernet.pretrained.network import PretrainedNetwork
 from ...supernet.pretrained.placement import Rooms, place
 from ...supernet.pretrained.saving import build_pruned, save_pruned
 from ...supernet.pretrained.sizes import allowed_sizes
 from ...supernet.pretrained.supernet import PretrainedSupernet, all_or_nothing
+from ...supernet.pretrained.windowed import require_windowable, windowed_config
 from ..config.loading import ConfigSource, Overrides, flatten, load_config, read_settings
 from ..config.schema import Config
+from ..config.search import TIMED
 from ..costs.table import CostTable
 from ..pruning import pricing
 from ..pruning.assessment import Assessment, Perplexities
 from ..pruning.calibration import Calibration
 from ..pruning.memory import pruning_footprint
+from ..pruning.sliding import window_sizes
 from ..pruning.steps import Pruning, require_logits
 from ..pruning.task_metrics import TaskMetrics, default_window, open_task
 from ..reporting import model_card
@@ -69,6 +72,14 @@ _TASK_DEFAULTS = {
     "finetune.max_examples": 50_000,
     "finetune.max_scored": 2000,
 }
+# For sliding windows. A window of text is a whole context there, and a model needs healing.
+_SLIDING_DEFAULTS = {
+    "prune.scored_windows": 8,
+    "prune.heal.steps": 100,
+    "prune.heal.batch_size": 1,
+    "prune.heal.rank": 32,
+    "prune.heal.lr": 5e-4,
+}
 
 
 class _Start(NamedTuple):
@@ -89,17 +100,20 @@ def prune(
     overwrite: bool = False,
     resume: bool = False,
 ) -> Result:
-    """Narrow or remove the sublayers of a Hugging Face model, given by name or as a folder.
+    """Narrow, remove or window the sublayers of a Hugging Face model, given by name or as a folder.
 
-    Give `search.budget`, `prune.drop_attention` or, for a model with a task, `prune.keep`. The run
-    folder is also the smaller model's. `costs` is the table of another pruning of this model. If
-    `model` is itself a pruning, another budget applies to its original, and `prune.heal.steps`
-    alone heals it further.
+    Give `search.budget`, `prune.drop_attention` or, for a model with a task, `prune.keep`. For
+    sliding windows, give `prune.context` with `search.cache_budget` or `search.budget`.
+
+    The run folder is also the smaller model's. `costs` is the table of another pruning of this
+    model. If `model` is itself a pruning, another budget applies to its original, and
+    `prune.heal.steps` alone heals it further.
     """
     name, changes = find_model(model), flatten(overrides or {})
     _require_other_folder(name, out)
     source = config_to_resume(config, out, resume)
-    is_fresh = source is config  # Otherwise the settings are a run's, with all defaults in them.
+    is_resumed = source is not config
+    is_fresh = not is_resumed  # Otherwise the settings are a run's, with all defaults in them.
     asked = load_config(source, overrides)
     earlier, only_heals = _earlier_pruning(name, asked, out, resume)
     if asked.prune.original and not earlier:
@@ -111,15 +125,23 @@ def prune(
         reset = ({} if only_heals else _OF_ONE_BUDGET) | (
             _OF_THE_DATA if "data.source" in changes else {}
         )
+        reset |= {"prune.method": "auto"} if "prune.context" in changes else {}
         source, is_fresh = earlier.whole_config(reset), False
     settings = _with_method(load_config(source, overrides), config_to_resume(None, out, resume))
     _require_settings(settings, only_heals)
     name, defaults = _as_transformers(name)
     content = read_foreign_config(model_file(name, "config.json"))
     family, layers = describe(name, content, str(model))
+    if "windows_version" in content:
+        raise InputError(f"{model} has sliding windows already. Give its run, or its original.")
     _require_possible(settings, content["model_type"], layers, family.masked, str(model))
+    stated = changes | ({} if isinstance(config, Config) else read_settings(config))
+    if context := settings.prune.context:
+        _require_for_windows(settings, name, str(model))
+        settings = load_config(settings, {"prune.window": context, "search.cost": "decode"})
+    if context and not (is_resumed or only_heals):
+        settings = _with_defaults(settings, _SLIDING_DEFAULTS, stated)
     if family.task and is_fresh:
-        stated = changes | ({} if isinstance(config, Config) else read_settings(config))
         settings = _with_defaults(settings, _task_defaults(name, family.task) | defaults, stated)
     (_require_for_task if family.task else _require_for_language)(settings, str(model))
     settings = load_config(settings, {"search.slots": 2 * layers, "search.blocks": "sfi"})
@@ -155,12 +177,15 @@ def _earlier_pruning(
     if not all(Path(name, file).is_file() for file in ("result.json", "config.yaml", "costs.json")):
         return None, False
     run: Run[PruneResult] = Run.open(name, "prune")
-    only_heals = not (asked.search.budget or asked.prune.drop_attention or asked.prune.keep)
+    search, settings = asked.search, asked.prune
+    only_heals = not (
+        search.budget or search.cache_budget or settings.drop_attention or settings.keep
+    )
     if resume and out is not None and Manifest.path(Path(out)).exists():
         only_heals = "heals" in Manifest.read(Path(out)).arguments
     if only_heals and not asked.prune.heal.steps:
         raise InputError(f"{name} is pruned already. Give another --budget, or --heal it further.")
-    goes_on = only_heals or run.result.method == "narrow" or not run.result.stock
+    goes_on = only_heals or run.result.method in ("narrow", "sliding") or not run.result.stock
     return run if goes_on else None, only_heals
 
 
@@ -169,6 +194,8 @@ def _with_method(config: Config, began_with: ConfigSource) -> Config:
     method = config.prune.method
     if method == "auto" and isinstance(began_with, Config):
         method = began_with.prune.method
+    elif method == "auto" and config.prune.context:
+        method = "sliding"
     elif method == "auto":
         method = "narrow" if config.prune.drop_attention is None else "gates"
     return load_config(config, {"prune.method": method})
@@ -177,23 +204,30 @@ def _with_method(config: Config, began_with: ConfigSource) -> Config:
 def _require_settings(config: Config, only_heals: bool) -> None:
     """The checks that hold for any model."""
     settings, method = config.prune, config.prune.method
-    if method == "narrow" and settings.drop_attention is not None:
+    if (method == "sliding") != bool(settings.context):
+        raise InputError("--context and the method sliding go together. Leave --method out.")
+    if settings.sliding_window and not settings.context:
+        raise InputError("--sliding-window needs --context, the tokens that the model must hold.")
+    if method in ("narrow", "sliding") and settings.drop_attention is not None:
         raise InputError("--drop-attention removes whole sublayers. Add --method gates.")
     if method != "narrow" and settings.keep:
         raise InputError(f"--keep needs --method narrow, not the method {method}.")
-    if method != "narrow" and settings.stock:
+    if method not in ("narrow", "sliding") and settings.stock:
         raise InputError(f"--stock needs --method narrow and a --budget, not the method {method}.")
-    if method != "narrow" and config.search.cache_budget is not None:
+    if method not in ("narrow", "sliding") and config.search.cache_budget is not None:
         raise InputError(
             f"The method {method} takes one budget. Use --method narrow, or for the cache alone "
             "--set search.cost=cache."
         )
     if config.task_kind.encoder:
         raise InputError("prune takes its loss from the model: leave task out.")
-    if [settings.drop_attention, settings.keep, config.search.budget].count(None) != 2:
+    if settings.context:
+        if config.search.budget is None and config.search.cache_budget is None:
+            raise InputError("Say how much may go: give --cache-budget, or --budget on a token.")
+    elif [settings.drop_attention, settings.keep, config.search.budget].count(None) != 2:
         raise InputError(
             "Say how much may go: give either --budget or --drop-attention, or for a classifier or "
-            "an embedder --keep."
+            "an embedder --keep. --cache-budget alone needs --context."
         )
     if config.data.tokenizer != "auto" or config.data.max_vocabulary:
         raise InputError("A pretrained model keeps its tokenizer: leave the data's own out.")
@@ -241,6 +275,26 @@ def _require_possible(config: Config, kind: str, layers: int, is_encoder: bool, 
         raise InputError(f"The first attention of {model} must stay. Use --method narrow.")
     if kind == PARSEARCH and settings.stock:
         raise InputError(f"No stock class holds {model}, even whole. Leave --stock out.")
+
+
+def _require_for_windows(config: Config, name: str, model: str) -> None:
+    model_config, context = loading.load_config(name), config.prune.context or 0
+    require_windowable(model_config, model)
+    if context > (most := longest_input(model_config)):
+        raise InputError(
+            f"{model} takes {most:,} tokens at most. Lower --context from {context:,}."
+        )
+    if 2 * (config.prune.sliding_window or 0) > context:
+        raise InputError(f"--sliding-window may be half of --context at most: {context // 2:,}.")
+    if config.search.cost not in TIMED:
+        raise InputError(
+            "With --context, --budget is on the time of a generated token, and --cache-budget on "
+            "the KV cache. Leave search.cost out."
+        )
+    if config.runtime == "onnxruntime":
+        raise InputError("A model with windows runs in torch or llama.cpp. Choose that --runtime.")
+    slides = [True] * model_config.num_hidden_layers
+    config.timer().pretrained_fillers(windowed_config(model_config, slides, 2))  # It may refuse it.
 
 
 def _task_defaults(name: str, task: str) -> Result:
@@ -311,7 +365,7 @@ def _prune(run: NewRun, start: _Start, config: Config) -> Result:
     with loading.refusing(f"Cannot run {name}"):
         assessment.require_same_as_library(PretrainedNetwork(loading.cast(model, dtype)))
         sizes = allowed_sizes if narrows else all_or_nothing
-        original = PretrainedSupernet(place(model, rooms), sizes)
+        original = PretrainedSupernet(place(model, rooms), sizes, window_sizes(config.prune))
         what = f"Run a sublayer at a time, {name}"
         require_logits(original, sample, _logits(original, sample), what)
     assessment.score_original(original, checks_labels=not run.resumes)

@@ -48,9 +48,11 @@ def _keep_name(name: Any) -> str:
 class PruneConfig(Settings):
     """For pretrained models. The budget and its metric are `search.budget` and `search.cost`."""
 
-    # auto: narrow, but gates with `drop_attention`
-    method: Literal["auto", "narrow", "gates", "greedy", "cosine", "last"] = "auto"
+    # auto: narrow, but sliding with `context` and gates with `drop_attention`
+    method: Literal["auto", "narrow", "sliding", "gates", "greedy", "cosine", "last"] = "auto"
     original: str | None = None  # for a pruned run: where its original is now
+    context: int | None = Field(default=None, ge=32)  # tokens, for which `sliding` chooses
+    sliding_window: int | None = Field(default=None, ge=2)  # tokens; default: chosen too
     stock: bool = False  # only what the model's own class can hold
     drop_attention: int | None = Field(default=None, ge=1)  # in place of a budget
     keep: float | None = Field(default=None, gt=0, le=1)  # or a share of a task's metric

@@ -193,8 +193,11 @@ def _check_tokens(file: Path, source: _Source) -> None:
 def _check(file: Path, source: _Source, precision: Precision) -> Result:
     """Have llama.cpp read a text, and compare its tokens and its predictions with the model's."""
     length = max(4, min(_CHUNK, source.decoder.context) // 2 * 2)
+    chunks = _CHUNKS
+    if window := max(source.decoder.windows, default=0):  # A chunk's second half is compared.
+        length, chunks = min(2 * window + _CHUNK, source.decoder.context) // 2 * 2, 1
     text = source.text * (1 + 2 * _CHUNKS * length // len(source.encode(source.text)))
-    tokens, logits = map(torch.tensor, llama_cpp.read_text(file, text, length, _CHUNKS))
+    tokens, logits = map(torch.tensor, llama_cpp.read_text(file, text, length, chunks))
     if tokens.flatten().tolist() != source.encode(text)[: tokens.numel()]:
         raise InputError("llama.cpp cuts a text into other tokens, so the file was not kept.")
     if source.vocabulary.adds_bos:

@@ -122,7 +122,7 @@ class BudgetedMixture(SoftMixture):
     def _weights(self) -> Tensor:
         logits = self.supernet.logits.float()
         noisy = (logits + gumbel_like(logits, self.generator)) / self.temperature
-        return _Marginals.apply(noisy, self.space)
+        return Marginals.apply(noisy, self.space)
 
     def _mixture(self, weights: Tensor) -> Route:
         route = []
@@ -133,7 +133,7 @@ class BudgetedMixture(SoftMixture):
         return route
 
 
-class _Marginals(torch.autograd.Function):
+class Marginals(torch.autograd.Function):
     """A space's marginals. Their Jacobian is symmetric, so one finite difference applies it."""
 
     @staticmethod

@@ -4,7 +4,8 @@ A choice is a path of a `PretrainedSupernet`. Its damage is how much worse it pr
 whole model.
 
 `calibration`, `size_spaces` and `narrowing` are the method `narrow`. `budget`, `gates`, `surrogate`
-and `heuristics` are those that keep or remove whole sublayers. The rest serves both.
+and `heuristics` are those that keep or remove whole sublayers. `sliding` chooses the layers that
+keep full attention. The rest serves all.
 """
 
 from ...evaluate.runtime.extras import require_installed

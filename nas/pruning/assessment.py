@@ -2,26 +2,33 @@
 
 import math
 from abc import ABC, abstractmethod
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ...evaluate.runtime.progress import Bar
+from ...evaluate.tasks.retrieval import found_facts, haystacks, summarise
 from ...evaluate.tasks.text_windows import ChatWindows, Windows, require_rows
 from ...evaluate.tasks.writing import sample_answers
 from ...evaluate.training.checkpointer import Checkpointer
+from ...search_spaces import InputError
 from ...supernet.pretrained.families import family_of
-from ...supernet.pretrained.network import PretrainedNetwork
+from ...supernet.pretrained.network import PretrainedNetwork, PretrainedStream
 from ..config.loading import load_config
 from ..config.schema import Config
 from ..runs.results import PruneResult
 from ..runs.run import Result
 from .scoring import general_perplexity, window_losses
+from .sliding import window_sizes
 from .texts import general_windows, open_texts
 
 _ROUNDING = 0.005  # by which a perplexity in bfloat16 may move when units change their order
-_MOST_HELD_OUT = 64  # windows
+_MOST_HELD_OUT, _MOST_HELD_OUT_CONTEXTS = 64, 2  # windows
+_BEYOND_THE_WINDOW = 32  # tokens, on which a model with sliding windows is checked
+_CACHE_TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 0.05}  # KL divergences
 
 
 class Assessment(ABC):
@@ -60,6 +67,10 @@ class Assessment(ABC):
         """Before the work, for a task whose labels may not fit the model."""
         return
 
+    def check_retrieval(self, original: PretrainedNetwork, checkpointer: Checkpointer) -> None:
+        """Before the work, warn of a model that retrieves nothing."""
+        return
+
     @property
     def files(self) -> dict[str, Path]:
         """Those of the original that the saved model needs too, by their names."""
@@ -68,7 +79,8 @@ class Assessment(ABC):
     def _set_windows(self, windows: Windows) -> None:
         """They are held out even without healing, which a later run may add."""
         wanted = math.ceil(self.config.prune.heal.held_out * windows.count)
-        self.choosing, self.held_out = windows.split(min(wanted, _MOST_HELD_OUT, windows.count - 1))
+        most = _MOST_HELD_OUT_CONTEXTS if self.config.prune.context else _MOST_HELD_OUT
+        self.choosing, self.held_out = windows.split(min(wanted, most, windows.count - 1))
 
 
 class Perplexities(Assessment):
@@ -83,6 +95,49 @@ class Perplexities(Assessment):
         self._set_windows(first)
         self.sample = self.scored.get([0]).tokens
         self.is_chat = isinstance(self.scored, ChatWindows)
+        rows = {self.longest: config.prune.scored_windows}  # of each length, for retrieval
+        if config.prune.context:
+            self.sample = self.sample[:, : max(window_sizes(config.prune)) + _BEYOND_THE_WINDOW]
+            rows |= {self.longest // part: math.ceil(rows[self.longest] / 2) for part in (2, 4)}
+        self.haystacks = (
+            []
+            if family.masked
+            else [
+                row
+                for length, count in rows.items()
+                for row in haystacks(self.scored, tokenizer, model_config.vocab_size, length, count)
+            ]
+        )
+        self._found_before: list[bool] | None = None
+
+    def check_retrieval(self, original: PretrainedNetwork, checkpointer: Checkpointer) -> None:
+        if not self.haystacks:
+            return
+        measure = partial(found_facts, original, self.haystacks)
+        self._found_before = found = checkpointer.once("setup-retrieval", measure)
+        if not summarise(self.haystacks, found, found)["before"]:
+            checkpointer.warn(
+                f"Even whole, the model finds none of the facts planted in {self.longest:,} "
+                "tokens. So it may not use such a context, and nothing shows what windows cost "
+                "it. Try a lower --context."
+            )
+
+    @torch.inference_mode()
+    def require_saved(self, folder: Path, saved: PretrainedNetwork) -> None:
+        """A model with windows must predict the same from its KV cache, which has fewer keys."""
+        if not self.config.prune.context:
+            return
+        stream = PretrainedStream(saved)
+        stream.next_token(self.sample[:, :-1])
+        wanted = saved.head(saved.hidden(self.sample)[:, -1])
+        divergence = self.scored.objective.divergence(
+            stream.next_token(self.sample[:, -1:]), wanted
+        )
+        if not divergence < _CACHE_TOLERANCES[saved.dtype]:
+            raise InputError(
+                "With its KV cache the model predicts otherwise, so nothing was kept. This version "
+                "of transformers may not be supported."
+            )
 
     def before_healing(
         self, original: PretrainedNetwork, pruned: PretrainedNetwork, checkpointer: Checkpointer
@@ -112,6 +167,10 @@ class Perplexities(Assessment):
             f"perplexity_{when}": general_perplexity(network, self.tokenizer, self.config.prune)
             for when, network in (("before", original), ("after", pruned))
         }
+        fields["retrieval"] = None
+        if rows := self.haystacks:
+            found = self._found_before or found_facts(original, rows)
+            fields["retrieval"] = summarise(rows, found, found_facts(pruned, rows))
         with Bar("answers", None):
             written = [sample_answers(network, self.tokenizer) for network in (original, pruned)]
         fields["answers"] = [

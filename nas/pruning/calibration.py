@@ -14,6 +14,7 @@ from torch import Tensor
 from ...evaluate.config import Lengths
 from ...evaluate.measure.memory import size_of
 from ...evaluate.runtime.progress import Bar
+from ...evaluate.tasks.planted import PlantedWindows
 from ...evaluate.tasks.pretrained.base import AugmentedRows, RowWindows
 from ...evaluate.tasks.text_windows import (
     EvenWindows,
@@ -71,6 +72,9 @@ class Calibration:
         heal, text = self.settings.heal, self.text.reshuffled(steps_done)
         if isinstance(text, RowWindows):
             return AugmentedRows(text) if heal.augment else text
+        if self.settings.method == "sliding":
+            assert isinstance(text, EvenWindows)
+            return PlantedWindows(text, text.length, throughout=True)
         if self.settings.method != "narrow":
             return text
         return self.with_own_text(max(1, heal.steps * heal.batch_size // _HEALING_REPEATS), text)

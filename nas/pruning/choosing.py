@@ -18,6 +18,7 @@ from .gates import Gates
 from .heuristics import HEURISTICS
 from .narrowing import Narrowing
 from .size_spaces import SizeSpace
+from .sliding import SlidingSearch
 
 Choice = tuple[Result, list[Result]]  # the result's fields, and the search's log
 
@@ -41,6 +42,14 @@ def choose_sizes(calibration: Calibration, space: SizeSpace, seed: int) -> Choic
     search = Narrowing(calibration, space, seed)
     path = search.run()
     fields = _describe(path, search.samples, search.finalists, search.evaluator, started)
+    return fields, search.metrics
+
+
+def choose_windows(search: SlidingSearch) -> Choice:
+    """Which layers keep full attention."""
+    started = time.perf_counter()
+    fields = search.run()
+    fields["search_seconds"] = time.perf_counter() - started + search.evaluator.seconds_recalled
     return fields, search.metrics
 
 
@@ -73,7 +82,7 @@ def describe_cuts(supernet: PretrainedSupernet, blocks: Sequence[BlockSpec]) -> 
     removed: Result = {"attention": [], "feed_forward": []}
     narrowed: Result = {"attention": [], "feed_forward": []}
     for slot, (sublayer, spec) in enumerate(zip(supernet.sublayers, blocks, strict=True)):
-        if spec != BlockSpec(sublayer.letter):
+        if spec != BlockSpec(sublayer.letter) and spec.letter != "w":
             cuts = removed if spec.kind.skips else narrowed
             cuts.setdefault(_KIND_NAMES[sublayer.letter], []).append(supernet.layer_of(slot))
     return {
@@ -81,4 +90,12 @@ def describe_cuts(supernet: PretrainedSupernet, blocks: Sequence[BlockSpec]) -> 
         "baseline": str(supernet.architecture),
         "removed": removed,
         "narrowed": narrowed,
+    }
+
+
+def describe_windows(blocks: Sequence[BlockSpec]) -> Result:
+    mixers = blocks[::2]
+    return {
+        "full_attention": [layer for layer, spec in enumerate(mixers) if spec.letter == "s"],
+        "sliding_window": next(spec.settings.size for spec in mixers if spec.letter == "w"),
     }

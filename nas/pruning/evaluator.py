@@ -129,7 +129,9 @@ class Evaluator:
         return self.once(["likeness"], measure)
 
     def key_of(self, path: SupernetPath) -> list[int]:
-        """A path as checkpoints name it: each slot's units, or whether its sublayer stays."""
+        """A path as checkpoints name it: each slot's candidate, units, or whether it is filled."""
+        if self.supernet.windows:
+            return list(path)
         units = self.supernet.units(path)
         return units if self.supernet.narrows else list(map(bool, units))
 

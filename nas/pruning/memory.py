@@ -5,6 +5,8 @@ from typing import Any
 import torch
 
 from ...evaluate.measure.memory import Footprint, advise
+from ...evaluate.tasks.distill import LONGEST_KEPT_ROW
+from ...evaluate.tasks.planted import MOST_SCORED
 from ...evaluate.tasks.text_windows import TOKENS_AT_ONCE
 from ...supernet.pretrained.families import family_of
 from ...supernet.pretrained.modeling_pruned import Sublayer, sublayers
@@ -40,6 +42,8 @@ def pruning_footprint(outline: Any, settings: PruneConfig, dtype: torch.dtype) -
     if family_of(config).task:  # Its windows are batches, and it predicts no tokens.
         window, vocabulary = max(window, TOKENS_AT_ONCE), 0
     layer = 12 * width + 4 * inner + 2 * config.num_attention_heads * settings.window
+    if settings.context:  # Its kernel keeps no scores, but copies of the keys and values.
+        layer = 20 * width + 5 * inner
     # For each token: logits and log-probabilities of two models, and the state behind each slot.
     tokens = max(settings.window, TOKENS_AT_ONCE)
     numbers = tokens * (5 * vocabulary + 2 * layers * width + layer)
@@ -55,16 +59,20 @@ def pruning_footprint(outline: Any, settings: PruneConfig, dtype: torch.dtype) -
     if heal.steps:
         tokens = heal.batch_size * window
         adapters = 4 * layers * heal.rank * (11 * width + 3 * inner)  # LoRA, with Adam's state
-        numbers = max(numbers, tokens * (7 * vocabulary + layers * layer) + adapters)
+        scored = heal.batch_size * min(window, MOST_SCORED) if settings.context else tokens
+        kept = layers * layer if window <= LONGEST_KEPT_ROW else 2 * (layers * width + layer)
+        numbers = max(numbers, scored * 7 * vocabulary + tokens * kept + adapters)
     ways = {
         "choose a smaller model": True,
-        "leave --heal out": heal.steps > 0,
+        "add --heal 0" if settings.context else "leave --heal out": heal.steps > 0,
         "add --precision bfloat16": dtype == torch.float32,
     }
     return Footprint(
         weights,
         casting + _FLOAT * numbers,
-        "Lower prune.window, prune.refit or prune.heal.batch_size.",
+        "Lower --context."
+        if settings.context
+        else "Lower prune.window, prune.refit or prune.heal.batch_size.",
         advise(ways),
     )
 

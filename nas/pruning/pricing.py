@@ -12,13 +12,15 @@ from ...evaluate.measure.memory import Size, block_size, size_of
 from ...evaluate.runtime.progress import Bar
 from ...search_spaces import Architecture, Block, InputError
 from ...search_spaces.architecture import BlockSpec
+from ...supernet.pretrained.blocks import WindowedAttention
 from ...supernet.pretrained.modeling_pruned import Sublayer
 from ...supernet.pretrained.network import PretrainedNetwork
 from ...supernet.pretrained.saving import build_pruned
 from ...supernet.pretrained.sizes import spec_with, units_of
 from ...supernet.pretrained.supernet import PretrainedSupernet
+from ...supernet.pretrained.windowed import build_windowed
 from ..config.schema import Config
-from ..config.search import TIMED
+from ..config.search import TIMED, Metric
 from ..costs.pricing import counted_table, fit_prices, load_table, other_shapes
 from ..costs.space import SupernetPath
 from ..costs.table import CostTable
@@ -30,15 +32,20 @@ def make_table(supernet: PretrainedSupernet, config: Config) -> CostTable:
     lengths, precision = config.pruned_workload.lengths, config.eval.precision
     by_letter = {block.letter: block for block in supernet.each_block()}
     sizes = {
-        str(spec): block_size(_outline(by_letter[spec.letter], spec), lengths, precision)
+        str(spec): block_size(_outline(by_letter, spec), lengths, precision)
         for spec in supernet.candidates[: supernet.empty]
     }
     rows = [sizes[block.letter] for block in supernet.each_block()]
     ends = Size(*np.subtract(size_of(supernet, lengths, precision), np.sum(rows, 0)).tolist())
-    is_timed = config.search.cost in TIMED
-    counted = counted_table("cache" if is_timed else config.search.cost, ends, sizes)
+    is_timed = (metric := _metric(config)) in TIMED
+    counted = counted_table("cache" if is_timed else metric, ends, sizes)
     table = _fit_table(supernet, config) if is_timed else counted
     return table.model_copy(update={"shapes": _shapes(supernet, config), "cache": counted.cache})
+
+
+def _metric(config: Config) -> Metric:
+    """Windows for a cache budget alone need no timed table."""
+    return "cache" if config.prune.context and not config.search.budget else config.search.cost
 
 
 def read_table(path: Path, supernet: PretrainedSupernet, config: Config) -> CostTable:
@@ -51,7 +58,7 @@ def read_table(path: Path, supernet: PretrainedSupernet, config: Config) -> Cost
 
 def mismatch(table: CostTable, supernet: PretrainedSupernet, config: Config) -> str | None:
     """Why the table cannot price this pruning, if it cannot."""
-    ours = _shapes(supernet, config) | {"search.cost": config.search.cost}
+    ours = _shapes(supernet, config) | {"search.cost": _metric(config)}
     theirs = table.shapes | {"search.cost": table.metric}
     if table.metric in TIMED:
         ours["runtime"], theirs["runtime"] = config.runtime, table.runtime
@@ -62,6 +69,8 @@ def mismatch(table: CostTable, supernet: PretrainedSupernet, config: Config) -> 
     names = set(map(str, supernet.candidates[: supernet.empty]))
     if supernet.narrows and not (table.cache and names <= table.blocks.keys()):
         return "it prices only whole sublayers"
+    if supernet.windows and not names <= table.blocks.keys():
+        return "it lacks the prices of these windows"
     return None
 
 
@@ -71,8 +80,11 @@ def _shapes(supernet: PretrainedSupernet, config: Config) -> dict[str, Any]:
     return lengths | {"parameters": parameters, "precision": config.eval.precision}
 
 
-def _outline(whole: Any, spec: BlockSpec) -> Block:
-    """A copy of the block at the size `spec`, on the meta device."""
+def _outline(by_letter: dict[str, Any], spec: BlockSpec) -> Block:
+    """A block of the size `spec`, which allocates no weights."""
+    if spec.letter == "w":
+        return WindowedAttention.like(by_letter["s"], spec.settings.size)
+    whole = by_letter[spec.letter]
     memo = {id(weight): torch.nn.Parameter(weight.to("meta")) for weight in whole.parameters()}
     sublayer = Sublayer(whole.letter, copy.deepcopy(whole.sublayer.parts, memo))
     if (units := units_of(sublayer, spec)) < sublayer.units:
@@ -114,7 +126,7 @@ def _fit_table(supernet: PretrainedSupernet, config: Config) -> CostTable:
 
 
 def _probes(supernet: PretrainedSupernet) -> list[SupernetPath]:
-    """The whole model, one layer, and the model with one kind of sublayer gone or narrowed."""
+    """The whole model, one layer, and the model with one kind of sublayer gone or smaller."""
     letters, whole = [sublayer.letter for sublayer in supernet.sublayers], supernet.whole
     first_layer = supernet.layer_of(letters.index("s"))  # It always stays.
     others = [slot for slot in range(len(whole)) if supernet.layer_of(slot) != first_layer]
@@ -124,11 +136,14 @@ def _probes(supernet: PretrainedSupernet) -> list[SupernetPath]:
         choices = supernet.choices[letters.index(letter)][1:]
         for size in choices[0], choices[len(choices) // 2 if letter == "f" else 0]:
             probes.append(tuple(size if letters[k] == letter else c for k, c in enumerate(whole)))
+    probes += [supernet.sliding_path([first_layer], window) for window in supernet.windows]
     return list(dict.fromkeys(probes))
 
 
 def _probe_network(supernet: PretrainedSupernet, blocks: list[BlockSpec]) -> PretrainedNetwork:
     """Only its time counts, so a narrowed matrix can be any part of the whole one's memory."""
+    if any(spec.letter == "w" for spec in blocks):
+        return build_windowed(supernet, blocks)
     probe = supernet.copy()
     for sublayer, whole, spec in zip(probe.sublayers, supernet.sublayers, blocks, strict=True):
         if 0 < (units := units_of(whole, spec)) < whole.units:

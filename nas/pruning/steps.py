@@ -10,6 +10,7 @@ taken. With an earlier pruning to go on from, step 1 starts from its measurement
 
 import shutil
 import time
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
@@ -21,6 +22,7 @@ from ...evaluate.measure.memory import size_of
 from ...evaluate.runtime.progress import Bar
 from ...evaluate.runtime.stored import upgrade_choice
 from ...evaluate.tasks.distill import Healing
+from ...evaluate.tasks.text_windows import EvenWindows
 from ...evaluate.training.checkpointer import Checkpointer
 from ...search_spaces import Architecture, InputError
 from ...supernet.network import Slot
@@ -28,6 +30,7 @@ from ...supernet.pretrained.network import PretrainedNetwork
 from ...supernet.pretrained.onednn import fast_products, usual_products
 from ...supernet.pretrained.saving import build_pruned, is_stock
 from ...supernet.pretrained.supernet import PretrainedSupernet
+from ...supernet.pretrained.windowed import build_windowed
 from ..config.loading import load_config
 from ..config.schema import Config
 from ..costs.table import CostTable
@@ -38,11 +41,20 @@ from . import pricing
 from .assessment import Assessment
 from .budget import PruningBudget
 from .calibration import Calibration
-from .choosing import choose_sizes, choose_sublayers, chosen_blocks, describe_cuts
+from .choosing import (
+    Choice,
+    choose_sizes,
+    choose_sublayers,
+    choose_windows,
+    chosen_blocks,
+    describe_cuts,
+    describe_windows,
+)
 from .evaluator import Evaluator
 from .front import search_front
 from .scoring import held_out_loss
 from .size_spaces import size_space
+from .sliding import SlidingSearch, full_layers
 from .task_metrics import TaskMetrics, as_point
 
 _NEARLY_WHOLE = 0.999  # a budget
@@ -87,6 +99,9 @@ class Pruning:
 
     def prune(self, table: CostTable) -> Pruned:
         """All the steps."""
+        if self.original.windows:
+            full_layers(self.original, table, self.config)  # It may refuse the budget.
+            self.assessment.check_retrieval(self.original, self.checkpointer)
         pruning, front = self._for_keep(table) if self.config.prune.keep else (self, {})
         network, fields, log = pruning._cut(table)
         fields |= front | self._score(network) | {"healing": None}
@@ -134,22 +149,19 @@ class Pruning:
 
     def _cut(self, table: CostTable) -> Pruned:
         config, calibration, original = self.config, self.calibration, self.original
-        if original.narrows:
-            space = size_space(original, table, config)
-            choose = partial(choose_sizes, calibration, space, config.seed)
-            self._inherit_measurements()
-        else:
-            budget = PruningBudget.of(original, table, config)
-            windows = calibration.text, config.prune.windows
-            evaluator = Evaluator(original, *windows, self.checkpointer)
-            choose = partial(choose_sublayers, evaluator, budget, config)
+        choose = self._method(table)
         with fast_products(original.device):
             choice = self.checkpointer.once(f"prune-choice{self.suffix}", choose)
             fields, log = upgrade_choice(choice)
             blocks, started = chosen_blocks(fields), time.perf_counter()
             refitted = calibration.refitted(blocks) if original.narrows else original
             fields["search_seconds"] += time.perf_counter() - started
-        pruned = build_pruned(self._as_stored(refitted), blocks)
+        if original.windows:
+            refitted = pruned = build_windowed(original, blocks, [calibration.text.get([0]).tokens])
+            cache = table.of_cache.fraction(Architecture(blocks), original.architecture)
+            fields |= describe_windows(blocks) | {"context": config.prune.context, "cache": cache}
+        else:
+            pruned = build_pruned(self._as_stored(refitted), blocks)
         kept = zip(refitted.each_block(), blocks, strict=True)
         route = [Slot([block]) for block, spec in kept if not spec.kind.skips]
         with torch.inference_mode():
@@ -163,6 +175,22 @@ class Pruning:
             "cost": table.fraction(Architecture(blocks), original.architecture),
         }
         return Pruned(pruned, fields, log)
+
+    def _method(self, table: CostTable) -> Callable[[], Choice]:
+        """The search, ready to run. A budget that it cannot meet is refused here."""
+        config, original, text = self.config, self.original, self.calibration.text
+        if original.windows:
+            assert isinstance(text, EvenWindows)
+            counts = full_layers(original, table, config)
+            search = SlidingSearch(original, text, counts, config.prune, self.checkpointer)
+            return partial(choose_windows, search)
+        if original.narrows:
+            space = size_space(original, table, config)
+            self._inherit_measurements()
+            return partial(choose_sizes, self.calibration, space, config.seed)
+        budget = PruningBudget.of(original, table, config)
+        evaluator = Evaluator(original, text, config.prune.windows, self.checkpointer)
+        return partial(choose_sublayers, evaluator, budget, config)
 
     def _inherit_measurements(self) -> None:
         if self.earlier:
@@ -189,7 +217,8 @@ class Pruning:
         )
         if not settings.steps:
             return pruned
-        if not original.narrows:  # Only a refit makes the two residual streams comparable.
+        # After whole sublayers have gone without a refit, the residual streams do not compare.
+        if not (original.narrows or original.windows):
             settings = settings.model_copy(update={"hidden": 0})
         before = pruned.fields.get("healing") or {"steps": 0, "seconds": 0}
         with fast_products(original.device):

@@ -5,12 +5,14 @@ import re
 from pathlib import Path
 
 from ...evaluate.measure.latency import describe_speed, speed_warnings, timed_pair
+from ...evaluate.measure.memory import describe_bytes
 from ..runs.results import PruneResult
 from .tables import TASK_METRIC_NAMES, Record, in_runtime
 
 _FASTER = 0.98  # of the original's time
 _HEAVY_LOSS = 1.5  # times the original's perplexity
 _GENERAL_EXCESS = 1.2  # how much more the general perplexity may rise than the user's
+_LOST_RETRIEVAL = 0.2  # of the planted facts
 _HEAVY_TASK_LOSS = 0.95  # the share of a task's metric that is kept
 _WIDE_INTERVAL = 0.08  # of that share
 _VANISHED, _LEAST_COUNT = 0.5, 5  # a class's share of its recall, and the examples that can tell
@@ -30,6 +32,9 @@ def title(result: PruneResult) -> str:
     parts = re.split(r"[/\\]", result.model)
     is_on_the_hub = len(parts) <= 2 and not Path(result.model).is_absolute()
     name = re.sub(r"[^\w./-]", "_", "/".join(parts) if is_on_the_hub else parts[-1])
+    if result.context:
+        full, layers = len(result.full_attention), len(result.path) // 2
+        return f"{name}, with full attention in {full} of its {layers} layers"
     share = result.parameters_after / result.parameters_before
     return f"{name}, pruned to {share:.0%} of its weights"
 
@@ -37,11 +42,20 @@ def title(result: PruneResult) -> str:
 def verdict(result: PruneResult) -> list[str]:
     """What it saves, what that costs, and what was cut."""
     sizes = f"Parameters go from {result.parameters_before:,} to {result.parameters_after:,}."
-    if not result.masked:
+    if result.context:
+        before, after = map(describe_bytes, (result.cache_bytes_before, result.cache_bytes_after))
+        sizes = f"The KV cache goes from {before} to {after}, which is {result.cache:.2f} of it."
+    elif not result.masked:
         left = result.cache_bytes_after / result.cache_bytes_before
         sizes += f" The cache is {left:.2f} of the original's."
     scores = task_scores(result) if result.task else [_perplexities(result)]
-    return [f"{_speed(result)} {sizes}", *scores, *_healing(result), _cuts(result)]
+    return [
+        f"{_speed(result)} {sizes}",
+        *scores,
+        *_healing(result),
+        *_retrieval(result),
+        _cuts(result),
+    ]
 
 
 def _speed(result: PruneResult) -> str:
@@ -49,6 +63,8 @@ def _speed(result: PruneResult) -> str:
     if not (speed := describe_speed(*timed_pair(timing))):
         return "The timings were too noisy to give a speed."
     work = "generated token" if result.metric == "decode" else "window"
+    if result.context:
+        work = f"token behind {result.context:,}"
     if result.task:
         size, lengths = result.timed["batch_size"], result.timed["lengths"]
         work = "text" if size == 1 else f"batch of {size} texts"
@@ -68,6 +84,14 @@ def _perplexities(result: PruneResult) -> str:
         "in the choice. On general text it goes from {perplexity_before:.2f} to "
         "{perplexity_after:.2f}.".format(**result.general)
     )
+
+
+def _retrieval(result: PruneResult) -> list[str]:
+    text = (
+        "Of {facts} facts that were planted in {length:,} tokens, it finds {after:.0%}, and the "
+        "original {before:.0%}."
+    )
+    return [text.format(**result.retrieval)] if result.retrieval else []
 
 
 def task_scores(result: PruneResult) -> list[str]:
@@ -130,7 +154,13 @@ def _healing(result: PruneResult) -> list[str]:
 
 
 def _cuts(result: PruneResult) -> str:
-    """How many sublayers of each kind were removed and narrowed."""
+    """Which layers have no window, or how many sublayers were removed and narrowed."""
+    if result.context:
+        return (
+            f"The layers that keep full attention, counted from 0: "
+            f"{', '.join(map(str, result.full_attention))}. The others see the last "
+            f"{result.sliding_window:,} tokens."
+        )
     parts = []
     for verb, cuts in ("removed", result.removed), ("narrowed", result.narrowed):
         counts = [f"{len(layers)} {kind}" for kind, layers in cuts.items() if layers]
@@ -182,6 +212,11 @@ def _language_warnings(result: PruneResult) -> list[str]:
             "times. If the model must do more than your text shows, give a more varied one"
             + (", or raise prune.own_text." if result.method == "narrow" else ".")
         )
+    if (found := result.retrieval) and found["after"] < found["before"] - _LOST_RETRIEVAL:
+        sentences.append(
+            "It finds far fewer planted facts than the original, which its perplexity does not "
+            "show. Heal the model or remove less."
+        )
     if new := sum(each["loops"] and not each["looped_before"] for each in result.answers):
         sentences.append(
             f"{new} of {len(result.answers)} sample answers now go round in a loop. See the "
@@ -219,13 +254,17 @@ def readme(result: PruneResult) -> str:
         "trusted here is the `modeling_*.py` in this folder, which needs only transformers. "
         "`parsearch.nas.load_pruned(folder)` loads the same without running it."
     )
+    letters = "`s` is attention and `f` feed-forward"
+    if result.context:
+        code = "It is a stock model, with a sliding window in some layers."
+        letters = "`s` is full attention, `w` a window and `f` feed-forward"
     paragraphs = [
         f"# {title(result)}",
         "\n".join(f"- {sentence}" for sentence in result.verdict),
         "From inside this folder, or with its path in place of the dot:",
         f"```python\n{pruned_loading_lines(result, '.')}\n```",
         code,
-        f"Its sublayers, where `s` is attention and `f` feed-forward: `{result.architecture}`",
+        f"Its sublayers, where {letters}: `{result.architecture}`",
         "The original's licence applies.",
     ]
     return "\n\n".join(paragraphs) + "\n"

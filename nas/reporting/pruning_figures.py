@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+import pandas as pd
 from matplotlib.figure import Figure
 
 from ...search_spaces import Architecture
@@ -15,11 +16,14 @@ _SEARCHES = "narrow", "gates"  # The other methods have no probabilities.
 
 
 def pruning_figures(result: PruneResult, metrics: Sequence[Record]) -> dict[str, Figure]:
-    drawn = {"heatmap": sizes_by_layer(result)}
+    drawn = {"heatmap": (windows_by_layer if result.context else sizes_by_layer)(result)}
+    if result.retrieval:
+        drawn["retrieval"] = retrieval_by_depth(result.retrieval)
     if front := result.front:
         names = ["chosen" if point["budget"] == result.budget else "" for point in front]
         drawn = {"front": metric_front(result, front, names)} | drawn
-    if len(gating := [entry for entry in metrics if "probabilities" in entry]) > 1:
+    gating = [entry for entry in metrics if "probabilities" in entry]
+    if len(gating) > 1 and not result.context:
         drawn["evolution"] = evolution(result, gating)
     if healing := [entry for entry in metrics if entry["phase"] == "healing"]:
         drawn["healing"], axes = blank_plot(8, 3.4)
@@ -48,6 +52,39 @@ def metric_front(
     axes.set_ylabel(f"{result.task_metric} kept, % (with 95% intervals)")
     axes.set_xlim(0)
     axes.margins(y=0.1)
+    return figure
+
+
+def retrieval_by_depth(retrieval: Record) -> Figure:
+    """The planted facts that each model finds, by their depth and their text's length."""
+    table = pd.DataFrame(retrieval["cells"]).pivot_table(["before", "after"], "length", "depth")
+    figure = blank(8, 1.5 + 0.45 * len(table))
+    both = figure.subplots(1, 2, sharey=True)
+    for axes, when, title in zip(both, ("before", "after"), ("Original", "Pruned"), strict=True):
+        shares = pd.DataFrame(table[when])
+        shade(axes, shares.to_numpy(), [])
+        for number in [text for text in axes.texts if text.get_text() == "nan"]:
+            number.remove()
+        axes.set_xticks(range(1, shares.shape[1] + 1), [f"{depth:.0%}" for depth in shares.columns])
+        axes.set_yticks(range(len(shares)), [f"{length:,}" for length in shares.index])
+        axes.set_title(f"{title}: % found", loc="left", size="medium")
+        axes.set_xlabel("depth at which that part of the text begins")
+    both[0].set_ylabel("tokens")
+    return figure
+
+
+def windows_by_layer(result: PruneResult) -> Figure:
+    """The heatmap of a search for the layers that keep full attention."""
+    layers = len(result.path) // 2
+    figure = blank(min(24, 3.4 + max(3.9, 0.36 * layers)), 1.9)
+    axes = figure.subplots()
+    image = shade(axes, np.array(result.probabilities)[::2, :2].T, result.path[::2])
+    ticks = range(0, layers, 1 + layers // 60)
+    axes.set_xticks([layer + 1 for layer in ticks], list(map(str, ticks)))
+    axes.set_yticks([0, 1], ["full attention", f"window of {result.sliding_window:,}"])
+    axes.set_xlabel("layer (framed: the result)")
+    scale = figure.colorbar(image, ax=axes, label="probability, %", pad=0.015, aspect=10)
+    scale.set_ticks([0, 0.5, 1], labels=["0", "50", "100"])
     return figure
 
 

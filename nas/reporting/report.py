@@ -26,6 +26,7 @@ _TITLES = {
     "tradeoff": "Loss against latency",
     "front": "The metric against the measured time",
     "heatmap": "Which block each slot prefers",
+    "retrieval": "Planted facts that are found",
     "attention": "Attention along the depth",
     "evolution": "How the probabilities moved",
     "curves": "Loss and temperature",

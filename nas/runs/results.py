@@ -198,6 +198,12 @@ class PruneResult(ChoiceResult):
     perplexity_after: float = 0
     general: Row = {}
     answers: list[Row] = []
+    retrieval: Row | None = None
+    # Of one with sliding windows.
+    context: int | None = None
+    sliding_window: int = 0
+    full_attention: list[int] = []  # layers
+    cache: float = 1
     # Of a classifier, tagger, answerer or embedder.
     task: str | None = None
     library: str = "transformers"

@@ -13,10 +13,11 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from ...search_spaces import Architecture, InputError
+from ...search_spaces.architecture import BlockSpec
 from ..config import ModelConfig
 from ..network import Model
-from ..pretrained.families import family_of
-from .gguf_layouts import DECI, GPT2, LFM2, LLAMA, OPENELM, QWEN3, TRAINED, Family
+from ..pretrained.families import WITH_SINKS, family_of, has_windows
+from .gguf_layouts import DECI, GPT2, LFM2, LLAMA, MIMO2, OPENELM, QWEN3, TRAINED, Family
 
 Weights = dict[str, Tensor]
 
@@ -33,6 +34,17 @@ class Decoder:
     ends: Weights  # the embedding, the last norm, and an output layer that is not tied
     blocks: list[Weights]
     families: tuple[Family, ...] = TRAINED  # those of llama.cpp that compute it
+
+    @property
+    def windows(self) -> list[int]:
+        """For each mixer, the tokens in its sliding window, or 0."""
+        mixers = (spec for spec in self.architecture if spec.kind.attends)
+        return [spec.settings.size if spec.letter == "w" else 0 for spec in mixers]
+
+    @property
+    def without_windows(self) -> Architecture:
+        """A `w` has the weights of an `s`."""
+        return Architecture(BlockSpec("s") if s.letter == "w" else s for s in self.architecture)
 
 
 def in_halves(rows: Tensor, width: int) -> Tensor:
@@ -135,6 +147,8 @@ def describe_pretrained(config: Any) -> tuple[ModelConfig, tuple[Family, ...]]:
         rope_base=config.rope_parameters["rope_theta"],
         **sizes,
     )
+    if has_windows(config):
+        return ours, (MIMO2,)
     if kind == "lfm2":  # Without its convolutions, it is one of the others.
         return ours, (LFM2, QWEN3, OPENELM)
     return ours, (QWEN3, OPENELM) if ours.qk_norm else (LLAMA, DECI)
@@ -161,6 +175,8 @@ def _pretrained_objection(config: Any, kind: str) -> str | None:
     if kind == "qwen3" and config.attention_bias:
         return "its attention has both biases and QK-norm"
     scaling = config.rope_parameters["rope_type"]
+    if has_windows(config) and (kind not in (WITH_SINKS, "ministral") or scaling != "default"):
+        return "it has windows for single layers only in a Llama or Mistral with unscaled RoPE"
     if scaling not in (["default"] if kind == "qwen3" else ["default", "linear", "llama3"]):
         return f"its RoPE is scaled by {scaling}"
     return None
@@ -180,7 +196,7 @@ def of_pretrained(model: Any) -> Decoder:
     family = family_of(model.config)
     norm, head = map(model.get_submodule, family.head)
     ends = _under("token_embd", model.get_input_embeddings()) | _under("output_norm", norm)
-    if not config.tie_embeddings:
+    if not config.tie_embeddings or families == (MIMO2,):
         ends |= _under("output", head)
     if families == (GPT2,):
         ends |= _under("position_embd", model.transformer.wpe)
@@ -191,9 +207,9 @@ def of_pretrained(model: Any) -> Decoder:
         )
     convert = _gpt2_sublayer if families == (GPT2,) else _llama_sublayer
     blocks = [convert(sublayer.letter, *sublayer.parts) for sublayer in sublayers(model)]
-    # None of these architectures has a sliding window, so the context ends where that would begin.
     context = model.config.max_position_embeddings
-    context = min(context, getattr(model.config, "sliding_window", None) or context)
+    if families != (MIMO2,):  # The others have no window, so the context ends where it would begin.
+        context = min(context, getattr(model.config, "sliding_window", None) or context)
     return Decoder(architecture_of(model), config, context, ends, blocks, families)
 
 
@@ -206,6 +222,8 @@ def _llama_sublayer(letter: str, norm: nn.Module, module: Any) -> Weights:
     for name, part in module.named_children():
         stem = name.removesuffix("_proj")
         weights |= _under(f"{prefix}_{_PARTS.get(stem, stem)}", part)
+    if hasattr(module, "sinks") and module.sliding_window:
+        weights["attn_sinks.weight"] = module.sinks
     if (fused := weights.pop("ffn_gate_up.weight", None)) is not None:  # as in Phi-3
         weights["ffn_gate.weight"], weights["ffn_up.weight"] = fused.chunk(2)
     if (fused := weights.pop("attn_qkv.weight", None)) is not None:

@@ -15,7 +15,7 @@ from torch.nn.functional import pad
 
 from ..config import ModelConfig, Precision
 from .decoders import Decoder, Weights, in_pairs, with_zero_gates
-from .gguf_layouts import GPT2, LFM2, QWEN35, Family, Layout, choose_layout
+from .gguf_layouts import GPT2, LFM2, MIMO2, QWEN35, Family, Layout, choose_layout
 from .gguf_vocabulary import Vocabulary
 from .layers import Sizes
 
@@ -39,7 +39,9 @@ def write_gguf(
     decoder: Decoder, vocabulary: Vocabulary | None, precision: Precision, path: Path
 ) -> Layout:
     """A file without a `vocabulary` can be timed, but reads no text."""
-    layout = choose_layout(decoder.architecture, decoder.config, decoder.context, decoder.families)
+    layout = choose_layout(
+        decoder.without_windows, decoder.config, decoder.context, decoder.families
+    )
     writer = gguf.GGUFWriter(path, layout.family.name)
     try:
         writer.add_uint32(MARK, FORMAT_VERSION)
@@ -100,6 +102,11 @@ def _describe(writer: gguf.GGUFWriter, decoder: Decoder, layout: Layout) -> None
     writer.add_rope_dimension_count(config.head_width)
     if family.slides:
         writer.add_sliding_window(decoder.context)
+    if family is MIMO2:
+        writer.add_sliding_window(max(decoder.windows))
+        writer.add_sliding_window_pattern(list(map(bool, decoder.windows)))
+        writer.add_rope_freq_base_swa(config.rope_base)
+        writer.add_expert_feed_forward_length(inner[0])  # It has no experts, but needs the key.
     if family is LFM2:
         writer.add_shortconv_l_cache(by_letter["c"].kernel)
     if family is QWEN35:

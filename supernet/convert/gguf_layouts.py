@@ -39,6 +39,7 @@ QWEN3 = Family("qwen3", qk_norm=True)
 OPENELM = Family("openelm", qk_norm=True, varies=_ALL, tied=True, fused=True)
 QWEN35 = Family("qwen35", "d", qk_norm=True, periodic=True)
 GPT2 = Family("gpt2", square=True, fused=True)
+MIMO2 = Family("mimo2")  # Each layer may have a window, and sinks.
 TRAINED = LFM2, LLAMA, QWEN3, DECI, OPENELM, QWEN35  # of equally fast ones, the first is taken
 
 

@@ -12,6 +12,9 @@ from ...search_spaces import Block, Context
 from ...search_spaces.config import Shape
 from . import modeling_pruned
 from .modeling_pruned import Sublayer, matrix_of
+from .sliding import sliding_kernel
+
+FIRST_TOKENS = 4  # on which a pretrained head may park its attention
 
 # What the model passes to a mixer beside the hidden states, by position and by name.
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -80,6 +83,35 @@ class PretrainedAttention(PretrainedBlock):
     def cache_size(self, keys: int) -> int:
         heads, kv_heads = self.sublayer.heads
         return 2 * keys * self.sublayer.width * kv_heads // heads
+
+
+class WindowedAttention(PretrainedAttention):
+    """Attention over the last `window` tokens and the `first_tokens`. With no window, over all."""
+
+    window: int | None = None
+    first_tokens = 0
+
+    @classmethod
+    def like(
+        cls, block: Any, window: int | None = None, first_tokens: int = 0
+    ) -> "WindowedAttention":
+        """On the weights of the attention `block`."""
+        windowed = cls(block.sublayer, block.shape, block.arguments)
+        windowed.window, windowed.first_tokens = window, first_tokens
+        return windowed
+
+    def forward(self, x: Tensor, context: Context | None = None, observe: Any = None) -> Tensor:
+        args, kwargs = self.arguments(x.shape[1])
+        reach = {"window": self.window, "first_tokens": self.first_tokens}
+        norm, attention = self.sublayer.parts
+        with sliding_kernel(attention.config):
+            return x + attention(norm(x), *args, **kwargs, **reach, observe=observe)[0]
+
+    def flops(self, keys: int) -> int:
+        return super().flops(min(keys, self.window or keys))
+
+    def cache_size(self, keys: int) -> int:
+        return super().cache_size(min(keys, self.window or keys))
 
 
 BLOCKS: dict[str, type[PretrainedBlock]] = {

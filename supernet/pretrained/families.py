@@ -58,7 +58,9 @@ _UNUSUAL = (
     "use_bidirectional_attention",
 )
 PARSEARCH = "parsearch"  # the type of an exported run that no stock class holds
-_KNOWN = FAMILIES | {PARSEARCH: Family("blocks", (), masked=True)}
+WITH_SINKS = "granite_swa"  # the type of a Llama that has got sliding windows
+WINDOWS_VERSION = 1  # in the config of every model that has got them
+_KNOWN = FAMILIES | {PARSEARCH: Family("blocks", (), masked=True), WITH_SINKS: FAMILIES["llama"]}
 
 
 def family_of(config: Any) -> Family:
@@ -79,6 +81,11 @@ def longest_input(config: Any) -> int:
     if kind.endswith("roberta"):
         return config.max_position_embeddings - config.pad_token_id - 1
     return config.max_position_embeddings - (2 if kind.endswith("mpnet") else 0)
+
+
+def has_windows(config: Any) -> bool:
+    """Whether parsearch has given the model sliding windows."""
+    return hasattr(config, "windows_version")
 
 
 def takes_token_types(config: Any) -> bool:
@@ -113,7 +120,11 @@ def describe_model(content: dict[str, Any], name: str, embeds: bool = False) -> 
     """The family and the number of layers. `embeds` if it comes with a pooling."""
     kind, classes = model_type(content), content.get("architectures")
     task = _task_of(str(classes[0]) if isinstance(classes, list) and classes else "", embeds)
-    if kind not in FAMILIES and not (kind == PARSEARCH and task in ("classify", "span")):
+    if content.get("windows_version", WINDOWS_VERSION) != WINDOWS_VERSION:
+        raise InputError(f"The windows of {name} have a newer format. Upgrade parsearch.")
+    is_ours = kind == PARSEARCH and task in ("classify", "span")
+    is_ours |= kind == WITH_SINKS and "windows_version" in content
+    if kind not in FAMILIES and not is_ours:
         raise InputError(
             f"{name} is a model of the type '{kind}', which cannot be pruned. "
             f"The types that can are {', '.join(FAMILIES)}."

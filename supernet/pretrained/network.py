@@ -20,11 +20,12 @@ from ...search_spaces.positions import Positions
 from ..config import ModelConfig
 from ..inference import Int8Linear
 from ..network import Network
-from .blocks import BLOCKS, Arguments
-from .families import cache_argument, family_of
+from .blocks import BLOCKS, Arguments, WindowedAttention
+from .families import cache_argument, family_of, has_windows
 from .heads import LanguageHead, TaskHead, model_inputs, raw_output
 from .modeling_pruned import layers_of, sublayers
 from .sizes import architecture_of
+from .sliding import sliding_kernel
 
 _MOST_LENGTHS = 64  # whose masks and positions are cached
 _LEAST_AUTOCAST_WIDTH = 256  # Below it, casts take longer than they save.
@@ -53,6 +54,11 @@ class PretrainedNetwork(Network):
             BLOCKS[sublayer.letter](sublayer, config, partial(inputs.mixer_arguments, slot))
             for slot, sublayer in enumerate(self.sublayers)
         ]
+        if has_windows(model.config):
+            blocks[::2] = [
+                WindowedAttention.like(block, block.sublayer.body.sliding_window)
+                for block in blocks[::2]
+            ]
         # Not `super()`, which in a `PretrainedSupernet` would build new candidates.
         Network.__init__(self, blocks, config, model.config.vocab_size)
         self.model, self.embedding = model, inputs
@@ -172,7 +178,9 @@ class LayerInputs(nn.Module):
 
     def _run_without_head(self, tokens: Tensor) -> None:
         caching = {} if self.is_encoder else {"use_cache": False}
-        self.model.base_model(**model_inputs(self.model, tokens), **caching)
+        config = self.model.config
+        with sliding_kernel(config) if has_windows(config) else nullcontext():
+            self.model.base_model(**model_inputs(self.model, tokens), **caching)
 
 
 class PretrainedStream:

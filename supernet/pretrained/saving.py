@@ -53,14 +53,28 @@ def build_pruned(
     model_class = getattr(transformers, type(model).__name__.removeprefix(PREFIX))
     if "sublayers" in settings:
         model_class = pruned_class(model_class.__name__)
+    config = model_class.config_class(**settings, architectures=[model_class.__name__])
+    return assemble(network, stays, model_class, config, {})
+
+
+def assemble(
+    network: PretrainedNetwork,
+    stays: Sequence[bool],
+    model_class: Any,
+    config: Any,
+    added: dict[str, Tensor],
+) -> PretrainedNetwork:
+    """A model on the weights of the slots that stay, and those `added` to its list of layers."""
+    model = network.model
     prefix = f"{network.family.layers}."
     state = {name: t for name, t in model.state_dict().items() if not name.startswith(prefix)}
     for name, source in model.all_tied_weights_keys.items():
         # Given under both names, older versions of transformers would leave them untied.
         if model.get_parameter(name) is model.get_parameter(source):
             del state[name]
-    state |= {prefix + name: tensor for name, tensor in _layer_weights(network, stays)}
-    config = model_class.config_class(**settings, architectures=[model_class.__name__])
+    state |= {
+        prefix + name: tensor for name, tensor in (*_layer_weights(network, stays), *added.items())
+    }
     # transformers would copy a GPU's weights to main memory, so it gets blanks, which take none.
     blanks = {name: torch.empty_like(tensor, device="cpu") for name, tensor in state.items()}
     pruned = load_whole(model_class, config, blanks, "The pruned model", model.dtype)
@@ -73,12 +87,17 @@ def build_pruned(
     return PretrainedNetwork(place_each(pruned, model.device, devices))
 
 
+def config_settings(config: Any) -> dict[str, Any]:
+    """The arguments from which to build another config like it."""
+    return {k: v for k, v in config.to_dict().items() if k not in _OF_THE_FOLDER + _OF_PRUNING}
+
+
 def _pruned_config(network: PretrainedNetwork, stays: Sequence[bool]) -> dict[str, Any]:
     config = network.model.config
     kept = list(compress(network.sublayers, stays))
     mixers_stay = compress(stays, (sublayer.letter != "f" for sublayer in network.sublayers))
     layers = list(compress(count(), mixers_stay))
-    settings = {k: v for k, v in config.to_dict().items() if k not in _OF_THE_FOLDER + _OF_PRUNING}
+    settings = config_settings(config)
     settings[config.attribute_map.get("num_hidden_layers", "num_hidden_layers")] = len(layers)
     settings |= {
         name: [settings[name][k] for k in layers] for name in _BY_LAYER if settings.get(name)

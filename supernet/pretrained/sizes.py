@@ -7,7 +7,8 @@ import math
 from typing import Any
 
 from ...search_spaces import Architecture
-from ...search_spaces.architecture import BlockSpec
+from ...search_spaces.architecture import BlockSpec, parse_blocks
+from .families import has_windows
 from .modeling_pruned import Sublayer, sublayers
 
 INNER_NAMES = "n_inner", "hidden_dim", "intermediate_size"  # a feed-forward's width in a config
@@ -36,6 +37,11 @@ def spec_with(sublayer: Sublayer, units: int) -> BlockSpec:
     return BlockSpec(sublayer.letter) if units == sublayer.units else _sized(sublayer, units)
 
 
+def window_spec(window: int | None) -> BlockSpec:
+    """An attention over so many tokens, or over all."""
+    return parse_blocks(f"w[size={window}]" if window else "s")[0]
+
+
 def units_of(sublayer: Sublayer, spec: BlockSpec) -> int:
     """The inverse of `spec_with`."""
     options = dict(spec.options)
@@ -47,6 +53,11 @@ def units_of(sublayer: Sublayer, spec: BlockSpec) -> int:
 def architecture_of(model: Any) -> Architecture:
     """With options wherever a sublayer has other sizes than the model's config gives it."""
     config = model.config
+    if has_windows(config):
+        return Architecture(
+            window_spec(each.body.sliding_window) if each.letter == "s" else BlockSpec("f")
+            for each in sublayers(model)
+        )
     inner = next(filter(None, (getattr(config, name, None) for name in INNER_NAMES)), None)
     has_widths = hasattr(config, "sublayer_widths")
 

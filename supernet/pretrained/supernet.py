@@ -3,7 +3,7 @@
 Shapes: B windows, n tokens, d model width.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 from os.path import commonprefix
 from typing import Any
@@ -16,11 +16,12 @@ from ...search_spaces import Architecture, Block
 from ...search_spaces.architecture import BlockSpec
 from ..network import Network, Route
 from ..supernet import Supernet
+from .blocks import FIRST_TOKENS, WindowedAttention
 from .least_squares import Nested
 from .modeling_pruned import Sublayer
 from .nested import NarrowedBlock, SizeGates, run_gated
 from .network import PretrainedNetwork
-from .sizes import spec_with
+from .sizes import spec_with, window_spec
 
 SupernetPath = tuple[int, ...]
 
@@ -33,12 +34,19 @@ class PretrainedSupernet(PretrainedNetwork, Supernet):
     """`sizes` lists the numbers of units that a sublayer may keep, from none to all.
 
     The candidates go from the widest to `i`. Narrowed ones run only once `terms` has been set.
+    Each of `windows` adds a `w` for the attention slots, which also sees the row's first tokens.
     """
 
     terms: Callable[[int], Nested]  # reads a slot's
 
-    def __init__(self, model: Any, sizes: Callable[[Sublayer], list[int]] = all_or_nothing) -> None:
+    def __init__(
+        self,
+        model: Any,
+        sizes: Callable[[Sublayer], list[int]] = all_or_nothing,
+        windows: Sequence[int] = (),
+    ) -> None:
         super().__init__(model)
+        self.windows = tuple(dict.fromkeys(windows))
         self.sizes = list(map(sizes, self.sublayers))
         self.narrows = sizes is not all_or_nothing
         specs = [
@@ -46,13 +54,19 @@ class PretrainedSupernet(PretrainedNetwork, Supernet):
             for sublayer, row in zip(self.sublayers, self.sizes, strict=True)
         ]
         widest_first = (spec for row in specs for spec in reversed(row[1:]))
-        self.candidates = (*dict.fromkeys(widest_first), BlockSpec("i"))
+        self.candidates = (
+            *dict.fromkeys(widest_first),
+            *map(window_spec, self.windows),
+            BlockSpec("i"),
+        )
         self.empty = len(self.candidates) - 1
         # For each slot, the candidate of each of its `sizes`.
         self.choices = [list(map(self.candidates.index, row)) for row in specs]
         self.whole: SupernetPath = tuple(row[-1] for row in self.choices)
-        self.menu = [[k in row for k in range(len(self.candidates))] for row in self.choices]
         self.grid = [self._candidates_of(slot) for slot in range(len(self.sublayers))]
+        self.menu = [
+            [k == self.empty or not block.skips for k, block in enumerate(row)] for row in self.grid
+        ]
         self.sharing = "slot"
         self.logits = nn.Parameter(torch.zeros(len(self.grid), len(self.candidates)), False)
 
@@ -61,6 +75,9 @@ class PretrainedSupernet(PretrainedNetwork, Supernet):
         row = [BlockSpec("i").build(self.config)] * len(self.candidates)
         for units, choice in zip(self.sizes[slot][1:-1], self.choices[slot][1:-1], strict=True):
             row[choice] = NarrowedBlock(whole, units, lambda: self.terms(slot))
+        for window in self.windows if whole.letter == "s" else ():
+            choice = self.candidates.index(window_spec(window))
+            row[choice] = WindowedAttention.like(whole, window, FIRST_TOKENS)
         row[self.whole[slot]] = whole
         return row
 
@@ -79,6 +96,14 @@ class PretrainedSupernet(PretrainedNetwork, Supernet):
 
     def without(self, path: SupernetPath, *slots: int) -> SupernetPath:
         return tuple(self.empty if slot in slots else choice for slot, choice in enumerate(path))
+
+    def sliding_path(self, full: Collection[int], window: int) -> SupernetPath:
+        """The whole model, with a window in all layers but those in `full`."""
+        sliding = self.candidates.index(window_spec(window))
+        return tuple(
+            sliding if slot % 2 == 0 and self.layer_of(slot) not in full else choice
+            for slot, choice in enumerate(self.whole)
+        )
 
     def size_indices(self, path: SupernetPath) -> list[int]:
         """For each slot, the index of its choice among its `sizes`."""

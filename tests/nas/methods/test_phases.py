@@ -14,7 +14,7 @@ from parsearch.evaluate.training.checkpointer import Checkpointer
 from parsearch.nas.config.search import PhaseConfig
 from parsearch.nas.costs.budgets import search_space
 from parsearch.nas.costs.table import CostTable
-from parsearch.nas.methods.gumbel import _Marginals, expected_ticks
+from parsearch.nas.methods.gumbel import Marginals, expected_ticks
 from parsearch.nas.methods.phases import ARCHITECTURE, WARM_UP, WEIGHTS, plan
 from parsearch.nas.methods.racing import search_seed
 from parsearch.nas.methods.searcher import Searcher
@@ -203,7 +203,7 @@ def test_a_budgeted_mixture_has_the_gradient_of_a_softmax_over_strings(searcher)
     space, logits = method.space, torch.randn(4, 4, dtype=torch.float64, requires_grad=True)
     chosen = torch.eye(4, dtype=torch.float64)[torch.tensor(space.best(space.uniform, 999))]
     sums = (chosen * (logits + torch.from_numpy(space.even_blocks))).sum((1, 2))
-    naive, found = torch.tensordot(sums.softmax(0), chosen, 1), _Marginals.apply(logits, space)
+    naive, found = torch.tensordot(sums.softmax(0), chosen, 1), Marginals.apply(logits, space)
     torch.testing.assert_close(found, naive)
     upstream = torch.randn_like(logits)
     torch.testing.assert_close(*(torch.autograd.grad(y, logits, upstream) for y in (found, naive)))

@@ -1,0 +1,106 @@
+"""Makes a model with sliding windows in some layers, in a class that transformers has.
+
+Llama's class has no windows, so a Llama becomes a `GraniteSWA`, which also has sinks. The other
+families keep their class, and have no sinks.
+
+Shapes: B rows, H heads, n tokens.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from ...search_spaces import InputError
+from ...search_spaces.architecture import BlockSpec
+from .blocks import FIRST_TOKENS, WindowedAttention
+from .families import WINDOWS_VERSION, WITH_SINKS
+from .network import PretrainedNetwork
+from .older_keys import FULL, SLIDING
+from .saving import assemble, config_settings
+
+_CLASSES = {
+    "llama": "GraniteSWAForCausalLM",
+    "mistral": "MinistralForCausalLM",
+    "ministral": "MinistralForCausalLM",
+    "qwen2": "Qwen2ForCausalLM",
+    "qwen3": "Qwen3ForCausalLM",
+    "smollm3": "SmolLM3ForCausalLM",
+}
+_NO_SINK = -1e4  # a logit, for the layers with full attention
+
+
+def require_windowable(config: Any, name: str) -> None:
+    kind = config.model_type
+    if kind not in _CLASSES:
+        raise InputError(
+            f"{name} is a model of the type '{kind}', which cannot get sliding windows. The types "
+            f"that can are {', '.join(_CLASSES)}."
+        )
+    if SLIDING in (getattr(config, "layer_types", None) or ()) or (
+        kind == "mistral" and config.sliding_window
+    ):
+        raise InputError(f"{name} has sliding windows already. Leave --context out.")
+    if not hasattr(transformers, _CLASSES[kind]):
+        raise InputError(
+            f"With windows, {name} needs the class {_CLASSES[kind]}, which transformers "
+            f"{transformers.__version__} lacks. Upgrade transformers."
+        )
+
+
+def windowed_config(config: Any, slides: Sequence[bool], window: int) -> Any:
+    """`slides` says for each layer whether it has the window."""
+    model_class = getattr(transformers, _CLASSES[config.model_type])
+    head_width = getattr(config, "head_dim", config.hidden_size // config.num_attention_heads)
+    settings = config_settings(config) | {
+        "layer_types": [SLIDING if each else FULL for each in slides],
+        "sliding_window": window,
+        "head_dim": head_width,
+        "windows_version": WINDOWS_VERSION,
+    }
+    if "use_sliding_window" in settings:
+        settings["use_sliding_window"] = True
+    if model_class.config_class.model_type == WITH_SINKS:
+        settings["attention_multiplier"] = head_width**-0.5
+    return model_class.config_class(**settings, architectures=[model_class.__name__])
+
+
+def build_windowed(
+    network: PretrainedNetwork, blocks: Sequence[BlockSpec], rows: Iterable[Tensor] = ()
+) -> PretrainedNetwork:
+    """The network with a window wherever `blocks` has a `w`. It shares the weights.
+
+    Its sinks, if it has any, are fitted to `rows` of tokens (B, n). Without rows they are 0.
+    """
+    slides = [spec.letter == "w" for spec in blocks[::2]]
+    [window] = {spec.settings.size for spec in blocks if spec.letter == "w"}
+    config, sinks = windowed_config(network.model.config, slides, window), {}
+    if config.model_type == WITH_SINKS:
+        for layer, logits in enumerate(sink_logits(network, rows, window)):
+            weight = network.sublayers[2 * layer].matrices[0].weight
+            logits = logits if slides[layer] else torch.full_like(logits, _NO_SINK)
+            sinks[f"{layer}.self_attn.sinks"] = logits.to(weight, copy=True)
+    model_class = getattr(transformers, config.architectures[0])
+    return assemble(network, [True] * len(blocks), model_class, config, sinks)
+
+
+@torch.no_grad()
+def sink_logits(network: PretrainedNetwork, rows: Iterable[Tensor], window: int) -> Tensor:
+    """(layers, H): each head's mean score for the first tokens, once they leave the window."""
+    layers, heads = len(network.blocks) // 2, network.config.n_heads
+    means: list[Tensor] = []
+
+    def observe(query: Tensor, key: Tensor) -> None:
+        first = key[:, :, :FIRST_TOKENS].repeat_interleave(heads // key.shape[1], 1)
+        scores = query[:, :, window:].float() @ first.float().mT
+        means.append(scores.logsumexp(-1).mean((0, 2)).cpu())
+
+    for tokens in rows:
+        x = network.embedding(tokens)
+        for block in network.each_block():
+            x = WindowedAttention.like(block)(x, observe=observe) if block.attends else block(x)
+    if not means:
+        return torch.zeros(layers, heads)
+    return torch.stack(means).view(-1, layers, heads).mean(0)

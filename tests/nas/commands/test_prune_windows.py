@@ -1,0 +1,180 @@
+import json
+import math
+
+import numpy as np
+import pytest
+import tokenizers
+import torch
+import transformers
+from typer.testing import CliRunner
+
+from parsearch import nas
+from parsearch.evaluate.data.tokenization.bpe import learn_bpe
+from parsearch.nas.cli import app
+from parsearch.nas.pruning.sliding import SlidingSearch
+from parsearch.nas.pruning.texts import open_texts
+from parsearch.search_spaces import Architecture, InputError
+from parsearch.supernet.pretrained.families import FAMILIES
+
+from ...tiny_models import tiny, without_windows
+
+QUICK = {
+    "prune": {"context": 192, "steps": 3, "scored_windows": 2, "repeats": 3},
+    "prune.heal.steps": 2,
+    "search.cache_budget": 0.6,
+}
+
+
+@pytest.fixture(scope="module")
+def shelf(tmp_path_factory):
+    folder, random = tmp_path_factory.mktemp("models"), np.random.default_rng(0)
+    text = " ".join(random.choice(["the", "secret", "code", "of", "is", "sea", "salt"], 9000))
+    (folder / "text.txt").write_text(text)
+    inner = tokenizers.Tokenizer.from_str(learn_bpe([text], 280))
+    words = transformers.PreTrainedTokenizerFast(tokenizer_object=inner, eos_token="</s>")
+    words.chat_template = "{% for message in messages %}{{ message.content }}{% endfor %}"
+    sizes = {"vocab_size": 288, "max_position_embeddings": 256}
+    models = {kind: without_windows(kind, **sizes) for kind in ("llama", "mistral", "qwen3")}
+    models |= {"gpt2": tiny("gpt2", **sizes), "sliding": tiny("qwen2", **sizes)}
+    for name, model in models.items():
+        model.generation_config.max_new_tokens = 7
+        model.save_pretrained(folder / name)
+        words.save_pretrained(folder / name)
+    return folder
+
+
+def prune(shelf, kind, out, resume=False, **settings):
+    given = {key.replace("__", "."): value for key, value in settings.items()}
+    given = QUICK | {"data.source": str(shelf / "text.txt")} | given
+    return nas.prune(shelf / kind, None, given, out=out, resume=resume)
+
+
+@pytest.fixture(scope="module")
+def run(shelf):
+    return prune(shelf, "llama", shelf / "run")
+
+
+def test_unmodified_transformers_loads_the_model_that_was_scored(run, shelf):
+    model = transformers.AutoModelForCausalLM.from_pretrained(run["out"])
+    words = transformers.AutoTokenizer.from_pretrained(run["out"])
+    assert run["stock"] and type(model).__name__ == "GraniteSWAForCausalLM"
+    assert words.chat_template and model.generation_config.max_new_tokens == 7
+    full = [k for k, kind in enumerate(model.config.layer_types) if kind == "full_attention"]
+    assert (full, model.config.sliding_window) == (run["full_attention"], run["sliding_window"])
+    mixers = [str(spec) for spec in Architecture(run["architecture"]).blocks[::2]]
+    assert mixers == ["s" if k in full else f"w[size={run['sliding_window']}]" for k in range(4)]
+
+    batch = open_texts(nas.load_config(run["out"]), words, FAMILIES["llama"])[1].get(range(2))
+    with torch.no_grad():
+        output = model(batch.tokens, use_cache=True)
+    loss = torch.nn.functional.cross_entropy(output.logits[batch.scored], batch.targets)
+    assert math.exp(loss) == pytest.approx(run["perplexity_after"], 1e-4)
+    # Behind a token, transformers keeps one key less than a window sees.
+    keys = sum(layer.keys.shape[2] + layer.is_sliding for layer in output.past_key_values.layers)
+    assert run["cache"] == pytest.approx(keys / (4 * 192)) and 0.3 < run["cache"] <= 0.6
+    assert run["cache_bytes_after"] == keys * 2 * 8 * 4
+
+
+def test_the_result_has_the_budgeted_probabilities_and_the_retrieval(run):
+    full = np.array(run["probabilities"])[::2, 0]
+    assert full.sum() == pytest.approx(len(run["full_attention"]), abs=1e-3) and full.std() > 0
+    assert {cell["length"] for cell in run["retrieval"]["cells"]} == {192, 96}
+    assert "finds none of the facts" in " ".join(run["warnings"])
+    assert "planted in 192 tokens" in " ".join(run["verdict"])
+    assert len(nas.plot(run["out"])["files"]) == 3
+
+
+@pytest.mark.slow
+def test_every_command_takes_the_run(run, tmp_path):
+    assert nas.evaluate(run["out"])["perplexity"] == pytest.approx(run["perplexity_after"])
+    assert nas.generate(run["out"], "the sea", tokens=80)["text"].startswith("the sea")
+    ours, whole = nas.profile([run["out"], "full"])["results"]
+    assert ours["cache_bytes"] == run["cache"] * whole["cache_bytes"]
+    assert len(nas.compare(run["out"], out=tmp_path / "compare")["results"]) == 2
+    assert nas.export(run["out"], format="transformers", out=tmp_path / "model")["stock"]
+    with pytest.raises(InputError, match="no export to ONNX"):
+        nas.export(run["out"], format="onnx")
+    with pytest.raises(InputError, match="has sliding windows already"):
+        nas.prune(tmp_path / "model", None, {"search.budget": 0.5})
+
+    healed = nas.prune(run["out"], None, {"prune.heal.steps": 3}, out=tmp_path / "healed")
+    assert (healed["architecture"], healed["healing"]["steps"]) == (run["architecture"], 5)
+    given = {"search.cache_budget": 0.4, "prune.heal.steps": 0}
+    smaller = nas.prune(run["out"], None, given, out=tmp_path / "smaller")
+    assert smaller["cache"] <= 0.4 and smaller["healing"] is None
+
+
+@pytest.mark.slow
+def test_a_stopped_search_resumes_to_the_same_model(run, shelf, tmp_path, monkeypatch):
+    gradient = SlidingSearch._gradient
+
+    def stop_at_the_third(self, weights, step):
+        if step == 2:
+            raise KeyboardInterrupt
+        return gradient(self, weights, step)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(SlidingSearch, "_gradient", stop_at_the_third)
+        prune(shelf, "llama", tmp_path)
+    resumed = prune(shelf, "llama", tmp_path, resume=True)
+    assert resumed["probabilities"] == run["probabilities"]
+    weights = [(folder / "model.safetensors").read_bytes() for folder in (tmp_path, shelf / "run")]
+    assert weights[0] == weights[1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "precision"), [("qwen3", "float32"), ("mistral", "bfloat16")])
+def test_the_command_line_gives_other_families_their_own_class(kind, precision, shelf, tmp_path):
+    words = ["prune", shelf / kind, "--data", shelf / "text.txt", "--context", 64, "--heal", 1]
+    words += ["--cache-budget", 0.5, "--sliding-window", 8, "--set", "prune.steps=2"]
+    words += ["--precision", precision, "--out", tmp_path, "--json"]
+    result = json.loads(CliRunner().invoke(app, list(map(str, words))).stdout)
+    assert result["cache"] == (64 + 3 * 8) / (4 * 64)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert model.config.model_type == kind.replace("mistral", "ministral")
+    assert model.config.layer_types.count("sliding_attention") == 3
+
+
+def test_llama_cpp_computes_the_same_beyond_the_window(run, llama, monkeypatch):
+    result = nas.export(run["out"], format="gguf")
+    assert (result["checked"], result["stored_as"], result["context"]) == (True, "mimo2", 256)
+    assert result["largest_difference"] < 1e-2
+
+    add = "gguf.GGUFWriter.add_sliding_window"
+    monkeypatch.setattr(
+        add, lambda self, n: self.add_uint32("mimo2.attention.sliding_window", n + 1)
+    )
+    with pytest.raises(InputError, match="predictions are off"):
+        nas.export(run["out"], format="gguf")
+
+
+@pytest.mark.slow
+def test_a_budget_on_a_token_follows_the_cost_table(run, shelf, tmp_path):
+    table = json.loads((shelf / "run" / "costs.json").read_text())
+    table |= {"metric": "decode", "base": 20, "blocks": dict.fromkeys(table["blocks"], 5)}
+    table["blocks"]["s"] = 15
+    (tmp_path / "costs.json").write_text(json.dumps(table))
+    given = {"search.budget": 0.8, "prune.heal.steps": 0}
+    result = nas.prune(run["out"], None, given, costs=tmp_path, out=tmp_path / "run")
+    assert (result["cost"], len(result["full_attention"])) == (0.8, 2)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "cause"),
+    [
+        ("llama", {"prune__context": 512}, "takes 256 tokens at most"),
+        ("llama", {"prune__sliding_window": 100}, "half of --context"),
+        ("llama", {"search__cache_budget": None}, "give --cache-budget"),
+        ("llama", {"search__cache_budget": 0.2}, "least possible one is 0.266"),
+        ("llama", {"search__cache_budget": 1.0}, "nothing need go"),
+        ("llama", {"search__cost": "flops"}, "Leave search.cost out"),
+        ("llama", {"prune__method": "gates"}, "Leave --method out"),
+        ("llama", {"runtime": "onnxruntime"}, "torch or llama.cpp"),
+        ("gpt2", {}, "cannot get sliding windows"),
+        ("sliding", {}, "has sliding windows already"),
+    ],
+)
+def test_what_cannot_work_is_refused_and_leaves_nothing(kind, settings, cause, shelf, tmp_path):
+    with pytest.raises(InputError, match=cause):
+        prune(shelf, kind, tmp_path / "run", **settings)
+    assert not list(tmp_path.iterdir())

@@ -1,0 +1,114 @@
+import pytest
+import torch
+
+from parsearch.search_spaces.architecture import parse_blocks
+from parsearch.supernet.pretrained.network import PretrainedNetwork, PretrainedStream
+from parsearch.supernet.pretrained.sliding import sliding_attention
+from parsearch.supernet.pretrained.supernet import PretrainedSupernet
+from parsearch.supernet.pretrained.windowed import build_windowed, sink_logits
+
+from ...tiny_models import WORDS, without_windows
+
+BLOCKS = parse_blocks("w[size=5]fsfw[size=5]fw[size=5]f")
+TOKENS = torch.randint(5, len(WORDS), (2, 30), generator=torch.Generator().manual_seed(0))
+
+
+def naive(query, key, value, scale, window, sinks, first_tokens):
+    key, value = (
+        each.repeat_interleave(query.shape[1] // key.shape[1], 1) for each in (key, value)
+    )
+    rows, columns = torch.arange(query.shape[2])[:, None], torch.arange(query.shape[2])
+    allowed = (columns <= rows) & ((rows - columns < window) | (columns < first_tokens))
+    weights = (scale * query @ key.mT).exp() * allowed
+    sink = 0 if sinks is None else sinks.exp()[:, None, None]
+    return weights / (weights.sum(-1, keepdim=True) + sink) @ value
+
+
+@pytest.mark.parametrize(("length", "window"), [(1, 4), (9, 1), (300, 7), (600, 280)])
+@pytest.mark.parametrize(("has_sinks", "first_tokens"), [(False, 0), (True, 0), (False, 4)])
+def test_the_kernel_and_its_gradients_agree_with_the_formula(
+    length, window, has_sinks, first_tokens
+):
+    torch.manual_seed(length)
+    inputs = [torch.randn(2, heads, length, 6).double().requires_grad_() for heads in (4, 2, 2)]
+    sinks = torch.randn(4).double().requires_grad_() if has_sinks else None
+    results = []
+    for attend in sliding_attention, naive:
+        output = attend(*inputs, 0.3, window, sinks, first_tokens)
+        wanted = [*inputs, sinks] if has_sinks else inputs
+        results.append([output, *torch.autograd.grad(output.square().sum(), wanted)])
+    torch.testing.assert_close(*results)
+
+
+def test_what_the_backward_pass_keeps_grows_linearly():
+    def kept(length):
+        storages = {}
+
+        def pack(tensor):
+            storages[tensor.untyped_storage().data_ptr()] = tensor
+            return tensor
+
+        inputs = [torch.randn(1, 2, length, 8, requires_grad=True) for _ in range(3)]
+        with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+            sliding_attention(*inputs, 1.0, 32, torch.zeros(2))
+        return sum(tensor.untyped_storage().nbytes() for tensor in storages.values())
+
+    assert kept(4096) < 4.4 * kept(1024)
+
+
+@pytest.mark.parametrize("kind", ["llama", "mistral", "ministral", "qwen2", "qwen3", "smollm3"])
+@torch.no_grad()
+def test_transformers_computes_the_same_with_and_without_its_cache(kind):
+    original = PretrainedNetwork(without_windows(kind))
+    windowed = build_windowed(original, BLOCKS, [TOKENS])
+    assert list(windowed.architecture) == BLOCKS
+    ours = windowed(TOKENS)
+    torch.testing.assert_close(
+        ours, windowed.library_output(TOKENS).log_softmax(-1), atol=1e-4, rtol=0
+    )
+    stream = PretrainedStream(windowed)
+    decoded = [stream.next_token(token) for token in TOKENS.split(1, 1)]
+    torch.testing.assert_close(ours, torch.stack(decoded, 1), atol=1e-4, rtol=0)
+    assert (ours - original(TOKENS))[:, 5:].abs().max() > 0.1
+
+
+@pytest.mark.parametrize("kind", ["llama", "mistral", "qwen3"])
+@torch.no_grad()
+def test_within_the_window_and_without_sinks_it_is_the_original(kind):
+    original = PretrainedNetwork(without_windows(kind))
+    windowed = build_windowed(original, BLOCKS)
+    for name, weight in windowed.model.named_parameters():
+        if name.endswith("sinks"):
+            weight.fill_(-1e4)
+    short = TOKENS[:, :5]
+    torch.testing.assert_close(windowed.library_output(short), original.library_output(short))
+
+
+@torch.no_grad()
+def test_a_sink_has_the_mean_log_weight_of_the_first_tokens():
+    model = without_windows("llama")
+    logits = sink_logits(PretrainedNetwork(model), [TOKENS], 5)
+    # Softmax weights give scores up to a constant, which a row's own last score fixes.
+    model.set_attn_implementation("eager")
+    attention, own_scores = model.model.layers[2].self_attn, []
+
+    def record(module, args, kwargs):
+        x = kwargs["hidden_states"]
+        query = attention.q_proj(x).unflatten(-1, (2, -1))
+        own_scores.append((query * attention.k_proj(x)[:, :, None]).sum(-1).mT * attention.scaling)
+
+    attention.register_forward_pre_hook(record, with_kwargs=True)
+    weights = model(TOKENS, output_attentions=True).attentions[2]
+    ratios = weights[..., :4].sum(-1) / weights.diagonal(dim1=2, dim2=3)
+    torch.testing.assert_close(logits[2], (ratios.log() + own_scores[0])[..., 5:].mean((0, 2)))
+
+
+@torch.no_grad()
+def test_a_path_of_the_supernet_keeps_the_first_tokens():
+    model = without_windows("llama")
+    supernet = PretrainedSupernet(model, windows=[3])
+    hidden = supernet.hidden(TOKENS, route=supernet.single(supernet.sliding_path([], 3)))
+    rows, columns = torch.arange(30)[:, None], torch.arange(30)
+    allowed = (columns <= rows) & ((rows - columns < 3) | (columns < 4))
+    expected = model(TOKENS, attention_mask=allowed.expand(2, 1, -1, -1)).logits
+    torch.testing.assert_close(supernet.head.logits(hidden), expected, atol=1e-4, rtol=0)
