@@ -177,10 +177,11 @@ def pretrained_call(model: Any, lengths: Lengths, decoding: bool) -> Callable[[]
     run = torch.inference_mode()(partial(model))
     if not decoding:
         return partial(run, input_ids=tokens)
+    name = cache_argument(model)
     past: dict[str, Any] = {}
     for part in tokens[:, :-1].split(_PROMPT_AT_ONCE, 1):
-        cache = run(input_ids=part, use_cache=True, logits_to_keep=1, **past).past_key_values
-        past = {cache_argument(model): cache}
+        cache = getattr(run(input_ids=part, use_cache=True, logits_to_keep=1, **past), name)
+        past[name] = cache
     # `crop` would refuse a sliding window that is full.
     states = [dict(vars(layer)) for layer in cache.layers]
 

@@ -58,6 +58,7 @@ from .sliding import SlidingSearch, full_layers
 from .task_metrics import TaskMetrics, as_point
 
 _NEARLY_WHOLE = 0.999  # a budget
+_SINK_ROWS = 2  # to which the sinks are fitted
 
 
 class Pruned(NamedTuple):
@@ -157,7 +158,8 @@ class Pruning:
             refitted = calibration.refitted(blocks) if original.narrows else original
             fields["search_seconds"] += time.perf_counter() - started
         if original.windows:
-            refitted = pruned = build_windowed(original, blocks, [calibration.text.get([0]).tokens])
+            rows = (calibration.text.get([number]).tokens for number in range(_SINK_ROWS))
+            refitted = pruned = build_windowed(original, blocks, rows)
             cache = table.of_cache.fraction(Architecture(blocks), original.architecture)
             fields |= describe_windows(blocks) | {"context": config.prune.context, "cache": cache}
         else:

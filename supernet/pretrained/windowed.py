@@ -6,6 +6,7 @@ families keep their class, and have no sinks.
 Shapes: B rows, H heads, n tokens.
 """
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -29,7 +30,10 @@ _CLASSES = {
     "qwen3": "Qwen3ForCausalLM",
     "smollm3": "SmolLM3ForCausalLM",
 }
-_NO_SINK = -1e4  # a logit, for the layers with full attention
+_NO_SINK = -1e4  # a logit
+_LEAST_SHARE = 0.05  # of a head's attention on the first tokens, beyond twice their even share
+_SAMPLED_QUERIES = 256  # of a row
+_SEARCHED_NATS, _BISECTIONS = 20, 24
 
 
 def require_windowable(config: Any, name: str) -> None:
@@ -81,26 +85,53 @@ def build_windowed(
         for layer, logits in enumerate(sink_logits(network, rows, window)):
             weight = network.sublayers[2 * layer].matrices[0].weight
             logits = logits if slides[layer] else torch.full_like(logits, _NO_SINK)
-            sinks[f"{layer}.self_attn.sinks"] = logits.to(weight, copy=True)
+            # Rounded now, because what is scored must be what is saved.
+            sinks[f"{layer}.self_attn.sinks"] = logits.to(config.dtype).to(weight, copy=True)
     model_class = getattr(transformers, config.architectures[0])
     return assemble(network, [True] * len(blocks), model_class, config, sinks)
 
 
 @torch.no_grad()
 def sink_logits(network: PretrainedNetwork, rows: Iterable[Tensor], window: int) -> Tensor:
-    """(layers, H): each head's mean score for the first tokens, once they leave the window."""
+    """(layers, H): with these, a head's sink takes the share that the first tokens took.
+
+    A head that does not park on them gets no sink. It would take from the first token's attention
+    to itself, by which the lowest layers turn that token into the sink of the full layers.
+    """
     layers, heads = len(network.blocks) // 2, network.config.n_heads
-    means: list[Tensor] = []
+    shares, even_shares, totals = [], [], []
 
     def observe(query: Tensor, key: Tensor) -> None:
-        first = key[:, :, :FIRST_TOKENS].repeat_interleave(heads // key.shape[1], 1)
-        scores = query[:, :, window:].float() @ first.float().mT
-        means.append(scores.logsumexp(-1).mean((0, 2)).cpu())
+        places = torch.arange(key.shape[2], device=key.device)
+        sampled = places[window + FIRST_TOKENS :: math.ceil(len(places) / _SAMPLED_QUERIES)]
+        distances = sampled[:, None] - places
+        key = key.float().repeat_interleave(heads // key.shape[1], 1)
+        scores = (query[:, :, sampled].float() @ key.mT).masked_fill(distances < 0, -torch.inf)
+        shares.append(scores.softmax(-1)[..., :FIRST_TOKENS].sum(-1).cpu())
+        even_shares.append((FIRST_TOKENS / (sampled + 1)).mean().item())
+        totals.append(scores.masked_fill(distances >= window, -torch.inf).logsumexp(-1).cpu())
 
     for tokens in rows:
         x = network.embedding(tokens)
         for block in network.each_block():
             x = WindowedAttention.like(block)(x, observe=observe) if block.attends else block(x)
-    if not means:
+    if not shares:
         return torch.zeros(layers, heads)
-    return torch.stack(means).view(-1, layers, heads).mean(0)
+
+    def by_head(observed: list[Tensor]) -> Tensor:
+        """(layers, H, queries), from a (B, H, queries) for each batch and layer."""
+        return torch.stack(observed).unflatten(0, (-1, layers)).permute(1, 3, 0, 2, 4).flatten(2)
+
+    share = by_head(shares).mean(-1)
+    parks = share > _LEAST_SHARE + 2 * even_shares[0]
+    return _logit_with_share(by_head(totals), share).where(parks, _NO_SINK)
+
+
+def _logit_with_share(totals: Tensor, share: Tensor) -> Tensor:
+    """By bisection, the logit (...) whose mean weight beside the log-sums (..., n) is `share`."""
+    low, high = totals.amin(-1) - _SEARCHED_NATS, totals.amax(-1) + _SEARCHED_NATS
+    for _ in range(_BISECTIONS):
+        middle = (low + high) / 2
+        is_low = (middle[..., None] - totals).sigmoid().mean(-1) < share
+        low, high = middle.where(is_low, low), high.where(is_low, middle)
+    return low

@@ -85,22 +85,30 @@ def test_within_the_window_and_without_sinks_it_is_the_original(kind):
 
 
 @torch.no_grad()
-def test_a_sink_has_the_mean_log_weight_of_the_first_tokens():
-    model = without_windows("llama")
-    logits = sink_logits(PretrainedNetwork(model), [TOKENS], 5)
-    # Softmax weights give scores up to a constant, which a row's own last score fixes.
+def test_a_sink_takes_the_share_of_the_first_tokens_in_heads_that_park_there():
+    model = without_windows("llama", attention_bias=True)
+    attention = model.model.layers[0].self_attn
+    # In its slowest channel, the first head's queries all match the key of the token 4.
+    model.model.embed_tokens.weight[:, 0] = 3 * (torch.arange(len(WORDS)) == 4)
+    attention.k_proj.weight[3] = 3 * (torch.arange(16) == 0)
+    attention.q_proj.weight[[3, 11]] = 0
+    attention.q_proj.bias[[3, 11]] = torch.tensor([1.5, -1.5])
+    tokens = torch.cat([torch.full((2, 1), 4), TOKENS], 1)
+    original = PretrainedNetwork(model)
+    logits = sink_logits(original, [tokens], 5)[0]
+    assert logits[1] == -1e4
+
     model.set_attn_implementation("eager")
-    attention, own_scores = model.model.layers[2].self_attn, []
-
-    def record(module, args, kwargs):
-        x = kwargs["hidden_states"]
-        query = attention.q_proj(x).unflatten(-1, (2, -1))
-        own_scores.append((query * attention.k_proj(x)[:, :, None]).sum(-1).mT * attention.scaling)
-
-    attention.register_forward_pre_hook(record, with_kwargs=True)
-    weights = model(TOKENS, output_attentions=True).attentions[2]
-    ratios = weights[..., :4].sum(-1) / weights.diagonal(dim1=2, dim2=3)
-    torch.testing.assert_close(logits[2], (ratios.log() + own_scores[0])[..., 5:].mean((0, 2)))
+    wanted = model(tokens, output_attentions=True).attentions[0][:, 0, 9:, :4].sum(-1).mean()
+    windowed = build_windowed(original, BLOCKS, [tokens]).model
+    # With values of 1, a head's output is the share that its sink leaves.
+    attention = windowed.model.layers[0].self_attn
+    attention.v_proj.register_forward_hook(lambda module, args, values: torch.ones_like(values))
+    left = []
+    attention.o_proj.register_forward_pre_hook(lambda module, args: left.append(args[0]))
+    windowed(tokens)
+    assert 0.5 < wanted < 0.99
+    torch.testing.assert_close(1 - left[0][:, 9:, 0].mean(), wanted, atol=1e-4, rtol=0)
 
 
 @torch.no_grad()
