@@ -144,6 +144,13 @@ def test_a_narrowed_model_and_its_measurements(tmp_path, monkeypatch, empty_pict
     assert nas.prune("narrow", None, {"search.budget": 0.6}, out="less")["cost"] <= 0.6
 
 
+def test_a_model_with_sliding_windows(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FIXTURES / "version-3", tmp_path / "stored"))
+    stored = json.loads(Path("windows/result.json").read_text())
+    assert nas.load_pruned("windows")[0].config.windows_version == 1
+    assert nas.evaluate("windows")["perplexity"] == pytest.approx(stored["perplexity_after"], 1e-4)
+
+
 def test_a_pruned_model_with_a_task(tmp_path, monkeypatch, empty_pictures):
     monkeypatch.chdir(shutil.copytree(FIXTURES / "version-3", tmp_path / "stored"))
     stored = json.loads(Path("classifier/result.json").read_text())
@@ -168,6 +175,7 @@ def test_a_translator_an_image_model_and_their_like(tmp_path, monkeypatch, empty
     [
         ("narrow", "healed", "perplexity_unhealed"),
         ("healing", "healed", "perplexity_after"),
+        ("windows", "windows", "perplexity_after"),
         ("translator", "longer-translator", "loss"),
         ("image", "longer-image", "loss"),
     ],

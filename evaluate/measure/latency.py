@@ -32,7 +32,7 @@ ENDS = "embedding and head"  # what `time_shares` calls the time outside the blo
 NOISY_SPREAD = 0.15
 _NOISY = "The machine is noisy"
 _DISAGREEMENT = 0.05  # between the ratio of the medians and the median of the ratios
-_PROMPT_AT_ONCE = 512  # tokens, since a kernel may hold all of their scores
+PROMPT_AT_ONCE = 512  # tokens, since a kernel may hold all of their scores
 _WARM_UP = 4  # rounds; a CUDA graph is captured in the last
 _HEAD_START = 8_000_000  # GPU cycles, some 4 ms, in which the host queues the work to be timed
 
@@ -179,7 +179,7 @@ def pretrained_call(model: Any, lengths: Lengths, decoding: bool) -> Callable[[]
         return partial(run, input_ids=tokens)
     name = cache_argument(model)
     past: dict[str, Any] = {}
-    for part in tokens[:, :-1].split(_PROMPT_AT_ONCE, 1):
+    for part in tokens[:, :-1].split(PROMPT_AT_ONCE, 1):
         cache = getattr(run(input_ids=part, use_cache=True, logits_to_keep=1, **past), name)
         past[name] = cache
     # `crop` would refuse a sliding window that is full.

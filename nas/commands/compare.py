@@ -267,7 +267,7 @@ def _compare_pruned(run: NewRun, models: list["PrunedModel"], config: Config) ->
     if finished := run.identify(config, result["data"], models=[model.row for model in models]):
         return finished
     workload = config.pruned_workload
-    for lengths in workload.each:
+    for lengths in workload.each_call:
         inference_footprint(networks, lengths).require(config.timer().device, lengths.being_timed)
 
     checkpointer = begin(run, config, pick_device(config.device), only_times=True)

@@ -137,6 +137,10 @@ def prune(
     _require_possible(settings, content["model_type"], layers, family.masked, str(model))
     stated = changes | ({} if isinstance(config, Config) else read_settings(config))
     if context := settings.prune.context:
+        if changes.get("prune.window"):
+            raise InputError(
+                "With --context, that is the length of a text: leave prune.window out."
+            )
         _require_for_windows(settings, name, str(model))
         settings = load_config(settings, {"prune.window": context, "search.cost": "decode"})
     if context and not (is_resumed or only_heals):
@@ -178,9 +182,8 @@ def _earlier_pruning(
         return None, False
     run: Run[PruneResult] = Run.open(name, "prune")
     search, settings = asked.search, asked.prune
-    only_heals = not (
-        search.budget or search.cache_budget or settings.drop_attention or settings.keep
-    )
+    budgets = search.budget, search.cache_budget, settings.drop_attention, settings.keep
+    only_heals = not any([*budgets, settings.context, settings.sliding_window])
     if resume and out is not None and Manifest.path(Path(out)).exists():
         only_heals = "heals" in Manifest.read(Path(out)).arguments
     if only_heals and not asked.prune.heal.steps:
@@ -291,8 +294,6 @@ def _require_for_windows(config: Config, name: str, model: str) -> None:
             "With --context, --budget is on the time of a generated token, and --cache-budget on "
             "the KV cache. Leave search.cost out."
         )
-    if config.runtime == "onnxruntime":
-        raise InputError("A model with windows runs in torch or llama.cpp. Choose that --runtime.")
     slides = [True] * model_config.num_hidden_layers
     config.timer().pretrained_fillers(windowed_config(model_config, slides, 2))  # It may refuse it.
 
@@ -433,7 +434,7 @@ def _require_memory(
     settings = config.prune.model_copy(update={"window": longest})
     footprint = pruning_footprint(outline, settings, compute_dtype(config))
     rooms = footprint.rooms(device, f"Pruning {name}", run.world.sharing_memory(device))
-    for lengths in config.pruned_workload.each:
+    for lengths in config.pruned_workload.each_call:
         timing = replace(inference_footprint([PretrainedNetwork(outline)], lengths), weights=0)
         timing.require(config.timer().device, lengths.being_timed)
     return rooms

@@ -11,6 +11,7 @@ from ...evaluate.tasks.text_windows import TOKENS_AT_ONCE
 from ...supernet.pretrained.families import family_of
 from ...supernet.pretrained.modeling_pruned import Sublayer, sublayers
 from ..config.schema import PruneConfig
+from .sliding import window_sizes
 
 SAMPLED_AT_ONCE, SAMPLING_CACHE = 96, 2**29  # at most: windows of own text, and their KV bytes
 _FLOAT = 4
@@ -47,6 +48,11 @@ def pruning_footprint(outline: Any, settings: PruneConfig, dtype: torch.dtype) -
     # For each token: logits and log-probabilities of two models, and the state behind each slot.
     tokens = max(settings.window, TOKENS_AT_ONCE)
     numbers = tokens * (5 * vocabulary + 2 * layers * width + layer)
+    if settings.context:  # Few tokens are scored at once, but transformers checks a whole window.
+        checked = max(window_sizes(settings))
+        logits = max(5 * MOST_SCORED, 3 * checked) * vocabulary
+        scores = 3 * config.num_attention_heads * checked**2
+        numbers = logits + scores + tokens * (2 * layers * width + layer)
     if narrows:
         # The refit holds two residual streams, and two sets of moments with their sum and factors.
         windows = max(settings.calibration, 2 * settings.refit)

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.nn.functional import nll_loss
 
 from ...evaluate.runtime.progress import Bar
 from ...evaluate.tasks.text_windows import Windows
@@ -57,10 +56,11 @@ def held_out_loss(
     """The student's loss, or without targets its divergence from the original."""
     objective, total, count = windows.objective, 0.0, 0
     for batch in windows.batches(range(windows.count)):
-        predicted = objective.predict(student.head, student.hidden(batch.tokens), batch.scored)
+        hidden = student.hidden(batch.tokens)
         if objective.has_targets:
-            loss = nll_loss(predicted, batch.targets.to(predicted.device))
+            loss = student.token_loss(hidden[batch.scored.to(hidden.device)], batch.targets).mean()
         else:
+            predicted = objective.predict(student.head, hidden, batch.scored)
             wanted = objective.predict(original.head, original.hidden(batch.tokens), batch.scored)
             loss = objective.divergence(predicted, wanted)
         total, count = total + loss.item() * len(batch.targets), count + len(batch.targets)

@@ -27,6 +27,7 @@ from .modeling_pruned import layers_of, sublayers
 from .sizes import architecture_of
 from .sliding import sliding_kernel
 
+LOGITS_AT_ONCE = 1024  # tokens whose logits a loss holds
 _MOST_LENGTHS = 64  # whose masks and positions are cached
 _LEAST_AUTOCAST_WIDTH = 256  # Below it, casts take longer than they save.
 
@@ -85,9 +86,10 @@ class PretrainedNetwork(Network):
         return architecture_of(self.model)
 
     def token_loss(self, hidden: Tensor, targets: Tensor) -> Tensor:
-        log_probabilities = self.head(hidden).flatten(0, -2)
-        losses = nll_loss(log_probabilities, targets.flatten().to(hidden.device), reduction="none")
-        return losses.view_as(targets)
+        rows, wanted = hidden.flatten(0, -2), targets.flatten().to(hidden.device)
+        parts = zip(rows.split(LOGITS_AT_ONCE), wanted.split(LOGITS_AT_ONCE), strict=True)
+        losses = [nll_loss(self.head(part), tokens, reduction="none") for part, tokens in parts]
+        return torch.cat(losses).view_as(targets)
 
     def library_output(self, tokens: Tensor) -> Tensor:
         """What `head.logits(hidden(tokens))` must equal, by the model's own forward pass."""

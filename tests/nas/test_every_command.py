@@ -61,6 +61,7 @@ RUNS = {
     "version-3/hotpotqa": "eval profile compare",
     "version-3/narrow": "eval generate profile plot transformers heal prune compare",
     "version-3/classifier": "eval predict profile onnx prune compare",
+    "version-3/windows": "eval generate profile plot transformers heal compare",
     "version-3/unfinished-narrow": "",
     "made/imported": "show classify transformers",
     "made/answerer": "eval profile onnx compare",

@@ -16,7 +16,7 @@ from ...config import EvalConfig, Lengths
 from ...data import Tokenizer
 from ...runtime.device import hardware
 from ...runtime.progress import Bar
-from ..latency import Timing, time_in_turn
+from ..latency import PROMPT_AT_ONCE, Timing, time_in_turn
 
 DECODED = 8  # tokens in a row for one timing
 
@@ -32,6 +32,14 @@ class Workload(NamedTuple):
     def each(self) -> list[Lengths]:
         turns = [self.lengths.model_copy(update={"segment": n}) for n in self.segments]
         return turns or [self.lengths]
+
+    @property
+    def each_call(self) -> list[Lengths]:
+        """The largest calls of a transformers model, which reads a prompt in parts."""
+        if not self.decoding or self.lengths.segment <= PROMPT_AT_ONCE:
+            return self.each
+        parts = {"segment": PROMPT_AT_ONCE, "memory": self.lengths.keys - PROMPT_AT_ONCE}
+        return [self.lengths.model_copy(update=parts)]
 
     @property
     def in_a_row(self) -> int:

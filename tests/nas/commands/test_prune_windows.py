@@ -135,6 +135,7 @@ def test_the_command_line_gives_other_families_their_own_class(kind, precision, 
     assert model.config.layer_types.count("sliding_attention") == 3
 
 
+@pytest.mark.slow
 def test_llama_cpp_computes_the_same_beyond_the_window(run, llama, monkeypatch):
     result = nas.export(run["out"], format="gguf")
     assert (result["checked"], result["stored_as"], result["context"]) == (True, "mimo2", 256)
@@ -169,7 +170,8 @@ def test_a_budget_on_a_token_follows_the_cost_table(run, shelf, tmp_path):
         ("llama", {"search__cache_budget": 1.0}, "nothing need go"),
         ("llama", {"search__cost": "flops"}, "Leave search.cost out"),
         ("llama", {"prune__method": "gates"}, "Leave --method out"),
-        ("llama", {"runtime": "onnxruntime"}, "torch or llama.cpp"),
+        ("llama", {"runtime": "onnxruntime"}, "no export to ONNX"),
+        ("llama", {"prune__window": 64}, "leave prune.window out"),
         ("gpt2", {}, "cannot get sliding windows"),
         ("sliding", {}, "has sliding windows already"),
     ],
