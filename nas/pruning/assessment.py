@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ...evaluate.runtime.progress import Bar
-from ...evaluate.tasks.retrieval import found_facts, haystacks, summarise
+from ...evaluate.tasks.retrieval import Haystack, found_facts, haystacks, summarise
 from ...evaluate.tasks.text_windows import ChatWindows, Windows, require_rows
 from ...evaluate.tasks.writing import sample_answers
 from ...evaluate.training.checkpointer import Checkpointer
@@ -95,20 +95,22 @@ class Perplexities(Assessment):
         self._set_windows(first)
         self.sample = self.scored.get([0]).tokens
         self.is_chat = isinstance(self.scored, ChatWindows)
-        rows = {self.longest: config.prune.scored_windows}  # of each length, for retrieval
         if config.prune.context:
             self.sample = self.sample[:, : max(window_sizes(config.prune)) + _BEYOND_THE_WINDOW]
-            rows |= {self.longest // part: math.ceil(rows[self.longest] / 2) for part in (2, 4)}
-        self.haystacks = (
-            []
-            if family.masked
-            else [
-                row
-                for length, count in rows.items()
-                for row in haystacks(self.scored, tokenizer, model_config.vocab_size, length, count)
-            ]
-        )
+        self.haystacks = [] if family.masked else self._plant_facts(model_config.vocab_size)
         self._found_before: list[bool] | None = None
+
+    def _plant_facts(self, vocabulary: int) -> list[Haystack]:
+        """Rows of the scored text. For a context, also half as many of two shorter lengths."""
+        count = self.config.prune.scored_windows
+        counts = {self.longest: count}
+        if self.config.prune.context:
+            counts |= {self.longest // part: math.ceil(count / 2) for part in (2, 4)}
+        return [
+            row
+            for length, wanted in counts.items()
+            for row in haystacks(self.scored, self.tokenizer, vocabulary, length, wanted)
+        ]
 
     def check_retrieval(self, original: PretrainedNetwork, checkpointer: Checkpointer) -> None:
         if not self.haystacks:
