@@ -86,6 +86,8 @@ class HealConfig(Settings):
     """Healing: a short distillation of the original model into the pruned one."""
 
     steps: int = Field(default=0, ge=0)
+    # At most, of so many steps each. Another follows only as long as the last has paid.
+    rounds: int = Field(default=1, ge=1, le=16)
     batch_size: int = Field(default=2, ge=1)  # windows
     lr: float = Field(default=1e-3, gt=0)
     rank: int = Field(default=8, ge=1, le=1024)  # of each LoRA

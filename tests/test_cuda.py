@@ -16,6 +16,8 @@ from parsearch.search_spaces import Architecture, Arrangement, Span, positions
 from parsearch.search_spaces.blocks.attention import lsh, strided, window
 from parsearch.supernet import Memory, Model, ModelConfig, for_inference
 
+from .tiny_models import WORDS, tiny, tokenizer
+
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 TOKENS = torch.randint(11, (3, 150), generator=torch.Generator().manual_seed(0))
@@ -135,3 +137,18 @@ def test_the_estimate_of_memory_follows_the_allocator(positions):
         trainer.step()
     peak = torch.cuda.max_memory_allocated() - before
     assert estimate.on(torch.device("cuda")).total == pytest.approx(peak, rel=0.4)
+
+
+def test_a_search_for_windows_and_its_healing(tmp_path):
+    tiny("llama", max_position_embeddings=600).save_pretrained(tmp_path / "model")
+    tokenizer().save_pretrained(tmp_path / "model")
+    words = torch.randint(5, len(WORDS), (40_000,), generator=torch.Generator().manual_seed(0))
+    (text := tmp_path / "text.txt").write_text(" ".join(WORDS[k] for k in words))
+    given = {"data.source": str(text), "search.cache_budget": 0.6, "prune.heal.steps": 3}
+    given["prune"] = {"context": 600, "sliding_window": 32, "steps": 4, "repeats": 3}
+    ours, expected = (
+        nas.prune(tmp_path / "model", None, given | {"device": device}, out=tmp_path / device)
+        for device in ("cuda", "cpu")
+    )
+    assert ours["architecture"] == expected["architecture"]
+    assert ours["perplexity_after"] == pytest.approx(expected["perplexity_after"], 0.02)

@@ -26,6 +26,7 @@ from ..training.compile import checkpointed
 from ..training.dataloader import Batch, Batches
 from ..training.trainer import DivergedError, ModuleTrainer, Training
 from .objective import Objective
+from .planted import QUARTERS
 from .text_windows import WindowBatch, Windows
 
 LONGEST_KEPT_ROW = 2048  # tokens; longer ones get activation checkpointing
@@ -81,13 +82,16 @@ class Student(nn.ModuleList):
     def forward(self, batch: WindowBatch, objective: Objective = Windows.objective) -> Tensor:
         """The mean divergence of its predictions from the teacher's, and from the text."""
         teacher, student = self.networks
+        # A row that stands in for a longer one needs windows that are shorter too.
+        route = student.route_at(batch.positions, batch.tokens.shape[1] // QUARTERS)
+        teacher_route = teacher.route_at(batch.positions)
         with teacher.autocast():
             with torch.no_grad():
-                teacher_states = teacher.hidden(batch.tokens)
+                teacher_states = teacher.hidden(batch.tokens, route=teacher_route)
                 wanted = objective.predict(teacher.head, teacher_states, batch.scored)
             is_long = batch.tokens.shape[1] > LONGEST_KEPT_ROW
             with student.routed_by(checkpointed(run_slot) if is_long else run_route):
-                states = student.hidden(batch.tokens)
+                states = student.hidden(batch.tokens, route=route)
             predicted = objective.predict(student.head, states, batch.scored)
         loss = objective.divergence(predicted, wanted)
         if share := self.settings.cross_entropy:

@@ -36,6 +36,7 @@ class WindowBatch(NamedTuple):
     tokens: Tensor  # (B, n), as the model gets them
     scored: Tensor  # (B, n): true at the positions that have a target
     targets: Tensor  # one for each of those positions
+    positions: Tensor | None = None  # (n,): the tokens' places in a longer context
 
 
 class Windows(ABC):
@@ -172,6 +173,24 @@ class ChatWindows(EvenWindows):
         places = range(start, start + self.length + 1 - len(prefix))
         row = np.concatenate([prefix, self.text.take(places, mode="wrap")])
         return row[:-1], scored, row[1:]
+
+
+class ShortWindows(EvenWindows):
+    """The windows of `source` in pieces of `length`: all their first ones, then the second ones.
+
+    Every token is scored. A piece begins with its window's first token, which may be a BOS.
+    """
+
+    def __init__(self, source: EvenWindows, length: int) -> None:
+        self.source, self.seed = source, source.seed
+        self.length = self.targets = min(length, source.length)
+        self.count = source.count * (source.length // self.length)
+
+    def window(self, number: int) -> Window:
+        piece, number = divmod(number % self.count, self.source.count)
+        tokens, _, following = self.source.window(number)
+        row = np.append(tokens[0], following[piece * self.length : (piece + 1) * self.length])
+        return row[:-1], np.ones(self.length, bool), row[1:]
 
 
 class MixedWindows(EvenWindows):

@@ -32,21 +32,48 @@ _OPENINGS = (  # for a model that does not chat
     "She had not meant to stay so long, but when the door opened",
     "To find the largest number in a list, you can",
 )
+_STORIES = (
+    '"Where were you last night?" asked',
+    '"Wait for me," she said, and',
+    '"I never meant to tell you,"',
+    '"You are late again," said',
+    "He had not slept, and when his sister",
+    "She looked at him across the table, and",
+    "It was nearly dark when the two of them",
+    "I turned to my brother and asked him why",
+    "Chapter Seven\n\nThe door was open, and",
+    "The captain shook his head and looked at",
+    "Her mother was waiting in the kitchen when",
+    "They had been walking for an hour when",
+)
 
 
 def sample_text(
-    model: Any, tokenizer: Any, like: TextWindows, count: int, seed: int, at_once: int = 32
+    model: Any,
+    tokenizer: Any,
+    like: TextWindows,
+    count: int,
+    seed: int,
+    at_once: int = 32,
+    story_share: float = 0,
 ) -> list[int]:
     """The text of `count` windows, sampled from the model itself.
 
-    Each begins with a random token, or with the opening of a conversation.
+    Each begins with a random token, or with the opening of a conversation or of a story. Left to
+    itself a model writes few stories, and narrowing then drops what follows their characters.
     """
     random = np.random.default_rng(seed)
     size = min(len(tokenizer), model.config.vocab_size)
     ordinary = np.setdiff1d(range(size), tokenizer.all_special_ids)
     opening = _chat_opening(tokenizer, like.prefix)
     chats = round(_CHAT_SHARE * count) if 0 < len(opening) < like.inner // 2 else 0
-    groups = random.choice(ordinary, (count - chats, 1)), np.tile(opening, (chats, 1))
+    openings = _story_openings(tokenizer, size, like.inner // 2)
+    stories = min(round(story_share * count), count - chats) if openings.size else 0
+    groups = (
+        random.choice(ordinary, (count - chats - stories, 1)),
+        np.tile(opening, (chats, 1)),
+        np.resize(openings, (stories, openings.shape[1])),
+    )
     rows = []
     with Bar("own text", count) as bar, torch.random.fork_rng():
         torch.manual_seed(seed)
@@ -70,6 +97,13 @@ def _sample(model: Any, prompts: Tensor, count: int) -> Tensor:
     finally:
         model.generation_config = settings
     return rows[:, prompts.shape[1] :].cpu()
+
+
+def _story_openings(tokenizer: Any, vocabulary: int, longest: int) -> np.ndarray:
+    """(openings, n): they are cut to one length, so that they make a batch."""
+    rows = tokenizer(list(_STORIES), add_special_tokens=False)["input_ids"]
+    openings = np.array([row[: min(longest, *map(len, rows))] for row in rows])
+    return openings[(openings < vocabulary).all(1)]
 
 
 def _chat_opening(tokenizer: Any, prefix: list[int]) -> list[int]:

@@ -15,34 +15,40 @@ from ..models.pruned import PrunedModel, compute_dtype, fingerprint, require_pos
 # isort: split
 from ...evaluate.data.cache import digest
 from ...evaluate.data.files import locate
-from ...evaluate.data.sources import find_source
 from ...evaluate.measure.memory import inference_footprint
 from ...evaluate.runtime.device import pick_device
 from ...evaluate.runtime.private import conceal_local
 from ...evaluate.runtime.progress import show_note
-from ...evaluate.runtime.world import launched_rank
 from ...evaluate.tasks.registry import READERS
 from ...search_spaces import InputError
 from ...supernet.pretrained import loading
-from ...supernet.pretrained.families import PARSEARCH, longest_input, read_foreign_config
-from ...supernet.pretrained.hub import describe, find_model, model_file
+from ...supernet.pretrained.hub import find_model
 from ...supernet.pretrained.network import PretrainedNetwork
 from ...supernet.pretrained.placement import Rooms, place
 from ...supernet.pretrained.saving import build_pruned, save_pruned
-from ...supernet.pretrained.sizes import allowed_sizes
-from ...supernet.pretrained.supernet import PretrainedSupernet, all_or_nothing
-from ...supernet.pretrained.windowed import require_windowable, windowed_config
+from ...supernet.pretrained.sizes import all_or_nothing, allowed_sizes, feed_forward_sizes
+from ...supernet.pretrained.supernet import PretrainedSupernet
 from ..config.loading import ConfigSource, Overrides, flatten, load_config, read_settings
 from ..config.schema import Config
-from ..config.search import TIMED
 from ..costs.table import CostTable
 from ..pruning import pricing
 from ..pruning.assessment import Assessment, Perplexities
 from ..pruning.calibration import Calibration
 from ..pruning.memory import pruning_footprint
+from ..pruning.settings import (
+    DECODER_DEFAULTS,
+    SLIDING_DEFAULTS,
+    fit_to_model,
+    require_for_language,
+    require_for_task,
+    require_settings,
+    task_defaults,
+    with_defaults,
+    with_method,
+)
 from ..pruning.sliding import window_sizes
 from ..pruning.steps import Pruning, require_logits
-from ..pruning.task_metrics import TaskMetrics, default_window, open_task
+from ..pruning.task_metrics import TaskMetrics, open_task
 from ..reporting import model_card
 from ..reporting.report import write_pruning
 from ..runs.manifest import Manifest, config_to_resume
@@ -61,25 +67,6 @@ _OF_ONE_BUDGET: Result = {
     "prune.heal.steps": 0,
 }
 _OF_THE_DATA = {"prune.lengths": (), "finetune.valid": None}
-# For a model with a task. A window is a batch of 512 tokens there, so fewer are needed.
-_TASK_DEFAULTS = {
-    "prune.calibration": 48,
-    "prune.refit": 128,
-    "prune.heal.rank": 32,
-    "prune.heal.lr": 5e-4,
-    "prune.heal.hidden": 5,  # A label says little of a text.
-    "data.valid_fraction": 0.2,
-    "finetune.max_examples": 50_000,
-    "finetune.max_scored": 2000,
-}
-# For sliding windows. A window of text is a whole context there, and a model needs healing.
-_SLIDING_DEFAULTS = {
-    "prune.scored_windows": 8,
-    "prune.heal.steps": 100,
-    "prune.heal.batch_size": 1,
-    "prune.heal.rank": 32,
-    "prune.heal.lr": 5e-4,
-}
 
 
 class _Start(NamedTuple):
@@ -122,33 +109,24 @@ def prune(
         name = find_model(model := PrunedModel(earlier).original(asked.prune.original).name)
         _require_other_folder(name, out)
     if earlier and not source:
-        reset = ({} if only_heals else _OF_ONE_BUDGET) | (
-            _OF_THE_DATA if "data.source" in changes else {}
-        )
+        reset = {"prune.heal.rounds": 1} | ({} if only_heals else _OF_ONE_BUDGET)
+        reset |= _OF_THE_DATA if "data.source" in changes else {}
         reset |= {"prune.method": "auto"} if "prune.context" in changes else {}
         source, is_fresh = earlier.whole_config(reset), False
-    settings = _with_method(load_config(source, overrides), config_to_resume(None, out, resume))
-    _require_settings(settings, only_heals)
+    settings = with_method(load_config(source, overrides), config_to_resume(None, out, resume))
+    require_settings(settings, only_heals)
     name, defaults = _as_transformers(name)
-    content = read_foreign_config(model_file(name, "config.json"))
-    family, layers = describe(name, content, str(model))
-    if "windows_version" in content:
-        raise InputError(f"{model} has sliding windows already. Give its run, or its original.")
-    _require_possible(settings, content["model_type"], layers, family.masked, str(model))
     stated = changes | ({} if isinstance(config, Config) else read_settings(config))
-    if context := settings.prune.context:
-        if changes.get("prune.window"):
-            raise InputError(
-                "With --context, that is the length of a text: leave prune.window out."
-            )
-        _require_for_windows(settings, name, str(model))
-        settings = load_config(settings, {"prune.window": context, "search.cost": "decode"})
-    if context and not (is_resumed or only_heals):
-        settings = _with_defaults(settings, _SLIDING_DEFAULTS, stated)
+    if settings.prune.context and changes.get("prune.window"):
+        raise InputError("With --context, that is the length of a text: leave prune.window out.")
+    settings, family = fit_to_model(settings, name, str(model))
+    if settings.prune.context and not (is_resumed or only_heals):
+        settings = with_defaults(settings, SLIDING_DEFAULTS, stated)
     if family.task and is_fresh:
-        settings = _with_defaults(settings, _task_defaults(name, family.task) | defaults, stated)
-    (_require_for_task if family.task else _require_for_language)(settings, str(model))
-    settings = load_config(settings, {"search.slots": 2 * layers, "search.blocks": "sfi"})
+        settings = with_defaults(settings, task_defaults(name, family.task) | defaults, stated)
+    if not family.masked and settings.prune.method == "narrow" and is_fresh:
+        settings = with_defaults(settings, DECODER_DEFAULTS, stated)
+    (require_for_task if family.task else require_for_language)(settings, str(model))
     if valid := locate(settings.finetune.valid or ""):
         settings = load_config(settings, {"finetune.valid": str(valid)})
 
@@ -192,56 +170,6 @@ def _earlier_pruning(
     return run if goes_on else None, only_heals
 
 
-def _with_method(config: Config, began_with: ConfigSource) -> Config:
-    """`auto` resolved. A resumed run keeps the method that it began with."""
-    method = config.prune.method
-    if method == "auto" and isinstance(began_with, Config):
-        method = began_with.prune.method
-    elif method == "auto" and config.prune.context:
-        method = "sliding"
-    elif method == "auto":
-        method = "narrow" if config.prune.drop_attention is None else "gates"
-    return load_config(config, {"prune.method": method})
-
-
-def _require_settings(config: Config, only_heals: bool) -> None:
-    """The checks that hold for any model."""
-    settings, method = config.prune, config.prune.method
-    if (method == "sliding") != bool(settings.context):
-        raise InputError("--context and the method sliding go together. Leave --method out.")
-    if settings.sliding_window and not settings.context:
-        raise InputError("--sliding-window needs --context, the tokens that the model must hold.")
-    if method in ("narrow", "sliding") and settings.drop_attention is not None:
-        raise InputError("--drop-attention removes whole sublayers. Add --method gates.")
-    if method != "narrow" and settings.keep:
-        raise InputError(f"--keep needs --method narrow, not the method {method}.")
-    if method not in ("narrow", "sliding") and settings.stock:
-        raise InputError(f"--stock needs --method narrow and a --budget, not the method {method}.")
-    if method not in ("narrow", "sliding") and config.search.cache_budget is not None:
-        raise InputError(
-            f"The method {method} takes one budget. Use --method narrow, or for the cache alone "
-            "--set search.cost=cache."
-        )
-    if config.task_kind.encoder:
-        raise InputError("prune takes its loss from the model: leave task out.")
-    if settings.context:
-        if config.search.budget is None and config.search.cache_budget is None:
-            raise InputError("Say how much may go: give --cache-budget, or --budget on a token.")
-    elif [settings.drop_attention, settings.keep, config.search.budget].count(None) != 2:
-        raise InputError(
-            "Say how much may go: give either --budget or --drop-attention, or for a classifier or "
-            "an embedder --keep. --cache-budget alone needs --context."
-        )
-    if config.data.tokenizer != "auto" or config.data.max_vocabulary:
-        raise InputError("A pretrained model keeps its tokenizer: leave the data's own out.")
-    if launched_rank() is not None and not only_heals:
-        raise InputError(
-            "Only healing runs under torchrun. Prune in one process first, then start "
-            "'prune RUN --heal STEPS' under torchrun."
-        )
-    find_source(config.data.source)
-
-
 def _as_transformers(name: str) -> tuple[str, Result]:
     """A fine-tuned run is exported, and that is the original from here on. With its settings."""
     if not Path(name, "result.json").is_file() or Path(name, "config.json").exists():
@@ -258,84 +186,6 @@ def _as_transformers(name: str) -> tuple[str, Result]:
     settings = {f"finetune.{k}": v for k, v in config.finetune if k.endswith("_column")}
     settings |= {"prune.window": config.eval_lengths.segment, "data.column": config.data.column}
     return folder, settings
-
-
-def _require_possible(config: Config, kind: str, layers: int, is_encoder: bool, model: str) -> None:
-    settings, cost = config.prune, config.search.cost
-    if (settings.drop_attention or 0) >= layers:
-        raise InputError(f"{model} has {layers} attention sublayers, and one of them must stay.")
-    if is_encoder and cost == "cache":
-        raise InputError(f"{model} is an encoder, which has no cache. Choose another search.cost.")
-    if is_encoder and cost == "decode":
-        raise InputError(
-            f"{model} is an encoder, which generates no tokens. Choose another budget."
-        )
-    if is_encoder and config.search.cache_budget is not None:
-        raise InputError(f"{model} is an encoder, which has no cache. Leave its budget out.")
-    if kind == "lfm2" and settings.method != "narrow":
-        raise InputError(f"{model} has convolutions, which only --method narrow can prune.")
-    if kind == "modernbert" and settings.method not in ("narrow", "last"):
-        raise InputError(f"The first attention of {model} must stay. Use --method narrow.")
-    if kind == PARSEARCH and settings.stock:
-        raise InputError(f"No stock class holds {model}, even whole. Leave --stock out.")
-
-
-def _require_for_windows(config: Config, name: str, model: str) -> None:
-    model_config, context = loading.load_config(name), config.prune.context or 0
-    require_windowable(model_config, model)
-    if context > (most := longest_input(model_config)):
-        raise InputError(
-            f"{model} takes {most:,} tokens at most. Lower --context from {context:,}."
-        )
-    if 2 * (config.prune.sliding_window or 0) > context:
-        raise InputError(f"--sliding-window may be half of --context at most: {context // 2:,}.")
-    if config.search.cost not in TIMED:
-        raise InputError(
-            "With --context, --budget is on the time of a generated token, and --cache-budget on "
-            "the KV cache. Leave search.cost out."
-        )
-    slides = [True] * model_config.num_hidden_layers
-    config.timer().pretrained_fillers(windowed_config(model_config, slides, 2))  # It may refuse it.
-
-
-def _task_defaults(name: str, task: str) -> Result:
-    return _TASK_DEFAULTS | {
-        "prune.window": default_window(name),
-        "prune.heal.augment": task == "classify",
-        "profile.batch_size": 32 if task == "embed" else 1,  # as in `encode`, and in `pipeline`
-    }
-
-
-def _with_defaults(config: Config, defaults: Result, stated: Result) -> Config:
-    """Each applies where the user has said nothing, and no earlier default has applied."""
-    schema, current = read_settings(Config()), read_settings(config)
-    free = (key for key in defaults if key not in stated and current[key] == schema[key])
-    return load_config(config, {key: defaults[key] for key in free})
-
-
-def _require_for_task(config: Config, model: str) -> None:
-    if config.data.source is None:
-        raise InputError(
-            f"Give texts like those that {model} will get with --data. Labels are optional."
-        )
-    if config.runtime == "torch" and config.eval.precision == "float16":
-        raise InputError("prune computes in float32, bfloat16 or int8, not in float16.")
-    if config.prune.heal.cross_entropy:
-        raise InputError("Labels only score here: prune.heal.cross_entropy is for language models.")
-    config.timer().require_for_tasks()
-
-
-def _require_for_language(config: Config, model: str) -> None:
-    others: Result = {"--keep": config.prune.keep, "prune.lengths": config.prune.lengths}
-    others |= {"--valid": config.finetune.valid, "prune.heal.augment": config.prune.heal.augment}
-    for name in filter(others.get, others):
-        raise InputError(
-            f"{name} is for classifiers and embedders, and {model} is a language model."
-        )
-    precision = config.eval.precision
-    if config.runtime == "torch" and precision not in ("float32", "bfloat16"):
-        raise InputError(f"prune computes in float32 or bfloat16, not in {precision}.")
-    config.timer().require()
 
 
 def _prune(run: NewRun, start: _Start, config: Config) -> Result:
@@ -365,8 +215,10 @@ def _prune(run: NewRun, start: _Start, config: Config) -> Result:
         return finished
     with loading.refusing(f"Cannot run {name}"):
         assessment.require_same_as_library(PretrainedNetwork(loading.cast(model, dtype)))
-        sizes = allowed_sizes if narrows else all_or_nothing
-        original = PretrainedSupernet(place(model, rooms), sizes, window_sizes(config.prune))
+        windows = window_sizes(config.prune, model_config)
+        # The classes that hold windows have one number of heads.
+        sizes = (feed_forward_sizes if windows else allowed_sizes) if narrows else all_or_nothing
+        original = PretrainedSupernet(place(model, rooms), sizes, windows)
         what = f"Run a sublayer at a time, {name}"
         require_logits(original, sample, _logits(original, sample), what)
     assessment.score_original(original, checks_labels=not run.resumes)
@@ -374,6 +226,7 @@ def _prune(run: NewRun, start: _Start, config: Config) -> Result:
 
     checkpointer = begin(run, config, device, only_times=True)
     settings = config.prune.model_dump(include={"window", "calibration", "own_text"})
+    settings |= config.prune.model_dump(include={"stories"}, exclude_defaults=True)
     text = data["fingerprints"][data["chosen_on"]]
     identity = digest([weights, text, config.seed, settings, str(dtype)])[:16]
     calibration = Calibration(

@@ -63,6 +63,8 @@ class PruneConfig(Settings):
     steps: int | None = Field(default=None, ge=1)  # of the search
     calibration: int = Field(default=128, ge=1, le=2**16)  # windows that `narrow` measures on
     own_text: float = Field(default=0.5, ge=0, le=1)  # the share of them that the model writes
+    stories: float = Field(default=0, ge=0, le=0.75)  # the share of those that open as fiction
+    attention_weight: float = Field(default=1, gt=0)  # on the damage of narrowing an attention
     refit: int = Field(default=512, ge=1, le=2**16)  # windows that the final matrices are fitted to
     scored_windows: int = Field(default=64, ge=1)
     repeats: int = Field(default=10, ge=3, le=10**6)  # timed rounds

@@ -17,8 +17,6 @@ def write(run: Run, out: str | Path | None, precision: str | None) -> Result:
     if run.kind == "prune" and run.result.task:
         asked = load_config(config, {"eval.precision": precision} if precision else {})
         in_int8 = asked.eval.precision == "int8"
-    if run.kind == "prune" and run.result.context:
-        raise InputError("A model with windows has no export to ONNX. Take transformers or gguf.")
     if not in_int8:
         require_float32("ONNX", precision)
     path = output_file(run, out, "ONNX", ".onnx")

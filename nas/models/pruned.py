@@ -132,7 +132,8 @@ class PrunedModel(SavedModel):
             model = loading.load_pruned(self.run.folder, mapped=False)
         require_positions(model.config, longest, self.name)
         tokenizer = loading.load_tokenizer(self.name, model.config)
-        return PretrainedNetwork(place(loading.cast(model, dtype), rooms)), tokenizer
+        model = place(loading.cast(model, dtype), rooms)
+        return PretrainedNetwork(model, slides=bool(result.context)), tokenizer
 
     def reader(self, config: Config) -> type[ExampleReader] | None:
         return READERS.get(self.run.result.task or "")

@@ -21,6 +21,7 @@ from ..config.loading import load_config
 from ..config.schema import Config
 from ..runs.results import PruneResult
 from ..runs.run import Result
+from .quantizing import in_8_bits
 from .scoring import general_perplexity, window_losses
 from .sliding import window_sizes
 from .texts import general_windows, open_texts
@@ -95,8 +96,8 @@ class Perplexities(Assessment):
         self._set_windows(first)
         self.sample = self.scored.get([0]).tokens
         self.is_chat = isinstance(self.scored, ChatWindows)
-        if config.prune.context:
-            self.sample = self.sample[:, : max(window_sizes(config.prune)) + _BEYOND_THE_WINDOW]
+        if window := max(window_sizes(config.prune, model_config), default=0):
+            self.sample = self.sample[:, : window + _BEYOND_THE_WINDOW]
         self.haystacks = [] if family.masked else self._plant_facts(model_config.vocab_size)
         self._found_before: list[bool] | None = None
 
@@ -169,6 +170,9 @@ class Perplexities(Assessment):
             f"perplexity_{when}": general_perplexity(network, self.tokenizer, self.config.prune)
             for when, network in (("before", original), ("after", pruned))
         }
+        if self.config.prune.method == "narrow" and not original.family.masked:
+            rounded, size = in_8_bits(original)
+            fields["quantized"] = {"perplexity": self._score(rounded), "bytes": size}
         fields["retrieval"] = None
         if rows := self.haystacks:
             found = self._found_before or found_facts(original, rows)

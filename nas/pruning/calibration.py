@@ -14,11 +14,11 @@ from torch import Tensor
 from ...evaluate.config import Lengths
 from ...evaluate.measure.memory import size_of
 from ...evaluate.runtime.progress import Bar
-from ...evaluate.tasks.planted import PlantedWindows
 from ...evaluate.tasks.pretrained.base import AugmentedRows, RowWindows
 from ...evaluate.tasks.text_windows import (
     EvenWindows,
     MixedWindows,
+    ShortWindows,
     TextWindows,
     WindowBatch,
     Windows,
@@ -35,13 +35,14 @@ from ...supernet.pretrained.sizes import units_of
 from ...supernet.pretrained.supernet import PretrainedSupernet
 from ..config.schema import PruneConfig
 from .evaluator import path_damage
-from .memory import SAMPLED_AT_ONCE, SAMPLING_CACHE
+from .memory import CALIBRATION_LENGTH, SAMPLED_AT_ONCE, SAMPLING_CACHE
 
 PREFIX = "calibration-"  # of its files
 # Windows to which nothing is fitted, as shares of those to which the terms are.
 _HELD_OUT, _FISHER_SHARE = 1 / 2, 1 / 4
 _SURVEY_TARGETS = 256  # on which a slot is emptied, if those windows hold so many
 _HEALING_REPEATS = 4  # how often healing may meet each window that the model wrote
+_OWN_WHEN_ADAPTING = 0.5  # at most: it learns the user's text only from the rest
 _LEAST = 1e-9
 
 
@@ -59,29 +60,31 @@ class Calibration:
     ) -> None:
         self.original, self.tokenizer, self.text = original, tokenizer, text
         self.settings, self.checkpointer = settings, checkpointer
+        self.short_text = text  # what the measurements and the refit see
+        if settings.context:
+            assert isinstance(text, EvenWindows)
+            self.short_text = ShortWindows(text, CALIBRATION_LENGTH)
         self.name = PREFIX + identity
         self._sorted: set[int] = set()
 
     @cached_property
     def windows(self) -> Windows:
         """The calibration windows, and then held-out ones."""
-        return self.with_own_text(self._count, self.text)
+        return self.with_own_text(self._count, self.short_text)
 
     def healing_text(self, steps_done: int = 0) -> Windows:
         """In another order for a healing that goes on from an earlier one."""
         heal, text = self.settings.heal, self.text.reshuffled(steps_done)
         if isinstance(text, RowWindows):
             return AugmentedRows(text) if heal.augment else text
-        if self.settings.method == "sliding":
-            assert isinstance(text, EvenWindows)
-            return PlantedWindows(text, text.length, throughout=True)
-        if self.settings.method != "narrow":
+        if self.settings.method != "narrow" or self.settings.context:
             return text
-        return self.with_own_text(max(1, heal.steps * heal.batch_size // _HEALING_REPEATS), text)
+        count = max(1, heal.steps * heal.batch_size // _HEALING_REPEATS)
+        return self.with_own_text(count, text, _OWN_WHEN_ADAPTING if heal.cross_entropy else 1)
 
-    def with_own_text(self, count: int, text: Windows) -> Windows:
+    def with_own_text(self, count: int, text: Windows, largest_share: float = 1) -> Windows:
         """`text`, mixed with enough of the model's own for `count` windows in all."""
-        share, length, seed = self.settings.own_text, text.length, text.seed
+        share, length, seed = min(self.settings.own_text, largest_share), text.length, text.seed
         if self.original.family.masked or not share:
             return text
         assert isinstance(text, EvenWindows)
@@ -94,9 +97,10 @@ class Calibration:
         cache = size_of(self.original, Lengths(batch_size=1, segment=length), precision).cache_bytes
         at_once = int(np.clip(SAMPLING_CACHE // cache, 1, SAMPLED_AT_ONCE))
         like = windows(range(length + 1))
+        stories = self.settings.stories
         tokens = self.checkpointer.once(
             f"{self.name}-text-{seed}-{sampled}",
-            lambda: sample_text(model, self.tokenizer, like, sampled, seed, at_once),
+            lambda: sample_text(model, self.tokenizer, like, sampled, seed, at_once, stories),
         )
         return MixedWindows(text, windows(tokens), share)
 
@@ -172,7 +176,9 @@ class Calibration:
         That changes the original's rounding. So all that is measured on it comes first, and a
         resumed run gives the same bits.
         """
-        supernet, _, _ = self.supernet, self.damage_alone, self._first_token_weights
+        supernet, _ = self.supernet, self._first_token_weights
+        if not supernet.windows:  # Beside windows, a race chooses the width.
+            _ = self.damage_alone
         for slot in slots:
             sublayer = supernet.sublayers[slot]
             if slot not in self._sorted and sublayer.units > 1 and not sublayer.has_head_biases:
@@ -198,11 +204,11 @@ class Calibration:
         Every sublayer's fit adds its noise to the stream, so this wants much more text than the
         choice of sizes does.
         """
-        wanted, mixed = self.settings.refit, self.windows
+        wanted, mixed, text = self.settings.refit, self.windows, self.short_text
         count = min(wanted, self._count, mixed.count)
-        used = count if mixed is self.text else count - math.floor(count * self.settings.own_text)
-        more = range(used, min(self.text.count, used + wanted - count))
-        return [b.tokens for b in (*mixed.batches(range(count)), *self.text.batches(more))]
+        used = count if mixed is text else count - math.floor(count * self.settings.own_text)
+        more = range(used, min(text.count, used + wanted - count))
+        return [b.tokens for b in (*mixed.batches(range(count)), *text.batches(more))]
 
     @property
     def _count(self) -> int:

@@ -84,7 +84,9 @@ class Evaluator:
         measure = partial(path_damage, self.supernet, self.windows, numbers, paths)
         return np.array(self.once(key, measure))
 
-    def race(self, paths: Paths, first: int) -> tuple[SupernetPath, list[Result]]:
+    def race(
+        self, paths: Paths, first: int, counts_loss: bool = True
+    ) -> tuple[SupernetPath, list[Result]]:
         """Successive halving, from `first` windows. Returns the winner, and a row for each path."""
         entrants = [Entrant(path, "search") for path in paths]
         sums = dict.fromkeys(entrants, np.zeros(2))
@@ -96,7 +98,7 @@ class Evaluator:
                 sums[entrant] = sums[entrant] + added * pair
                 bar.advance(added)
             # The loss is what counts, but on few windows the divergence is the less noisy.
-            trust = windows / (windows + 2)
+            trust = windows / (windows + 2) if counts_loss else 0
             return [float(sums[entrant] @ [trust, 1 - trust]) / windows for entrant in running]
 
         with Bar("race", total_steps(len(entrants), first)) as bar:

@@ -14,6 +14,7 @@ from ..config.schema import PruneConfig
 from .sliding import window_sizes
 
 SAMPLED_AT_ONCE, SAMPLING_CACHE = 96, 2**29  # at most: windows of own text, and their KV bytes
+CALIBRATION_LENGTH = 128  # tokens, to which `narrow` cuts the rows of a long context
 _FLOAT = 4
 
 
@@ -27,8 +28,9 @@ def pruning_footprint(outline: Any, settings: PruneConfig, dtype: torch.dtype) -
     config, heal = outline.config, settings.heal
     stored = (config.dtype or torch.float32).itemsize
     narrows = settings.method == "narrow"
+    healed = min(2, heal.rounds) if heal.steps else 0  # A round's model, and that of the last.
     added = sum(
-        layer.weight.numel() * (bool(heal.steps) + (narrows and not _is_shared(layer, sublayer)))
+        layer.weight.numel() * (healed + (narrows and not _is_shared(layer, sublayer)))
         for sublayer in sublayers(outline)
         for layer in sublayer.matrices
     )
@@ -49,18 +51,19 @@ def pruning_footprint(outline: Any, settings: PruneConfig, dtype: torch.dtype) -
     tokens = max(settings.window, TOKENS_AT_ONCE)
     numbers = tokens * (5 * vocabulary + 2 * layers * width + layer)
     if settings.context:  # Few tokens are scored at once, but transformers checks a whole window.
-        checked = max(window_sizes(settings))
+        checked = max(window_sizes(settings, config))
         logits = max(5 * MOST_SCORED, 3 * checked) * vocabulary
         scores = 3 * config.num_attention_heads * checked**2
         numbers = logits + scores + tokens * (2 * layers * width + layer)
     if narrows:
         # The refit holds two residual streams, and two sets of moments with their sum and factors.
         windows = max(settings.calibration, 2 * settings.refit)
-        streams = windows * window * width * dtype.itemsize // _FLOAT
+        length = min(window, CALIBRATION_LENGTH) if settings.context else window
+        streams = windows * length * width * dtype.itemsize // _FLOAT
         numbers = max(numbers, streams + 6 * inner * (inner + width) + tokens * 2 * layer)
         if family_of(config).task:  # A backward pass, and each slot's directions.
             numbers = max(numbers, layers * (tokens * layer + 4 * width * width))
-        sampled = min(SAMPLED_AT_ONCE, settings.calibration) * settings.window
+        sampled = min(SAMPLED_AT_ONCE, settings.calibration) * min(length, settings.window)
         numbers = max(numbers, min(SAMPLING_CACHE // _FLOAT, sampled * 2 * layers * width))
     if heal.steps:
         tokens = heal.batch_size * window

@@ -50,7 +50,7 @@ class Narrowing:
         bootstrap = self.random.dirichlet(np.ones(len(self.interactions)), _DRAWS)
         self.samples = [self.space.best(self.damage(weights)) for weights in bootstrap]
         likeliest = [path for path, _ in Counter(self.samples).most_common()]
-        first = self.space.best(self.damage()), self.space.best(_monotone(self.damage_alone))
+        first = self.space.best(self.damage()), self.space.best(self._scaled(1))
         paths = list(dict.fromkeys([*first, *likeliest]))[:_ENTRANTS]
         winner, self.finalists = self.evaluator.race(
             paths, max(1, self.evaluator.window_count // 2)
@@ -60,7 +60,11 @@ class Narrowing:
     def damage(self, weights: np.ndarray | None = None) -> Damage:
         """Each slot's damage alone, times the factor that the other cuts put on it."""
         factors = 1 + shrunk_means(np.array(self.interactions), weights) if self.interactions else 1
-        scales = np.broadcast_to(factors, len(self.damage_alone)).clip(min=_LEAST_FACTOR)
+        return self._scaled(np.clip(factors, _LEAST_FACTOR, None))
+
+    def _scaled(self, factors: np.ndarray | float) -> Damage:
+        is_attention = [sublayer.letter == "s" for sublayer in self.supernet.sublayers]
+        scales = factors * np.where(is_attention, self.settings.attention_weight, 1)
         return _monotone([k * alone for k, alone in zip(scales, self.damage_alone, strict=True)])
 
     def _learn(self) -> None:

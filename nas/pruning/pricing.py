@@ -35,7 +35,7 @@ def make_table(supernet: PretrainedSupernet, config: Config) -> CostTable:
         str(spec): block_size(_outline(by_letter, spec), lengths, precision)
         for spec in supernet.candidates[: supernet.empty]
     }
-    rows = [sizes[block.letter] for block in supernet.each_block()]
+    rows = [sizes[str(spec)] for spec in supernet.architecture]
     ends = Size(*np.subtract(size_of(supernet, lengths, precision), np.sum(rows, 0)).tolist())
     is_timed = (metric := _metric(config)) in TIMED
     counted = counted_table("cache" if is_timed else metric, ends, sizes)
@@ -96,7 +96,8 @@ def _fit_table(supernet: PretrainedSupernet, config: Config) -> CostTable:
     """From the times of a few whole models. The sizes between theirs are interpolated."""
     runtime, repeats = config.timer(), config.prune.repeats
     fillers = runtime.pretrained_fillers(supernet.model.config)
-    probes = [[supernet.candidates[choice] for choice in path] for path in _probes(supernet)]
+    paths = _sliding_probes(supernet) if supernet.windows else _probes(supernet)
+    probes = [[supernet.candidates[choice] for choice in path] for path in paths]
     with Bar("latency table", repeats) as bar:
         networks = [supernet, *(_probe_network(supernet, blocks) for blocks in probes[1:])]
         timings = runtime.time(networks, config.pruned_workload, repeats, bar.advance)
@@ -136,14 +137,25 @@ def _probes(supernet: PretrainedSupernet) -> list[SupernetPath]:
         choices = supernet.choices[letters.index(letter)][1:]
         for size in choices[0], choices[len(choices) // 2 if letter == "f" else 0]:
             probes.append(tuple(size if letters[k] == letter else c for k, c in enumerate(whole)))
-    probes += [supernet.sliding_path([first_layer], window) for window in supernet.windows]
     return list(dict.fromkeys(probes))
+
+
+def _sliding_probes(supernet: PretrainedSupernet) -> list[SupernetPath]:
+    """Each window with the fewest and the most full layers, and two widths of the feed-forwards.
+
+    Filling a long context takes long, so no probe lacks a sublayer, as no result will. They fix the
+    differences between prices, and not how the rest divides.
+    """
+    full, windows = supernet.full_layers, supernet.windows
+    narrower = [supernet.candidates[choice] for choice in supernet.choices[1][1:-1]]
+    probes = [supernet.sliding_path(kept, w) for w in windows for kept in (full[:1], full)]
+    for width in [*narrower[:1], *narrower[len(narrower) // 2 :][:1]]:
+        probes.append(supernet.sliding_path(full[:1], windows[0], width))
+    return list(dict.fromkeys([supernet.whole, *probes]))
 
 
 def _probe_network(supernet: PretrainedSupernet, blocks: list[BlockSpec]) -> PretrainedNetwork:
     """Only its time counts, so a narrowed matrix can be any part of the whole one's memory."""
-    if any(spec.letter == "w" for spec in blocks):
-        return build_windowed(supernet, blocks)
     probe = supernet.copy()
     for sublayer, whole, spec in zip(probe.sublayers, supernet.sublayers, blocks, strict=True):
         if 0 < (units := units_of(whole, spec)) < whole.units:
@@ -151,4 +163,5 @@ def _probe_network(supernet: PretrainedSupernet, blocks: list[BlockSpec]) -> Pre
             for layer, source in zip(sublayer.matrices, whole.matrices, strict=True):
                 shared = source.weight.data.flatten()[: layer.weight.numel()]
                 layer.weight.data = shared.view_as(layer.weight)
-    return build_pruned(probe, blocks)
+    pruned = build_pruned(probe, blocks)
+    return build_windowed(pruned, blocks) if any(s.letter == "w" for s in blocks) else pruned

@@ -11,23 +11,19 @@ taken. With an earlier pruning to go on from, step 1 starts from its measurement
 import shutil
 import time
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
 
 import torch
 
 from ...evaluate.measure.memory import size_of
-from ...evaluate.runtime.progress import Bar
 from ...evaluate.runtime.stored import upgrade_choice
-from ...evaluate.tasks.distill import Healing
 from ...evaluate.tasks.text_windows import EvenWindows
 from ...evaluate.training.checkpointer import Checkpointer
 from ...search_spaces import Architecture, InputError
 from ...supernet.network import Slot
 from ...supernet.pretrained.network import PretrainedNetwork
-from ...supernet.pretrained.onednn import fast_products, usual_products
+from ...supernet.pretrained.onednn import fast_products
 from ...supernet.pretrained.saving import build_pruned, is_stock
 from ...supernet.pretrained.supernet import PretrainedSupernet
 from ...supernet.pretrained.windowed import build_windowed
@@ -52,19 +48,13 @@ from .choosing import (
 )
 from .evaluator import Evaluator
 from .front import search_front
-from .scoring import held_out_loss
+from .healing import Healer, Pruned
 from .size_spaces import size_space
-from .sliding import SlidingSearch, full_layers
+from .sliding import SlidingSearch, allocations
 from .task_metrics import TaskMetrics, as_point
 
 _NEARLY_WHOLE = 0.999  # a budget
 _SINK_ROWS = 2  # to which the sinks are fitted
-
-
-class Pruned(NamedTuple):
-    network: PretrainedNetwork
-    fields: Result  # of the result, as far as they are known
-    log: list[Result]
 
 
 @dataclass
@@ -101,7 +91,7 @@ class Pruning:
     def prune(self, table: CostTable) -> Pruned:
         """All the steps."""
         if self.original.windows:
-            full_layers(self.original, table, self.config)  # It may refuse the budget.
+            allocations(self.original, table, self.config)  # It may refuse the budget.
             self.assessment.check_retrieval(self.original, self.checkpointer)
         pruning, front = self._for_keep(table) if self.config.prune.keep else (self, {})
         network, fields, log = pruning._cut(table)
@@ -157,13 +147,12 @@ class Pruning:
             blocks, started = chosen_blocks(fields), time.perf_counter()
             refitted = calibration.refitted(blocks) if original.narrows else original
             fields["search_seconds"] += time.perf_counter() - started
+        pruned = build_pruned(self._as_stored(refitted), blocks)
         if original.windows:
             rows = (calibration.text.get([number]).tokens for number in range(_SINK_ROWS))
-            refitted = pruned = build_windowed(original, blocks, rows)
+            refitted = pruned = build_windowed(pruned, blocks, rows)
             cache = table.of_cache.fraction(Architecture(blocks), original.architecture)
             fields |= describe_windows(blocks) | {"context": config.prune.context, "cache": cache}
-        else:
-            pruned = build_pruned(self._as_stored(refitted), blocks)
         kept = zip(refitted.each_block(), blocks, strict=True)
         route = [Slot([block]) for block, spec in kept if not spec.kind.skips]
         with torch.inference_mode():
@@ -183,8 +172,11 @@ class Pruning:
         config, original, text = self.config, self.original, self.calibration.text
         if original.windows:
             assert isinstance(text, EvenWindows)
-            counts = full_layers(original, table, config)
-            search = SlidingSearch(original, text, counts, config.prune, self.checkpointer)
+            fitting = allocations(original, table, config)
+            if original.narrows:
+                self._inherit_measurements()
+                original = self.calibration.supernet
+            search = SlidingSearch(original, text, fitting, config.prune, self.checkpointer)
             return partial(choose_windows, search)
         if original.narrows:
             space = size_space(original, table, config)
@@ -211,39 +203,8 @@ class Pruning:
             return self.assessment.before_healing(self.original, network, self.checkpointer)
 
     def _heal(self, pruned: Pruned) -> Pruned:
-        """The healed model, unless it is worse on held-out windows, or no healing is asked for."""
-        settings, original, held_out = (
-            self.config.prune.heal,
-            self.original,
-            self.assessment.held_out,
-        )
-        if not settings.steps:
-            return pruned
-        # After whole sublayers have gone without a refit, the residual streams do not compare.
-        if not (original.narrows or original.windows):
-            settings = settings.model_copy(update={"hidden": 0})
-        before = pruned.fields.get("healing") or {"steps": 0, "seconds": 0}
-        with fast_products(original.device):
-            text = self.calibration.healing_text(before["steps"])
-            healing = Healing(original, pruned.network, text, settings, self.checkpointer.world)
-            products = usual_products() if original.autocasts else nullcontext()
-            with Bar("healing", settings.steps) as bar, products:
-                self.checkpointer.run_loop(f"prune-healing{self.suffix}", healing, bar)
-            summary: Result = {
-                "steps": before["steps"] + settings.steps,
-                "parameters": sum(weight.numel() for weight in healing.model.parameters()),
-                "seconds": before["seconds"] + healing.seconds,
-                "kept": True,
-            }
-            healed = self._as_stored(healing.model.merged())
-            if held_out.count:
-                old, new = (held_out_loss(original, n, held_out) for n in (pruned.network, healed))
-                summary |= {"kept": new <= old, "held_out_loss": {"before": old, "after": new}}
-        adapts = summary["kept"] and settings.cross_entropy
-        summary["adapted"] = bool(adapts or before.get("adapted"))
-        log = [entry | {"step": before["steps"] + entry["step"]} for entry in healing.metrics]
-        network = healed if summary["kept"] else pruned.network
-        return Pruned(network, pruned.fields | {"healing": summary}, pruned.log + log)
+        name, held_out = f"prune-healing{self.suffix}", self.assessment.held_out
+        return Healer(self.calibration, held_out, name, self._as_stored).heal(pruned)
 
     def _finish(self, pruned: Pruned) -> Pruned:
         """Heal it, score it again, time it and count its size."""

@@ -55,6 +55,7 @@ def verdict(result: PruneResult) -> list[str]:
         *_healing(result),
         *_retrieval(result),
         _cuts(result),
+        *_alternatives(result),
     ]
 
 
@@ -155,17 +156,33 @@ def _healing(result: PruneResult) -> list[str]:
 
 def _cuts(result: PruneResult) -> str:
     """Which layers have no window, or how many sublayers were removed and narrowed."""
+    is_narrowed = any(result.narrowed.values())
     if result.context:
+        kept = result.parameters_after / result.parameters_before
         return (
             f"The layers that keep full attention, counted from 0: "
             f"{', '.join(map(str, result.full_attention))}. The others see the last "
             f"{result.sliding_window:,} tokens."
-        )
+        ) + (f" Narrower feed-forwards leave {kept:.0%} of the weights." if is_narrowed else "")
     parts = []
     for verb, cuts in ("removed", result.removed), ("narrowed", result.narrowed):
         counts = [f"{len(layers)} {kind}" for kind, layers in cuts.items() if layers]
         parts += [f"{' and '.join(counts).replace('_', '-')} {verb}"] if counts else []
     return f"Sublayers: {'; '.join(parts)}."
+
+
+def _alternatives(result: PruneResult) -> list[str]:
+    """A small language model often loses more by narrowing than by either of these."""
+    if not (quantized := result.quantized):
+        return []
+    size, halved = quantized["bytes"], 2 * result.parameters_after
+    text = (
+        f"Quantized to 8 bits instead, the original has a perplexity of "
+        f"{quantized['perplexity']:.2f} and takes {describe_bytes(size)}, where this model takes "
+        f"{describe_bytes(halved)} in 16 bits."
+    )
+    windows = " Where long texts are the cost, --context shrinks the KV cache and cuts no weights."
+    return [text if result.context else text + windows]
 
 
 def notes(result: PruneResult) -> list[str]:

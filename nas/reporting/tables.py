@@ -327,7 +327,8 @@ def pruning_tables(result: PruneResult) -> list[Table]:
         [e["architecture"], str(e["windows"]), "  ".join(f"{d:.3f}" for d in e["damage"])]
         for e in result.finalists
     ]
-    note = "Damage is a blend of the rise in loss and the divergence from the original, in nats."
+    blend = "" if result.context else "a blend of the rise in loss and "
+    note = f"Damage is {blend}the divergence from the original, in nats."
     tables = [
         Table("Answers", ["prompt", "before", "after"], answers, "Always the likeliest token."),
         Table("The race", ["architecture", "windows", "damage after each round"], rows, note),

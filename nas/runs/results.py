@@ -199,6 +199,7 @@ class PruneResult(ChoiceResult):
     general: Row = {}
     answers: list[Row] = []
     retrieval: Row | None = None
+    quantized: Row | None = None  # the original in 8 bits, beside a narrowed decoder
     # Of one with sliding windows.
     context: int | None = None
     sliding_window: int = 0

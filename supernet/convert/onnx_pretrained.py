@@ -16,7 +16,16 @@ from torch import Tensor, nn
 from torch.export import Dim
 from transformers import DynamicCache
 
-from ..pretrained.families import cache_argument, family_of, longest_input, takes_token_types
+from ..pretrained.families import (
+    cache_argument,
+    family_of,
+    layer_windows,
+    longest_input,
+    own_window,
+    takes_token_types,
+)
+from ..pretrained.older_keys import FULL, SLIDING
+from ..pretrained.saving import is_stock
 from .onnx import ENCODER_INPUTS, export_decoder, export_encoder, quietly
 
 _CHECKED_LENGTH = 9
@@ -26,19 +35,50 @@ _LARGEST_INLINE = 2**30  # bytes of weights. A file with them inside cannot exce
 
 
 class _Step(nn.Module):
-    """One call of a decoder. Its KV cache keeps every token, and is empty without `pasts`."""
+    """One call of a decoder. Its KV cache is empty without `pasts`.
+
+    In a stock class, a layer with a sliding window returns only the keys that it will need.
+    """
 
     def __init__(self, model: Any) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.is_stock = model, is_stock(model)
+        self.windows = layer_windows(model.config)
+
+    def keep(self, layer: int) -> int | None:
+        """The most keys in the layer's cache."""
+        window = self.windows[layer] if self.is_stock else None
+        return window and window - 1
 
     def forward(self, tokens: Tensor, position: Tensor, pasts: list[Tensor]) -> list[Tensor]:
         cache = DynamicCache()
         for layer, (keys, values) in enumerate(zip(pasts[::2], pasts[1::2], strict=True)):
             cache.update(keys, values, layer)
-        logits = self.model(tokens, use_cache=True, **{cache_argument(self.model): cache}).logits
-        presents = (part for layer in cache.layers for part in (layer.keys, layer.values))
+        given: dict[str, Any] = {cache_argument(self.model): cache}
+        if pasts and self.is_stock and any(self.windows):
+            # transformers would take every layer's cache to be as long as the first's.
+            given["position_ids"] = position + torch.arange(tokens.shape[1])[None]
+            kept = {
+                window: keys.shape[2] for window, keys in zip(self.windows, pasts[::2], strict=True)
+            }
+            given["attention_mask"] = {
+                SLIDING if window else FULL: _causal_mask(tokens.shape[1], length, window)
+                for window, length in kept.items()
+            }
+        logits = self.model(tokens, use_cache=True, **given).logits
+        presents = (
+            part[:, :, -keep:] if (keep := self.keep(number)) else part
+            for number, layer in enumerate(cache.layers)
+            for part in (layer.keys, layer.values)
+        )
         return [logits.log_softmax(-1), position + tokens.shape[1], *presents]
+
+
+def _causal_mask(length: int, kept: int, window: int | None) -> Tensor:
+    """(1, 1, length, kept + length), to be added to the scores."""
+    distances = kept + torch.arange(length)[:, None] - torch.arange(kept + length)
+    is_hidden = (distances < 0) | (distances >= window) if window else distances < 0
+    return torch.where(is_hidden, torch.finfo(torch.float32).min, 0.0)[None, None]
 
 
 class _Encoder(nn.Module):
@@ -83,14 +123,18 @@ def write_pretrained_onnx(
 
 def _write_decoder(model: Any, facts: dict[str, Any], path: Path) -> dict[str, Any]:
     step, random = _Step(model), torch.Generator().manual_seed(0)
-    length = min(_CHECKED_LENGTH, longest_input(model.config))
+    window = own_window(model.config) or 0  # The check goes beyond it, for two segments.
+    length = min(_CHECKED_LENGTH + window, longest_input(model.config))
     tokens = torch.randint(model.config.vocab_size, (2, length), generator=random)
     expected, _, *cache = step(tokens, torch.tensor(0), [])
     pasts = [part[:, :, :2].clone() for part in cache]
     names = [f"{layer}.{part}" for layer in range(len(pasts) // 2) for part in ("keys", "values")]
     rows = {0: Dim("batch"), 1: Dim("length")}
-    shapes = rows, None, [{0: rows[0], 2: Dim("kept", min=0)}] * len(pasts)
-    segments = slice(length // 2), slice(length // 2, length // 2 + 1), slice(length // 2 + 1, None)
+    keeps = [step.keep(number // 2) for number in range(len(pasts))]
+    kept = {keep: Dim(f"kept_of_{keep}" if keep else "kept", min=0) for keep in keeps}
+    shapes = rows, None, [{0: rows[0], 2: kept[keep]} for keep in keeps]
+    middle = max(length // 2, length - _CHECKED_LENGTH // 2 - 1)
+    segments = slice(middle), slice(middle, middle + 1), slice(middle + 1, None)
     checks = [(tokens[:1, segment], expected[:1, segment]) for segment in segments]
     return export_decoder(step, names, pasts, shapes, checks, facts, path)
 

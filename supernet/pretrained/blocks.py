@@ -100,12 +100,24 @@ class WindowedAttention(PretrainedAttention):
         windowed.window, windowed.first_tokens = window, first_tokens
         return windowed
 
+    def at(self, positions: Tensor | None, widest: int | None = None) -> "WindowedAttention":
+        """For tokens at these rising `positions` (n,), and with a window of `widest` at most."""
+        if positions is None:
+            return self
+        args, kwargs = self.arguments(int(positions[-1]) + 1)
+        turns = tuple(part[:, positions] for part in kwargs["position_embeddings"])
+        window = self.window and min(self.window, widest or self.window)
+        moved = self.like(self, window, self.first_tokens)
+        moved.arguments = lambda _: (args, kwargs | {"position_embeddings": turns})
+        return moved
+
     def forward(self, x: Tensor, context: Context | None = None, observe: Any = None) -> Tensor:
         args, kwargs = self.arguments(x.shape[1])
         reach = {"window": self.window, "first_tokens": self.first_tokens}
-        norm, attention = self.sublayer.parts
+        norm, attention, *output_norms = self.sublayer.parts
         with sliding_kernel(attention.config):
-            return x + attention(norm(x), *args, **kwargs, **reach, observe=observe)[0]
+            output, _ = attention(norm(x), *args, **kwargs, **reach, observe=observe)
+        return x + nn.Sequential(*output_norms)(output)
 
     def flops(self, keys: int) -> int:
         return super().flops(min(keys, self.window or keys))

@@ -9,6 +9,7 @@ from typing import Any
 
 from ...search_spaces import InputError
 from ...search_spaces.architecture import MAX_BLOCKS
+from .older_keys import FULL, SLIDING
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,17 @@ def longest_input(config: Any) -> int:
 def has_windows(config: Any) -> bool:
     """Whether parsearch has given the model sliding windows."""
     return hasattr(config, "windows_version")
+
+
+def layer_windows(config: Any) -> list[int | None]:
+    """For each layer of a decoder, the window that `layer_types` gives it, if any."""
+    kinds = getattr(config, "layer_types", None) or [FULL] * config.num_hidden_layers
+    return [config.sliding_window if kind == SLIDING else None for kind in kinds]
+
+
+def own_window(config: Any) -> int | None:
+    """The window that some of a decoder's layers have, as in Gemma 3."""
+    return next(filter(None, layer_windows(config)), None)
 
 
 def takes_token_types(config: Any) -> bool:

@@ -19,9 +19,9 @@ from ...search_spaces import Architecture, Arrangement
 from ...search_spaces.positions import Positions
 from ..config import ModelConfig
 from ..inference import Int8Linear
-from ..network import Network
+from ..network import Network, Slot
 from .blocks import BLOCKS, Arguments, WindowedAttention
-from .families import cache_argument, family_of, has_windows
+from .families import cache_argument, family_of, has_windows, layer_windows
 from .heads import LanguageHead, TaskHead, model_inputs, raw_output
 from .modeling_pruned import layers_of, sublayers
 from .sizes import architecture_of
@@ -33,13 +33,17 @@ _LEAST_AUTOCAST_WIDTH = 256  # Below it, casts take longer than they save.
 
 
 class PretrainedNetwork(Network):
-    """It shares the modules of `model`. Tokens are (B, n), or (B, n, 2) with their token types."""
+    """It shares the modules of `model`. Tokens are (B, n), or (B, n, 2) with their token types.
+
+    With `slides`, a decoder's attention takes linear memory, and its windows count as `w`. That
+    always holds for a model that has got its windows here.
+    """
 
     embedding: Any
     head: Any
 
-    def __init__(self, model: Any) -> None:
-        self.family = family_of(model.config)
+    def __init__(self, model: Any, slides: bool = False) -> None:
+        self.family, self.slides = family_of(model.config), slides or has_windows(model.config)
         self.sublayers = list(sublayers(model))
         # The model has checked its own sizes. To this network its positions are in the embedding.
         config = ModelConfig.model_construct(
@@ -50,16 +54,13 @@ class PretrainedNetwork(Network):
             positions="learned",
             head="label" if self.family.task else "tokens",
         )
-        inputs = LayerInputs(model)
+        inputs = LayerInputs(model, self.slides)
         blocks = [
             BLOCKS[sublayer.letter](sublayer, config, partial(inputs.mixer_arguments, slot))
             for slot, sublayer in enumerate(self.sublayers)
         ]
-        if has_windows(model.config):
-            blocks[::2] = [
-                WindowedAttention.like(block, block.sublayer.body.sliding_window)
-                for block in blocks[::2]
-            ]
+        if self.slides:
+            blocks[::2] = map(WindowedAttention.like, blocks[::2], layer_windows(model.config))
         # Not `super()`, which in a `PretrainedSupernet` would build new candidates.
         Network.__init__(self, blocks, config, model.config.vocab_size)
         self.model, self.embedding = model, inputs
@@ -83,7 +84,15 @@ class PretrainedNetwork(Network):
 
     @property
     def architecture(self) -> Architecture:
-        return architecture_of(self.model)
+        return architecture_of(self.model, self.slides)
+
+    def route_at(self, positions: Tensor | None, widest: int | None = None) -> list[Slot]:
+        """Its own blocks, as `WindowedAttention.at` gives them. Positions need `slides`."""
+        blocks = self.each_block()
+        return [
+            Slot([block.at(positions, widest) if isinstance(block, WindowedAttention) else block])
+            for block in blocks
+        ]
 
     def token_loss(self, hidden: Tensor, targets: Tensor) -> Tensor:
         rows, wanted = hidden.flatten(0, -2), targets.flatten().to(hidden.device)
@@ -98,7 +107,7 @@ class PretrainedNetwork(Network):
     def copy(self) -> "PretrainedNetwork":
         """A network with modules, norms and biases of its own. It shares the matrices."""
         matrices = {id(weight): weight for weight in self.model.parameters() if weight.ndim > 1}
-        copied = PretrainedNetwork(copy.deepcopy(self.model, matrices))
+        copied = PretrainedNetwork(copy.deepcopy(self.model, matrices), self.slides)
         copied.embedding.cached = self.embedding.cached
         return copied
 
@@ -131,9 +140,9 @@ class LayerInputs(nn.Module):
     That is the embeddings, and each mixer's mask and positions, which differ between families.
     """
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, slides: bool) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.slides = model, slides
         self.is_encoder = family_of(model.config).masked
         self.cached: dict[int, dict[int, Arguments]] = {}  # by the rows' length, then by slot
 
@@ -180,8 +189,7 @@ class LayerInputs(nn.Module):
 
     def _run_without_head(self, tokens: Tensor) -> None:
         caching = {} if self.is_encoder else {"use_cache": False}
-        config = self.model.config
-        with sliding_kernel(config) if has_windows(config) else nullcontext():
+        with sliding_kernel(self.model.config) if self.slides else nullcontext():
             self.model.base_model(**model_inputs(self.model, tokens), **caching)
 
 

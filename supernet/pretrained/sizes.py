@@ -8,7 +8,7 @@ from typing import Any
 
 from ...search_spaces import Architecture
 from ...search_spaces.architecture import BlockSpec, parse_blocks
-from .families import has_windows
+from .families import has_windows, layer_windows
 from .modeling_pruned import Sublayer, sublayers
 
 INNER_NAMES = "n_inner", "hidden_dim", "intermediate_size"  # a feed-forward's width in a config
@@ -28,6 +28,15 @@ def allowed_sizes(sublayer: Sublayer) -> list[int]:
     else:
         step = 1
     return [*range(0, units, step), units]
+
+
+def feed_forward_sizes(sublayer: Sublayer) -> list[int]:
+    """As `allowed_sizes`, but a mixer is not narrowed."""
+    return allowed_sizes(sublayer) if sublayer.letter == "f" else all_or_nothing(sublayer)
+
+
+def all_or_nothing(sublayer: Sublayer) -> list[int]:
+    return [0, sublayer.units]
 
 
 def spec_with(sublayer: Sublayer, units: int) -> BlockSpec:
@@ -50,14 +59,15 @@ def units_of(sublayer: Sublayer, spec: BlockSpec) -> int:
     return 0 if spec.kind.skips else options.get("inner", sublayer.units)
 
 
-def architecture_of(model: Any) -> Architecture:
-    """With options wherever a sublayer has other sizes than the model's config gives it."""
+def architecture_of(model: Any, slides: bool = False) -> Architecture:
+    """With options wherever a sublayer has other sizes than the model's config gives it.
+
+    A window that the model was trained with is an `s`, except with `slides`.
+    """
     config = model.config
-    if has_windows(config):
-        return Architecture(
-            window_spec(each.body.sliding_window) if each.letter == "s" else BlockSpec("f")
-            for each in sublayers(model)
-        )
+    if slides or has_windows(config):
+        mixers = map(window_spec, layer_windows(config))
+        return Architecture(spec for mixer in mixers for spec in (mixer, BlockSpec("f")))
     inner = next(filter(None, (getattr(config, name, None) for name in INNER_NAMES)), None)
     has_widths = hasattr(config, "sublayer_widths")
 

@@ -17,24 +17,21 @@ from ...search_spaces.architecture import BlockSpec
 from ..network import Network, Route
 from ..supernet import Supernet
 from .blocks import FIRST_TOKENS, WindowedAttention
+from .families import layer_windows
 from .least_squares import Nested
 from .modeling_pruned import Sublayer
 from .nested import NarrowedBlock, SizeGates, run_gated
 from .network import PretrainedNetwork
-from .sizes import spec_with, window_spec
+from .sizes import all_or_nothing, spec_with, window_spec
 
 SupernetPath = tuple[int, ...]
-
-
-def all_or_nothing(sublayer: Sublayer) -> list[int]:
-    return [0, sublayer.units]
 
 
 class PretrainedSupernet(PretrainedNetwork, Supernet):
     """`sizes` lists the numbers of units that a sublayer may keep, from none to all.
 
     The candidates go from the widest to `i`. Narrowed ones run only once `terms` has been set.
-    Each of `windows` adds a `w` for the attention slots, which also sees the row's first tokens.
+    Each of `windows` adds a `w` for the attention slots.
     """
 
     terms: Callable[[int], Nested]  # reads a slot's
@@ -45,7 +42,7 @@ class PretrainedSupernet(PretrainedNetwork, Supernet):
         sizes: Callable[[Sublayer], list[int]] = all_or_nothing,
         windows: Sequence[int] = (),
     ) -> None:
-        super().__init__(model)
+        super().__init__(model, slides=bool(windows))
         self.windows = tuple(dict.fromkeys(windows))
         self.sizes = list(map(sizes, self.sublayers))
         self.narrows = sizes is not all_or_nothing
@@ -53,12 +50,11 @@ class PretrainedSupernet(PretrainedNetwork, Supernet):
             [spec_with(sublayer, units) for units in row]
             for sublayer, row in zip(self.sublayers, self.sizes, strict=True)
         ]
+        for layer, window in enumerate(layer_windows(model.config) if windows else ()):
+            specs[2 * layer][-1] = window_spec(window)
         widest_first = (spec for row in specs for spec in reversed(row[1:]))
-        self.candidates = (
-            *dict.fromkeys(widest_first),
-            *map(window_spec, self.windows),
-            BlockSpec("i"),
-        )
+        filled = dict.fromkeys([*widest_first, *map(window_spec, self.windows)])
+        self.candidates = (*filled, BlockSpec("i"))
         self.empty = len(self.candidates) - 1
         # For each slot, the candidate of each of its `sizes`.
         self.choices = [list(map(self.candidates.index, row)) for row in specs]
@@ -76,10 +72,26 @@ class PretrainedSupernet(PretrainedNetwork, Supernet):
         for units, choice in zip(self.sizes[slot][1:-1], self.choices[slot][1:-1], strict=True):
             row[choice] = NarrowedBlock(whole, units, lambda: self.terms(slot))
         for window in self.windows if whole.letter == "s" else ():
-            choice = self.candidates.index(window_spec(window))
-            row[choice] = WindowedAttention.like(whole, window, FIRST_TOKENS)
+            row[self.candidates.index(window_spec(window))] = self.windowed(slot, window)
         row[self.whole[slot]] = whole
         return row
+
+    @property
+    def full_layers(self) -> list[int]:
+        """Those that have no window in the original."""
+        return [k for k, window in enumerate(layer_windows(self.model.config)) if not window]
+
+    def windowed(self, slot: int, window: int) -> WindowedAttention:
+        """The slot's attention with a window. A full one keeps the row's first tokens too.
+
+        That stands in for what healing brings about.
+        """
+        attentions: Any = self.blocks[::2]
+        whole = attentions[self.layer_of(slot)]
+        block = WindowedAttention.like(whole, window, 0 if whole.window else FIRST_TOKENS)
+        # In Gemma 3, a layer with a window has another RoPE.
+        block.arguments = next((each for each in attentions if each.window), whole).arguments
+        return block
 
     def default_route(self) -> Route:
         return Network.default_route(self)
@@ -97,13 +109,13 @@ class PretrainedSupernet(PretrainedNetwork, Supernet):
     def without(self, path: SupernetPath, *slots: int) -> SupernetPath:
         return tuple(self.empty if slot in slots else choice for slot, choice in enumerate(path))
 
-    def sliding_path(self, full: Collection[int], window: int) -> SupernetPath:
-        """The whole model, with a window in all layers but those in `full`."""
-        sliding = self.candidates.index(window_spec(window))
-        return tuple(
-            sliding if slot % 2 == 0 and self.layer_of(slot) not in full else choice
-            for slot, choice in enumerate(self.whole)
-        )
+    def sliding_path(
+        self, full: Collection[int], window: int, feed_forward: BlockSpec | None = None
+    ) -> SupernetPath:
+        """A window in all layers but those in `full`. By default the feed-forwards are whole."""
+        mixers = (window_spec(None if k in full else window) for k in range(len(self.whole) // 2))
+        specs = (spec for mixer in mixers for spec in (mixer, feed_forward or BlockSpec("f")))
+        return tuple(map(self.candidates.index, specs))
 
     def size_indices(self, path: SupernetPath) -> list[int]:
         """For each slot, the index of its choice among its `sizes`."""
@@ -118,7 +130,7 @@ class PretrainedSupernet(PretrainedNetwork, Supernet):
         """Each path's index and `hidden`, the whole one first. A shared prefix is computed once."""
         states = [self.embedding(tokens)]
         previous: SupernetPath = ()
-        for index in sorted(range(len(paths)), key=paths.__getitem__):
+        for index in sorted(range(len(paths)), key=lambda k: (paths[k] != self.whole, paths[k])):
             path = paths[index]
             shared = len(commonprefix([path, previous]))
             del states[shared + 1 :]

@@ -17,7 +17,7 @@ from torch import Tensor
 from ...search_spaces import InputError
 from ...search_spaces.architecture import BlockSpec
 from .blocks import FIRST_TOKENS, WindowedAttention
-from .families import WINDOWS_VERSION, WITH_SINKS
+from .families import WINDOWS_VERSION, WITH_SINKS, layer_windows, longest_input
 from .network import PretrainedNetwork
 from .older_keys import FULL, SLIDING
 from .saving import assemble, config_settings
@@ -29,6 +29,7 @@ _CLASSES = {
     "qwen2": "Qwen2ForCausalLM",
     "qwen3": "Qwen3ForCausalLM",
     "smollm3": "SmolLM3ForCausalLM",
+    "gemma3_text": "Gemma3ForCausalLM",
 }
 _NO_SINK = -1e4  # a logit
 _LEAST_SHARE = 0.05  # of a head's attention on the first tokens, beyond twice their even share
@@ -36,17 +37,20 @@ _SAMPLED_QUERIES = 256  # of a row
 _SEARCHED_NATS, _BISECTIONS = 20, 24
 
 
-def require_windowable(config: Any, name: str) -> None:
+def require_windowable(config: Any, context: int, name: str) -> None:
     kind = config.model_type
     if kind not in _CLASSES:
         raise InputError(
             f"{name} is a model of the type '{kind}', which cannot get sliding windows. The types "
             f"that can are {', '.join(_CLASSES)}."
         )
-    if SLIDING in (getattr(config, "layer_types", None) or ()) or (
-        kind == "mistral" and config.sliding_window
-    ):
-        raise InputError(f"{name} has sliding windows already. Leave --context out.")
+    if context > (most := longest_input(config)):
+        raise InputError(f"{name} takes {most:,} tokens at most. Lower --context from {context:,}.")
+    if all(layer_windows(config)) or context > _full_reach(config):
+        raise InputError(
+            f"{name} has a window of {config.sliding_window:,} tokens in every layer already, so "
+            "no full attention is left to choose from."
+        )
     if not hasattr(transformers, _CLASSES[kind]):
         raise InputError(
             f"With windows, {name} needs the class {_CLASSES[kind]}, which transformers "
@@ -54,13 +58,22 @@ def require_windowable(config: Any, name: str) -> None:
         )
 
 
+def _full_reach(config: Any) -> int:
+    """The tokens that a full layer has learned to see. A Mistral may have one window for all."""
+    window = config.sliding_window if config.model_type == "mistral" else None
+    return min(filter(None, [window, longest_input(config)]))
+
+
 def windowed_config(config: Any, slides: Sequence[bool], window: int) -> Any:
     """`slides` says for each layer whether it has the window."""
     model_class = getattr(transformers, _CLASSES[config.model_type])
-    head_width = getattr(config, "head_dim", config.hidden_size // config.num_attention_heads)
+    head_width = (
+        getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    )
     settings = config_settings(config) | {
         "layer_types": [SLIDING if each else FULL for each in slides],
         "sliding_window": window,
+        "max_position_embeddings": _full_reach(config),
         "head_dim": head_width,
         "windows_version": WINDOWS_VERSION,
     }

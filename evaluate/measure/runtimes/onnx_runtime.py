@@ -14,7 +14,6 @@ import torch
 from ....search_spaces import Architecture, InputError
 from ....supernet import Model
 from ....supernet.config import ModelConfig
-from ....supernet.pretrained.families import has_windows
 from ...config import Lengths
 from ...runtime.extras import require_installed
 from .base import Runtime, Workload, in_rotation
@@ -42,10 +41,6 @@ class OnnxRuntime(Runtime):
         require_libraries("The runtime onnxruntime")
         if self.settings.precision != "float32":
             raise InputError(f"The ONNX export is in float32, not in {self.settings.precision}.")
-
-    def pretrained_fillers(self, config: Any) -> None:
-        if has_windows(config):
-            raise InputError("A model with windows has no export to ONNX. Take torch or llama.cpp.")
 
     def require_for_tasks(self) -> None:
         if self.settings.precision == "int8":

@@ -10,7 +10,7 @@ import transformers
 from parsearch.evaluate.data.tokenization.bpe import learn_bpe
 from parsearch.evaluate.tasks.planted import PlantedWindows
 from parsearch.evaluate.tasks.retrieval import found_facts, haystacks, summarise
-from parsearch.evaluate.tasks.text_windows import TextWindows
+from parsearch.evaluate.tasks.text_windows import ShortWindows, TextWindows
 
 from ...tiny_models import text_windows, tokenizer
 
@@ -77,5 +77,17 @@ def test_a_planted_tail_repeats_only_what_lies_a_quarter_of_the_row_back(length)
         plain = text.window(number)[0][:length]
         assert (tokens[:4] == plain[:4]).all()
         copied = np.flatnonzero((tokens != plain) & scored)
-        assert 0.2 < len(copied) / scored.sum() <= 0.5
+        assert 0.4 < len(copied) / scored.sum() <= 0.7
         assert all(tokens[k] in tokens[: k - length // 4] for k in copied)
+
+
+def test_short_rows_cover_the_text_and_skip_positions_behind_their_sources():
+    text = TextWindows(np.arange(5, 2000), tokenizer(), 512, False, 0, "test")
+    pieces = ShortWindows(text, 128)
+    targets = pieces.get(range(pieces.count)).targets
+    assert set(targets.tolist()) == set(range(5, 6 + 3 * 511))
+    assert PlantedWindows(text, 512).get([0]).positions is None
+    gaps = [PlantedWindows(text, 128).get([k]).positions for k in range(30)]
+    assert all(each[0] >= 0 and each[-1] == 511 for each in gaps)
+    steps = torch.stack(gaps).diff()
+    assert (steps.ne(1).nonzero()[:, 1] == 63).all() and steps[:, 63].max() > 300

@@ -52,6 +52,13 @@ def test_the_folder_holds_the_smaller_model_that_was_scored(
     settings = {"search__budget": 0.7, "prune__heal__steps": 3, "eval__precision": precision}
     result = prune(shelf, kind, tmp_path / "run", prune__method=method, **settings)
     assert result["cost"] <= 0.7
+    if (kind, method) == ("llama", "narrow"):
+        rounded = result["quantized"]["perplexity"]
+        assert 0 < abs(rounded / result["perplexity_before"] - 1) < 0.05
+        assert (
+            f"8 bits instead, the original has a perplexity of {rounded:.2f}"
+            in result["verdict"][-1]
+        )
     sizes = [
         (folder / "model.safetensors").stat().st_size for folder in (tmp_path / "run", shelf / kind)
     ]

@@ -2,6 +2,7 @@ import json
 import math
 
 import numpy as np
+import onnxruntime
 import pytest
 import tokenizers
 import torch
@@ -10,7 +11,11 @@ from typer.testing import CliRunner
 
 from parsearch import nas
 from parsearch.evaluate.data.tokenization.bpe import learn_bpe
+from parsearch.evaluate.measure.latency import Timing
+from parsearch.evaluate.measure.memory import size_of
+from parsearch.evaluate.measure.runtimes.base import Runtime
 from parsearch.nas.cli import app
+from parsearch.nas.pruning.healing import Healer
 from parsearch.nas.pruning.sliding import SlidingSearch
 from parsearch.nas.pruning.texts import open_texts
 from parsearch.search_spaces import Architecture, InputError
@@ -35,7 +40,10 @@ def shelf(tmp_path_factory):
     words.chat_template = "{% for message in messages %}{{ message.content }}{% endfor %}"
     sizes = {"vocab_size": 288, "max_position_embeddings": 256}
     models = {kind: without_windows(kind, **sizes) for kind in ("llama", "mistral", "qwen3")}
-    models |= {"gpt2": tiny("gpt2", **sizes), "sliding": tiny("qwen2", **sizes)}
+    models |= {"gpt2": tiny("gpt2", **sizes), "sliding": tiny("mistral", **sizes)}
+    kinds = {"layer_types": ["sliding_attention", "full_attention"] * 3, "num_hidden_layers": 6}
+    models["gemma"] = tiny("gemma3_text", **sizes | kinds, sliding_window=12)
+    models["wide"] = tiny("mistral", **sizes, sliding_window=200)
     for name, model in models.items():
         model.generation_config.max_new_tokens = 7
         model.save_pretrained(folder / name)
@@ -78,6 +86,7 @@ def test_unmodified_transformers_loads_the_model_that_was_scored(run, shelf):
 def test_the_result_has_the_budgeted_probabilities_and_the_retrieval(run):
     full = np.array(run["probabilities"])[::2, 0]
     assert full.sum() == pytest.approx(len(run["full_attention"]), abs=1e-3) and full.std() > 0
+    assert sorted(np.argsort(-full)[: len(run["full_attention"])]) == run["full_attention"]
     assert {cell["length"] for cell in run["retrieval"]["cells"]} == {192, 96}
     assert "finds none of the facts" in " ".join(run["warnings"])
     assert "planted in 192 tokens" in " ".join(run["verdict"])
@@ -92,8 +101,6 @@ def test_every_command_takes_the_run(run, tmp_path):
     assert ours["cache_bytes"] == run["cache"] * whole["cache_bytes"]
     assert len(nas.compare(run["out"], out=tmp_path / "compare")["results"]) == 2
     assert nas.export(run["out"], format="transformers", out=tmp_path / "model")["stock"]
-    with pytest.raises(InputError, match="no export to ONNX"):
-        nas.export(run["out"], format="onnx")
     with pytest.raises(InputError, match="has sliding windows already"):
         nas.prune(tmp_path / "model", None, {"search.budget": 0.5})
 
@@ -160,6 +167,91 @@ def test_a_budget_on_a_token_follows_the_cost_table(run, shelf, tmp_path):
     assert (result["cost"], len(result["full_attention"])) == (0.8, 2)
 
 
+def cached_keys(model, tokens):
+    with torch.no_grad():
+        layers = model(tokens, use_cache=True).past_key_values.layers
+    return sum(layer.keys.shape[2] + layer.is_sliding for layer in layers)
+
+
+@pytest.mark.slow
+def test_gemma_chooses_among_its_full_layers_and_counts_its_own_windows(shelf, tmp_path):
+    result = prune(shelf, "gemma", tmp_path)
+    whole, model = map(
+        transformers.AutoModelForCausalLM.from_pretrained, (shelf / "gemma", tmp_path)
+    )
+    assert type(model) is type(whole) and result["sliding_window"] <= 12
+    assert result["baseline"] == "(w[size=12]fsf)x3"
+    assert {1, 3, 5} > set(result["full_attention"]) != set()
+    tokens = torch.ones(1, 192, dtype=torch.long)
+    assert result["cache"] == pytest.approx(cached_keys(model, tokens) / cached_keys(whole, tokens))
+    ours, theirs = nas.profile([tmp_path, "full"])["results"]
+    assert result["cache"] == pytest.approx(ours["cache_bytes"] / theirs["cache_bytes"])
+
+
+@pytest.mark.slow
+def test_a_window_beyond_the_context_is_full_attention_as_far_as_it_reaches(shelf, tmp_path):
+    assert prune(shelf, "wide", tmp_path)["cache"] <= 0.6
+    assert transformers.AutoConfig.from_pretrained(tmp_path).max_position_embeddings == 200
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["llama", "gemma"])
+def test_an_onnx_graph_keeps_only_a_windows_keys(kind, shelf, tmp_path):
+    result = prune(shelf, kind, tmp_path, prune__sliding_window=6, prune__heal__steps=0)
+    session = onnxruntime.InferenceSession(nas.export(tmp_path, format="onnx")["files"][0])
+    names, shapes = zip(*((each.name, each.shape) for each in session.get_inputs()), strict=True)
+    state = [np.array(0), *(np.zeros((1, s[1], 0, s[3]), np.float32) for s in shapes[2:])]
+    tokens, outputs = torch.randint(280, (1, 40)), []
+    for part in tokens.split([3, 17, 1, 1, 18], 1):
+        output, *state = session.run(None, dict(zip(names, [part.numpy(), *state], strict=True)))
+        outputs.append(torch.from_numpy(output))
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    expected = model(tokens).logits.log_softmax(-1)
+    torch.testing.assert_close(torch.cat(outputs, 1), expected, atol=1e-3, rtol=0)
+    kept = [keys.shape[2] for keys in state[1::2]]
+    assert kept == [40 if k in result["full_attention"] else 5 for k in range(len(kept))]
+
+
+@pytest.mark.slow
+def test_narrowing_joins_the_search_where_windows_alone_miss_the_budget(
+    shelf, tmp_path, monkeypatch
+):
+    def time(self, networks, workload, repeats, advance):
+        """A token takes as long as the weights and keys that it reads."""
+        sizes = (size_of(each, workload.lengths, "float32") for each in networks)
+        return [Timing(np.full(3, size.parameters + size.cache_bytes / 40)) for size in sizes]
+
+    monkeypatch.setattr(Runtime, "time", time)
+    given = {"search__cache_budget": None, "search__budget": 0.75, "prune__calibration": 8}
+    with pytest.raises(InputError, match="With --method narrow"):
+        prune(shelf, "llama", tmp_path, **given)
+    result = prune(shelf, "llama", tmp_path, **given, prune__method="narrow")
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert type(model).__name__ == "GraniteSWAForCausalLM" and model.config.intermediate_size < 24
+    assert f"f[inner={model.config.intermediate_size}]" in result["architecture"]
+    assert result["cost"] <= 0.75 and result["timing"]["relative"] == pytest.approx(
+        result["cost"], 0.01
+    )
+    assert result["perplexity_after"] == pytest.approx(nas.evaluate(tmp_path)["perplexity"], 1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("losses", "steps", "kept"),
+    [
+        ([9, 5, 3, 2.9], 6, True),
+        ([9, 5, 6], 2, True),
+        ([9, 10], 2, False),
+        ([16, 8, 4, 2, 1], 8, True),
+    ],
+)
+def test_healing_goes_on_as_long_as_it_pays(losses, steps, kept, shelf, tmp_path, monkeypatch):
+    left = iter(losses)
+    monkeypatch.setattr(Healer, "_loss", lambda self, network: next(left))
+    healing = prune(shelf, "llama", tmp_path, prune__heal__rounds=4)["healing"]
+    assert (healing["steps"], healing["kept"], list(left)) == (steps, kept, [])
+
+
 @pytest.mark.parametrize(
     ("kind", "settings", "cause"),
     [
@@ -170,10 +262,11 @@ def test_a_budget_on_a_token_follows_the_cost_table(run, shelf, tmp_path):
         ("llama", {"search__cache_budget": 1.0}, "nothing need go"),
         ("llama", {"search__cost": "flops"}, "Leave search.cost out"),
         ("llama", {"prune__method": "gates"}, "Leave --method out"),
-        ("llama", {"runtime": "onnxruntime"}, "no export to ONNX"),
+        ("llama", {"prune__method": "narrow"}, "serves a --budget"),
+        ("gemma", {"prune__sliding_window": 13}, "cannot widen it"),
         ("llama", {"prune__window": 64}, "leave prune.window out"),
         ("gpt2", {}, "cannot get sliding windows"),
-        ("sliding", {}, "has sliding windows already"),
+        ("sliding", {}, "window of 4 tokens in every layer"),
     ],
 )
 def test_what_cannot_work_is_refused_and_leaves_nothing(kind, settings, cause, shelf, tmp_path):

@@ -10,7 +10,8 @@ from parsearch.evaluate.tasks.text_windows import TextWindows
 from parsearch.evaluate.training.checkpointer import Checkpointer
 from parsearch.nas.config.schema import PruneConfig
 from parsearch.nas.pruning.pricing import make_table
-from parsearch.nas.pruning.sliding import SlidingSearch
+from parsearch.nas.pruning.sliding import Allocation, SlidingSearch
+from parsearch.search_spaces.architecture import BlockSpec
 from parsearch.supernet.pretrained.supernet import PretrainedSupernet
 from parsearch.supernet.pretrained.windowed import build_windowed
 
@@ -24,16 +25,17 @@ def test_the_search_finds_the_layers_whose_attention_matters(needed, tmp_path):
         layer.self_attn.o_proj.weight.mul_(1 if number in needed else 0.05)
     text = np.random.default_rng(0).integers(5, len(WORDS), size=3000)
     windows = TextWindows(text, tokenizer(), 64, False, 0, "test")
-    supernet = PretrainedSupernet(model, windows=[4, 16])
+    supernet = PretrainedSupernet(model, windows=[4, 24])
     settings = PruneConfig(context=64, steps=16)
-    fields = SlidingSearch(supernet, windows, {4: 2, 16: 2}, settings, Checkpointer(tmp_path)).run()
-    # The race also counts the loss, which for a random model is noise.
-    assert fields["path"][::2].count(0) == 2
+    fitting = [Allocation(2, window, BlockSpec("f")) for window in (4, 24)]
+    fields = SlidingSearch(supernet, windows, fitting, settings, Checkpointer(tmp_path)).run()
+    assert fields["path"][::2] == [int(layer not in needed) for layer in range(4)]
+    assert fields["candidates"][1]["block"] == "w[size=24]"
     assert min(fields["probabilities"][2 * layer][0] for layer in needed) > 0.7
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("runtime", ["torch", "llama.cpp"])
+@pytest.mark.parametrize("runtime", ["torch", "llama.cpp", "onnxruntime"])
 def test_a_timed_table_prices_each_window(runtime, llama, monkeypatch):
     monkeypatch.setattr("parsearch.evaluate.measure.runtimes.llama_cpp._SECONDS_FOR_ROUNDS", 0)
     supernet = PretrainedSupernet(without_windows("llama"), windows=[4, 8])

@@ -7,7 +7,7 @@ from parsearch.supernet.pretrained.sliding import sliding_attention
 from parsearch.supernet.pretrained.supernet import PretrainedSupernet
 from parsearch.supernet.pretrained.windowed import build_windowed, sink_logits
 
-from ...tiny_models import WORDS, without_windows
+from ...tiny_models import WORDS, tiny, without_windows
 
 BLOCKS = parse_blocks("w[size=5]fsfw[size=5]fw[size=5]f")
 TOKENS = torch.randint(5, len(WORDS), (2, 30), generator=torch.Generator().manual_seed(0))
@@ -120,3 +120,31 @@ def test_a_path_of_the_supernet_keeps_the_first_tokens():
     allowed = (columns <= rows) & ((rows - columns < 3) | (columns < 4))
     expected = model(TOKENS, attention_mask=allowed.expand(2, 1, -1, -1)).logits
     torch.testing.assert_close(supernet.head.logits(hidden), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("kind", ["gemma3_text", "qwen3"])
+@torch.no_grad()
+def test_a_model_with_its_own_windows_gets_more_as_its_class_computes_them(kind):
+    supernet = PretrainedSupernet(tiny(kind), windows=[3])
+    assert (str(supernet.architecture), supernet.full_layers) == ("(sfw[size=4]f)x2", [0, 2])
+    expected = supernet.library_output(TOKENS).log_softmax(-1)
+    torch.testing.assert_close(supernet(TOKENS), expected, atol=1e-4, rtol=0)
+
+    path = supernet.sliding_path([2], 3)
+    route = supernet.single(path)
+    route[0].blocks[0].first_tokens = 0
+    windowed = build_windowed(supernet, supernet.architecture_of(path).blocks)
+    ours = supernet.head.logits(supernet.hidden(TOKENS, route=route))
+    torch.testing.assert_close(ours, windowed.library_output(TOKENS), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma3_text", "smollm3"])
+@torch.no_grad()
+def test_skipped_positions_are_those_that_transformers_takes(kind):
+    network = PretrainedNetwork(tiny(kind), slides=True)
+    positions = torch.cat([torch.arange(12), torch.arange(22, 40)])
+    hidden = network.hidden(TOKENS, route=network.route_at(positions))
+    given = {"position_ids": positions[None], "attention_mask": torch.ones_like(TOKENS)}
+    expected = network.model(TOKENS, **given).logits
+    torch.testing.assert_close(network.head.logits(hidden), expected, atol=1e-4, rtol=0)
+    assert not torch.allclose(network.library_output(TOKENS), expected, atol=1e-2)

@@ -1,0 +1,116 @@
+"""Heals a pruned model in rounds, and keeps each only if it is better on held-out windows."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from ...evaluate.config import HealConfig
+from ...evaluate.runtime.progress import Bar
+from ...evaluate.tasks.distill import Healing
+from ...evaluate.tasks.planted import QUARTERS, PlantedWindows
+from ...evaluate.tasks.text_windows import EvenWindows, Windows
+from ...supernet.pretrained.families import own_window
+from ...supernet.pretrained.network import PretrainedNetwork
+from ...supernet.pretrained.onednn import fast_products, usual_products
+from ..runs.run import Result
+from .calibration import Calibration
+from .scoring import held_out_loss
+
+_LEAST_GAIN = 0.2  # of the loss beyond the original's, for which another round follows
+_LR_DECAY = 0.5  # from round to round
+_SHORTEST_ROW = 256  # tokens, for sliding windows
+
+
+class Pruned(NamedTuple):
+    network: PretrainedNetwork
+    fields: Result  # of the result, as far as they are known
+    log: list[Result]
+
+
+@dataclass
+class Healer:
+    calibration: Calibration
+    held_out: Windows
+    name: str  # of its checkpoints
+    as_stored: Callable[[PretrainedNetwork], PretrainedNetwork]  # rounds the weights
+
+    def heal(self, pruned: Pruned) -> Pruned:
+        """A first round that is not kept shows in the fields. A later one leaves no trace."""
+        settings, loss = self.calibration.settings.heal, None
+        with fast_products(pruned.network.device):
+            for number in range(settings.rounds if settings.steps else 0):
+                healed = self.round(pruned, number, loss)
+                if number and not healed.fields["healing"]["kept"]:
+                    break
+                pruned, losses = healed, healed.fields["healing"].get("held_out_loss")
+                if number + 1 == settings.rounds or not (losses and self._has_paid(**losses)):
+                    break
+                loss = losses["after"]
+        return pruned
+
+    def round(self, pruned: Pruned, number: int, loss: float | None = None) -> Pruned:
+        """`loss` is that of `pruned` on the held-out windows, if it is known."""
+        original, checkpointer = self.calibration.original, self.calibration.checkpointer
+        settings, before = self._settings(number), pruned.fields.get("healing") or {}
+        done, rounds = before.get("steps", 0), before.get("rounds", 0)
+        text = self.calibration.healing_text(done)
+        if window := pruned.fields.get("sliding_window"):
+            assert isinstance(text, EvenWindows)
+            text = PlantedWindows(text, self._row_length(window) << rounds, throughout=True)
+        healing = Healing(original, pruned.network, text, settings, checkpointer.world)
+        products = usual_products() if original.autocasts else nullcontext()
+        title = f"healing, round {number + 1}" if settings.rounds > 1 else "healing"
+        with Bar(title, settings.steps) as bar, products:
+            checkpointer.run_loop(self.name + (f"-round-{number}" if number else ""), healing, bar)
+        summary: Result = {
+            "steps": done + settings.steps,
+            "rounds": rounds + 1,
+            "parameters": sum(weight.numel() for weight in healing.model.parameters()),
+            "seconds": before.get("seconds", 0) + healing.seconds,
+            "kept": True,
+        }
+        healed = self.as_stored(healing.model.merged())
+        if self.held_out.count:
+            old, new = loss or self._loss(pruned.network), self._loss(healed)
+            summary |= {"kept": new <= old, "held_out_loss": {"before": old, "after": new}}
+        adapts = summary["kept"] and settings.cross_entropy
+        summary["adapted"] = bool(adapts or before.get("adapted"))
+        log = [entry | {"step": done + entry["step"]} for entry in healing.metrics]
+        network = healed if summary["kept"] else pruned.network
+        return Pruned(network, pruned.fields | {"healing": summary}, pruned.log + log)
+
+    def _row_length(self, window: int) -> int:
+        """In the first round. Short rows mend most, with the window cut to a quarter of them.
+
+        That would also cut the windows that the original has, which need no healing.
+        """
+        has_own = own_window(self.calibration.original.model.config)
+        return max(_SHORTEST_ROW, QUARTERS * window if has_own else window)
+
+    def _settings(self, number: int) -> HealConfig:
+        original, settings = self.calibration.original, self.calibration.settings.heal
+        # After whole sublayers have gone without a refit, the residual streams do not compare.
+        hidden = settings.hidden if original.narrows or original.windows else 0
+        return settings.model_copy(update={"hidden": hidden, "lr": settings.lr * _LR_DECAY**number})
+
+    @cached_property
+    def _judged(self) -> Windows:
+        """Sliding windows are judged at the real context, by their divergence on planted copies."""
+        settings = self.calibration.settings
+        if not settings.context or settings.heal.cross_entropy:
+            return self.held_out
+        assert isinstance(self.held_out, EvenWindows)
+        return PlantedWindows(self.held_out, settings.context, throughout=True)
+
+    def _loss(self, network: PretrainedNetwork) -> float:
+        with Bar("held-out loss", None):
+            return held_out_loss(self.calibration.original, network, self._judged)
+
+    @cached_property
+    def _original_loss(self) -> float:
+        return self._loss(self.calibration.original) if self._judged.objective.has_targets else 0
+
+    def _has_paid(self, before: float, after: float) -> bool:
+        return before - after > _LEAST_GAIN * abs(before - self._original_loss)
