@@ -4,10 +4,10 @@
         --seeds 3 --other TEXT --tasks DIR --work DIR --out FILE
 
 Choices are made on the corpus's first split, and scored on 32 windows of its second, and of the
-other text. `costs`, `times` and `llama_cpp` need a quiet machine. `tasks` needs lm-eval.
+other text. `costs`, `times` and `llama_cpp` need a quiet machine. `default` and `tasks` need
+lm-eval. All stages but `default` calibrate without stories, and weigh all sublayers alike.
 """
 
-import json
 import subprocess
 from argparse import Namespace
 from collections.abc import Callable
@@ -20,7 +20,6 @@ import torch
 from ... import nas
 from ...evaluate.measure.latency import time_in_turn
 from ...evaluate.runtime.device import hardware
-from ...evaluate.runtime.files import write_text
 from ...evaluate.runtime.progress import Bar
 from ...evaluate.tasks.distill import Healing
 from ...evaluate.tasks.text_windows import Windows
@@ -40,33 +39,32 @@ from ...supernet.pretrained.onednn import fast_products
 from ...supernet.pretrained.saving import build_pruned, save_pruned
 from ...supernet.pretrained.sizes import allowed_sizes
 from ...supernet.pretrained.supernet import PretrainedSupernet
-from . import other_prunings
+from . import other_prunings, zero_shot
 from .harness import Record
 from .shipping import in_turn, llama_bench
-from .stages import Experiment, run_stages
+from .stages import Experiment, finished, run_stages
 
 _SHARES = 0.88, 0.75  # of the weights
 _TIME = 0.8  # of the whole model's
 _PRECISIONS: tuple[Precision, ...] = "float32", "int8"
 _HEALING = {"prune.heal.steps": 900}
 _ADAPTING = {"prune.heal.steps": 400, "prune.heal.cross_entropy": 0.25}
-_EXAMPLES = 300  # of each task
+_PLAIN = {"prune": {"own_text": 0.5, "stories": 0, "attention_weight": 1, "refit": 512}}
 _KEPT = "architecture", "cost", "search_seconds", "healing", "answers", "warnings"
-_PROMPT = "Question: {{goal}}\nAnswer:"
 
 
 class Narrowing(Experiment):
     preset = "tiny"
     settings: ClassVar[Record] = {"prune": {"scored_windows": 32, "repeats": 3}}
     stages = (
-        *("costs", "weights", "heal", "adapt", "adapt_whole", "stock"),
+        *("costs", "default", "weights", "heal", "adapt", "adapt_whole", "stock"),
         *("rivals", "times", "llama_cpp", "tasks"),
     )
     options: ClassVar[dict[str, str]] = {
         "--model": "a Hugging Face model's name or folder",
-        "--seeds": "how many, for `weights`, `heal` and `adapt`",
+        "--seeds": "how many, for `default`, `weights`, `heal` and `adapt`",
         "--other": "a text unlike the corpus",
-        "--tasks": "a folder with lambada/lambada_test.jsonl, piqa/valid.jsonl and its labels",
+        "--tasks": zero_shot.FILES,
     }
 
     def __init__(self, arguments: Namespace) -> None:
@@ -87,6 +85,16 @@ class Narrowing(Experiment):
         if not self.table.exists():
             config = nas.load_config(self.config, {"prune.repeats": 10})
             pricing.make_table(self.original, config).save(self.table)
+
+    def default(self) -> Record:
+        rows = []
+        for seed in self.searches:
+            given = {"search.budget": _SHARES[0], "search.cost": "parameters", "seed": seed}
+            out = self.work / f"default-{seed}"
+            run = finished(out) or nas.prune(self.name, self.config, given, out=out, resume=True)
+            tasks = self._accuracies(out.name, run["out"])
+            rows.append(self._row(run) | {"tasks": tasks, "seconds": run["seconds"]})
+        return {"runs": rows, "whole": self._accuracies("whole", self.name)}
 
     def weights(self) -> Record:
         rows = {
@@ -173,21 +181,7 @@ class Narrowing(Experiment):
         return {name: self._accuracies(name, folder) for name, folder in folders.items()}
 
     def _accuracies(self, name: str, folder: str) -> Record:
-        """lm-evaluation-harness opens the folder as it would any other model."""
-        import lm_eval
-
-        if not (kept := self.work / f"tasks-{name}.json").exists():
-            found = lm_eval.simple_evaluate(
-                "hf",
-                {"pretrained": folder, "trust_remote_code": True, "dtype": "float32"},
-                self._tasks(),
-                limit=_EXAMPLES,
-                batch_size=8,
-                device="cpu",
-                bootstrap_iters=1000,
-            )
-            write_text(kept, json.dumps(found["results"]))
-        return json.loads(kept.read_text())
+        return zero_shot.accuracies(folder, self.task_files, self.work / f"tasks-{name}.json")
 
     def _rival(self, name: str, make: Callable[[], PretrainedNetwork]) -> Record:
         with fast_products(self.original.model.device):
@@ -205,8 +199,8 @@ class Narrowing(Experiment):
         given = {"search.budget": share, "search.cost": "parameters", "seed": seed}
         if share != _SHARES[0]:
             return self._from(self._by_weights(_SHARES[0], seed), f"{share}-{seed}", given)
-        out = self.work / f"{share}-{seed}"
-        return _finished(out) or nas.prune(self.name, self.config, given, out=out, resume=True)
+        out, given = self.work / f"{share}-{seed}", given | _PLAIN
+        return finished(out) or nas.prune(self.name, self.config, given, out=out, resume=True)
 
     def _healed(self, seed: int) -> Record:
         return self._from(self._by_weights(_SHARES[-1], seed), f"healed-{seed}", _HEALING)
@@ -223,7 +217,7 @@ class Narrowing(Experiment):
 
     def _from(self, earlier: Record, name: str, given: Record, priced: bool = False) -> Record:
         costs, out = self.table if priced else None, self.work / name
-        return _finished(out) or nas.prune(
+        return finished(out) or nas.prune(
             earlier["out"], None, given, costs=costs, out=out, resume=True
         )
 
@@ -262,37 +256,6 @@ class Narrowing(Experiment):
             ["llama-perplexity", *map(str, given)], capture_output=True, check=True
         )
         return float((done.stdout + done.stderr).partition(b"PPL = ")[2].split()[0])
-
-    def _tasks(self) -> list[Record]:
-        folder = Path(self.task_files)
-        labels = (folder / "piqa" / "valid-labels.lst").read_text().split()
-        rows = map(json.loads, (folder / "piqa" / "valid.jsonl").read_text().splitlines())
-        labelled = [row | {"label": int(label)} for row, label in zip(rows, labels, strict=True)]
-        (piqa := self.work / "piqa.json").write_text(json.dumps(labelled))
-        lambada: Record = {
-            "output_type": "loglikelihood",
-            "doc_to_text": lambda row: row["text"].rpartition(" ")[0],
-            "doc_to_target": lambda row: " " + row["text"].rpartition(" ")[2],
-        }
-        choice: Record = {"output_type": "multiple_choice", "doc_to_text": _PROMPT}
-        choice |= {"doc_to_target": "label", "doc_to_choice": "{{[sol1, sol2]}}"}
-        return [
-            own
-            | {"task": name, "dataset_path": "json", "test_split": "test"}
-            | {"dataset_kwargs": {"data_files": {"test": str(file)}}}
-            | {"metric_list": [{"metric": "acc", "aggregation": "mean", "higher_is_better": True}]}
-            for name, own, file in [
-                ("lambada_file", lambada, folder / "lambada" / "lambada_test.jsonl"),
-                ("piqa_file", choice, piqa),
-            ]
-        ]
-
-
-def _finished(run: Path) -> Record | None:
-    """Without loading the model, as `resume` would."""
-    if not (run / "result.json").exists():
-        return None
-    return json.loads((run / "result.json").read_text()) | {"out": str(run)}
 
 
 if __name__ == "__main__":

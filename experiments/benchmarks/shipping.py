@@ -161,8 +161,8 @@ def _generate_ms(run: Path) -> float:
     return 1000 * (long - min(short, seconds(8))) / 256
 
 
-def llama_bench(file: Path, context: int, tokens: int) -> float:
-    flags = ["-m", file, "-p", 0, "-n", tokens, "-d", context, "-t", 1, "-r", 3, "-o", "json"]
+def llama_bench(file: Path, context: int, tokens: int, threads: int = 1) -> float:
+    flags = ["-m", file, "-p", 0, "-n", tokens, "-d", context, "-t", threads, "-r", 3, "-o", "json"]
     printed = subprocess.run(["llama-bench", *map(str, flags)], capture_output=True, check=True)
     return 1000 / json.loads(printed.stdout)[0]["avg_ts"]
 

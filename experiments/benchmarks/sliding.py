@@ -1,43 +1,51 @@
 """Gives a language model sliding windows, and sets the search's layers beside those of two rules.
 
     python -m parsearch.experiments.benchmarks.sliding CORPUS [STAGE...] --model MODEL \\
-        --seeds 3 --other TEXT --work DIR --out FILE
+        --seeds 3 --other TEXT --tasks DIR --work DIR --out FILE
 
-All is chosen and healed on the corpus's first split, and scored on the other text. `runs` and
-`llama_cpp` need a quiet machine.
+All is chosen and healed on the corpus's first split, and scored on the other text. The first seed
+of `runs` and `llama_cpp` need a quiet machine. `tasks` needs lm-eval.
 """
 
-import json
 from argparse import Namespace
-from collections.abc import Collection
-from functools import cached_property
-from typing import ClassVar
+from collections.abc import Callable
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 
 from ... import nas
-from ...evaluate.runtime.device import hardware
+from ...evaluate.config import Lengths
+from ...evaluate.measure.memory import size_of
 from ...evaluate.tasks.planted import PlantedWindows
 from ...evaluate.tasks.retrieval import found_facts, haystacks
-from ...nas.exporters.gguf import pretrained_source
-from ...nas.pruning import texts
+from ...evaluate.training.checkpointer import Checkpointer
+from ...nas.pruning import pricing, texts
+from ...nas.pruning.assessment import Perplexities
+from ...nas.pruning.calibration import Calibration
 from ...nas.pruning.evaluator import path_damage
+from ...nas.pruning.healing import Healer, Pruned
 from ...nas.pruning.scoring import window_losses
+from ...search_spaces import Architecture
+from ...supernet.convert.decoders import of_pretrained
 from ...supernet.convert.gguf import write_gguf
 from ...supernet.pretrained import loading
-from ...supernet.pretrained.families import family_of
 from ...supernet.pretrained.network import PretrainedNetwork
 from ...supernet.pretrained.supernet import PretrainedSupernet
 from ...supernet.pretrained.windowed import build_windowed
+from . import zero_shot
 from .harness import Record
 from .shipping import llama_bench
-from .stages import Experiment, run_stages
+from .stages import Experiment, finished, run_stages
 
-_CONTEXT, _CACHE = 2048, 0.4
-_ROWS = 6  # of the other text, each with eight facts
-_RANKING_LENGTH, _RANKING_WINDOW, _RANKING_ROWS = 512, 64, 4  # The rows are as in the search.
-_DECODED = 32  # tokens
+_CONTEXT, _CACHE, _FRONT = 2048, 0.4, (0.2, 0.3, 0.5, 0.6)
+_ROWS, _HAYSTACKS = 4, 10  # of the other text. A haystack has eight facts.
+_RANKING_LENGTH, _RANKING_WINDOW, _RANKING_ROWS = 512, 64, 6  # The rows are as in the search.
+_DEPTH, _DECODED = 8000, 32  # tokens
+_UNSCORED = {"prune.scored_windows": 1, "prune.repeats": 3}  # These leave the model as it is.
+_ONE_ROUND = {"prune.heal.rounds": 1}
 _KEPT = (
     *("full_attention", "sliding_window", "cache", "cache_bytes_before", "cache_bytes_after"),
     *("perplexity_before", "perplexity_unhealed", "perplexity_after", "general", "retrieval"),
@@ -47,87 +55,139 @@ _KEPT = (
 
 class Sliding(Experiment):
     preset = "tiny"
-    settings: ClassVar[Record] = {"prune.context": _CONTEXT, "search.cache_budget": _CACHE}
-    stages = "runs", "rivals", "llama_cpp"
+    stages = "runs", "tasks", "rivals", "front", "llama_cpp"
     options: ClassVar[dict[str, str]] = {
         "--model": "a Hugging Face model's name or folder",
-        "--seeds": "how many, for `runs`",
+        "--seeds": "how many, for `runs` and `tasks`",
         "--other": "a text unlike the corpus",
+        "--tasks": zero_shot.FILES,
     }
 
     def __init__(self, arguments: Namespace) -> None:
         super().__init__(arguments)
         self.name, self.searches = arguments.model, range(int(arguments.seeds))
+        self.other, self.task_files = arguments.other, arguments.tasks
         self.tokenizer = loading.load_tokenizer(self.name)
-        family = family_of(loading.load_config(self.name))
-        self.config = nas.load_config(self.config, {"prune.window": _CONTEXT})
-        self.text = texts.open_texts(self.config, self.tokenizer, family)[0]
-        other = nas.load_config(None, {"data.source": arguments.other})
-        corpus = texts.open_corpus(other, self.tokenizer)
-        self.other = texts.windows_of(corpus, "all", self.tokenizer, _CONTEXT, family)
+        self.work.mkdir(parents=True, exist_ok=True)
 
     @cached_property
-    def original(self) -> PretrainedSupernet:
-        model = loading.cast(loading.load_original(self.name), torch.float32)
-        return PretrainedSupernet(model, windows=[_RANKING_WINDOW, self._run(0)["sliding_window"]])
+    def model(self) -> torch.nn.Module:
+        return loading.cast(loading.load_original(self.name), torch.float32)
 
     def runs(self) -> Record:
-        """With the default settings. The saved model is what is scored."""
-        rows = []
-        for run in map(self._run, self.searches):
-            model = loading.cast(nas.load_pruned(run["out"])[0], torch.float32)
-            other = self._scores(PretrainedNetwork(model))
-            rows.append({key: run[key] for key in _KEPT} | {"other": other})
-        return {"whole": self._scores(self.original), "runs": rows}
+        """With the default settings."""
+        whole = self._kept("whole", lambda: self._scores(PretrainedNetwork(self.model)))
+        return {"whole": whole, "runs": [self._row(self._run(seed)) for seed in self.searches]}
+
+    def tasks(self) -> Record:
+        folders = {"whole": self.name} | {str(k): self._run(k)["out"] for k in self.searches}
+        return {
+            name: zero_shot.accuracies(folder, self.task_files, self.work / f"tasks-{name}.json")
+            for name, folder in folders.items()
+        }
 
     def rivals(self) -> Record:
-        """With the first seed's window and number of full layers, and sinks, but not healed."""
-        run, supernet = self._run(0), self.original
-        layers, count = len(supernet.blocks) // 2, len(run["full_attention"])
-        alone = [
-            supernet.sliding_path(set(range(layers)) - {layer}, _RANKING_WINDOW)
-            for layer in range(layers)
-        ]
-        rows = PlantedWindows(self.text, _RANKING_LENGTH)
-        damage = np.array(path_damage(supernet, rows, range(_RANKING_ROWS), alone))[:, 1]
-        choices = {
-            "search": run["full_attention"],
-            "evenly spaced": ((np.arange(count) + 0.5) * layers / count).astype(int).tolist(),
-            "ranked alone": sorted(np.argsort(-damage)[:count].tolist()),
-        }
+        """With the first seed's window, number of full layers and steps of healing."""
+        run = self._run(0)
+        layers, count = len(run["path"]) // 2, len(run["full_attention"])
+        even = ((np.arange(count) + 0.5) * layers / count).astype(int).tolist()
+        return {"evenly spaced": self._rival(run, even), "ranked alone": self._ranked(run)}
+
+    def front(self) -> Record:
+        """With the first seed, and one round of healing."""
+        runs = {str(cache): self._run(0, cache) for cache in _FRONT}
         return {
-            name: {"full_attention": full} | self._unhealed(full, run["sliding_window"])
-            for name, full in choices.items()
+            cache: self._row(run) | {"ranked alone": self._ranked(run)}
+            for cache, run in runs.items()
         }
 
     def llama_cpp(self) -> Record:
-        """The milliseconds of a token at the end of the context, in float32 on one thread."""
-        files = {name: self.work / f"{name}.gguf" for name in ("whole", "windows")}
-        whole = pretrained_source(self.original.model, self.tokenizer)
-        write_gguf(whole.decoder, whole.vocabulary, "float32", files["whole"])
-        check = nas.export(self._run(0)["out"], format="gguf", out=files["windows"])
-        times = {name: llama_bench(f, _CONTEXT - _DECODED, _DECODED) for name, f in files.items()}
-        return {"ms": times, "divergence": check["divergence"], "hardware": self._hardware()}
+        """A token in Q8_0: what a cost table says of the first seed's model, and what it takes."""
+        run = self._run(0)
+        settings: Record = {"runtime": "llama.cpp", "eval.precision": "int8"}
+        settings |= {"search.budget": 0.9, "search.cost": "decode", "prune.repeats": 3}
+        config = nas.load_config(None, settings | {"prune": {"context": _DEPTH, "window": _DEPTH}})
+        original = PretrainedSupernet(self.model, windows=[run["sliding_window"]])
+        table, whole = pricing.make_table(original, config), original.architecture
+        windowed = self._saved(run)
+        row: Record = {"hardware": table.hardware}
+        for name, network in ("whole", original), ("windows", windowed):
+            write_gguf(of_pretrained(network.model), None, "int8", file := self.work / "timed.gguf")
+            cache = size_of(network, Lengths(batch_size=1, segment=_DEPTH), "float16").cache_bytes
+            row[name] = {
+                "said_ms": table.tick * table.ticks(network.architecture),
+                "ms": llama_bench(file, _DEPTH, _DECODED, torch.get_num_threads()),
+                "cache_bytes": cache,
+            }
+        check = nas.export(run["out"], format="gguf", out=self.work / "windows.gguf")
+        said = table.fraction(Architecture(run["architecture"]), whole)
+        return row | {"said": said, "divergence": check["divergence"]}
 
-    def _run(self, seed: int) -> Record:
-        if (out := self.work / f"{_CACHE}-{seed}").joinpath("result.json").exists():
-            return json.loads((out / "result.json").read_text()) | {"out": str(out)}
-        given = {"data.source": self.config.data.source, "device": self.config.device, "seed": seed}
-        return nas.prune(self.name, None, self.settings | given, out=out, resume=True)
+    def _run(self, seed: int, cache: float = _CACHE) -> Record:
+        given: Record = {"data.source": self.config.data.source, "device": self.config.device}
+        given |= {"seed": seed, "prune.context": _CONTEXT, "search.cache_budget": cache}
+        given |= {} if (seed, cache) == (0, _CACHE) else _UNSCORED
+        given |= {} if cache == _CACHE else _ONE_ROUND
+        out = self.work / f"{cache}-{seed}"
+        return finished(out) or nas.prune(self.name, None, given, out=out, resume=True)
 
-    def _unhealed(self, full: Collection[int], window: int) -> Record:
-        supernet = self.original
-        blocks = supernet.architecture_of(supernet.sliding_path(full, window)).blocks
-        return self._scores(build_windowed(supernet, blocks, [self.text.get(range(2)).tokens]))
+    def _row(self, run: Record) -> Record:
+        other = self._kept(Path(run["out"]).name, lambda: self._scores(self._saved(run)))
+        return {key: run[key] for key in _KEPT} | {"other": other}
+
+    def _saved(self, run: Record) -> PretrainedNetwork:
+        return PretrainedNetwork(loading.cast(nas.load_pruned(run["out"])[0], torch.float32))
+
+    def _ranked(self, run: Record) -> Record:
+        """The layers whose window does the most damage when no other has one."""
+
+        def damage() -> list[float]:
+            supernet = PretrainedSupernet(self.model, windows=[_RANKING_WINDOW])
+            layers = set(supernet.full_layers)
+            alone = [supernet.sliding_path(layers - {k}, _RANKING_WINDOW) for k in sorted(layers)]
+            text: Any = self._assessment(run).choosing
+            rows = PlantedWindows(text, _RANKING_LENGTH)
+            return [pair[1] for pair in path_damage(supernet, rows, range(_RANKING_ROWS), alone)]
+
+        worst_first = np.argsort(self._kept("ranking", damage))[::-1]
+        return self._rival(run, sorted(worst_first[: len(run["full_attention"])].tolist()))
+
+    def _rival(self, run: Record, full: list[int]) -> Record:
+        """`run` with other full layers. With the same ones it would give the same model."""
+        if full == run["full_attention"]:
+            return {"full_attention": full, "other": self._row(run)["other"]}
+        name = f"{Path(run['out']).name}-with-{'-'.join(map(str, full))}"
+        return {"full_attention": full} | self._kept(name, partial(self._healed, run, full, name))
+
+    def _healed(self, run: Record, full: list[int], name: str) -> Record:
+        assessment, window = self._assessment(run), run["sliding_window"]
+        original, text = PretrainedSupernet(self.model, windows=[window]), assessment.choosing
+        blocks = original.architecture_of(original.sliding_path(full, window)).blocks
+        windowed = build_windowed(original, blocks, (text.get([k]).tokens for k in range(2)))
+        stored, settings = Checkpointer(self.work / name), assessment.config.prune
+        calibration = Calibration(original, self.tokenizer, text, settings, stored, "")
+        healer = Healer(calibration, assessment.held_out, "healing", lambda network: network)
+        pruned = Pruned(windowed, {"sliding_window": window}, [])
+        for number in range(run["healing"]["rounds"]):
+            pruned = healer.round(pruned, number)
+        return {"healing": pruned.fields["healing"], "other": self._scores(pruned.network)}
+
+    def _assessment(self, run: Record) -> Perplexities:
+        config = nas.load_config(run["out"], {"data.source": self.config.data.source})
+        return Perplexities(config, self.tokenizer, self.model.config)
 
     def _scores(self, network: PretrainedNetwork) -> Record:
-        rows = haystacks(self.other, self.tokenizer, network.vocabulary, _CONTEXT, _ROWS)
-        found = found_facts(network, rows)
-        perplexity = window_losses(network, self.other, _ROWS).perplexity
-        return {"perplexity": perplexity, "found": sum(found), "facts": len(found)}
+        corpus = texts.open_corpus(
+            nas.load_config(None, {"data.source": self.other}), self.tokenizer
+        )
+        text = texts.windows_of(corpus, "all", self.tokenizer, _CONTEXT, network.family)
+        rows = haystacks(text, self.tokenizer, network.vocabulary, _CONTEXT, _HAYSTACKS)
+        found = "".join(str(int(fact)) for fact in found_facts(network, rows))
+        perplexity = window_losses(network, text, _ROWS).perplexity
+        return {"perplexity": perplexity, "found": found.count("1"), "each": found}
 
-    def _hardware(self) -> Record:
-        return hardware(self.original.device)
+    def _kept(self, name: str, measure: Callable[[], object]) -> Any:
+        return Checkpointer(self.work / f"scores-{name}").once("value", measure)
 
 
 if __name__ == "__main__":

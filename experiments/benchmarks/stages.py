@@ -80,6 +80,13 @@ class Experiment:
         self.tested(folder)
 
 
+def finished(run: Path) -> Record | None:
+    """Without loading the model, as `resume` would."""
+    if not (run / "result.json").exists():
+        return None
+    return json.loads((run / "result.json").read_text()) | {"out": str(run)}
+
+
 def speed(timed: Record) -> Record:
     """The speed figures in a row of `profile`."""
     return {k: timed[k] for k in ("architecture", "median_ms", "spread", "relative", "cache_bytes")}
