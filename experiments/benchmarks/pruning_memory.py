@@ -2,7 +2,8 @@
 
     python -m parsearch.experiments.benchmarks.pruning_memory --data CORPUS --out FILE
 
-The model has TinyLlama's sizes and random weights, stored in bfloat16.
+The models have random weights, stored in bfloat16. For `narrow` it has TinyLlama's sizes. For
+`sliding` it is small, so that anything quadratic in the context would show.
 """
 
 import json
@@ -22,6 +23,7 @@ from ... import nas
 from ...evaluate.runtime.allocator import keep_freed_memory
 from ...evaluate.runtime.device import hardware
 from ...nas.commands import prune as _  # noqa: F401 (Its libraries are no part of the peak.)
+from ...nas.models.pruned import compute_dtype
 from ...nas.pruning.memory import pruning_footprint
 from ...supernet.pretrained import loading
 from .harness import Record, main
@@ -37,23 +39,39 @@ _SETTINGS: Record = {
     "eval.precision": "bfloat16",
     "device": "cpu",
 }
+_SMALL = {"hidden_size": 128, "intermediate_size": 384, "num_hidden_layers": 3, "vocab_size": 256}
+_SMALL |= {"num_attention_heads": 2, "max_position_embeddings": 16384}
+_CONTEXTS = 4096, 8192, 16384
+_SLIDING: Record = {
+    "search.cache_budget": 0.5,
+    "prune": {"steps": 2, "scored_windows": 1, "repeats": 3, "heal.steps": 2},
+    "device": "cpu",
+}
 
 
 def narrow(arguments: Namespace) -> Record:
-    config = nas.load_config(None, _SETTINGS | {"data.source": arguments.data})
+    return _in_a_process(_SIZES, _SETTINGS | {"data.source": arguments.data})
+
+
+def sliding(arguments: Namespace) -> Record:
+    given = _SLIDING | {"data.source": arguments.data}
+    return {str(n): _in_a_process(_SMALL, given | {"prune.context": n}) for n in _CONTEXTS}
+
+
+def _in_a_process(sizes: Record, settings: Record) -> Record:
     with (
         TemporaryDirectory() as folder,
         ProcessPoolExecutor(1, get_context("spawn")) as first,
         ProcessPoolExecutor(1, get_context("spawn")) as second,
     ):
-        first.submit(_write_model, Path(folder, "model")).result()
+        first.submit(_write_model, Path(folder, "model"), sizes).result()
         first.shutdown()
-        return second.submit(_measure, Path(folder, "model"), config).result()
+        return second.submit(_measure, Path(folder, "model"), settings).result()
 
 
-def _write_model(folder: Path) -> None:
+def _write_model(folder: Path, sizes: Record) -> None:
     torch.manual_seed(0)
-    config = transformers.LlamaConfig(**_SIZES)
+    config = transformers.LlamaConfig(**sizes)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     model.save_pretrained(folder)
     words = Tokenizer(models.BPE())
@@ -63,21 +81,22 @@ def _write_model(folder: Path) -> None:
     transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
 
 
-def _measure(folder: Path, config: nas.Config) -> Record:
+def _measure(folder: Path, settings: Record) -> Record:
     keep_freed_memory()
     outline = loading.outline(loading.load_config(str(folder)), str(folder))
     before = psutil.Process().memory_info().rss
     with nas.show_progress():
-        result = nas.prune(folder, config, out=folder.with_name("pruned"))
+        result = nas.prune(folder, None, settings, out=folder.with_name("pruned"))
+    config = nas.load_config(result["out"])
     return {
         "stored_bytes": sum(file.stat().st_size for file in folder.glob("*.safetensors")),
         "bytes_at_start": before,
         "peak_bytes": 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before,
-        "estimate_bytes": pruning_footprint(outline, config.prune, torch.bfloat16).total,
+        "estimate_bytes": pruning_footprint(outline, config.prune, compute_dtype(config)).total,
         "hardware": hardware(torch.device("cpu"), config.eval.precision),
         "settings": json.loads(config.prune.model_dump_json()),
     } | {key: result[key] for key in ("architecture", "parameters_before", "cost", "seconds")}
 
 
 if __name__ == "__main__":
-    main({"narrow": narrow}, __doc__)
+    main({"narrow": narrow, "sliding": sliding}, __doc__)

@@ -37,11 +37,11 @@ from ..pruning.calibration import Calibration
 from ..pruning.memory import pruning_footprint
 from ..pruning.settings import (
     DECODER_DEFAULTS,
-    SLIDING_DEFAULTS,
     fit_to_model,
     require_for_language,
     require_for_task,
     require_settings,
+    sliding_defaults,
     task_defaults,
     with_defaults,
     with_method,
@@ -121,7 +121,7 @@ def prune(
         raise InputError("With --context, that is the length of a text: leave prune.window out.")
     settings, family = fit_to_model(settings, name, str(model))
     if settings.prune.context and not (is_resumed or only_heals):
-        settings = with_defaults(settings, SLIDING_DEFAULTS, stated)
+        settings = with_defaults(settings, sliding_defaults(settings.prune.context), stated)
     if family.task and is_fresh:
         settings = with_defaults(settings, task_defaults(name, family.task) | defaults, stated)
     if not family.masked and settings.prune.method == "narrow" and is_fresh:

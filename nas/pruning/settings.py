@@ -31,15 +31,7 @@ DECODER_DEFAULTS = {
     "prune.attention_weight": 4,
     "prune.refit": 320,
 }
-# For sliding windows. A window of text is a whole context there, and a model needs healing.
-SLIDING_DEFAULTS = {
-    "prune.scored_windows": 8,
-    "prune.heal.steps": 48,
-    "prune.heal.rounds": 4,
-    "prune.heal.batch_size": 1,
-    "prune.heal.rank": 32,
-    "prune.heal.lr": 5e-4,
-}
+_SCORED_TOKENS = 2**14  # for sliding windows, where a window of text is a whole context
 
 
 def with_method(config: Config, began_with: ConfigSource) -> Config:
@@ -145,6 +137,18 @@ def _require_for_windows(config: Config, name: str, model: str) -> None:
         )
     slides = [True] * model_config.num_hidden_layers
     config.timer().pretrained_fillers(windowed_config(model_config, slides, 2))  # It may refuse it.
+
+
+def sliding_defaults(context: int) -> Result:
+    """A model with new windows needs healing."""
+    return {
+        "prune.scored_windows": min(8, max(4, _SCORED_TOKENS // context)),
+        "prune.heal.steps": 48,
+        "prune.heal.rounds": 4,
+        "prune.heal.batch_size": 1,
+        "prune.heal.rank": 32,
+        "prune.heal.lr": 5e-4,
+    }
 
 
 def task_defaults(name: str, task: str) -> Result:

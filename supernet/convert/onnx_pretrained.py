@@ -107,8 +107,7 @@ def write_pretrained_onnx(
     `precision` and `pooling` are for a model with a task.
     """
     config, task = model.config, family_of(model.config).task
-    longest = longest_input(config) if task else config.max_position_embeddings
-    facts = {"architecture": name, "longest": longest}
+    facts = {"architecture": name, "longest": longest_input(config)}
     if not task and model.can_generate():
         return _write_decoder(model, facts, path)
     encoder = _Encoder(model, pooling)

@@ -72,10 +72,20 @@ def test_transformers_computes_the_same_with_and_without_its_cache(kind):
     assert (ours - original(TOKENS))[:, 5:].abs().max() > 0.1
 
 
-@pytest.mark.parametrize("kind", ["llama", "mistral", "qwen3"])
+LLAMA_3 = {"rope_type": "llama3", "rope_theta": 100.0, "factor": 8.0, "low_freq_factor": 1.0}
+LLAMA_3 |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 16}
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        *((kind, {}) for kind in ("llama", "mistral", "qwen3")),
+        ("llama", {"rope_parameters": LLAMA_3, "mlp_bias": True, "head_dim": 12}),
+    ],
+)
 @torch.no_grad()
-def test_within_the_window_and_without_sinks_it_is_the_original(kind):
-    original = PretrainedNetwork(without_windows(kind))
+def test_within_the_window_and_without_sinks_it_is_the_original(kind, settings):
+    original = PretrainedNetwork(without_windows(kind, **settings))
     windowed = build_windowed(original, BLOCKS)
     for name, weight in windowed.model.named_parameters():
         if name.endswith("sinks"):
