@@ -40,7 +40,7 @@ from .harness import Record
 from .shipping import llama_bench
 from .stages import Experiment, finished, run_stages
 
-_CONTEXT, _CACHE, _FRONT = 2048, 0.4, (0.2, 0.3, 0.5, 0.6)
+_CONTEXT, _CACHE, _FRONT = 2048, 0.4, (0.2, 0.3, 0.6)
 _ROWS, _HAYSTACKS = 4, 10  # of the other text. A haystack has eight facts.
 _RANKING_LENGTH, _RANKING_WINDOW, _RANKING_ROWS = 512, 64, 6  # The rows are as in the search.
 _DEPTH, _DECODED = 8000, 32  # tokens
@@ -87,7 +87,7 @@ class Sliding(Experiment):
         }
 
     def rivals(self) -> Record:
-        """With the first seed's window, number of full layers and steps of healing."""
+        """With the first seed's window, number of full layers and settings for healing."""
         run = self._run(0)
         layers, count = len(run["path"]) // 2, len(run["full_attention"])
         even = ((np.arange(count) + 0.5) * layers / count).astype(int).tolist()
@@ -153,9 +153,12 @@ class Sliding(Experiment):
         return self._rival(run, sorted(worst_first[: len(run["full_attention"])].tolist()))
 
     def _rival(self, run: Record, full: list[int]) -> Record:
-        """`run` with other full layers. With the same ones it would give the same model."""
-        if full == run["full_attention"]:
-            return {"full_attention": full, "other": self._row(run)["other"]}
+        """`run` with other full layers. Where a seed has chosen just those, its model serves."""
+        is_main = run["out"] == self._run(0)["out"]
+        for twin in map(self._run, self.searches) if is_main else [run]:
+            if (twin["full_attention"], twin["sliding_window"]) == (full, run["sliding_window"]):
+                same = {"same_as": Path(twin["out"]).name}
+                return same | {"full_attention": full, "other": self._row(twin)["other"]}
         name = f"{Path(run['out']).name}-with-{'-'.join(map(str, full))}"
         return {"full_attention": full} | self._kept(name, partial(self._healed, run, full, name))
 
@@ -167,9 +170,7 @@ class Sliding(Experiment):
         stored, settings = Checkpointer(self.work / name), assessment.config.prune
         calibration = Calibration(original, self.tokenizer, text, settings, stored, "")
         healer = Healer(calibration, assessment.held_out, "healing", lambda network: network)
-        pruned = Pruned(windowed, {"sliding_window": window}, [])
-        for number in range(run["healing"]["rounds"]):
-            pruned = healer.round(pruned, number)
+        pruned = healer.heal(Pruned(windowed, {"sliding_window": window}, []))
         return {"healing": pruned.fields["healing"], "other": self._scores(pruned.network)}
 
     def _assessment(self, run: Record) -> Perplexities:

@@ -14,6 +14,7 @@ from parsearch.evaluate.data.tokenization.bpe import learn_bpe
 from parsearch.evaluate.measure.latency import Timing
 from parsearch.evaluate.measure.memory import size_of
 from parsearch.evaluate.measure.runtimes.base import Runtime
+from parsearch.evaluate.tasks.distill import Healing
 from parsearch.nas.cli import app
 from parsearch.nas.pruning.healing import Healer
 from parsearch.nas.pruning.sliding import SlidingSearch
@@ -250,6 +251,21 @@ def test_healing_goes_on_as_long_as_it_pays(losses, steps, kept, shelf, tmp_path
     monkeypatch.setattr(Healer, "_loss", lambda self, network: next(left))
     healing = prune(shelf, "llama", tmp_path, prune__heal__rounds=4)["healing"]
     assert (healing["steps"], healing["kept"], list(left)) == (steps, kept, [])
+
+
+@pytest.mark.slow
+def test_healing_doubles_its_rows_and_closes_on_the_longest(shelf, tmp_path, monkeypatch):
+    left, rows, start = iter([9, 5, 4.9, 4.8]), [], Healing.__init__
+
+    def record(self, teacher, pruned, windows, settings, world):
+        rows.append((windows.length, settings.steps, settings.lr))
+        start(self, teacher, pruned, windows, settings, world)
+
+    monkeypatch.setattr(Healer, "_loss", lambda self, network: next(left))
+    monkeypatch.setattr(Healing, "__init__", record)
+    monkeypatch.setattr("parsearch.nas.pruning.healing._SHORTEST_ROW", 48)
+    prune(shelf, "llama", tmp_path, prune__heal__rounds=4)
+    assert rows == [(48, 2, 5e-4), (96, 2, 2.5e-4), (192, 1, 1.25e-4)]
 
 
 @pytest.mark.parametrize(
