@@ -124,7 +124,8 @@ def prune(
         settings = with_defaults(settings, sliding_defaults(settings.prune.context), stated)
     if family.task and is_fresh:
         settings = with_defaults(settings, task_defaults(name, family.task) | defaults, stated)
-    if not family.masked and settings.prune.method == "narrow" and is_fresh:
+    first_narrows = is_fresh or (earlier and not is_resumed and earlier.result.method != "narrow")
+    if not family.masked and settings.prune.method == "narrow" and first_narrows:
         settings = with_defaults(settings, DECODER_DEFAULTS, stated)
     (require_for_task if family.task else require_for_language)(settings, str(model))
     if valid := locate(settings.finetune.valid or ""):

@@ -64,6 +64,7 @@ class Healer:
         return healed if healed.fields["healing"]["kept"] else pruned
 
     def round(self, pruned: Pruned, number: int, closing_length: int = 0) -> Pruned:
+        """`number` counts this healing's rounds, and the fields those of earlier healings too."""
         original, checkpointer = self.calibration.original, self.calibration.checkpointer
         settings = self._settings(number, bool(closing_length))
         before = pruned.fields.get("healing") or {}
