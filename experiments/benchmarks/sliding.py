@@ -40,7 +40,8 @@ from .harness import Record
 from .shipping import llama_bench
 from .stages import Experiment, finished, run_stages
 
-_CONTEXT, _CACHE, _FRONT = 2048, 0.4, (0.2, 0.3, 0.6)
+_CONTEXT, _CACHE = 2048, 0.4
+_FRONT, _RIVAL_CACHE = (0.2, 0.3, 0.6), 0.3
 _ROWS, _HAYSTACKS = 4, 10  # of the other text. A haystack has eight facts.
 _RANKING_LENGTH, _RANKING_WINDOW, _RANKING_ROWS = 512, 64, 6  # The rows are as in the search.
 _DEPTH, _DECODED = 8000, 32  # tokens
@@ -94,12 +95,13 @@ class Sliding(Experiment):
         return {"evenly spaced": self._rival(run, even), "ranked alone": self._ranked(run)}
 
     def front(self) -> Record:
-        """With the first seed, and one round of healing."""
-        runs = {str(cache): self._run(0, cache) for cache in _FRONT}
-        return {
-            cache: self._row(run) | {"ranked alone": self._ranked(run)}
-            for cache, run in runs.items()
-        }
+        """With the first seed, and one round of healing. One budget has the rival too."""
+        rows = {}
+        for cache in _FRONT:
+            run = self._run(0, cache)
+            rival = {"ranked alone": self._ranked(run)} if cache == _RIVAL_CACHE else {}
+            rows[str(cache)] = self._row(run) | rival
+        return rows
 
     def llama_cpp(self) -> Record:
         """A token in Q8_0: what a cost table says of the first seed's model, and what it takes."""

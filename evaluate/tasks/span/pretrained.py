@@ -24,14 +24,15 @@ class Answers(EncoderTask):
         inner.no_truncation()
         inner.no_padding()
         encode = lru_cache(64)(partial(inner.encode, add_special_tokens=False))
-        template, rows = _pair_template(inner), []
+        template = _pair_template(inner)
+        rows: list[Row] = []
         for number, example in enumerate(examples):
             question, context = encode(self.shortened(example.question)), encode(example.context)
             ids = question.ids, context.ids, np.array(context.offsets).reshape(-1, 2)
             windows = window_rows(
                 example, number, *ids, template, self.longest, self.settings.stride
             )
-            rows += [self.checked(row._replace(cut=False)) for row in windows]
+            rows += map(self.checked, windows)
         return rows
 
     def targets(self, outputs: Tensor, scored: Tensor) -> Tensor:

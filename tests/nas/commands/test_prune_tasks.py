@@ -248,6 +248,7 @@ def test_an_answerer_reads_long_contexts_in_windows(tmp_path):
         combinations_with_replacement(range(len(words)), 2), key=lambda s: starts[s[0]] + ends[s[1]]
     )
     assert found["prediction"] == " ".join(words[first : last + 1])
+    assert "lose their ends" in nas.predict(run["out"], [("b " * 20, parts[0])])["warnings"][0]
 
 
 @pytest.mark.slow
