@@ -212,7 +212,8 @@ def test_a_pruned_model(pruned, llama, kind, settings, stored_as):
 def test_a_narrowed_model(pruned, llama, kind):
     sizes = {"hidden_size": 128, "num_attention_heads": 4}
     sizes |= {} if kind == "gpt2" else {"intermediate_size": 128, "num_key_value_heads": 2}
-    run = pruned(kind, sizes, **{"search.budget": 0.6})
+    alike = {"prune.attention_weight": 1, "prune.own_text": 0.5, "prune.stories": 0}
+    run = pruned(kind, sizes, **{"search.budget": 0.6} | alike)  # So it cuts heads too.
     assert any(run["narrowed"].values())
     for precision in "float32", "q8_0":
         assert nas.export(run["out"], format="gguf", precision=precision)["checked"]
