@@ -1,4 +1,4 @@
-"""Architectures made by rule: interleaved, sandwich and PAR, and deeper ones from a given one.
+"""Architectures by rule: interleaved, hybrid, sandwich and PAR, and deeper ones from a given one.
 
 Press et al., "Improving Transformer Models by Reordering their Sublayers", 2020, arXiv:1911.03864.
 Mandava et al., "Pay Attention when Required" (PAR), 2020, arXiv:2009.04534.
@@ -33,6 +33,12 @@ def translator(encoder_layers: int, decoder_layers: int) -> Architecture:
 def alternating(sublayers: int, attention: str = "s") -> Architecture:
     """`sfsf…`, which ends with `s` if `sublayers` is odd."""
     return Architecture("".join(([attention, "f"] * sublayers)[:sublayers]))
+
+
+def hybrid(sublayers: int, mixer: str, period: int = 3, attention: str = "s") -> Architecture:
+    """Layers with `mixer`, of which every `period`-th has attention instead: `cfcfsfcf…`."""
+    layers = [mixer, "f"] * (period - 1) + [attention, "f"]
+    return Architecture("".join((layers * sublayers)[:sublayers]))
 
 
 def sandwich(layers: int, coefficient: int) -> Architecture:

@@ -96,6 +96,11 @@ class Bar:
         elif self.total or self.printed > self.started:
             self._print(f"took {time.monotonic() - self.started:.0f} s")
 
+    def extend(self, amount: int) -> None:
+        """Add work that has turned out to be needed."""
+        self.total = (self.total or 0) + amount
+        self.live.update(self.task, total=self.total)
+
     def skip(self, amount: int) -> None:
         """Count work that was done before a resume. It is left out of the time estimate."""
         self.done += amount

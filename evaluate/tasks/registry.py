@@ -44,7 +44,7 @@ class TaskKind:
     form: type[ExampleFormat] | None = None  # only for a corpus that is not one text
     encoder_decoder: bool = False
     smooths: bool = False  # whether it follows `train.label_smoothing`
-    preset: str | None = None  # what `--task` alone starts from, in place of the defaults
+    preset: str | None = None  # what it starts from without --config, in place of the defaults
     portable: bool = True  # whether other runtimes can take its models
     tuned_as: str | None = None  # for a decoder: the one task for which it can be fine-tuned
 
@@ -69,7 +69,7 @@ class TaskKind:
 
 
 TASKS = {
-    "lm": TaskKind(CausalLM, encoder=False),
+    "lm": TaskKind(CausalLM, encoder=False, preset="modern"),
     "mlm": TaskKind(MaskedLM),
     "mpnet": TaskKind(PermutedLM, permutes=True),
     "classify": TaskKind(Classification, head="label", reader=LabelReader),

@@ -6,14 +6,15 @@
 `report` covers the stages that have run. It picks the best of a group of rivals on the validation
 text, and gives losses on the test text. `stdlib` and `wikitext-2` are read in BPE tokens.
 The stage `restore` fills a new work folder from FILE, so that rivals can be added to its results.
+`rivals` does so without the searches, so that those can be run again.
 """
 
 import json
 import time
 from argparse import Namespace
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property, partial
-from itertools import cycle, islice
+from itertools import pairwise, permutations
 from pathlib import Path
 from typing import ClassVar
 
@@ -22,12 +23,14 @@ import torch
 
 from ... import nas
 from ...evaluate.runtime.files import write_text
-from ...nas.costs.budgets import RULES, Rule, budget_limit
+from ...nas.config.loading import read_settings
+from ...nas.costs.budgets import budget_limit
+from ...nas.costs.rules import RULES, Rule
 from ...nas.costs.table import CostTable
 from ...nas.reporting.statistics import t_critical
 from ...nas.reporting.tables import with_width
 from ...search_spaces import Architecture, interleaved
-from ...search_spaces.patterns import repeated
+from ...search_spaces.patterns import hybrid, repeated
 from .harness import SEEDS, Record
 from .ledger import Ledger
 from .modern_quality import CODE
@@ -39,7 +42,7 @@ _CORPORA = {"stdlib": CODE, "wikitext-2": _WORDS}
 _RULES: list[Rule] = [
     RULES["sandwich"],
     RULES["PAR rule"],
-    lambda depth: Architecture("".join(islice(cycle("cfcfsf"), depth))),
+    partial(hybrid, mixer="c"),
 ]
 # The plain models also get widths that the search has not, which may fill the budget better.
 _BETWEEN = {"search.blocks": "sfi", "search.widths": ["0.875x", "1.125x", "1.25x"]}
@@ -47,14 +50,20 @@ _FINALISTS = 3  # of a group of rivals, which are trained with the other seeds t
 _SLACK = 1.5  # A race's judging does not grow with its rungs, so they must grow the more.
 _MORE_SEEDS = 4
 _FRONT = 0.4, 0.6, 0.8
-_KEPT = "architecture", "d_model", "cost", "origin", "race", "plain", "widths", "times", "seconds"
+_KEPT = (
+    *("architecture", "d_model", "cost", "origin", "argmax", "width_race", "race", "rivals"),
+    *("path", "probabilities", "heatmap", "times", "seconds"),
+)
+_RIVALS = "full", "plain", "rules", "random", "optuna"
+_ONE_SEED = "argmax", "par"  # the groups whose models are retrained once
+_BINS = 0.05, 0.2, 0.4, 0.6, 0.8, 1.01  # of the heatmap's probabilities
 
 
 class AgainstPlain(Experiment):
     preset = "modern"
     settings: ClassVar[Record] = {"workers": 1}
     seeds = 0, 1
-    extra_stages = ("restore",)
+    extra_stages = "restore", "rivals"
     stages = (
         "costs",
         "plain",
@@ -64,7 +73,6 @@ class AgainstPlain(Experiment):
         "random",
         "optuna",
         "par",
-        "longer",
         "report",
         "deeper",
         "front",
@@ -95,21 +103,26 @@ class AgainstPlain(Experiment):
         if not self.between.exists():
             nas.measure_costs(self.between, self.config, _BETWEEN)
 
-    def restore(self) -> None:
-        """Take over the table, the searches and the losses, if the full model's come out again."""
-        stored = json.loads(self.out.read_text())
-        report = stored["report"]
-        runs = self.retrain({self.full: (self.full, {})})[self.full]
-        now, then = self.losses(runs)["losses"], report["rows"][self.full]["losses"]
+    def rivals(self) -> None:
+        """Take over the table and the rivals' losses, if the full model's comes out again."""
+        report = json.loads(self.out.read_text())["report"]
+        now, then = self.tested(self._full_run())["loss"], report["rows"][self.full]["losses"][0]
         # Another kind of CPU rounds otherwise, which moves a loss, though less than a seed does.
-        if not np.allclose(now, then, rtol=0, atol=report["seed_sd"] / 2):
-            raise ValueError(f"the full model has the losses {now}, but {self.out} has {then}")
+        if abs(now - then) > report["seed_sd"]:
+            raise ValueError(f"the full model has the loss {now}, but {self.out} has {then}")
         CostTable.model_validate(report["table"]).save(self.table)
-        records = {f"race-{s}": run for s, run in zip(SEEDS, stored["search"]["runs"], strict=True)}
-        records |= {f"rows/{name}": row for name, row in report["rows"].items()}
-        records |= {f"models/{name}": group for name, group in report["means"].items()}
-        for name, record in records.items():
-            self.ledger.once(name, record.copy)
+        for name, row in report["rows"].items():
+            self.ledger.once(f"rows/{name}", row.copy)
+        for name in report["means"].keys() & {*_RIVALS}:
+            self.ledger.once(f"models/{name}", report["means"][name].copy)
+
+    def restore(self) -> None:
+        self.rivals()
+        stored = json.loads(self.out.read_text())
+        for seed, run in zip(SEEDS, stored["search"]["runs"], strict=True):
+            self.ledger.once(f"race-{seed}", run.copy)
+        for name, group in stored["report"]["means"].items():
+            self.ledger.once(f"models/{name}", group.copy)
 
     def plain(self) -> None:
         self._retrain("full", [self.full])
@@ -131,19 +144,17 @@ class AgainstPlain(Experiment):
         return {"budget": self.budgeted.search.budget, "runs": found}
 
     def argmax(self) -> None:
-        self._retrain_argmax("argmax", self._searches())
+        self._retrain("argmax", (f"{run['argmax']}@{run['d_model']}" for run in self._searches()))
 
     def par(self) -> Record:
-        unraced = {"search.method": "par", "search.race.first_round": 0}
-        found = self._searches("par", unraced)
-        self._retrain_argmax("par", found)
+        """The search of the preset `par`, without its last training, and its own plain rival."""
+        preset = read_settings("par")
+        given = {key: value for key, value in preset.items() if key.startswith("search.")}
+        found = self._searches("par", given | {"search.finish": 0})
+        self._retrain("par", map(with_width, found))
+        layers, width = range(self.config.search.slots // 2, 0, -1), self.config.model.d_model
+        self._retrain("plain at par's width", self._fitting(map(interleaved, layers), width)[:1])
         return {"runs": found} | self._in_trainings(found)
-
-    def longer(self) -> None:
-        """The argmax of a supernet that trains four times as long, at the baseline's width."""
-        given: Record = {"search.steps_factor": 4 * self.config.search.steps_factor}
-        given |= {"search.widths": ["1x"], "search.race.first_round": 0}
-        self._retrain_argmax("longer", self._searches("longer", given))
 
     def random(self) -> Record:
         times = [run["times"] for run in self._searches()]
@@ -151,14 +162,12 @@ class AgainstPlain(Experiment):
         return self._rival("random", random_race, longer)
 
     def optuna(self) -> Record:
-        pace = self._training_seconds() / self._row(self.full)["seconds"]  # 1, unless restored
-        return self._rival("optuna", tpe, [pace * run["seconds"] for run in self._searches()])
+        return self._rival("optuna", tpe, [run["seconds"] for run in self._searches()])
 
     def report(self) -> Record:
         groups = {p.stem: json.loads(p.read_text()) for p in self.ledger.folder.glob("models/*")}
-        kept = sorted(path.stem for path in self.ledger.folder.glob("rows/*"))
         grouped = [model for group in groups.values() for model in group["models"]]
-        names = list(dict.fromkeys([self.full, *grouped, *kept]))
+        names = list(dict.fromkeys([self.full, *grouped]))
         timed = nas.profile(names, self.config)
         rows = {
             name: self._row(name) | {"timed": timing["relative"]}
@@ -167,7 +176,8 @@ class AgainstPlain(Experiment):
         chosen = {name: group["models"] for name, group in sorted(groups.items())}
         for name in chosen.keys() & {"plain", "rules"}:
             chosen[name] = [min(chosen[name], key=lambda model: rows[model]["valid"])]
-        sd = np.sqrt(np.mean([row["loss_sd"] ** 2 for row in rows.values()]))
+        repeated_rows = [row for row in rows.values() if len(row["losses"]) > 1]
+        sd = np.sqrt(np.mean([row["loss_sd"] ** 2 for row in repeated_rows]))
         # A model that several searches found has been trained no more often for that.
         shares = np.unique(chosen["search"], return_counts=True)[1] / len(chosen["search"])
         error = sd * np.sqrt((1 + shares @ shares) / len(self.seeds))
@@ -179,11 +189,16 @@ class AgainstPlain(Experiment):
                 for name, models in chosen.items()
             },
             "seed_sd": sd,
-            "noise": t_critical(len(rows) * (len(self.seeds) - 1)) * error,
+            "noise": t_critical(len(repeated_rows) * (len(self.seeds) - 1)) * error,
             "search_trainings": [
-                (run["seconds"] + table_seconds) / rows[self.full]["seconds"]
+                (run["seconds"] + table_seconds) / self._training_seconds()
                 for run in self._searches()
             ],
+            "winners": [
+                {"loss": run["winner"], "retrained": rows[with_width(run)]["loss"]}
+                for run in self._searches()
+            ],
+            "calibration": calibration(self._searches()),
             "rows": rows,
             "table": self.prices.model_dump(mode="json"),
             "hardware": timed["hardware"],
@@ -244,9 +259,11 @@ class AgainstPlain(Experiment):
             for name, group in {"entrants": entrants, "more_seeds": by_seed}.items()
         }
 
-    def _row(self, name: str) -> Record:
+    def _row(self, name: str, seeds: Sequence[int] = ()) -> Record:
+        """A model's figures. It is trained unless they are there with as many `seeds`."""
+
         def compute() -> Record:
-            runs = self.retrain({name: (name, {})})[name]
+            runs = self.retrain({name: (name, {})}, seeds)[name]
             return self.losses(runs) | {
                 "valid": np.mean([self.result(run)["loss"] for run in runs]),
                 "recall": np.mean([self._recall(run) for run in runs]),
@@ -254,6 +271,8 @@ class AgainstPlain(Experiment):
                 "parameters": nas.show(name, self.config)["parameters"],
             }
 
+        if len(self.ledger.once(f"rows/{name}", compute)["losses"]) < len(seeds):
+            (self.ledger.folder / f"rows/{name}.json").unlink()
         return self.ledger.once(f"rows/{name}", compute)
 
     def _in_trainings(self, runs: list[Record]) -> Record:
@@ -261,8 +280,10 @@ class AgainstPlain(Experiment):
 
     def _training_seconds(self) -> float:
         """Of the full model, on this machine."""
-        runs = self.retrain({self.full: (self.full, {})})[self.full]
-        return float(np.mean([self.result(run)["seconds"] for run in runs]))
+        return float(self.result(self._full_run())["seconds"])
+
+    def _full_run(self) -> Path:
+        return self.retrain({self.full: (self.full, {})}, self.seeds[:1])[self.full][0]
 
     def _recall(self, run: Path) -> float:
         return self.tested(run)["recall"]["loss"] or 0
@@ -280,15 +301,9 @@ class AgainstPlain(Experiment):
         return sorted(runs, key=lambda name: self.result(runs[name][0])["loss"])[:_FINALISTS]
 
     def _retrain(self, group: str, models: Iterable[str]) -> None:
-        names = list(models)
-        self.retrain({name: (name, {}) for name in names})
+        names, seeds = list(models), self.seeds[:1] if group in _ONE_SEED else self.seeds
+        self.each([partial(self._row, name, seeds) for name in dict.fromkeys(names)])
         write_text(self.ledger.folder / f"models/{group}.json", json.dumps({"models": names}))
-
-    def _retrain_argmax(self, group: str, runs: list[Record]) -> None:
-        """At the baseline's width, which a search without a race keeps."""
-        width = self.config.model.d_model
-        rows = [row for run in runs for row in run["widths"] if row["d_model"] == width]
-        self._retrain(group, [f"{row['argmax']}@{width}" for row in rows])
 
     def _searches(self, name: str = "race", settings: Record | None = None) -> list[Record]:
         given = {f"{name}-{seed}": (settings or {}) | {"seed": seed} for seed in SEEDS}
@@ -298,7 +313,10 @@ class AgainstPlain(Experiment):
         def compute() -> Record:
             out = self.work / name
             found = nas.search(self.budgeted, given, costs=self.table, out=out, resume=True)
-            return {key: found[key] for key in _KEPT if key in found}
+            kept = {key: found[key] for key in _KEPT if key in found}
+            if "model" in found:
+                kept["winner"] = nas.evaluate(found["model"], split="test")["loss"]
+            return kept
 
         return self.ledger.once(name, compute)
 
@@ -317,6 +335,23 @@ class AgainstPlain(Experiment):
             return found | {"seconds": time.process_time() - started}
 
         return self.ledger.once(f"{name}-{seed}", compute)
+
+
+def calibration(runs: Sequence[Record]) -> list[Record]:
+    """By a heatmap cell's probability: how often each other search chose that block in that slot.
+
+    Slots that all the searches leave empty would flatter it, and are left out.
+    """
+    tables, paths = (np.array([run[key] for run in runs]) for key in ("heatmap", "path"))
+    used = max(len(Architecture(run["architecture"])) for run in runs)
+    chosen = np.eye(tables.shape[2])[paths]
+    ours, theirs = np.transpose(list(permutations(range(len(runs)), 2)))
+    said, came = tables[ours, :used], chosen[theirs, :used]
+    bins = {low: (low <= said) & (said < high) for low, high in pairwise(_BINS)}
+    return [
+        {"from": low, "cells": int(at.sum()), "said": said[at].sum(), "came": came[at].sum()}
+        for low, at in bins.items()
+    ]
 
 
 if __name__ == "__main__":

@@ -69,7 +69,7 @@ class EncoderTasks(Experiment):
         for precision in "float32", "int8":
             given = {"eval.precision": precision}
             scored = nas.evaluate(run.folder, given)
-            runtime = PyTorch(nas.load_config(None, given).eval, "cpu")
+            runtime = PyTorch(nas.load_config("tiny", given).eval, "cpu")
             for name, when in ("whole", "before"), ("pruned", "after"):
                 model = PrunedModel(run, name == "whole").load(run.config())[0]
                 rows[f"{name}, {precision}"] = scored[f"metrics_{when}"]

@@ -16,7 +16,7 @@ from ... import nas
 from ...evaluate.measure.latency import Segments, time_in_turn
 from ...evaluate.runtime.device import hardware
 from ...evaluate.streams import DEFAULT
-from ...nas.costs.budgets import rule_made
+from ...nas.costs.rules import rule_made
 from ...nas.costs.table import CostTable
 from .harness import Record
 from .stages import Experiment, run_stages

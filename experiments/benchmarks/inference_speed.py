@@ -126,7 +126,7 @@ def precision(arguments: Namespace) -> Record:
     settings = {"data.source": arguments.data, "device": str(arguments.device)}
     for seed in SEEDS:
         with TemporaryDirectory() as folder:
-            trained = nas.train("(sf)x6", None, settings | {"seed": seed}, out=Path(folder))
+            trained = nas.train("(sf)x6", "tiny", settings | {"seed": seed}, out=Path(folder))
             changes["float32 loss"].append(trained["loss"])
             for name in "bfloat16", "int8":
                 lower = {"eval.precision": name} | ({"device": "cpu"} if name == "int8" else {})

@@ -229,7 +229,7 @@ class Narrowing(Experiment):
     @cached_property
     def _scoring(self) -> dict[str, Windows]:
         window, words, family = self.config.prune.window, self.tokenizer, self.family
-        other = texts.open_corpus(nas.load_config(None, {"data.source": self.other}), words)
+        other = texts.open_corpus(nas.load_config("tiny", {"data.source": self.other}), words)
         return {
             "test": texts.open_texts(self.config, words, family)[1],
             "other": texts.windows_of(other, "all", words, window, family),

@@ -35,7 +35,8 @@ def random_race(config: Config, table: CostTable, longer: float) -> Record:
     """
     settings, random = config.search, np.random.default_rng([7, config.seed])
     spaces = search_spaces(table, settings, config.widths)
-    config = load_config(config, {"search.steps": round(longer * supernet_steps(config, spaces))})
+    steps = round(longer * supernet_steps(config, spaces))
+    config = load_config(config, {"search.steps": steps, "search.finish": 0})
     with scratch_workspace() as checkpointer:
         searchers = build_searchers(_context(config, checkpointer), spaces, config.seed)
         race = Race(searchers, settings.budget, "random")
@@ -43,7 +44,7 @@ def random_race(config: Config, table: CostTable, longer: float) -> Record:
             width: space.draw_distinct(settings.race.entrants, random, space.even_blocks)
             for width, space in race.spaces.items()
         }
-        return race.describe_race(race.run(drawn))
+        return race.run(drawn).describe_race()
 
 
 def tpe(config: Config, table: CostTable, seconds: float) -> Record:

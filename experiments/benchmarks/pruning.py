@@ -55,7 +55,7 @@ class Benchmark:
         self.tokenizer = loading.load_tokenizer(name)
         model = loading.cast(loading.load_original(name), torch.float32)
         self.supernet = PretrainedSupernet(model)
-        self.config = nas.load_config(None, {"data.source": corpus})
+        self.config = nas.load_config("tiny", {"data.source": corpus})
         self.layers = model.config.num_hidden_layers
         self.scoring = open_texts(self.config, self.tokenizer, self.family)[1]
         priced = self.checkpointer.once(

@@ -24,8 +24,9 @@ from ...evaluate.runtime.files import write_text
 from ...evaluate.tasks.causal import CausalLM
 from ...evaluate.training.checkpointer import Checkpointer
 from ...nas.config.loading import load_config
-from ...nas.costs.budgets import rule_made, search_space
+from ...nas.costs.budgets import search_space
 from ...nas.costs.pricing import make_table
+from ...nas.costs.rules import rule_made
 from ...nas.costs.table import CostTable
 from ...nas.methods.racing import Race
 from ...nas.methods.searcher import Searcher
@@ -67,7 +68,7 @@ class Benchmark:
         searcher = Searcher(context, {BUDGET: space}, seed)
         proposals = searcher.train_supernet()[BUDGET]
         trained = time.process_time()
-        winner = Race([searcher], BUDGET, "race").run({searcher.width: proposals})[0]
+        winner = Race([searcher], BUDGET, "race").run({searcher.width: proposals}).recommended
         result = {
             "seed": seed,
             "origin": winner.origin,
@@ -84,7 +85,7 @@ class Benchmark:
             race = Race([searcher], BUDGET, "random")
             paths |= {
                 "supernet's choice": proposals[0],
-                "random race": race.run({searcher.width: drawn})[0].path,
+                "random race": race.run({searcher.width: drawn}).recommended.path,
             }
         return result | {"strings": {k: str(space.architecture(path)) for k, path in paths.items()}}
 

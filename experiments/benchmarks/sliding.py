@@ -108,7 +108,9 @@ class Sliding(Experiment):
         run = self._run(0)
         settings: Record = {"runtime": "llama.cpp", "eval.precision": "int8"}
         settings |= {"search.budget": 0.9, "search.cost": "decode", "prune.repeats": 3}
-        config = nas.load_config(None, settings | {"prune": {"context": _DEPTH, "window": _DEPTH}})
+        config = nas.load_config(
+            "tiny", settings | {"prune": {"context": _DEPTH, "window": _DEPTH}}
+        )
         original = PretrainedSupernet(self.model, windows=[run["sliding_window"]])
         table, whole = pricing.make_table(original, config), original.architecture
         windowed = self._saved(run)
@@ -181,7 +183,7 @@ class Sliding(Experiment):
 
     def _scores(self, network: PretrainedNetwork) -> Record:
         corpus = texts.open_corpus(
-            nas.load_config(None, {"data.source": self.other}), self.tokenizer
+            nas.load_config("tiny", {"data.source": self.other}), self.tokenizer
         )
         text = texts.windows_of(corpus, "all", self.tokenizer, _CONTEXT, network.family)
         rows = haystacks(text, self.tokenizer, network.vocabulary, _CONTEXT, _HAYSTACKS)

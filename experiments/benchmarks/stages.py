@@ -73,7 +73,8 @@ class Experiment:
     def losses(self, runs: Sequence[Path]) -> Record:
         """The runs' losses on the test text."""
         found = [self.tested(run)["loss"] for run in runs]
-        return {"losses": found, "loss": np.mean(found), "loss_sd": np.std(found, ddof=1)}
+        spread = np.std(found, ddof=1) if len(found) > 1 else None
+        return {"losses": found, "loss": np.mean(found), "loss_sd": spread}
 
     def _train(self, architecture: str, settings: Record, folder: Path) -> None:
         nas.train(architecture, self.config, settings, out=folder, resume=True)

@@ -49,7 +49,7 @@ def _rival_step(model: Any, batches: TextBatches, device: torch.device) -> Calla
 
 
 def step(arguments: Namespace, settings: Record, rounds: int, compiled: bool = False) -> Record:
-    config, device = nas.load_config(None, settings), arguments.device
+    config, device = nas.load_config("tiny", settings), arguments.device
     architecture, seconds = Architecture("(sf)x6"), dict[str, float]()
 
     def build(seed: int) -> Calls:
@@ -89,7 +89,7 @@ def slots(arguments: Namespace) -> Record:
 
     def searcher(method: str, size: int, seed: int) -> Callable[[], object]:
         chosen = {"method": method, "slots": size, "cost": "flops", "budget": 0.65}
-        config = nas.load_config(None, {"search": chosen, "train.lr": 1e-4, "seed": seed})
+        config = nas.load_config("tiny", {"search": chosen, "train.lr": 1e-4, "seed": seed})
         built = language_searcher(config, _TEXT, VOCABULARY, arguments.device, checkpointer)
         update = built.alternation.update
         return lambda: (update(WEIGHTS), update(ARCHITECTURE))

@@ -13,7 +13,8 @@ from typing import ClassVar
 import numpy as np
 
 from ... import nas
-from ...nas.costs.budgets import DEEP_ENCODER, rule_made, search_space
+from ...nas.costs.budgets import search_space
+from ...nas.costs.rules import DEEP_ENCODER, rule_made
 from ...nas.costs.table import CostTable
 from .harness import Record
 from .stages import Experiment, Rivals, run_stages, speed

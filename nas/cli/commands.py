@@ -1,6 +1,5 @@
 """Each command's flags, in the order of its help, and the call of its public function."""
 
-import os
 from collections.abc import Callable
 from inspect import Signature
 from pathlib import Path
@@ -65,16 +64,13 @@ def command(name: str, *flags: Flag, printer: str) -> Callable[[Function], Funct
     *shared.TRAINING,
     printer="search",
 )
-def search(config: str | None, overrides: dict[str, Any], resume: bool, **arguments: Any) -> dict:
-    """Train a supernet and recommend an architecture."""
-    is_default = config is None and not resume and not overrides.keys() & {"task", "pretrained"}
-    if is_default and os.environ.get("RANK", "0") == "0":
-        typer.echo(
-            "Note: This is the preset tiny, a decoder of 2019. For today's, with convolutions and "
-            "widths among the candidates, add --config modern.",
-            err=True,
-        )
-    return nas.search(config, overrides, resume=resume, **arguments)
+def search(**arguments: Any) -> dict:
+    """Find the best blocks within a budget, and train the winner.
+
+    By default: today's decoder (--config modern), for half of its blocks' time.
+    --config par is the search of the paper Pay Attention when Required, sized for a CPU.
+    """
+    return nas.search(**arguments)
 
 
 @command("train", shared.ARCH, shared.TASK, *shared.TRAINING, printer="score")
@@ -88,7 +84,9 @@ def train(**arguments: Any) -> dict:
     shared.ARCHS,
     option("--seeds", "Trainings of each architecture.", int, show_default="3"),
     option(
-        "--add", "Rivals: full, shallower, sandwich, par, plain, deep-encoder or all.", list[str]
+        "--add",
+        "Rivals: full, shallower, sandwich, par, plain, hybrid, deep-encoder or all.",
+        list[str],
     ),
     option("--random", "Add this many random strings of equal cost.", int, 0),
     shared.TASK,

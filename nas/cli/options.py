@@ -49,7 +49,7 @@ ARCH = argument("architecture", "ARCH", _ARCH)
 ARCHS = argument("architectures", "ARCH...", _ARCH, list[str])
 RUN = argument("run", "RUN", "A run folder.", Path)
 
-CONFIG = option("--config PRESET_OR_FILE", "A preset, YAML file or run; default: tiny.")
+CONFIG = option("--config PRESET_OR_FILE", "A preset, YAML file or run; default: modern.")
 SET = option("--set KEY=VALUE", "Change one setting; repeatable.", list[str], name="sets")
 OUT = option("--out DIR", "The run folder; default: a new one in runs/.", Path)
 OVERWRITE = switch("--overwrite", "Replace the run in that folder.")
@@ -67,7 +67,8 @@ PRECISION = setting("--precision", "eval.precision", "float32, bfloat16, float16
 BUDGET = setting(
     "--budget",
     "search.budget",
-    "A fraction of the interleaved model's cost (0.65), or an amount (12ms, 2ms/token).",
+    "A fraction of the interleaved model's cost (0.65) or of its blocks' (0.5blocks), or an amount "
+    "(12ms, 2ms/token).",
 )
 
 RUN_FOLDER = OUT, OVERWRITE, RESUME

@@ -18,6 +18,7 @@ from ...evaluate.runtime.progress import printable
 from ...evaluate.runtime.world import launched_rank
 from ...evaluate.tasks.registry import finetuning_tasks
 from ...search_spaces import InputError
+from ..costs.rules import HYBRID
 from ..reporting import tables
 from ..reporting.model_card import pruned_loading_lines
 from ..reporting.tables import Record, Table
@@ -83,7 +84,10 @@ def search(fields: Record) -> None:
     echo(f"{result.kept or result.headline}\n")
     _verdict(result)
     rivals = "full,plain" if result.plain else "full,shallower"
+    rivals += ",hybrid" if any(HYBRID in rival["origin"] for rival in result.rivals) else ""
     rivals += ",deep-encoder" if result.encoder_slots else ""
+    if result.model:
+        echo(f"Model:  {result.model}, for eval, generate and export")
     if result.task in finetuning_tasks():
         echo(f"Next:   parsearch finetune {result.out}")
     else:

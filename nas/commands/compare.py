@@ -22,7 +22,7 @@ from ...search_spaces.errors import InputError, suggest
 from ...supernet.network import Network
 from ..config.loading import ConfigSource, Overrides, flatten, read_settings
 from ..config.schema import Config
-from ..costs.budgets import RIVALS
+from ..costs.rules import RIVALS
 from ..methods.rivals import add_rivals, rival_names
 from ..models import any_pruned
 from ..reporting.comparison import comparison_verdict, task_comparison_verdict
@@ -65,10 +65,10 @@ def compare(
 
     Each is trained with `seeds` seeds, by default three.
     Unless `config` is given, each run folder keeps its own model settings.
-    `add` names rivals: "full", "shallower", "sandwich", "par", "plain", "all", or for a translator
-    "deep-encoder". They and the `random` strings keep within `search.budget`, or without one within
-    the first architecture's cost. "plain" is the deepest `(sf)xN` of each of `search.widths`; "all"
-    has it if there are any.
+    `add` names rivals: "full", "shallower", "sandwich", "par", "plain", "hybrid", "all", or for a
+    translator "deep-encoder". They and the `random` strings keep within `search.budget`, or without
+    one within the first architecture's cost. "plain" is the deepest `(sf)xN` of each of
+    `search.widths`; "all" has it if there are any.
     Pruned runs are scored as they are, and their one rival is "full", the original. On a downstream
     task, each architecture is a part of one pretrained model, and is fine-tuned.
     """

@@ -75,9 +75,11 @@ def export(
         raise InputError("--stretch needs --slots, the number of blocks to stretch to.")
     needs_search = budget is not None or samples
     opened = Run.open(run, "search", *(() if needs_search else (*TRAINED, "prune")))
-    config = opened.config()
     if format in MODEL_FORMATS:
+        if opened.kind == "search" and opened.result.model and not needs_search:
+            opened = Run.open(run, *TRAINED)
         return _export_model(opened, format, out, precision)
+    config = opened.config()
     if out is not None:
         require_output(Path(out), input_files(config))
 

@@ -15,7 +15,7 @@ from ...search_spaces import InputError
 from ...supernet import Model
 from ...supernet.convert.transformer_xl import convert, read_checkpoint
 from ...supernet.weights import assemble
-from ..config.loading import ConfigSource, Overrides, flatten, load_config
+from ..config.loading import NO_SETTINGS, ConfigSource, Overrides, flatten, load_config
 from ..config.schema import Config
 from ..models.trained import save_model
 from ..runs.new_run import NewRun, new_run
@@ -93,7 +93,8 @@ def _import_transformer_xl(
     changes: dict[str, Any],
     vocabulary: str | Path | None,
 ) -> Result:
-    asked = load_config(source, {"model.positions": "relative", "model.d_head": 2} | changes).model
+    start = source or NO_SETTINGS
+    asked = load_config(start, {"model.positions": "relative", "model.d_head": 2} | changes).model
     checkpoint = read_checkpoint(path)
     stated = {key.removeprefix("model.") for key in changes if key.startswith("model.")}
     try:
@@ -105,7 +106,7 @@ def _import_transformer_xl(
         lengths = {ours: checkpoint.settings.get(theirs) for theirs, ours in _LENGTHS.items()}
         settings |= {key: max(0, value) for key, value in lengths.items() if value is not None}
     words = checkpoint.words if vocabulary is None else _read_words(Path(vocabulary))
-    tokenizer, config = _tokenizer(words, load_config(source, settings | changes), model.vocabulary)
+    tokenizer, config = _tokenizer(words, load_config(start, settings | changes), model.vocabulary)
     warnings = []
     if not checkpoint.settings and "model.norm" not in changes:
         warnings.append(

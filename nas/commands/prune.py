@@ -28,7 +28,14 @@ from ...supernet.pretrained.placement import Rooms, place
 from ...supernet.pretrained.saving import build_pruned, save_pruned
 from ...supernet.pretrained.sizes import all_or_nothing, allowed_sizes, feed_forward_sizes
 from ...supernet.pretrained.supernet import PretrainedSupernet
-from ..config.loading import ConfigSource, Overrides, flatten, load_config, read_settings
+from ..config.loading import (
+    NO_SETTINGS,
+    ConfigSource,
+    Overrides,
+    flatten,
+    load_config,
+    read_settings,
+)
 from ..config.schema import Config
 from ..costs.table import CostTable
 from ..pruning import pricing
@@ -101,7 +108,7 @@ def prune(
     source = config_to_resume(config, out, resume)
     is_resumed = source is not config
     is_fresh = not is_resumed  # Otherwise the settings are a run's, with all defaults in them.
-    asked = load_config(source, overrides)
+    asked = load_config(source or NO_SETTINGS, overrides)
     earlier, only_heals = _earlier_pruning(name, asked, out, resume)
     if asked.prune.original and not earlier:
         raise InputError(f"prune.original is for going on from a pruned run, and {model} is none.")
@@ -113,7 +120,8 @@ def prune(
         reset |= _OF_THE_DATA if "data.source" in changes else {}
         reset |= {"prune.method": "auto"} if "prune.context" in changes else {}
         source, is_fresh = earlier.whole_config(reset), False
-    settings = with_method(load_config(source, overrides), config_to_resume(None, out, resume))
+    settings = load_config(source or NO_SETTINGS, overrides)
+    settings = with_method(settings, config_to_resume(None, out, resume))
     require_settings(settings, only_heals)
     name, defaults = _as_transformers(name)
     stated = changes | ({} if isinstance(config, Config) else read_settings(config))

@@ -2,9 +2,10 @@
 
 1. Check the settings, read the data, and check that the supernets fit in memory.
 2. Price the blocks. At each model width, the prices and the budget give a space of allowed paths.
-3. For each seed, train a supernet of each width (methods/searcher.py), and choose among their best
-   paths by successive halving, which the settings and reports call the race (methods/racing.py).
-4. Time the winner beside the baseline, and write the run.
+3. For each seed, choose a width, train its supernet (methods/searcher.py), and choose among its
+   best paths and the rule-made ones by successive halving, which the settings and reports call the
+   race (methods/racing.py).
+4. Time the winner beside the baseline, and write the run, with the winner's model if it is trained.
 """
 
 import time
@@ -13,34 +14,47 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from ...evaluate.measure.latency import noise_once
 from ...evaluate.measure.memory import model_footprint
 from ...evaluate.measure.runtimes import Runtime
 from ...evaluate.runtime.device import pick_device
-from ...evaluate.runtime.files import atomic
+from ...evaluate.runtime.files import atomic, write_lines
+from ...evaluate.runtime.progress import Bar
 from ...evaluate.runtime.world import World
 from ...evaluate.tasks.registry import finetuning_tasks
+from ...evaluate.training.trainer import DivergedError
 from ...search_spaces import Architecture, InputError
 from ...supernet import Supernet
 from ...supernet.weights import write_network
-from ..config.loading import ConfigSource, Overrides, flatten, load_config, read_settings
+from ..config.loading import (
+    ConfigSource,
+    Overrides,
+    flatten,
+    load_config,
+    read_settings,
+    save_config,
+)
 from ..config.schema import Config
 from ..costs.budgets import budget_limit, search_spaces
 from ..costs.pricing import make_table, read_table, table_warnings
 from ..costs.table import CostTable
 from ..methods.racing import search_seed
 from ..methods.searcher import Spaces, build_searchers, search_footprint
+from ..models.trained import require_inference_memory
 from ..reporting import verdict
+from ..reporting.evidence import led_by
 from ..reporting.report import write_search
 from ..reporting.tables import with_width
 from ..runs.designs import Design
 from ..runs.finetune_config import FinetuneSetup
 from ..runs.manifest import config_to_resume
-from ..runs.new_run import NewRun, new_run
+from ..runs.new_run import NewRun, new_run, write_result
 from ..runs.pretrained import PretrainedEncoder
 from ..runs.results import SearchResult
-from ..runs.run import Result
-from ..trials.trial import TrialContext, split_text
+from ..runs.run import WINNER, Result
+from ..trials.trial import Rung, TrialContext, split_text
 from .common import (
     begin,
     for_runtime,
@@ -50,6 +64,7 @@ from .common import (
     require_seeds,
     save_choice,
 )
+from .train import save_trained
 from .training_data import TrainingData, open_corpus, open_examples
 
 _MOST_STEPS = 10_000_000  # of a search, whose schedule is held in memory
@@ -61,6 +76,7 @@ class _Outcome(NamedTuple):
     fields: Result
     log: list[Result]
     supernet: Supernet
+    last_trial: Rung | None  # which has finished the winner's training
 
 
 def search(
@@ -78,7 +94,8 @@ def search(
     `costs` is a saved cost table, or a run that has one. With several `seeds`, the run is that of
     the first seed to find the commonest result. With `pretrained` and a downstream `task`, it
     searches for the blocks of that model to keep. With `search.budgets`, the result has a `front`,
-    and recommends for `search.budget`, or else for the last of them.
+    and recommends for `search.budget`, or else for the last of them. With `search.finish`, its
+    `model` is the folder of the trained winner.
     """
     require_seeds(seeds)
     settings, setup, notes = _settings(config_to_resume(config, out, resume), overrides)
@@ -92,10 +109,12 @@ def search(
             if len(data.texts["train"]) < 2:
                 raise InputError("A search needs two training examples at least.")
         else:
-            data = open_corpus(settings, ["train"], run.world)
+            splits = ["train", "valid"] if settings.search.finish else ["train"]
+            data = open_corpus(settings, splits, run.world)
             settings.timer().require_tokenizer(data.tokenizer)
         finished = run.identify(data.config, data.summary, seeds=seeds, **data.identity)
-        return finished or _search(run, data, seeds, costs, notes)
+        result = finished or _search(run, data, seeds, costs, notes)
+        return result | ({"model": str(run.folder / WINNER)} if "model" in result else {})
 
 
 def _settings(
@@ -114,14 +133,18 @@ def _settings(
             raise InputError("Say how much of the pretrained model may stay, as in --budget 0.7.")
         if config.finetune.keep is not None:
             raise InputError("The search chooses the blocks to keep: leave finetune.keep out.")
+        if config.search.finish:
+            raise InputError("'parsearch finetune' trains the winner: leave search.finish out.")
         require_loadable([Design(config.search.baseline, config.model)], config)
         return config, setup, []
     config = load_config(source, changes)
     config.require_search()
     config, notes = for_runtime(config)
     fills_budget = config.search.method == "race" or config.search.par.within_budget
-    if fills_budget and config.search.budget is None:  # It gets no more than the baseline costs.
-        config = load_config(config, {"search.budget": 1})
+    if fills_budget and config.search.budget is None:
+        # Whoever limits the cache has said what to save.
+        budget = config.search.default_budget if config.search.cache_budget is None else 1
+        config = load_config(config, {"search.budget": budget})
     return config, None, notes
 
 
@@ -153,15 +176,19 @@ def _search(
         fields |= provenance(run, config, device, runtime) | {"data": data.summary}
         if seeds > 1:
             fields["agreement"] = verdict.agreement(by_seed, bool(config.search.widths))
+            mean = np.mean([each["heatmap"] for each in by_seed], 0)
+            fields["heatmap"] = led_by(mean, fields["path"]).tolist()
+        draft = run.publishing(config, chosen.log)
+        if chosen.last_trial:
+            fields |= _save_winner(draft / WINNER, chosen, run, data, context)
         result, width, hardware = SearchResult(**fields), fields["d_model"], fields["hardware"]
         result.verdict = verdict.verdict(result)
-        result.notes = notes + verdict.left_out(result, config)
+        result.notes = notes + verdict.left_out(result, sorted({*config.widths} - {*spaces}))
         space = spaces[width][config.search.budget]
         warnings = verdict.warnings(result, space, table.hardware == hardware)
         warnings += table_warnings(table, hardware) + absent + data.warnings + checkpointer.warnings
         result.warnings = noise_once(warnings)
 
-        draft = run.publishing(config, chosen.log)
         save_choice(draft, result, table)
         metadata = {"blocks": config.search.blocks, "sharing": chosen.supernet.sharing}
         metadata |= {"nested": "true"} if config.search.nested else {}
@@ -172,6 +199,31 @@ def _search(
         return run.finish(result.model_copy(update=last))
 
     return run.world.on_rank0(publish)
+
+
+def _save_winner(
+    folder: Path, chosen: _Outcome, run: NewRun, data: TrainingData, context: TrialContext
+) -> Result:
+    """Write the trained winner as a run of `train`. Returns the search's fields on it."""
+    assert chosen.last_trial
+    trial, fields = chosen.last_trial, chosen.fields
+    start = chosen.supernet.extract(fields["path"])
+    try:
+        training = trial.train(start, context.on_one_rank(), Bar("", None))
+    except DivergedError as error:
+        context.checkpointer.warn(f"The winner's model is not saved. {error}")
+        return {}
+    config = data.config.at_width(fields["d_model"])
+    scores = context.checkpointer.recall(trial.name) or context.validate(training.model.eval())
+    scores |= {"task": config.task, "precision": config.eval.precision, "seconds": training.seconds}
+    if config.search.widths:
+        scores["d_model"] = fields["d_model"]
+    scores |= provenance(run, config, context.device)
+    result = save_trained(folder, training.model, data, context.common, scores)
+    save_config(config, folder / "config.yaml")
+    write_lines(folder / "metrics.jsonl", training.metrics)
+    write_result(folder, "train", result)
+    return {"model": WINNER, "loss": scores["loss"]}
 
 
 def _require_fit(data: TrainingData, world: World) -> None:
@@ -185,6 +237,8 @@ def _require_fit(data: TrainingData, world: World) -> None:
     waiting = sum(search_footprint(each, vocabulary, 1).weights for each in narrower) // 3
     footprint = replace(footprint, weights=footprint.weights + waiting)
     footprint.require(device, "The supernet", world.sharing_memory(device))
+    if settings.finish:
+        require_inference_memory(settings.baseline, widest, config.eval_lengths, "Scoring")
     if settings.method == "race" and settings.race.first_round:
         entrant = model_footprint(settings.baseline, widest.model, vocabulary, config.train, 1)
         entrant.require(device, "An entrant of the race", world.sharing_memory(device))
@@ -198,9 +252,10 @@ def _search_each_seed(
     outcomes: dict[str, _Outcome] = {}  # by architecture and width
     for seed in range(context.config.seed, context.config.seed + seeds):
         searchers = build_searchers(context, spaces, seed, pretrained)
-        by_seed.append(fields := search_seed(searchers))
+        fields, last_trial = search_seed(searchers)
+        by_seed.append(fields)
         [winner] = [searcher for searcher in searchers if searcher.width == fields["d_model"]]
-        outcome = _Outcome(fields, winner.metrics, winner.supernet.cpu())
+        outcome = _Outcome(fields, winner.metrics, winner.supernet.cpu(), last_trial)
         outcomes.setdefault(with_width(fields), outcome)
         del searchers, winner, outcome  # Free their memory before the next supernets are built.
     [(commonest, _)] = Counter(map(with_width, by_seed)).most_common(1)

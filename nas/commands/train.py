@@ -2,10 +2,13 @@
 
 from pathlib import Path
 
+import numpy as np
+
 from ...evaluate.measure.recall import write_trigrams
 from ...evaluate.runtime.device import pick_device
 from ...evaluate.runtime.progress import Bar, show_note
 from ...evaluate.training.trainer import train_model
+from ...supernet import Model
 from ..config.loading import ConfigSource, Overrides
 from ..models.trained import require_inference_memory, save_model, score_tokens
 from ..reporting.drawing import save
@@ -62,25 +65,30 @@ def _train(run: NewRun, design: Design, data: TrainingData) -> Result:
     scores |= world.on_rank0(lambda: task.probe(model, text, scored, config.eval_lengths))
 
     def publish() -> Result:
-        draft = run.publishing(config, log)
-        save_model(draft, model, data.tokenizer)
-        if common is not None:
-            write_trigrams(draft, common)
-        if "probe" in scores:
-            save(probe_by_depth(scores["probe"]), draft / "probe.png")
-        result = TrainResult(
-            architecture=str(architecture),
-            data=data.summary,
-            warnings=data.warnings + checkpointer.warnings,
-            **scores,
-            split="valid",
-            seconds=seconds,
-            parameters=sum(weight.numel() for weight in model.parameters()),
-            **provenance(run, config, device),
-        )
+        fields = scores | provenance(run, config, device) | {"seconds": seconds}
+        result = save_trained(run.publishing(config, log), model, data, common, fields)
+        result.warnings = data.warnings + checkpointer.warnings
         return run.finish(result, keep=[checkpointer.checkpoint("train", config.train.steps)])
 
     return world.on_rank0(publish)
+
+
+def save_trained(
+    folder: Path, model: Model, data: TrainingData, common: np.ndarray | None, fields: Result
+) -> TrainResult:
+    """Write the model and its text's `common` trigrams. Returns its result, with `fields`."""
+    save_model(folder, model, data.tokenizer)
+    if common is not None:
+        write_trigrams(folder, common)
+    if "probe" in fields:
+        save(probe_by_depth(fields["probe"]), folder / "probe.png")
+    return TrainResult(
+        architecture=str(model.architecture),
+        data=data.summary,
+        **fields,
+        split="valid",
+        parameters=sum(weight.numel() for weight in model.parameters()),
+    )
 
 
 def _say_from_scratch(run: Run) -> None:

@@ -21,6 +21,7 @@ from .schema import OF_THE_TASK, Config, module_names
 
 FORMAT_VERSION = 1
 PRESETS = Path(__file__).parents[2] / "experiments" / "configs"
+NO_SETTINGS = "tiny"  # the preset that changes none of the schema's defaults
 _MOST_BYTES = 2**20
 _MOST_EXPANDED = 2**21  # YAML nodes and characters, with every alias written out
 
@@ -31,11 +32,11 @@ Overrides = Mapping[str, Any] | None
 def load_config(source: ConfigSource = None, overrides: Overrides = None) -> Config:
     """`source` is a preset's name, a YAML file, a run folder or a config.
 
-    `overrides` has dotted keys, as in `{"model.d_model": 128}`. Without a source, a task among
-    them brings its own preset, if it has one.
+    `overrides` has dotted keys, as in `{"model.d_model": 128}`. Without a source, the task
+    brings its own preset, if it has one: `modern` for a language model.
     """
     given = flatten(overrides or {})
-    kind = TASKS.get(str(given.get("task")))
+    kind = TASKS.get(str(given.get("task", "lm")))
     values = read_settings(source or (kind.preset if kind else None))
     if "task" in given:
         values = {k: v for k, v in values.items() if k.removeprefix("model.") not in OF_THE_TASK}
@@ -64,7 +65,7 @@ def read_settings(source: ConfigSource) -> dict[str, Any]:
     """The settings in `source`, by dotted key. Their values are not checked yet."""
     if isinstance(source, Config):
         return flatten(source.model_dump()) | {"plugins": source.plugins}
-    return _read(source or "tiny")
+    return _read(source or NO_SETTINGS)
 
 
 def as_stored(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:

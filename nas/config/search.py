@@ -36,20 +36,24 @@ _UNITS: dict[Metric, dict[str, float]] = {
 class Budget:
     amount: Fraction
     metric: Metric | None = None  # None: `amount` is a fraction of the baseline's cost
+    of_blocks: bool = False  # whether that fraction leaves out the embedding and the head
 
     @classmethod
     def parse(cls, text: str | float) -> "Budget":
-        """`0.65`, `65%` or `0.65x` of the baseline; or an amount, such as `12ms` or `64MB`."""
+        """`0.65`, `65%` or `0.65x` of the baseline; `0.5blocks`; or an amount, such as `12ms`."""
         number = r"(?:\d{1,20}\.?\d{0,20}|\.\d{1,20})(?:e[+-]?\d{1,2})?"
         if match := re.fullmatch(rf"({number})\s*(\S*)", str(text).strip().lower()):
             amount, unit = Fraction(match[1]), match[2]
             if unit in ("", "x", "×", "%"):
                 return cls(amount / 100 if unit == "%" else amount)
+            if unit == "blocks":
+                return cls(amount, of_blocks=True)
             for metric, units in _UNITS.items():
                 if unit in units:
                     return cls(amount * Fraction(str(units[unit])), metric)
         raise InputError(
             f"'{text}' is not a budget. Give a fraction of the baseline's cost, such as 0.65, "
+            "or of its blocks' cost, such as 0.5blocks, "
             "or an amount such as 12ms, 2ms/token, 3Mflops, 150Mparams or 64MB."
         )
 
@@ -63,6 +67,9 @@ class PhaseConfig(Settings):
     lr: float = Field(default=0.01, gt=0)
     weight_decay: float = Field(default=5e-4, ge=0)
     temperature: tuple[PositiveFloat, PositiveFloat] = (5.0, 0.087)  # first and last
+    # The share of the weight steps that train a rule-made string. Random paths hardly ever give
+    # one, and they undervalue feed-forwards, which gain most from an input that stays the same.
+    rule_share: float = Field(default=0, ge=0, le=1)
 
 
 class ParConfig(PhaseConfig):
@@ -92,7 +99,10 @@ class RaceConfig(PhaseConfig):
     entrants: int = Field(default=8, ge=1)  # the best of those, which race with the rule-made ones
     # The steps of the first rung, as a share of search.steps; 0: no successive halving.
     first_round: float = Field(default=0.14, ge=0, le=1)
-    rule_made: bool = True  # false: of the rule-made strings, only the plain models enter
+    # The least lead that counts, as a share of the loss. Each entrant has one seed, and two
+    # trainings of one small model differ by about so much.
+    least_lead: float = Field(default=0.01, ge=0, lt=1)
+    rule_made: bool = True  # false: of the rule-made strings, only plain models and hybrids enter
     # What is equally likely before any learning: each string, or each kind of block to come next.
     prior: Literal["strings", "blocks"] = "strings"
 
@@ -103,15 +113,23 @@ class SearchConfig(Settings):
     blocks: str = "sfir"  # the candidates for every slot
     encoder_slots: int | None = Field(default=None, ge=2)  # of a translator; see `source_slots`
     widths: tuple[int | str, ...] = ()  # of the model: each a d_model, or a multiple such as 1.5x
+    # The steps of a race for the width, as a share of `steps`; 0: each width gets a supernet.
+    width_round: float = Field(default=0, ge=0, le=1)
+    # No feed-forward in the first slot. A supernet overrates it: only there is its input the same
+    # on every path.
+    mixer_first: bool = False
     nested: bool = False  # narrower candidates use a part of the widest one's weights
     within: str | None = None  # each slot keeps its block of this architecture, or stays empty
     budget: float | str | None = None
+    default_budget: float | str = 1.0  # of a search that must fill one, and is given none
     budgets: tuple[float | str, ...] = ()  # further ones, for a front from the same supernet
     cost: Metric = "latency"
     cache_budget: float | str | None = None  # on the KV cache, beside the budget on `cost`
     steps: int | None = Field(default=None, ge=2)  # of both phases together, at each width
     steps_factor: float = Field(default=1.0, gt=0, le=100)  # default `steps`, in train.steps
     steps_budget: float = Field(default=1.0, ge=0.1, le=1)  # above it, those fall in proportion
+    # The winner trains on until it has had this share of train.steps, and is saved; 0: it is not.
+    finish: float = Field(default=0, ge=0, le=100)
     held_out: float = Field(default=0.2, gt=0, lt=1)  # the last share of the training text
     judging_batches: int = Field(default=16, ge=1)  # held-out batches that score a path
     norm: Literal["pre", "post"] | None = None  # the supernet's; default: model.norm
@@ -155,6 +173,9 @@ class SearchConfig(Settings):
                 [c.kind.skips or c.encodes == (slot < source) for c in self.candidates]
                 for slot in range(self.slots)
             ]
+        if self.mixer_first:
+            first = [c.kind.attends for c in self.candidates]
+            return [first, *[[True] * len(first)] * (self.slots - 1)]
         if not self.within:
             return None
         return [
@@ -195,7 +216,7 @@ class SearchConfig(Settings):
                 )
         return widths
 
-    @field_validator("budget", "cache_budget")
+    @field_validator("budget", "default_budget", "cache_budget")
     @classmethod
     def _check_budget(cls, budget: Limit) -> Limit:
         return None if budget is None else _as_stored(budget)
@@ -245,6 +266,14 @@ class SearchConfig(Settings):
         return self
 
     @model_validator(mode="after")
+    def _check_first(self) -> "SearchConfig":
+        if self.mixer_first and (self.nested or self.within or self.source_slots):
+            raise ValueError("mixer_first goes with neither nested, within nor a translator")
+        if self.mixer_first and not any(c.kind.attends for c in self.candidates):
+            raise ValueError("mixer_first needs a block that mixes tokens, such as s")
+        return self
+
+    @model_validator(mode="after")
     def _check_within(self) -> "SearchConfig":
         if self.within and len(self.baseline) != self.slots:
             raise ValueError(f"within has {len(self.baseline)} blocks, so slots must be that too")
@@ -265,4 +294,4 @@ def _as_list(given: Any, most: int) -> list[str]:
 
 def _as_stored(budget: float | str) -> float | str:
     parsed = Budget.parse(budget)
-    return budget if parsed.metric else float(parsed.amount)
+    return budget if parsed.metric or parsed.of_blocks else float(parsed.amount)

@@ -1,41 +1,15 @@
-"""From a search's budgets to the space that they allow, and the rule-made strings within them.
-
-A rule-made string is what one would build without a search: a known pattern, as deep as fits.
-"""
+"""From a search's budgets to the space that they allow."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from ...search_spaces import Architecture, InputError, interleaved, par, sandwich
-from ...search_spaces.architecture import BlockSpec
-from ...search_spaces.patterns import alternating, translator
+from ...search_spaces import Architecture, InputError
 from ..config.search import Budget, Limit, SearchConfig
 from .space import LayeredSpace, OverBudgetError, Space, TwoStackSpace
 from .table import CostTable
-
-Rule = Callable[[int], Architecture]  # from a number of sublayers
-
-# The sandwich's 6 of 16 and PAR's 1 in 5 are their papers'.
-RULES: dict[str, Rule] = {
-    "shallower interleaved": alternating,
-    "sandwich": lambda depth: sandwich(depth // 2, max(1, round(depth // 2 * 6 / 16))),
-    "PAR rule": lambda depth: par(depth, min(5, depth)),
-}
-PLAIN = "plain"  # the deepest ordinary Transformer of a width, (sf)xN
-DEEP_ENCODER = "deep encoder"  # a translator with one decoder layer (Kasai et al., 2020)
-# What `compare` can add, by the names that it takes.
-RIVALS = {
-    "full": "full interleaved",
-    "shallower": "shallower interleaved",
-    "sandwich": "sandwich",
-    "par": "PAR rule",
-    "plain": PLAIN,
-    "deep-encoder": DEEP_ENCODER,
-}
 
 
 def budget_limit(table: CostTable, settings: SearchConfig) -> int | None:
@@ -114,43 +88,3 @@ def search_spaces(
         if len(refusals) == len(widths):
             raise refusals[0]
     return {width: by_budget for width, by_budget in spaces.items() if by_budget}
-
-
-def deepest_plain(
-    slots: int, fits: Callable[[Architecture], bool], source_slots: int = 0
-) -> Architecture | None:
-    """The deepest `(sf)xN` that fits. `source_slots` are the slots of a translator's encoder."""
-    if source_slots:
-        most = min(source_slots // 2, (slots - source_slots) // 3)
-        return next(filter(fits, (translator(n, n) for n in range(most, 0, -1))), None)
-    return next(filter(fits, map(interleaved, range(slots // 2, 0, -1))), None)
-
-
-def rule_made(
-    slots: int,
-    fits: Callable[[Architecture], bool],
-    candidates: Iterable[BlockSpec] = (),
-    source_slots: int = 0,
-) -> dict[str, Architecture]:
-    """For each rule, its deepest architecture of two or more blocks that fits, if one does."""
-    if source_slots:
-        deep = (translator(layers, 1) for layers in range(source_slots // 2, 0, -1))
-        deepest = {
-            RIVALS["shallower"]: deepest_plain(slots, fits, source_slots),
-            DEEP_ENCODER: next(filter(fits, deep), None),
-        }
-    else:
-        deepest = {
-            name: next(filter(fits, map(rule, range(slots, 1, -1))), None)
-            for name, rule in (RULES | replacements(candidates)).items()
-        }
-    return {name: architecture for name, architecture in deepest.items() if architecture}
-
-
-def replacements(candidates: Iterable[BlockSpec]) -> dict[str, Rule]:
-    """The interleaved model with another mixer in the place of every `s`."""
-    return {
-        f"interleaved {spec}": partial(alternating, attention=str(spec))
-        for spec in candidates
-        if spec.kind.attends and spec.letter != "r" and spec != BlockSpec("s")
-    }

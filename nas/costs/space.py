@@ -172,8 +172,15 @@ class Space:
         """The path whose blocks' `probabilities` (slots, candidates) have the highest sum.
 
         The most probable path is another: under `even_blocks` it has a few large blocks.
+        Attention that is likely somewhere may lead in no slot. It then gets its likeliest one.
         """
-        return self.best(probabilities)[0]
+        [path] = self.best(probabilities)
+        attends = [spec.kind.attends and not spec.kind.recurrent for spec in self.candidates]
+        attention = probabilities * attends
+        if self.architecture(path).attention_count or attention.sum() < 0.5:
+            return path
+        likeliest = attention.argmax() == np.arange(attention.size).reshape(attention.shape)
+        return self.best(probabilities + self.slots * likeliest)[0]
 
     def _least_ticks(self) -> int:
         """The cost of one cheapest block, or of one in every slot if none can be left empty."""

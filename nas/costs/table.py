@@ -97,6 +97,9 @@ class CostTable(Settings):
 
     def limit(self, budget: Budget, baseline: Architecture) -> int:
         """The most ticks that `budget` allows."""
+        if budget.of_blocks:
+            ends = (self.reference or self).base
+            return ends + math.floor(budget.amount * (self.whole(baseline) - ends))
         if budget.metric is None:
             return math.floor(budget.amount * self.whole(baseline))
         if budget.metric != self.metric and (budget.metric, self.metric) != ("latency", "decode"):

@@ -31,6 +31,18 @@ class Entrant:
         return -len(self.losses), math.inf if self.losses[-1] is None else self.losses[-1]
 
 
+# Runs a trial up to the given step for each entrant, and returns the losses.
+Trials = Callable[[list[Entrant], int], list[float | None]]
+
+
+def run_rung(running: list[Entrant], steps: int, trials: Trials) -> None:
+    """Record each entrant's loss after `steps`, and sort `running` by it."""
+    for entrant, loss in zip(running, trials(running, steps), strict=True):
+        entrant.losses.append(loss)
+        entrant.steps = steps
+    running.sort(key=Entrant.standing)
+
+
 def rounds(entrants: int, first: int) -> list[tuple[int, int]]:
     """For each rung, its number of trials and the step that they reach.
 
@@ -47,21 +59,17 @@ def total_steps(entrants: int, first: int) -> int:
 def race(
     entrants: Sequence[Entrant],
     first: int,
-    run_rung: Callable[[list[Entrant], int], list[float | None]],
+    trials: Trials,
     retire: Callable[[Entrant], None],
 ) -> list[Entrant]:
     """Run successive halving. Returns all the entrants, winner first.
 
-    `run_rung(running, step)` runs a trial up to `step` for each entrant, and returns the losses.
     `retire` is called once for each entrant that is not promoted.
     """
     rungs = rounds(len(entrants), first)
     running = list(entrants)
     for count, steps in rungs:
-        for entrant, loss in zip(running, run_rung(running, steps), strict=True):
-            entrant.losses.append(loss)
-            entrant.steps = steps
-        running.sort(key=Entrant.standing)
+        run_rung(running, steps, trials)
         best_control = next((entrant for entrant in running if entrant.control), None)
         if best_control in running[count // 2 :] and count >= 4:
             running.insert(count // 2 - 1, running.pop(running.index(best_control)))

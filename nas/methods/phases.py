@@ -6,6 +6,7 @@ Mandava, Migacz and Fit Florea, "Pay Attention when Required" (2020), arXiv:2009
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -21,7 +22,7 @@ from ...search_spaces import InputError
 from ...supernet import Supernet
 from ...supernet.network import Route
 from ..config.search import ARCHITECTURE, WARM_UP, WEIGHTS, PhaseConfig
-from ..costs.space import Space
+from ..costs.space import Space, SupernetPath
 
 
 class Method(ABC):
@@ -81,16 +82,23 @@ class Alternation(Loop):
     """The supernet's training loop: one optimizer for the weights, and one for the logits."""
 
     def __init__(
-        self, method: Method, fitted: Batches, held_out: Batches, world: World = SINGLE_PROCESS
+        self,
+        method: Method,
+        fitted: Batches,
+        held_out: Batches,
+        world: World = SINGLE_PROCESS,
+        rules: Sequence[SupernetPath] = (),
     ) -> None:
-        self.method = method
+        """`rules` are the rule-made paths, which take turns in `rule_share` of the weight steps."""
         settings, supernet = method.settings, method.supernet
+        self.method, self.rules = method, rules if settings.rule_share else ()
         self.steps = fitted.recipe.steps
         phases = plan(self.steps, settings)
         self.schedule = [(phase, length, k) for phase, length in phases for k in range(length)]
         weight_steps = sum(length for phase, length in phases if phase != ARCHITECTURE)
         recipe = fitted.recipe.model_copy(update={"steps": weight_steps})
-        self.trainer = Trainer(supernet, replace(fitted, recipe=recipe), world, method.mixes)
+        all_blocks = method.mixes and not self.rules
+        self.trainer = Trainer(supernet, replace(fitted, recipe=recipe), world, all_blocks)
         self.loader = DataLoader(held_out, world)
         self.optimizer = torch.optim.Adam(
             [supernet.logits], settings.lr, weight_decay=settings.weight_decay
@@ -117,7 +125,7 @@ class Alternation(Loop):
 
     def update(self, phase: str) -> Tensor:
         if phase != ARCHITECTURE:
-            return self.trainer.step(self.method.route())
+            return self.trainer.step(self._route())
         with self.trainer.matmul_precision():
             loss = self.method.logits_gradient(self.loader, self.trainer)
         self.optimizer.step()
@@ -157,6 +165,12 @@ class Alternation(Loop):
 
     def diverged(self, what: str) -> InputError:
         return self.trainer.diverged(what, self.steps_done)
+
+    def _route(self) -> Route:
+        share, step = self.method.settings.rule_share, self.trainer.steps_done
+        if self.rules and (turn := int(share * step)) < int(share * (step + 1)):
+            return self.method.supernet.single(self.rules[turn % len(self.rules)])
+        return self.method.route()
 
     def _entry(self, step: int, phase: str, loss: float) -> Entry:
         method = self.method

@@ -10,17 +10,18 @@ from ...evaluate.runtime.device import pick_device
 from ...search_spaces import Architecture, InputError
 from ...search_spaces.architecture import BlockSpec, spell_blocks
 from ..config.schema import Config
-from ..costs.budgets import (
+from ..costs.budgets import budget_limit, cache_limit, space_within
+from ..costs.pricing import make_table, read_table
+from ..costs.rules import (
+    HYBRID,
     PLAIN,
     RIVALS,
-    budget_limit,
-    cache_limit,
     deepest_plain,
+    hybrid_mixers,
+    hybrids,
     replacements,
     rule_made,
-    space_within,
 )
-from ..costs.pricing import make_table, read_table
 from ..costs.table import CostTable
 from ..runs.designs import Design, Designs
 from ..runs.pretrained import PretrainedEncoder
@@ -35,6 +36,10 @@ def rival_names(config: Config, asked: Sequence[str]) -> list[str]:
     if asked and config.model.encoder_decoder:
         config.require_search()
     in_all = set(RIVALS) - unfit - (set() if config.search.widths else {"plain"})
+    if not hybrid_mixers(config.search):
+        if "hybrid" in asked:
+            raise InputError("A hybrid needs s, f and a mixer such as c or w in search.blocks.")
+        in_all.discard("hybrid")
     return [name for name in RIVALS if name in asked or ("all" in asked and name in in_all)]
 
 
@@ -87,6 +92,9 @@ def add_rivals(
             for each in (sorted({*config.widths, width}) if PLAIN in wanted else ())
             if (plain := deepest_plain(slots, fits(each), source_slots))
         ]
+        if HYBRID in wanted:
+            made = hybrids(table.at_width(width), settings, fits(width))
+            rivals[HYBRID] = [design(hybrid, width) for hybrid in made.values()]
         if random:
             prior = space.even_blocks if settings.race.prior == "blocks" else space.uniform
             count, generator = random + len(roles) + 4, np.random.default_rng(config.seed)

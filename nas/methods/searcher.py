@@ -10,11 +10,13 @@ import torch
 from ...evaluate.measure.memory import Footprint, training_footprint
 from ...evaluate.measure.perplexity import sample_loss
 from ...evaluate.runtime.progress import Bar
+from ...search_spaces import Architecture
 from ...supernet import Supernet
 from ...supernet.network import Route
 from ...supernet.weights import inherit
 from ..config.schema import Config
 from ..config.search import Limit
+from ..costs.rules import race_rules
 from ..costs.space import Space, SupernetPath
 from ..runs.pretrained import PretrainedEncoder
 from ..trials.trial import TrialContext
@@ -71,7 +73,8 @@ class Searcher:
             sources = ((block, k) for k, row in enumerate(self.supernet.grid) for block in row)
             inherit(self.supernet, sources, pretrained.body())
         self.method = self._method()
-        self.alternation = Alternation(self.method, self.fitted, self.held_out, self.world)
+        rules = [path for each in spaces.values() for path in race_rules(each, self.config.search)]
+        self.alternation = Alternation(self.method, self.fitted, self.held_out, self.world, rules)
 
     def _method(self) -> Method:
         settings = self.config.search
@@ -112,6 +115,9 @@ class Searcher:
         for path in ranked:
             kinds.setdefault(tuple(self.supernet.hosts[choice] for choice in path), path)
         return list(kinds.values())
+
+    def architecture(self, path: SupernetPath) -> Architecture:
+        return self.method.space.architecture(path)
 
     def path_loss(self, path: SupernetPath) -> float:
         """The held-out loss of `path` with the supernet's weights."""

@@ -9,7 +9,8 @@ from matplotlib.figure import Figure
 from ...search_spaces import Architecture
 from ..runs.results import ComparisonResult, PruneResult
 from .drawing import BLUE, GREY, ORANGE, as_text, blank, blank_plot, shorten
-from .search_figures import evolution, shade
+from .heatmap import shade
+from .search_figures import evolution
 from .tables import Record, in_runtime
 
 _SEARCHES = "narrow", "gates"  # The other methods have no probabilities.

@@ -16,19 +16,20 @@ from ..runs.results import ComparisonResult, PruneResult, RunResult, SearchResul
 from ..runs.run import Result
 from . import tables
 from .drawing import save, shorten
+from .heatmap import heatmap
 from .latency_figures import tradeoff
 from .predictions import inert
 from .pruning_figures import metric_front, pruning_figures
-from .search_figures import heatmap, search_figures
+from .search_figures import search_figures
 from .tables import METRICS, Table, describe_model, in_runtime, with_width
 
 _TITLES = {
     "tradeoff": "Loss against latency",
     "front": "The metric against the measured time",
-    "heatmap": "Which block each slot prefers",
+    "heatmap": "Which block each slot gets",
     "retrieval": "Planted facts that are found",
     "attention": "Attention along the depth",
-    "evolution": "How the probabilities moved",
+    "evolution": "How the supernet's probabilities moved",
     "curves": "Loss and temperature",
     "healing": "Healing",
 }
@@ -38,7 +39,8 @@ def write_search(
     folder: Path, result: SearchResult, config: Config, metrics: Sequence[Result], table: CostTable
 ) -> None:
     drawn = search_figures(result, metrics)
-    shown = [*tables.search_tables(result), tables.cost_table(table.model_dump())]
+    shown = [*tables.search_tables(result), *tables.search_details(result)]
+    shown.append(tables.cost_table(table.model_dump()))
     kicker = f"Recommended for {config.data.source}"
     _write(folder, kicker, result.kept or result.headline, result, config, drawn, shown)
 

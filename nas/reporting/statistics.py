@@ -1,7 +1,8 @@
 """Whether differences between trainings exceed the noise between seeds, and the Pareto front."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from scipy.special import softmax, stdtrit
@@ -42,6 +43,12 @@ def race_noise(losses: Losses) -> float | None:
     """
     spread, freedom = _shifts(losses)
     return t_critical(freedom) * spread if freedom else None
+
+
+def beaten(rival: Mapping[str, Any]) -> bool:
+    """Whether the `lead` over a race's rival exceeds the `noise`. It has none if one diverged."""
+    lead, noise = rival["lead"], rival["noise"]
+    return rival["loss"] is None if lead is None else noise is not None and lead > noise
 
 
 def race_weights(losses: Losses) -> np.ndarray:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from ...evaluate.measure.latency import milliseconds
 from ..runs.results import ComparisonResult, PruneResult, SearchResult
+from .statistics import beaten
 
 Record = Mapping[str, Any]
 Cells = dict[str, str]  # a table's row, by column
@@ -54,12 +55,6 @@ def describe_model(settings: Record) -> str:
 def with_width(row: Record) -> str:
     """A row's architecture, as in `sssf@96` if it has a width. Commands take it so."""
     return row["architecture"] + (f"@{row['d_model']}" if "d_model" in row else "")
-
-
-def beats_plain(plain: Record) -> bool:
-    """Whether a race's winner leads `plain`, the best plain model, beyond the noise."""
-    lead, noise = plain["lead"], plain["noise"]
-    return lead is None or (noise is not None and lead > noise)
 
 
 def label(row: Record) -> str:
@@ -139,7 +134,7 @@ def _mean_and_sd(row: Record, key: str, style: str) -> str:
     return format(row[key], style) + ("" if spread is None else f" ± {spread:{style}}")
 
 
-def _race_table(result: SearchResult) -> Table:
+def _race_table(result: SearchResult, title: str, entrants: Sequence[Record]) -> Table:
     prices = ["cost"] if result.cache is None else ["cost", "cache"]
     rows = [
         [
@@ -149,11 +144,13 @@ def _race_table(result: SearchResult) -> Table:
             str(entry["steps"]),
             "  ".join("diverged" if loss is None else f"{loss:.3f}" for loss in entry["losses"]),
         ]
-        for entry in result.race
+        for entry in entrants
     ]
     columns = ["architecture", "from", *prices, "steps", "loss after each round"]
     note = "Short trainings on the same batches, judged on held-out training data."
-    return Table("The race", columns, rows, note)
+    if result.finalists > 1 and entrants is result.race:
+        note += " The last two were trained to the end, and judged on the validation text."
+    return Table(title, columns, rows, note)
 
 
 def cost_table(table: Record) -> Table:
@@ -242,7 +239,7 @@ def _front_table(result: SearchResult) -> Table:
     def against_plain(point: Record) -> str:
         if not (plain := point.get("plain")) or plain["lead"] is None:
             return ""
-        if beats_plain(plain):
+        if beaten(plain):
             return f"{plain['lead'] / plain['loss']:.1%} below {with_width(plain)}"
         return "nothing beat it beyond the noise"
 
@@ -271,8 +268,23 @@ def _front_table(result: SearchResult) -> Table:
 
 
 def search_tables(result: SearchResult) -> list[Table]:
-    tables = [_race_table(result), _front_table(result)]
+    tables = [_race_table(result, "The race", result.race), _front_table(result)]
     tables += [_agreement_table(result.agreement)] if result.agreement else []
+    return [table for table in tables if table.rows]
+
+
+def search_details(result: SearchResult) -> list[Table]:
+    """What the report has beside the `search_tables`."""
+    rows = [
+        [f"{candidate['name']} ({candidate['block']})", *(f"{100 * p:.0f}" for p in by_slot)]
+        for candidate, *by_slot in zip(result.candidates, *result.probabilities, strict=True)
+    ]
+    columns = ["block", *(str(slot) for slot in range(1, len(result.path) + 1))]
+    note = "In percent, by slot. A supernet is surer than its seeds agree, and knows of no race."
+    tables = [
+        _race_table(result, "The race for the width", result.width_race),
+        Table("The supernet's own probabilities", columns, rows, note),
+    ]
     return [table for table in tables if table.rows]
 
 

@@ -8,11 +8,11 @@ import numpy as np
 from ...evaluate.measure.latency import describe_speed, speed_warnings, timed_pair
 from ...evaluate.tasks.registry import finetuning_tasks
 from ...search_spaces import Architecture
-from ..config.schema import Config
+from ..config.search import Budget
 from ..costs.space import Space
 from ..runs.results import SearchResult
 from ..runs.run import Result
-from .tables import beats_plain, in_runtime, with_width
+from .tables import in_runtime, with_width
 
 _CLEAR_LEAD = 0.1  # of a slot's likeliest block over the next
 _TIMING_SLACK = 1.05
@@ -46,24 +46,10 @@ def agreement(results: Sequence[Result], with_widths: bool) -> Result:
 
 
 def verdict(result: SearchResult) -> list[str]:
-    architecture = Architecture(result.architecture)
-    speed = describe_speed(*timed_pair(result.timing))
-    timed = f"Timed side by side here, it takes {speed}." if speed else _NO_SPEED
-    budget = "" if result.budget is None else f", within the budget of {result.budget}"
-    width, baseline = "", result.baseline
-    if result.widths:
-        width = f"has the width {result.d_model}, "
-        baseline += f"@{result.baseline_d_model}"
-    metric = _METRICS.get(result.metric, result.metric) + in_runtime(result.runtime)
-    sentences = [
-        f"It {width}attends in {architecture.attention_count} of {len(architecture)} blocks, and "
-        f"costs {result.cost:.3f} of {baseline} in {metric}{budget}. {timed}",
-        _origin(result),
-    ]
-    if result.cache is not None and result.metric != "cache":
-        limit = result.cache_budget
-        within = "" if limit is None else f", within the cache budget of {limit}"
-        sentences[0] += f" Its cache is {result.cache:.3f} of the baseline's{within}."
+    """What to use, what it saves, why it was chosen, and how far it is trained."""
+    sentences = [_what(result), _saving(result), _reason(result)]
+    if result.plain and result.plain != result.rivals[0] and not _is_result(result.plain, result):
+        sentences.append(_against_plain(result.plain))
     if result.agreement:
         runs = result.agreement["runs"]
         votes = sum(with_width(run) == result.headline for run in runs)
@@ -72,39 +58,110 @@ def verdict(result: SearchResult) -> list[str]:
             f"{votes} of {len(runs)} seeds chose it. Their strings have {min(counts)} to "
             f"{max(counts)} attention blocks."
         )
-    if result.kept:
-        sentences.append(f"Each i is a slot left empty. Without them it is {architecture}.")
-    if result.plain:
-        sentences.append(_against_plain(result.plain, with_width(result.race[0])))
+    if result.model:
+        return [
+            *sentences,
+            f"It is trained, with a loss of {result.loss:.3f} on the validation text. How much "
+            "loss the saving costs, 'parsearch compare' shows by training from scratch.",
+        ]
     command = "finetune" if result.task in finetuning_tasks() else "compare"
     return [*sentences, f"It has not been trained in full yet: 'parsearch {command}' does that."]
 
 
-def _against_plain(plain: Result, winner: str) -> str:
-    name = with_width(plain)
-    if name == winner:
-        return f"Nothing beat the best plain Transformer: use {name}."
-    if plain["lead"] is None:
-        return f"The best plain Transformer, {name}, diverged in the race."
-    lead = f"{plain['lead'] / plain['loss']:.1%}"
-    if beats_plain(plain):
-        return (
-            f"In the race its loss was {lead} lower than that of the best plain Transformer, "
-            f"{name}, which is more than the noise."
+def blocks_in_words(architecture: Architecture) -> str:
+    """Such as "3 blocks (2 short convolution, 1 feed-forward)"."""
+    counts = Counter(spec.kind.name for spec in architecture).most_common()
+    kinds = ", ".join(f"{count} {name}" for name, count in counts)
+    return f"{len(architecture)} block{'s' * (len(architecture) != 1)} ({kinds})"
+
+
+def _what(result: SearchResult) -> str:
+    architecture = Architecture(result.architecture)
+    width = f" of width {result.d_model}" if result.widths else ""
+    sentence = f"Use {result.kept or result.headline}: {blocks_in_words(architecture)}{width}."
+    if result.kept:
+        sentence += f" Each i is a slot left empty. Without them it is {architecture}."
+    return sentence
+
+
+def _saving(result: SearchResult) -> str:
+    baseline = result.baseline + (f"@{result.baseline_d_model}" if result.widths else "")
+    metric = _METRICS.get(result.metric, result.metric) + in_runtime(result.runtime)
+    budget = "" if result.budget is None else f", within the budget of {result.budget}"
+    if isinstance(result.budget, str) and (parsed := Budget.parse(result.budget)).of_blocks:
+        budget = f", within the budget of {float(parsed.amount):.0%} for its blocks"
+    speed = describe_speed(*timed_pair(result.timing))
+    sentence = f"It costs {result.cost:.3f} of the full model, {baseline}, in {metric}{budget}. "
+    sentence += f"Timed side by side here, it takes {speed}." if speed else _NO_SPEED
+    if result.cache is not None and result.metric != "cache":
+        limit = result.cache_budget
+        within = "" if limit is None else f", within the cache budget of {limit}"
+        sentence += f" Its cache is {result.cache:.3f} of the full model's{within}."
+    return sentence
+
+
+def _reason(result: SearchResult) -> str:
+    if not result.race:
+        return _without_race(result)
+    race = f"a race of {len(result.race)} short trainings"
+    if not result.rivals:
+        return f"It had the lowest loss in {race}. No rule-made model was in it."
+    if chosen := [rule for rule in result.rivals if _is_result(rule, result)]:
+        sentence = (
+            f"The search found nothing better than this model, which a fixed rule gives "
+            f"({chosen[0]['origin']})."
         )
-    noise = "unknown" if plain["noise"] is None else f"{plain['noise'] / plain['loss']:.1%}"
+        if _is_result(result.race[0], result):
+            return f"{sentence} It had the lowest loss in {race}."
+        return f"{sentence} In {race}, the best was {_name(result.race[0])}{_tie(chosen[0])}"
+    rule = result.rivals[0]
+    name = f"the best model that a fixed rule gives, {_name(rule)} ({rule['origin']})"
+    if rule["lead"] is None:
+        return f"It had the lowest loss in {race}, in which {name}, diverged."
     return (
-        f"Nothing beat the best plain Transformer beyond the noise, so use {name}. The race's best "
-        f"leads it by {lead}, and the noise is {noise}."
+        f"In {race}, its loss was {rule['lead'] / rule['loss']:.1%} lower than that of {name}, "
+        "which is more than the noise."
     )
 
 
-def left_out(result: SearchResult, config: Config) -> list[str]:
-    """Notes on the widths and the plain models that were not in the race."""
+def _tie(rule: Result) -> str:
+    if rule["lead"] is None:
+        return ", and diverged."
+    lead, noise = rule["lead"] / rule["loss"], rule["noise"] / rule["loss"]
+    return f", by {lead:.1%} of the loss, which is within the noise of {noise:.1%}."
+
+
+def _against_plain(plain: Result) -> str:
+    """Without a figure: early in a race, a plain model trails by more than it does in the end."""
+    fate = "diverged" if plain["loss"] is None else "did worse"
+    return f"The best plain Transformer within the budget, {_name(plain)}, {fate} in the race."
+
+
+def _without_race(result: SearchResult) -> str:
+    if result.method == "race":
+        return "It is the supernet's first choice; there was no race."
+    stop = f" The search converged at step {result.steps}." if result.converged else ""
+    if result.argmax == result.architecture:
+        within = ", as far as the budget allows" if result.packed else ""
+        return f"It is each slot's likeliest block{within}.{stop}"
+    argmax = result.model_copy(update={"architecture": result.argmax}).headline
+    return f"It is the likeliest string within the budget; the argmax is {argmax}.{stop}"
+
+
+def _name(entrant: Result) -> str:
+    return entrant.get("kept") or with_width(entrant)
+
+
+def _is_result(entrant: Result, result: SearchResult) -> bool:
+    return _name(entrant) == (result.kept or result.headline)
+
+
+def left_out(result: SearchResult, missing: Sequence[int]) -> list[str]:
+    """Notes on the `missing` widths, and on plain models that were not in the race."""
     if not result.widths:
         return []
     notes = []
-    if missing := sorted(set(config.widths) - {row["d_model"] for row in result.widths}):
+    if missing:
         notes.append(f"Nothing fits the budget at the width {' or '.join(map(str, missing))}.")
     if result.race and not result.plain:
         notes.append(
@@ -112,28 +169,6 @@ def left_out(result: SearchResult, config: Config) -> list[str]:
             "budget with room for both."
         )
     return notes
-
-
-def _origin(result: SearchResult) -> str:
-    def named(architecture: str) -> str:
-        return result.model_copy(update={"architecture": architecture}).headline
-
-    if result.race:
-        same = result.supernet_choice == result.architecture
-        won = "It won" if with_width(result.race[0]) == result.headline else "It comes from"
-        return (
-            f"{won} a race of {len(result.race)} short trainings. Proposed by: "
-            f"{result.origin}. The supernet's first choice was "
-            f"{'the same' if same else named(result.supernet_choice)}."
-        )
-    if result.method == "race":
-        return "It is the supernet's first choice; there was no race."
-    stop = f" The search converged at step {result.steps}." if result.converged else ""
-    if result.argmax == result.architecture:
-        return f"It is each slot's likeliest block.{stop}"
-    return (
-        f"It is the likeliest string within the budget; the argmax is {named(result.argmax)}.{stop}"
-    )
 
 
 def warnings(result: SearchResult, space: Space, timed_like_table: bool) -> list[str]:

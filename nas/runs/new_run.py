@@ -36,7 +36,7 @@ from .letters import built_in_letters, strings_of
 from .manifest import CHECKPOINT, FILE, REPLACEMENT, Manifest
 from .outputs import derived_files, input_files, is_among
 from .results import RunResult
-from .run import FORMAT_VERSION, Result, Run
+from .run import FORMAT_VERSION, WINNER, Result, Run
 
 _LIVE = "config.yaml", "metrics.jsonl"  # written from the start, unless another run's are there
 _FULL = errno.ENOSPC, errno.EFBIG, getattr(errno, "EDQUOT", errno.ENOSPC)
@@ -129,11 +129,8 @@ class NewRun:
     def finish(self, finished: RunResult, keep: Iterable[Path] = ()) -> Result:
         """Put the draft in place. The checkpoints in `keep` stay with the finished run."""
         folder, draft = self.folder, self.draft
-        result = {"kind": self.kind} | finished.as_dict(exclude={"out"})
-        if letters := built_in_letters(strings_of(result)):
-            result["built_in"] = letters
         assert draft is not None
-        write_json(draft / "result.json", result, FORMAT_VERSION)
+        result = write_result(draft, self.kind, finished)
         if self.manifest is not None:
             self.manifest.model_copy(update={"finished": True}).write(draft / CHECKPOINT / FILE)
         # By the name that each file will have, where it is now.
@@ -147,6 +144,8 @@ class NewRun:
         old = self._replaceable(sources)
         if "result.json" in old:  # What was made from the earlier run goes with it.
             derived = derived_files(folder)
+            if f"{WINNER}/result.json" in old:
+                derived |= {f"{WINNER}/{name}" for name in derived_files(folder / WINNER)}
             old |= {name for name in derived if not is_among(folder / name, self.inputs)}
         moves = {
             path.relative_to(folder).as_posix(): name
@@ -177,7 +176,10 @@ class NewRun:
             self._read.discard("vocabulary.json")
         if self.kind == "import":  # A BERT's config names its own folder for the new tokenizer.
             self._read.discard("tokenizer.json")
-        self._replaceable(_result_files(self.kind))
+        names = _result_files(self.kind)
+        if self.kind == "search" and config.search.finish:
+            names += [f"{WINNER}/{name}" for name in _result_files("train")]
+        self._replaceable(names)
 
     def _replaceable(self, names: Iterable[str]) -> set[str]:
         """The earlier run's files that may go. Refuses if another file has one of `names`."""
@@ -236,6 +238,14 @@ def new_run(
         finally:
             if run.draft and not _committed(run.folder):
                 shutil.rmtree(run.draft, ignore_errors=True)
+
+
+def write_result(folder: Path, kind: str, finished: RunResult) -> Result:
+    result = {"kind": kind} | finished.as_dict(exclude={"out"})
+    if letters := built_in_letters(strings_of(result)):
+        result["built_in"] = letters
+    write_json(folder / "result.json", result, FORMAT_VERSION)
+    return result
 
 
 def _committed(folder: Path) -> bool:

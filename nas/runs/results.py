@@ -148,7 +148,13 @@ class SearchResult(ChoiceResult):
     converged: bool = False
     undecided: list[int] = []
     race: list[Row] = []
-    race_probabilities: Table | None = None
+    width_race: list[Row] = []
+    rivals: list[Row] = []  # the rule-made entrants of the race, the best first
+    heatmap: Table | None = None  # see reporting/evidence.py
+    packed: bool | None = None  # whether a slot is empty only when the budget is spent
+    finalists: int = 0  # the entrants that were trained to the end
+    model: str | None = None  # the folder of the trained winner
+    loss: float | None = None  # the trained winner's, on the validation text
     plain: Row | None = None  # the best plain Transformer in the race
     cache: float | None = None
     cache_budget: float | str | None = None
@@ -165,8 +171,8 @@ class SearchResult(ChoiceResult):
 
     @model_validator(mode="after")
     def _check_race(self) -> "SearchResult":
-        if not self.has_shape_of(self.race_probabilities or self.probabilities):
-            raise ValueError("its race_probabilities are not for its slots and candidates")
+        if not self.has_shape_of(self.heatmap or self.probabilities):
+            raise ValueError("its heatmap is not for its slots and candidates")
         if self.widths is not None and self.d_model not in [w["d_model"] for w in self.widths]:
             raise ValueError("its d_model is not among its widths")
         return self

@@ -18,6 +18,7 @@ from .results import ChoiceResult, RunResult, check_log, parse_result
 
 FORMAT_VERSION = 1
 TRAINED = "train", "import", "finetune"  # the kinds of run that hold one of our models
+WINNER = "model"  # in a search's folder: its trained winner, as a run of `train`
 
 Result = dict[str, Any]  # as the public functions return it
 R = TypeVar("R", bound=RunResult, covariant=True)
@@ -33,7 +34,10 @@ class Run(Generic[R]):
 
     @staticmethod
     def open(folder: str | Path, *kinds: str) -> "Run[Any]":
-        """Read a finished run. Refuses one that is not of `kinds`."""
+        """Read a finished run. Refuses one that is not of `kinds`.
+
+        Where a trained model is wanted, a search stands for its trained winner.
+        """
         folder = Path(folder)
         complete_replacement(folder)
         if not (path := folder / "result.json").is_file():
@@ -43,6 +47,8 @@ class Run(Generic[R]):
             raise InputError(f"{folder} is not a finished run: {cause}.")
         content = read_json(path, FORMAT_VERSION)
         if content.get("kind") not in kinds:
+            if content.get("kind") == "search" and "model" in content and "train" in kinds:
+                return Run.open(folder / WINNER, "train")
             raise InputError(
                 f"{folder} is a run of '{content.get('kind')}', and this needs one of "
                 f"{' or '.join(map(repr, kinds))}."

@@ -5,7 +5,6 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack
-from dataclasses import replace
 
 import numpy as np
 import torch
@@ -13,7 +12,6 @@ import torch
 from ...evaluate.measure.memory import available_bytes, measure_size, model_footprint
 from ...evaluate.runtime import interrupts
 from ...evaluate.runtime.progress import Bar
-from ...evaluate.runtime.world import SINGLE_PROCESS
 from ...search_spaces import Architecture
 from ...search_spaces.plugins import found_anywhere
 from ..runs.run import Result
@@ -37,10 +35,7 @@ class TrialRunner(ExitStack):
     def __init__(self, context: TrialContext, trials: Sequence[Trial]) -> None:
         super().__init__()
         self.checkpointer, self.world = context.checkpointer, context.checkpointer.world
-        self.context = replace(
-            context,
-            checkpointer=replace(context.checkpointer, world=SINGLE_PROCESS, live_metrics=False),
-        )
+        self.context = context.on_one_rank()
         self.devices = _worker_devices(context, trials) if self.world.size == 1 else []
         self.workers: list[Worker] = []
         # A thread waits for each busy worker. On exit the workers are killed first, which frees it.

@@ -17,6 +17,7 @@ from pydantic import Field
 from ...evaluate.config import TrainConfig
 from ...evaluate.measure.perplexity import sample_loss
 from ...evaluate.runtime.progress import Bar
+from ...evaluate.runtime.world import SINGLE_PROCESS
 from ...evaluate.streams import Inference
 from ...evaluate.tasks.base import PretrainingTask, Task
 from ...evaluate.training.checkpointer import Checkpointer, State
@@ -52,8 +53,22 @@ class TrialContext:
         assert isinstance(self.task, PretrainingTask)
         return self.task.common_trigrams(self.texts["train"])
 
+    def on_one_rank(self) -> "TrialContext":
+        """For a trial: no other rank takes part, and it leaves the run's own log alone."""
+        alone = replace(self.checkpointer, world=SINGLE_PROCESS, live_metrics=False)
+        return replace(self, checkpointer=alone)
+
     def split(self, seed: int) -> tuple[Batches, Batches]:
         return split_text(self.task, self.texts["train"], self.config, seed)
+
+    def validate(self, model: Model) -> Result:
+        """The scores of a finished model on the validation text."""
+        config, task = self.config, self.task
+        assert isinstance(task, PretrainingTask)
+        text = config.eval.scored_part(self.texts["valid"])
+        lengths, inference = config.eval_lengths, Inference.of(config.eval)
+        scores = task.score(model, text, lengths, inference, common=self.common)
+        return scores | task.probe(model, self.texts["train"], text, lengths)
 
 
 class Trial(Settings, ABC):
@@ -88,11 +103,7 @@ class FullTraining(Trial):
             )
         except DivergedError as error:
             raise DivergedError(f"{self.architecture}, seed {self.seed}: {error}") from None
-        text = config.eval.scored_part(context.texts["valid"])
-        lengths, inference = config.eval_lengths, Inference.of(config.eval)
-        scores = task.score(training.model, text, lengths, inference, common=context.common)
-        scores |= task.probe(training.model, context.texts["train"], text, lengths)
-        return scores | {"metrics": training.metrics}
+        return context.validate(training.model) | {"metrics": training.metrics}
 
 
 class Rung(Trial):
@@ -101,11 +112,15 @@ class Rung(Trial):
     It starts from the entrant's checkpoint, or in the first rung from the supernet's weights. The
     learning rate stays at its peak, so that a promoted entrant can simply go on. The loss is that
     of the averaged weights, which stands in for the decay and removes much of the noise.
+
+    A `final` rung leaves a finished model instead: the rate decays, it trains on the held-out text
+    too, and so it is scored on the validation text.
     """
 
     entrant: str  # the name of its checkpoints
     first: int  # the steps of the first rung
     until: int  # the step at which this rung ends
+    final: bool = False
 
     @property
     def _start_name(self) -> str:
@@ -116,25 +131,38 @@ class Rung(Trial):
         return checkpointer.claim(self._start_name)
 
     def perform(self, context: TrialContext, bar: Bar) -> Result:
-        config = context.config
         start = context.checkpointer.path(self._start_name)
-        fitted, held_out = context.split(self.seed)
-        batches = replace(fitted, recipe=self._recipe(config.train.phases[0]), seed=self.seed + 1)
-        training = WeightAveraging(read_model(start).to(context.device), batches)
+        model = read_model(start)
         context.checkpointer.remove(start)
         bar.skip(self.steps - self.until)  # The earlier rungs have been counted.
         try:
-            context.checkpointer.run_loop(self.entrant, training, bar, self.until)
+            training = self.train(model, context, bar)
         except DivergedError:
             return {"loss": None}
-        loss = sample_loss(training.averaged(), held_out, config.search.judging_batches)
+        if not isinstance(training, WeightAveraging):
+            return context.validate(model.eval())
+        held_out = context.split(self.seed)[1]
+        loss = sample_loss(training.averaged(), held_out, context.config.search.judging_batches)
         return {"loss": loss if np.isfinite(loss) else None}
 
+    def train(self, model: Model, context: TrialContext, bar: Bar) -> Training[Model]:
+        """Train `model` in place. After the trial has run, this only reads its checkpoint."""
+        recipe = self._recipe(context.config.train.phases[0])
+        batches = replace(context.split(self.seed)[0], recipe=recipe, seed=self.seed + 1)
+        if self.final:
+            batches = replace(batches, items=context.texts["train"])
+        trainer = Trainer(model.to(context.device), batches)
+        training = Training(trainer) if self.final else WeightAveraging(trainer)
+        context.checkpointer.run_loop(self.entrant, training, bar, self.until)
+        return training
+
     def _recipe(self, train: TrainConfig) -> TrainConfig:
-        warmup = min(train.warmup, self.first // 10)
-        return train.model_copy(
-            update={"warmup": warmup, "final_lr": train.lr, "steps": self.until}
-        )
+        changes: Result = {"warmup": min(train.warmup, self.first // 10), "steps": self.until}
+        if not self.final:
+            changes["final_lr"] = train.lr
+        elif self.steps < self.until:
+            changes["hold"] = 1 - self.steps / self.until
+        return train.model_copy(update=changes)
 
 
 class WeightAveraging(Training[Model]):
@@ -144,8 +172,8 @@ class WeightAveraging(Training[Model]):
     arXiv:1803.05407.
     """
 
-    def __init__(self, model: Model, batches: Batches) -> None:
-        super().__init__(Trainer(model, batches))
+    def __init__(self, trainer: Trainer[Model]) -> None:
+        super().__init__(trainer)
         self.means: list[torch.Tensor] = []
 
     def step(self) -> None:

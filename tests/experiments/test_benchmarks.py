@@ -4,11 +4,13 @@ import json
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from parsearch import nas
 from parsearch.experiments.benchmarks.against_plain import AgainstPlain
 from parsearch.experiments.benchmarks.paper_slots import PaperSlots
+from parsearch.experiments.benchmarks.placement import Placement
 from parsearch.experiments.benchmarks.stages import run_stages
 
 TOY = {
@@ -40,16 +42,28 @@ def test_every_rival_of_the_search_is_retrained_and_the_plain_one_chosen_on_vali
 ):
     found = results_of(AgainstPlain)
     means, rows = found["report"]["means"], found["report"]["rows"]
-    rivals = {"full", "plain", "rules", "random", "optuna", "par"}
-    assert set(means) == {"search", "argmax", "longer", *rivals}
+    rivals = {"full", "plain", "rules", "random", "optuna", "par", "plain at par's width"}
+    assert set(means) == {"search", "argmax", *rivals}
     plain = json.loads((tmp_path / "found/models/plain.json").read_text())["models"]
     [best] = means["plain"]["models"]
     assert rows[best]["valid"] == min(rows[model]["valid"] for model in plain)
     tested = nas.evaluate(tmp_path / f"{best}-0", split="test")["loss"]
     assert rows[best]["losses"][0] == pytest.approx(tested, rel=1e-4)
     assert len(found["copying"]["entrants"]) == len(found["search"]["runs"][0]["race"])
+    assert len(found["report"]["winners"]) == 3
+    assert all(row["came"] <= row["cells"] for row in found["report"]["calibration"])
     assert len(found["deeper"]) in (1, 2)
     assert len(found["front"]["together"]) == len(found["front"]["apart"]) == 3
+
+
+def test_the_search_for_placement_meets_the_rule_that_is_best_on_validation(results_of):
+    found = results_of(Placement)
+    finalists, rows = found["rules"]["finalists"], found["search"]["rows"]
+    assert found["report"]["rule"] == min(finalists, key=lambda name: finalists[name]["valid"])
+    searched = np.mean([rows[run["architecture"]]["loss"] for run in found["search"]["runs"]])
+    difference = searched - finalists[found["report"]["rule"]]["loss"]
+    assert found["report"]["losses"]["difference"] == pytest.approx(difference, abs=1e-3)
+    assert all(run["cache"] <= 0.25 for run in found["search"]["runs"])
 
 
 def test_the_search_on_32_slots_gets_the_cost_of_the_papers_string(results_of, tmp_path):

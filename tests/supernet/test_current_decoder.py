@@ -177,8 +177,7 @@ def test_grouped_queries_are_full_attention_with_repeated_keys_and_values(letter
         ("s", {"kv_heads": 3}, "must divide n_heads"),
         ("d[key_heads=3]", {}, "must divide the number of heads"),
         ("s", {"positions": "relative", "rope_base": 5}, "rope_base is for RoPE"),
-        *((block, {}, f"'{block}' .* no QK-norm") for block in "hyk"),
-        *((block, {"qk_norm": False, "kv_heads": 1}, "no grouped-query") for block in "hyk"),
+        *((block, {"kv_heads": 1}, "no grouped-query") for block in "hyk"),
     ],
 )
 def test_what_cannot_work_is_refused_by_name(block, settings, reason):

@@ -263,10 +263,13 @@ class AttentionVariant(Attention):
     writes_scores = traceable = any_mask = False
     standard_qkv = True  # it has Q, K and V as `s` does, so QK-norm and grouped queries apply
 
+    def __init__(self, shape: Shape, options: Block.Options) -> None:
+        if not self.standard_qkv:  # Like a convolution, it has nothing for QK-norm to apply to.
+            shape = shape.model_copy(update={"qk_norm": False})
+        super().__init__(shape, options)
+
     @classmethod
     def objection(cls, options: Any, shape: Shape) -> str | None:
-        if not cls.standard_qkv and shape.qk_norm:
-            return "it has no QK-norm, so set model.qk_norm=false"
         if not cls.standard_qkv and kv_heads(options, shape) != shape.n_heads:
             return "it has no grouped-query attention, so set model.kv_heads=null"
         return super().objection(options, shape)

@@ -40,6 +40,7 @@ MODERN = {
     "train.lr": 0.001,
     "train.steps": 8,
 }
+FINISHED = {"search.widths": [8, 16], "search.width_round": 0.2, "search.finish": 1}
 RUNS = {
     "train": ("train", ["sfrf"], {"train.accumulation": 2}),
     "race": ("search", [], {"search.budget": 0.7}),
@@ -49,11 +50,12 @@ RUNS = {
     "mixers": ("train", ["cdsfb"], MODERN),
     "mixed race": ("search", [], MODERN | {"search.blocks": "sfcdi", "search.budget": 0.7}),
     "mixed par": ("search", [], MODERN | {"search.blocks": "sfcdi", "search.method": "par"}),
+    "finished": ("search", [], FINISHED),
     "compare": ("compare", [["sf"]], {}),
 }
 QUICK, SLOW = (
     ("train", "race", "mixers"),
-    ("par", "blind", "mlm", "compare", "mixed race", "mixed par"),
+    ("par", "blind", "mlm", "compare", "mixed race", "mixed par", "finished"),
 )
 SCRIPT = """
 import json, os, sys
@@ -64,7 +66,8 @@ from parsearch.nas.commands import search
 run, held = search.search_seed, []
 def watched(searchers):
     result, searcher = run(searchers), searchers[-1]
-    held.append([result["logits"], [weight.sum().item() for weight in searcher.supernet.weights()]])
+    sums = [weight.sum().item() for weight in searcher.supernet.weights()]
+    held.append([result.fields["logits"], sums])
     return result
 search.search_seed = watched
 Figure.savefig = lambda *_, **__: None

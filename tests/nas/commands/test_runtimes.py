@@ -46,7 +46,7 @@ def test_from_a_budget_for_each_token_to_a_gguf_file(table, tmp_path):
     given = SMALL | {"runtime": "llama.cpp", "search.budget": budget}
     found = nas.search("modern", given, costs=table, out=tmp_path / "search")
     assert (found["runtime"], found["metric"]) == ("llama.cpp", "decode")
-    assert "decoding time in llama.cpp" in found["verdict"][0] and budget.endswith("ms/token")
+    assert "decoding time in llama.cpp" in found["verdict"][1] and budget.endswith("ms/token")
     for entrant in found["race"]:
         assert prices.ticks(Architecture(entrant["architecture"])) * prices.tick <= float(
             budget[:-8]
@@ -72,7 +72,7 @@ def test_a_table_travels_to_a_machine_without_the_runtime(table, tmp_path, monke
         ("costs --config modern --out c.json", "llama-bench is not on PATH"),
         ("profile sf --config modern", "llama-bench is not on PATH"),
         ("compare sf --config modern", "llama-bench is not on PATH"),
-        ("search", "model.norm_type=layer"),
+        ("search --config tiny", "model.norm_type=layer"),
         ("search --config modern --set search.blocks=rwi", "nothing to choose from"),
         ("profile srf --config modern", "no block like 'r'"),
         ("profile sf --config modern --batch-sizes 4", "one sequence"),

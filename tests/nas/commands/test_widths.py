@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 from parsearch import nas
-from parsearch.nas.methods import racing
 from parsearch.search_spaces import Architecture, InputError
 
 WIDE = {
@@ -17,7 +16,11 @@ WIDE = {
     "eval.max_tokens": 512,
     "profile": {"batch_size": 2, "repeats": 3},
     "search": {"slots": 6, "judging_batches": 2, "cost": "flops", "widths": [8, "1x", 24]},
-    "search.race": {"entrants": 3, "shortlist": 4},
+    "search.race": {"entrants": 3, "shortlist": 4, "first_round": 0.33},
+    # Every width gets a supernet.
+    "search.width_round": 0,
+    "search.steps_factor": 0.4,
+    "search.finish": 0,
 }
 pytestmark = pytest.mark.usefixtures("empty_pictures")
 
@@ -56,9 +59,12 @@ def test_every_width_races_within_the_budget_of_the_baselines_width(wide):
         assert set(map(named, plain)) == deepest_plain(point["budget"])
         proposed = {entry["d_model"] for entry in point["race"] if "supernet" in entry["origin"]}
         assert proposed >= {entry["d_model"] for entry in plain}
-        lead, noise = point["plain"]["lead"], point["plain"]["noise"]
-        assert named(point) == named(point["race"][0] if noise and lead > noise else plain[0])
-        assert plain[0]["steps"] == point["race"][0]["steps"]
+        leader, rule = point["race"][0], point["rivals"][0]
+        if rule["noise"] and rule["lead"] > rule["noise"]:
+            assert named(point) == named(leader)
+        else:
+            assert named(point) in map(named, point["rivals"])
+        assert {named(e): e["steps"] for e in point["race"]}[named(rule)] == leader["steps"]
         assert named(point["plain"]) == named(plain[0])
     assert [point["budget"] for point in wide[1]["front"]] == [0.25, 0.5, 0.9]
     assert named(wide[1]) == named(wide[1]["front"][-1])
@@ -84,7 +90,7 @@ def test_each_supernets_argmax_keeps_the_budget(wide):
     assert [row["d_model"] for row in rows] == [8, 16, 24]
     assert all(flops(f"{r['argmax']}@{r['d_model']}") <= 0.9 * flops("(sf)x3") for r in rows)
     assert sum(row["probability"] for row in rows) == pytest.approx(1)
-    np.testing.assert_allclose(np.sum(wide[1]["race_probabilities"], 1), 1)
+    np.testing.assert_allclose(np.sum(wide[1]["heatmap"], 1), 1)
 
 
 @pytest.mark.slow
@@ -220,15 +226,8 @@ def test_every_way_out_names_the_same_model(searched, request, tmp_path):
     answer = named(result)
     assert (folder / "architecture.txt").read_text() == answer + "\n"
     assert nas.export(folder)["text"] == nas.show(folder)["string"] == result["string"] == answer
-    for advised in re.findall(r"use (\S+@\d+)", " ".join(result["verdict"])):
+    for advised in re.findall(r"[Uu]se (\S+@\d+)", " ".join(result["verdict"])):
         assert advised == answer
     trained = nas.train(folder, out=tmp_path)
     assert nas.export(tmp_path)["text"] == answer
     assert nas.show(answer, trained["out"])["parameters"] == trained["parameters"]
-
-
-def test_a_lead_within_the_noise_makes_the_plain_model_the_answer(tmp_path, monkeypatch):
-    monkeypatch.setattr(racing, "race_noise", lambda losses: 100)
-    found = nas.search("modern", WIDE | {"search.budget": 0.25}, out=tmp_path)
-    assert named(found) == named(found["plain"]) != named(found["race"][0])
-    assert f"use {named(found)}." in " ".join(found["verdict"])

@@ -60,7 +60,10 @@ def test_agrees_with_listing_every_string(prices, slots, limit, cache, seed):
     assert space.size == pytest.approx(len(paths))
     assert space.best(logits, 7) == [paths[k] for k in np.argsort(-weights)[:7]]
     shared = (np.array(paths)[:, None] == np.array(paths)).sum(-1) @ weights
-    assert shared[paths.index(space.argmax(space.marginals(logits)))] == pytest.approx(shared.max())
+    [likeliest], argmax = space.best(space.marginals(logits)), space.argmax(space.marginals(logits))
+    assert shared[paths.index(likeliest)] == pytest.approx(shared.max())
+    attends = [bool(space.architecture(path).attention_count) for path in (likeliest, argmax)]
+    assert argmax == likeliest or attends == [False, True]
     expected = np.average(np.eye(4)[np.array(paths)], axis=0, weights=weights)
     np.testing.assert_allclose(space.marginals(logits), expected, atol=1e-12)
 

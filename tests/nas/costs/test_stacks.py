@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from parsearch.nas.config.search import SearchConfig
-from parsearch.nas.costs.budgets import rule_made, space_within
+from parsearch.nas.costs.budgets import space_within
+from parsearch.nas.costs.rules import rule_made
 from parsearch.nas.costs.table import CostTable
 from parsearch.search_spaces import Architecture, InputError
 

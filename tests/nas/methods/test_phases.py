@@ -84,7 +84,7 @@ def test_the_phases_read_disjoint_text(searcher):
 @pytest.mark.slow
 def test_one_seed_gives_one_result(searcher, method):
     first, again, other = (
-        search_seed([searcher(method, seed=seed, model__dropout=0.1, search__budget=0.8)])
+        search_seed([searcher(method, seed=seed, model__dropout=0.1, search__budget=0.8)]).fields
         | {"times": 0}
         for seed in (0, 0, 1)
     )
@@ -112,7 +112,7 @@ def test_attention_is_kept_where_the_task_needs_it(searcher, method):
                 model__tie_embeddings=False,  # Tied and so narrow, it learns only by luck.
             )
         ]
-    )
+    ).fields
     assert Architecture(result["architecture"]).attention_count >= 1
     assert Architecture(result["argmax"]).attention_count >= 1
     blind = np.log(3) / 2  # Without attention, any of the three may follow a separator.
@@ -138,7 +138,7 @@ def test_convergence_needs_three_quarters_of_one_phase(searcher):
 
 
 def test_a_converged_search_stops(searcher):
-    result = search_seed([searcher("par", search__steps=100, search__par__stable=0.2)])
+    result = search_seed([searcher("par", search__steps=100, search__par__stable=0.2)]).fields
     assert result["converged"]
     assert result["steps"] < 100
 
@@ -146,7 +146,7 @@ def test_a_converged_search_stops(searcher):
 def test_the_latency_loss_prefers_cheap_blocks(searcher):
     settings = {"search__par__stable": None, "search__par__share": 1, "search__par__lr": 0.1}
     plain, thrifty = (
-        search_seed([searcher("par", search__par__latency_loss=on, **settings)])
+        search_seed([searcher("par", search__par__latency_loss=on, **settings)]).fields
         for on in (False, True)
     )
     assert np.mean(thrifty["probabilities"], 0)[2] > np.mean(plain["probabilities"], 0)[2] + 0.1
@@ -163,7 +163,7 @@ def test_expected_cost_is_the_mean_over_all_paths(searcher):
 
 @methods
 def test_nothing_recommended_or_raced_exceeds_the_budget(searcher, method):
-    result = search_seed([searcher(method, search__budget=0.55)])
+    result = search_seed([searcher(method, search__budget=0.55)]).fields
     assert all(entry["cost"] <= 0.55 for entry in [result, *result["race"]])
     assert (method == "race") == any("interleaved" in entry["origin"] for entry in result["race"])
 
@@ -172,7 +172,7 @@ def test_an_entrant_that_diverges_loses_and_the_race_goes_on(searcher):
     recipe = {"optimizer": "adamw", "lr": 0.01}
     result = search_seed(
         [searcher("race", train__optimizer="sgd", train__lr=1e30, search__recipe=recipe)]
-    )
+    ).fields
     assert {entry["losses"][0] for entry in result["race"]} == {None}
 
 

@@ -54,12 +54,23 @@ def test_the_figures_of_a_sentence_agree(size, ratio, seed):
 
 
 @pytest.mark.parametrize(
-    ("lead", "noise", "expected"),
-    [(0.05, 0.02, "2.5% lower than"), (0.01, 0.02, "so use sf@96"), (0.05, None, "so use sf@96")],
+    ("answer", "lead", "noise", "expected"),
+    [
+        ("ssf", 0.05, 0.02, "2.5% lower than that of the best model that a fixed rule gives, sf"),
+        (
+            "sf",
+            0.01,
+            0.02,
+            "the best was ssf, by 0.5% of the loss, which is within the noise of 1.0%",
+        ),
+    ],
 )
-def test_a_lead_within_the_noise_recommends_the_plain_model(searched, lead, noise, expected):
-    plain = {"architecture": "sf", "d_model": 96, "loss": 2.0, "lead": lead, "noise": noise}
-    assert expected in " ".join(verdict.verdict(SearchResult(**searched[1] | {"plain": plain})))
+def test_the_verdict_says_whether_the_search_beat_a_rule(searched, answer, lead, noise, expected):
+    rule = {"architecture": "sf", "origin": "plain", "loss": 2.0, "lead": lead, "noise": noise}
+    fields = {"architecture": answer, "rivals": [rule], "race": [{"architecture": "ssf"}, rule]}
+    said = " ".join(verdict.verdict(SearchResult(**searched[1] | fields)))
+    assert said.startswith(f"Use {answer}:") and expected in said
+    assert ("found nothing better" in said) == (answer == "sf")
 
 
 def test_a_search_says_once_that_the_machine_is_noisy(tmp_path, monkeypatch, empty_pictures):

@@ -71,7 +71,7 @@ def held_out_loss(context, weights):
 @pytest.mark.parametrize(("steps", "first"), [(1, 1), (4, 4), (10, 8), (20, 16)])
 def test_the_mean_is_that_of_the_last_quarter_of_the_steps(context, history, steps, first):
     recipe = context.config.train.model_copy(update={"steps": steps, "final_lr": 0.1})
-    training = WeightAveraging(new_model(context), TextBatches(TEXT, recipe, 0))
+    training = WeightAveraging(Trainer(new_model(context), TextBatches(TEXT, recipe, 0)))
     while not training.finished:
         training.step()
     found = parameters_to_vector(training.averaged().parameters())
