@@ -2,6 +2,7 @@
 
 `sources` finds the files, and `splits` assigns them to train, valid and test. `text` streams their
 text, through `decoding` and `tables`. `corpus` tokenizes it, and keeps the ids in the `cache`.
+Files that hold ids already are read in place, by `token_files`.
 """
 
 from .config import DataConfig

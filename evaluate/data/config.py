@@ -27,6 +27,10 @@ class DataConfig(Settings):
     valid_fraction: float = Field(default=0.05, gt=0, lt=1)
     # The share cut off its very end for the test when no file is named for it.
     test_fraction: float = Field(default=0.05, ge=0, lt=1)
+    # The most characters, or ids of token files, that each of those two cuts takes.
+    max_held_out: int | None = Field(default=10_000_000, ge=2)
+    # About the most characters that bpe is learned from, in parts spread over the training text.
+    bpe_sample: int | None = Field(default=200_000_000, ge=1)
     # auto goes by file names unless that loses most of the text; names always does; cut never.
     splits: Literal["auto", "names", "cut"] = "auto"
     # Whether an end-of-document token follows each row of a table and each other file.

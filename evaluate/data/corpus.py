@@ -1,9 +1,9 @@
 """A corpus: the token ids of each split, prepared when first asked for and then kept on disk."""
 
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -15,92 +15,15 @@ from ..runtime.progress import Bar, show_note
 from . import cache
 from .config import SPLITS, DataConfig
 from .conversations import Conversation, Message, conversations_in, find_schema
-from .files import Input, locate
+from .files import locate
 from .notes import Notes, listing
+from .ranges import SplitRange, plan_splits, plan_text_splits
 from .sources import Source, open_source, show_files, show_start, sift_corpus
 from .tables.reader import FORMATS, is_table, open_table
-from .text import TextReader, slice_text, whole_words
+from .token_files import TokenFiles, largest_id
 from .tokenization.special import BOUNDARY, DocumentTokenizer, find_end_token
-from .tokenization.tokenizer import Tokenizer, Unit
+from .tokenization.tokenizer import IdTokenizer, Tokenizer
 from .tokenization.vocabulary import LEARNED, existing_tokenizer, learn, load_tokenizer
-
-
-@dataclass(frozen=True)
-class SplitRange:
-    """The text of `files` from the fraction `start` of its length to the fraction `stop`."""
-
-    files: Sequence[Input]
-    start: float = 0
-    stop: float = 1
-
-    @property
-    def is_cut(self) -> bool:
-        return (self.start, self.stop) != (0, 1)
-
-    @property
-    def share(self) -> str:
-        return f"{self.start * 100:g}% to {self.stop * 100:g}%"
-
-    def __str__(self) -> str:
-        names = listing(file.name for file in self.files)
-        return f"{self.share} of {names}" if self.is_cut else names
-
-    def key(self, config: DataConfig, unit: Unit) -> list[object]:
-        """The cache key: all that the text depends on."""
-        return [self._content(_reader(config, unit)), self.start, self.stop, unit]
-
-    def read(self, config: DataConfig, unit: Unit, remarks: list[str]) -> Iterator[str]:
-        """Stream the text in whole units, then add to `remarks` how the files were read."""
-        reader = _reader(config, unit)
-        notes = Notes()
-        chunks = reader.read(self.files, notes)
-        if unit == "word":
-            chunks = whole_words(chunks)
-        if not self.is_cut:
-            yield from chunks
-            remarks += notes.lines()
-            return
-        # Cut by decoded characters, so that the splits do not depend on how the file was saved.
-        measured = cache.remember(
-            "lengths", self._content(reader), lambda: self._measure_length(reader)
-        )
-        if not measured["length"]:
-            raise SplitRange(self.files).lacks_text()
-        start, stop = (round(share * measured["length"]) for share in (self.start, self.stop))
-        yield from slice_text(chunks, start, stop, keep_words=unit == "word")
-        remarks += measured["notes"]
-
-    def lacks_text(self) -> InputError:
-        if self.is_cut:
-            return InputError(
-                f"The corpus is too small to split: there is no text in {self}. Give more text."
-            )
-        return InputError(f"{self} is empty: it has no text. Add text, or give another file.")
-
-    def _content(self, reader: TextReader) -> list[object]:
-        return [[(file.name, file.digest) for file in self.files], asdict(reader)]
-
-    def _measure_length(self, reader: TextReader) -> cache.Record:
-        notes = Notes()
-        length = sum(map(len, reader.read(self.files, notes)))
-        return {"length": length, "notes": notes.lines()}
-
-
-def _reader(config: DataConfig, unit: Unit) -> TextReader:
-    return TextReader(unit == "byte", config.encoding, config.column, config.end_of_document)
-
-
-def plan_splits(source: Source, config: DataConfig) -> dict[str, SplitRange]:
-    """The text of each split. One without files is cut from the end of the training text."""
-    ranges = {split: SplitRange(files) for split, files in source.files.items()}
-    if training := source.files.get("train"):
-        stop = 1.0
-        for split, share in (("test", config.test_fraction), ("valid", config.valid_fraction)):
-            if split not in ranges and share:
-                ranges[split] = SplitRange(training, stop - share, stop)
-                stop -= share
-        ranges["train"] = SplitRange(training, 0, stop)
-    return {split: ranges[split] for split in SPLITS if split in ranges}
 
 
 @dataclass(frozen=True)
@@ -122,7 +45,7 @@ class Corpus:
         self.source = source.name
         self._config = config
         self._source = source
-        self._ranges = plan_splits(source, config)
+        self._ranges = self._plan()
         self._prepared: dict[str, _Prepared] = {}
 
     @property
@@ -249,6 +172,9 @@ class Corpus:
         self._prepared[name] = _Prepared(np.memmap(path, dtype, "r"), fingerprint, notes)
         return self._prepared[name]
 
+    def _plan(self) -> dict[str, SplitRange]:
+        return plan_text_splits(self._source, self._config, self.tokenizer.unit)
+
     def _content(self, part: SplitRange) -> list[object]:
         return part.key(self._config, self.tokenizer.unit)
 
@@ -259,7 +185,7 @@ class Corpus:
         show_start(part.files, self._config)
 
     def _source_notes(self) -> list[str]:
-        return _source_notes(self._source, self._config)
+        return [*_source_notes(self._source, self._config), *_cut_note(self._ranges)]
 
     def _show(self, notes: list[str]) -> None:
         for note in notes:
@@ -280,15 +206,66 @@ class Corpus:
             return cache.write_tokens(path, arrays(chunks), dtype) | record
 
 
+class TokenCorpus(Corpus):
+    """Files of token ids, which are read where they lie. Nothing is copied to the cache."""
+
+    def __init__(self, config: DataConfig, source: Source, tokenizer: Tokenizer | None) -> None:
+        show_files(source.files)
+        self._remarks = list(source.notes)
+        if tokenizer is None and config.tokenizer in ("auto", *LEARNED):
+            if "train" not in source.files:
+                raise _no_split(source, "train")
+            seen = [*source.files["train"], *source.files.get("valid", [])]
+            tokenizer = IdTokenizer(largest_id(seen) + 1)
+            self._remarks.append(
+                f"These files hold ids up to {tokenizer.size - 1:,}, and no vocabulary, so the "
+                "model will read and write ids. For text, name the tokenizer that made them, as in "
+                "data.tokenizer=hf:openai-community/gpt2."
+            )
+        if config.end_of_document:
+            self._remarks.append("data.end_of_document is not used: ids are read as they are.")
+        super().__init__(config, source, tokenizer or existing_tokenizer(config.tokenizer))
+        self._show(self.notes)
+
+    def _plan(self) -> dict[str, SplitRange]:
+        length = len(TokenFiles.of(self._source.files.get("train", [])))
+        return plan_splits(self._source, self._config, length)
+
+    def _source_notes(self) -> list[str]:
+        return [*self._remarks, *_cut_note(self._ranges)]
+
+    def _prepare(self, name: str, part: SplitRange) -> _Prepared:
+        if name in self._prepared:
+            return self._prepared[name]
+        whole = TokenFiles.of(part.files)
+        start, stop = (round(share * len(whole)) for share in (part.start, part.stop))
+        if start == stop:
+            raise part.lacks_text()
+        if (largest := largest_id(part.files)) >= self.tokenizer.size:
+            raise InputError(
+                f"There is the id {largest:,} in {SplitRange(part.files)}, and the vocabulary has "
+                f"{self.tokenizer.size:,} ids. Set data.tokenizer to the one that made the files."
+            )
+        content = [file.digest for file in part.files], start, stop, self.tokenizer.fingerprint
+        tokens: Any = whole.between(start, stop)
+        self._prepared[name] = _Prepared(tokens, cache.digest(content), [])
+        return self._prepared[name]
+
+
 def load_corpus(config: DataConfig, tokenizer: Tokenizer | None = None) -> Corpus:
     """Find `config.source`, and use `tokenizer` or else the one that `config` describes."""
     source = open_source(config.source, config)
+    if source.holds_ids:
+        return TokenCorpus(config, source, tokenizer)
     _announce(source, config)
     is_new = tokenizer is None
     tokenizer = tokenizer or _tokenizer_for(source, config)
     if config.end_of_document:
         tokenizer = _with_end_token(tokenizer, config, may_grow=is_new)
-    return Corpus(config, source, tokenizer)
+    corpus = Corpus(config, source, tokenizer)
+    for note in corpus.notes:
+        show_note(note)
+    return corpus
 
 
 def read_conversations(config: DataConfig, split: str | None = None) -> Iterator[list[Message]]:
@@ -323,12 +300,14 @@ def _announce(source: Source, config: DataConfig) -> None:
 
 def _source_notes(source: Source, config: DataConfig) -> list[str]:
     notes = list(source.notes)
-    ranges = plan_splits(source, config)
-    if cuts := [f"{split} {part.share}" for split, part in ranges.items() if part.is_cut]:
-        notes.append(f"Cut from one text, by its length: {', '.join(cuts)}.")
     if config.column is not None and not any(map(is_table, source.all_files)):
         notes.append(f"data.column is not used: no file ends in {', '.join(FORMATS)}.")
     return notes
+
+
+def _cut_note(ranges: Mapping[str, SplitRange]) -> list[str]:
+    cuts = [f"{split} {part.share}" for split, part in ranges.items() if part.is_cut]
+    return [f"Cut from one text, by its length: {', '.join(cuts)}."] if cuts else []
 
 
 def _with_end_token(tokenizer: Tokenizer, config: DataConfig, *, may_grow: bool) -> Tokenizer:
@@ -357,8 +336,7 @@ def _tokenizer_for(source: Source, config: DataConfig) -> Tokenizer:
     layout = source.layout
     if kind == "auto":
         kind = layout.tokenizer if layout else "char"
-    training = plan_splits(source, config).get("train")
-    if training is None:
+    if "train" not in source.files:
         raise _no_split(source, "train")
     if kind not in LEARNED:
         tokenizer = existing_tokenizer(kind)
@@ -369,10 +347,15 @@ def _tokenizer_for(source: Source, config: DataConfig) -> Tokenizer:
             )
         return tokenizer
     unit = LEARNED[kind]
+    training = plan_text_splits(source, config, unit)["train"]
     lowercase = bool(layout and layout.lowercase)
     if limit and config.end_of_document and limit > (256 if kind == "bpe" else 2):
         limit -= 1  # Leave an id for the end-of-document token.
-    folder = cache.entry("tokenizers", [training.key(config, unit), kind, limit, lowercase])
+    key = [training.key(config, unit), kind, limit, lowercase]
+    every = 1  # Of so many chunks, one is learned from.
+    if kind == "bpe" and (sample := config.bpe_sample):
+        every = max(1, math.ceil(training.length_over(sample, config, unit) / sample))
+    folder = cache.entry("tokenizers", [*key, every] if every > 1 else key)
     with suppress(InputError):  # Missing or damaged: learn it again.
         return load_tokenizer(folder)
     gap = " " if unit == "word" else ""
@@ -382,7 +365,8 @@ def _tokenizer_for(source: Source, config: DataConfig) -> Tokenizer:
     if first is None:
         raise training.lacks_text()
     with Bar("vocabulary", None) as bar:
-        tokenizer = learn(kind, bar.reading(chain([first], chunks)), limit, lowercase)
+        chosen = islice(bar.reading(chain([first], chunks)), 0, None, every)
+        tokenizer = learn(kind, chosen, limit, lowercase)
     with cache.writing():
         tokenizer.save(folder)
     return tokenizer

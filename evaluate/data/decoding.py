@@ -58,8 +58,8 @@ def _is_text(file: Input, head: bytes, encoding: str, declared: bool) -> bool:
 def _binary(file: Input) -> BinaryError:
     text = (
         f"{file.name} is a binary file: it holds zero or control bytes, or is a PDF. Export it as "
-        "UTF-8 text without such bytes, or unpack it. If it holds token ids, as nanoGPT's "
-        "train.bin does, give the text that they were made from, such as input.txt."
+        "UTF-8 text without such bytes, or unpack it. Token ids are read from unpacked "
+        "files with llm.c's header, or with names like nanoGPT's train.bin and val.bin."
     )
     if file.plain_name.suffix not in BINARY_ENDINGS:
         text += " If it is UTF-16 without a byte-order mark, set data.encoding=utf-16-le or -be."

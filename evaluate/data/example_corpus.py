@@ -16,9 +16,10 @@ import numpy as np
 from ...search_spaces.errors import InputError
 from . import cache
 from .config import DataConfig
-from .corpus import Corpus, SplitRange, plan_splits
+from .corpus import Corpus
 from .files import Input
 from .notes import Notes
+from .ranges import SplitRange, plan_splits
 from .sources import Source, show_files, show_source
 from .tokenization.tokenizer import Tokenizer
 from .tokenization.vocabulary import load_tokenizer
@@ -102,6 +103,9 @@ class ExampleCorpus(Corpus):
         with cache.writing():
             tokenizer.save(folder)
         return tokenizer
+
+    def _plan(self) -> dict[str, SplitRange]:
+        return plan_splits(self._source, self._config)
 
     def _content(self, part: SplitRange) -> list[object]:
         files = [(file.name, file.digest) for file in part.files]

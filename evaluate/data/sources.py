@@ -28,10 +28,11 @@ from .tables.base import Table
 from .tables.columns import NoTextError, is_prose, names_text, plain
 from .tables.reader import is_table, open_table
 from .text import choose_fields, table_text
+from .token_files import token_files_among
 
 _MOST_PREVIEWED = 200  # files
 _NOT_TEXT = "Left out, as not text"
-_TOKEN_IDS = "Left out, as not text (in place of token ids, give the text that they were made from)"
+_TOKEN_IDS = "Left out, as not text (token ids are read from a folder without text)"
 _NO_ROWS = "Left out, as a JSON file that holds no rows of data"
 # Not every Python ships these, and some hold files in odd encodings on purpose.
 _NOT_STDLIB = {"site-packages", "dist-packages", "test", "tests", "idle_test", "__pycache__"}
@@ -51,6 +52,7 @@ class Source:
     notes: list[str] = field(default_factory=list)
     path: Path | None = None  # None for the built-in corpora
     unchecked: frozenset[str] = frozenset()  # held-out files, not yet known to hold text
+    holds_ids: bool = False  # whether the files are token ids, and not text
 
     @property
     def all_files(self) -> list[Input]:
@@ -94,8 +96,10 @@ def _local(name: str, path: Path, config: DataConfig | None, labelled: bool) -> 
     rule = config.splits if config else "names"
     files = list_inputs(path, notes)
     unchecked = set[str]()
+    ids = token_files_among(files, notes) if config and not labelled else []
+    files = ids or files
     # A file that is named directly is never left out.
-    if config and (path.is_dir() or len(files) > 1):
+    if config and not ids and (path.is_dir() or len(files) > 1):
         held_out = [file for file in files if split_of(file) in ("valid", "test")]
         others = [file for file in files if split_of(file) not in ("valid", "test")]
         if labelled:
@@ -111,13 +115,14 @@ def _local(name: str, path: Path, config: DataConfig | None, labelled: bool) -> 
             " ".join([f"{path} is empty: it holds no text files.", *notes.lines(), "Add some."])
         )
     if rule == "cut":
-        return Source(name, {"train": files}, None, notes.lines(), path)
+        return Source(name, {"train": files}, None, notes.lines(), path, holds_ids=bool(ids))
     layout, corpus_files = recognise(files, notes)
     splits = assign_splits(corpus_files, notes)
     if rule == "auto" and name == str(path):  # A download's splits are those of its publisher.
         require_most_used(files, splits, layout, labelled)
     recognised = [f"Recognised as {layout.title}."] if layout else []
-    return Source(name, splits, layout, recognised + notes.lines(), path, frozenset(unchecked))
+    remarks = recognised + notes.lines()
+    return Source(name, splits, layout, remarks, path, frozenset(unchecked), bool(ids))
 
 
 def _pydoc() -> Input:

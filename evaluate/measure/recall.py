@@ -27,7 +27,7 @@ _MULTIPLIER = 0x2545F4914F6CDD1D  # odd; it is part of the stored format
 
 def trigram_hashes(tokens: np.ndarray) -> np.ndarray:
     """(..., n) to (..., n − 2). Products wrap round at 64 bits."""
-    ids = tokens.astype(np.int64)
+    ids = np.asarray(tokens, np.int64)
     return (ids[..., :-2] * _MULTIPLIER + ids[..., 1:-1]) * _MULTIPLIER + ids[..., 2:]
 
 

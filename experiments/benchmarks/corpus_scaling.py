@@ -2,7 +2,7 @@
 
     python -m parsearch.experiments.benchmarks.corpus_scaling
 
-Each figure comes from a fresh process with one thread and an empty cache, on Linux or macOS.
+Each figure comes from a fresh process with an empty cache, on Linux or macOS.
 """
 
 import argparse
@@ -15,6 +15,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -80,9 +81,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--megabytes", type=int, nargs="+", default=[100, 1000])
     parser.add_argument("--tokenizers", nargs="+", default=["byte", "char", "word"])
+    parser.add_argument("--threads", nargs="+", default=["1"])
     parser.add_argument("--out", type=Path, default=RESULTS)
     options = parser.parse_args()
-    os.environ.update(TOKENIZERS_PARALLELISM="false", OMP_NUM_THREADS="1")
 
     rows = []
     for megabytes in options.megabytes:
@@ -90,10 +91,14 @@ def main() -> None:
             path = Path(folder, "corpus.txt")
             in_new_process(write_corpus, path, megabytes)
             time.sleep(3)  # The hash of a file that has only just changed is not kept.
-            for tokenizer in options.tokenizers:
+            for tokenizer, threads in product(options.tokenizers, options.threads):
+                os.environ["OMP_NUM_THREADS"] = threads
                 with tempfile.TemporaryDirectory() as cache:
                     figures = in_new_process(prepare, path, tokenizer, cache)
-                rows.append({"tokenizer": tokenizer, "megabytes": megabytes, **figures})
+                rows.append(
+                    {"tokenizer": tokenizer, "megabytes": megabytes, "threads": int(threads)}
+                    | figures
+                )
                 print(rows[-1], flush=True)
     machine = {
         "processor": platform.machine(),

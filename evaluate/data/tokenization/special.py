@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ....search_spaces.config import Settings
-from .tokenizer import Tokenizer
+from .tokenizer import Tokenizer, on_all_cores
 
 # Stands for the end of a document in a stream of text. No decoded text holds a lone surrogate.
 BOUNDARY = "\udfff"
@@ -52,18 +52,21 @@ class DocumentTokenizer(Tokenizer):
         return self.inner.special(name)
 
     def encode_corpus(self, chunks: Iterable[str], *, ends: bool) -> Iterator[np.ndarray]:
-        end = np.array([self.end_of_document])
-        rest = ""
-        for chunk in chunks:
+        end, last = np.array([self.end_of_document]), BOUNDARY
+
+        def noting_the_last() -> Iterator[str]:
+            nonlocal last
+            for chunk in chunks:
+                last = chunk
+                yield chunk
+
+        def encode(chunk: str) -> np.ndarray:
             *documents, rest = chunk.split(BOUNDARY)
-            arrays: list[np.ndarray] = []
-            for document in documents:
-                if document:
-                    arrays += self.inner.encode_corpus([document], ends=True)
-                arrays.append(end)
-            arrays += self.inner.encode_corpus([rest], ends=False)
-            yield np.concatenate(arrays)
-        if ends and rest and not rest.endswith("\n"):  # What `inner` adds to an unended line.
+            pieces = self.inner.encode_pieces(documents, rest)
+            return np.concatenate([ids for piece in pieces for ids in (piece, end)][:-1])
+
+        yield from on_all_cores(encode, noting_the_last())
+        if ends and last[-1:] not in ("", "\n", BOUNDARY):  # What `inner` adds to an unended line.
             yield from self.inner.encode_corpus([""], ends=True)
 
     def state(self) -> dict[str, Any]:

@@ -1,6 +1,8 @@
 """Subword tokenizers, applied by Hugging Face's `tokenizers`."""
 
 import json
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +10,7 @@ import numpy as np
 import tokenizers
 
 from ....search_spaces.errors import InputError
-from .tokenizer import Tokenizer
+from .tokenizer import Tokenizer, on_all_cores
 
 _LARGEST_FILE = 1 << 28
 
@@ -39,6 +41,14 @@ class SubwordTokenizer(Tokenizer):
     def encode(self, text: str) -> np.ndarray:
         return np.array(self._encoding(text).ids, np.int64)
 
+    def encode_corpus(self, chunks: Iterable[str], *, ends: bool) -> Iterator[np.ndarray]:
+        return on_all_cores(lambda chunk: self.encode_pieces([], chunk)[0], chunks)
+
+    def encode_pieces(self, documents: Sequence[str], rest: str) -> list[np.ndarray]:
+        with _encoding_errors():  # Only the library's batches release the GIL.
+            batch = self._inner.encode_batch_fast([*documents, rest], add_special_tokens=False)
+        return [np.array(each.ids, np.int64) for each in batch]
+
     def locate(self, text: str) -> tuple[np.ndarray, np.ndarray]:
         encoded = self._encoding(text)
         return np.array(encoded.ids, np.int64), np.array(encoded.offsets, np.int64).reshape(-1, 2)
@@ -47,19 +57,25 @@ class SubwordTokenizer(Tokenizer):
         return self._specials.get(name)
 
     def _encoding(self, text: str) -> Any:
-        try:
+        with _encoding_errors():
             return self._inner.encode(text, add_special_tokens=False)
-        except Exception as error:
-            raise InputError(
-                f"The tokenizer cannot encode this text ({error}). Check that the text is "
-                "valid Unicode and that the tokenizer has an unknown token."
-            ) from None
 
     def state(self) -> dict[str, Any]:
         return {"definition": self._definition}
 
     def _decode(self, ids: list[int]) -> str:
         return self._inner.decode(ids, skip_special_tokens=False)
+
+
+@contextmanager
+def _encoding_errors() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise InputError(
+            f"The tokenizer cannot encode this text ({error}). Check that the text is "
+            "valid Unicode and that the tokenizer has an unknown token."
+        ) from None
 
 
 class BpeTokenizer(SubwordTokenizer):

@@ -2,14 +2,16 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
 from itertools import repeat
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
+import torch
 
 from ....search_spaces.errors import InputError
 from ...runtime.files import write_json
@@ -73,6 +75,12 @@ class Tokenizer(ABC):
     def encode_corpus(self, chunks: Iterable[str], *, ends: bool) -> Iterator[np.ndarray]:
         """The ids of chunks of whole units. `ends` says that they run to the end of a file."""
         return map(self.encode, chunks)
+
+    def encode_pieces(self, documents: Sequence[str], rest: str) -> list[np.ndarray]:
+        """The ids of each whole document of a chunk, and then those of its unended `rest`."""
+        ended = [self.encode_corpus([text], ends=True) if text else [] for text in documents]
+        pieces = [*ended, self.encode_corpus([rest], ends=False)]
+        return [np.concatenate([np.empty(0, np.int64), *arrays]) for arrays in pieces]
 
     @cached_property
     def fingerprint(self) -> str:
@@ -232,6 +240,18 @@ class IdTokenizer(Tokenizer):
 
     def _decode(self, ids: list[int]) -> str:
         return " ".join(map(str, ids))
+
+
+def on_all_cores(work: Callable[[str], np.ndarray], chunks: Iterable[str]) -> Iterator[np.ndarray]:
+    """`map`, for work that releases the GIL. It reads only a few chunks ahead."""
+    threads = torch.get_num_threads()
+    with ThreadPoolExecutor(threads) as pool:
+        started: deque[Future[np.ndarray]] = deque()
+        for chunk in chunks:
+            started.append(pool.submit(work, chunk))
+            if len(started) > 2 * threads:
+                yield started.popleft().result()
+        yield from (each.result() for each in started)
 
 
 def _rank(counts: Counter[str], unknown: str, limit: int | None) -> list[str]:

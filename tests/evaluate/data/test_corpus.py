@@ -203,7 +203,7 @@ def test_mistakes_name_their_remedy(write, load, prose, tmp_path):
         load(path, test_fraction=0).tokens("test")
     with pytest.raises(InputError, match="too small to split"):
         load(write("tiny.txt", "abc")).describe()
-    assert "data.column is not used" in load(path, column="text").notes[-1]
+    assert "data.column is not used" in load(path, column="text").notes[0]
 
 
 @pytest.mark.parametrize(

@@ -66,8 +66,8 @@ def test_zstandard_reads_every_frame_and_notices_a_cut(write, read, prose):
 @pytest.mark.parametrize("size", [65, 50257])
 def test_token_ids_are_never_text(write, load, tokenizer, encoding, size):
     ids = np.random.default_rng(0).integers(size, size=9000).astype("<u2")
-    with pytest.raises(InputError, match="give the text that they were made from") as caught:
-        load(write("train.bin", ids.tobytes()), tokenizer=tokenizer, encoding=encoding).whole()
+    with pytest.raises(InputError, match="names like nanoGPT's") as caught:
+        load(write("ids.bin", ids.tobytes()), tokenizer=tokenizer, encoding=encoding).whole()
     assert "data.encoding" not in str(caught.value)
 
 
