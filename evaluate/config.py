@@ -3,10 +3,12 @@
 from typing import Any, Literal
 
 import numpy as np
+import torch
 from pydantic import Field, field_validator
 
 from ..search_spaces import Span
 from ..search_spaces.config import Settings
+from ..search_spaces.kernels import has_bfloat16
 from ..supernet.config import Precision
 
 MASKED_SHARE = 0.15  # of the tokens, in masked language modelling
@@ -41,12 +43,19 @@ class TrainConfig(Settings):
     hold: float = Field(default=0.5, ge=0, le=1)  # the share of the steps before the decay begins
     label_smoothing: float = Field(default=0.0, ge=0, lt=1)  # for `translate`
     clip: float = Field(default=1.0, ge=0)  # the largest gradient norm; 0 for no limit
-    precision: Literal["float32", "bfloat16", "float16"] = "float32"  # the last two by autocast
+    precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"  # see `precision_on`
     tf32: bool = False  # on CUDA, float32 matmuls with TensorFloat-32's 10-bit mantissa
     accumulation: int = Field(default=1, ge=1)  # gradient accumulation: micro-batches on each rank
     activation_checkpointing: bool = False
     compile: Literal["auto"] | bool = "auto"
+    shard: bool = False  # FSDP2: each rank holds a part of the weights and the optimizer's state
     second_phase: SecondPhase = SecondPhase()
+
+    def precision_on(self, device: torch.device) -> str:
+        """Under autocast, the weights stay in float32. `tf32` is a choice of float32."""
+        if self.precision != "auto":
+            return self.precision
+        return "bfloat16" if has_bfloat16(device) and not self.tf32 else "float32"
 
     @property
     def phases(self) -> list["TrainConfig"]:
@@ -141,9 +150,13 @@ LARGEST_TIMED_BATCH = 2**16
 
 class ProfileConfig(Settings):
     # The lengths are those of evaluation.
-    batch_size: int = Field(default=16, ge=1, le=LARGEST_TIMED_BATCH)
+    batch_size: int | None = Field(default=None, ge=1, le=LARGEST_TIMED_BATCH)  # see `rows`
     sentence: int = Field(default=20, ge=2, le=1024)  # for `translate`: its tokens in each language
     repeats: int = Field(default=20, ge=3, le=10**6)
+
+    def rows(self, decoding: bool = False) -> int:
+        """The batch that is timed. Unless one is set, tokens are generated for a single reader."""
+        return self.batch_size or (1 if decoding else 16)
 
 
 class Lengths(Settings):

@@ -44,6 +44,8 @@ class Arrangement(NamedTuple):
 
     def to(self, other: Tensor | torch.device) -> "Arrangement":
         """On the device of `other`."""
+        if self is PLAIN:
+            return self
         return Arrangement(*(part if part is None else to_device(part, other) for part in self))
 
 

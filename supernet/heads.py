@@ -193,6 +193,11 @@ class Head(nn.Module):
             loss = loss.index_add(0, inside, within)
         return loss.view(targets.shape)
 
+    def plain_loss(self, x: Tensor, targets: Tensor, embedding: Embedding) -> Tensor:
+        """As `loss`, for (rows, d) and a plain softmax. It holds all logits, for the compiler."""
+        [only] = self.clusters(embedding)
+        return cross_entropy(self._logits(self.transform(x), only), targets, reduction="none")
+
     def lead_over_mean(self, x: Tensor, targets: Tensor, embedding: Embedding) -> Tensor:
         """(rows,): each target's logit minus the mean of all logits, for a plain softmax.
 

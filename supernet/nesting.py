@@ -5,12 +5,15 @@ Recognition", 2021, arXiv:2107.00651.
 """
 
 from collections.abc import Sequence
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from ..search_spaces import Block
+
+M = TypeVar("M", bound=nn.Module)
 
 
 class PartOfLinear(nn.Module):
@@ -34,6 +37,15 @@ class PartOfLinear(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return linear(x, self.weight, self.bias)
 
+    def as_linear(self) -> nn.Linear:
+        layer = _shallow_copy(self.whole)
+        layer.in_features, layer.out_features = self.in_features, self.out_features
+        layer._parameters = {
+            name: None if tensor is None else tensor.as_subclass(nn.Parameter)
+            for name, tensor in {"weight": self.weight, "bias": self.bias}.items()
+        }
+        return layer
+
     def _rows(self, tensor: Tensor) -> Tensor:
         parts = zip(tensor.split(self.sections), self.kept, strict=True)
         return torch.cat([part[:count] for part, count in parts])
@@ -54,6 +66,25 @@ def nest(block: Block, host: Block) -> None:
             inputs = getattr(block, name).in_features
             part = PartOfLinear(part, host.sections()[name], sections[name], inputs)
         setattr(block, name, part)
+
+
+def with_plain_layers(block: Block) -> Block:
+    """A stand-in for one pass of `block`, which to the compiler is not nested.
+
+    Its matrices are copies of the parts, and pass their gradients on to the whole.
+    """
+    parts = {name: m for name, m in block._modules.items() if isinstance(m, PartOfLinear)}
+    if not parts:
+        return block
+    plain = _shallow_copy(block)
+    plain._modules = block._modules | {name: part.as_linear() for name, part in parts.items()}
+    return plain
+
+
+def _shallow_copy(module: M) -> M:
+    copied = object.__new__(type(module))
+    copied.__dict__.update(module.__dict__)
+    return copied
 
 
 def unnested_state(blocks: nn.Module, prefix: str) -> dict[str, Tensor]:

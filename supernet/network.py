@@ -4,7 +4,7 @@
 Both run a route (see route.py): a model has one, and a supernet has one for each architecture.
 A forward pass goes:
 
-    Network.forward -> hidden -> transform -> run_route -> run_slot -> Block.forward
+    Network.forward -> hidden -> transform -> run_route -> run_slot -> run_block
 
 A translator's route begins with its encoder's slots, which `encode` runs and `transform` skips.
 
@@ -31,6 +31,7 @@ from .route import Memory, Route, RouteRunner, Slot, run_route
 N = TypeVar("N", bound="Network")
 # A task's loss: from the network, its final hidden states (B, n, d) and the targets, to the losses.
 Criterion = Callable[["Network", Tensor, Tensor], Tensor]
+LossRunner = Criterion  # The same, from the last block's output, before the final norm.
 
 
 class Network(nn.Module):
@@ -49,6 +50,7 @@ class Network(nn.Module):
         for number, block in enumerate(self.each_block()):
             block.number = number
         self.run_route: RouteRunner = run_route
+        self.run_loss: LossRunner = Network.final_loss
         self.penalty: Tensor | None = None  # the last pass's auxiliary loss; see `take_penalty`
         self._initialise()
 
@@ -121,10 +123,14 @@ class Network(nn.Module):
         if source is not None:
             memory = Memory(source=self.encode(source, arrangement.real, route))
             arrangement = PLAIN
-        hidden = self.hidden(tokens, memory, route, arrangement)
+        arrangement = arrangement.to(self.device)
+        x = self._embed(tokens, memory, arrangement)
+        x = self._through_blocks(x, memory, route, arrangement)
         if targets is None:
-            return self.head(hidden, self.embedding)
-        return criterion(self, hidden, targets) if criterion else self.token_loss(hidden, targets)
+            return self.head(self._final(x), self.embedding)
+        if criterion:
+            return criterion(self, self._final(x), targets)
+        return self.run_loss(self, x, targets)
 
     def loss(
         self,
@@ -141,6 +147,10 @@ class Network(nn.Module):
         assert isinstance(self.head, Head), "this model predicts no tokens"
         return self.head.loss(hidden, targets, self.embedding)
 
+    def final_loss(self, x: Tensor, targets: Tensor) -> Tensor:
+        """As `token_loss`, from the last block's output."""
+        return self.token_loss(self._final(x), targets)
+
     def hidden(
         self,
         tokens: Tensor,
@@ -149,15 +159,17 @@ class Network(nn.Module):
         arrangement: Arrangement = PLAIN,
     ) -> Tensor:
         """Tokens (B, n) to the final hidden states (B, n, d)."""
+        arrangement = arrangement.to(self.device)
+        return self.transform(self._embed(tokens, memory, arrangement), memory, route, arrangement)
+
+    def _embed(self, tokens: Tensor, memory: Memory | None, arrangement: Arrangement) -> Tensor:
         if self.config.encoder and memory and memory.span.memory:
             raise ValueError("An encoder reads each row by itself, so it takes no memory.")
         if self.config.encoder_decoder and not (memory and memory.source):
             raise ValueError("A translator needs its source: give Memory(source=encode(...)).")
-        if arrangement is not PLAIN:
-            if not self.config.encoder:
-                raise ValueError("Only an encoder takes an arrangement.")
-            arrangement = arrangement.to(self.device)
-        return self.transform(self.embedding(tokens, arrangement), memory, route, arrangement)
+        if arrangement is not PLAIN and not self.config.encoder:
+            raise ValueError("Only an encoder takes an arrangement.")
+        return self.embedding(tokens, arrangement)
 
     def transform(
         self,
@@ -167,6 +179,11 @@ class Network(nn.Module):
         arrangement: Arrangement = PLAIN,
     ) -> Tensor:
         """Embeddings (B, n, d) to the final hidden states."""
+        return self._final(self._through_blocks(x, memory, route, arrangement))
+
+    def _through_blocks(
+        self, x: Tensor, memory: Memory | None, route: Route | None, arrangement: Arrangement
+    ) -> Tensor:
         memory = memory or Memory()
         route = self.default_route() if route is None else route
         x, source = self._input(x, memory.seen), memory.source
@@ -190,8 +207,15 @@ class Network(nn.Module):
         memory.penalty = None  # The memory outlives this step's autograd graph.
         if present := [penalty for penalty in penalties if penalty is not None]:
             self.penalty = sum(present[1:], present[0])
-        drops = self.training and not self.config.encoder  # BERT has no dropout here.
-        return dropout(self.final_norm(x), self.config.dropout, drops)
+        return x
+
+    def _final(self, x: Tensor) -> Tensor:
+        return dropout(self.final_norm(x), self.final_dropout, self.training)
+
+    @property
+    def final_dropout(self) -> float:
+        """The rate after the final norm. BERT has no dropout there."""
+        return self.config.dropout if self.training and not self.config.encoder else 0.0
 
     def encode(self, tokens: Tensor, real: Tensor | None, route: Route | None = None) -> Source:
         """Run a translator's encoder on sentences (S, s). `real` is False for their padding."""
@@ -224,13 +248,13 @@ class Network(nn.Module):
         return self
 
     @contextmanager
-    def routed_by(self, runner: RouteRunner) -> Iterator[None]:
-        """Use `runner` in place of `run_route`, to compile, time or inspect the blocks."""
-        self.run_route = runner
+    def routed_by(self, runner: RouteRunner, loss: LossRunner | None = None) -> Iterator[None]:
+        """Run the blocks and the head's loss in another way: to compile, time or inspect them."""
+        self.run_route, self.run_loss = runner, loss or Network.final_loss
         try:
             yield
         finally:
-            self.run_route = run_route
+            self.run_route, self.run_loss = run_route, Network.final_loss
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy gets no auxiliary loss: a tensor in an autograd graph cannot be deep-copied."""

@@ -7,10 +7,12 @@ Shapes: B batch, d model width, n tokens in this segment, m tokens in the memory
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from ..search_spaces import Block, Context, Span
 from ..search_spaces.blocks.base import PENALTY, Carried, State
@@ -89,6 +91,7 @@ class Passed(NamedTuple):
 
 
 Route = Sequence[Slot]
+BlockRunner = Callable[[Block, Tensor, Context], Passed]
 SlotRunner = Callable[[Slot, Tensor, Context], Passed]
 RouteRunner = Callable[[Route, Tensor, Placement, Memory, bool], Tensor]
 
@@ -103,11 +106,18 @@ def scores_wanted(route: Route) -> list[bool]:
     return wanted[::-1]
 
 
-def run_slot(slot: Slot, x: Tensor, context: Context) -> Passed:
+def run_block(block: Block, x: Tensor, context: Context) -> Passed:
+    """Run one block on `x` (B, n, d), with a `context` that is its own."""
+    x = block(x, context)
+    carried = context.carried if context.scores_wanted else None
+    return Passed(x, carried, context.parcels, [context.state])
+
+
+def run_slot(slot: Slot, x: Tensor, context: Context, run: BlockRunner = run_block) -> Passed:
     """Run one slot on `x` (B, n, d). It leaves `context` as it is, but for a KV cache."""
     if slot.weights is None:
-        return _run_block(slot.blocks[0], x, context.for_block(0))
-    return _mix(slot.blocks, slot.weights, x, context)
+        return run(slot.blocks[0], x, context.for_block(0))
+    return _mix(slot.blocks, slot.weights, x, context, run)
 
 
 def run_route(
@@ -140,13 +150,17 @@ def run_route(
     return passed.x
 
 
-def _run_block(block: Block, x: Tensor, context: Context) -> Passed:
-    x = block(x, context)
-    carried = context.carried if context.scores_wanted else None
-    return Passed(x, carried, context.parcels, [context.state])
+def route_runner(run: BlockRunner, checkpointing: bool = False) -> RouteRunner:
+    """With `checkpointing` it keeps only each slot's input, and the backward pass runs it again."""
+    slot: SlotRunner = partial(run_slot, run=run)
+    if checkpointing:
+        slot = partial(checkpoint, slot, use_reentrant=False)
+    return partial(run_route, run=slot)
 
 
-def _mix(blocks: Sequence[Block], weights: Tensor, x: Tensor, context: Context) -> Passed:
+def _mix(
+    blocks: Sequence[Block], weights: Tensor, x: Tensor, context: Context, run: BlockRunner
+) -> Passed:
     """A soft slot: the weighted sum of the blocks' outputs, and of their scores and parcels."""
     output = torch.zeros_like(x)
     carried: Carried | None = None
@@ -154,7 +168,7 @@ def _mix(blocks: Sequence[Block], weights: Tensor, x: Tensor, context: Context) 
     states: list[State | None] = []
     shared: dict[Hashable, Any] = {}
     for index, (block, weight) in enumerate(zip(blocks, weights, strict=True)):
-        result = _run_block(block, x, context.for_block(index, shared))
+        result = run(block, x, context.for_block(index, shared))
         output = torch.addcmul(output, weight, result.x)
         states += result.states
         for name, parcel in result.parcels.items():

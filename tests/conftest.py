@@ -5,6 +5,7 @@ import re
 import shutil
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +16,7 @@ from matplotlib.figure import Figure
 from safetensors.numpy import load_file
 
 from parsearch import nas
-from parsearch.evaluate.training.trainer import Training
+from parsearch.evaluate.training.loop import Training
 from parsearch.nas.methods.phases import Alternation
 from parsearch.nas.models.trained import save_model
 
@@ -82,6 +83,13 @@ def outcome():
         return found
 
     return read
+
+
+@pytest.fixture(scope="module")
+def loopback():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+        yield
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ import signal
 
 import pytest
 import torch
+from torch.nn.attention.flex_attention import BlockMask
 
 from parsearch import nas
 from parsearch.evaluate.config import TrainConfig
@@ -15,6 +16,7 @@ from parsearch.evaluate.training.trainer import Trainer
 from parsearch.search_spaces import Architecture, Arrangement, Span, positions
 from parsearch.search_spaces.blocks.attention import lsh, strided, window
 from parsearch.supernet import Memory, Model, ModelConfig, for_inference
+from parsearch.supernet.pretrained.sliding import sliding_attention
 
 from .tiny_models import WORDS, tiny, tokenizer
 
@@ -101,12 +103,51 @@ def test_a_run_moves_between_devices(tmp_path, first, second):
 
 
 def test_muon_learns_as_on_the_cpu_and_resumes_there(tmp_path, stop_after):
-    settings = {"train.optimizer": "muon", "train.memory": 8}
+    settings = {"train.optimizer": "muon", "train.memory": 8, "train.precision": "float32"}
     wanted = nas.train("scdf", "smoke", settings | {"device": "cpu"}, out=tmp_path / "cpu")
     with stop_after(20, signal.SIGTERM):
         nas.train("scdf", "smoke", settings, out=tmp_path / "run")
     found = nas.train("scdf", None, {"device": "cpu"}, out=tmp_path / "run", resume=True)
     assert found["loss"] == pytest.approx(wanted["loss"], abs=0.03)
+
+
+def short_training(string, memory=0, **recipe):
+    """In bfloat16, the default. Rows of 300 span several of FlexAttention's squares."""
+    recipe |= {"segment": 300, "memory": memory, "batch_size": 2, "warmup": 2, "steps": 6}
+    config = nas.load_config("modern", {"model.kv_heads": 1, "train": recipe})
+    torch.manual_seed(0)
+    text = TOKENS.flatten().repeat(40).numpy()
+    trainer = Trainer(Model(string, config.model, 11).cuda(), TextBatches(text, config.train, 0))
+    return trainer, [trainer.step() for _ in range(6)]
+
+
+@pytest.mark.filterwarnings("error:.*failed")
+@pytest.mark.parametrize(("string", "memory"), [("w[size=40]cf", 0), ("s", 300)])
+def test_the_default_step_is_compiled_learns_as_an_eager_one_and_never_waits(string, memory):
+    trainer, found = short_training(string, memory)
+    expected = short_training(string, memory, compile=False)[1]
+    torch.testing.assert_close(found, expected, atol=0.03, rtol=0)
+    assert trainer.compiled.whole and (memory or trainer.graph.graph)
+    assert any(isinstance(mask, BlockMask) for mask in trainer.compiled.constants.values())
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        trainer.step()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.filterwarnings("error:.*failed")
+def test_flex_attention_gives_a_pretrained_window_with_sinks():
+    torch.manual_seed(0)
+    inputs = [torch.randn(1, count, 2048, 64, requires_grad=True) for count in (4, 2, 2)]
+    inputs.append(torch.randn(4, requires_grad=True))
+    results = []
+    for device in "cuda", "cpu":
+        *heads, sinks = (each.to(device) for each in inputs)
+        output = sliding_attention(*heads, 0.125, 200, sinks, first_tokens=4).cpu()
+        results.append([output, *torch.autograd.grad(output.sin().mean(), inputs)])
+    for found, expected in zip(*results, strict=True):
+        assert (found - expected).norm() < 0.01 * expected.norm()
 
 
 def test_int8_is_refused_before_the_training(tmp_path):
@@ -116,8 +157,9 @@ def test_int8_is_refused_before_the_training(tmp_path):
 
 
 def test_tf32_changes_a_training_a_little_and_is_recorded(tmp_path):
+    settings = {"model.d_model": 64, "train.precision": "float32"}
     exact, fast = (
-        nas.train("sf", "smoke", {"model.d_model": 64, "train.tf32": on}, out=tmp_path / str(on))
+        nas.train("sf", "smoke", settings | {"train.tf32": on}, out=tmp_path / str(on))
         for on in (False, True)
     )
     assert (exact["tf32"], fast["tf32"]) == (False, torch.cuda.get_device_capability() >= (8, 0))
@@ -128,7 +170,10 @@ def test_tf32_changes_a_training_a_little_and_is_recorded(tmp_path):
 @pytest.mark.parametrize("positions", ["rotary", "relative"])
 def test_the_estimate_of_memory_follows_the_allocator(positions):
     config = ModelConfig(d_model=256, n_heads=8, attention_dropout=0.1, positions=positions)
-    recipe, text = TrainConfig(segment=512), TOKENS.flatten().repeat(40).numpy()
+    recipe, text = (
+        TrainConfig(segment=512, precision="float32", compile=False),
+        TOKENS.flatten().repeat(40).numpy(),
+    )
     estimate = model_footprint(Architecture("(sf)x8"), config, 11, recipe, 1)
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()

@@ -15,8 +15,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 from parsearch import nas
-from parsearch.search_spaces import positions, rope
-from parsearch.search_spaces.blocks.attention import dense, lsh, strided, window
+from parsearch.search_spaces import kernels, positions, rope
+from parsearch.search_spaces.blocks.attention import lsh, strided, window
 from parsearch.supernet.pretrained.least_squares import removal_order
 
 MPS, CPU = torch.device("mps"), torch.device("cpu")
@@ -195,7 +195,7 @@ def test_attention_with_dropout_is_pytorchs(mac, causal):
     expected = scaled_dot_product_attention(*given, mask, 0.3, is_causal=causal)
     torch.manual_seed(1)
     moved = [None if tensor is None else tensor.to("mps") for tensor in (*given, mask)]
-    torch.testing.assert_close(dense.fused_attention(*moved, 0.3, causal).cpu(), expected)
+    torch.testing.assert_close(kernels.fused_attention(*moved, 0.3, causal).cpu(), expected)
 
 
 def test_a_narrowings_least_squares_are_those_of_the_cpu(mac):

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import yaml
 from torch.nn.functional import cross_entropy
 
 from parsearch import nas
@@ -197,3 +198,35 @@ def test_a_pruned_model_of_the_first_version_is_no_dead_end(stored, empty_pictur
     )
     healed = nas.prune("prune", None, {"prune.heal.steps": 2}, out="healed")
     assert healed["healing"]["steps"] == 2 + stored("prune")["healing"]["steps"]
+
+
+def test_a_sharded_checkpoint_and_a_trained_winner(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FIXTURES / "version-4", tmp_path / "stored"))
+    for run, found in (
+        ("sharded", nas.train("sfc", out="unfinished-sharded", resume=True)),
+        ("winner/model", nas.evaluate("winner/model", split="valid")),
+    ):
+        expected = json.loads(Path(run, "result.json").read_text())
+        assert found["loss"] == pytest.approx(expected["loss"], abs=1e-5)
+
+
+def test_an_earlier_run_keeps_the_batch_at_which_it_timed(tmp_path):
+    run = shutil.copytree(FIXTURES / "version-1" / "search", tmp_path / "run")
+    values = yaml.safe_load((run / "config.yaml").read_text())
+
+    def timed(cost, size, given=None):
+        values["search"]["cost"], values["profile"]["batch_size"] = cost, size
+        (run / "config.yaml").write_text(yaml.safe_dump(values))
+        return nas.load_config(run, given).profile_lengths.batch_size
+
+    assert [timed("latency", 16), timed("latency", 8)] == [16, 8]
+    assert timed("decode", 16) == timed("decode", 8) == 1
+    assert timed("latency", 16, {"search.cost": "decode"}) == 1
+    assert timed("decode", 8, {"profile.batch_size": 8}) == 8
+
+
+def test_an_earlier_run_resumes_by_the_line_that_began_it(stored):
+    settings = {"data.source": "text.txt", "model": {"d_model": 4, "d_inner": 4}, "device": "cpu"}
+    settings["train"] = {"steps": 12, "batch_size": 2, "segment": 8, "memory": 4}
+    found = nas.train("sfr", "smoke", settings, out="unfinished-train", resume=True)
+    assert found["resumed"] and found["loss"] == pytest.approx(stored("train")["loss"], abs=1e-4)

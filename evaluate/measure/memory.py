@@ -17,8 +17,11 @@ from ...supernet.network import Network
 from ...supernet.route import Route, scores_wanted
 from ..config import Lengths, TrainConfig
 from ..runtime.cgroups import cgroup_headroom
+from ..training.compile import MOST_COMPILED_LOGITS, would_compile
+from ..training.sharding import is_sharded_in
 
 _FLOAT = 4  # bytes
+_CPU, _CUDA = torch.device("cpu"), torch.device("cuda")
 
 
 class Size(NamedTuple):
@@ -125,17 +128,35 @@ def training_footprint(
 ) -> Footprint:
     """`network` may be on the meta device. `route` is the most expensive that it will run."""
     copies = 3 if recipe.optimizer == "sgd" else 4  # weights, gradients, and one or two moments
-    if ranks > 1:
+    sharded = is_sharded_in(network, recipe, ranks)
+    if ranks > 1 and not sharded:
         copies += 1  # DDP's gradient buckets
     weights = _FLOAT * copies * sum(weight.numel() for weight in network.parameters())
     if recipe.optimizer == "muon":  # It keeps one moment, where AdamW keeps two.
         matrices = {matrix for block in network.each_block() for matrix in block.matrices()}
         weights -= _FLOAT * sum(matrix.numel() for matrix in matrices)
+    smaller = Footprint.smaller
+    if sharded:
+        weights = _sharded_bytes(network, weights, ranks)
+        smaller = f"Start more ranks. Or: {smaller[0].lower()}{smaller[1:]}"
+    elif network.routes_vary:
+        smaller = f"Every rank holds a whole supernet, also with train.shard. {smaller}"
+    else:
+        smaller += " Or share the weights out among GPUs, by torchrun with train.shard=true."
     working, on_cuda = (
         max(_working_bytes(network, route, phase, ranks, cuda) for phase in recipe.phases)
         for cuda in (False, True)
     )
-    return Footprint(weights, working, _training_advice(recipe, ranks), working_on_cuda=on_cuda)
+    return Footprint(weights, working, _training_advice(recipe, ranks), smaller, on_cuda)
+
+
+def _sharded_bytes(network: Network, unsharded: int, ranks: int) -> int:
+    """A rank's share, and what it gathers: all but the blocks, and the running and next block."""
+    blocks = [sum(w.numel() for w in block.parameters()) for block in network.each_block()]
+    whole = sum(weight.numel() for weight in network.parameters())
+    # Each with its gradient, and with a buffer of the collectives for both.
+    gathered = 3 * _FLOAT * (max(0, whole - sum(blocks)) + 2 * max(blocks, default=0))
+    return max(unsharded // ranks + gathered, _FLOAT * whole * (ranks + 1) // ranks)  # at its end
 
 
 def _training_advice(recipe: TrainConfig, ranks: int) -> str:
@@ -143,7 +164,7 @@ def _training_advice(recipe: TrainConfig, ranks: int) -> str:
     ways = {
         "raise train.accumulation": recipe.batch_size > ranks * recipe.accumulation,
         "set train.activation_checkpointing=true": not recipe.activation_checkpointing,
-        "set train.precision=bfloat16": recipe.precision == "float32",
+        "set train.precision=bfloat16": recipe.precision_on(_CUDA) == "float32",
         "lower train.memory": recipe.memory > 0,
         "lower train.segment": True,
     }
@@ -172,10 +193,14 @@ def _working_bytes(
     held = len(slots) * queries * width if recipe.activation_checkpointing else sum(slots)
     # The backward pass holds about two slots' worth of gradients.
     activations = micro_batch_rows * (held + 2 * max(slots, default=0) + 4 * queries * width)
-    if recipe.precision != "float32":
+    is_16_bit = recipe.precision_on(_CUDA if cuda else _CPU) != "float32"
+    if is_16_bit:
         activations = activations * 2 // 3  # The residual stream and the norms stay in float32.
     most = MOST_LOGITS_ON_CUDA if cuda else MOST_LOGITS
-    logits = 3 * min(most, micro_batch_rows * queries * network.vocabulary)
+    all_logits = micro_batch_rows * queries * network.vocabulary
+    logits = 3 * min(most, all_logits)
+    if not network.config.cutoffs and would_compile(network, recipe, _CUDA if cuda else _CPU):
+        logits = (1 if is_16_bit else 2) * min(MOST_COMPILED_LOGITS, all_logits)
     slots_with_memory = sum(network.routes_vary or slot.blocks[0].attends for slot in route)
     memory = rows * slots_with_memory * keys * width if recipe.memory else 0
     return _FLOAT * (activations + logits + memory)

@@ -1,6 +1,7 @@
 """Progress bars and notes on standard error. All is silent outside `show_progress()`."""
 
 import time
+import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -33,6 +34,14 @@ def show_progress() -> Iterator[list[str]]:
 def show_warning(text: str) -> None:
     """Print a warning now, without waiting for the result."""
     _show_once("Warning", text)
+
+
+def warn(text: str) -> None:
+    """As `show_warning`, but in a worker or a user's script it is one of Python's warnings."""
+    if is_showing():
+        show_warning(text)
+    else:
+        warnings.warn(text, stacklevel=1)
 
 
 def show_note(text: str) -> None:

@@ -38,6 +38,8 @@ UNRECORDED_EXPORTS = "model.gguf", "model.onnx", "samples.png"
 _BEFORE_THE_SETTING = {
     "data.keep_groups": False,
     "data.image_white": 65535,
+    "data.max_held_out": None,
+    "data.bpe_sample": None,
     "prune.heal.held_out": 0,
 }
 
@@ -45,6 +47,18 @@ _BEFORE_THE_SETTING = {
 def missing_settings(stored: Container[str]) -> dict[str, Any]:
     """The settings that are newer than a run with the keys `stored`, as that run had them."""
     return {key: value for key, value in _BEFORE_THE_SETTING.items() if key not in stored}
+
+
+def upgrade_settings(values: dict[str, Any]) -> dict[str, Any]:
+    """A run without `train.shard` timed decoding at batch 1, whatever its `profile.batch_size`."""
+    is_whole = all(isinstance(values.get(name), dict) for name in ("train", "profile", "search"))
+    if not is_whole or "shard" in values["train"]:
+        return values
+    if values["profile"].get("batch_size") == 16:  # the default, which now follows the cost
+        return values | {"profile": values["profile"] | {"batch_size": None}}
+    if values["search"].get("cost") == "decode":
+        return values | {"profile": values["profile"] | {"batch_size": 1}}
+    return values
 
 
 def upgrade_result(result: dict[str, Any], folder: Path) -> dict[str, Any]:

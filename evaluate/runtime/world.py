@@ -76,17 +76,22 @@ class World:
         line = torch.frombuffer(bytearray(json.dumps(value) + "\n", "ascii"), dtype=torch.uint8)
         return [json.loads(text) for text in self.concatenate(line).numpy().tobytes().splitlines()]
 
-    def on_rank0(self, work: Callable[[], T]) -> T:
-        """Only rank 0 does `work`. All ranks get its result, or its failure."""
+    def on_each(self, work: Callable[[], T]) -> list[T]:
+        """Every rank's result of `work`. If one fails, all do."""
         try:
-            result = work() if self.is_rank0 else None
+            result = work()
         except (InputError, OSError) as error:
             self.gather({"error": str(error)})
             raise
-        outcome = self.gather({"result": result})[0]
-        if "error" in outcome:
-            raise InputError(f"Rank 0 stopped: {outcome['error']}")
-        return outcome["result"]
+        outcomes = self.gather({"result": result})
+        for rank, outcome in enumerate(outcomes):
+            if "error" in outcome:
+                raise InputError(f"Rank {rank} stopped: {outcome['error']}")
+        return [outcome["result"] for outcome in outcomes]
+
+    def on_rank0(self, work: Callable[[], T]) -> T:
+        """Only rank 0 does `work`. All ranks get its result, or its failure."""
+        return self.on_each(work if self.is_rank0 else lambda: None)[0]  # type: ignore[return-value]
 
 
 SINGLE_PROCESS = World()

@@ -7,7 +7,8 @@ Hu et al., "LoRA: Low-Rank Adaptation of Large Language Models", 2021, arXiv:210
 """
 
 import math
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -18,13 +19,15 @@ from transformers.pytorch_utils import Conv1D
 from ...search_spaces import InputError
 from ...supernet.pretrained.loading import cast
 from ...supernet.pretrained.network import PretrainedNetwork
-from ...supernet.route import run_route, run_slot
+from ...supernet.route import BlockRunner, route_runner, run_block
 from ..config import HealConfig, TrainConfig
 from ..runtime.world import SINGLE_PROCESS, World
-from ..training.checkpointer import Entry, State
-from ..training.compile import checkpointed
-from ..training.dataloader import Batch, Batches
-from ..training.trainer import DivergedError, ModuleTrainer, Training
+from ..training.checkpoint_files import State
+from ..training.checkpointer import DivergedError, Entry
+from ..training.dataloader import Batch, Batches, DataLoader
+from ..training.loop import Training
+from ..training.sharding import Shards
+from ..training.trainer import ModuleTrainer
 from .objective import Objective
 from .planted import QUARTERS
 from .text_windows import WindowBatch, Windows
@@ -74,6 +77,7 @@ class Student(nn.ModuleList):
         self.requires_grad_()
         self.networks = teacher, student  # in a tuple, or they would be submodules
         self.settings = settings
+        self.run_block: BlockRunner = run_block
         self.hooked = [
             (layer, adapter, layer.register_forward_hook(adapter.add))
             for layer, adapter in zip(layers, adapters, strict=True)
@@ -86,11 +90,11 @@ class Student(nn.ModuleList):
         route = student.route_at(batch.positions, batch.tokens.shape[1] // QUARTERS)
         teacher_route = teacher.route_at(batch.positions)
         with teacher.autocast():
-            with torch.no_grad():
+            with torch.no_grad(), teacher.routed_by(route_runner(self.run_block)):
                 teacher_states = teacher.hidden(batch.tokens, route=teacher_route)
                 wanted = objective.predict(teacher.head, teacher_states, batch.scored)
             is_long = batch.tokens.shape[1] > LONGEST_KEPT_ROW
-            with student.routed_by(checkpointed(run_slot) if is_long else run_route):
+            with student.routed_by(route_runner(self.run_block, checkpointing=is_long)):
                 states = student.hidden(batch.tokens, route=route)
             predicted = objective.predict(student.head, states, batch.scored)
         loss = objective.divergence(predicted, wanted)
@@ -99,6 +103,17 @@ class Student(nn.ModuleList):
         if weight := self.settings.hidden:
             loss = loss + weight * _relative_error(states, teacher_states).to(loss)
         return loss
+
+    def shard(self, batches: Iterable[WindowBatch]) -> Shards:
+        """Shard both models and the LoRAs among the ranks, for a training on `batches`."""
+        for batch in batches:  # The masks come from a pass of the model, which needs it whole.
+            for network in self.networks:
+                network.route_at(batch.positions)
+                network.embedding.record(batch.tokens.shape[1])
+        blocks = [block for network in self.networks for block in network.each_block()]
+        shards = Shards([self, *self.networks], blocks, self.networks[0].device)
+        self.run_block = shards.gathering(run_block)
+        return shards
 
     @torch.no_grad()
     def merged(self) -> PretrainedNetwork:
@@ -115,26 +130,34 @@ class Student(nn.ModuleList):
 class _DistillationBatch(Batch):
     parts: list[WindowBatch] = field(kw_only=True)
     objective: Objective = field(kw_only=True)
+    spare_passes: int = 0  # whose losses do not count
 
     def losses(self, network: Any, memory: Any = None, route: Any = None) -> Tensor:
         losses = [network(part, self.objective) * len(part.targets) for part in self.parts]
+        losses += [0 * network(self.parts[0], self.objective) for _ in range(self.spare_passes)]
         return torch.stack(losses).sum(0, keepdim=True) / len(self.targets)
 
 
+@dataclass(frozen=True, eq=False)
 class _DistillationBatches(Batches):
-    """Its items are `Windows`."""
+    """Its items are `Windows`. Those of one length make a part, which takes one pass."""
+
+    in_step: World = SINGLE_PROCESS  # ranks that gather shards, and so must pass equally often
 
     @property
     def per_epoch(self) -> int:
         return math.ceil(self.items.count / self.recipe.batch_size)
 
-    def take(self, step: int, rows: slice) -> Batch:
+    def take(self, step: int, rows: slice) -> _DistillationBatch:
         size = self.recipe.batch_size
         numbers = range(step * size, (step + 1) * size)[rows]
         parts = list(self.items.batches(numbers))
         targets = torch.cat([part.targets for part in parts])
         share, objective = len(numbers) / size, self.items.objective
-        return _DistillationBatch(parts[0].tokens, targets, share, parts=parts, objective=objective)
+        spare = self.in_step.max(len(parts)) - len(parts)
+        return _DistillationBatch(
+            parts[0].tokens, targets, share, parts=parts, objective=objective, spare_passes=spare
+        )
 
 
 class Healing(Training[Student]):
@@ -147,6 +170,7 @@ class Healing(Training[Student]):
         windows: Windows,
         settings: HealConfig,
         world: World = SINGLE_PROCESS,
+        shard: bool = False,
     ) -> None:
         recipe = TrainConfig(
             steps=settings.steps,
@@ -155,11 +179,21 @@ class Healing(Training[Student]):
             warmup=settings.steps // 20,
             hold=0,
             weight_decay=0,
+            precision="float32",  # `Student` chooses where to autocast.
         )
         torch.manual_seed(windows.seed)
         student = Student(teacher, pruned, settings)
         batches = _DistillationBatches(windows, recipe, windows.seed)
-        super().__init__(ModuleTrainer(student, list(student.parameters()), batches, world))
+        shards = None
+        if shard and world.size > 1:
+            [rows] = DataLoader(batches, world).rows
+            shards = student.shard(
+                part for step in range(settings.steps) for part in batches.take(step, rows).parts
+            )
+            batches = replace(batches, in_step=world)
+        weights = list(student.parameters())
+        unused = pruned.slides  # The sinks of layers with full attention get no gradient.
+        super().__init__(ModuleTrainer(student, weights, batches, world, unused, shards=shards))
 
     def log_entry(self) -> Entry:
         return {"step": self.steps_done, "phase": "healing"} | super().log_entry()

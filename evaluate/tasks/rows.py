@@ -91,6 +91,10 @@ class ExampleBatches(Batches):
     pool: int = 8  # batches whose items are sorted by length together, to save padding
 
     @property
+    def same_shapes(self) -> bool:
+        return self.lengths is None
+
+    @property
     def per_epoch(self) -> int:
         return math.ceil(len(self.items) / self.recipe.batch_size)
 

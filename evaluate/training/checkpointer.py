@@ -6,94 +6,40 @@ continues a loop from its last checkpoint, so no other code has to know where th
 
 import json
 import re
-import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ...search_spaces import InputError
-from ...supernet.weights import read_tensors, write_tensors
+from ...supernet.weights import read_tensors
 from ..runtime import interrupts, ownership
 from ..runtime.extras import require
-from ..runtime.files import atomic, require_version, write_json, write_lines
+from ..runtime.files import require_version, write_json, write_lines
 from ..runtime.progress import Bar, show_warning
 from ..runtime.world import SINGLE_PROCESS, World
+from .checkpoint_files import (
+    DamagedError,
+    NotFiniteError,
+    State,
+    own_shards,
+    read_checkpoint,
+    shard_file,
+    write_checkpoint,
+)
 
-FORMAT_VERSION = 1  # of a checkpoint
 VALUE_VERSION = 1  # of a value that `once` stores
 _CHECKPOINTS_KEPT = 2  # of each loop
 
-State = dict[str, Any]
 Entry = dict[str, Any]  # one line of metrics.jsonl
 
 
-class DamagedError(InputError):
-    """A checkpoint is cut short, or its checksum is wrong."""
-
-
-class NotFiniteError(ValueError):
-    """Its text says what is NaN or infinite. The loop adds the likely cause."""
-
-
-def write_checkpoint(path: Path, state: State) -> None:
-    """Write `state` atomically. One with NaN or infinity is refused: it could not be resumed."""
-    tensors: dict[str, Tensor] = {}
-    outline = json.dumps(_extract_tensors(state, "", tensors))
-    for name, tensor in tensors.items():
-        # Both bounds are NaN if any element is, so no boolean tensor of the full size is needed.
-        if tensor.numel() and not torch.stack(tensor.aminmax()).isfinite().all():
-            raise NotFiniteError(f"{name[1:]} is not finite")
-    metadata = {
-        "format_version": str(FORMAT_VERSION),
-        "state": outline,
-        "checksum": _checksum(outline, tensors),
-    }
-    with atomic(path) as temporary:
-        write_tensors(tensors, temporary, metadata)
-
-
-def read_checkpoint(path: Path) -> State:
-    try:
-        tensors, metadata = read_tensors(path)
-        version = int(metadata["format_version"])
-    except (InputError, KeyError, ValueError):
-        raise DamagedError(f"{path} is cut short or damaged.") from None
-    require_version(version, FORMAT_VERSION, path)
-    if metadata.get("checksum") != _checksum(metadata.get("state", ""), tensors):
-        raise DamagedError(f"{path} is damaged: its checksum is wrong.")
-    # Cloned, because the tensors may memory-map the file, which is deleted while they are in use.
-    return json.loads(
-        metadata["state"],
-        object_hook=lambda node: tensors.pop(node["tensor"]).clone() if "tensor" in node else node,
-    )
-
-
-def _extract_tensors(node: Any, name: str, tensors: dict[str, Tensor]) -> Any:
-    """Move the tensors of `node` into `tensors`. Returns `node` with their names in their place."""
-    if isinstance(node, Tensor):
-        tensors[name] = node.detach().cpu().contiguous()
-        return {"tensor": name}
-    if isinstance(node, dict):
-        return {
-            key: _extract_tensors(value, f"{name}/{key}", tensors) for key, value in node.items()
-        }
-    if isinstance(node, list | tuple):
-        return [_extract_tensors(value, f"{name}/{k}", tensors) for k, value in enumerate(node)]
-    return node
-
-
-def _checksum(outline: str, tensors: dict[str, Tensor]) -> str:
-    total = zlib.crc32(outline.encode())
-    for name in sorted(tensors):
-        if tensors[name].numel():
-            total = zlib.crc32(tensors[name].flatten().view(torch.uint8).numpy().data, total)
-    return f"{total:08x}"
+class DivergedError(InputError):
+    """The loss or the weights became NaN or infinite."""
 
 
 class Loop(ABC):
@@ -109,9 +55,15 @@ class Loop(ABC):
     @abstractmethod
     def step(self) -> None: ...
 
+    def launch(self) -> None:  # noqa: B027
+        """Start the next `step` on the device, if it can run there beside those of other loops."""
+
+    def close(self) -> None:  # noqa: B027
+        """Called once its last step is stored."""
+
     @abstractmethod
     def state(self) -> State:
-        """All that later steps depend on. It is the same on every rank."""
+        """All that later steps depend on. It is the same on every rank, but for shards."""
 
     @abstractmethod
     def restore(self, state: State) -> None: ...
@@ -149,6 +101,13 @@ class Checkpointer:
 
     def checkpoint(self, name: str, step: int) -> Path:
         return self.path(f"{name}.{step}.safetensors")
+
+    def files_of(self, checkpoint: Path) -> list[Path]:
+        """A checkpoint's main file, and its shards."""
+        files = [checkpoint]
+        while (shard := shard_file(checkpoint, len(files) - 1)).exists():
+            files.append(shard)
+        return files
 
     def once(self, name: str, compute: Callable[[], Any]) -> Any:
         """What `compute` returns, cached on disk across resumes. All ranks compute it."""
@@ -194,33 +153,74 @@ class Checkpointer:
 
     def run_loop(self, name: str, loop: Loop, bar: Bar, until: int | None = None) -> None:
         """Run `loop` to its end, from its last checkpoint that is not past the step `until`."""
-        start = loop.steps_done
-        self._restore(name, loop, until)
-        saved = [path for _, path in self._checkpoints(name)]
-        bar.skip(loop.steps_done - start)
-        with (
-            interrupts.deferred(),
-            self._tensorboard_log(name, loop.steps_done) as record,
-            _explaining_divergence(loop),
-        ):
-            while not loop.finished:
-                logged = len(loop.metrics)
-                loop.step()
-                for entry in loop.metrics[logged:]:
-                    bar.status = loop.describe(entry)
-                    record(entry)
-                bar.advance()
+        if failures := self.run_loops({name: loop}, bar, until):
+            raise failures[name]
+
+    def run_loops(
+        self, loops: Mapping[str, Loop], bar: Bar, until: int | None = None
+    ) -> dict[str, DivergedError]:
+        """As `run_loop`, for loops that take their steps side by side.
+
+        Returns the errors of those that diverged. The others go on without them.
+        """
+        saved, failures = {}, dict[str, DivergedError]()
+        for name, loop in loops.items():
+            start = loop.steps_done
+            self._restore(name, loop, until)
+            saved[name] = [path for _, path in self._checkpoints(name)]
+            bar.skip(loop.steps_done - start)
+
+        def running() -> list[str]:
+            return [name for name, loop in loops.items() if not (loop.finished or name in failures)]
+
+        def for_each(names: list[str], work: Callable[[str], None]) -> None:
+            for name in names:
+                try:
+                    if name not in failures:
+                        with _explaining_divergence(loops[name]):
+                            work(name)
+                except DivergedError as error:
+                    failures[name] = error
+
+        def step(name: str) -> None:
+            loop = loops[name]
+            logged = len(loop.metrics)
+            loop.step()
+            for entry in loop.metrics[logged:]:
+                bar.status = loop.describe(entry)
+                logs[name](entry)
+            bar.advance()
+
+        def save_if_due(name: str) -> None:
+            loop = loops[name]
+            if signal or loop.finished or (self.every and loop.steps_done % self.every == 0):
+                self._save(name, loop, saved[name])
+
+        with interrupts.deferred(), ExitStack() as stack:
+            logs = {
+                name: stack.enter_context(self._tensorboard_log(name, loop.steps_done))
+                for name, loop in loops.items()
+            }
+            while names := running():
+                for name in names:
+                    loops[name].launch()
+                for_each(names, step)
                 signal = self.world.max(interrupts.requested())
-                if signal or loop.finished or (self.every and loop.steps_done % self.every == 0):
-                    self._save(name, loop, saved)
+                for_each(names, save_if_due)
                 if signal:
                     raise interrupts.Interrupted(signal)
         if signal := self.world.max(interrupts.requested()):  # It came during the last save.
             raise interrupts.Interrupted(signal)
+        for_each(list(loops), lambda name: loops[name].close())
+        return failures
 
     def discard(self, name: str) -> None:
         """Delete the checkpoints of a loop whose result is stored."""
         for _, path in self._checkpoints(name):
+            self._remove_checkpoint(path)
+
+    def _remove_checkpoint(self, checkpoint: Path) -> None:
+        for path in self.files_of(checkpoint):
             self.remove(path)
 
     def warn(self, text: str) -> None:
@@ -243,8 +243,10 @@ class Checkpointer:
             damaged = []
             for step, path in self._checkpoints(name):
                 if until is not None and step > until:
-                    self.remove(path)
+                    self._remove_checkpoint(path)
                     continue
+                if step == loop.steps_done > 0:  # It has stayed in memory since it wrote this.
+                    return None
                 try:
                     state = read_checkpoint(path)
                     break
@@ -257,23 +259,28 @@ class Checkpointer:
                 )
             for damaged_path, cause in damaged:
                 self.warn(f"{cause} Going on from step {0 if state is None else step}.")
-                self.remove(damaged_path)  # Or it would count as one of the two that are kept.
+                self._remove_checkpoint(damaged_path)  # Or it would count as one that is kept.
             return None if state is None else path.name
 
         if chosen := self.world.on_rank0(choose):
-            loop.restore(state or read_checkpoint(self.path(chosen)))
+            loop.restore(state or read_checkpoint(self.path(chosen), checked=False))
 
     def _save(self, name: str, loop: Loop, saved: list[Path]) -> None:
         """`saved` lists the loop's checkpoints, the newest first, and is updated in place."""
-        state = loop.state()
+        state, path = loop.state(), self.checkpoint(name, loop.steps_done)
+
+        def write_file(file: Path, content: State) -> None:
+            with _explaining_divergence(loop):
+                write_checkpoint(self.claim(file.name), content)
+
+        if self.world.size > 1 and (shards := own_shards(state)):
+            self.world.on_each(lambda: write_file(shard_file(path, self.world.rank), shards))
 
         def write() -> None:
-            path = self.claim(self.checkpoint(name, loop.steps_done).name)
-            with _explaining_divergence(loop):
-                write_checkpoint(path, state)
+            write_file(path, state)
             saved.insert(0, path)
             while len(saved) > _CHECKPOINTS_KEPT:
-                self.remove(saved.pop())
+                self._remove_checkpoint(saved.pop())
             if self.live_metrics:
                 write_lines(self.folder / "metrics.jsonl", loop.metrics)
 

@@ -16,7 +16,7 @@ from ...supernet import Memory
 from ...supernet.network import Network, Route
 from ..config import TrainConfig
 from ..runtime.world import SINGLE_PROCESS, World
-from .checkpointer import State
+from .checkpoint_files import State
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,9 @@ class Batch:
     ) -> Tensor:
         """One loss for each target, from one call of the network."""
         inputs = self.tokens, memory, route, self.arrangement
-        return network(*inputs, targets=self.targets, criterion=self.criterion)
+        # The plain loss is left to the network, where it compiles together with the final norm.
+        own = None if type(self) is Batch else self.criterion
+        return network(*inputs, targets=self.targets, criterion=own)
 
     def criterion(self, network: Network, hidden: Tensor, targets: Tensor) -> Tensor:
         """The losses, from the final hidden states (rows, n, d). `Network.forward` calls it."""
@@ -51,6 +53,11 @@ class Batches(ABC):
     recipe: TrainConfig
     seed: int
     name: str = "training text"
+
+    @property
+    def same_shapes(self) -> bool:
+        """Whether all batches have rows of one length, so that a compiled graph fits them all."""
+        return True
 
     @property
     @abstractmethod

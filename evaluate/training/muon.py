@@ -2,62 +2,131 @@
 
 Jordan et al., "Muon: An optimizer for hidden layers in neural networks", 2024.
 
-PyTorch's Muon orthogonalises in bfloat16, one matrix at a time. That suits a GPU. On a CPU without
-bfloat16 instructions it takes many times as long as the rest of the step, so there the same update
-is computed in float32, for many matrices at once.
+PyTorch's Muon takes one matrix at a time, in bfloat16. On a GPU that is mostly launches, and a CPU
+without bfloat16 instructions takes many times as long as for the rest of the step. Both classes
+here compute the same update for many matrices at once. Their state is PyTorch's, so a run can
+resume on another device.
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Muon, Optimizer
 
+from ...search_spaces.kernels import has_bfloat16
+from .sharding import is_sharded, local, on_whole_matrices
+
 _LARGEST_BATCH = 2**17  # elements in a batch of Gram matrices, which should stay in the CPU's cache
+_LARGEST_STACK, _LARGEST_STACK_ON_CPU = 2**26, 2**22  # elements in a stack of whole matrices
 
 
 def build_muon(matrices: list[Tensor], lr: float, weight_decay: float, momentum: float) -> Muon:
-    device = matrices[0].device
-    native = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
-    return (Muon if native else Float32Muon)(matrices, lr, weight_decay, momentum)
+    stacks = matrices[0].is_cuda or is_sharded(matrices[0])
+    return (StackedMuon if stacks else Float32Muon)(matrices, lr, weight_decay, momentum)
 
 
-class Float32Muon(Muon):
-    """Its state is PyTorch's, so a run can resume on another device.
-
-    A matrix without a gradient, such as one off a supernet's path, keeps its weights and momentum.
-    """
+class _BatchedMuon(Muon):
+    """A matrix without a gradient, such as one off a supernet's path, is left as it is."""
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
+        """It overwrites the gradients."""
         for group in self.param_groups:
-            by_side = defaultdict(list)
+            alike = defaultdict(list)
             for weight in group["params"]:
                 if weight.grad is not None:
-                    by_side[min(weight.shape)].append(weight)
-            for side, weights in by_side.items():
-                count = max(1, _LARGEST_BATCH // side**2)
+                    alike[self._kind(weight)].append(weight)
+            for weights in alike.values():
+                count = max(1, self._batch_size(weights[0]))
                 for start in range(0, len(weights), count):
+                    self._add_momentum(weights[start : start + count], group["momentum"])
                     self._update(weights[start : start + count], group)
 
-    def _update(self, weights: list[Any], group: dict[str, Any]) -> None:
-        """For matrices whose shorter sides are equal. It overwrites the gradients."""
+    def _add_momentum(self, weights: list[Any], momentum: float) -> None:
         for weight in weights:
             if not self.state[weight]:
                 self.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
-        momenta = [self.state[weight]["momentum_buffer"] for weight in weights]
+        momenta = [local(self.state[weight]["momentum_buffer"]) for weight in weights]
+        gradients = [local(weight.grad) for weight in weights]
+        torch._foreach_lerp_(momenta, gradients, 1 - momentum)
+        torch._foreach_lerp_(gradients, momenta, momentum)
+
+    def _kind(self, weight: Tensor) -> Hashable:
+        """Equal for matrices that may share a batch."""
+        raise NotImplementedError
+
+    def _batch_size(self, weight: Tensor) -> int:
+        raise NotImplementedError
+
+    def _update(self, weights: list[Any], group: dict[str, Any]) -> None:
+        """Step along the orthogonalised gradients."""
+        raise NotImplementedError
+
+
+class StackedMuon(_BatchedMuon):
+    """For a GPU, and for sharded weights: it stacks the matrices of one shape.
+
+    The learning rate may be a tensor, as a CUDA graph needs.
+    """
+
+    def _kind(self, weight: Tensor) -> Hashable:
+        return weight.shape
+
+    def _batch_size(self, weight: Any) -> int:
+        ranks = weight.device_mesh.size() if is_sharded(weight) else 1
+        most = _LARGEST_STACK if weight.is_cuda else _LARGEST_STACK_ON_CPU
+        return ranks * max(1, most // weight.numel() // ranks)
+
+    def _update(self, weights: list[Any], group: dict[str, Any]) -> None:
+        gradients = [weight.grad for weight in weights]
+        updates = on_whole_matrices(partial(_orthogonalised, group=group), gradients)
+        updates = updates.to(weights[0].dtype).contiguous().mul_(_rate(weights[0], group))
+        rows = list(map(local, weights))
+        torch._foreach_mul_(rows, 1 - group["lr"] * group["weight_decay"])
+        torch._foreach_sub_(rows, updates.unbind())
+
+
+def _orthogonalised(stack: Tensor, group: dict[str, Any]) -> Tensor:
+    """(count, r, c), by Newton-Schulz steps. In bfloat16 they are taken on the matrices."""
+    if stack.shape[1] > stack.shape[2]:
+        return _orthogonalised(stack.mT, group).mT
+    coefficients, steps, eps = group["ns_coefficients"], group["ns_steps"], group["eps"]
+    if not has_bfloat16(stack.device):
+        return newton_schulz(stack @ stack.mT, coefficients, steps, eps) @ stack
+    a, b, c = coefficients
+    x = stack.bfloat16()
+    x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=eps)
+    for _ in range(steps):
+        grams = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(grams, grams, grams, beta=b, alpha=c), x, beta=a)
+    return x
+
+
+class Float32Muon(_BatchedMuon):
+    """For a CPU: it stacks only the Gram matrices, and copies no gradient."""
+
+    def _kind(self, weight: Tensor) -> Hashable:
+        return min(weight.shape)
+
+    def _batch_size(self, weight: Tensor) -> int:
+        return _LARGEST_BATCH // min(weight.shape) ** 2
+
+    def _update(self, weights: list[Any], group: dict[str, Any]) -> None:
         updates = [weight.grad for weight in weights]
-        torch._foreach_lerp_(momenta, updates, 1 - group["momentum"])
-        torch._foreach_lerp_(updates, momenta, group["momentum"])
         grams = torch.stack([x.T @ x if _is_tall(x) else x @ x.T for x in updates])
         factors = newton_schulz(grams, group["ns_coefficients"], group["ns_steps"], group["eps"])
         kept = 1 - group["lr"] * group["weight_decay"]
         for weight, update, factor in zip(weights, updates, factors, strict=True):
-            rate = group["lr"] * max(1, weight.shape[0] / weight.shape[1]) ** 0.5
             product = (update, factor.T) if _is_tall(update) else (factor, update)
-            weight.addmm_(*product, beta=kept, alpha=-rate)
+            weight.addmm_(*product, beta=kept, alpha=-_rate(weight, group))
+
+
+def _rate(matrix: Tensor, group: dict[str, Any]) -> Any:
+    return group["lr"] * max(1, matrix.shape[0] / matrix.shape[1]) ** 0.5
 
 
 def _is_tall(matrix: Tensor) -> bool:

@@ -13,7 +13,9 @@ from torch import Tensor, nn
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from ..config import TrainConfig
+from .checkpoint_files import placed_like
 from .muon import Combined, build_muon
+from .sharding import local, whole_norms
 
 
 def learning_rate(recipe: TrainConfig, step: int) -> float:
@@ -36,7 +38,11 @@ def learning_rate(recipe: TrainConfig, step: int) -> float:
 def set_learning_rate(optimizer: Optimizer, rate: float) -> None:
     """Give each group the schedule's `rate`, which Muon's group multiplies by its factor."""
     for group in optimizer.param_groups:
-        group["lr"] = rate * group.get("lr_factor", 1.0)
+        own = rate * group.get("lr_factor", 1.0)
+        if isinstance(group["lr"], Tensor):  # A CUDA graph reads it.
+            group["lr"].fill_(own)
+        else:
+            group["lr"] = own
 
 
 def build_optimizer(
@@ -73,8 +79,12 @@ def optimizer_state(optimizer: Optimizer, network: nn.Module) -> dict[str, Any]:
 
 def restore_optimizer(optimizer: Optimizer, network: nn.Module, state: dict[str, Any]) -> None:
     names = {weight: name for name, weight in network.named_parameters()}
-    order = [names[weight] for group in optimizer.param_groups for weight in group["params"]]
-    by_index = {index: state[name] for index, name in enumerate(order) if name in state}
+    order = [weight for group in optimizer.param_groups for weight in group["params"]]
+    by_index = {
+        index: {key: placed_like(weight, stored) for key, stored in state[names[weight]].items()}
+        for index, weight in enumerate(order)
+        if names[weight] in state
+    }
     optimizer.load_state_dict(optimizer.state_dict() | {"state": by_index})
 
 
@@ -103,25 +113,25 @@ class Lamb(Optimizer):
         for group, weights in zip(self.param_groups, active, strict=True):
             if not weights:
                 continue
-            updates = self._directions(weights)
+            updates, rows = self._directions(weights), list(map(local, weights))
             if group["weight_decay"]:
-                torch._foreach_add_(updates, weights, alpha=group["weight_decay"])
+                torch._foreach_add_(updates, rows, alpha=group["weight_decay"])
             if self.nvidia and all(weight.ndim < 2 for weight in group["params"]):
-                torch._foreach_add_(weights, updates, alpha=-group["lr"])
+                torch._foreach_add_(rows, updates, alpha=-group["lr"])
             else:
-                ratios = self._trust_ratios(weights, updates)
-                torch._foreach_addcmul_(weights, updates, ratios, value=-group["lr"])
+                ratios = self._trust_ratios(weights, [weight.grad for weight in weights])
+                torch._foreach_addcmul_(rows, updates, ratios, value=-group["lr"])
 
     def _directions(self, weights: list[Any]) -> list[Tensor]:
         """Adam's m / (√v + ε), in place of the gradients."""
         states = [self.state[weight] for weight in weights]
-        gradients = [weight.grad for weight in weights]
+        gradients = [local(weight.grad) for weight in weights]
         for weight, state in zip(weights, states, strict=True):
             if not state:
                 state.update(step=0, mean=torch.zeros_like(weight), square=torch.zeros_like(weight))
             state["step"] += 1  # Counted for each tensor, as a supernet's path leaves some out.
-        means = [state["mean"] for state in states]
-        squares = [state["square"] for state in states]
+        means = [local(state["mean"]) for state in states]
+        squares = [local(state["square"]) for state in states]
         beta1, beta2 = self.BETAS
         torch._foreach_lerp_(means, gradients, 1 - beta1)
         torch._foreach_mul_(squares, beta2)
@@ -139,8 +149,7 @@ class Lamb(Optimizer):
         return directions
 
     def _trust_ratios(self, weights: list[Tensor], updates: list[Tensor]) -> tuple[Tensor, ...]:
-        norms = torch.stack(torch._foreach_norm(weights))
-        update_norms = torch.stack(torch._foreach_norm(updates))
+        norms, update_norms = whole_norms(weights), whole_norms(updates)
         if not self.nvidia:
             norms = norms.clamp(max=10)
         return torch.where((norms > 0) & (update_norms > 0), norms / update_norms, 1.0).unbind()

@@ -1,15 +1,14 @@
-"""The one training step and loop, for pretraining, fine-tuning, supernets, the race and healing.
+"""The one training step, for pretraining, fine-tuning, supernets, the race and healing.
 
-`ModuleTrainer` makes one step, and `Trainer` adds what a network of blocks needs. `Training` is the
-loop that the checkpointer runs. Autocast, DDP, compilation and activation checkpointing are all
-applied here, outside the network.
+`ModuleTrainer` makes one step, and `Trainer` adds what a network of blocks needs. Autocast, DDP or
+FSDP2, compilation, activation checkpointing and CUDA graphs are all applied here, outside the
+network.
 """
 
-import math
-import time
 from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Generic, TypeVar
 from weakref import WeakMethod
 
@@ -17,13 +16,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ...search_spaces import Architecture, InputError
-from ...supernet import Model, ModelConfig, Supernet, admin
-from ...supernet.network import N, Route, run_route
-from ..runtime.progress import Bar
+from ...supernet import Supernet
+from ...supernet.network import N, Route
+from ...supernet.route import route_runner, run_block
 from ..runtime.world import SINGLE_PROCESS, World
-from .checkpointer import Checkpointer, Entry, Loop, NotFiniteError, State
-from .compile import route_runner
+from .checkpoint_files import State, placed_like
+from .checkpointer import DivergedError
+from .compile import Compiled, compiles, compiling
+from .cuda_graph import GraphedStep, is_worth_capturing
 from .dataloader import Batches, DataLoader, MicroBatch
 from .optim import (
     build_optimizer,
@@ -32,14 +32,9 @@ from .optim import (
     restore_optimizer,
     set_learning_rate,
 )
+from .sharding import Shards, is_sharded_in
 
 M = TypeVar("M", bound=nn.Module)
-
-_ADMIN_ROWS = 16  # in the batch that Admin initialization profiles
-
-
-class DivergedError(InputError):
-    """The loss or the weights became NaN or infinite."""
 
 
 class ModuleTrainer(Generic[M]):
@@ -53,21 +48,22 @@ class ModuleTrainer(Generic[M]):
         world: World = SINGLE_PROCESS,
         unused_weights: bool = False,  # whether a step may leave some weights without a gradient
         matrices: Collection[Tensor] = (),  # the weights that Muon would train
+        shards: Shards | None = None,  # if the weights are sharded already
     ) -> None:
         self.network = network
+        self.shards = shards
         self.weights = weights
         self.world = world
         self.recipe = batches.recipe
         self.device = weights[0].device
+        self.precision = self.recipe.precision_on(self.device)
         self.loaders = [
             DataLoader(replace(batches, recipe=phase), world) for phase in self.recipe.phases
         ]
         self.optimizer = build_optimizer(self.weights, self.recipe, matrices)
-        self.scaler = torch.amp.GradScaler(
-            self.device.type, enabled=self.recipe.precision == "float16"
-        )
+        self.scaler = torch.amp.GradScaler(self.device.type, enabled=self.precision == "float16")
         self.objective: nn.Module = _Objective(self)
-        if world.size > 1:
+        if world.size > 1 and not shards:
             self.objective = DistributedDataParallel(
                 self.objective, find_unused_parameters=unused_weights
             )
@@ -86,17 +82,33 @@ class ModuleTrainer(Generic[M]):
 
     def step(self, route: Route | None = None) -> Tensor:
         """One update. Returns this rank's share of the batch's mean loss, without a device sync."""
+        return self._update(self._next_batch(), route)
+
+    def launch(self) -> None:
+        """Start the next `step` on the device, if it can run there beside those of other models."""
+
+    def close(self) -> None:
+        """After the last step: sharded weights become whole again."""
+        if self.shards:
+            self.optimizer.state.clear()
+            self.shards.gather()
+            self.shards = None
+
+    def _next_batch(self) -> list[MicroBatch]:
         if not self.network.training:
             self.network.train()
         self.steps_done += 1
         set_learning_rate(self.optimizer, self.learning_rate)
-        micro_batches = self.loader.next()
+        return self.loader.next()
+
+    def _update(self, micro_batches: list[MicroBatch], route: Route | None = None) -> Tensor:
         losses = []
         for micro_batch in micro_batches:
             with self._gradient_sync(micro_batch is micro_batches[-1]), self.matmul_precision():
                 self.seed_dropout(self.loader, micro_batch)
-                losses.append(self.objective(micro_batch, route))
-                # DDP averages gradients over the ranks, but the shares must be summed.
+                loss = partial(self.objective, micro_batch, route)
+                losses.append(self.shards(loss) if self.shards else loss())
+                # DDP and FSDP2 average gradients over the ranks, but the shares must be summed.
                 self.scaler.scale(losses[-1] * self.world.size).backward()
         if self.recipe.clip:
             self.scaler.unscale_(self.optimizer)
@@ -109,8 +121,8 @@ class ModuleTrainer(Generic[M]):
     def loss(self, micro_batch: MicroBatch, route: Route | None, penalised: bool = False) -> Tensor:
         """The micro-batch's share of its batch's mean loss, in the recipe's precision."""
         casting: AbstractContextManager = nullcontext()
-        if (precision := self.recipe.precision) != "float32":
-            casting = torch.autocast(self.device.type, getattr(torch, precision))
+        if self.precision != "float32":
+            casting = torch.autocast(self.device.type, getattr(torch, self.precision))
         with casting:
             return micro_batch.loss(self.network, route)
 
@@ -129,6 +141,8 @@ class ModuleTrainer(Generic[M]):
 
     def seed_dropout(self, loader: DataLoader, micro_batch: MicroBatch) -> None:
         """Seed dropout from (seed, step, row), so that no RNG state is saved or sent to ranks."""
+        if self.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            return
         key = loader.batches.seed, loader.taken, micro_batch.first_row, loader is self.loader
         seed = hash(key) % 2**63
         torch.default_generator.manual_seed(seed)
@@ -149,7 +163,7 @@ class ModuleTrainer(Generic[M]):
         self.steps_done = state["step"]
         with torch.no_grad():
             for name, tensor in (*self.network.named_parameters(), *self.network.named_buffers()):
-                tensor.copy_(state["network"][name])
+                tensor.copy_(placed_like(tensor, state["network"][name]))
         restore_optimizer(self.optimizer, self.network, state["optimizer"])
         self.scaler.load_state_dict(state["scaler"])
         self.loader.restore(state["feed"], self.device)
@@ -176,31 +190,80 @@ class Trainer(ModuleTrainer[N]):
     """
 
     def __init__(
-        self, network: N, batches: Batches, world: World = SINGLE_PROCESS, all_blocks: bool = True
+        self,
+        network: N,
+        batches: Batches,
+        world: World = SINGLE_PROCESS,
+        all_blocks: bool = True,
+        device: torch.device | None = None,
     ) -> None:
-        """`all_blocks` says whether every step's route runs every block."""
+        """`all_blocks` says whether every step's route runs every block.
+
+        The network is moved to `device`. With `train.shard`, only this rank's shards ever are.
+        """
+        recipe, blocks, shards = batches.recipe, network.each_block(), None
+        device = device or network.device
+        precision = recipe.precision_on(device)
+        if is_sharded_in(network, recipe, world.size):
+            dtype = None if precision == "float32" else getattr(torch, precision)
+            shards = Shards([network], blocks, device, dtype)
+        elif network.device != device:
+            network.to(device)
         weights = network.weights() if isinstance(network, Supernet) else list(network.parameters())
-        blocks = network.each_block()
         # Without attention, the position weights get no gradient, nor does a kept pooler.
         attention = [block.attends and not block.recurrent for block in blocks]
         all_used = all(block.static for block in blocks) and any(attention)
         all_used &= all_blocks and not network.config.pooler
         matrices = [matrix for block in blocks for matrix in block.matrices()]
-        super().__init__(network, weights, batches, world, not all_used, matrices)
-        self.run_route = route_runner(network, self.recipe)
+        super().__init__(network, weights, batches, world, not all_used, matrices, shards)
+        self.compiled = Compiled(recipe.compile is True) if compiles(network, batches) else None
+        self.graph: GraphedStep | None = None
+        if self.compiled and world.size == 1 and is_worth_capturing(network, batches):
+            self.graph = GraphedStep(self.optimizer, self.device)
 
     def step(self, route: Route | None = None) -> Tensor:
-        loss = super().step(route)
+        if self.graph and self.graph.is_running:
+            return self.graph.join()
+        if self.graph and self.compiled and self.compiled.whole and route is None:
+            return self.graph(self._update, self._next_batch())
+        return super().step(route)
+
+    def launch(self) -> None:
+        if self.graph and self.graph.graph:
+            self.graph.launch(self._next_batch())
+
+    def go_on_with(self, batches: Batches) -> None:
+        """Take another text or schedule from here on. The batches must keep their shape."""
+        [loader] = self.loaders
+        self.recipe, loader.batches = batches.recipe, batches
+
+    def restore(self, state: State) -> None:
+        super().restore(state)
+        if self.graph:  # The optimizer's state is in new tensors.
+            self.graph = GraphedStep(self.optimizer, self.device)
+
+    def _update(self, micro_batches: list[MicroBatch], route: Route | None = None) -> Tensor:
+        loss = super()._update(micro_batches, route)
         self.network.constrain()
         return loss
 
     def loss(self, micro_batch: MicroBatch, route: Route | None, penalised: bool = False) -> Tensor:
         """If `penalised`, the blocks' auxiliary losses go into the gradient, but not the value."""
-        with self.network.routed_by(self.run_route if torch.is_grad_enabled() else run_route):
+        with self._as_trained() if torch.is_grad_enabled() else nullcontext():
             loss = super().loss(micro_batch, route)
         if (penalty := self.network.take_penalty()) is None or not penalised:
             return loss
         return loss + (penalty - penalty.detach()) * micro_batch.batch.share
+
+    @contextmanager
+    def _as_trained(self) -> Iterator[None]:
+        """Inside, the network runs its blocks and its loss as the recipe says."""
+        compiled = self.compiled
+        block, loss = (compiled.block, compiled.loss) if compiled else (run_block, None)
+        gathering = self.shards.gathering(block) if self.shards else block
+        route = route_runner(gathering, self.recipe.activation_checkpointing)
+        with self.network.routed_by(route, loss), compiling() if compiled else nullcontext():
+            yield
 
     def _advice(self) -> str:
         recipe = self.recipe
@@ -229,105 +292,3 @@ class _Objective(nn.Module):
 
     def forward(self, micro_batch: MicroBatch, route: Route | None) -> Tensor:
         return self.loss()(micro_batch, route, True)  # type: ignore[misc]
-
-
-class LossLog:
-    """Averages losses between log entries, so that the device is synchronized only at an entry."""
-
-    def __init__(self, device: torch.device, world: World) -> None:
-        self.device = device
-        self.world = world
-        self.losses: list[Tensor] = []  # this rank's shares
-
-    def add(self, loss: Tensor) -> None:
-        self.losses.append(loss)
-
-    @staticmethod
-    def due(step: int, steps: int) -> bool:
-        """Whether to log: about a hundred times a run, and at least every 50 steps."""
-        return step == steps or step % min(50, math.ceil(steps / 100)) == 0
-
-    def take(self) -> float:
-        """The mean loss since the last entry."""
-        loss = self._all_reduce().mean().item()
-        self.losses.clear()
-        return loss
-
-    def state(self) -> list[float]:
-        return self._all_reduce().tolist() if self.losses else []
-
-    def restore(self, state: list[float]) -> None:
-        # The state is already summed over the ranks, so all but rank 0 take zeros.
-        self.losses = list(torch.tensor(state, device=self.device) * self.world.is_rank0)
-
-    def _all_reduce(self) -> Tensor:
-        losses = self.world.sum(torch.stack(self.losses))
-        if not math.isfinite(mean := losses.mean().item()):
-            raise NotFiniteError(f"the loss is {mean}")
-        return losses
-
-
-class Training(Loop, Generic[M]):
-    """A trainer's steps with their log, as a loop that the checkpointer can run."""
-
-    def __init__(self, trainer: ModuleTrainer[M]) -> None:
-        self.trainer = trainer
-        self.model = trainer.network
-        self.log = LossLog(trainer.device, trainer.world)
-        self.last_step = trainer.recipe.steps
-        self.steps_done = 0
-        self.metrics = []
-        self.seconds = 0.0  # spent in steps, including those before a resume
-
-    @property
-    def finished(self) -> bool:
-        return self.steps_done >= self.last_step
-
-    def step(self) -> None:
-        started = time.perf_counter()
-        self.log.add(self.trainer.step())
-        self.steps_done += 1
-        if self.log.due(self.steps_done, self.last_step):
-            self.metrics.append(self.log_entry())
-        self.seconds += time.perf_counter() - started
-
-    def log_entry(self) -> Entry:
-        return {"step": self.steps_done, "loss": self.log.take(), "lr": self.trainer.learning_rate}
-
-    def state(self) -> State:
-        progress = {"losses": self.log.state(), "metrics": self.metrics, "seconds": self.seconds}
-        return progress | self.trainer.state()
-
-    def restore(self, state: State) -> None:
-        self.trainer.restore(state)
-        self.log.restore(state["losses"])
-        self.steps_done, self.metrics = state["step"], state["metrics"]
-        self.seconds = state["seconds"]
-
-    def describe(self, entry: Entry) -> str:
-        return f"loss {entry['loss']:.3f}  {getattr(self.model, 'architecture', '')}"
-
-    def diverged(self, what: str) -> InputError:
-        return self.trainer.diverged(what, self.steps_done)
-
-
-def train_model(
-    architecture: Architecture,
-    config: ModelConfig,
-    vocabulary: int,
-    batches: Batches,
-    device: torch.device,
-    checkpointer: Checkpointer,
-    bar: Bar,
-    name: str = "train",
-) -> Training[Model]:
-    """Train a new model from scratch, with the seed and the recipe of `batches`."""
-    torch.manual_seed(batches.seed)
-    model = Model(architecture, config, vocabulary).to(device)
-    if config.admin:
-        first = batches.take(0, slice(0, min(batches.recipe.batch_size, _ADMIN_ROWS)))
-        admin.profile(model, lambda: first.losses(model))
-    training = Training(Trainer(model, batches, checkpointer.world))
-    checkpointer.run_loop(name, training, bar)
-    training.model.eval()
-    return training

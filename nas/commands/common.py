@@ -44,6 +44,8 @@ def for_runtime(config: Config) -> tuple[Config, list[str]]:
     settings, runtime = config.search, config.timer()
     if runtime.holds_all:
         return config, []
+    if not runtime.batches and config.profile.rows(decoding=True) > 1:
+        show_note(f"{runtime.name} is timed on one sequence, whatever profile.batch_size says.")
     require_loadable([Design(settings.baseline, config.model)], config)
     kept: Sequence = settings.candidates
     for width in config.model.d_model, *config.widths:
@@ -82,13 +84,18 @@ def begin(
         run.folder, config.checkpoint.every, run.world, config.tensorboard, live, run.subfolder
     )
     recipe = config.train.model_dump(include={"accumulation", "compile"})
+    if config.train.precision == "auto" and config.train.precision_on(device) != "float32":
+        recipe["precision"] = config.train.precision_on(device)
     now = hardware(device) | {"ranks": run.world.size, "workers": config.workers} | recipe
     first = checkpointer.once("setup-machine", lambda: now)
+    first = {"precision": "float32"} | first
     if changed := [f"{key} was {first.get(key)}" for key in now if first.get(key) != now[key]]:
         checkpointer.warn(
             f"The run began differently ({', '.join(changed)}), so its result may differ in "
             "rounding from one that was never stopped."
         )
+    if config.train.shard and run.world.size == 1 and run.kind != "search":
+        checkpointer.warn("train.shard has no effect here: it needs several ranks, from torchrun.")
     if _asks_for_tf32(run, config) and not _has_tf32(device):
         checkpointer.warn(
             "train.tf32 has no effect here: it needs an NVIDIA GPU of Ampere or later."
@@ -110,7 +117,10 @@ def provenance(
     run: NewRun, config: Config, device: torch.device, timed_in: Runtime | None = None
 ) -> Result:
     """Where and with what the run was made. For a run with timings, that is their runtime."""
-    return {
+    trained = (
+        {} if run.kind == "prune" else {"training_precision": config.train.precision_on(device)}
+    )
+    return trained | {
         "resumed": run.resumes,
         "ranks": run.world.size,
         "hardware": timed_in.hardware() if timed_in else hardware(device, config.eval.precision),

@@ -140,7 +140,7 @@ def _compare_trained(
     data.task.batches(data.texts["train"], config.train, config.seed)  # It refuses too little text.
     full = [Design(config.search.baseline, config.model)] if "full" in rivals else []
     for design in given.designs + full:
-        data.require_memory(design, world)
+        data.require_memory(design, world, world.size if config.train.shard else 1)
     context = data.context(begin(run, config, pick_device(config.device)))
 
     def plan() -> Result:

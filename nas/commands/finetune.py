@@ -67,8 +67,9 @@ def _finetune(run: NewRun, kept: dict[int, BlockSpec], data: TrainingData) -> Re
     )
     context = data.context(begin(run, config, device))
     assert isinstance(context, FinetuningContext)
+    training = context.start(kept, config.seed)
     with Bar("finetune", config.train.steps) as bar:
-        training = context.finetune(kept, config.seed, "train", bar)
+        context.checkpointer.run_loop("train", training, bar)
     model, log, seconds = training.model, training.metrics, training.seconds
     del training  # Its optimizer is twice the size of the model.
 

@@ -24,7 +24,7 @@ from ...evaluate.runtime.files import atomic, write_lines
 from ...evaluate.runtime.progress import Bar
 from ...evaluate.runtime.world import World
 from ...evaluate.tasks.registry import finetuning_tasks
-from ...evaluate.training.trainer import DivergedError
+from ...evaluate.training.checkpointer import DivergedError
 from ...search_spaces import Architecture, InputError
 from ...supernet import Supernet
 from ...supernet.weights import write_network

@@ -7,7 +7,7 @@ import numpy as np
 from ...evaluate.measure.recall import write_trigrams
 from ...evaluate.runtime.device import pick_device
 from ...evaluate.runtime.progress import Bar, show_note
-from ...evaluate.training.trainer import train_model
+from ...evaluate.training.loop import train_model
 from ...supernet import Model
 from ..config.loading import ConfigSource, Overrides
 from ..models.trained import require_inference_memory, save_model, score_tokens
@@ -68,7 +68,8 @@ def _train(run: NewRun, design: Design, data: TrainingData) -> Result:
         fields = scores | provenance(run, config, device) | {"seconds": seconds}
         result = save_trained(run.publishing(config, log), model, data, common, fields)
         result.warnings = data.warnings + checkpointer.warnings
-        return run.finish(result, keep=[checkpointer.checkpoint("train", config.train.steps)])
+        last = checkpointer.checkpoint("train", config.train.steps)
+        return run.finish(result, keep=checkpointer.files_of(last))
 
     return world.on_rank0(publish)
 

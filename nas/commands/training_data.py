@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import torch
+
 from ...evaluate.data import Corpus, Tokenizer
 from ...evaluate.data.tokenization.special import SpecialTokens
 from ...evaluate.data.tokenization.vocabulary import LEARNED
-from ...evaluate.measure.memory import model_footprint
+from ...evaluate.measure.memory import Footprint, model_footprint, outline
 from ...evaluate.runtime.device import pick_device
 from ...evaluate.runtime.progress import show_warning
 from ...evaluate.runtime.world import World
@@ -52,6 +54,10 @@ class TrainingData:
         vocabulary, device = self.task.vocabulary, pick_device(self.config.device)
         footprint = model_footprint(design.architecture, design.model, vocabulary, recipe, ranks)
         footprint.require(device, f"{doing} {design.architecture}", world.sharing_memory(device))
+        if recipe.shard and ranks > 1:  # Each rank builds it whole, so that a seed means the same.
+            weights = outline(design.architecture, design.model, vocabulary).parameters()
+            built = Footprint(sum(w.nbytes for w in weights), 0, "", "Start fewer ranks on a node.")
+            built.require(torch.device("cpu"), f"Building {design.architecture}", world.local_size)
 
     def context(self, checkpointer: Checkpointer) -> TrialContext:
         shared = self.config, self.texts, self.task, pick_device(self.config.device), checkpointer

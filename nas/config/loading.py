@@ -14,6 +14,7 @@ from ...evaluate.data.tokenization.vocabulary import LEARNED
 from ...evaluate.runtime.files import require_version, write_text
 from ...evaluate.runtime.ownership import complete_replacement
 from ...evaluate.runtime.private import reveal
+from ...evaluate.runtime.stored import upgrade_settings
 from ...evaluate.tasks.registry import TASKS
 from ...search_spaces.errors import InputError, suggest
 from ...search_spaces.plugins import StoredName, looks_like_a_run
@@ -72,7 +73,8 @@ def as_stored(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     """A stored run's settings, with its `plugins` marked so that they are not imported unasked."""
     names = module_names(values.get("plugins"))
     if isinstance(names, list | tuple) and all(isinstance(name, str) for name in names):
-        return {**reveal(dict(values)), "plugins": [StoredName.of(name, folder) for name in names]}
+        plugins = [StoredName.of(name, folder) for name in names]
+        return upgrade_settings(reveal(dict(values))) | {"plugins": plugins}
     raise InputError(f"The plugins of the run in {folder} are not a list of names.")
 
 

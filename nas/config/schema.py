@@ -124,10 +124,12 @@ class Config(Settings):
 
     @property
     def profile_lengths(self) -> Lengths:
-        batched = self.search.cost != "decode" and RUNTIMES[self.runtime].batches
-        size = self.profile.batch_size if batched else 1
+        size = self._timed_rows(self.search.cost == "decode")
         sentence = {"segment": self.profile.sentence} if self.model.encoder_decoder else {}
         return self.eval_lengths.model_copy(update={"batch_size": size} | sentence)
+
+    def _timed_rows(self, decoding: bool) -> int:
+        return self.profile.rows(decoding) if RUNTIMES[self.runtime].batches else 1
 
     @property
     def workload(self) -> Workload:
@@ -139,10 +141,10 @@ class Config(Settings):
         """What is timed of a pretrained model: one window, or batches of its task's lengths."""
         if segments := self.prune.lengths:
             mean = round(sum(segments) / len(segments))
-            return Workload(
-                Lengths(batch_size=self.profile.batch_size, segment=mean), False, segments
-            )
-        return Workload(Lengths(batch_size=1, segment=self.prune.window), self.workload.decoding)
+            return Workload(Lengths(batch_size=self.profile.rows(), segment=mean), False, segments)
+        decoding = self.workload.decoding
+        size = self._timed_rows(decoding) if decoding else 1
+        return Workload(Lengths(batch_size=size, segment=self.prune.window), decoding)
 
     def timer(self, cached: bool = True) -> Runtime:
         return RUNTIMES[self.runtime](self.eval, self.device, cached)

@@ -14,10 +14,12 @@ import torch
 from torch import Tensor
 
 from ...evaluate.runtime.world import SINGLE_PROCESS, World
-from ...evaluate.training.checkpointer import Entry, Loop, NotFiniteError, State
+from ...evaluate.training.checkpoint_files import NotFiniteError, State
+from ...evaluate.training.checkpointer import Entry, Loop
 from ...evaluate.training.dataloader import Batches, DataLoader
+from ...evaluate.training.loop import LossLog
 from ...evaluate.training.optim import optimizer_state, restore_optimizer
-from ...evaluate.training.trainer import LossLog, Trainer
+from ...evaluate.training.trainer import Trainer
 from ...search_spaces import InputError
 from ...supernet import Supernet
 from ...supernet.network import Route

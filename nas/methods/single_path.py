@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...evaluate.training.checkpointer import State
+from ...evaluate.training.checkpoint_files import State
 from ...evaluate.training.dataloader import DataLoader
 from ...evaluate.training.trainer import Trainer
 from ...supernet import Supernet

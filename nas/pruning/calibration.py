@@ -24,7 +24,8 @@ from ...evaluate.tasks.text_windows import (
     Windows,
 )
 from ...evaluate.tasks.writing import sample_text
-from ...evaluate.training.checkpointer import Checkpointer, NotFiniteError
+from ...evaluate.training.checkpoint_files import NotFiniteError
+from ...evaluate.training.checkpointer import Checkpointer
 from ...search_spaces import InputError
 from ...search_spaces.architecture import BlockSpec
 from ...supernet.pretrained.least_squares import Nested

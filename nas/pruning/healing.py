@@ -37,6 +37,7 @@ class Healer:
     held_out: Windows
     name: str  # of its checkpoints
     as_stored: Callable[[PretrainedNetwork], PretrainedNetwork]  # rounds the weights
+    shard: bool = False  # as `train.shard`
 
     def heal(self, pruned: Pruned) -> Pruned:
         """A first round that is not kept shows in the fields. A later one leaves no trace."""
@@ -74,7 +75,7 @@ class Healer:
             assert isinstance(text, EvenWindows)
             length = closing_length or self._row_length(window, rounds)
             text = PlantedWindows(text, length, throughout=True)
-        healing = Healing(original, pruned.network, text, settings, checkpointer.world)
+        healing = Healing(original, pruned.network, text, settings, checkpointer.world, self.shard)
         products = usual_products() if original.autocasts else nullcontext()
         title = f"healing, round {number + 1}" if settings.rounds > 1 else "healing"
         with Bar(title, settings.steps) as bar, products:

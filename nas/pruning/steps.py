@@ -204,7 +204,8 @@ class Pruning:
 
     def _heal(self, pruned: Pruned) -> Pruned:
         name, held_out = f"prune-healing{self.suffix}", self.assessment.held_out
-        return Healer(self.calibration, held_out, name, self._as_stored).heal(pruned)
+        healer = Healer(self.calibration, held_out, name, self._as_stored, self.config.train.shard)
+        return healer.heal(pruned)
 
     def _finish(self, pruned: Pruned) -> Pruned:
         """Heal it, score it again, time it and count its size."""
@@ -219,7 +220,7 @@ class Pruning:
                 f"cache_bytes_{when}": size.cache_bytes,
             }
         if lengths := self.config.prune.lengths:
-            fields["timed"] = {"batch_size": self.config.profile.batch_size, "lengths": [*lengths]}
+            fields["timed"] = {"batch_size": self.config.profile.rows(), "lengths": [*lengths]}
         return Pruned(network, fields, log)
 
     def _time(self, network: PretrainedNetwork) -> Result:

@@ -5,6 +5,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from ...evaluate.config import ProfileConfig
 from ...evaluate.runtime.files import read_json, write_json
 from ...evaluate.runtime.ownership import complete_replacement
 from ...evaluate.runtime.private import reveal
@@ -32,7 +33,8 @@ _FREE = (
     "data.",
     "eval.cuda_graphs",
 )
-_FREE_IN_RECIPES = "accumulation", "activation_checkpointing", "compile"
+_FREE_IN_RECIPES = "accumulation", "activation_checkpointing", "compile", "shard"
+_EARLIER_DEFAULT = "train.precision", "float32", "auto"  # Its command line must still resume it.
 _UNUSED_IN_TRAINING = "search.", "profile.", "prune.", "runtime"
 
 
@@ -70,6 +72,9 @@ class Manifest(Settings):
             raise InputError(f"{folder} holds a run of '{self.kind}', not of '{now.kind}'.")
         then = flatten(self.settings(folder).model_dump(mode="json")) | self.arguments
         given = flatten(now.config) | now.arguments
+        for each in then, given:  # An unset batch equals its default.
+            profile = ProfileConfig(batch_size=each["profile.batch_size"])
+            each["profile.batch_size"] = profile.rows(each["search.cost"] == "decode")
         changed = [
             split
             for split, fingerprint in now.fingerprints.items()
@@ -79,6 +84,7 @@ class Manifest(Settings):
             f"{key} was {then.get(key, 'not set')} and is now {given.get(key, 'not set')}"
             for key in then | given
             if then.get(key) != given.get(key)
+            and (key, then.get(key), given.get(key)) != _EARLIER_DEFAULT
             and (self._must_keep(key) or (changed and key.startswith("data.")))
         ]
         if differences:

@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 
-from ...evaluate.runtime.progress import Bar
 from ...evaluate.streams import Inference
 from ...evaluate.tasks.finetuning import FinetuningTask
-from ...evaluate.training.trainer import DivergedError, Trainer, Training
+from ...evaluate.training.checkpointer import DivergedError
+from ...evaluate.training.loop import Training
+from ...evaluate.training.trainer import Trainer
 from ...search_spaces import Architecture
 from ...search_spaces.architecture import BlockSpec
 from ...supernet import Model
@@ -27,17 +28,13 @@ class FinetuningContext(TrialContext):
     pretrained: PretrainedEncoder
     scored: Sequence[Any]  # the examples of the rows under "valid"
 
-    def finetune(
-        self, kept: Mapping[int, BlockSpec], seed: int, name: str, bar: Bar
-    ) -> Training[Model]:
-        """Train the blocks `kept` (see `PretrainedEncoder.kept`). `name` names the checkpoints."""
+    def start(self, kept: Mapping[int, BlockSpec], seed: int) -> Training[Model]:
+        """The training of the blocks `kept`: see `PretrainedEncoder.kept`."""
         torch.manual_seed(seed)
         model = Model(Architecture(kept.values()), self.config.model, self.vocabulary)
         inherit(model, zip(model.each_block(), kept, strict=True), self.pretrained.body())
         batches = self.task.batches(self.texts["train"], self.config.train, seed)
-        training = Training(Trainer(model.to(self.device), batches, self.checkpointer.world))
-        self.checkpointer.run_loop(name, training, bar)
-        return training
+        return Training(Trainer(model, batches, self.checkpointer.world, device=self.device))
 
 
 class Finetuning(Trial):
@@ -45,14 +42,16 @@ class Finetuning(Trial):
 
     kept: str  # as `finetune.keep`
 
-    def perform(self, context: TrialContext, bar: Bar) -> Result:
+    def start(self, context: TrialContext) -> Training[Model]:
+        assert isinstance(context, FinetuningContext)
+        return context.start(context.pretrained.kept(self.kept), self.seed)
+
+    def diverged(self, error: DivergedError) -> Result:
+        raise DivergedError(f"{self.kept}, seed {self.seed}: {error}")
+
+    def score(self, training: Training[Model], context: TrialContext) -> Result:
         assert isinstance(context, FinetuningContext)
         config, task, rows = context.config, context.task, context.texts["valid"]
-        try:
-            kept = context.pretrained.kept(self.kept)
-            training = context.finetune(kept, self.seed, self.name, bar)
-        except DivergedError as error:
-            raise DivergedError(f"{self.kept}, seed {self.seed}: {error}") from None
         prepared = Inference.of(config.eval).prepare(training.model)
         answers = task.predict(prepared, context.scored, rows, config.eval.batch_size)
         return task.metrics(context.scored, list(map(task.predicted, answers))) | {

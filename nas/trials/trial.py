@@ -5,7 +5,9 @@ each entrant in each of its rungs.
 """
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -20,9 +22,11 @@ from ...evaluate.runtime.progress import Bar
 from ...evaluate.runtime.world import SINGLE_PROCESS
 from ...evaluate.streams import Inference
 from ...evaluate.tasks.base import PretrainingTask, Task
-from ...evaluate.training.checkpointer import Checkpointer, State
+from ...evaluate.training.checkpoint_files import State
+from ...evaluate.training.checkpointer import Checkpointer, DivergedError
 from ...evaluate.training.dataloader import Batches
-from ...evaluate.training.trainer import DivergedError, Trainer, Training, train_model
+from ...evaluate.training.loop import Training, new_training
+from ...evaluate.training.trainer import Trainer
 from ...search_spaces import Architecture
 from ...search_spaces.config import Settings
 from ...supernet import Model, ModelConfig
@@ -42,6 +46,8 @@ class TrialContext:
     task: Task
     device: torch.device
     checkpointer: Checkpointer
+    # The entrants that have trained last in this process, by `Trial.loop_name`.
+    in_memory: dict[str, Training[Model]] = field(default_factory=dict, init=False)
 
     @property
     def vocabulary(self) -> int:
@@ -77,8 +83,38 @@ class Trial(Settings, ABC):
     seed: int
     steps: int  # the number of training steps
 
+    @property
+    def loop_name(self) -> str:
+        """The name of its checkpoints."""
+        return self.name
+
+    def shape(self, config: Config) -> ModelConfig:
+        return config.model
+
     @abstractmethod
-    def perform(self, context: TrialContext, bar: Bar) -> Result: ...
+    def start(self, context: TrialContext) -> Training[Model]:
+        """Its training, before any checkpoint is read."""
+
+    @abstractmethod
+    def score(self, training: Training[Model], context: TrialContext) -> Result: ...
+
+    def diverged(self, error: DivergedError) -> Result:
+        raise DivergedError(f"{self.architecture}, seed {self.seed}: {error}")
+
+
+def perform(trials: Sequence[Trial], context: TrialContext, bar: Bar) -> Iterator[Result]:
+    """Train side by side, and then score. The trials must end at the same step."""
+    for name in context.in_memory.keys() - {trial.loop_name for trial in trials}:
+        del context.in_memory[name]
+    trainings = {trial.loop_name: trial.start(context) for trial in trials}
+    [until] = {training.last_step for training in trainings.values()}
+    for trial, training in zip(trials, trainings.values(), strict=True):
+        bar.skip(trial.steps - until + training.steps_done)  # Earlier rungs have been counted.
+    failures = context.checkpointer.run_loops(trainings, bar, until)
+    for trial, (name, training) in zip(trials, trainings.items(), strict=True):
+        if name in failures:
+            context.in_memory.pop(name, None)
+        yield trial.diverged(failures[name]) if name in failures else trial.score(training, context)
 
 
 class FullTraining(Trial):
@@ -86,32 +122,26 @@ class FullTraining(Trial):
 
     model: dict[str, Any] = Field(default={})  # settings in place of the config's
 
-    def perform(self, context: TrialContext, bar: Bar) -> Result:
-        config, task = context.config, context.task
-        assert isinstance(task, PretrainingTask)
-        batches = task.batches(context.texts["train"], config.train, self.seed)
-        try:
-            training = train_model(
-                Architecture(self.architecture),
-                ModelConfig.model_validate(config.model.model_dump() | self.model),
-                context.vocabulary,
-                batches,
-                context.device,
-                context.checkpointer,
-                bar,
-                self.name,
-            )
-        except DivergedError as error:
-            raise DivergedError(f"{self.architecture}, seed {self.seed}: {error}") from None
-        return context.validate(training.model) | {"metrics": training.metrics}
+    def shape(self, config: Config) -> ModelConfig:
+        return ModelConfig.model_validate(config.model.model_dump() | self.model)
+
+    def start(self, context: TrialContext) -> Training[Model]:
+        config, world = context.config, context.checkpointer.world
+        batches = context.task.batches(context.texts["train"], config.train, self.seed)
+        model = Architecture(self.architecture), self.shape(config), context.vocabulary
+        return new_training(*model, batches, context.device, world)
+
+    def score(self, training: Training[Model], context: TrialContext) -> Result:
+        return context.validate(training.model.eval()) | {"metrics": training.metrics}
 
 
 class Rung(Trial):
     """One entrant's trial in one rung of successive halving.
 
-    It starts from the entrant's checkpoint, or in the first rung from the supernet's weights. The
-    learning rate stays at its peak, so that a promoted entrant can simply go on. The loss is that
-    of the averaged weights, which stands in for the decay and removes much of the noise.
+    It goes on from the entrant in memory or from its checkpoint, or in the first rung from the
+    supernet's weights. The learning rate stays at its peak, so that a promoted entrant can simply
+    go on. The loss is that of the averaged weights, which stands in for the decay and removes much
+    of the noise.
 
     A `final` rung leaves a finished model instead: the rate decays, it trains on the held-out text
     too, and so it is scored on the validation text.
@@ -123,6 +153,10 @@ class Rung(Trial):
     final: bool = False
 
     @property
+    def loop_name(self) -> str:
+        return self.entrant
+
+    @property
     def _start_name(self) -> str:
         return f"{self.entrant}-start.safetensors"
 
@@ -130,31 +164,46 @@ class Rung(Trial):
         """Claim the file into which the entrant's part of the supernet is about to be written."""
         return checkpointer.claim(self._start_name)
 
-    def perform(self, context: TrialContext, bar: Bar) -> Result:
-        start = context.checkpointer.path(self._start_name)
-        model = read_model(start)
-        context.checkpointer.remove(start)
-        bar.skip(self.steps - self.until)  # The earlier rungs have been counted.
-        try:
-            training = self.train(model, context, bar)
-        except DivergedError:
-            return {"loss": None}
+    def start(self, context: TrialContext) -> Training[Model]:
+        if earlier := context.in_memory.get(self.entrant):
+            training = self._training(earlier.trainer, context)
+            training.go_on_from(earlier)
+        else:
+            model = read_model(context.checkpointer.path(self._start_name))
+            training = self._training(self._trainer(model, context), context)
+        context.checkpointer.remove(context.checkpointer.path(self._start_name))
+        context.in_memory[self.entrant] = training
+        return training
+
+    def score(self, training: Training[Model], context: TrialContext) -> Result:
         if not isinstance(training, WeightAveraging):
-            return context.validate(model.eval())
+            return context.validate(training.model.eval())
         held_out = context.split(self.seed)[1]
-        loss = sample_loss(training.averaged(), held_out, context.config.search.judging_batches)
+        with training.averaged() as model:
+            loss = sample_loss(model, held_out, context.config.search.judging_batches)
         return {"loss": loss if np.isfinite(loss) else None}
+
+    def diverged(self, error: DivergedError) -> Result:
+        return {"loss": None}
 
     def train(self, model: Model, context: TrialContext, bar: Bar) -> Training[Model]:
         """Train `model` in place. After the trial has run, this only reads its checkpoint."""
-        recipe = self._recipe(context.config.train.phases[0])
-        batches = replace(context.split(self.seed)[0], recipe=recipe, seed=self.seed + 1)
-        if self.final:
-            batches = replace(batches, items=context.texts["train"])
-        trainer = Trainer(model.to(context.device), batches)
-        training = Training(trainer) if self.final else WeightAveraging(trainer)
+        training = self._training(self._trainer(model, context), context)
         context.checkpointer.run_loop(self.entrant, training, bar, self.until)
         return training
+
+    def _trainer(self, model: Model, context: TrialContext) -> Trainer[Model]:
+        """With a whole training's recipe, so that all rungs agree on whether compiling pays."""
+        batches = replace(context.split(self.seed)[0], recipe=context.config.train.phases[0])
+        return Trainer(model, batches, device=context.device)
+
+    def _training(self, trainer: Any, context: TrialContext) -> Training[Model]:
+        recipe = self._recipe(context.config.train.phases[0])
+        batches = replace(context.split(self.seed)[0], recipe=recipe, seed=self.seed + 1)
+        trainer.go_on_with(
+            replace(batches, items=context.texts["train"]) if self.final else batches
+        )
+        return Training(trainer) if self.final else WeightAveraging(trainer)
 
     def _recipe(self, train: TrainConfig) -> TrainConfig:
         changes: Result = {"warmup": min(train.warmup, self.first // 10), "steps": self.until}
@@ -185,14 +234,17 @@ class WeightAveraging(Training[Model]):
         elif count == 1:
             self.means = [weight.clone() for weight in weights]
         else:
-            for mean, weight in zip(self.means, weights, strict=True):
-                mean += (weight - mean) / count
+            torch._foreach_lerp_(self.means, weights, 1 / count)
 
-    def averaged(self) -> Model:
-        """The model, with its weights replaced in place by their means."""
+    @contextmanager
+    def averaged(self) -> Iterator[Model]:
+        """Inside, the model has the means for weights. Its own stay where a CUDA graph has them."""
+        own = [weight.data for weight in self.trainer.weights]
         for weight, mean in zip(self.trainer.weights, self.means, strict=True):
             weight.data = mean
-        return self.model
+        yield self.model
+        for weight, data in zip(self.trainer.weights, own, strict=True):
+            weight.data = data
 
     def state(self) -> State:
         return super().state() | {"means": self.means}

@@ -13,7 +13,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from queue import SimpleQueue
@@ -21,6 +21,7 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
+from ...evaluate.data.token_files import Part, TokenFiles
 from ...evaluate.runtime import interrupts
 from ...evaluate.runtime.allocator import keep_freed_memory
 from ...evaluate.runtime.device import pick_device
@@ -29,7 +30,7 @@ from ...evaluate.training.checkpointer import Checkpointer
 from ...search_spaces import InputError
 from ..config.schema import Config
 from ..runs.run import Result
-from .trial import FullTraining, Rung, Trial, TrialContext
+from .trial import FullTraining, Rung, Trial, TrialContext, perform
 
 _START = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import main; main()"
 _TRIALS = {trial.__name__: trial for trial in (FullTraining, Rung)}
@@ -56,7 +57,7 @@ class Worker:
     def send_context(self, context: TrialContext, device: str) -> None:
         config, checkpointer = context.config, context.checkpointer
         plugins = [name for name in config.plugins if name in sys.modules]
-        texts = {split: [str(t.filename), t.dtype.str] for split, t in context.texts.items()}
+        texts = {split: _place_of(tokens) for split, tokens in context.texts.items()}
         _send(
             self.process.stdin,
             config=config.model_dump(mode="json") | {"plugins": plugins},
@@ -67,15 +68,16 @@ class Worker:
             subfolder=checkpointer.subfolder,
         )
 
-    def start(self, trial: Trial) -> None:
-        _send(self.process.stdin, kind=type(trial).__name__, trial=trial.model_dump())
+    def start(self, group: list[Trial]) -> None:
+        trials = [(type(trial).__name__, trial.model_dump()) for trial in group]
+        _send(self.process.stdin, trials=trials)
 
     def stop(self) -> None:
         """Ask it to save a checkpoint and end. On Windows, a real signal would kill it."""
         _send(self.process.stdin, stop=True)
 
-    def wait(self, on_progress: Callable[[Progress], None]) -> tuple[Result, list[str]]:
-        """The result and the warnings of the trial that was started. Raises the trial's error."""
+    def wait(self, on_progress: Callable[[Progress], None]) -> tuple[list[Result], list[str]]:
+        """The results and the warnings of the trials that were started. Raises a trial's error."""
         for message in _receive(self.process.stdout):
             if "progress" in message:
                 on_progress(Progress(*message["progress"]))
@@ -86,7 +88,7 @@ class Worker:
             elif "error" in message:
                 raise InputError(message["error"])
             else:
-                return message["result"], message["warnings"]
+                return message["results"], message["warnings"]
         raise InputError(
             f"A training process ended with status {self.process.wait()}. If memory ran out, "
             "add --set workers=1. Go on with --resume."
@@ -108,10 +110,11 @@ def main() -> None:
         with interrupts.caught():
             threading.Thread(target=_listen, args=[requests, inbox], daemon=True).start()
             context = _open_context(**inbox.get())
-            while "trial" in (message := inbox.get()):
-                result = _TRIALS[message["kind"]](**message["trial"]).perform(context, bar)
+            while "trials" in (message := inbox.get()):
+                group = [_TRIALS[kind](**fields) for kind, fields in message["trials"]]
+                results = list(perform(group, context, bar))
                 bar.flush()
-                _send(replies, result=result, warnings=context.checkpointer.warnings)
+                _send(replies, results=results, warnings=context.checkpointer.warnings)
     except interrupts.Interrupted as stop:
         _send(replies, signal=stop.number)
     except OSError as error:
@@ -127,11 +130,21 @@ def _open_context(
     every, tensorboard = settings.checkpoint.every, settings.tensorboard
     return TrialContext(
         settings,
-        {split: np.memmap(path, dtype, "r") for split, (path, dtype) in texts.items()},
+        {split: _tokens_at(**place) for split, place in texts.items()},
         settings.task_kind.task_class.model_validate(task),
         pick_device(device),
         Checkpointer(Path(folder), every, tensorboard=tensorboard, subfolder=subfolder),
     )
+
+
+def _place_of(tokens: Any) -> Result:
+    if isinstance(tokens, TokenFiles):
+        return {"parts": tokens.parts}
+    return {"path": str(tokens.filename), "dtype": tokens.dtype.str}
+
+
+def _tokens_at(path: str = "", dtype: str = "", parts: Iterable[list[Any]] = ()) -> Any:
+    return np.memmap(path, dtype, "r") if path else TokenFiles([Part(*part) for part in parts])
 
 
 def _listen(requests: IO[bytes], inbox: SimpleQueue[Result]) -> None:

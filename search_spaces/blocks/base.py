@@ -77,6 +77,7 @@ class Context:
     watching: bool = False  # whether attention hands on its `ATTENTION_MAP`
     state: State | None = None  # this block's entry of `states`
     shared: dict[Hashable, Any] | None = None  # within one soft slot: the results of `once`
+    constants: Any = None  # in a compiled block: what `Block.constants` has built
 
     def for_block(self, index: int, shared: dict[Hashable, Any] | None = None) -> "Context":
         """The copy for the slot's block `index`. Activation checkpointing needs the original."""
@@ -171,6 +172,13 @@ class Block(nn.Module):
     def static(self) -> bool:
         """Whether every training step runs the same operations and uses all its weights."""
         return self.replayable and self.traceable
+
+    def constants(self, placement: Placement) -> Any:
+        """What a compiled block cannot build inside its graph, such as a sparse mask.
+
+        It may depend only on the segment's lengths. The block gets it as `context.constants`.
+        """
+        return None
 
     def initialise(self, shared: dict[Any, Any]) -> None:
         """Set initial weights, after the network's default initialisation.

@@ -148,7 +148,7 @@ class LayerInputs(nn.Module):
 
     def forward(self, tokens: Tensor, arrangement: Arrangement | None = None) -> Tensor:
         """Tokens to the input (B, n, d) of the first slot."""
-        self._record(tokens.shape[1])  # Now, because the caller's hooks must not see that pass.
+        self.record(tokens.shape[1])  # Now, because the caller's hooks must not see that pass.
         inputs = []
 
         def stop(_: nn.Module, args: tuple[Tensor, ...]) -> None:
@@ -161,11 +161,11 @@ class LayerInputs(nn.Module):
         return inputs[0]
 
     def mixer_arguments(self, slot: int, length: int) -> Arguments:
-        self._record(length)
+        self.record(length)
         return self.cached[length][slot]
 
-    def _record(self, length: int) -> None:
-        """If all mixers get the same arguments, the pass ends at the first."""
+    def record(self, length: int) -> None:
+        """Cache the mixers' arguments. If all get the same, the pass ends at the first."""
         if length in self.cached:
             return
         slots = enumerate(sublayers(self.model))

@@ -19,8 +19,11 @@ from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 from transformers import AttentionInterface
 
+from ...search_spaces.kernels import Band, fused_attention, try_flex
+
 _NAME = "parsearch_sliding"
 _QUERIES_AT_ONCE = 256
+_FLEX_FROM = 2048  # tokens; on shorter rows, the loop takes less time than compiling would
 _SINK_CHANNELS = 8  # One would do, but fused kernels want a multiple of eight.
 
 
@@ -49,6 +52,10 @@ def sliding_attention(
     (H,) are logits.
     """
     length, width = query.shape[2:]
+    if length >= _FLEX_FROM:
+        band = Band(length, length, window - 1, first_tokens=first_tokens)
+        if (heads := try_flex(query, key, value, band, scale, sinks)) is not None:
+            return heads
     if sinks is not None:
         query, key, value = _with_sink_key(query, key, value, sinks / scale)
     places = torch.arange(length - key.shape[2], length, device=query.device)  # The sink's is -1.
@@ -100,9 +107,7 @@ def _attend(
     if observe:
         observe(query * scaling, key)
     if window is None:
-        output = scaled_dot_product_attention(
-            query, key, value, is_causal=True, scale=scaling, enable_gqa=True
-        )
+        output = fused_attention(query, key, value, None, 0, causal=True, scale=scaling)
     else:
         sinks = getattr(module, "sinks", None)
         output = sliding_attention(query, key, value, scaling, window, sinks, first_tokens)

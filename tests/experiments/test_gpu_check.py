@@ -21,6 +21,8 @@ def test_every_step_passes_on_the_cpu(tmp_path):
     assert 0 < figures["resume"]["resumed_from"] < figures["resume"]["steps"]
     assert figures["resume"]["loss"] == figures["resume"]["unbroken_loss"]
     assert set(figures["tasks"]) == {"translate", "image", "wikihop", "hotpotqa"}
+    assert set(figures["speed"]) == {"125m", "width-384", "width-512", "supernet", "race"}
+    assert all(0 <= part["loss_difference"] < 1e-3 for part in figures["speed"].values())
     assert figures["profile"]["graphs"].keys() == figures["profile"]["eager"].keys()
 
 

@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from torch.nn.functional import dropout
 
 from ...config import Shape
+from ...kernels import for_each_head, fused_attention
 from ...layers import build_norm
 from ...positions import Source
 from ..base import Context, Sublayer, register
-from .dense import for_each_head, fused_attention
 
 
 @register

@@ -22,10 +22,13 @@ from typing import Any, ClassVar
 import torch
 from pydantic import Field
 from torch import Tensor, nn
-from torch.nn.functional import dropout, linear, pad, scaled_dot_product_attention
+from torch.nn.attention.flex_attention import BlockMask
+from torch.nn.functional import dropout, linear, pad
 
 from ...config import Shape
+from ...kernels import Band, block_mask, flex, for_each_head, fused_attention, takes_flex
 from ...layers import build_norm
+from ...positions import Placement
 from ...windows import Window
 from ..base import ATTENTION_MAP, Block, Carried, Context, Sublayer, register
 
@@ -83,6 +86,24 @@ class Attention(Sublayer):
     def lookback(self) -> int | None:
         """How many tokens before a segment it can attend to, or None for the whole memory."""
         return None
+
+    def constants(self, placement: Placement) -> Any:
+        """FlexAttention's mask, where a memory would rule out the flash kernel."""
+        return None if placement.plainly_causal else self._flex_mask(placement)
+
+    def _flex_mask(self, placement: Placement, dilation: int = 1) -> BlockMask | None:
+        shape, span = self.shape, placement.span
+        if shape.encoder or self.relative or shape.attention_dropout:
+            return None
+        if not takes_flex(placement.device, shape.head_width):
+            return None
+        keys = self._keys(placement)
+        lookback = min(self.lookback or keys, span.memory - 1 if span.same_length else keys)
+        return block_mask(Band(placement.queries, keys, lookback, dilation), placement.device)
+
+    def _keys(self, placement: Placement) -> int:
+        """How many keys it projects when it has its slot to itself."""
+        return min(placement.keys, placement.queries + (self.lookback or placement.keys))
 
     def transform(self, x: Tensor, context: Context) -> Tensor:
         query, key, value = context.once(self.qkv, lambda: self._project(x, context))
@@ -168,6 +189,8 @@ class Attention(Sublayer):
     def _attend(self, query: Tensor, key: Tensor, value: Tensor, context: Context) -> Tensor:
         """The heads' outputs (B, H, n, w) by the fastest kernel, when nothing needs the scores."""
         placement, drop = context.placement, self._dropout
+        if context.constants is not None:
+            return flex(query, key, value, context.constants)
         if placement.unmasked:
             return fused_attention(query, key, value, None, drop)
         if not self.relative and placement.plainly_causal:
@@ -309,43 +332,3 @@ def _with_heads(scores: Tensor, heads: int) -> Tensor:
     """Scores (B, H, n, k), cut or padded with zeros. They are carried with the model's heads."""
     missing = heads - scores.shape[1]
     return pad(scores, (0, 0, 0, 0, 0, missing)) if missing else scores
-
-
-def for_each_head(grouped: Tensor, query: Tensor) -> Tensor:
-    """Keys or values (B, G, k, w) to (B, H, k, w). Neighbouring query heads share one."""
-    repeats = query.shape[1] // grouped.shape[1]
-    if repeats == 1:
-        return grouped
-    return grouped[:, :, None].expand(-1, -1, repeats, -1, -1).flatten(1, 2)
-
-
-def fused_attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Tensor | None,
-    drop: float,
-    causal: bool = False,
-) -> Tensor:
-    """`scaled_dot_product_attention`, on every device. `mask` is added to the scores."""
-    if key.shape[1] != query.shape[1] and _is_one_token(query, mask):
-        # A group's heads stand in for a sequence of queries, so the KV cache is read only once.
-        folded = query.reshape(*key.shape[:2], -1, query.shape[3])
-        return fused_attention(folded, key, value, mask, drop).reshape(query.shape)
-    # Few of the kernels take grouped queries, and the fallback would build the score matrix.
-    key, value = for_each_head(key, query), for_each_head(value, query)
-    if not (drop and query.is_mps):
-        return scaled_dot_product_attention(query, key, value, mask, drop, is_causal=causal)
-    # The MPS kernel refuses dropout unless an input needs a gradient, as none does in a search's
-    # first slot while the weights are frozen.
-    scores = (query * query.shape[-1] ** -0.5) @ key.mT
-    if causal:
-        mask = scores.new_full(scores.shape[-2:], -torch.inf).triu(1)
-    return dropout((scores if mask is None else scores + mask).softmax(-1), drop) @ value
-
-
-def _is_one_token(query: Tensor, mask: Tensor | None) -> bool:
-    """Whether this is a decoding step, with one mask for all heads."""
-    if torch.compiler.is_compiling():  # There the length is symbolic.
-        return False
-    return query.shape[2] == 1 and mask is not None and mask.ndim == 2

@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize
 
 from ...config import Shape
+from ...kernels import fused_attention
 from ..base import Context, register
-from .dense import AttentionVariant, fused_attention
+from .dense import AttentionVariant
 
 
 @register

@@ -13,8 +13,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import dropout
 
+from ...kernels import fused_attention
+from ...positions import Placement
 from ..base import ATTENTION_MAP, Context
-from .dense import AttentionVariant, fused_attention
+from .dense import AttentionVariant
 
 Grid = tuple[Tensor, Tensor]  # queries (G, a) and keys (G, b); those out of range are ignored
 Rule = Callable[[Tensor, Tensor], Tensor]  # from their positions: whether a query may see a key
@@ -158,14 +160,15 @@ class SparseAttention(AttentionVariant):
         """How many of `keys` a query sees."""
         raise NotImplementedError
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, context: Context) -> Tensor:
-        placement, span = context.placement, context.placement.span
-        queries, keys = query.shape[2], key.shape[2]
-        causal = not self.shape.encoder
+    def tiles(self, placement: Placement, keys: int, dtype: torch.dtype) -> Sequence[Tiles]:
+        queries, span, causal = placement.queries, placement.span, not self.shape.encoder
         reach = span.memory if span.same_length else None
         origin = (placement.seen + queries - keys) % self.period
-        geometry = Geometry(queries, keys, causal, reach, origin, query.dtype, query.device)
-        parts = placement.table(self.parts, geometry)
+        geometry = Geometry(queries, keys, causal, reach, origin, dtype, placement.device)
+        return placement.table(self.parts, geometry)
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, context: Context) -> Tensor:
+        parts = context.constants or self.tiles(context.placement, key.shape[2], query.dtype)
         masks = [self._mask(tiles, query, context) for tiles in parts]
         if self.relative:
             query = self._for_content(query, context)

@@ -10,11 +10,13 @@ from typing import Any
 import torch
 from pydantic import Field
 from torch import Tensor, nn
+from torch.nn.attention.flex_attention import BlockMask
 from torch.nn.functional import dropout, scaled_dot_product_attention
 
 from ...config import Shape
+from ...kernels import flex, for_each_head
+from ...positions import Placement
 from ..base import ATTENTION_MAP, Context, register
-from .dense import for_each_head
 from .sparse import Geometry, SparseAttention, Tiles, band
 
 
@@ -22,6 +24,7 @@ from .sparse import Geometry, SparseAttention, Tiles, band
 class WindowAttention(SparseAttention):
     letter = "w"
     name = "window attention"
+    traceable = True
 
     class Options(SparseAttention.Options):
         size: int = Field(default=16, ge=1, le=2**20)  # keys on each side
@@ -54,8 +57,19 @@ class WindowAttention(SparseAttention):
     def parts(self, geometry: Geometry) -> Sequence[Tiles]:
         return [window(geometry, self.options.size, self.options.dilation, self.options.globals)]
 
+    def constants(self, placement: Placement) -> Any:
+        if (mask := self._flex_mask(placement, self.options.dilation)) is not None:
+            return mask
+        kind = placement.device.type
+        casts = torch.is_autocast_enabled(kind)
+        dtype = torch.get_autocast_dtype(kind) if casts else placement.dtype
+        [tiles] = self.tiles(placement, self._keys(placement), dtype)
+        if self.relative:
+            _ = tiles.distinct_distances  # Their number depends on values, which no graph can.
+        return [tiles]
+
     def attend(self, query: Tensor, key: Tensor, value: Tensor, context: Context) -> Tensor:
-        if not torch.compiler.is_compiling():
+        if context.constants is not None or not torch.compiler.is_compiling():
             return super().attend(query, key, value, context)
         # In ONNX a call has few tokens and the cache is the window, so one tile holds them all.
         span = context.placement.span
@@ -66,6 +80,9 @@ class WindowAttention(SparseAttention):
         return scaled_dot_product_attention(query, key, value, allowed)
 
     def transform(self, x: Tensor, context: Context) -> Tensor:
+        if isinstance(context.constants, BlockMask):
+            query, key, value = self._project(x, context)
+            return self._merge(flex(query, key, value, context.constants))
         y = super().transform(x, context)
         count = self.options.globals
         if not count:

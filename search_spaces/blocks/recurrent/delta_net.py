@@ -74,7 +74,7 @@ class DeltaNet(Recurrent):
         rate = self.log_rate.to(precise).exp()[:, None]
         log_decay = -rate * softplus(step + self.step_bias[:, None])
         heads, matrix = gated_delta_rule(
-            query, key, value, writing.sigmoid(), log_decay, state.get("state")
+            query, key, value, writing.sigmoid(), log_decay, state.get("state"), mixed.dtype
         )
         y = self.head_norm(heads.transpose(1, 2)).flatten(2) * silu(self.gate(x))
         return y, {"inputs": inputs, "state": matrix}

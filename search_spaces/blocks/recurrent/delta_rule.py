@@ -16,14 +16,25 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ...kernels import delta_rule_kernel
+
 CHUNK = 32
 _LEAST_LOG_DECAY = -30.0  # Less is 0 to any precision, and would make slow, subnormal numbers.
 
 
 def gated_delta_rule(
-    query: Tensor, key: Tensor, value: Tensor, beta: Tensor, log_decay: Tensor, state: Tensor | None
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    beta: Tensor,
+    log_decay: Tensor,
+    state: Tensor | None,
+    precision: torch.dtype = torch.float32,
 ) -> tuple[Tensor, Tensor]:
-    """Q, K and V are (B, H, n, w), and β and g (B, H, n). Returns outputs and last state."""
+    """Q, K and V are (B, H, n, w), and β and g (B, H, n). Returns outputs and last state.
+
+    A library's kernel may multiply in the model's `precision`. The state keeps its own.
+    """
     if state is None:
         state = key.new_zeros(*key.shape[:2], key.shape[3], value.shape[3])
     given = query, key, value, beta, log_decay
@@ -31,7 +42,7 @@ def gated_delta_rule(
         return _scanned(given, state)
     with _without_autocast(key.device.type):
         if key.shape[2] > 1:
-            return _chunked(*given, state)
+            return delta_rule_kernel(_chunked, key.device, precision, key.shape[3])(*given, state)
         state, output = _step(state, tuple(part[:, :, 0] for part in given))
         return output[:, :, None], state
 

@@ -2,7 +2,6 @@
 
 import json
 import os
-import socket
 import subprocess
 import sys
 import time
@@ -18,9 +17,10 @@ from parsearch import nas
 from parsearch.evaluate.runtime import world
 from parsearch.experiments.toy_data import write_toy_data
 
+from ...ranks import torchrun
 from ...tiny_models import WORDS, prune, tiny, tokenizer
 
-pytestmark = pytest.mark.usefixtures("empty_pictures")
+pytestmark = pytest.mark.usefixtures("empty_pictures", "loopback")
 
 NCCL = "cpu:gloo,cuda:nccl"
 
@@ -77,28 +77,6 @@ for name, (command, given, settings) in runs.items():
     held.append(getattr(nas, command)(*given, "smoke", common | settings, out=name))
 json.dump(held, open(f"rank-{os.environ['RANK']}.json", "w"))
 """
-
-
-def torchrun(*words, restarts=0):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    options = "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"
-    return [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        *options,
-        f"--max-restarts={restarts}",
-        *words,
-    ]
-
-
-@pytest.fixture(scope="module", autouse=True)
-def loopback():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
-        yield
 
 
 @pytest.fixture(scope="module")

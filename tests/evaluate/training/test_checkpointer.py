@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import save_file
 
 from parsearch import nas
-from parsearch.evaluate.training.checkpointer import read_checkpoint, write_checkpoint
+from parsearch.evaluate.training.checkpoint_files import read_checkpoint, write_checkpoint
 from parsearch.evaluate.training.trainer import Trainer
 from parsearch.search_spaces import InputError
 
@@ -53,8 +53,8 @@ def test_two_damaged_checkpoints_are_not_silently_a_new_start(folder):
 
 def test_a_newer_format_says_so_and_is_not_taken_for_damage(folder):
     path = folder / "checkpoint" / "train.15.safetensors"
-    save_file({}, path, {"format_version": "2"})
-    with pytest.raises(InputError, match=r"format version 2.*Upgrade"):
+    save_file({}, path, {"format_version": "3"})
+    with pytest.raises(InputError, match=r"format version 3.*Upgrade"):
         nas.train("sfrf", out=folder, resume=True)
     assert path.exists()
     (folder / "checkpoint" / "run.json").write_text('{"format_version": 2}')

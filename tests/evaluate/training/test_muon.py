@@ -5,13 +5,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from parsearch.evaluate.config import TrainConfig
+from parsearch.evaluate.training import muon
 from parsearch.evaluate.training.dataloader import TextBatches
-from parsearch.evaluate.training.muon import Float32Muon
+from parsearch.evaluate.training.muon import Float32Muon, StackedMuon
 from parsearch.evaluate.training.trainer import Trainer
 from parsearch.search_spaces.architecture import parse_blocks
 from parsearch.supernet import Model, ModelConfig, Supernet
 
-SHAPES = (24, 8), (8, 20), (8, 8), (1, 8), (30, 12)
+SHAPES = (24, 8), (8, 20), (8, 8), (1, 8), (30, 12), (24, 8), (8, 20)
 
 
 def trainer(network, **recipe):
@@ -19,9 +20,13 @@ def trainer(network, **recipe):
     return Trainer(network, TextBatches(np.arange(900) % 9, recipe, 0), all_blocks=False)
 
 
-def test_it_takes_pytorchs_steps_up_to_that_ones_rounding():
+@pytest.mark.parametrize(
+    ("ours", "bfloat16"), [(Float32Muon, False), (StackedMuon, False), (StackedMuon, True)]
+)
+def test_it_takes_pytorchs_steps_up_to_that_ones_rounding(monkeypatch, ours, bfloat16):
+    monkeypatch.setattr(muon, "has_bfloat16", lambda _: bfloat16)
     moves = []
-    for kind in Float32Muon, torch.optim.Muon:
+    for kind in ours, torch.optim.Muon:
         torch.manual_seed(0)
         starts = [torch.randn(shape) for shape in SHAPES]
         weights = [start.clone().requires_grad_() for start in starts]
@@ -32,8 +37,8 @@ def test_it_takes_pytorchs_steps_up_to_that_ones_rounding():
             optimizer.step()
         moves.append([weight - start for weight, start in zip(weights, starts, strict=True)])
         moves[-1] += [optimizer.state[weight]["momentum_buffer"] for weight in weights]
-    for ours, theirs in zip(*moves, strict=True):
-        assert (ours - theirs).norm() < 0.04 * theirs.norm()
+    for found, theirs in zip(*moves, strict=True):
+        assert (found - theirs).norm() < 0.04 * theirs.norm()
 
 
 @settings(max_examples=40)

@@ -8,7 +8,8 @@ from parsearch.evaluate.config import TrainConfig
 from parsearch.evaluate.runtime.progress import Bar
 from parsearch.evaluate.streams import Stream, continue_tokens
 from parsearch.evaluate.training.dataloader import TextBatches
-from parsearch.evaluate.training.trainer import Trainer, train_model
+from parsearch.evaluate.training.loop import train_model
+from parsearch.evaluate.training.trainer import Trainer
 from parsearch.experiments.benchmarks.ledger import scratch_workspace
 from parsearch.search_spaces import Architecture, InputError, Span
 from parsearch.supernet import Model, ModelConfig

@@ -83,12 +83,15 @@ def test_the_gpus_cache_is_given_back_before_workers_start(tmp_path, monkeypatch
 
     def start(threads):
         events.append("started")
-        return Mock(wait=lambda on_progress: ({}, []))
+        return Mock(wait=lambda on_progress: ([{}], []))
 
     monkeypatch.setattr(torch.cuda, "empty_cache", lambda: events.append("emptied"))
     monkeypatch.setattr(pool, "Worker", start)
     monkeypatch.setattr(pool, "_worker_devices", lambda context, work: ["cuda:0", "cuda:1"])
-    context = TrialContext(None, {}, None, torch.device("cuda"), Checkpointer(tmp_path))
+    monkeypatch.setattr(pool, "_group_size", lambda *_: 4)
+    context = TrialContext(
+        nas.load_config(), {}, None, torch.device("cuda"), Checkpointer(tmp_path)
+    )
     work = [FullTraining(name="one", architecture="sf", seed=0, steps=1)]
     with pool.TrialRunner(context, work) as runner, Bar("race", 1) as bar:
         runner.run(work, bar)

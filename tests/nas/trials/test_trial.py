@@ -15,6 +15,7 @@ from parsearch.evaluate.tasks.causal import CausalLM
 from parsearch.evaluate.training.checkpointer import Checkpointer
 from parsearch.evaluate.training.dataloader import TextBatches
 from parsearch.evaluate.training.trainer import Trainer
+from parsearch.nas.trials import trial
 from parsearch.nas.trials.trial import Rung, TrialContext, WeightAveraging
 from parsearch.supernet import Model
 from parsearch.supernet.weights import write_network
@@ -57,7 +58,7 @@ def perform(context, until):
     rung = Rung(name="r", entrant="e", architecture="sf", seed=0, steps=20, first=20, until=until)
     with atomic(rung.start_file(context.checkpointer)) as file:
         write_network(new_model(context), file, architecture="sf")
-    return rung.perform(context, Bar("race", None))["loss"]
+    return next(trial.perform([rung], context, Bar("race", None)))["loss"]
 
 
 @torch.no_grad()
@@ -74,7 +75,8 @@ def test_the_mean_is_that_of_the_last_quarter_of_the_steps(context, history, ste
     training = WeightAveraging(Trainer(new_model(context), TextBatches(TEXT, recipe, 0)))
     while not training.finished:
         training.step()
-    found = parameters_to_vector(training.averaged().parameters())
+    with training.averaged() as model:
+        found = parameters_to_vector(model.parameters())
     torch.testing.assert_close(found, mean(history, first, steps))
 
 
@@ -84,6 +86,7 @@ def test_a_rungs_loss_is_that_of_the_mean_also_after_a_resume(context, history, 
     if stop:
         with stop_after(stop, signal.SIGTERM), interrupts.caught():
             perform(context, 20)
+        context.in_memory.clear()
     loss = perform(context, 20)
     assert loss == pytest.approx(held_out_loss(context, mean(history, 16, 20)), abs=1e-5)
     assert abs(loss - held_out_loss(context, history[20])) > 1e-3
@@ -94,6 +97,7 @@ def test_the_next_rung_goes_on_from_the_last_weights_with_a_mean_of_its_own(cont
     loss, last = perform(context, 40), history[40]
     assert loss == pytest.approx(held_out_loss(context, mean(history, 31, 40)), abs=1e-5)
     context.checkpointer.discard("e")
+    context.in_memory.clear()
     history.clear()
     assert perform(context, 40) == loss
     assert len(history) == 40 and torch.equal(history[40], last)

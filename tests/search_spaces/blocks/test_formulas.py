@@ -8,9 +8,8 @@ import torch
 from torch.nn.functional import linear, pad, rms_norm, silu, softplus
 
 from parsearch.evaluate.measure.block_checks import check_block
-from parsearch.search_spaces import BLOCKS, Arrangement, InputError, Span
+from parsearch.search_spaces import BLOCKS, Arrangement, InputError, Span, kernels
 from parsearch.search_spaces.architecture import parse_blocks
-from parsearch.search_spaces.blocks.attention import dense
 from parsearch.supernet import Memory, Model, ModelConfig
 
 VARIANTS = parse_blocks(
@@ -308,13 +307,13 @@ def test_no_row_of_a_fused_kernels_mask_is_without_a_key(spec, kind, monkeypatch
     config = ModelConfig(d_model=16, max_length=150, **own)
     with suppress(InputError):
         spec.require_fit(config)
-        fused = dense.scaled_dot_product_attention
+        fused = kernels.scaled_dot_product_attention
 
         def checked(query, key, value, mask, *given, **named):
             assert mask is None or (mask.amax(-1) > -1e3).all()
             return fused(query, key, value, mask, *given, **named)
 
-        monkeypatch.setattr(dense, "scaled_dot_product_attention", checked)
+        monkeypatch.setattr(kernels, "scaled_dot_product_attention", checked)
         model, tokens = Model(f"{spec}f", config, 11), torch.zeros(3, 150, dtype=torch.long)
         if encodes:
             real = torch.arange(150) < torch.tensor([[150], [41], [3]])
