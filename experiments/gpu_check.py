@@ -16,6 +16,7 @@ import time
 import traceback
 from collections import Counter
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -137,6 +138,7 @@ def _kill(process: psutil.Popen) -> None:
 
 Step = Callable[[Check], None]
 STEPS: dict[str, tuple[Step, float]] = {}
+_UNTIMED = "tests", "resume", "tasks"  # On a GPU they run at once, since they measure no speed.
 
 
 def step(seconds: float) -> Callable[[Step], Step]:
@@ -185,7 +187,7 @@ def require_all_passed(counts: Record) -> None:
 def search(check: Check) -> None:
     """Each method, under a budget on the latency that it measures on the device."""
     preset, steps = ("tiny", 100) if check.on_gpu else ("smoke", 12)
-    recipe = {"train.steps": steps, "train.warmup": steps // 10}
+    recipe = {"train.steps": steps, "train.warmup": steps // 10, "train.compile": False}
     searches: dict[str, tuple[str, Record]] = {
         method: (preset, {"search.method": method, "search.budget": 0.8})
         for method in ("race", "par")
@@ -210,6 +212,7 @@ def resume(check: Check) -> None:
         "train.steps": steps,
         "train.precision": "bfloat16",
         "train.memory": 16,
+        "train.compile": False,
         "model.dropout": 0.1,
         "checkpoint.every": steps // 10,
     }
@@ -268,7 +271,7 @@ def tasks(check: Check) -> None:
         "wikihop": ["finetune", "mlm", "--set", "finetune.attention=g[radius=4,residual]"],
         "hotpotqa": ["finetune", "mlm"],
     }
-    settings = {"train.steps": 20, "train.warmup": 2, "train.batch_size": 8}
+    settings = {"train.steps": 20, "train.warmup": 2, "train.batch_size": 8, "train.compile": False}
     for task, words in commands.items():
         words += ["--task", task, "--data", str(data[task]), "--out", task]
         result = check.parsearch(words, settings | {"train.precision": "bfloat16"})
@@ -277,6 +280,22 @@ def tasks(check: Check) -> None:
         scores = {key: result[key] for key in result.keys() & {"bleu", "probe_accuracy", "metrics"}}
         check.figures[task] = {"first_loss": first, "last_loss": last} | scores
         expect(last < first, f"The training for `{task}` learnt nothing.")
+
+
+@step(seconds=360)
+def speed(check: Check) -> None:
+    """The benchmark `gpu_speed`: training by default, checked and timed against eager steps."""
+    out = check.folder / "speed.json"
+    words = "-m", "parsearch.experiments.benchmarks.gpu_speed", "--out", str(out)
+    try:
+        status = check.python(*words, "--device", str(check.device))
+    finally:  # The parts that are done count, also if the time is up.
+        check.figures |= json.loads(out.read_text("utf-8")) if out.exists() else {}
+    expect(status == 0, f"The benchmark exited with {status}.")
+    faults = [
+        f"{name}: {fault}" for name, part in check.figures.items() for fault in part["faults"]
+    ]
+    expect(not faults, " ".join(faults))
 
 
 def run_step(function: Step, device: torch.device, seconds: float) -> Record:
@@ -306,9 +325,19 @@ def run(device: torch.device, out: Path, names: list[str]) -> Record:
     machine = {"hardware": hardware(device), "versions": versions() | _cuda_versions(device)}
     report = {"passed": False, **machine, "steps": steps}
     write_json(out, report, FORMAT_VERSION)
-    for name in names:
+
+    def perform(name: str) -> Record:
         function, seconds = STEPS[name]
-        steps[name] = found = run_step(function, device, min(seconds, deadline - time.monotonic()))
+        return run_step(function, device, min(seconds, deadline - time.monotonic()))
+
+    def outcomes() -> Iterator[tuple[str, Record]]:
+        together = [name for name in names if name in _UNTIMED and device.type == "cuda"]
+        with ThreadPoolExecutor() as pool:
+            yield from zip(together, pool.map(perform, together), strict=True)
+        yield from ((name, perform(name)) for name in names if name not in together)
+
+    for name, found in outcomes():
+        steps[name] = found
         report["passed"] = all(each["status"] == "passed" for each in steps.values())
         write_json(out, report, FORMAT_VERSION)
         print(f"{name}: {found['status']} in {found['seconds']} s", flush=True)

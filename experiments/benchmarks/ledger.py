@@ -19,7 +19,7 @@ from ...evaluate.runtime.progress import Bar
 from ...evaluate.tasks.causal import CausalLM
 from ...evaluate.training.checkpointer import Checkpointer
 from ...evaluate.training.dataloader import TextBatches
-from ...evaluate.training.trainer import train_model
+from ...evaluate.training.loop import train_model
 from ...nas.config.schema import Config
 from ...nas.costs.budgets import search_space
 from ...nas.costs.pricing import make_table

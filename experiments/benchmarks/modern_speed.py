@@ -5,15 +5,13 @@ python -m parsearch.experiments.benchmarks.modern_speed --out FILE
 
 from argparse import Namespace
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from itertools import product
 
 import numpy as np
 import torch
-from torch import Tensor, nn
-from torch.nn.functional import cross_entropy
-from transformers import Qwen3_5TextConfig, Qwen3Config, Qwen3ForCausalLM
+from torch import Tensor
+from transformers import Qwen3_5TextConfig
 from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5GatedDeltaNet
 
 from ... import nas
@@ -21,12 +19,12 @@ from ...evaluate.measure.latency import TensorBytes
 from ...evaluate.streams import Stream
 from ...evaluate.training.dataloader import TextBatches
 from ...evaluate.training.muon import Float32Muon
-from ...evaluate.training.optim import build_optimizer
 from ...evaluate.training.trainer import Trainer
 from ...nas.config.schema import Config
 from ...search_spaces import Span
 from ...supernet import Model, ModelConfig, for_inference
 from .harness import Calls, Record, main, side_by_side
+from .qwen3 import Qwen3Step
 
 LENGTHS = 1024, 2048, 5120, 10240
 _VOCABULARY = 65
@@ -40,75 +38,24 @@ def _modern(width: int, head_width: int = 32) -> Config:
     return nas.load_config("modern", {"model": model, "train": train})
 
 
-def _qwen3(shape: ModelConfig) -> nn.Module:
-    config = Qwen3Config(
-        vocab_size=_VOCABULARY,
-        hidden_size=shape.d_model,
-        intermediate_size=shape.inner_width,
-        num_hidden_layers=6,
-        num_attention_heads=shape.n_heads,
-        num_key_value_heads=shape.n_heads,
-        head_dim=shape.head_width,
-        tie_word_embeddings=True,
-        use_cache=False,
-        attn_implementation="sdpa",
-    )
-    return Qwen3ForCausalLM(config).train()
-
-
-@dataclass
-class _Qwen3Step:
-    """With parsearch's batches, clipping and optimizer.
-
-    With `fused`, Muon gets Q, K and V as one matrix and the gate and up projections as another, as
-    in parsearch. Without it, it gets transformers' seven smaller matrices, which is more work.
-    """
-
-    config: Config
-    seed: int
-    device: torch.device
-    fused: bool
-
-    def __post_init__(self) -> None:
-        self.model = _qwen3(self.config.model).to(self.device)
-        self.batches, self.steps = TextBatches(_TEXT, self.config.train, self.seed), 0
-        self.groups: dict[Tensor, list[Tensor]] = {}
-        layers = [layer for layer in self.model.modules() if isinstance(layer, nn.Linear)][:-1]
-        matrices: list[Tensor] = [layer.weight for layer in layers]
-        for k in range(0, len(matrices), 7) if self.fused else ():
-            for parts in matrices[k : k + 3], matrices[k + 4 : k + 6]:
-                whole = nn.Parameter(torch.cat(parts).detach())
-                for part, rows in zip(parts, whole.detach().chunk(len(parts)), strict=True):
-                    part.data = rows
-                self.groups[whole] = parts
-        inside = {part for parts in self.groups.values() for part in parts}
-        self.weights = [w for w in (*self.model.parameters(), *self.groups) if w not in inside]
-        self.optimizer = build_optimizer(self.weights, self.config.train, [*matrices, *self.groups])  # type: ignore[arg-type]
-
-    def __call__(self) -> None:
-        text = torch.from_numpy(self.batches.get(self.steps)).to(self.device)
-        self.steps += 1
-        logits = self.model(text[:, :-1]).logits
-        cross_entropy(logits.flatten(0, 1), text[:, 1:].flatten()).backward()
-        for whole, parts in self.groups.items():
-            whole.grad = torch.cat([part.grad for part in parts if part.grad is not None])
-            for part in parts:
-                part.grad = None
-        nn.utils.clip_grad_norm_(self.weights, 1.0)
-        self.optimizer.step()
-        self.optimizer.zero_grad()
-
-
 def step(arguments: Namespace, width: int, rounds: int) -> Record:
     """A training step of `(sf)x6` on 16 × 64 tokens."""
     config, device = _modern(width), arguments.device
 
     def build(seed: int) -> Calls:
-        model = Model("(sf)x6", config.model, _VOCABULARY).to(device)
+        batches = TextBatches(_TEXT, config.train, seed)
+        theirs = partial(Qwen3Step, config.model, 6, _VOCABULARY, batches, device)
+
+        def ours(compile: bool) -> Callable[[], object]:
+            recipe = config.train.model_copy(update={"compile": compile})
+            model = Model("(sf)x6", config.model, _VOCABULARY).to(device)
+            return Trainer(model, TextBatches(_TEXT, recipe, seed)).step
+
         return {
-            "transformers": _Qwen3Step(config, seed, device, fused=True),
-            "transformers, Muon on its own matrices": _Qwen3Step(config, seed, device, fused=False),
-            "parsearch": Trainer(model, TextBatches(_TEXT, config.train, seed)).step,
+            "transformers": theirs(fused=True),
+            "transformers, Muon on its own matrices": theirs(fused=False),
+            "parsearch": ours(False),
+            "parsearch, compiled": ours(True),
         }
 
     return side_by_side(build, rounds, device)
@@ -213,8 +160,8 @@ def scaling(arguments: Namespace) -> Record:
 
 if __name__ == "__main__":
     parts: dict[str, Callable[[Namespace], Record]] = {
-        "narrow": partial(step, width=64, rounds=20),
-        "wide": partial(step, width=256, rounds=5),
+        "narrow": partial(step, width=64, rounds=40),
+        "wide": partial(step, width=256, rounds=12),
         "muon": muon,
         "delta-net": delta_net,
         "scaling": scaling,

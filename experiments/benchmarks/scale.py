@@ -11,6 +11,7 @@ import sys
 import time
 from argparse import Namespace
 from multiprocessing import get_context
+from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
@@ -28,6 +29,16 @@ from .ledger import CPU, language_searcher, scratch_workspace
 
 _VOCABULARY = 256
 _TEXT = np.random.default_rng(0).integers(_VOCABULARY, size=400_000)
+_SHARDED_JOB = """
+import json, os, resource, sys
+from parsearch import nas
+from parsearch.evaluate.runtime.allocator import return_freed_memory
+if "RANK" not in os.environ:
+    return_freed_memory()
+nas.train("(sf)x24", "modern", json.loads(sys.argv[1]), out="run")
+with open(f"peak-{os.getenv('RANK', 0)}", "w") as file:
+    print(1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, file=file)
+"""
 
 
 def ranks(arguments: Namespace) -> Record:
@@ -60,6 +71,48 @@ def ranks(arguments: Namespace) -> Record:
             "seconds": pairs.tolist(),
             "speed_up": np.median(ratios),
             "by_seed": ratios.tolist(),
+        }
+    return found
+
+
+def shards(_: Namespace) -> Record:
+    """The command `train` on 301M weights: in one process, and sharded on two ranks.
+
+    The memory is each process's peak, from its start to the saved model. The single process gets
+    the setting of the allocator that sharding makes for itself, which lowers its peak too.
+    """
+    settings = {
+        "model": {"d_model": 1024, "n_heads": 16},
+        "train": {"steps": 3, "warmup": 1, "batch_size": 2, "lr": 1e-4, "muon_lr": 1e-3},
+        "data.tokenizer": "byte",
+        "eval": {"max_tokens": 128, "batch_size": 2},
+        "device": "cpu",
+    }
+
+    def run(processes: int, optimizer: str) -> Record:
+        launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={processes}"]
+        given = settings | {"train.optimizer": optimizer, "train.shard": processes > 1}
+        with TemporaryDirectory() as folder:
+            Path(folder, "job.py").write_text(_SHARDED_JOB)
+            words = [*(launcher if processes > 1 else []), "job.py", json.dumps(given)]
+            threads = {"OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // processes))}
+            subprocess.run(
+                [sys.executable, *words], cwd=folder, env=os.environ | threads, check=True
+            )
+            result = json.loads(Path(folder, "run", "result.json").read_text())
+            log = Path(folder, "run", "metrics.jsonl").read_text().splitlines()
+            peaks = [int(path.read_text()) for path in sorted(Path(folder).glob("peak-*"))]
+        losses = [json.loads(line)["loss"] for line in log] + [result["loss"]]
+        return {"parameters": result["parameters"], "losses": losses, "peak_bytes": peaks}
+
+    found = {}
+    for optimizer in "muon", "adamw":
+        one, two = run(1, optimizer), run(2, optimizer)
+        found[optimizer] = {
+            "one": one,
+            "two": two,
+            "loss_difference": np.abs(np.subtract(one["losses"], two["losses"])).max(),
+            "memory_share": max(two["peak_bytes"]) / one["peak_bytes"][0],
         }
     return found
 
@@ -127,4 +180,4 @@ def flat(_: Namespace) -> Record:
 
 
 if __name__ == "__main__":
-    main({"ranks": ranks, "memory": memory, "flat": flat}, __doc__)
+    main({"ranks": ranks, "shards": shards, "memory": memory, "flat": flat}, __doc__)
