@@ -282,7 +282,7 @@ def tasks(check: Check) -> None:
         expect(last < first, f"The training for `{task}` learnt nothing.")
 
 
-@step(seconds=360)
+@step(seconds=TOTAL_SECONDS)
 def speed(check: Check) -> None:
     """The benchmark `gpu_speed`: training by default, checked and timed against eager steps."""
     out = check.folder / "speed.json"

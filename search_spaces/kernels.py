@@ -53,7 +53,8 @@ def compiler_settings() -> AbstractContextManager:
 
     limits = dict.fromkeys(["recompile_limit", "accumulated_recompile_limit"], _RECOMPILE_LIMIT)
     with ExitStack() as stack:
-        stack.enter_context(dynamo.patch(limits))
+        # Under DDP, Dynamo would cut graphs where gradients are reduced. A block is small enough.
+        stack.enter_context(dynamo.patch(limits | {"optimize_ddp": False}))
         stack.enter_context(aot.patch(force_non_lazy_backward_lowering=True))
         return stack.pop_all()
 

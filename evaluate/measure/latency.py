@@ -110,9 +110,10 @@ class Segments:
         # Zipf's law, so that an adaptive softmax meets its clusters as often as in real text.
         ranks = np.random.default_rng(0).random((lengths.batch_size, lengths.segment + 1))
         rows = torch.from_numpy((prepared.vocabulary + 1) ** ranks - 1).long()
-        self.tokens, self.targets = rows[:, :-1].contiguous(), rows[:, 1:].contiguous()
-        if prepared.device.type == "cuda":  # A copy from pageable memory may wait for the GPU.
-            self.tokens, self.targets = self.tokens.pin_memory(), self.targets.pin_memory()
+        parts = [part.contiguous() for part in (rows[:, :-1], rows[:, 1:], rows[:, :1])]
+        if prepared.device.type == "cuda":  # Pinning them during a timing may wait for the GPU.
+            parts = [part.pin_memory() for part in parts]
+        self.tokens, self.targets, self.one_each = parts
         while self.stream.memory.seen < self.stream.memory.span.memory:
             self.stream.hidden(self.tokens)
 
@@ -123,7 +124,7 @@ class Segments:
 
     def __call__(self) -> None:
         if self.decoding:
-            self.stream.next_token(self.tokens[:, :1])
+            self.stream.next_token(self.one_each)
             return
         network = self.stream.network
         tokens = self.tokens

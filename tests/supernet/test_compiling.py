@@ -34,6 +34,7 @@ def losses(model, memory):
     ("block", "architecture"),
     [("s", "(sf)x3"), ("r", "s(r[mean]f)x3"), ("c", "(cf)x3"), ("f", "fsfrf")],
 )
+@pytest.mark.slow
 def test_blocks_of_one_kind_share_one_whole_graph(block, architecture, preset, settings, memory):
     model, graphs = build(architecture, preset, **settings), []
     expected = losses(model, Memory(Span(memory)))

@@ -268,6 +268,7 @@ def test_the_official_files_are_read(reference, task, name, count):
 
 
 @pytest.mark.parametrize(("task", "metric"), [("wikihop", "accuracy"), ("hotpotqa", "joint_f1")])
+@pytest.mark.slow
 def test_a_bert_learns_the_task_and_eval_and_predict_agree(bert, tmp_path, task, metric):
     data = saved(tmp_path / "all.json", RECORDS[task](40))
     given = QUICK | {"task": task, "data": {"source": data, "valid_fraction": 0.3}}

@@ -215,6 +215,7 @@ def test_predict_keeps_each_line_in_its_place(translator, tmp_path):
 
 
 @pytest.mark.parametrize("method", ["race", "par"])
+@pytest.mark.slow
 def test_a_search_keeps_one_budget_over_both_stacks(data, tmp_path, method, empty_pictures):
     given = SMALL | {"data.source": str(data), "search.method": method, "search.cost": "flops"}
     found = nas.search(None, given | {"search.budget": 0.8}, out=tmp_path)
@@ -228,6 +229,7 @@ def test_a_search_keeps_one_budget_over_both_stacks(data, tmp_path, method, empt
     assert Architecture(nas.export(tmp_path, budget=0.6)["architecture"]).crosses
 
 
+@pytest.mark.slow
 def test_the_decoder_costs_a_step_for_every_token(data, tmp_path):
     given = SMALL | {"data.source": str(data), "profile.sentence": 6, "search.race.first_round": 0}
     found = nas.search(None, given | {"search.budget": 0.9}, out=tmp_path / "search")

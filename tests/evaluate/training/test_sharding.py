@@ -37,6 +37,7 @@ TRAININGS = {
     "encoder": ("lflf", {"task": "mlm", "model.max_length": 16}),
     "bfloat16": ("sfcf", {"train.precision": "bfloat16"}),
     "float16": ("sf", MUON | {"train.precision": "float16"}),
+    "ddp": ("ff[scale=2]f", {"train.compile": True, "train.shard": False}),
     "compiled": ("ff[scale=2]f", {"train.compile": True}),
 }
 SCRIPT = """
@@ -75,6 +76,11 @@ def training(name):
     return "train", string, "smoke", COMMON | settings
 
 
+def tuning(folder):
+    given = {"data.source": str(folder / "labels.csv"), "task": "classify", "model.dropout": 0}
+    return "finetune", str(folder / "encoder"), None, given | {"train": COMMON["train"]}
+
+
 def launch(folder, ranks, runs):
     """Returns the share of the weights that rank 0 has held in each run."""
     (folder / "script.py").write_text(SCRIPT)
@@ -97,6 +103,8 @@ def assert_same_model(found, expected, tolerance=1e-5):
 def two(tmp_path_factory, loopback):
     folder, runs = tmp_path_factory.mktemp("two"), {name: training(name) for name in TRAININGS}
     runs |= {"stopped": training("muon"), "compare": ("compare", ["sf", "cf"], "smoke", COMMON)}
+    (folder / "labels.csv").write_text("text,label\n" + "a cat,yes\nno dogs here,no\nfish,no\n" * 9)
+    runs["tuned"] = tuning(folder)
     return folder, launch(folder, 2, runs)
 
 
@@ -107,7 +115,11 @@ def test_two_ranks_train_as_one_process_with_half_the_weights_each(two, tmp_path
         alone(training(name), tmp_path / name)
         tolerance = {"bfloat16": 0.01, "float16": 1e-3}.get(name, 1e-5)
         assert_same_model(folder / name, tmp_path / name, tolerance)
-        assert 0.5 <= held[name] < 0.55
+        assert held[name] == pytest.approx(1 if name == "ddp" else 0.5, abs=0.05)
+
+    alone(tuning(folder), tmp_path / "tuned")
+    assert_same_model(folder / "tuned", tmp_path / "tuned")
+    assert held["tuned"] < 0.55
 
     expected = nas.compare(["sf", "cf"], "smoke", COMMON, out=tmp_path / "compare")["results"]
     found = json.loads((folder / "compare" / "result.json").read_text())["results"]

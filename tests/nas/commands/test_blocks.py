@@ -29,6 +29,7 @@ def test_every_block_can_be_searched_trained_and_timed(tmp_path, task, method, b
 @pytest.mark.parametrize(
     ("method", "cost"), [("race", "latency"), ("par", "parameters"), ("race", "cache")]
 )
+@pytest.mark.slow
 def test_the_mixers_without_attention_are_searched_trained_and_decoded(tmp_path, method, cost):
     search = {"blocks": "s[kv_heads=1]cdfi", "slots": 4, "method": method, "cost": cost}
     search |= {"budget": 0.9, "race": {"entrants": 2, "shortlist": 4}, "judging_batches": 2}

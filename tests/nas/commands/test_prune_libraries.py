@@ -108,6 +108,7 @@ def tagged(model, count):
 
 
 @pytest.mark.parametrize("kind", ["roberta", "modernbert"])
+@pytest.mark.slow
 def test_labelled_words_keep_their_spaces_in_a_byte_level_tokenizer(kind, tmp_path):
     pieces = [*WORDS, "Ġ", *(f"Ġ{word}" for word in WORDS[5:])]
     merges = [("Ġ", word) for word in WORDS[5:]]
@@ -138,6 +139,7 @@ def test_labels_that_the_original_does_not_predict_are_refused(tmp_path):
         prune(save(tmp_path / "model"), table(tmp_path / "a.jsonl", rows), tmp_path / "run")
 
 
+@pytest.mark.slow
 def test_only_the_tokens_that_occur_need_rows(tmp_path):
     tiny("gemma3_text").save_pretrained(tmp_path / "model")
     (words := tokenizer()).add_tokens(["<image>"], special_tokens=True)

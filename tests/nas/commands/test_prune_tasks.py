@@ -125,6 +125,7 @@ def test_keep_takes_the_lowest_budget_that_surely_holds_on_other_examples(shelf,
     assert "The metric against the measured time" in (tmp_path / "run" / "report.html").read_text()
 
 
+@pytest.mark.slow
 def test_a_share_that_is_not_kept_is_no_success(shelf, tmp_path, monkeypatch):
     compare = Scorer.compare
     monkeypatch.setattr(Scorer, "compare", lambda *given: compare(*given) | {"kept": 0.87})
@@ -186,6 +187,7 @@ def test_the_advice_on_stored_vectors_follows_the_figures(cut, stored, advice):
 
 
 @pytest.mark.parametrize("kind", ["distilbert", "roberta", "xlm-roberta", "mpnet", "modernbert"])
+@pytest.mark.slow
 def test_each_family_loads_in_a_pipeline(kind, shelf, tmp_path):
     model, given = save(tmp_path / "model", kind), texts(60, 3)
     valid = table(tmp_path / "valid.jsonl", [{"text": text} for text in given])
@@ -287,6 +289,7 @@ def test_a_budget_of_time_in_int8(runtime, shelf, tmp_path):
 
 
 @pytest.mark.parametrize("positions", ["rotary", "learned"])
+@pytest.mark.slow
 def test_a_fine_tuned_run_of_our_own(positions, shelf, tmp_path):
     given = {"data.source": str(shelf / "texts.txt"), "train.steps": 2, "eval.max_tokens": 200}
     given |= {"model.positions": positions, "model.d_model": 32, "model.n_heads": 4}

@@ -92,6 +92,7 @@ def test_the_margin_between_windows_is_that_of_a_paired_t_test():
     assert paired_margin(first, second, np.full(9, 5)) == pytest.approx((high - low) / 2, 1e-3)
 
 
+@pytest.mark.slow
 def test_another_budget_measures_nothing_again_and_equals_a_fresh_run(
     run, shelf, tmp_path, monkeypatch
 ):
@@ -102,6 +103,7 @@ def test_another_budget_measures_nothing_again_and_equals_a_fresh_run(
     assert all(again[key] == fresh[key] for key in ("architecture", "perplexity_after"))
 
 
+@pytest.mark.slow
 def test_healing_goes_on_from_a_healed_model(run, tmp_path):
     steps = {"prune.heal.steps": 20, "prune.heal.batch_size": 16}
     first = nas.prune(run["out"], None, steps, out=tmp_path / "first")
@@ -119,6 +121,7 @@ def test_healing_goes_on_from_a_healed_model(run, tmp_path):
         nas.prune(run["out"], out=tmp_path / "third")
 
 
+@pytest.mark.slow
 def test_an_adapted_model_says_so_and_outlasts_a_healing_that_is_worse(run, tmp_path):
     given = {"prune.heal": {"steps": 20, "batch_size": 16, "cross_entropy": 1}}
     first = nas.prune(run["out"], None, given, out=tmp_path / "first")
@@ -134,6 +137,7 @@ def test_an_adapted_model_says_so_and_outlasts_a_healing_that_is_worse(run, tmp_
         assert result["healing"]["adapted"] and "adaptation" in " ".join(result["verdict"])
 
 
+@pytest.mark.slow
 def test_a_stock_model_needs_no_code(shelf, tmp_path):
     result = prune(shelf, "llama", tmp_path, search__budget=0.7, prune__stock=True)
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, trust_remote_code=False)
@@ -169,6 +173,7 @@ def test_a_rise_on_general_text_and_a_new_loop_are_warned_of(run):
         pytest.param("phi3", marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_the_newer_families_are_pruned_to_a_decoding_time(kind, shelf, tmp_path):
     result = prune(shelf, kind, tmp_path, search__budget=0.8, search__cost="decode")
     assert result["cost"] <= 0.8 and result["parameters_after"] < result["parameters_before"]
@@ -215,6 +220,7 @@ def test_the_verdict_is_short_and_says_first_that_it_is_no_faster(run, shelf):
     assert len(title) < 60 and run["architecture"] not in " ".join([title, *run["verdict"]])
 
 
+@pytest.mark.slow
 def test_the_folder_holds_neither_the_users_text_nor_their_paths(shelf, tmp_path, monkeypatch):
     (home := tmp_path / "ada_lovelace").mkdir()
     turns = [{"role": "user", "content": "q z q z"}, {"role": "assistant", "content": "x y x y"}]
@@ -239,6 +245,7 @@ def test_the_folder_holds_neither_the_users_text_nor_their_paths(shelf, tmp_path
 
 
 @pytest.mark.parametrize("stock", [True, False])
+@pytest.mark.slow
 def test_a_pruning_searches_once(stock, shelf, tmp_path, monkeypatch):
     refits, refit = [], calibration.narrowed
     monkeypatch.setattr(calibration, "narrowed", lambda *given: refits.append(0) or refit(*given))

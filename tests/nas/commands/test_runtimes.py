@@ -40,6 +40,7 @@ def table(llama, tmp_path_factory):
     return path
 
 
+@pytest.mark.slow
 def test_from_a_budget_for_each_token_to_a_gguf_file(table, tmp_path):
     prices = CostTable.load(table)
     budget = prices.describe(prices.ticks(Architecture("(sf)x3")) + 1)

@@ -111,6 +111,7 @@ def test_samples_follow_the_heatmap(searched):
 
 
 @pytest.mark.parametrize(("kind", "magic"), [("png", b"PNG"), ("svg", b"<svg"), ("PDF", b"%PDF")])
+@pytest.mark.slow
 def test_plot_formats(searched, tmp_path, kind, magic):
     files = nas.plot(searched[0], out=tmp_path / f"map.{kind}")["files"]
     assert files == [str(tmp_path / f"map{end}.{kind}") for end in ("", "-evolution", "-curves")]

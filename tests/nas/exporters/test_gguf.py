@@ -43,6 +43,7 @@ def field(file, name):
 
 
 @pytest.mark.parametrize("seed", range(20))
+@pytest.mark.slow
 def test_a_drawn_string_writes_the_same_text_and_has_the_same_perplexity(make_run, llama, seed):
     random, (mixers, settings) = np.random.default_rng(seed), KINDS[seed % len(KINDS)]
     architecture = "".join(random.choice(mixers + FORWARD, random.integers(2, 7)))
@@ -184,6 +185,7 @@ def pruned(make_run, tmp_path, empty_pictures):
         ("gpt2", {}, "gpt2"),
     ],
 )
+@pytest.mark.slow
 def test_a_pruned_model(pruned, llama, kind, settings, stored_as):
     run = pruned(kind, settings, **{"prune.drop_attention": 2, "prune.method": "cosine"})["out"]
     result = nas.export(run, format="gguf")
@@ -249,6 +251,7 @@ def with_turns(words, stripping=False, opening="<|turn|>"):
     ("sentencepiece", "settings"),
     [(False, {"stripping": True}), (True, {}), (True, {"opening": "the"})],
 )
+@pytest.mark.slow
 def test_a_chat_has_the_tokenizers_own_ids(pruned, make_run, llama, sentencepiece, settings):
     words = with_turns(pretrained_tokenizer(make_run.text, sentencepiece), **settings)
     result = nas.export(pruned("phi3", {}, words, **LAST)["out"], format="gguf")
@@ -267,6 +270,7 @@ def test_every_end_token_ends_the_text(pruned, make_run, llama):
 
 
 @pytest.mark.parametrize("normalizer", ["Lowercase", "NFKC", "NFC"])
+@pytest.mark.slow
 def test_a_normaliser_that_llama_cpp_lacks_is_found(pruned, make_run, llama, normalizer):
     words = pretrained_tokenizer(make_run.text, False)
     words.backend_tokenizer.normalizer = getattr(tokenizers.normalizers, normalizer)()

@@ -132,6 +132,7 @@ def replace_with_a_failure(old, command, names, number, fatal):
 
 @pytest.mark.parametrize("kind", COMMANDS)
 @pytest.mark.parametrize("cases", [3, pytest.param(40, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_any_failure_leaves_foreign_files_and_one_whole_run(kind, cases, make_bert):
     draw, command = random.Random(f"{kind} {cases}"), COMMANDS[kind]
     shutil.copytree(make_bert(), "bert")

@@ -121,6 +121,7 @@ def test_a_needed_module_outside_the_run_is_imported_with_a_note():
     assert f"Importing {Path('marker.py').resolve()}" in done.stderr
 
 
+@pytest.mark.slow
 def test_nothing_stands_in_for_a_library_inside_a_run():
     for name in "marker", "typer", "yaml":
         Path(f"train/{name}.py").write_text(MARKER)

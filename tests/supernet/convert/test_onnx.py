@@ -27,6 +27,7 @@ def run_in_segments(path, text, sizes):
 
 
 @torch.no_grad()
+@pytest.mark.slow
 def test_onnx_with_its_cache_equals_the_model(trained, tmp_path):
     result = nas.export(trained[0], format="onnx", out=tmp_path / "new" / "model.onnx")
     model, _ = nas.load_model(trained[0])
@@ -43,6 +44,7 @@ def test_onnx_with_its_cache_equals_the_model(trained, tmp_path):
 
 @pytest.mark.parametrize("positions", ["rotary", pytest.param("learned", marks=pytest.mark.slow)])
 @torch.no_grad()
+@pytest.mark.slow
 def test_an_encoders_graph_takes_any_length(positions, tmp_path):
     config = ModelConfig(d_model=16, encoder=True, positions=positions, max_length=300)
     model, path = Model("scr", config, 30).eval(), tmp_path / "model.onnx"

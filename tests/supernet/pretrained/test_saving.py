@@ -39,6 +39,7 @@ def pruned(tmp_path, empty_pictures):
     return tmp_path / "run"
 
 
+@pytest.mark.slow
 def test_named_chat_templates_are_replaced_with_the_rest(tmp_path):
     model, words = stock(tmp_path), tokenizer()
     words.chat_template = {"default": "{{ messages }}", "tools": "{{ tools }}"}
@@ -151,6 +152,7 @@ def no_room():
     ("owner", "name"),
     [("modeling_utils", "safe_save_file"), ("PreTrainedTokenizerFast", "_save_pretrained")],
 )
+@pytest.mark.slow
 def test_a_full_disk_gets_its_message_and_the_old_run_stands(owner, name, pruned, monkeypatch):
     owner, old = getattr(transformers, owner), shutil.copytree(pruned, pruned.parent / "old")
     monkeypatch.setattr(owner, name, no_room()(getattr(owner, name)))
@@ -161,6 +163,7 @@ def test_a_full_disk_gets_its_message_and_the_old_run_stands(owner, name, pruned
 
 
 @pytest.mark.parametrize("settings", [ONE_ATTENTION, {"search__budget": 0.8}])
+@pytest.mark.slow
 def test_no_other_model_is_held_while_the_saved_one_is_read_back(settings, tmp_path, monkeypatch):
     stock(tmp_path)
     weights, held, load = [], [], loading.load_whole
