@@ -119,6 +119,7 @@ class EvalConfig(Settings):
     clamp_len: int = Field(default=0, ge=0)
     same_length: bool = False
     max_tokens: int | None = Field(default=None, ge=1)  # score only the start of the split
+    every: int = Field(default=0, ge=0)  # steps between validations in a training; 0 for none
     precision: Precision = "float32"
     cuda_graphs: bool = True
     beams: int = Field(default=4, ge=1, le=256)  # for `translate`

@@ -1,6 +1,7 @@
 """A corpus: the token ids of each split, prepared when first asked for and then kept on disk."""
 
 import math
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -31,6 +32,7 @@ class _Prepared:
     tokens: np.ndarray
     fingerprint: str
     notes: list[str]
+    unknown: int = 0  # tokens
 
 
 class _NoConversationsError(Exception):
@@ -109,6 +111,22 @@ class Corpus:
         """A hash of the split's ids and of the tokenizer."""
         return self._split(split).fingerprint
 
+    def unknown(self, split: str, most: int = 8) -> tuple[float, list[str]]:
+        """The share of the split's tokens that are unknown, and the commonest in its first text."""
+        prepared, tokenizer = self._split(split), self.tokenizer
+        if not prepared.unknown or tokenizer.unknown is None:
+            return 0.0, []
+        counts: Counter[str] = Counter()
+        for chunk in self._ranges[split].read(self._config, tokenizer.unit, []):
+            ids, spans = tokenizer.locate(text := chunk.replace(BOUNDARY, " "))
+            counts.update(text[start:stop] for start, stop in spans[ids == tokenizer.unknown])
+            del counts[tokenizer.decode([tokenizer.unknown])]  # WikiText spells it out itself.
+            if len(counts) >= most:
+                break
+        return prepared.unknown / len(prepared.tokens), [
+            piece for piece, _ in counts.most_common(most)
+        ]
+
     @property
     def notes(self) -> list[str]:
         """Notes on how the source and the splits prepared so far were read."""
@@ -169,7 +187,7 @@ class Corpus:
             notes.append(f"Unknown tokens in {name}: {unknown:,} of {count:,}.")
         self._show(notes)
         fingerprint = cache.digest([record["hash"], tokenizer.fingerprint])
-        self._prepared[name] = _Prepared(np.memmap(path, dtype, "r"), fingerprint, notes)
+        self._prepared[name] = _Prepared(np.memmap(path, dtype, "r"), fingerprint, notes, unknown)
         return self._prepared[name]
 
     def _plan(self) -> dict[str, SplitRange]:

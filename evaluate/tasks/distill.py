@@ -23,8 +23,9 @@ from ...supernet.route import BlockRunner, route_runner, run_block
 from ..config import HealConfig, TrainConfig
 from ..runtime.world import SINGLE_PROCESS, World
 from ..training.checkpoint_files import State
-from ..training.checkpointer import DivergedError, Entry
+from ..training.checkpointer import DivergedError
 from ..training.dataloader import Batch, Batches, DataLoader
+from ..training.loggers import Entry
 from ..training.loop import Training
 from ..training.sharding import Shards
 from ..training.trainer import ModuleTrainer

@@ -7,7 +7,7 @@ continues a loop from its last checkpoint, so no other code has to know where th
 import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,7 +18,6 @@ from torch import Tensor
 from ...search_spaces import InputError
 from ...supernet.weights import read_tensors
 from ..runtime import interrupts, ownership
-from ..runtime.extras import require
 from ..runtime.files import require_version, write_json, write_lines
 from ..runtime.progress import Bar, show_warning
 from ..runtime.world import SINGLE_PROCESS, World
@@ -31,11 +30,10 @@ from .checkpoint_files import (
     shard_file,
     write_checkpoint,
 )
+from .loggers import Entry, Logged, logging_to
 
 VALUE_VERSION = 1  # of a value that `once` stores
 _CHECKPOINTS_KEPT = 2  # of each loop
-
-Entry = dict[str, Any]  # one line of metrics.jsonl
 
 
 class DivergedError(InputError):
@@ -84,7 +82,7 @@ class Checkpointer:
     folder: Path  # of the run
     every: int = 0  # steps between checkpoints; with 0, only at the end and on a signal
     world: World = SINGLE_PROCESS
-    tensorboard: bool = False
+    loggers: Sequence[str] = ()  # see loggers.py
     live_metrics: bool = False  # whether each checkpoint also rewrites metrics.jsonl
     subfolder: str = "checkpoint"  # for everything but the logs
     warnings: list[str] = field(default_factory=list)
@@ -164,6 +162,7 @@ class Checkpointer:
         Returns the errors of those that diverged. The others go on without them.
         """
         saved, failures = {}, dict[str, DivergedError]()
+        logs: dict[str, Callable[[Entry], None]] = {}
         for name, loop in loops.items():
             start = loop.steps_done
             self._restore(name, loop, until)
@@ -197,10 +196,10 @@ class Checkpointer:
                 self._save(name, loop, saved[name])
 
         with interrupts.deferred(), ExitStack() as stack:
-            logs = {
-                name: stack.enter_context(self._tensorboard_log(name, loop.steps_done))
-                for name, loop in loops.items()
-            }
+            loggers = self.loggers if self.world.is_rank0 else ()
+            for name in running():
+                logged = Logged(self.folder, name, loops[name].steps_done)
+                logs[name] = stack.enter_context(logging_to(loggers, logged))
             while names := running():
                 for name in names:
                     loops[name].launch()
@@ -285,24 +284,6 @@ class Checkpointer:
                 write_lines(self.folder / "metrics.jsonl", loop.metrics)
 
         self.world.on_rank0(write)
-
-    @contextmanager
-    def _tensorboard_log(self, name: str, step: int) -> Iterator[Callable[[Entry], None]]:
-        if not (self.tensorboard and self.world.is_rank0):
-            yield lambda entry: None
-            return
-        board = require("torch.utils.tensorboard", "tensorboard", "The setting tensorboard")
-        # `purge_step` hides what an interrupted run logged after its last checkpoint.
-        with board.SummaryWriter(self.folder / "tensorboard" / name, purge_step=step + 1) as writer:
-
-            def record(entry: Entry) -> None:
-                for key, value in entry.items():
-                    if isinstance(value, float):
-                        held_out = key == "loss" and entry.get("phase") == "architecture"
-                        tag = "held-out loss" if held_out else key
-                        writer.add_scalar(tag, value, entry["step"])
-
-            yield record
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Callable
 from typing import Generic
 
 import torch
@@ -12,8 +13,9 @@ from ...supernet import Model, ModelConfig, admin
 from ..runtime.progress import Bar
 from ..runtime.world import World
 from .checkpoint_files import NotFiniteError, State
-from .checkpointer import Checkpointer, Entry, Loop
+from .checkpointer import Checkpointer, Loop
 from .dataloader import Batches
+from .loggers import Entry
 from .sharding import is_sharded_in
 from .trainer import M, ModuleTrainer, Trainer
 
@@ -67,6 +69,13 @@ class Training(Loop, Generic[M]):
         self.steps_done = 0
         self.metrics = []
         self.seconds = 0.0  # spent in steps, including those before a resume
+        self.every = 0
+        self.validate: Callable[[M], Entry] = lambda model: {}
+
+    def watch(self, every: int, validate: Callable[[M], Entry]) -> "Training[M]":
+        """Log what `validate` finds, after so many steps and at the end. It must change nothing."""
+        self.every, self.validate = every, validate
+        return self
 
     @property
     def finished(self) -> bool:
@@ -76,9 +85,12 @@ class Training(Loop, Generic[M]):
         started = time.perf_counter()
         self.log.add(self.trainer.step())
         self.steps_done += 1
-        if self.log.due(self.steps_done, self.last_step):
+        validates = self.every and (self.steps_done % self.every == 0 or self.finished)
+        if validates or self.log.due(self.steps_done, self.last_step):
             self.metrics.append(self.log_entry())
         self.seconds += time.perf_counter() - started
+        if validates:
+            self.metrics[-1] |= self.validate(self.trainer.whole())
 
     def launch(self) -> None:
         self.trainer.launch()
@@ -105,7 +117,9 @@ class Training(Loop, Generic[M]):
         self.seconds = state["seconds"]
 
     def describe(self, entry: Entry) -> str:
-        return f"loss {entry['loss']:.3f}  {getattr(self.model, 'architecture', '')}"
+        known = (each["valid_loss"] for each in reversed(self.metrics) if "valid_loss" in each)
+        valid = next((f", validation {loss:.3f}" for loss in known), "")
+        return f"loss {entry['loss']:.3f}{valid}  {getattr(self.model, 'architecture', '')}"
 
     def diverged(self, what: str) -> InputError:
         return self.trainer.diverged(what, self.steps_done)

@@ -8,8 +8,9 @@ Zhao et al., "PyTorch FSDP: Experiences on Scaling Fully Sharded Data Parallel",
 arXiv:2304.11277.
 """
 
+import copy
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +21,8 @@ from ...supernet.network import Network
 from ...supernet.route import BlockRunner, Passed
 from ..config import TrainConfig
 from ..runtime.allocator import return_freed_memory
+
+M = TypeVar("M", bound=nn.Module)
 
 
 def is_sharded_in(network: Network, recipe: TrainConfig, ranks: int) -> bool:
@@ -147,6 +150,12 @@ class Shards:
             return passed[0]._replace(x=y)
 
         return gathered
+
+    @torch.no_grad()
+    def whole_copy(self, module: M) -> M:
+        # deepcopy takes what it finds in its memo, by the original's id, in place of a copy.
+        memo = {id(shard): nn.Parameter(shard.full_tensor()) for shard in self.shards.values()}
+        return copy.deepcopy(module, memo)
 
     @torch.no_grad()
     def gather(self) -> None:

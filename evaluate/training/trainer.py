@@ -87,6 +87,10 @@ class ModuleTrainer(Generic[M]):
     def launch(self) -> None:
         """Start the next `step` on the device, if it can run there beside those of other models."""
 
+    def whole(self) -> M:
+        """The network, or a copy with whole weights if they are sharded. All ranks must call it."""
+        return self.shards.whole_copy(self.network) if self.shards else self.network
+
     def close(self) -> None:
         """After the last step: sharded weights become whole again."""
         if self.shards:

@@ -69,13 +69,39 @@ def search(**arguments: Any) -> dict:
 
     By default: today's decoder (--config modern), for half of its blocks' time.
     --config par is the search of the paper Pay Attention when Required, sized for a CPU.
+
+    The settings that most searches need, as in --set search.slots=16:
+
+    \b
+      search.slots                    the most blocks (12)
+      search.blocks                   the candidates, as letters such as sfci
+      train.steps, train.segment      the length of a training (1000), and the context (64)
+      model.d_model, model.n_heads    the full model's width (64, 2)
+      data.tokenizer                  char, or bpe for subwords
     """
     return nas.search(**arguments)
 
 
-@command("train", shared.ARCH, shared.TASK, *shared.TRAINING, printer="score")
+@command(
+    "train",
+    shared.OPTIONAL_ARCH,
+    option("--from RUN", "Go on from this run's weights and tokenizer.", name="start"),
+    shared.TASK,
+    *shared.TRAINING,
+    printer="score",
+)
 def train(**arguments: Any) -> dict:
-    """Train an architecture from scratch, and score it."""
+    """Train an architecture from scratch, or go on from a trained run, and score it.
+
+    The settings that most trainings need, as in --set train.steps=5000:
+
+    \b
+      train.steps, train.batch_size   how long it trains (1000 steps of 16 rows)
+      train.segment                   the context, in tokens (64)
+      model.d_model, model.n_heads    the model's width (64, 2)
+      data.tokenizer                  char, or bpe for subwords
+      eval.every                      steps between validation losses
+    """
     return nas.train(**arguments)
 
 

@@ -15,9 +15,11 @@ class Flag(NamedTuple):
     key: str | None = None  # the setting that it stands for, if any
 
 
-def argument(name: str, metavar: str | None, help: str, kind: Any = str) -> Flag:
+def argument(
+    name: str, metavar: str | None, help: str, kind: Any = str, default: Any = ...
+) -> Flag:
     """A positional argument, which the command's function gets as `name`."""
-    declared = typer.Argument(metavar=metavar, help=help)
+    declared = typer.Argument(default, metavar=metavar, help=help)
     return Flag(Parameter(name, Parameter.KEYWORD_ONLY, default=declared, annotation=kind))
 
 
@@ -46,6 +48,7 @@ def setting(usage: str, key: str, help: str, kind: Any = str) -> Flag:
 
 _ARCH = "An architecture string such as '(sf)x6' or 'sssf@96', a name such as par-bert, or a run."
 ARCH = argument("architecture", "ARCH", _ARCH)
+OPTIONAL_ARCH = argument("architecture", "ARCH", _ARCH, default=None)
 ARCHS = argument("architectures", "ARCH...", _ARCH, list[str])
 RUN = argument("run", "RUN", "A run folder.", Path)
 

@@ -185,6 +185,10 @@ def score(result: Record) -> None:
         "architecture": tables.with_width(result),
         "loss": f"{result['loss']:.4f} nats, or {result['bits_per_token']:.4f} bits, a token",
     }
+    if earlier := result.get("started_from"):
+        facts["before"] = (
+            f"{earlier['loss']:.4f} nats, by the weights of {printable(earlier['run'])}"
+        )
     if "loss_change" in result:
         facts[result["precision"]] = f"{result['loss_change']:+.5f} nats against float32"
     facts["perplexity"] = f"{result['perplexity']:.2f}"

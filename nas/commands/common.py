@@ -19,6 +19,8 @@ from ...supernet.inference import require_precision
 from ..config.loading import load_config
 from ..config.schema import Config
 from ..costs.table import CostTable
+from ..reporting.drawing import save
+from ..reporting.training_figures import learning_curves
 from ..runs.designs import Design
 from ..runs.new_run import NewRun
 from ..runs.results import ChoiceResult
@@ -76,12 +78,14 @@ def begin(
     """
     if config.runtime == "torch" or not only_times:
         require_precision(config.eval.precision, device)
-    if config.tensorboard:
-        require("tensorboard", "tensorboard", "The setting tensorboard")
+    for name in config.loggers:
+        require(name, name, f"The setting {name}")
+    if config.eval.every and run.kind in ("search", "prune"):
+        show_note("eval.every is for train, compare and finetune. This run leaves it to them.")
     run.begin(config)
     live = run.kind != "compare" and not run.replaces
     checkpointer = Checkpointer(
-        run.folder, config.checkpoint.every, run.world, config.tensorboard, live, run.subfolder
+        run.folder, config.checkpoint.every, run.world, config.loggers, live, run.subfolder
     )
     recipe = config.train.model_dump(include={"accumulation", "compile"})
     if config.train.precision == "auto" and config.train.precision_on(device) != "float32":
@@ -111,6 +115,11 @@ def save_choice(folder: Path, result: ChoiceResult, table: CostTable) -> None:
     csv.writer(text := io.StringIO(), lineterminator="\n").writerows(rows)
     write_text(folder / "probabilities.csv", text.getvalue())
     table.save(folder / "costs.json")
+
+
+def save_curves(folder: Path, log: Sequence[Result]) -> None:
+    if any("valid_loss" in entry for entry in log):
+        save(learning_curves(log), folder / "curves.png")
 
 
 def provenance(

@@ -18,7 +18,7 @@ from ..runs.new_run import NewRun, new_run
 from ..runs.results import FinetuneResult
 from ..runs.run import TRAINED, Result, Run
 from ..trials.finetuning import FinetuningContext
-from .common import begin, join_world, provenance
+from .common import begin, join_world, provenance, save_curves
 from .training_data import TrainingData, open_examples
 
 
@@ -79,6 +79,7 @@ def _finetune(run: NewRun, kept: dict[int, BlockSpec], data: TrainingData) -> Re
         draft = run.publishing(config, log)
         save_model(draft, model, data.tokenizer)
         save_task(task, draft)
+        save_curves(draft, log)
         for name in task.prediction_files(data.scored):
             write_predictions(draft / name, answers)
         result = FinetuneResult(

@@ -26,6 +26,8 @@ from ..runs.run import Result
 from ..trials.finetuning import FinetuningContext
 from ..trials.trial import TrialContext
 
+_MOST_UNKNOWN = 0.25  # of the training tokens
+
 
 @dataclass(frozen=True)
 class TrainingData:
@@ -66,22 +68,41 @@ class TrainingData:
         return TrialContext(*shared)
 
 
-def open_corpus(config: Config, splits: list[str], world: World) -> TrainingData:
+def open_corpus(
+    config: Config, splits: list[str], world: World, tokenizer: Tokenizer | None = None
+) -> TrainingData:
+    """With a trained model's `tokenizer`, or else with the one that the config describes."""
     if config.task_kind.finetunes:
         raise InputError(
             f"The task {config.task} needs pretrained weights: use 'parsearch finetune'."
         )
     if world.size > 1:  # Rank 0 fills the cache for those that share it.
-        world.on_rank0(lambda: config.task_kind.corpus(config.data).describe(splits))
-    corpus = config.task_kind.corpus(config.data)
+        world.on_rank0(lambda: config.task_kind.corpus(config.data, tokenizer).describe(splits))
+    corpus = config.task_kind.corpus(config.data, tokenizer)
     summary = corpus.describe(splits)
+    unknown = _unknown_text(corpus) if tokenizer else []
     if any(theirs != summary["fingerprints"] for theirs in world.gather(summary["fingerprints"])):
         raise InputError(f"The ranks find different texts in {corpus.source}. Give all one copy.")
     changes = {"data.source": corpus.source, "model.vocabulary": _vocabulary_of(corpus, config)}
     config = load_config(config, changes | corpus.settings)
     task, texts = text_task(config, corpus.tokenizer), {s: corpus.tokens(s) for s in splits}
-    warnings = task.warnings(texts["train"], config.train)
+    warnings = unknown + task.warnings(texts["train"], config.train)
     return TrainingData(config, task, corpus.tokenizer, texts, summary, warnings)
+
+
+def _unknown_text(corpus: Corpus) -> list[str]:
+    """A warning on training text that the tokenizer cannot hold. Too much of it is refused."""
+    share, pieces = corpus.unknown("train")
+    if not pieces:
+        return []
+    text = (
+        f"The model's tokenizer cannot hold {share:.2%} of the training tokens, such as "
+        f"{', '.join(map(repr, pieces))}."
+    )
+    if share > _MOST_UNKNOWN:
+        raise InputError(f"{text} Train from scratch on this text, or on it and the earlier one.")
+    show_warning(warning := f"{text} They are all learned as one unknown token.")
+    return [warning]
 
 
 def open_examples(setup: FinetuneSetup, splits: list[str]) -> TrainingData:

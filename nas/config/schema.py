@@ -21,6 +21,7 @@ from ...evaluate.data import DataConfig
 from ...evaluate.measure.runtimes import RUNTIMES, Runtime, Workload
 from ...evaluate.tasks.examples import ExampleReader
 from ...evaluate.tasks.registry import TASKS, TaskKind, finetuning_tasks
+from ...evaluate.training.loggers import LOGGERS
 from ...search_spaces import Architecture, InputError
 from ...search_spaces.architecture import BlockSpec
 from ...search_spaces.config import Settings
@@ -80,6 +81,8 @@ class Config(Settings):
     runtime: str = "torch"  # in which models are timed
     workers: int | None = Field(default=None, ge=1, le=1024)  # processes that run trials
     tensorboard: bool = False
+    wandb: bool = False
+    mlflow: bool = False
     data: DataConfig = DataConfig()
     model: ModelConfig = ModelConfig()
     train: TrainConfig = TrainConfig()
@@ -93,6 +96,10 @@ class Config(Settings):
     @property
     def task_kind(self) -> TaskKind:
         return TASKS[self.task]
+
+    @property
+    def loggers(self) -> list[str]:
+        return [name for name in LOGGERS if getattr(self, name)]
 
     def example_reader(self) -> ExampleReader:
         """The reader of the labelled examples. Only a task that fine-tunes has one."""

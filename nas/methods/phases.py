@@ -15,8 +15,9 @@ from torch import Tensor
 
 from ...evaluate.runtime.world import SINGLE_PROCESS, World
 from ...evaluate.training.checkpoint_files import NotFiniteError, State
-from ...evaluate.training.checkpointer import Entry, Loop
+from ...evaluate.training.checkpointer import Loop
 from ...evaluate.training.dataloader import Batches, DataLoader
+from ...evaluate.training.loggers import Entry
 from ...evaluate.training.loop import LossLog
 from ...evaluate.training.optim import optimizer_state, restore_optimizer
 from ...evaluate.training.trainer import Trainer

@@ -10,6 +10,7 @@ from ...evaluate.runtime.files import read_json, write_json
 from ...evaluate.runtime.ownership import complete_replacement
 from ...evaluate.runtime.private import reveal
 from ...evaluate.runtime.stored import missing_settings
+from ...evaluate.training.loggers import LOGGERS
 from ...search_spaces import InputError
 from ...search_spaces.config import Settings
 from ..config.loading import ConfigSource, as_stored, flatten, load_config
@@ -28,10 +29,11 @@ _FREE = (
     "prune.original",
     "device",
     "workers",
-    "tensorboard",
+    *LOGGERS,
     "checkpoint.",
     "data.",
     "eval.cuda_graphs",
+    "eval.every",
 )
 _FREE_IN_RECIPES = "accumulation", "activation_checkpointing", "compile", "shard"
 _EARLIER_DEFAULT = "train.precision", "float32", "auto"  # Its command line must still resume it.

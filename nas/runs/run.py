@@ -76,8 +76,11 @@ class Run(Generic[R]):
     def whole_config(self, overrides: Overrides = None) -> Config:
         """The config to start another run from. Reading it loads the plug-ins that it needs.
 
-        The device is not taken over, since this machine may lack it.
+        The device is not taken over, since this machine may lack it. Nor are the lower learning
+        rates of `train --from`, which would starve a training from scratch.
         """
-        config = load_config(self.folder, {"device": "auto", **(overrides or {})})
+        rates = self.result.as_dict().get("started_from", {}).get("rates", {})
+        changes = {f"train.{name}": rate for name, rate in rates.items()} | {"device": "auto"}
+        config = load_config(self.folder, {**changes, **(overrides or {})})
         require_same_letters(self.result.as_dict(), self.folder)
         return config

@@ -34,7 +34,12 @@ class FinetuningContext(TrialContext):
         model = Model(Architecture(kept.values()), self.config.model, self.vocabulary)
         inherit(model, zip(model.each_block(), kept, strict=True), self.pretrained.body())
         batches = self.task.batches(self.texts["train"], self.config.train, seed)
-        return Training(Trainer(model, batches, self.checkpointer.world, device=self.device))
+        trainer = Trainer(model, batches, self.checkpointer.world, device=self.device)
+        return self.watch(Training(trainer))
+
+    def progress(self, model: Model) -> Result:
+        prepared, lengths = Inference.of(self.config.eval).prepare(model), self.config.eval_lengths
+        return {"valid_loss": self.task.mean_loss(prepared, self.texts["valid"], lengths)}
 
 
 class Finetuning(Trial):

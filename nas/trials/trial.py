@@ -67,6 +67,20 @@ class TrialContext:
     def split(self, seed: int) -> tuple[Batches, Batches]:
         return split_text(self.task, self.texts["train"], self.config, seed)
 
+    def watch(self, training: Training[Model]) -> Training[Model]:
+        """Have it log its validation loss, if `eval.every` asks for that."""
+        return training.watch(self.config.eval.every, self.progress)
+
+    def progress(self, model: Model) -> Result:
+        """The scores of a model in training. All ranks take part."""
+        config, task = self.config, self.task
+        assert isinstance(task, PretrainingTask)
+        text, inference = config.eval.scored_part(self.texts["valid"]), Inference.of(config.eval)
+        world = self.checkpointer.world
+        scores = task.score(model, text, config.eval_lengths, inference, world, common=self.common)
+        recall = (scores.get("recall") or {}).get("loss")
+        return {"valid_loss": scores["loss"]} | ({} if recall is None else {"valid_recall": recall})
+
     def validate(self, model: Model) -> Result:
         """The scores of a finished model on the validation text."""
         config, task = self.config, self.task
@@ -129,7 +143,7 @@ class FullTraining(Trial):
         config, world = context.config, context.checkpointer.world
         batches = context.task.batches(context.texts["train"], config.train, self.seed)
         model = Architecture(self.architecture), self.shape(config), context.vocabulary
-        return new_training(*model, batches, context.device, world)
+        return context.watch(new_training(*model, batches, context.device, world))
 
     def score(self, training: Training[Model], context: TrialContext) -> Result:
         return context.validate(training.model.eval()) | {"metrics": training.metrics}

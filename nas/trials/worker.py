@@ -127,13 +127,14 @@ def _open_context(
     config: Result, texts: Result, task: Result, device: str, folder: str, subfolder: str
 ) -> TrialContext:
     settings = Config.model_validate(config)  # This imports the plug-ins.
-    every, tensorboard = settings.checkpoint.every, settings.tensorboard
     return TrialContext(
         settings,
         {split: _tokens_at(**place) for split, place in texts.items()},
         settings.task_kind.task_class.model_validate(task),
         pick_device(device),
-        Checkpointer(Path(folder), every, tensorboard=tensorboard, subfolder=subfolder),
+        Checkpointer(
+            Path(folder), settings.checkpoint.every, loggers=settings.loggers, subfolder=subfolder
+        ),
     )
 
 

@@ -31,7 +31,10 @@ MODERN = MUON | {"model.norm_type": "rms", "model.bias": False, "model.qk_norm":
 LEAN = {"train.activation_checkpointing": True, "train.accumulation": 2}
 TRAININGS = {
     "muon": ("sfrfcdw", MODERN),
-    "lean": ("sfrf", LEAN | {"model.positions": "relative", "model.cutoffs": [20]}),
+    "lean": (
+        "sfrf",
+        LEAN | {"model.positions": "relative", "model.cutoffs": [20], "eval.every": 3},
+    ),
     "lamb": ("sf", {"train.optimizer": "lamb", "train.lr": 0.01}),
     "experts": ("m[experts=6,balance=0]sm[experts=6,balance=0]", {"train.segment": 4}),
     "encoder": ("lflf", {"task": "mlm", "model.max_length": 16}),
@@ -103,19 +106,23 @@ def assert_same_model(found, expected, tolerance=1e-5):
 def two(tmp_path_factory, loopback):
     folder, runs = tmp_path_factory.mktemp("two"), {name: training(name) for name in TRAININGS}
     runs |= {"stopped": training("muon"), "compare": ("compare", ["sf", "cf"], "smoke", COMMON)}
-    (folder / "labels.csv").write_text("text,label\n" + "a cat,yes\nno dogs here,no\nfish,no\n" * 9)
+    rows = (f"{'a cat ' * (k % 3)}of {k},{k % 2}\n" for k in range(40))
+    (folder / "labels.csv").write_text("text,label\n" + "".join(rows))
     runs["tuned"] = tuning(folder)
     return folder, launch(folder, 2, runs)
 
 
 @pytest.mark.slow
-def test_two_ranks_train_as_one_process_with_half_the_weights_each(two, tmp_path):
+def test_two_ranks_train_as_one_process_with_half_the_weights_each(two, tmp_path, outcome):
     folder, held = two
     for name in TRAININGS:
         alone(training(name), tmp_path / name)
         tolerance = {"bfloat16": 0.01, "float16": 1e-3}.get(name, 1e-5)
         assert_same_model(folder / name, tmp_path / name, tolerance)
         assert held[name] == pytest.approx(1 if name == "ddp" else 0.5, abs=0.05)
+
+    found, expected = (outcome(each / "lean")["metrics"][2] for each in (folder, tmp_path))
+    assert found["valid_loss"] == pytest.approx(expected["valid_loss"], abs=1e-5)
 
     alone(tuning(folder), tmp_path / "tuned")
     assert_same_model(folder / "tuned", tmp_path / "tuned")
