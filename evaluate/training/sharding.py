@@ -79,8 +79,12 @@ def on_whole_matrices(function: Callable[[Tensor], Tensor], matrices: Sequence[A
     return by_row.to_local()
 
 
-class _Unit(nn.ModuleList):
+class _Unit(nn.Module):
     """The layers whose weights FSDP2 gathers at once, for as long as `work` runs."""
+
+    def __init__(self, layers: Sequence[nn.Module]) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(layers)
 
     def forward(self, work: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
         return work(*inputs)
@@ -123,7 +127,7 @@ class Shards:
                 weight.data = weight.new_empty(0)
 
         for layers in _layers_by_block(blocks):
-            self.root.append(unit := _Unit(layers))
+            self.root.layers.append(unit := _Unit(layers))
             self.units |= dict.fromkeys(layers, unit)
             shard(unit, {layer.weight for layer in layers}, mp_policy=policy)
         shard(self.root, {weight for weight in self.root.parameters() if not is_sharded(weight)})

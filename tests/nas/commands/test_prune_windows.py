@@ -257,9 +257,9 @@ def test_healing_goes_on_as_long_as_it_pays(losses, steps, kept, shelf, tmp_path
 def test_healing_doubles_its_rows_and_closes_on_the_longest(shelf, tmp_path, monkeypatch):
     left, rows, start = iter([9, 5, 4.9, 4.8]), [], Healing.__init__
 
-    def record(self, teacher, pruned, windows, settings, world):
+    def record(self, teacher, pruned, windows, settings, *rest):
         rows.append((windows.length, settings.steps, settings.lr))
-        start(self, teacher, pruned, windows, settings, world)
+        start(self, teacher, pruned, windows, settings, *rest)
 
     monkeypatch.setattr(Healer, "_loss", lambda self, network: next(left))
     monkeypatch.setattr(Healing, "__init__", record)
