@@ -4,12 +4,16 @@ import shlex
 from importlib.util import find_spec
 from pathlib import Path
 
+import numpy as np
 import pytest
 from typer.main import get_command
+from typer.testing import CliRunner
 
 from parsearch.nas.cli import app
 from parsearch.nas.cli.options import overrides
 from parsearch.nas.config.loading import KEYS, flatten, load_config
+
+from .tiny_models import WORDS, tiny, tokenizer
 
 ROOT = Path(__file__).parents[1]
 BENCHMARKS = "experiments/benchmarks/README.md"
@@ -126,3 +130,28 @@ def test_every_package_is_installed():
     folders = [file.parent for top in PACKAGES for file in (ROOT / top).rglob("__init__.py")]
     found = {".".join(["parsearch", *folder.relative_to(ROOT).parts]) for folder in folders}
     assert set(settings["options"]["packages"].split()) == found
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("empty_pictures")
+def test_the_readmes_commands_run(tmp_path, monkeypatch):
+    """At small sizes, and with a tiny random Llama in place of the one on the hub."""
+    monkeypatch.chdir(tmp_path)
+    text = " ".join(np.random.default_rng(0).choice(WORDS[5:], 60_000))
+    Path("books").mkdir()
+    for name in "input.txt", "books/one.txt":
+        Path(name).write_text(text)
+    tiny("llama", max_position_embeddings=2048).save_pretrained("llama")
+    tokenizer().save_pretrained("llama")
+    small = {
+        "search": "train.steps=8 train.batch_size=2 model.d_model=24 search.slots=4",
+        "prune": "prune.steps=2 prune.heal.steps=0 prune.repeats=3 prune.scored_windows=1",
+    }
+    lines = re.findall(r"^parsearch (.*)", "".join(examples("README.md", "sh")), re.MULTILINE)
+    for line in lines:
+        words = shlex.split(re.sub(r"HuggingFaceTB/\S+", "llama", line), comments=True)
+        words += [f"--set={pair}" for pair in small.get(words[0], "").split()]
+        ran = CliRunner().invoke(app, words)
+        assert ran.exit_code == 0, ran.output
+    assert len(lines) == 5 and Path("my-model/model.safetensors").exists()
+    assert load_config("runs/search/model").train.segment == 512
