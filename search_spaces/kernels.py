@@ -24,7 +24,9 @@ from torch.nn.functional import dropout, scaled_dot_product_attention
 
 _FLEX_WIDTHS = range(16, 257)  # of a head
 _FLEX_BLOCK = 128  # tokens on each side of a square that FlexAttention computes or skips
-_RECOMPILE_LIMIT = 4096  # Dynamo counts all graphs of a function, and one runs every block.
+# Dynamo counts all graphs of a function, and one function runs every block. A plug-in that needs a
+# new graph in every step must still come to an end.
+_RECOMPILE_LIMIT = 256
 
 DeltaRule = Callable[..., tuple[Tensor, Tensor]]
 
@@ -54,7 +56,8 @@ def compiler_settings() -> AbstractContextManager:
     limits = dict.fromkeys(["recompile_limit", "accumulated_recompile_limit"], _RECOMPILE_LIMIT)
     with ExitStack() as stack:
         # Under DDP, Dynamo would cut graphs where gradients are reduced. A block is small enough.
-        stack.enter_context(dynamo.patch(limits | {"optimize_ddp": False}))
+        switches = {"optimize_ddp": False, "fail_on_recompile_limit_hit": True}
+        stack.enter_context(dynamo.patch(limits | switches))
         stack.enter_context(aot.patch(force_non_lazy_backward_lowering=True))
         return stack.pop_all()
 

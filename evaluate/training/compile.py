@@ -91,6 +91,9 @@ class Compiled:
     def __init__(self, required: bool) -> None:
         self.required = required
         self.whole = True  # whether everything so far has run by a graph
+        # These keep their graph when another of their kind fails: activation checkpointing must
+        # run a block the same way twice.
+        self.succeeded: set[nn.Module] = set()
         # Those of the latest pass. A CUDA graph reads their tensors again on every replay.
         self.placement: Placement | None = None
         self.constants: dict[Hashable, Any] = {}
@@ -113,7 +116,7 @@ class Compiled:
                 return passed
             return passed._replace(carried=context.carried)
 
-        return self._run(block.name, by_graph, partial(run_block, block, x, context))
+        return self._run(block, block.name, by_graph, partial(run_block, block, x, context))
 
     def loss(self, network: Network, x: Tensor, targets: Tensor) -> Tensor:
         """As `Network.final_loss`. An adaptive softmax stays eager, because its shapes vary."""
@@ -135,7 +138,7 @@ class Compiled:
             again = partial(checkpoint, loss, use_reentrant=False, preserve_rng_state=random)
             return torch.cat([again(*pair) for pair in pairs]).view(targets.shape)
 
-        return self._run("the loss", by_graph, eager)
+        return self._run(network.head, "the loss", by_graph, eager)
 
     def _constants(self, block: Block, placement: Placement) -> Any:
         key = id(block), placement.queries, placement.keys
@@ -143,14 +146,20 @@ class Compiled:
             self.constants[key] = block.constants(placement)
         return self.constants[key]
 
-    def _run(self, name: str, by_graph: Callable[[], T], eager: Callable[[], T]) -> T:
-        if (cause := None if self.required else _failures.get(name)) is None:
+    def _run(
+        self, module: nn.Module, name: str, by_graph: Callable[[], T], eager: Callable[[], T]
+    ) -> T:
+        tries = self.required or module in self.succeeded
+        if (cause := None if tries else _failures.get(name)) is None:
             try:
-                return by_graph()
+                result = by_graph()
+                self.succeeded.add(module)
+                return result
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:
                 cause = first_error(error)
+        self.succeeded.discard(module)
         result = eager()  # If this fails too, the fault is not the compiler's.
         if self.required:
             raise InputError(f"train.compile failed: {cause}. Fix that, or set it to false.")

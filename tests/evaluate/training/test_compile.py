@@ -2,6 +2,7 @@
 
 import shutil
 from collections import Counter
+from functools import partial
 
 import numpy as np
 import pytest
@@ -15,7 +16,7 @@ from parsearch.evaluate.runtime.progress import show_progress
 from parsearch.evaluate.training import compile as compiling
 from parsearch.evaluate.training.dataloader import TextBatches
 from parsearch.evaluate.training.trainer import Trainer
-from parsearch.search_spaces import Architecture, InputError
+from parsearch.search_spaces import Architecture, InputError, kernels
 from parsearch.supernet import Model, Supernet
 
 TEXT = np.random.default_rng(0).integers(30, size=20_000)
@@ -193,3 +194,39 @@ def test_automatic_compilation_gives_way_to_none(broken_compiler):
 def test_compilation_that_was_asked_for_says_why_it_failed(broken_compiler):
     with pytest.raises(InputError, match=r"train\.compile failed: Python\.h.*false"):
         trainer("f", compile=True).step()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("task", ["mlm", "mpnet"])
+def test_an_encoders_batches_need_only_a_few_graphs(graphs, tmp_path, task):
+    given = {"task": task, "train": {"compile": True, "steps": 40, "segment": 32}}
+    nas.train("sf", "smoke", given, out=tmp_path)
+    assert 2 <= graphs["forward"] <= 3
+
+
+@pytest.mark.slow
+def test_a_block_that_needs_ever_new_graphs_gives_way(monkeypatch):
+    monkeypatch.setattr(kernels, "_RECOMPILE_LIMIT", 3)
+    monkeypatch.setattr(shutil, "which", lambda name: "g++")
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
+    training = trainer("f", steps=10**12)
+    with show_progress() as shown:
+        for step in range(6):
+            training.network.blocks[0].norm.eps = 1e-5 * (step + 1)
+            training.step()
+    assert len(shown) == 1 and not training.compiled.whole
+
+
+@pytest.mark.slow
+def test_one_size_may_fail_after_another_has_been_checkpointed(monkeypatch):
+    def narrow_only(graph, inputs):
+        if any(tensor.shape == (16, 64) for tensor in inputs):
+            raise RuntimeError("out of resource")
+        return aot_autograd(fw_compiler=nop)(graph, inputs)
+
+    monkeypatch.setattr(shutil, "which", lambda name: "g++")
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=narrow_only))
+    given = {"architecture": "ff[inner=64]", "steps": 10**12, "activation_checkpointing": True}
+    with pytest.warns(match="Compiling failed"):
+        found = steps(trainer(**given))
+    torch.testing.assert_close(found, steps(trainer(**given, compile=False)))
