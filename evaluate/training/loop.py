@@ -10,10 +10,9 @@ from torch import Tensor
 
 from ...search_spaces import Architecture, InputError
 from ...supernet import Model, ModelConfig, admin
-from ..runtime.progress import Bar
-from ..runtime.world import World
+from ..runtime.world import SINGLE_PROCESS, World
 from .checkpoint_files import NotFiniteError, State
-from .checkpointer import Checkpointer, Loop
+from .checkpointer import Loop
 from .dataloader import Batches
 from .loggers import Entry
 from .sharding import is_sharded_in
@@ -131,7 +130,7 @@ def new_training(
     vocabulary: int,
     batches: Batches,
     device: torch.device,
-    world: World,
+    world: World = SINGLE_PROCESS,
 ) -> Training[Model]:
     """Of a new model, with the seed and the recipe of `batches`."""
     torch.manual_seed(batches.seed)
@@ -142,19 +141,3 @@ def new_training(
             model.to(device)
         admin.profile(model, lambda: first.losses(model))
     return Training(Trainer(model, batches, world, device=device))
-
-
-def train_model(
-    architecture: Architecture,
-    config: ModelConfig,
-    vocabulary: int,
-    batches: Batches,
-    device: torch.device,
-    checkpointer: Checkpointer,
-    bar: Bar,
-) -> Training[Model]:
-    """Run a `new_training` to its end."""
-    training = new_training(architecture, config, vocabulary, batches, device, checkpointer.world)
-    checkpointer.run_loop("train", training, bar)
-    training.model.eval()
-    return training

@@ -19,7 +19,7 @@ from ...evaluate.runtime.progress import Bar
 from ...evaluate.tasks.causal import CausalLM
 from ...evaluate.training.checkpointer import Checkpointer
 from ...evaluate.training.dataloader import TextBatches
-from ...evaluate.training.loop import train_model
+from ...evaluate.training.loop import new_training
 from ...nas.config.schema import Config
 from ...nas.costs.budgets import search_space
 from ...nas.costs.pricing import make_table
@@ -70,16 +70,12 @@ class Ledger:
             torch.set_num_threads(1)
             config, corpus = self.config, load_corpus(self.config.data)
             started = time.process_time()
+            batches = TextBatches(corpus.tokens("train"), config.train, seed)
+            trained = new_training(
+                Architecture(architecture), config.model, corpus.tokenizer.size, batches, CPU
+            )
             with scratch_workspace() as checkpointer:
-                trained = train_model(
-                    Architecture(architecture),
-                    config.model,
-                    corpus.tokenizer.size,
-                    TextBatches(corpus.tokens("train"), config.train, seed),
-                    CPU,
-                    checkpointer,
-                    Bar("train", config.train.steps),
-                )
+                checkpointer.run_loop("train", trained, Bar("train", config.train.steps))
             seconds = time.process_time() - started
             scores = {
                 split: score(trained.model, corpus.tokens(split), config.eval_lengths).as_dict()

@@ -89,7 +89,7 @@ def _train(run: NewRun, design: Design, data: TrainingData, earlier: Start | Non
         scores["d_model"] = design.chosen_width
     scored = config.eval.scored_part(valid)
     scores |= world.on_rank0(lambda: task.probe(model, text, scored, config.eval_lengths))
-    if origin and scores["loss"] > (before := origin["started_from"]["loss"]):
+    if origin and scores["loss"] > before:
         checkpointer.warn(
             f"The validation loss rose from {before:.4f} to {scores['loss']:.4f}. Train for more "
             "steps, or with lower rates (train.lr, train.muon_lr). The earlier run is unchanged."

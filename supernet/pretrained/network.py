@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.nn.functional import nll_loss
 
 from ...search_spaces import Architecture, Arrangement
+from ...search_spaces.kernels import has_bfloat16
 from ...search_spaces.positions import Positions
 from ..config import ModelConfig
 from ..inference import Int8Linear
@@ -211,6 +212,4 @@ class PretrainedStream:
 
 
 def _is_bfloat16_fast(device: torch.device) -> bool:
-    if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    return torch.cpu._is_avx512_bf16_supported() if device.type == "cpu" else has_bfloat16(device)

@@ -8,7 +8,7 @@ from parsearch.evaluate.config import TrainConfig
 from parsearch.evaluate.runtime.progress import Bar
 from parsearch.evaluate.streams import Stream, continue_tokens
 from parsearch.evaluate.training.dataloader import TextBatches
-from parsearch.evaluate.training.loop import train_model
+from parsearch.evaluate.training.loop import new_training
 from parsearch.evaluate.training.trainer import Trainer
 from parsearch.experiments.benchmarks.ledger import scratch_workspace
 from parsearch.search_spaces import Architecture, InputError, Span
@@ -26,9 +26,11 @@ def model(architecture="sf"):
 
 def fit(text, seed=0, **recipe):
     recipe = TrainConfig(**{"steps": 5, "batch_size": 4, "segment": 8, "warmup": 2} | recipe)
+    training = new_training(Architecture("sf"), SMALL, 9, TextBatches(text, recipe, seed), CPU)
     with scratch_workspace() as checkpointer:
-        batches, bar = TextBatches(text, recipe, seed), Bar("", None)
-        return train_model(Architecture("sf"), SMALL, 9, batches, CPU, checkpointer, bar)
+        checkpointer.run_loop("train", training, Bar("", None))
+    training.model.eval()
+    return training
 
 
 def test_one_seed_gives_one_result():
