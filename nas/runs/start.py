@@ -5,11 +5,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from torch import Tensor
+
 from ...evaluate.data import Tokenizer, load_tokenizer
 from ...evaluate.data.files import Input
 from ...search_spaces import Architecture, InputError
 from ...supernet import Model, ModelConfig
-from ...supernet.weights import assemble, read_tensors
+from ...supernet.weights import assemble, read_model
 from ..config.loading import ConfigSource, Overrides, flatten, load_config
 from ..config.schema import Config
 from .designs import Design, Given, resolve
@@ -97,5 +99,7 @@ class Start:
         return Design(blocks, settings.model, self.run.result.chosen_width), settings
 
     def model(self, config: ModelConfig) -> Model:
-        architecture, tensors = self.run.result.architecture, read_tensors(self.file)[0]
-        return assemble(architecture, config, config.vocabulary or 1, tensors)
+        """Built again with `config`, which may have another dropout or base of RoPE."""
+        stored = read_model(self.file)
+        weights: dict[str, Tensor] = dict(stored.named_parameters())
+        return assemble(self.run.result.architecture, config, stored.vocabulary, weights)

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import signal
 from functools import partial
 from pathlib import Path
@@ -12,6 +13,7 @@ import torch
 from parsearch import nas
 from parsearch.evaluate.training.dataloader import TextBatches
 from parsearch.search_spaces import InputError
+from parsearch.supernet.weights import read_tensors, write_tensors
 
 pytestmark = pytest.mark.usefixtures("empty_pictures")
 
@@ -77,6 +79,14 @@ def test_a_longer_context_with_another_base_of_rope(trained, tmp_path):
 def test_what_the_weights_cannot_follow_is_refused(trained, tmp_path, architecture, given, message):
     with pytest.raises(InputError, match=message):
         nas.train(architecture, None, given, start=trained[0], out=tmp_path / "run")
+
+
+def test_weights_of_a_newer_format_are_refused(trained, tmp_path):
+    file = shutil.copytree(trained[0], tmp_path / "newer") / "model.safetensors"
+    tensors, metadata = read_tensors(trained[0] / file.name)
+    write_tensors(tensors, file, metadata | {"format_version": "99"})
+    with pytest.raises(InputError, match="newer format version 99"):
+        nas.train(start=file.parent, out=tmp_path / "run")
 
 
 def test_the_earlier_run_is_never_replaced_and_a_stopped_one_resumes(tmp_path, stop_after, outcome):
