@@ -2,11 +2,10 @@
 
 import codecs
 import io
+import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-
-import chardet
 
 from ...search_spaces.errors import InputError
 from .files import BLOCK, Input
@@ -17,7 +16,6 @@ _HEAD = 1 << 13
 _LINE_ENDS = "CRLF or CR line ends read as LF"
 # No legacy encoding is guessed: most bytes are valid in all of them, so a wrong guess is silent.
 _WITH_BOM = "utf-8-sig", "utf-16", "utf-32"
-_UTF_FAMILY = *_WITH_BOM, "utf-8", "utf-16-le", "utf-16-be"
 _CONTROLS = re.compile("[\x00-\x08\x0e-\x1a\x1c-\x1f]")
 BINARY_ENDINGS = {".bin", ".npy", ".npz", ".pt", ".pth", ".pkl", ".safetensors", ".arrow", ".pyc"}
 
@@ -27,16 +25,13 @@ class BinaryError(InputError):
 
 
 def find_encoding(file: Input, declared: str | None) -> str:
-    """The encoding by the byte-order mark, else as declared, else as chardet finds, or UTF-8."""
+    """The encoding by the byte-order mark, else as declared, else by its zero bytes, or UTF-8."""
     with file.open() as stream:
         head = stream.read(_HEAD)
-    sample = head * 16 if len(head) < 64 else head  # chardet needs more than a few bytes.
-    detected = chardet.detect(
-        sample, include_encodings=_UTF_FAMILY, no_match_encoding="utf-8", compat_names=False
-    )["encoding"]
-    if detected in _WITH_BOM:
-        return detected
-    encoding = declared or detected or "utf-8"
+    if (marked := json.detect_encoding(head)) in _WITH_BOM:
+        return marked
+    # It tells UTF-16 and UTF-32 by an ASCII character at the start, so it is given the first one.
+    encoding = declared or json.detect_encoding(head[max(0, head.find(0)) // 2 * 2 :])
     if not _is_text(file, head, encoding, declared=bool(declared)):
         raise _binary(file)
     return encoding
