@@ -45,13 +45,17 @@ class TaskKind:
     encoder_decoder: bool = False
     smooths: bool = False  # whether it follows `train.label_smoothing`
     preset: str | None = None  # what it starts from without --config, in place of the defaults
-    portable: bool = True  # whether other runtimes can take its models
+    portable: bool = True  # whether other runtimes can time its models, and all can take them
     tuned_as: str | None = None  # for a decoder: the one task for which it can be fine-tuned
 
     @property
     def streams(self) -> bool:
         """Whether it reads one long text, with a memory of earlier segments."""
         return not (self.encoder or self.form or self.reader)
+
+    @property
+    def has_onnx(self) -> bool:
+        return not self.links
 
     @property
     def links(self) -> bool:

@@ -106,8 +106,9 @@ def export(
 
 def _export_model(run: Run, name: str, out: str | Path | None, precision: str | None) -> Result:
     config, (title, extra, libraries) = run.config(), MODEL_FORMATS[name]
-    if not config.task_kind.portable:
-        raise InputError(f"A model for the task {config.task} has no export to {title}.")
+    if not (config.task_kind.has_onnx if name == "onnx" else config.task_kind.portable):
+        other = " Try --format onnx." if config.task_kind.has_onnx else ""
+        raise InputError(f"A model for the task {config.task} has no export to {title}.{other}")
     if run.kind == "search":
         raise InputError(
             f"{title} needs a trained model. First run 'parsearch train {run.folder}'."

@@ -18,7 +18,7 @@ _MARKS = (
     PICTURE_MARK.encode(),
     ANALYSIS_HEADER,
     b'{"format_version": 1, "architecture"',  # ONNX
-    b"parsearch.format_version",  # GGUF
+    b"parsearch.format_version",  # GGUF, and newer ONNX
 )
 _MARKED_BYTES = 2**16  # at either end of a file
 _DEEPEST = 3  # of a run's files within its folder

@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from torch.export import Dim
 
 from ...search_spaces import Arrangement, InputError, Span
+from ...search_spaces.positions import Source
 from ...search_spaces.windows import JoiningWindow, Window
 from ..network import Model
 from ..route import Memory
@@ -31,11 +32,13 @@ _TOLERANCE = 1e-3  # in log-probabilities: a larger difference is not from round
 class Step(nn.Module):
     """One call of a decoder, with its KV cache as plain tensors among the inputs and outputs."""
 
-    def __init__(self, model: Model, span: Span, longest: int) -> None:
+    def __init__(
+        self, model: Model, span: Span, longest: int, source: Source | None = None
+    ) -> None:
         super().__init__()
         self.model, self.span = model, span
         # One real step shows what each block caches, and projects the positions once and for all.
-        memory = Memory(span, cached=True)
+        memory = Memory(span, cached=True, source=source)
         with torch.no_grad():
             model.hidden(torch.zeros(1, longest, dtype=torch.long), memory)
         items = [(slot, *item) for slot, cache in memory.caches.items() for item in cache.items()]
@@ -72,9 +75,12 @@ class Step(nn.Module):
             memory.caches.setdefault(slot, {})[name] = value
         return memory, windows
 
-    def forward(self, tokens: Tensor, position: Tensor, pasts: list[Tensor]) -> list[Tensor]:
+    def forward(
+        self, tokens: Tensor, position: Tensor, pasts: list[Tensor], source: Any = None
+    ) -> list[Tensor]:
         kept = pasts[self.keeps.index(max(self.keeps))].shape[-2] if pasts else 0
         memory, windows = self.memory(position, kept, pasts)
+        memory.source = source
         output = self.model(tokens, memory)
         return [output, position + tokens.shape[1], *(window.rows for window in windows)]
 
@@ -104,12 +110,12 @@ def write_model(model: Model, span: Span, segment: int, path: Path) -> dict[str,
 
 
 @torch.no_grad()
-def write_onnx(model: Model, span: Span, longest: int, path: Path) -> dict[str, Any]:
+def write_onnx(model: Model, span: Span, longest: int, path: Path, **facts: Any) -> dict[str, Any]:
     """Export a decoder. A call of the graph takes up to `longest` tokens."""
     step = Step(model.eval(), span, longest)
     batch = Dim("batch")
     shapes = {0: batch, 1: Dim("length", max=longest)}, None, step.past_shapes(batch)[1]
-    facts = {"architecture": str(model.architecture), "window": span.memory, "longest": longest}
+    facts |= {"architecture": str(model.architecture), "window": span.memory, "longest": longest}
     # It is checked on single tokens and segments, until the cache has overflowed.
     lengths = [1, 2, *[longest] * (span.memory // longest + 1), 1]
     memory, random = Memory(span, cached=True), torch.Generator().manual_seed(0)
@@ -134,13 +140,13 @@ def export_decoder(
     inputs = ["tokens", "position", *(f"past.{name}" for name in names)]
     outputs = ["log_probabilities", "next_position", *(f"present.{name}" for name in names)]
     example = torch.zeros(2, 3, dtype=torch.long), torch.tensor(5), pasts
-    run = _export(step, example, shapes, inputs, outputs, facts, path)
+    run = export_graph(step, example, shapes, inputs, outputs, facts, path)
     state = [torch.tensor(0), *(past[:1, ..., :0, :] for past in pasts)]
     differences = []
     for tokens, expected in checks:
         output, *state = run([tokens, *state])
         differences.append((output - expected).abs().max())
-    return facts | {"inputs": inputs, "outputs": outputs} | _require_close(differences, facts)
+    return facts | {"inputs": inputs, "outputs": outputs} | require_close(differences, facts)
 
 
 @torch.no_grad()
@@ -163,13 +169,13 @@ def export_encoder(
         return [tokens, real.long(), types][: len(inputs)]
 
     axes = [{0: Dim("batch"), 1: Dim("length", max=longest)}] * len(inputs)
-    run = _export(encoder, (padded(3, 2),), (axes,), inputs, outputs, facts, path)
+    run = export_graph(encoder, (padded(3, 2),), (axes,), inputs, outputs, facts, path)
     batch = padded(3, 7, 5)
     differences = [(a - b).abs().max() for a, b in zip(run(batch), encoder(batch), strict=True)]
-    return facts | {"inputs": inputs, "outputs": outputs} | _require_close(differences, facts)
+    return facts | {"inputs": inputs, "outputs": outputs} | require_close(differences, facts)
 
 
-def _export(
+def export_graph(
     module: nn.Module,
     example: tuple[Any, ...],
     shapes: tuple[Any, ...],
@@ -182,6 +188,8 @@ def _export(
     program = trace(module.eval(), example, shapes, inputs, outputs, facts["architecture"])
     record = {"format_version": FORMAT_VERSION} | facts
     program.model.metadata_props["parsearch"] = json.dumps(record)
+    # This marks the file's end as ours, however long a tokenizer makes the record.
+    program.model.metadata_props["parsearch.format_version"] = str(FORMAT_VERSION)
     program.save(path)
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
 
@@ -226,7 +234,7 @@ def trace(
     return program
 
 
-def _require_close(differences: list[Tensor], facts: dict[str, Any]) -> dict[str, float]:
+def require_close(differences: list[Tensor], facts: dict[str, Any]) -> dict[str, float]:
     difference = float(torch.stack(differences).max())
     if not difference < _TOLERANCE:
         raise InputError(

@@ -174,7 +174,7 @@ class Translation(PretrainingTask):
     def _translate(self, prepared: Network, sources: Sequence[np.ndarray]) -> list[str]:
         tokens, real = pad_tokens((np.append(source, self.end) for source in sources), self.end)
         search = BeamSearch(self.start, self.end, self.beams, self.length_penalty)
-        limits = [2 * len(source) + 10 for source in sources]
+        limits = [longest_translation(len(source)) for source in sources]
         best = search.translate(prepared, tokens, real, limits)
         return [self._text(hypothesis.tokens) for hypothesis in best]
 
@@ -185,6 +185,10 @@ class Translation(PretrainingTask):
         """The pairs in batches, from the longest sources on."""
         pairs = self.index(items)
         return chunks(pairs[np.argsort(pairs[:, 0] - pairs[:, 1], kind="stable")], size)
+
+
+def longest_translation(source: int) -> int:
+    return 2 * source + 10
 
 
 def corpus_scores(translations: Sequence[str], references: Sequence[str]) -> Record:

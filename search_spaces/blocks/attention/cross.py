@@ -54,12 +54,16 @@ class CrossAttention(Sublayer):
             return "cross-attention needs --task translate, and a repeat needs its count, as in x6"
         return "cross-attention belongs to the decoder, behind the '|'" if shape.encoder else None
 
+    @classmethod
+    def exportable(cls, shape: Shape) -> bool:
+        return True
+
     def transform(self, x: Tensor, context: Context) -> Tensor:
         source = context.placement.source
         assert source is not None, "a translator's decoder needs `Memory.source`"
-        key, value = self._keys_and_values(source, cached=context.cache is not None)
+        key, value = self.keys_and_values(source, cached=context.cache is not None)
         # A sentence's beams stand in for more queries, so its K and V are kept and read once.
-        query = self._heads(self.query(x).reshape(len(key), -1, self.width))
+        query = self._heads(self.query(x).reshape(key.shape[0], -1, self.width))
         query = self.query_norm(query).to(value.dtype)
         drop = self.shape.attention_dropout if self.training else 0.0
         if self.options.residual:
@@ -79,7 +83,7 @@ class CrossAttention(Sublayer):
         """(S, t, ·) to (S, heads, t, w)."""
         return projected.unflatten(-1, (-1, self.shape.head_width)).transpose(1, 2)
 
-    def _keys_and_values(self, source: Source, cached: bool) -> list[Tensor]:
+    def keys_and_values(self, source: Source, cached: bool) -> list[Tensor]:
         if cached and self.number in source.projected:
             return source.projected[self.number]
         key, value = map(self._heads, self.kv(source.states).chunk(2, -1))

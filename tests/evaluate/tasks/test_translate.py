@@ -281,7 +281,7 @@ def test_commands_that_cannot_take_a_translator_say_so(translator, data):
         (lambda: nas.finetune(run, None, {"task": "classify"}), "is a translator"),
         (lambda: nas.prune(run, None, {"search.budget": 0.8}), "task translate"),
         (lambda: nas.analyze(run), "one stack"),
-        (lambda: nas.export(run, format="onnx"), "no export"),
+        (lambda: nas.export(run, format="gguf"), "no export"),
         (lambda: nas.train("(sf)x2", run), "cannot translate"),
     ]:
         with pytest.raises(InputError, match=cause):
