@@ -83,6 +83,8 @@ class FinetuneConfig(Settings):
     valid: str | None = None  # a file to score on, in place of the source's own
     max_examples: int | None = Field(default=None, ge=1)  # a fixed random subset, for training
     max_scored: int | None = Field(default=None, ge=1)  # the same for scoring
+    by_query: bool = True  # whether an embedder or a reranker is scored by each query's ranking
+    max_passages: int = Field(default=20_000, ge=1)  # among which the queries search
     pair_column: str | None = None
     label_column: str | None = None
     regression: bool | None = None  # default: if the labels are numbers, and not all whole

@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import numpy as np
@@ -14,7 +14,7 @@ from ..data import cache
 from ..data.config import SPLITS, DataConfig
 from ..data.files import Input
 from ..data.notes import Notes, excerpt, listing
-from ..data.sources import open_source, show_files
+from ..data.sources import Source, open_source, show_files
 from ..data.tables.base import Record
 from ..data.tables.reader import open_table
 from ..runtime.progress import show_note, show_warning
@@ -31,13 +31,18 @@ class Dataset:
     read: dict[str, int]  # how many each split has, of which only a subset may be used
     notes: list[str]
     settings: dict[str, Any]  # those that were detected while reading, for the run's config
+    # For a split of queries: the passages among which they search.
+    passages: dict[str, list[str]] = field(default_factory=dict)
+
+    def fingerprint(self, split: str) -> str:
+        return cache.digest([*self.splits[split], *self.passages.get(split, ())])
 
     def describe(self) -> dict[str, Any]:
         return {
             "source": self.source,
             "examples": self.read,
             "used": {split: len(examples) for split, examples in self.splits.items()},
-            "fingerprints": {split: cache.digest(rows) for split, rows in self.splits.items()},
+            "fingerprints": {split: self.fingerprint(split) for split in self.splits},
             "notes": self.notes,
         }
 
@@ -55,8 +60,11 @@ class ExampleReader(ABC):
         self.data = data
         self.settings = settings
         self.notes = Notes()
-        self.source = open_source(data.source, data, labelled=True)
+        self.source = self.open(data.source)
         self.warnings: list[str] = []
+
+    def open(self, name: str) -> Source:
+        return open_source(name, self.data, labelled=True)
 
     @property
     def detected_settings(self) -> dict[str, Any]:
@@ -79,6 +87,11 @@ class ExampleReader(ABC):
         """Examples of one group fall on the same side when a validation split is cut off."""
         return cls.texts(example)
 
+    @classmethod
+    def within(cls, examples: Sequence[Any], most: int | None) -> int:
+        """How many of the first examples a limit of `most` admits."""
+        return len(examples[:most])
+
     def records(self, file: Input, column: str | None, notes: Notes) -> list[Record]:
         """The rows of a table. `column` is a name that its header has, if one is known."""
         return list(open_table(file, self.data.encoding, column, notes).records())
@@ -97,15 +110,14 @@ class ExampleReader(ABC):
         """The splits for training. Without validation files, `data.valid_fraction` is held out."""
         files = {"train": self._files("train")}
         if self.settings.valid is not None:
-            other = open_source(self.settings.valid, self.data, labelled=True)
-            files["valid"] = other.all_files
+            files["valid"] = self.open(self.settings.valid).all_files
         elif "valid" in self.source.files:
             files["valid"] = self._files("valid")
         examples = self._examples(files)
         train, valid = (
             examples.values() if "valid" in examples else self._hold_out(examples["train"])
         )
-        order = np.random.default_rng(0).permutation(len(train))[: self.settings.max_examples]
+        order = self._subset(train, self.settings.max_examples)
         splits = {"train": [train[k] for k in order], "valid": self._scored(valid)}
         return self._dataset(splits, {"train": len(train), "valid": len(valid)})
 
@@ -155,7 +167,7 @@ class ExampleReader(ABC):
         splits = {split: self._read(part, labelled, self.notes) for split, part in files.items()}
         filled = [split for split in splits if splits[split]]
         if filled:
-            texts = self.texts(splits[filled[0]][0])
+            texts = self.texts(splits[filled[0]][0])[:2]
             show_note(f"The first example: {' and '.join(map(excerpt, texts))}")
         if labelled:
             splits = self.without_unlabelled(splits, names)
@@ -186,5 +198,8 @@ class ExampleReader(ABC):
 
     def _scored(self, examples: list[Any]) -> list[Any]:
         """A fixed random subset of at most `finetune.max_scored`, in the original order."""
-        chosen = np.random.default_rng(0).permutation(len(examples))[: self.settings.max_scored]
-        return [examples[k] for k in sorted(chosen)]
+        return [examples[k] for k in sorted(self._subset(examples, self.settings.max_scored))]
+
+    def _subset(self, examples: list[Any], most: int | None) -> np.ndarray:
+        order = np.random.default_rng(0).permutation(len(examples))
+        return order[: self.within([examples[k] for k in order], most)]

@@ -23,6 +23,7 @@ from .multihop.data import HotpotReader, WikiHopReader
 from .multihop.hotpotqa import HotpotQA
 from .multihop.wikihop import WikiHop
 from .permuted import PermutedLM
+from .ranking.data import CandidateReader, QueryReader
 from .span.data import OpenQuestionReader, QuestionReader
 from .span.task import Spans
 from .tag.data import TagReader
@@ -113,7 +114,8 @@ READERS: dict[str, type[ExampleReader]] = {
     "classify": TextReader,
     "tag": TagReader,
     "span": OpenQuestionReader,
-    "embed": TextReader,
+    "embed": QueryReader,
+    "rerank": CandidateReader,
 }
 
 

@@ -1,10 +1,11 @@
 """Narrows a classifier, answerer or embedder, beside other ways to make it cheaper.
 
     python -m parsearch.experiments.benchmarks.encoder_tasks DATA [STAGE...] --model MODEL \\
-        --budgets 0.4,0.2 --seeds 3 --scored 2000 --work DIR --out FILE
+        --budgets 0.4,0.2 --seeds 3 --scored 2000 --healing 1000 --work DIR --out FILE
 
-`narrow` takes the first budget of time, and `heal` the last. `rivals` and `healed_rivals` set
-dropping the top layers and even narrowing beside them. All stages take times.
+`narrow` takes the first budget of time, `heal` the last, and `front` those between. `rivals`
+and `healed_rivals` set dropping the top layers and even narrowing beside them.
+All stages take times.
 """
 
 import json
@@ -23,7 +24,6 @@ from .harness import Record
 from .other_prunings import choose_evenly
 from .stages import Experiment, run_stages
 
-_HEALING = 1000  # steps
 _ROUNDS = 15
 _KEPT = "seed architecture cost timing timed kept intervals hardware"
 _KEPT += " metrics_before metrics_unhealed metrics_after scored classes parameters_after"
@@ -31,12 +31,13 @@ _KEPT += " metrics_before metrics_unhealed metrics_after scored classes paramete
 
 class EncoderTasks(Experiment):
     preset = "tiny"
-    stages = "narrow", "rivals", "heal", "healed_rivals", "int8"
+    stages = "narrow", "front", "rivals", "heal", "healed_rivals", "int8"
     options: ClassVar[dict[str, str]] = {
         "--model": "a Hugging Face model's name or folder",
         "--budgets": "shares of its time",
         "--seeds": "how many",
         "--scored": "how many examples at most",
+        "--healing": "its steps",
     }
 
     def __init__(self, arguments: Namespace) -> None:
@@ -46,15 +47,24 @@ class EncoderTasks(Experiment):
         self.given["finetune.max_scored"] = int(arguments.scored)
         budgets = list(map(float, arguments.budgets.split(",")))
         self.plain = {"search.budget": budgets[0]}
-        self.healed = {"search.budget": budgets[-1], "prune.heal.steps": _HEALING}
+        self.healed = {"search.budget": budgets[-1], "prune.heal.steps": int(arguments.healing)}
+        self.between = budgets[1:-1]
 
     def narrow(self) -> Record:
         """`seconds` is the first seed's whole command, with its timing and scoring."""
         runs = list(map(self._first, self.searches))
         return {"runs": list(map(_row, runs)), "seconds": runs[0]["seconds"]}
 
+    def front(self) -> Record:
+        return {
+            str(b): [_row(self._from(s, f"at-{b}", {"search.budget": b})) for s in self.searches]
+            for b in self.between
+        }
+
     def heal(self) -> Record:
-        return {"runs": [_row(self._from(s, "healed", self.healed)) for s in self.searches]}
+        is_cut = self.healed["search.budget"] == self.plain["search.budget"]
+        given = {"prune.heal.steps": self.healed["prune.heal.steps"]} if is_cut else self.healed
+        return {"runs": [_row(self._from(s, "healed", given)) for s in self.searches]}
 
     def rivals(self) -> Record:
         return self._rivals("", self.plain)

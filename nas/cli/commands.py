@@ -183,6 +183,8 @@ def finetune(**arguments: Any) -> dict:
     shared.SET,
     shared.DATA,
     setting("--valid FILE", "finetune.valid", "For a model with a task: examples to score on."),
+    setting("--query-prefix", "prune.query_prefix", "For an embedder, such as 'query: '."),
+    setting("--passage-prefix", "prune.passage_prefix", "Such as 'passage: '."),
     setting(
         "--batch-size",
         "profile.batch_size",
@@ -399,14 +401,15 @@ def check(**arguments: Any) -> dict:
     option("--text --question", "A text or question; repeatable.", list[str]),
     option("--pair --context", "The second text or the context: for each, or for all.", list[str]),
     setting("--data PATH", "data.source", "Examples, images or lines; no labels needed."),
-    option("--out FILE", "Write to a .jsonl, .json or .csv file.", Path),
+    switch("--as-queries", "For an embedder: the texts are queries, not passages."),
+    option("--out FILE", "Write to a .jsonl, .json or .csv file; vectors also to .npy.", Path),
     shared.SET,
     shared.DEVICE,
     shared.PRECISION,
     printer="predictions",
 )
 def predict(text: list[str] | None, pair: list[str] | None, **arguments: Any) -> dict:
-    """Predict with a fine-tuned or pruned model, or translate."""
+    """Predict with a fine-tuned or pruned model, embed, or translate."""
     firsts = text or []
     seconds = pair * len(firsts) if pair and len(pair) == 1 else pair
     if seconds is not None and (len(seconds) != len(firsts) or not firsts):

@@ -160,7 +160,9 @@ def predictions(result: Record) -> None:
         return
     for row in result["predictions"]:
         prediction = row["prediction"]
-        if isinstance(prediction, list):
+        if prediction and isinstance(prediction, list) and not isinstance(prediction[0], dict):
+            prediction = json.dumps(prediction)  # An embedder's vectors.
+        elif isinstance(prediction, list):
             prediction = "; ".join(f"{entity['text']} ({entity['type']})" for entity in prediction)
         elif isinstance(prediction, float):
             prediction = f"{prediction:.4g}"

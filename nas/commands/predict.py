@@ -23,35 +23,37 @@ def predict(
     texts: Texts = (),
     overrides: Overrides = None,
     *,
+    as_queries: bool = False,
     out: str | Path | None = None,
 ) -> Result:
     """Predictions for `texts`, or else for `data.source`.
 
-    The run is a fine-tuned model, a translator, or a pruned classifier, tagger or answerer.
+    The run is a fine-tuned model, a translator, or a pruned model with a task.
     Each of `texts` is a string, a pair of them, or a question and its context. `out` is a
-    .jsonl, .json or .csv file.
+    .jsonl, .json or .csv file, or for an embedder's vectors also a .npy file. An embedder takes
+    single texts as passages, unless they are given `as_queries`.
     """
     opened = Run.open(run, "finetune", "train", "prune")
     if opened.kind == "train" and not opened.config().model.encoder_decoder:
         raise InputError(
             f"{run} is a run of 'train', and this needs one of 'finetune', or a translator."
         )
-    if opened.kind == "prune" and opened.result.task not in ("classify", "tag", "span"):
-        raise InputError(
-            "Of pruned models, predict takes classifiers, taggers and answerers. "
-            f"{opened.folder}/README.md has the lines that load this one."
-        )
+    if opened.kind == "prune" and not opened.result.task:
+        raise InputError(f"{run} is a language model, which has no answers. Try eval or generate.")
+    embeds = opened.kind == "prune" and opened.result.task == "embed"
+    if as_queries and not embeds:
+        raise InputError(f"--as-queries is for an embedder, and {run} is none.")
     model, texts = model_of(opened), [texts] if isinstance(texts, str) and texts else texts
     config = model.settings("predict", overrides)
     if bool(texts) == ("data.source" in flatten(overrides or {})):
         raise InputError("Give either texts (--text, or --question and --context) or --data.")
     if out is not None:
-        require_format(Path(out))
+        require_format(Path(out), embeds)
         require_output(Path(out), input_files(config) + input_files(opened.config()))
 
     if reader := model.reader(config):
         examples, notes = _read_examples(reader, texts, config)
-        predictions, warnings = model.predict(examples, config)
+        predictions, warnings = model.predict(examples, config, as_queries)
     else:
         (predictions, notes), warnings = _translate(TrainedModel(opened), texts, config), []
     result: Result = {"predictions": predictions, "warnings": warnings, "data": {"notes": notes}}

@@ -2,7 +2,6 @@
 
 import gc
 import os
-import shutil
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -55,7 +54,7 @@ from ..pruning.settings import (
 )
 from ..pruning.sliding import window_sizes
 from ..pruning.steps import Pruning, require_logits
-from ..pruning.task_metrics import TaskMetrics, open_task
+from ..pruning.task_metrics import TaskMetrics, open_task, reader_for
 from ..reporting import model_card
 from ..reporting.report import write_pruning
 from ..runs.manifest import Manifest, config_to_resume
@@ -205,7 +204,7 @@ def _prune(run: NewRun, start: _Start, config: Config) -> Result:
     tokenizer = loading.load_tokenizer(name, model_config)
     assessment: Assessment
     if start.task:
-        dataset = READERS[start.task](config.data, config.finetune).dataset()
+        dataset = reader_for(model_config)(config.data, config.finetune).dataset()
         assessment = TaskMetrics(config, open_task(name, model_config, tokenizer, config), dataset)
     else:
         assessment = Perplexities(config, tokenizer, model_config)
@@ -235,7 +234,9 @@ def _prune(run: NewRun, start: _Start, config: Config) -> Result:
 
     checkpointer = begin(run, config, device, only_times=True)
     settings = config.prune.model_dump(include={"window", "calibration", "own_text"})
-    settings |= config.prune.model_dump(include={"stories"}, exclude_defaults=True)
+    settings |= config.prune.model_dump(
+        include={"stories", "query_prefix", "passage_prefix"}, exclude_defaults=True
+    )
     text = data["fingerprints"][data["chosen_on"]]
     identity = digest([weights, text, config.seed, settings, str(dtype)])[:16]
     calibration = Calibration(
@@ -268,9 +269,7 @@ def _prune(run: NewRun, start: _Start, config: Config) -> Result:
         draft = run.publishing(shared_config, log)
         run_files = set(draft.iterdir())
         save_pruned(loading.cast(to_save.pop(), stored_dtype), tokenizer, draft)
-        for file, source in assessment.files.items():
-            (draft / file).parent.mkdir(exist_ok=True)
-            shutil.copyfile(source, draft / file)
+        assessment.save_files(draft)
         gc.collect()
         assessment.require_saved(draft, saved := _reopen(draft, dtype))
         place(saved.model, rooms)

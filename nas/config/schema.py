@@ -59,6 +59,8 @@ class PruneConfig(Settings):
     keep: float | None = Field(default=None, gt=0, le=1)  # or a share of a task's metric
     # For a model with a task: the tokens of the batches that are timed. Default: as in the texts.
     lengths: tuple[Annotated[int, Field(ge=1)], ...] = Field(default=(), max_length=64)
+    query_prefix: str | None = None  # for an embedder; default: its own prompt
+    passage_prefix: str | None = None
     window: int = Field(default=128, ge=4)  # tokens
     windows: int = Field(default=8, ge=1)  # that a choice is evaluated on
     steps: int | None = Field(default=None, ge=1)  # of the search

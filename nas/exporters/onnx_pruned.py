@@ -31,7 +31,7 @@ def write_pruned(run: Run, config: Config, path: Path, in_int8: bool) -> Result:
     pooled = task if isinstance(task, Embeddings) and task.sentence_model.includes_prompt else None
     facts = write_pretrained_onnx(model, name, path, pooling=pooled.pooling if pooled else None)
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-    outputs = partial(_vectors, pooled, session) if pooled else partial(_outputs, task, session)
+    outputs = partial(_vectors, session) if pooled else partial(_outputs, task, session)
     examples = _examples(run.result.task, tokenizer)
     require_same_outputs(task, task, PretrainedNetwork(model), examples, "the graph", outputs)
     if in_int8:
@@ -43,9 +43,9 @@ def _outputs(task: EncoderTask, session: Any, rows: list[Row]) -> list[np.ndarra
     return task.run(partial(run_session, session), rows, shown=False)
 
 
-def _vectors(task: Embeddings, session: Any, rows: list[Row]) -> list[np.ndarray]:
+def _vectors(session: Any, rows: list[Row]) -> list[np.ndarray]:
     vectors = (run_session(session, stacked(rows, [k])[0], pooled=True) for k in range(len(rows)))
-    return [task.as_compared(vector)[0].numpy() for vector in vectors]
+    return [vector[0].numpy() for vector in vectors]
 
 
 def _examples(task: str, tokenizer: Any) -> list[Any]:

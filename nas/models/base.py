@@ -49,8 +49,10 @@ class SavedModel(ABC):
     def score_examples(self, dataset: Dataset, config: Config) -> Result: ...
 
     @abstractmethod
-    def predict(self, examples: Sequence[Any], config: Config) -> tuple[list[Result], list[str]]:
-        """A record for each example, and warnings."""
+    def predict(
+        self, examples: Sequence[Any], config: Config, as_queries: bool = False
+    ) -> tuple[list[Result], list[str]]:
+        """A record for each example, and warnings. `as_queries` is for an embedder's texts."""
 
     @abstractmethod
     def prompt(self, text: str, config: Config, chat: bool) -> Prompt: ...

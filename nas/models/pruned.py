@@ -17,8 +17,8 @@ from .. import pruning  # noqa: F401 (It says how to install transformers, if th
 from ...evaluate.measure.memory import Footprint
 from ...evaluate.runtime.device import pick_device
 from ...evaluate.runtime.private import is_concealed
+from ...evaluate.tasks.embed import Embeddings
 from ...evaluate.tasks.examples import Dataset, ExampleReader
-from ...evaluate.tasks.registry import READERS
 from ...evaluate.tasks.text_windows import ChatWindows, Windows, require_rows
 from ...evaluate.tasks.writing import encode_prompt, end_tokens
 from ...search_spaces import InputError
@@ -31,7 +31,7 @@ from ...supernet.pretrained.placement import place
 from ..config.loading import ConfigSource, Overrides, flatten, load_config
 from ..config.schema import Config
 from ..pruning.scoring import window_losses
-from ..pruning.task_metrics import Scorer, open_task, scoring_runtime
+from ..pruning.task_metrics import Scorer, open_task, reader_for, scoring_runtime
 from ..pruning.texts import open_corpus, windows_of
 from ..runs.results import PruneResult
 from ..runs.run import Result, Run
@@ -43,7 +43,7 @@ FULL = "full"  # stands for the original among a command's arguments
 # The settings that each command takes for a language model, and for a model with a task.
 _ALWAYS = "device eval.precision prune.original"
 _TIMING = "runtime prune.window prune.repeats profile.repeats"
-_EXAMPLES = "data prune.window finetune runtime"
+_EXAMPLES = "data prune.window prune.query_prefix prune.passage_prefix finetune runtime"
 _BATCHES = "profile.batch_size prune.lengths"
 _SETTINGS = {
     "eval": ("data prune.window prune.scored_windows", _EXAMPLES),
@@ -136,7 +136,8 @@ class PrunedModel(SavedModel):
         return PretrainedNetwork(model, slides=bool(result.context)), tokenizer
 
     def reader(self, config: Config) -> type[ExampleReader] | None:
-        return READERS.get(self.run.result.task or "")
+        has_task = self.run.result.task
+        return reader_for(loading.config_before_pruning(self.run.folder)) if has_task else None
 
     def scored_windows(
         self, network: PretrainedNetwork, tokenizer: Any, config: Config, split: str | None
@@ -185,9 +186,13 @@ class PrunedModel(SavedModel):
             "warnings": [],
         }
 
-    def predict(self, examples: Sequence[Any], config: Config) -> tuple[list[Result], list[str]]:
+    def predict(
+        self, examples: Sequence[Any], config: Config, as_queries: bool = False
+    ) -> tuple[list[Result], list[str]]:
         network, tokenizer = self.load(config, config.prune.window)
         task = open_task(self.name, network.model.config, tokenizer, config)
+        if isinstance(task, Embeddings):
+            task.as_queries = as_queries
         rows = task.encode(examples)
         outputs = task.run(scoring_runtime(config).forward(network), rows)
         pairs = zip(examples, task.predictions(examples, rows, outputs), strict=True)

@@ -116,12 +116,16 @@ class TrainedModel(SavedModel):
         task: FinetuningTask = self.task(config)
         [examples] = dataset.splits.values()
         warnings = task.warnings(examples)
-        answers, truncated = self.predict(examples, config, "scored")
+        answers, truncated = self.predict(examples, config, which="scored")
         result = {"task": config.task} | task.report(examples, answers)
         return result | {"warnings": warnings + truncated}
 
     def predict(
-        self, examples: Sequence[Any], config: Config, which: str = "given"
+        self,
+        examples: Sequence[Any],
+        config: Config,
+        as_queries: bool = False,
+        which: str = "given",
     ) -> tuple[list[Result], list[str]]:
         task: FinetuningTask = self.task(config)
         rows = task.encode(examples, self.tokenizer, config.eval_lengths.segment)

@@ -72,10 +72,9 @@ class Assessment(ABC):
         """Before the work, warn of a model that retrieves nothing."""
         return
 
-    @property
-    def files(self) -> dict[str, Path]:
-        """Those of the original that the saved model needs too, by their names."""
-        return {}
+    def save_files(self, folder: Path) -> None:
+        """Add those of the original that the saved model needs too."""
+        return
 
     def _set_windows(self, windows: Windows) -> None:
         """They are held out even without healing, which a later run may add."""

@@ -20,9 +20,16 @@ _TASK_DEFAULTS = {
     "prune.heal.rank": 32,
     "prune.heal.lr": 5e-4,
     "prune.heal.hidden": 5,  # A label says little of a text.
+    "profile.batch_size": 1,  # as in `pipeline`
     "data.valid_fraction": 0.2,
     "finetune.max_examples": 50_000,
     "finetune.max_scored": 2000,
+}
+_EMBEDDER_DEFAULTS = {
+    "prune.attention_weight": 4,  # At one distance from the original, lost heads cost more ranks.
+    "prune.refit": 384,
+    "profile.batch_size": 32,  # as in `encode`
+    "prune.repeats": 5,  # A round is four whole batches.
 }
 # For narrowing a decoder. The divergence on plain text hardly sees what copying a name needs.
 DECODER_DEFAULTS = {
@@ -152,11 +159,8 @@ def sliding_defaults(context: int) -> Result:
 
 
 def task_defaults(name: str, task: str) -> Result:
-    return _TASK_DEFAULTS | {
-        "prune.window": default_window(name),
-        "prune.heal.augment": task == "classify",
-        "profile.batch_size": 32 if task == "embed" else 1,  # as in `encode`, and in `pipeline`
-    }
+    own = {"prune.window": default_window(name), "prune.heal.augment": task == "classify"}
+    return _TASK_DEFAULTS | own | (_EMBEDDER_DEFAULTS if task == "embed" else {})
 
 
 def with_defaults(config: Config, defaults: Result, stated: Result) -> Config:

@@ -14,11 +14,13 @@ from ...evaluate.measure.runtimes import Runtime
 from ...evaluate.measure.runtimes.pytorch import PyTorch
 from ...evaluate.tasks.classify.pretrained import classifier_for
 from ...evaluate.tasks.embed import Embeddings
-from ...evaluate.tasks.examples import Dataset
+from ...evaluate.tasks.examples import Dataset, ExampleReader
 from ...evaluate.tasks.pretrained.base import EncoderTask, RowWindows, stacked
 from ...evaluate.tasks.pretrained.chance import require_above_chance, require_same_order
 from ...evaluate.tasks.pretrained.library import require_same_outputs
 from ...evaluate.tasks.pretrained.report import compare_answers
+from ...evaluate.tasks.ranking.data import are_queries, fill_corpus
+from ...evaluate.tasks.ranking.task import for_examples
 from ...evaluate.tasks.registry import READERS
 from ...evaluate.tasks.span.pretrained import Answers
 from ...evaluate.tasks.tag.task import Tags
@@ -39,9 +41,16 @@ _LENGTHS = 4  # that are timed
 _SELECTED, _MOST_SELECTED = 0.2, 2000  # the examples on which `keep` chooses: a share, and a count
 
 
+def reader_for(model_config: Any) -> type[ExampleReader]:
+    task = family_of(model_config).task or ""
+    return READERS["rerank" if task == "classify" and model_config.num_labels == 1 else task]
+
+
 def open_task(name: str, model_config: Any, tokenizer: Any, config: Config) -> EncoderTask:
     """`name` is the model whose files have the settings of an embedder or a reranker."""
     sentence_model = SentenceModel.open(name, model_config, tokenizer)
+    if sentence_model:
+        sentence_model.set_prompts(config.prune.query_prefix, config.prune.passage_prefix)
     # A copy, because truncating changes a tokenizer, and the model is saved with this one.
     tokenizer = copy.deepcopy(sentence_model.library.tokenizer if sentence_model else tokenizer)
     kinds: dict[str, type[EncoderTask]] = {"embed": Embeddings, "tag": Tags, "span": Answers}
@@ -68,8 +77,12 @@ def scoring_runtime(config: Config) -> Runtime:
 class Scorer:
     """Answers some examples with any of the task's models, in the precision that is timed."""
 
-    def __init__(self, task: EncoderTask, examples: Sequence[Any], config: Config) -> None:
-        self.task, self.examples = task, examples
+    def __init__(
+        self, task: EncoderTask, examples: Sequence[Any], passages: Sequence[str], config: Config
+    ) -> None:
+        """If the examples are an embedder's queries, they search among `passages`."""
+        self.task = task = for_examples(task, examples, passages)
+        self.examples, self.passages = examples, passages
         self.truths, self.rows = task.truths(examples), task.encode(examples)
         if not self.rows:
             raise InputError("None of the texts to score on has a token.")
@@ -96,6 +109,8 @@ class Scorer:
         after = self._before if model is original else self.answers(model)
         scores = compare_answers(self.task, self.truths, self._before, after)
         counts = {"examples": len(self.examples), "labelled": scores.pop("labelled")}
+        if are_queries(self.examples):
+            counts["passages"] = len(self.passages or self.rows)
         cut = len({row.example for row in self.rows if row.cut})
         return scores | {"scored": counts | {"truncated": cut, "window": self.task.longest}}
 
@@ -104,14 +119,25 @@ class TaskMetrics(Assessment):
     def __init__(self, config: Config, task: EncoderTask, dataset: Dataset) -> None:
         self.task, self.name = task, family_of(task.config).task or ""
         train, valid = dataset.splits["train"], dataset.splits["valid"]
-        task.truths(train)  # It refuses labels that the model does not have.
-        self.scored = Scorer(task, valid, config)
+        fitted, searched = (dataset.passages.get(split, []) for split in ("train", "valid"))
+        for_examples(task, train, ()).truths(train)  # It refuses labels that the model lacks.
+        self.scored = Scorer(task, valid, searched, config)
+        self._checked = [query.pairs()[0] for query in valid] if are_queries(valid) else valid
         self.data = dataset.describe() | {"chosen_on": "train", "scored_on": "valid"}
+        unseen = valid
         if config.prune.keep:
             held, train = self._hold_out(train)
-            self.selecting = Scorer(task, held, config)
-            self.data["fingerprints"]["train"] = digest(train)
-        rows = task.encode(train)
+            # Among fewer passages than at the end, a budget would seem to keep more than it does.
+            corpus = fitted and fill_corpus(held, fitted, len(searched))
+            self.selecting = Scorer(task, held, corpus, config)
+            self.data["fingerprints"]["train"] = digest([*train, *fitted])
+            unseen = [*valid, *held]
+        if fitted:  # A passage that answers a scored query is fitted to only for another query.
+            answers = {text for each in unseen for text in each.texts[1:]}
+            fitted = fill_corpus(
+                train, [text for text in fitted if text not in answers], len(fitted)
+            )
+        rows = for_examples(task, train, fitted).encode(train)
         if not rows:
             raise InputError(f"None of the texts of {dataset.source} has a token.")
         self.longest = max(len(row.tokens) for row in (*rows, *self.scored.rows))
@@ -121,7 +147,7 @@ class TaskMetrics(Assessment):
         self._set_windows(RowWindows(task, rows, config.seed))
 
     def require_same_as_library(self, original: PretrainedNetwork) -> None:
-        require_same_outputs(self.task, self.task, original, self.scored.examples, "the original")
+        require_same_outputs(self.task, self.task, original, self._checked, "the original")
 
     def score_original(self, original: PretrainedNetwork, checks_labels: bool) -> None:
         self.scored.score_original(original, checks_labels)
@@ -129,7 +155,7 @@ class TaskMetrics(Assessment):
     def require_saved(self, folder: Path, saved: PretrainedNetwork) -> None:
         tokenizer = loading.load_tokenizer(folder, saved.model.config)
         saved_task = open_task(str(folder), saved.model.config, tokenizer, self.config)
-        require_same_outputs(self.task, saved_task, saved, self.scored.examples, "the saved model")
+        require_same_outputs(self.task, saved_task, saved, self._checked, "the saved model")
 
     def before_healing(
         self, original: PretrainedNetwork, pruned: PretrainedNetwork, checkpointer: Checkpointer
@@ -151,15 +177,16 @@ class TaskMetrics(Assessment):
     ) -> Result:
         return self.scored.compare(original, pruned) if healed else {}
 
-    @property
-    def files(self) -> dict[str, Path]:
-        return self.task.sentence_model.files if self.task.sentence_model else {}
+    def save_files(self, folder: Path) -> None:
+        if self.task.sentence_model:
+            self.task.sentence_model.save(folder)
 
     def _hold_out(self, examples: list[Any]) -> tuple[list[Any], list[Any]]:
         """The first of the shuffled examples, with all that share their texts; and the rest."""
-        keys = list(map(READERS[self.name].group, examples))
+        reader = reader_for(self.task.config)
+        keys = list(map(reader.group, examples))
         sizes = Counter(keys)
-        wanted = min(_MOST_SELECTED, math.ceil(_SELECTED * len(keys)))
+        wanted = min(reader.within(examples, _MOST_SELECTED), math.ceil(_SELECTED * len(keys)))
         count = 1 + int(np.cumsum(list(sizes.values())).searchsorted(wanted))
         if count >= len(sizes):
             raise InputError("--keep needs more texts: some to fit to, and others to choose on.")

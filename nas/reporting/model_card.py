@@ -16,6 +16,9 @@ _LOST_RETRIEVAL = 0.2  # of the planted facts
 _HEAVY_TASK_LOSS = 0.95  # the share of a task's metric that is kept
 _WIDE_INTERVAL = 0.08  # of that share
 _VANISHED, _LEAST_COUNT = 0.5, 5  # a class's share of its recall, and the examples that can tell
+_FINDS_LITTLE = 0.1  # nDCG@10
+_NEARLY_AS_GOOD = 0.995  # the share of it, with stored vectors
+_STALE = "are better computed again"
 _PIPELINES = {"classify": "text-classification", "tag": "token-classification"}
 _ADAPTED = (
     "Healing trained on your text's own targets, so part of the gain is adaptation, from which the "
@@ -47,7 +50,7 @@ def verdict(result: PruneResult) -> list[str]:
         sizes = f"The KV cache goes from {before} to {after}, which is {result.cache:.2f} of it."
     elif not result.masked:
         left = result.cache_bytes_after / result.cache_bytes_before
-        sizes += f" The cache is {left:.2f} of the original's."
+        sizes += f" The KV cache is {left:.2f} of the original's."
     scores = task_scores(result) if result.task else [_perplexities(result)]
     return [
         f"{_speed(result)} {sizes}",
@@ -63,9 +66,11 @@ def _speed(result: PruneResult) -> str:
     timing = result.timing
     if not (speed := describe_speed(*timed_pair(timing))):
         return "The timings were too noisy to give a speed."
-    work = "generated token" if result.metric == "decode" else "window"
-    if result.context:
-        work = f"token behind {result.context:,}"
+    work = f"text of {result.scored.get('window')} tokens"
+    if result.metric == "decode" or result.context:
+        work = "generated token" + (
+            f", behind {result.context:,} others," if result.context else ""
+        )
     if result.task:
         size, lengths = result.timed["batch_size"], result.timed["lengths"]
         work = "text" if size == 1 else f"batch of {size} texts"
@@ -80,7 +85,7 @@ def _perplexities(result: PruneResult) -> str:
     part = "the answers in " if scored["chat"] else ""
     return (
         f"{'Masked-token perplexity' if result.masked else 'Perplexity'} goes from {before:.2f} "
-        f"to {after:.2f}, on {part}{scored['windows']} windows of "
+        f"to {after:.2f}, on {part}{scored['windows']} stretches of "
         f"{scored['window']} tokens of the {result.data['scored_on']} text, which had no part "
         "in the choice. On general text it goes from {perplexity_before:.2f} to "
         "{perplexity_after:.2f}.".format(**result.general)
@@ -100,6 +105,8 @@ def task_scores(result: PruneResult) -> list[str]:
     before, after = result.metrics_before, result.metrics_after
     name, count = TASK_METRIC_NAMES.get(key, key), scored["labelled"] or scored["examples"]
     where = f"On {count:,} examples that had no part in the choice"
+    if passages := scored.get("passages"):
+        where = f"On {count:,} queries that had no part in the choice, with {passages:,} passages"
     interval = f"{low:.1%} to {high:.1%}, at 95%"
     if scored["labelled"]:
         text = (
@@ -114,9 +121,15 @@ def task_scores(result: PruneResult) -> list[str]:
 
 
 def _stored_vectors(after: Record) -> list[str]:
+    if (stored := after.get("stored_ndcg")) is not None:
+        can_stay = stored >= _NEARLY_AS_GOOD * after["ndcg"]
+        return [
+            f"Vectors stored with the original {'can stay' if can_stay else _STALE}: among them, "
+            f"new queries have an nDCG@10 of {stored:.3f}."
+        ]
     if (share := after.get("stored_neighbours")) is None:
         return []
-    advice = "can stay" if share >= after["neighbours"] else "are better computed again"
+    advice = "can stay" if share >= after["neighbours"] else _STALE
     return [
         f"Vectors stored with the original {advice}: among them, a new query finds {share:.1%} of "
         "the original's ten nearest neighbours. Among new vectors it finds "
@@ -144,10 +157,10 @@ def _healing(result: PruneResult) -> list[str]:
         return [_DROPPED, *adapted]
     if result.task:
         unhealed = result.metrics_unhealed[result.task_metric]
-        return [f"Before {healing['steps']} steps of healing it was {unhealed:.3f}."]
+        return [f"Before {healing['steps']} steps of distillation (healing) it was {unhealed:.3f}."]
     before, after = result.perplexity_before, result.perplexity_after
     unhealed = result.perplexity_unhealed
-    text = f"Before healing it was {unhealed:.2f}"
+    text = f"Before distillation (healing) it was {unhealed:.2f}"
     if not adapted and unhealed > max(before, after):
         regained = math.log(unhealed / after) / math.log(unhealed / before)
         text += f": {healing['steps']} steps won back {regained:.0%} of the lost log-perplexity"
@@ -211,6 +224,11 @@ def _task_warnings(result: PruneResult) -> list[str]:
         for row in result.classes
         if row["count"] >= _LEAST_COUNT and row["recall_after"] < _VANISHED * row["recall_before"]
     ]
+    if (ndcg := result.metrics_before.get("ndcg", 1)) < _FINDS_LITTLE:
+        sentences.append(
+            f"Even the original has an nDCG@10 of only {ndcg:.3f}, so the share kept says little. "
+            "If the passages do not answer their queries, set finetune.by_query=false."
+        )
     low, high = result.intervals["kept"]
     if high - low > _WIDE_INTERVAL:
         sentences.append(

@@ -1,4 +1,4 @@
-"""Writes a fine-tuned model's predictions."""
+"""Writes a model's predictions."""
 
 import csv
 import json
@@ -6,21 +6,31 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ...evaluate.runtime.files import atomic, write_lines, write_text
 from ...search_spaces import InputError
 
 _FORMULA = "=", "+", "-", "@", "\t", "\r"
 
 
-def require_format(path: Path) -> None:
-    if path.suffix.lower() not in (".jsonl", ".json", ".csv"):
-        raise InputError(f"Cannot write to {path}: its name must end in .jsonl, .json or .csv.")
+def require_format(path: Path, of_vectors: bool = False) -> None:
+    endings = [".npy"] * of_vectors + [".jsonl", ".json", ".csv"]
+    if path.suffix.lower() not in endings:
+        choices = f"{', '.join(endings[:-1])} or {endings[-1]}"
+        raise InputError(f"Cannot write to {path}: its name must end in {choices}.")
 
 
 def write_predictions(path: Path, answers: Sequence[Mapping[str, Any]]) -> None:
     """A .json file maps each id to its prediction, as the data sets' own scorers read it."""
     if path.suffix.lower() == ".jsonl":
         write_lines(path, answers)
+    elif path.suffix.lower() == ".npy":
+        vectors = [answer["prediction"] for answer in answers]
+        if len(set(map(np.shape, vectors))) > 1:
+            raise InputError(f"{path} cannot hold both single texts and pairs. Use .jsonl.")
+        with atomic(path) as draft, draft.open("wb") as binary:
+            np.save(binary, np.array(vectors, np.float32))
     elif path.suffix.lower() == ".json":
         by_id = {answer["id"]: answer["prediction"] for answer in answers}
         if len(by_id) < len(answers):

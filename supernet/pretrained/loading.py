@@ -117,15 +117,21 @@ def load_original(name: str, mapped: bool = True) -> Any:
     return _load(_model_class(config, family_of(config)), config, name, mapped)
 
 
+def config_before_pruning(folder: Path) -> Any:
+    """A pruned model's config, as the stock class reads it."""
+    name = str(folder.resolve())
+    content = read_foreign_config(model_file(name, "config.json"))
+    stock = content | {"model_type": str(content.get("model_type")).removeprefix("pruned_")}
+    return _stock_config(stock, describe(name, stock)[0], name)
+
+
 def load_pruned(folder: Path, mapped: bool = True) -> Any:
     """A pruned model, run by this package's `modeling_pruned` and never by the folder's copy."""
     name = str(folder.resolve())
     content = read_foreign_config(model_file(name, "config.json"))
-    kind = str(content.get("model_type"))
-    stock = content | {"model_type": kind.removeprefix("pruned_")}
-    family, layers = describe(name, stock)
-    config = _stock_config(stock, family, name)
-    if not kind.startswith("pruned_"):
+    config = config_before_pruning(folder)
+    family, layers = describe(name, content | {"model_type": config.model_type})
+    if not content["model_type"].startswith("pruned_"):
         return _load(_model_class(config, family), config, name, mapped)
     pruned = modeling_pruned.pruned_class(_model_class(config, family).__name__)
     config = _build_config(pruned.config_class, content, name)

@@ -4,6 +4,7 @@ The library would import what a folder's files name. So it gets a copy of the fi
 checked here, around a stand-in for the Transformer, in whose place the caller's model runs.
 """
 
+import json
 import logging
 import re
 import shutil
@@ -47,12 +48,11 @@ class SentenceModel:
     def __init__(self, name: str, config: Any, tokenizer: Any) -> None:
         self.embeds = family_of(config).task == "embed"
         self.files = sentence_files(name, self.embeds)
+        self.changed_prompts: dict[str, str] = {}
         settings = {key: getattr(config, key) for key in _IN_THE_CONFIG if hasattr(config, key)}
         _require_no_code(settings, name)
         with TemporaryDirectory() as folder, refusing(f"Cannot load {name} as its library does"):
-            for relative, source in self.files.items():
-                Path(folder, relative).parent.mkdir(exist_ok=True)
-                shutil.copyfile(source, Path(folder, relative))
+            self.save(Path(folder))
             _stand_in(config, self.embeds, settings).save_pretrained(folder)
             tokenizer.save_pretrained(folder)
             self.library = _load(folder, self.embeds)
@@ -78,7 +78,28 @@ class SentenceModel:
     def prompt(self, is_query: bool) -> str:
         """The default prompt, as in `encode`, or else the one for queries or for documents."""
         names = ["query"] if is_query else ["document", "passage", "corpus"]
-        return self.default_prompt or next(filter(None, map(self.library.prompts.get, names)), "")
+        own = next(filter(None, map(self.library.prompts.get, names)), "")
+        return self.changed_prompts.get(names[0], self.default_prompt or own)
+
+    def set_prompts(self, query: str | None, document: str | None) -> None:
+        """Each that is given replaces the model's own."""
+        if query is not None or document is not None:
+            self.changed_prompts = {
+                "query": self.prompt(True) if query is None else query,
+                "document": self.prompt(False) if document is None else document,
+            }
+            self.library.prompts |= self.changed_prompts
+            self.library.default_prompt_name = None
+
+    def save(self, folder: Path) -> None:
+        """The library's files, beside a Transformer that is in `folder`."""
+        for relative, source in self.files.items():
+            (folder / relative).parent.mkdir(exist_ok=True)
+            shutil.copyfile(source, folder / relative)
+        if self.changed_prompts:
+            settings = read_foreign_config(self.files[_SETTINGS]) if _SETTINGS in self.files else {}
+            settings |= {"prompts": self.library.prompts, "default_prompt_name": None}
+            (folder / _SETTINGS).write_text(json.dumps(settings, indent=2), encoding="utf-8")
 
     @property
     def includes_prompt(self) -> bool:

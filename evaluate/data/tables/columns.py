@@ -7,7 +7,7 @@ from ....search_spaces.errors import InputError, suggest
 from ..notes import listing
 
 SAMPLE_ROWS = 100
-ID_COLUMNS = "id", "idx", "index"
+ID_COLUMNS = "id", "idx", "index", "_id"
 _TEXT_NAMES = {"text", "content", "body", "document", "sentence", "article", "review"}
 # The last word of a name such as "conversation_id", "imageUrl" or "created at".
 _IDENTIFIER_NAMES = {

@@ -39,7 +39,7 @@ _PAIRS = (
     *product(["query", "question"], ["document", "doc", "passage", "positive", "text", "content"]),
 )
 # In order of preference: MNLI has a "label" column beside its "gold_label".
-_LABELS = (
+LABELS = (
     *("gold_label", "label", "labels", "is_duplicate", "quality", "class", "category"),
     *("sentiment", "target", "score", "rating"),
 )
@@ -207,7 +207,7 @@ class LabelReader(ExampleReader):
                 raise InputError(f"{file} has no column '{name}'. {listed(names)}")
         if len(wanted) > 2:
             raise InputError(f"An example has one text or two, not {', '.join(asked)}.")
-        usual = (name for name in _LABELS if name in names and name not in wanted)
+        usual = (name for name in LABELS if name in names and name not in wanted)
         label = label or next(usual, None)
         others = [name for name in names if name != label and name not in (*ID_COLUMNS, "")]
         texts = wanted if self.data.column else _text_columns(file, others, sample, wanted)

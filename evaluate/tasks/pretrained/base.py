@@ -45,6 +45,7 @@ class EncoderTask(Objective, ABC):
 
     has_targets = False
     is_continuous: ClassVar[bool] = False  # It predicts values, and not log-probabilities.
+    checks_chance: ClassVar[bool] = True  # Labels that the original does not predict are refused.
 
     @abstractmethod
     def encode(self, examples: Sequence[Any]) -> list[Row]: ...
@@ -172,7 +173,9 @@ class EncoderTask(Objective, ABC):
                 raise InputError("The model's outputs are not finite. Check its weights.")
             return outputs.numpy()
 
-        return run_in_batches(compute, rows, by_length(rows, range(len(rows))), "score", shown)
+        batches = by_length(rows, range(len(rows)))
+        np.random.default_rng(0).shuffle(batches)  # Or short rows first would mislead the bar.
+        return run_in_batches(compute, rows, batches, "score", shown)
 
 
 def by_length(rows: Sequence[Row], order: Sequence[int]) -> list[list[int]]:

@@ -21,7 +21,7 @@ _REMEDY = "Mend the labels, or leave them out: none are needed."
 def require_above_chance(task: EncoderTask, truths: Sequence[Any], answers: Sequence[Any]) -> None:
     """Chance is the first metric when the answers are shuffled among the examples."""
     pairs = [pair for pair in zip(truths, answers, strict=True) if pair[0] is not None]
-    if len(pairs) < _FEWEST:
+    if len(pairs) < _FEWEST or not task.checks_chance:
         return
     known, given = zip(*pairs, strict=True)
     name, score = next(iter(task.metrics(known, given).items()))

@@ -79,14 +79,14 @@ def read_questions(
     records: Sequence[Record], labelled: bool | None, notes: Notes
 ) -> list[Question]:
     """If `labelled` is None, a question has answers if its row has a column for them."""
-    rows = [row for record in records for row in _unfold(record)]
+    rows = [row for record in records for row in unfold(record)]
     for row in rows:
         answers = "answers" if "answers" in row.cells else "answer"
         notes.account_for(row.cells, _ASKED if labelled is False else (*_ANSWERED, answers))
     return [_question(row, number, labelled) for number, row in enumerate(rows, 1)]
 
 
-def _unfold(record: Record) -> Iterator[Record]:
+def unfold(record: Record) -> Iterator[Record]:
     """SQuAD nests questions in paragraphs, and those in articles."""
     if "data" not in record.cells or "question" in record.cells:
         yield record

@@ -1,0 +1,1 @@
+"""Queries and their passages, for embedders and rerankers."""
