@@ -101,7 +101,7 @@ class HealConfig(Settings):
     rounds: int = Field(default=1, ge=1, le=16)
     batch_size: int = Field(default=2, ge=1)  # windows
     lr: float = Field(default=1e-3, gt=0)
-    rank: int = Field(default=8, ge=1, le=1024)  # of each LoRA
+    rank: int | None = Field(default=8, ge=1, le=1024)  # of each LoRA; without, all weights train
     # The weight of the loss on the text's own targets. The divergence has the rest.
     cross_entropy: float = Field(default=0, ge=0, le=1)
     hidden: float = Field(default=0, ge=0)  # the weight of the last hidden states' squared error

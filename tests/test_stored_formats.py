@@ -210,6 +210,15 @@ def test_a_sharded_checkpoint_and_a_trained_winner(tmp_path, monkeypatch):
         assert found["loss"] == pytest.approx(expected["loss"], abs=1e-5)
 
 
+def test_a_model_that_chats_and_its_export(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FIXTURES / "version-4", tmp_path / "stored"))
+    loss = json.loads(Path("chat/result.json").read_text())["loss"]
+    assert nas.evaluate("chat", split="valid")["loss"] == pytest.approx(loss, abs=1e-5)
+    given = {"data.source": "chats.jsonl", "train.steps": 1}
+    more = nas.train(None, None, given, start="exported-chat", out="more")
+    assert more["started_from"]["loss"] == pytest.approx(loss, abs=1e-5)
+
+
 def test_an_earlier_run_keeps_the_batch_at_which_it_timed(tmp_path):
     run = shutil.copytree(FIXTURES / "version-1" / "search", tmp_path / "run")
     values = yaml.safe_load((run / "config.yaml").read_text())

@@ -35,6 +35,8 @@ class DataConfig(Settings):
     splits: Literal["auto", "names", "cut"] = "auto"
     # Whether an end-of-document token follows each row of a table and each other file.
     end_of_document: bool = False
+    # Whether a decoder learns conversations as chats: their answers alone, in a chat format.
+    chat: bool = True
     # The labels that mean "no label"; unset, the other labels decide whether -1, NA and so on do.
     unlabelled: tuple[str, ...] | None = None
     # For translation: the source's and the target's file ending or column.

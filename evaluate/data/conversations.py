@@ -48,6 +48,14 @@ class Message(NamedTuple):
     content: str
     tool_calls: tuple[ToolCall, ...] = ()
 
+    @property
+    def text(self) -> str:
+        """The content, and a line of JSON for each call of a tool."""
+        lines = [
+            f'{{"name": {_json(name)}, "arguments": {args}}}' for name, args in self.tool_calls
+        ]
+        return "\n".join(filter(None, [self.content, *lines]))
+
 
 class Turn(NamedTuple):
     """A message, with what else a chat template may read of it."""
@@ -259,9 +267,8 @@ class Rendered(NamedTuple):
 def render(messages: Iterable[Message]) -> Rendered:
     """A line such as "User: ..." for each message, and one of JSON for each call of a tool."""
     pieces, spans, length = [], [], 0
-    for role, content, calls in messages:
-        lines = [f'{{"name": {_json(name)}, "arguments": {args}}}' for name, args in calls]
-        body = "\n".join(filter(None, [content, *lines]))
+    for message in messages:
+        role, body = message.role, message.text
         pieces.append(f"{role.capitalize()}: {body}\n")
         length += len(pieces[-1])
         if role == "assistant":

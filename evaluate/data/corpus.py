@@ -3,9 +3,8 @@
 import math
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import chain, islice
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -16,15 +15,16 @@ from ..runtime.progress import Bar, show_note
 from . import cache
 from .config import SPLITS, DataConfig
 from .conversations import Conversation, Message, conversations_in, find_schema
-from .files import locate
 from .notes import Notes, listing
 from .ranges import SplitRange, plan_splits, plan_text_splits
 from .sources import Source, open_source, show_files, show_start, sift_corpus
 from .tables.reader import FORMATS, is_table, open_table
+from .text import holds_chats
 from .token_files import TokenFiles, largest_id
-from .tokenization.special import BOUNDARY, DocumentTokenizer, find_end_token
+from .tokenization.special import ANY_MARK, with_chat_tokens
 from .tokenization.tokenizer import IdTokenizer, Tokenizer
-from .tokenization.vocabulary import LEARNED, existing_tokenizer, learn, load_tokenizer
+from .tokenization.vocabulary import LEARNED, existing_tokenizer
+from .tokenizer_choice import tokenizer_for, with_end_token
 
 
 @dataclass(frozen=True)
@@ -118,7 +118,7 @@ class Corpus:
             return 0.0, []
         counts: Counter[str] = Counter()
         for chunk in self._ranges[split].read(self._config, tokenizer.unit, []):
-            ids, spans = tokenizer.locate(text := chunk.replace(BOUNDARY, " "))
+            ids, spans = tokenizer.locate(text := ANY_MARK.sub(" ", chunk))
             counts.update(text[start:stop] for start, stop in spans[ids == tokenizer.unknown])
             del counts[tokenizer.decode([tokenizer.unknown])]  # WikiText spells it out itself.
             if len(counts) >= most:
@@ -155,7 +155,7 @@ class Corpus:
         if split not in SPLITS:
             raise InputError(f"There is no split '{split}'. {suggest(split, SPLITS)}")
         if split not in self._ranges:
-            raise _no_split(self._source, split)
+            raise self._source.lacks(split)
         return self._prepare(split, self._ranges[split])
 
     def _prepare(self, name: str, part: SplitRange) -> _Prepared:
@@ -232,7 +232,7 @@ class TokenCorpus(Corpus):
         self._remarks = list(source.notes)
         if tokenizer is None and config.tokenizer in ("auto", *LEARNED):
             if "train" not in source.files:
-                raise _no_split(source, "train")
+                raise source.lacks("train")
             seen = [*source.files["train"], *source.files.get("valid", [])]
             tokenizer = IdTokenizer(largest_id(seen) + 1)
             self._remarks.append(
@@ -270,16 +270,32 @@ class TokenCorpus(Corpus):
         return self._prepared[name]
 
 
-def load_corpus(config: DataConfig, tokenizer: Tokenizer | None = None) -> Corpus:
-    """Find `config.source`, and use `tokenizer` or else the one that `config` describes."""
+def load_corpus(
+    config: DataConfig,
+    tokenizer: Tokenizer | None = None,
+    *,
+    chats: bool = False,
+    may_grow: bool = False,
+) -> Corpus:
+    """Find `config.source`, and use `tokenizer` or else the one that `config` describes.
+
+    With `chats`, conversations are in the chat format if the tokenizer has its tokens. A new
+    tokenizer gains those if it needs them, and with `may_grow` so does a given one.
+    """
     source = open_source(config.source, config)
     if source.holds_ids:
         return TokenCorpus(config, source, tokenizer)
     _announce(source, config)
-    is_new = tokenizer is None
-    tokenizer = tokenizer or _tokenizer_for(source, config)
+    may_grow, training = may_grow or tokenizer is None, source.files.get("train", [])
+    chats &= config.chat
+    gains_chat = chats and may_grow and holds_chats(training, config.encoding, config.column)
+    tokenizer = tokenizer or tokenizer_for(source, config.model_copy(update={"chat": gains_chat}))
     if config.end_of_document:
-        tokenizer = _with_end_token(tokenizer, config, may_grow=is_new)
+        tokenizer = with_end_token(tokenizer, config, may_grow=may_grow)
+    if gains_chat:
+        show_note("The model learns to chat: only the assistant's tokens are trained and scored.")
+        tokenizer = tokenizer if tokenizer.chat else with_chat_tokens(tokenizer)
+    config = config.model_copy(update={"chat": chats and tokenizer.chat is not None})
     corpus = Corpus(config, source, tokenizer)
     for note in corpus.notes:
         show_note(note)
@@ -328,76 +344,5 @@ def _cut_note(ranges: Mapping[str, SplitRange]) -> list[str]:
     return [f"Cut from one text, by its length: {', '.join(cuts)}."] if cuts else []
 
 
-def _with_end_token(tokenizer: Tokenizer, config: DataConfig, *, may_grow: bool) -> Tokenizer:
-    """`tokenizer` with an end-of-document token: an existing one, or with `may_grow` a new id."""
-    if tokenizer.end_of_document is not None:
-        return tokenizer
-    path = locate(config.tokenizer)
-    end = find_end_token(tokenizer, path.parent if path and path.is_file() else path)
-    if end is not None:
-        return DocumentTokenizer(tokenizer, end)
-    if not may_grow:
-        raise InputError(
-            "This model's tokenizer has no end-of-document token. Set data.end_of_document=false."
-        )
-    if config.max_vocabulary and tokenizer.size >= config.max_vocabulary:
-        raise InputError(
-            f"data.max_vocabulary={config.max_vocabulary} leaves no id for the end of a document. "
-            "Raise it by one."
-        )
-    return DocumentTokenizer(tokenizer, tokenizer.size)
-
-
-def _tokenizer_for(source: Source, config: DataConfig) -> Tokenizer:
-    kind = config.tokenizer
-    limit = config.max_vocabulary
-    layout = source.layout
-    if kind == "auto":
-        kind = layout.tokenizer if layout else "char"
-    if "train" not in source.files:
-        raise _no_split(source, "train")
-    if kind not in LEARNED:
-        tokenizer = existing_tokenizer(kind)
-        if limit is not None and tokenizer.size > limit:
-            raise InputError(
-                f"The tokenizer {kind} has a fixed {tokenizer.size:,} ids, more than "
-                f"data.max_vocabulary={limit}. Unset that, or use char, word or bpe."
-            )
-        return tokenizer
-    unit = LEARNED[kind]
-    training = plan_text_splits(source, config, unit)["train"]
-    lowercase = bool(layout and layout.lowercase)
-    if limit and config.end_of_document and limit > (256 if kind == "bpe" else 2):
-        limit -= 1  # Leave an id for the end-of-document token.
-    key = [training.key(config, unit), kind, limit, lowercase]
-    every = 1  # Of so many chunks, one is learned from.
-    if kind == "bpe" and (sample := config.bpe_sample):
-        every = max(1, math.ceil(training.length_over(sample, config, unit) / sample))
-    folder = cache.entry("tokenizers", [*key, every] if every > 1 else key)
-    with suppress(InputError):  # Missing or damaged: learn it again.
-        return load_tokenizer(folder)
-    gap = " " if unit == "word" else ""
-    chunks = (chunk.replace(BOUNDARY, gap) for chunk in training.read(config, unit, []))
-    # Read the start here, so that an empty corpus is refused before anything is learned.
-    first = next(chunks, None)
-    if first is None:
-        raise training.lacks_text()
-    with Bar("vocabulary", None) as bar:
-        chosen = islice(bar.reading(chain([first], chunks)), 0, None, every)
-        tokenizer = learn(kind, chosen, limit, lowercase)
-    with cache.writing():
-        tokenizer.save(folder)
-    return tokenizer
-
-
 def _smallest_dtype(size: int) -> np.dtype:
     return np.dtype("u1" if size <= 2**8 else "<u2" if size <= 2**16 else "<i4")
-
-
-def _no_split(source: Source, split: str) -> InputError:
-    names = listing(file.name for file in source.all_files)
-    remedy = "set data.test_fraction above 0" if "train" in source.files else "give a single file"
-    return InputError(
-        f"{source.name} has no {split} split, only {names}. "
-        f"Add a file with '{split}' in its name, or {remedy}."
-    )

@@ -86,7 +86,8 @@ class SplitRange:
 
 
 def _reader(config: DataConfig, unit: Unit) -> TextReader:
-    return TextReader(unit == "byte", config.encoding, config.column, config.end_of_document)
+    marks = config.end_of_document, config.chat
+    return TextReader(unit == "byte", config.encoding, config.column, *marks)
 
 
 def plan_text_splits(source: Source, config: DataConfig, unit: Unit) -> dict[str, SplitRange]:

@@ -58,6 +58,14 @@ class Source:
     def all_files(self) -> list[Input]:
         return [file for split in SPLITS for file in self.files.get(split, [])]
 
+    def lacks(self, split: str) -> InputError:
+        names = listing(file.name for file in self.all_files)
+        remedy = "set data.test_fraction above 0" if "train" in self.files else "give a single file"
+        return InputError(
+            f"{self.name} has no {split} split, only {names}. "
+            f"Add a file with '{split}' in its name, or {remedy}."
+        )
+
 
 def open_source(name: str | None, config: DataConfig, *, labelled: bool = False) -> Source:
     """Find the files that hold text or, with `labelled`, tables. Show where they are."""

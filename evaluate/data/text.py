@@ -2,20 +2,24 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 
 from ...search_spaces.errors import InputError
-from .conversations import Schema, conversations_in, find_schema, render
+from .conversations import Message, Schema, conversations_in, find_schema, render
 from .decoding import find_encoding, open_text
 from .files import BLOCK, Input
 from .notes import Notes
 from .tables.base import HALF_CHARACTER, LINE_END, Table
-from .tables.columns import choose_column, named_text_columns, plain
+from .tables.columns import SAMPLE_ROWS, choose_column, named_text_columns, plain
 from .tables.reader import is_table, open_table
-from .tokenization.special import BOUNDARY
+from .tokenization.chat import MARKS, marked
+from .tokenization.special import ANY_MARK, BOUNDARY
 
 PIECE = 1 << 16  # the most characters that `whole_words` gives a tokenizer at once
 LOOK_AHEAD = 1 << 10  # how far a cut may move to reach a word's end
+_MOST_SAMPLED = 200  # files
 # A word's end is where every tokenizer splits anyway; before a space is the surest.
 _LAST_WORD_ENDS = (re.compile(r"(?s).*\S(?= )"), re.compile(r"(?s).*\S(?=\s)"))
 _WORD_END = re.compile(r"(?<=\S)\s")
@@ -39,37 +43,58 @@ def choose_fields(table: Table, column: str | None, notes: Notes) -> Schema | st
     return table.keys[index]
 
 
-def table_text(table: Table, column: str | None, notes: Notes, end: str = "") -> Iterator[str]:
-    """Chunks of running text, in which a line end and then `end` follow each row."""
+def holds_chats(files: Sequence[Input], encoding: str | None, column: str | None) -> bool:
+    """Whether a table begins with conversations that have answers. Errors wait for the reading."""
+    for file in islice(filter(is_table, files), _MOST_SAMPLED):
+        with suppress(InputError):
+            table = open_table(file, encoding, column, Notes(), quick=True)
+            if table.names and isinstance(fields := choose_fields(table, column, Notes()), Schema):
+                chats = islice(conversations_in(table, fields, Notes()), SAMPLE_ROWS)
+                if any(m.role == "assistant" for chat in chats for m in chat.messages):
+                    return True
+    return False
+
+
+def table_text(
+    table: Table, column: str | None, notes: Notes, end: str = "", as_chats: bool = False
+) -> Iterator[str]:
+    """Chunks of running text, in which a line end and then `end` follow each row.
+
+    With `as_chats`, conversations are in the chat format, and have no line end.
+    """
     if not table.names:
         return
     fields = choose_fields(table, column, notes)
     name = table.file.name
     if isinstance(fields, Schema):
-        # A blank line sets one conversation off from the next.
-        texts: Iterator[str | None] = (
-            render(chat.messages).text + "\n" for chat in conversations_in(table, fields, notes)
-        )
+        chats = conversations_in(table, fields, notes)
+        texts = (_as_text(chat.messages, as_chats) for chat in chats)
     else:
-        texts = _cells(table, fields)
+        texts = (_clean(cell, name, notes) for cell in _cells(table, fields))
     batch: list[str] = []
     size = empty = 0
     for text in texts:
         if not text or text.isspace():
             empty += 1
             continue
-        batch.append(text if text.endswith("\n") else text + "\n")
+        batch.append(text + ("" if text.endswith(("\n", MARKS["end"])) else "\n") + end)
         size += len(text)
         if size >= BLOCK:
-            yield _join(batch, end, name, notes)
+            yield "".join(batch)
             batch, size = [], 0
     if batch:
-        yield _join(batch, end, name, notes)
+        yield "".join(batch)
     if empty:
         notes.add("Rows without text left out", f"{name} ({empty:,})")
 
 
-def _cells(table: Table, name: str) -> Iterator[str | None]:
+def _as_text(messages: Sequence[Message], as_chat: bool) -> str:
+    if as_chat and messages:
+        return marked((message.role, message.text) for message in messages)
+    return render(messages).text + "\n"  # A blank line sets one conversation off from the next.
+
+
+def _cells(table: Table, name: str) -> Iterator[str]:
     for record in table.read([name]):
         table.require_key(record, name)
         cell = record.cells.get(plain(name))
@@ -78,14 +103,11 @@ def _cells(table: Table, name: str) -> Iterator[str | None]:
                 f"{record.place} holds {repr(cell)[:40]}, which is not text. Mend the row, or "
                 "name another column with data.column."
             )
-        yield cell
+        yield cell or ""
 
 
-def _join(rows: list[str], end: str, file: str, notes: Notes) -> str:
-    """Join rows, and fix the CRs and lone surrogates that a cell of JSON or Parquet can hold."""
-    if end:  # `end` is a lone surrogate itself, so it is added after the fix.
-        return "".join(_join([row], "", file, notes) + end for row in rows)
-    text = "".join(rows)
+def _clean(text: str, file: str, notes: Notes) -> str:
+    """Fix the CRs and lone surrogates that a cell of JSON or Parquet can hold."""
     if "\r" in text:
         notes.add("CRLF or CR line ends read as LF", file)
         text = LINE_END.sub("\n", text)
@@ -103,6 +125,7 @@ class TextReader:
     encoding: str | None
     column: str | None
     end_of_document: bool = False  # whether `BOUNDARY` follows each row and each other file
+    chat: bool = False  # whether conversations are in the chat format
 
     def read(self, files: Sequence[Input], notes: Notes) -> Iterator[str]:
         unended = None
@@ -118,16 +141,17 @@ class TextReader:
             elif self.end_of_document and not is_table(file):
                 chunk = BOUNDARY
                 yield chunk
-            unended = file if chunk and not chunk.endswith(("\n", BOUNDARY)) else None
+            unended = file if chunk and not chunk.endswith(("\n", BOUNDARY, MARKS["end"])) else None
 
     def _chunks(self, file: Input, notes: Notes) -> Iterator[str]:
         if is_table(file):
             table = open_table(file, self.encoding, self.column, notes)
             end = BOUNDARY if self.end_of_document else ""
-            for chunk in table_text(table, self.column, notes, end):
+            for chunk in table_text(table, self.column, notes, end, self.chat):
                 if self.raw:
-                    rows = (row.encode().decode("latin-1") for row in chunk.split(BOUNDARY))
-                    yield BOUNDARY.join(rows)
+                    parts = ANY_MARK.split(chunk)
+                    parts[::2] = (part.encode().decode("latin-1") for part in parts[::2])
+                    yield "".join(parts)
                 else:
                     yield chunk
         elif self.raw:

@@ -13,6 +13,7 @@ from ...search_spaces import InputError
 from ...search_spaces.transfer import to_device
 from ...supernet.network import Network, Route
 from ..config import Lengths
+from ..data.tokenization.chat import ChatTokens
 from ..runtime.world import SINGLE_PROCESS, World
 from ..streams import DEFAULT, Inference
 from ..training.dataloader import Batches, DataLoader
@@ -46,6 +47,7 @@ def score(
     world: World = SINGLE_PROCESS,
     advance: Callable[[int], None] = lambda tokens: None,
     common: np.ndarray | None = None,
+    chat: ChatTokens | None = None,
 ) -> Score:
     """Score every token but the first exactly once.
 
@@ -53,7 +55,8 @@ def score(
     each starts with an empty memory. A short text gets fewer streams, so that those cold starts
     stay rare. The last stream is padded, and the padding is not scored.
 
-    With the training text's `common` trigrams, recall is scored too.
+    With the training text's `common` trigrams, recall is scored too. With `chat`, only the tokens
+    that a chat model learns count.
     """
     count = len(tokens) - 1
     segment = lengths.segment
@@ -69,6 +72,7 @@ def score(
     sum_device = torch.device("cpu") if network.device.type == "mps" else network.device
     total = torch.zeros((), dtype=torch.float64, device=sum_device)
     copied = torch.zeros(2, dtype=torch.float64, device=sum_device)  # summed loss, and tokens
+    scored = 0
     end = length if len(rank_starts) else 0  # A rank may get no stream.
     for offset in range(0, end, segment):
         positions = rank_starts + offset + np.arange(-min(offset, lengths.memory), segment + 1)
@@ -76,12 +80,17 @@ def score(
         rows = torch.from_numpy(visible[:, -segment - 1 :])
         losses = stream.loss(rows[:, :-1], rows[:, 1:]).to(sum_device)
         real = positions[:, -segment:] <= count
+        if chat:
+            real &= chat.learned(tokens, rank_starts[:, 0] + offset, rows.numpy())
         total += _sum_where(losses, real)
+        scored += int(real.sum())
         if common is not None:
             chosen = real & copyable(visible, segment, lengths.span, common)
             copied[0] += _sum_where(losses, chosen)
             copied[1] += chosen.sum()
         advance(int((starts + offset + np.arange(segment) < count).sum()))
+    if not (count := int(world.sum(torch.tensor(scored)))):
+        raise InputError("The text to score has no answer. Give more, or raise eval.max_tokens.")
     loss = world.sum(total.cpu()).item() / count
     recall = None if common is None else _recall(world.sum(copied.cpu()), count)
     return Score(loss, count, lengths.model_copy(update={"batch_size": len(starts)}), recall)

@@ -40,6 +40,8 @@ _BEFORE_THE_SETTING = {
     "data.image_white": 65535,
     "data.max_held_out": None,
     "data.bpe_sample": None,
+    "data.chat": False,
+    "finetune.by_query": False,
     "prune.heal.held_out": 0,
 }
 

@@ -1,11 +1,13 @@
 """Healing: distils the original model (the teacher) into the pruned one (the student).
 
 It trains the norms' gains, the biases, and a LoRA for each matrix, which is merged afterwards.
+Without a rank for those, it trains all weights.
 
 Hinton et al., "Distilling the Knowledge in a Neural Network", 2015.
 Hu et al., "LoRA: Low-Rank Adaptation of Large Language Models", 2021, arXiv:2106.09685.
 """
 
+import copy
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -69,12 +71,16 @@ class Student(nn.ModuleList):
     ) -> None:
         student = pruned.copy()
         layers = [m for m in student.blocks.modules() if isinstance(m, nn.Linear | Conv1D)]
-        adapters = [LoRA(layer, settings.rank).to(layer.weight.device) for layer in layers]
-        weights = nn.ModuleList([student.blocks, student.head]).parameters()
-        vectors = [weight for weight in weights if weight.ndim == 1]
-        for vector in vectors:
-            vector.data = vector.data.float()
-        super().__init__([*adapters, nn.ParameterList(vectors)])
+        if rank := settings.rank:
+            adapters = [LoRA(layer, rank).to(layer.weight.device) for layer in layers]
+            weights = nn.ModuleList([student.blocks, student.head]).parameters()
+            trained = [weight for weight in weights if weight.ndim == 1]
+        else:
+            student = PretrainedNetwork(copy.deepcopy(pruned.model), pruned.slides)
+            layers, adapters, trained = [], [], list(student.model.parameters())
+        for weight in trained:
+            weight.data = weight.data.float()
+        super().__init__([*adapters, nn.ParameterList(trained)])
         self.requires_grad_()
         self.networks = teacher, student  # in a tuple, or they would be submodules
         self.settings = settings
@@ -91,13 +97,15 @@ class Student(nn.ModuleList):
         route = student.route_at(batch.positions, batch.tokens.shape[1] // QUARTERS)
         teacher_route = teacher.route_at(batch.positions)
         with teacher.autocast():
-            with torch.no_grad(), teacher.routed_by(route_runner(self.run_block)):
-                teacher_states = teacher.hidden(batch.tokens, route=teacher_route)
-                wanted = objective.predict(teacher.head, teacher_states, batch.scored)
             is_long = batch.tokens.shape[1] > LONGEST_KEPT_ROW
             with student.routed_by(route_runner(self.run_block, checkpointing=is_long)):
                 states = student.hidden(batch.tokens, route=route)
             predicted = objective.predict(student.head, states, batch.scored)
+            if self.settings.cross_entropy == 1 and not self.settings.hidden:
+                return nll_loss(predicted.float(), batch.targets.to(predicted.device))
+            with torch.no_grad(), teacher.routed_by(route_runner(self.run_block)):
+                teacher_states = teacher.hidden(batch.tokens, route=teacher_route)
+                wanted = objective.predict(teacher.head, teacher_states, batch.scored)
         loss = objective.divergence(predicted, wanted)
         if share := self.settings.cross_entropy:
             loss = loss.lerp(nll_loss(predicted, batch.targets.to(predicted.device)), share)
@@ -193,7 +201,8 @@ class Healing(Training[Student]):
             )
             batches = replace(batches, in_step=world)
         weights = list(student.parameters())
-        unused = pruned.slides  # The sinks of layers with full attention get no gradient.
+        # The sinks of layers with full attention get no gradient, nor does an unused pooler.
+        unused = pruned.slides or not settings.rank
         super().__init__(ModuleTrainer(student, weights, batches, world, unused, shards=shards))
 
     def log_entry(self) -> Entry:

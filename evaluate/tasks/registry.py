@@ -63,9 +63,12 @@ class TaskKind:
         """Whether its rows have global tokens, and positions that start again in each paragraph."""
         return self.head == "linked"
 
-    def corpus(self, data: DataConfig, tokenizer: Tokenizer | None = None) -> Corpus:
+    def corpus(
+        self, data: DataConfig, tokenizer: Tokenizer | None = None, may_grow: bool = False
+    ) -> Corpus:
+        """With `may_grow`, a given tokenizer gains the special tokens that the data needs."""
         if self.form is None:
-            return load_corpus(data, tokenizer)
+            return load_corpus(data, tokenizer, chats=self.streams, may_grow=may_grow)
         return ExampleCorpus(self.form(data, tokenizer), tokenizer)
 
     @property

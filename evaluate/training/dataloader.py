@@ -37,7 +37,7 @@ class Batch:
         """One loss for each target, from one call of the network."""
         inputs = self.tokens, memory, route, self.arrangement
         # The plain loss is left to the network, where it compiles together with the final norm.
-        own = None if type(self) is Batch else self.criterion
+        own = None if type(self).criterion is Batch.criterion else self.criterion
         return network(*inputs, targets=self.targets, criterion=own)
 
     def criterion(self, network: Network, hidden: Tensor, targets: Tensor) -> Tensor:
@@ -90,11 +90,15 @@ class TextBatches(Batches):
     def per_epoch(self) -> int:
         return (len(self.items) - 1) // (self.recipe.batch_size * self.recipe.segment)
 
-    def get(self, step: int, rows: slice = slice(None)) -> np.ndarray:
-        """(rows, segment + 1): each row's tokens, and one more as the last target."""
+    def starts(self, step: int) -> np.ndarray:
+        """Where each row of the batch begins."""
         epoch, index = divmod(step, self.per_epoch)
         starts = _starts(len(self.items), self.per_epoch, self.recipe, self.seed, epoch)
-        indices = starts[rows, index, None] + np.arange(self.recipe.segment + 1)
+        return starts[:, index] % len(self.items)
+
+    def get(self, step: int, rows: slice = slice(None)) -> np.ndarray:
+        """(rows, segment + 1): each row's tokens, and one more as the last target."""
+        indices = self.starts(step)[rows, None] + np.arange(self.recipe.segment + 1)
         return np.asarray(self.items[indices % len(self.items)], dtype=np.int64)
 
     def take(self, step: int, rows: slice) -> Batch:

@@ -85,7 +85,7 @@ def search(**arguments: Any) -> dict:
 @command(
     "train",
     shared.OPTIONAL_ARCH,
-    option("--from RUN", "Go on from this run's weights and tokenizer.", name="start"),
+    option("--from RUN", "Go on from this trained or pruned run, or its export.", name="start"),
     shared.TASK,
     *shared.TRAINING,
     printer="score",
@@ -281,7 +281,7 @@ def evaluate(**arguments: Any) -> dict:
     option("--top-k", "Draw from the k likeliest tokens.", int),
     option("--top-p", "Draw from the fewest tokens with this mass.", float, 1.0),
     option("--stop/--no-stop", "End at the model's end-of-document token.", bool, True, "stop"),
-    switch("--chat", "Have a pruned model answer, through its chat template."),
+    switch("--chat", "Answer the prompt, through the model's chat template."),
     setting("--data PATH", "data.source", "For an image model: the images to complete."),
     option("--out FILE", "Its sheet; default: RUN/samples.png.", Path),
     shared.SET,

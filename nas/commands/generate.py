@@ -37,7 +37,7 @@ def generate(
 ) -> Result:
     """Continue `prompt`. A temperature of 0 always takes the likeliest token.
 
-    With `stop`, a model that has a token for the end of a text ends there. With `chat`, a pruned
+    With `stop`, a model that has a token for the end of a text ends there. With `chat`, the
     model answers the prompt through its chat template.
 
     An image model takes no prompt. It draws a sheet into `out`, by default `samples.png` in its

@@ -77,8 +77,10 @@ def open_corpus(
             f"The task {config.task} needs pretrained weights: use 'parsearch finetune'."
         )
     if world.size > 1:  # Rank 0 fills the cache for those that share it.
-        world.on_rank0(lambda: config.task_kind.corpus(config.data, tokenizer).describe(splits))
-    corpus = config.task_kind.corpus(config.data, tokenizer)
+        world.on_rank0(
+            lambda: config.task_kind.corpus(config.data, tokenizer, True).describe(splits)
+        )
+    corpus = config.task_kind.corpus(config.data, tokenizer, may_grow=True)
     summary = corpus.describe(splits)
     unknown = _unknown_text(corpus) if tokenizer else []
     if any(theirs != summary["fingerprints"] for theirs in world.gather(summary["fingerprints"])):

@@ -5,11 +5,12 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import takewhile
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from ...evaluate.data import Tokenizer
+from ...evaluate.data.tokenization.special import without_extension
 from ...evaluate.data.tokenization.tokenizer import UNKNOWN_CHARACTER
 from ...evaluate.runtime.files import make_scratch
 from ...search_spaces import Architecture, InputError
@@ -79,9 +80,26 @@ def sample_text(tokenizer: Tokenizer) -> str:
     if tokenizer.kind in ("byte", "bpe", "huggingface"):
         return SAMPLE
     numbers = range(min(_COMMONEST, tokenizer.size))
-    known = [k for k in numbers if k not in (tokenizer.unknown, tokenizer.end_of_document)]
+    known = [k for k in numbers if k != tokenizer.unknown and k < without_extension(tokenizer).size]
     sample = tokenizer.decode(tokenizer.encode(SAMPLE)) if tokenizer.kind == "char" else ""
     return sample.replace(UNKNOWN_CHARACTER, "") + tokenizer.decode(known)
+
+
+class SampleChat(NamedTuple):
+    question: str
+    text: str  # as the template must write it, up to the answer
+    ids: list[int]
+
+
+def sample_chat(tokenizer: Tokenizer) -> SampleChat | None:
+    """None for a model that does not chat."""
+    if not tokenizer.chat:
+        return None
+    question = sample_text(tokenizer)
+    ids = tokenizer.chat.prompt(tokenizer.encode(question).tolist())
+    return SampleChat(
+        question, tokenizer.decode(ids[:2]) + question + tokenizer.decode(ids[-2:]), ids
+    )
 
 
 def context_notes(architecture: Architecture, context: int, runtime: str) -> list[str]:

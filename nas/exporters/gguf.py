@@ -24,7 +24,15 @@ from ..config.loading import load_config
 from ..config.schema import Config
 from ..models import TrainedModel
 from ..runs.run import Result, Run
-from .common import SAMPLE, context_notes, drafting, load_in_float32, output_file, sample_text
+from .common import (
+    SAMPLE,
+    context_notes,
+    drafting,
+    load_in_float32,
+    output_file,
+    sample_chat,
+    sample_text,
+)
 
 _CHUNK, _CHUNKS = 32, 4  # of the text on which a file is checked: the tokens of each, and how many
 # The mean KL divergence in nats, above which a file is wrong and not merely rounded.
@@ -83,6 +91,7 @@ def write(run: Run, out: str | Path | None, asked: str | None) -> Result:
     }
 
 
+@torch.no_grad()
 def _trained(run: Run, config: Config) -> _Source:
     saved = TrainedModel(run)
     if reason := objection(saved.architecture, config.model):
@@ -102,7 +111,9 @@ def _trained(run: Run, config: Config) -> _Source:
     if as_definition(tokenizer).get("normalizer"):
         probes["a text that is not normalised"] = _UNNORMALISED, encode(_UNNORMALISED)
         notes = _composition_notes(encode)
-    ends = [] if tokenizer.end_of_document is None else [tokenizer.end_of_document]
+    if chat := sample_chat(tokenizer):
+        probes["a chat"] = chat.text, chat.ids
+    ends = tokenizer.end_tokens
     return _Source(decoder, vocabulary, sample_text(tokenizer), encode, model, probes, ends, notes)
 
 

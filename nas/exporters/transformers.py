@@ -9,9 +9,12 @@ from typing import Any
 import torch
 
 from ...evaluate.data import Tokenizer
+from ...evaluate.data.conversations import Conversation, Message
 from ...evaluate.data.tokenization.bpe import spell
+from ...evaluate.data.tokenization.chat import TEMPLATE
 from ...evaluate.data.tokenization.definitions import as_definition, spellings
 from ...evaluate.data.tokenization.special import SpecialTokens
+from ...evaluate.tasks.chat_templates import chat_prompt
 from ...evaluate.tasks.registry import load_task
 from ...search_spaces import Architecture, InputError
 from ...supernet.convert import hugging_face
@@ -26,12 +29,20 @@ from ..reporting.model_card import loading_lines
 from ..runs.derived import EXPORT_RECORD, write_record
 from ..runs.outputs import exported_files, files_in, input_files, pruned_files, require_model_folder
 from ..runs.run import Result, Run
-from .common import context_notes, drafting, load_in_float32, require_float32, sample_text
+from ..runs.start import ORIGIN, Start
+from .common import (
+    context_notes,
+    drafting,
+    load_in_float32,
+    require_float32,
+    sample_chat,
+    sample_text,
+)
 
 _CHECKED_TOKENS = 16
 _MODEL_FILES = (
     *("config.json", "generation_config.json", "model.safetensors", "modeling_parsearch.py"),
-    *("tokenizer.json", "tokenizer_config.json"),
+    *("tokenizer.json", "tokenizer_config.json", ORIGIN),
 )
 
 
@@ -87,6 +98,8 @@ def _write_trained(run: Run, config: Config, draft: Path) -> Result:
     special = _write_tokenizer(tokenizer, marks, context, draft)
     labels = _take_labels(run, config, model)
     written = hugging_face.write_folder(model, span, special | labels, draft)
+    if not config.task_kind.finetunes:
+        Start.of_run(run).save(draft)
     notes = []
     if not marks:
         hugging_face.write_generation_settings(context, special, draft)
@@ -105,12 +118,14 @@ def _write_trained(run: Run, config: Config, draft: Path) -> Result:
 
 def _write_tokenizer(
     tokenizer: Tokenizer, marks: SpecialTokens | None, context: int, folder: Path
-) -> dict[str, int | None]:
+) -> Result:
     """Write the tokenizer's files. Returns the special tokens' ids, for the model's config."""
     definition = as_definition(tokenizer, marks)
     texts = spellings(definition)
-    roles = {"bos": None, "eos": tokenizer.end_of_document, "pad": _padding(tokenizer, texts)}
-    special = {f"{role}_token_id": number for role, number in roles.items()}
+    ends = tokenizer.end_tokens
+    roles = {"bos": None, "eos": ends[0] if ends else None, "pad": _padding(tokenizer, texts)}
+    special: Result = {f"{role}_token_id": number for role, number in roles.items()}
+    special |= {"eos_token_id": ends} if len(ends) > 1 else {}
     inputs = ["input_ids", "attention_mask"]
     if marks:
         roles = {"cls": marks.start, "sep": marks.separator, "mask": marks.mask}
@@ -122,9 +137,11 @@ def _write_tokenizer(
         "model_max_length": context,
         "padding_side": "right" if marks else "left",
         "clean_up_tokenization_spaces": False,
-        # Our own tokenizers take the spelling of a special token for ordinary text.
-        "split_special_tokens": not marks and tokenizer.kind != "huggingface",
+        # Our own tokenizers take the spelling of a special token for ordinary text. A chat
+        # template writes those spellings, and means the tokens.
+        "split_special_tokens": not (marks or tokenizer.chat) and tokenizer.kind != "huggingface",
     }
+    settings |= {"chat_template": TEMPLATE} if tokenizer.chat else {}
     for name, content in ("tokenizer.json", definition), ("tokenizer_config.json", settings):
         (folder / name).write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
     return special
@@ -134,7 +151,7 @@ def _padding(tokenizer: Tokenizer, texts: dict[int, str]) -> int | None:
     """A padding token for a decoder, which has none: one that decoding can safely drop."""
     null = next((k for k, text in texts.items() if text == spell(b"\0")), None)
     spare = null if tokenizer.kind in ("byte", "bpe") else None
-    choices = tokenizer.end_of_document, tokenizer.unknown, spare
+    choices = *reversed(tokenizer.end_tokens), tokenizer.unknown, spare
     named = (tokenizer.special(name) for name in ("<pad>", "[PAD]", "<|endoftext|>", "</s>"))
     return next((number for number in (*choices, *named) if number is not None), None)
 
@@ -142,7 +159,11 @@ def _padding(tokenizer: Tokenizer, texts: dict[int, str]) -> int | None:
 def _require_same_ids(ours: Tokenizer, theirs: Any) -> None:
     text = sample_text(ours)
     ids = theirs(text, add_special_tokens=False, verbose=False).input_ids
-    if ids != ours.encode(text).tolist():
+    is_same = ids == ours.encode(text).tolist()
+    if chat := sample_chat(ours):
+        asked = Conversation.of(Message("user", chat.question))
+        is_same &= chat_prompt(asked, theirs) == chat.ids
+    if not is_same:
         raise InputError(
             "In this version of transformers the tokenizer gives other ids, so the export was "
             "not kept."

@@ -133,8 +133,11 @@ class TrainedModel(SavedModel):
         return answers, truncation_warnings(rows, which, "eval.segment")
 
     def prompt(self, text: str, config: Config, chat: bool) -> Prompt:
-        if chat:
-            raise InputError(f"{self.name} has no chat template. Leave --chat out.")
+        if chat and not self.tokenizer.chat:
+            raise InputError(
+                f"{self.name} has not learned to chat. Leave --chat out, or train it on "
+                "conversations with 'train --from'."
+            )
         if config.model.encoder:
             raise InputError(
                 f"{self.name} is an encoder, which cannot continue a text. Try 'finetune'."
@@ -146,6 +149,9 @@ class TrainedModel(SavedModel):
         tokenizer, span = self.tokenizer, config.eval_lengths.window
         if not (tokens := tokenizer.encode(text).tolist()):
             raise InputError("The prompt has no tokens. Give a character or word to start from.")
+        shown = tokens
+        if chat and tokenizer.chat:
+            tokens, shown = tokenizer.chat.prompt(tokens), []
         segment = min(len(tokens), PROMPT_SEGMENT)
         lengths = Lengths(batch_size=1, segment=segment, memory=span.memory)
         what = f"Generating behind {span.memory:,} tokens with"
@@ -156,9 +162,9 @@ class TrainedModel(SavedModel):
         return Prompt(
             Inference.of(config.eval).stream(self.load(config), span).next_token,
             tokens,
-            end_tokens=[] if tokenizer.end_of_document is None else [tokenizer.end_of_document],
+            end_tokens=tokenizer.end_tokens,
             positions=None,
-            decode=lambda new: tokenizer.decode(tokens + new),
+            decode=lambda new: tokenizer.decode(shown + new),
             warnings=warnings,
         )
 

@@ -156,7 +156,8 @@ class Perplexities(Assessment):
 
     def before_any_healing(self, earlier: PruneResult, now: Result) -> Result:
         same = math.isclose(earlier.perplexity_before, now["perplexity_before"], rel_tol=_ROUNDING)
-        return {"perplexity_unhealed": earlier.perplexity_unhealed} if same else {}
+        unhealed = {"perplexity_unhealed": earlier.perplexity_unhealed} if same else {}
+        return unhealed | {"perplexity_at_start": now["perplexity_after"]}
 
     def at_the_end(
         self, original: PretrainedNetwork, pruned: PretrainedNetwork, healed: bool
@@ -164,6 +165,9 @@ class Perplexities(Assessment):
         windows = min(self.config.prune.scored_windows, self.scored.count)
         fields: Result = {"perplexity_after": self._score(pruned)} if healed else {}
         fields["scored"] = {"windows": windows, "window": self.scored.length, "chat": self.is_chat}
+        fields["scored"]["tokens"] = sum(
+            len(b.targets) for b in self.scored.batches(range(windows))
+        )
         # The rest is what the user's text does not measure.
         fields["general"] = {
             f"perplexity_{when}": general_perplexity(network, self.tokenizer, self.config.prune)

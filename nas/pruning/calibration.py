@@ -78,7 +78,7 @@ class Calibration:
         heal, text = self.settings.heal, self.text.reshuffled(steps_done)
         if isinstance(text, RowWindows):
             return AugmentedRows(text) if heal.augment else text
-        if self.settings.method != "narrow" or self.settings.context:
+        if self.settings.method != "narrow" or self.settings.context or heal.cross_entropy == 1:
             return text
         count = max(1, heal.steps * heal.batch_size // _HEALING_REPEATS)
         return self.with_own_text(count, text, _OWN_WHEN_ADAPTING if heal.cross_entropy else 1)

@@ -67,7 +67,9 @@ def pruning_footprint(outline: Any, settings: PruneConfig, dtype: torch.dtype) -
         numbers = max(numbers, min(SAMPLING_CACHE // _FLOAT, sampled * 2 * layers * width))
     if heal.steps:
         tokens = heal.batch_size * window
-        adapters = 4 * layers * heal.rank * (11 * width + 3 * inner)  # LoRA, with Adam's state
+        adapters = 4 * (
+            layers * heal.rank * (11 * width + 3 * inner) if heal.rank else count
+        )  # with Adam's state
         scored = heal.batch_size * min(window, MOST_SCORED) if settings.context else tokens
         kept = layers * layer if window <= LONGEST_KEPT_ROW else 2 * (layers * width + layer)
         numbers = max(numbers, scored * 7 * vocabulary + tokens * kept + adapters)

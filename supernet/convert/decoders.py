@@ -63,7 +63,6 @@ def with_zero_gates(attention: Weights, width: int) -> Weights:
     return attention | _named(attn_q=gated, attn_output=2 * attention["attn_output.weight"])
 
 
-@torch.no_grad()
 def of_model(model: Model, context: int) -> Decoder:
     """For a model with Llama's conventions, and the blocks `s`, `c`, `d` and `f`."""
     config = model.config

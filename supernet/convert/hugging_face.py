@@ -18,7 +18,7 @@ from ..pretrained import modeling_parsearch
 from ..pretrained.loading import quietly, refusing
 from ..pretrained.older_keys import add_older_keys
 from ..route import Memory
-from ..weights import write_tensors
+from ..weights import read_tensors, write_tensors
 from .decoders import Weights
 from .layers import sizes
 from .stock import Converted, as_stock
@@ -70,6 +70,44 @@ def write_folder(model: Model, span: Span, settings: dict[str, Any], folder: Pat
     return config
 
 
+def read_weights(model: Model, span: Span, folder: Path) -> None:
+    """Give `model` the weights of the folder that `write_folder` wrote from one like it.
+
+    The export only moves, scales and shifts single weights. So it is linear with a diagonal
+    Hessian of the squared error, and one step of Newton's method undoes it, for every class.
+    """
+    stored = read_tensors(folder / "model.safetensors")[0]
+    weights: list[Tensor] = list(model.parameters())
+
+    def exported() -> Weights:
+        return (as_stock(model, span.memory) or _as_custom(model, span)).weights
+
+    def transposed(errors: list[Tensor]) -> tuple[Tensor, ...]:
+        outputs = list(exported().values())
+        return torch.autograd.grad(outputs, weights, errors, materialize_grads=True)
+
+    with torch.no_grad():
+        before = {name: tensor.clone() for name, tensor in exported().items()}
+    if any(name not in stored or stored[name].shape != t.shape for name, t in before.items()):
+        raise InputError(f"The weights in {folder} are no longer those of {model.architecture}.")
+    steps = transposed([stored[name].float() - tensor for name, tensor in before.items()])
+    with torch.no_grad():
+        torch._foreach_add_(weights, 1)
+        slopes = [tensor - before[name] for name, tensor in exported().items()]
+        torch._foreach_sub_(weights, 1)
+    curvatures = transposed(slopes)
+    with torch.no_grad():
+        for weight, step, curvature in zip(weights, steps, curvatures, strict=True):
+            weight += step.div(curvature).where(curvature != 0, 0)
+        is_same = all(t.allclose(stored[k].float(), 1e-4, 1e-4) for k, t in exported().items())
+    if not is_same:
+        raise InputError(
+            f"The weights in {folder} cannot be taken back: the export has multiplied out its "
+            "narrow embeddings, or has been trained in weights that parsearch's blocks lack. Go on "
+            "from its run, or with transformers' Trainer."
+        )
+
+
 def write_generation_settings(context: int, special: dict[str, Any], folder: Path) -> None:
     """Sample as `parsearch generate` does, up to the context that the model was trained on."""
     settings = {"do_sample": True, "top_k": 0, "max_length": context} | special
@@ -97,7 +135,7 @@ def _as_custom(model: Model, span: Span) -> Converted:
         }
     )
     weights = {"embedding.weight": model.embedding.vectors(torch.arange(model.vocabulary))}
-    for name, weight in model.state_dict().items():
+    for name, weight in model.state_dict(keep_vars=True).items():
         if name.startswith("positions."):  # Transformer-XL's two biases, which all layers share.
             attending = (k for k, spec in enumerate(model.architecture) if spec.letter in "srw")
             weights |= {f"blocks.{k}.{name.partition('.')[2]}": weight[:, None] for k in attending}

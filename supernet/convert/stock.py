@@ -150,4 +150,6 @@ def _as_bert(model: Model) -> Converted | None:
     ):
         return None
     settings = bert.write_config(config) | {"num_hidden_layers": len(model.blocks) // 2}
-    return Converted("bert", settings, bert.to_transformers_names(model.state_dict(), config))
+    return Converted(
+        "bert", settings, bert.to_transformers_names(model.state_dict(keep_vars=True), config)
+    )

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from .bpe import byte_level_definition, spell
-from .special import ENCODER_NAMES, END_OF_DOCUMENT, DocumentTokenizer, SpecialTokens
+from .special import ENCODER_NAMES, ExtendedTokenizer, SpecialTokens, without_extension
 from .subwords import SubwordTokenizer
 from .tokenizer import END_OF_LINE, UNKNOWN_CHARACTER, CharTokenizer, Tokenizer, WordTokenizer
 
@@ -13,10 +13,14 @@ Definition = dict[str, Any]
 
 def as_definition(tokenizer: Tokenizer, marks: SpecialTokens | None = None) -> Definition:
     """The tokenizer.json. It adds no tokens to a text, or with `marks` [CLS] and [SEP]."""
-    inner = tokenizer.inner if isinstance(tokenizer, DocumentTokenizer) else tokenizer
+    inner = without_extension(tokenizer)
     definition: Definition = {"version": "1.0", "added_tokens": []} | _base_definition(inner)
     definition |= {"truncation": None, "padding": None, "post_processor": None}
-    added = {inner.size: END_OF_DOCUMENT} if tokenizer.size > inner.size else {}
+    added = dict(tokenizer.added) if isinstance(tokenizer, ExtendedTokenizer) else {}
+    splitting = definition.get("pre_tokenizer") or {}
+    for step in splitting.get("pretokenizers", [splitting]) if tokenizer.chat else ():
+        if step.get("prepend_scheme") == "first":  # In training, each message got that space.
+            step["prepend_scheme"] = "always"
     if marks:
         numbers = {getattr(marks, role): names[0] for role, names in ENCODER_NAMES.items()}
         added |= {number: text for number, text in numbers.items() if number >= tokenizer.size}

@@ -42,11 +42,11 @@ class SubwordTokenizer(Tokenizer):
         return np.array(self._encoding(text).ids, np.int64)
 
     def encode_corpus(self, chunks: Iterable[str], *, ends: bool) -> Iterator[np.ndarray]:
-        return on_all_cores(lambda chunk: self.encode_pieces([], chunk)[0], chunks)
+        return on_all_cores(lambda chunk: self.encode_pieces([chunk], [ends])[0], chunks)
 
-    def encode_pieces(self, documents: Sequence[str], rest: str) -> list[np.ndarray]:
+    def encode_pieces(self, texts: Sequence[str], ended: Sequence[bool]) -> list[np.ndarray]:
         with _encoding_errors():  # Only the library's batches release the GIL.
-            batch = self._inner.encode_batch_fast([*documents, rest], add_special_tokens=False)
+            batch = self._inner.encode_batch_fast(list(texts), add_special_tokens=False)
         return [np.array(each.ids, np.int64) for each in batch]
 
     def locate(self, text: str) -> tuple[np.ndarray, np.ndarray]:

@@ -16,9 +16,10 @@ import torch
 from ....search_spaces.errors import InputError
 from ...runtime.files import write_json
 from .. import cache
+from .chat import ChatTokens
 
 FILE = "vocabulary.json"
-VERSION = 2  # Version 2 added end_of_document.
+VERSION = 3  # Version 2 added end_of_document, and version 3 chat.
 END_OF_LINE = "<eos>"
 UNKNOWN_WORD = "<unk>"
 UNKNOWN_CHARACTER = "\N{REPLACEMENT CHARACTER}"
@@ -33,7 +34,7 @@ class Tokenizer(ABC):
     """Maps text to ids from 0 to `size` - 1.
 
     `unknown` is the id of out-of-vocabulary text, and `end_of_document` the id that follows each
-    document of a corpus. Either may be None.
+    document of a corpus. Either may be None. Only a model that chats has `chat`.
     """
 
     kind: str
@@ -41,6 +42,7 @@ class Tokenizer(ABC):
     unit: Unit
     unknown: int | None = None
     end_of_document: int | None = None
+    chat: ChatTokens | None = None
 
     @abstractmethod
     def encode(self, text: str) -> np.ndarray:
@@ -68,6 +70,12 @@ class Tokenizer(ABC):
             raise InputError(f"{wrong[0]} is not a token id: they run from 0 to {self.size - 1}.")
         return self._decode(numbers)
 
+    @property
+    def end_tokens(self) -> list[int]:
+        """Those at which generation stops."""
+        ends = self.chat.end if self.chat else None, self.end_of_document
+        return [end for end in dict.fromkeys(ends) if end is not None]
+
     def save(self, folder: Path | str) -> None:
         """Write the file that `load_tokenizer(folder)` reads."""
         write_json(Path(folder) / FILE, self.stored(), VERSION)
@@ -76,10 +84,10 @@ class Tokenizer(ABC):
         """The ids of chunks of whole units. `ends` says that they run to the end of a file."""
         return map(self.encode, chunks)
 
-    def encode_pieces(self, documents: Sequence[str], rest: str) -> list[np.ndarray]:
-        """The ids of each whole document of a chunk, and then those of its unended `rest`."""
-        ended = [self.encode_corpus([text], ends=True) if text else [] for text in documents]
-        pieces = [*ended, self.encode_corpus([rest], ends=False)]
+    def encode_pieces(self, texts: Sequence[str], ended: Sequence[bool]) -> list[np.ndarray]:
+        """The ids of each part of a chunk. `ended` says which run to the end of a document."""
+        pairs = zip(texts, ended, strict=True)
+        pieces = (self.encode_corpus([text], ends=ends) if text else [] for text, ends in pairs)
         return [np.concatenate([np.empty(0, np.int64), *arrays]) for arrays in pieces]
 
     @cached_property
@@ -92,7 +100,7 @@ class Tokenizer(ABC):
         content: dict[str, Any] = {"kind": self.kind, "state": self.state()}
         if self.end_of_document is not None:  # A null would change the fingerprints in stored runs.
             content["end_of_document"] = self.end_of_document
-        return content
+        return content | ({"chat": self.chat.ids} if self.chat else {})
 
     @abstractmethod
     def state(self) -> dict[str, Any]:

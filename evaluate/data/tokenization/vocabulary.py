@@ -9,8 +9,9 @@ from ....supernet.pretrained.hub import HUB_PREFIX, download_file
 from ...runtime.files import read_json
 from ..files import locate
 from .bpe import learn_bpe
+from .chat import ChatTokens
 from .palette import Palette
-from .special import DocumentTokenizer
+from .special import ExtendedTokenizer
 from .subwords import BpeTokenizer, SubwordTokenizer, read_subwords
 from .tokenizer import (
     FILE,
@@ -60,7 +61,8 @@ def load_tokenizer(folder: Path | str) -> Tokenizer:
 def restore_tokenizer(content: dict[str, Any]) -> Tokenizer:
     tokenizer = _KINDS[content["kind"]](**content["state"])
     end = content.get("end_of_document")
-    return tokenizer if end is None else DocumentTokenizer(tokenizer, end)
+    chat = ChatTokens(**content["chat"]) if "chat" in content else None
+    return tokenizer if end is None and not chat else ExtendedTokenizer(tokenizer, end, chat)
 
 
 def existing_tokenizer(name: str) -> Tokenizer:

@@ -19,9 +19,10 @@ from ....supernet import Model
 from ....supernet.config import ModelConfig
 from ....supernet.convert import gguf_layouts
 from ....supernet.convert.decoders import describe_pretrained, of_model, of_pretrained
-from ....supernet.convert.gguf_vocabulary import Vocabulary, read_vocabulary
+from ....supernet.convert.gguf_vocabulary import END_ROLES, Vocabulary, read_vocabulary
 from ....supernet.convert.layers import Fillers
 from ...data import Tokenizer
+from ...data.tokenization import chat
 from ...data.tokenization.definitions import as_definition, in_bytes
 from ...runtime.extras import require_installed
 from ..latency import Timing
@@ -99,7 +100,7 @@ class LlamaCpp(Runtime):
         from ....supernet.convert.gguf import write_gguf
 
         if isinstance(network, Model):
-            decoder = of_model(network, workload.lengths.window.memory)
+            decoder = of_model(network.requires_grad_(False), workload.lengths.window.memory)
         else:
             decoder = of_pretrained(network.model)
         write_gguf(decoder, None, self.settings.precision, path)
@@ -122,10 +123,12 @@ class LlamaCpp(Runtime):
 
 def vocabulary_of(tokenizer: Tokenizer, size: int) -> Vocabulary:
     """The GGUF vocabulary of a model that parsearch trained, with `size` tokens."""
-    definition, end = as_definition(tokenizer), tokenizer.end_of_document
+    definition, ends = as_definition(tokenizer), zip(END_ROLES, tokenizer.end_tokens, strict=False)
     if tokenizer.unit == "character":
         definition = in_bytes(definition)
-    return read_vocabulary(definition, size, {} if end is None else {"eos": end})
+    vocabulary = read_vocabulary(definition, size, dict(ends))
+    vocabulary.chat_template = chat.TEMPLATE if tokenizer.chat else None
+    return vocabulary
 
 
 def can_check() -> bool:

@@ -82,7 +82,7 @@ def test_profile_and_compare_set_it_beside_the_original(run, tmp_path):
         nas.compare([run["out"], "sfsf"])
     with pytest.raises(InputError, match="leave --seeds out"):
         nas.compare([run["out"]], seeds=3)
-    with pytest.raises(InputError, match="classifiers, taggers and answerers"):
+    with pytest.raises(InputError, match="is a language model"):
         nas.predict(run["out"], ["a"])
 
 
@@ -251,3 +251,17 @@ def test_a_pruning_searches_once(stock, shelf, tmp_path, monkeypatch):
     monkeypatch.setattr(calibration, "narrowed", lambda *given: refits.append(0) or refit(*given))
     prune(shelf, "llama", tmp_path, search__budget=0.7, prune__stock=stock)
     assert len(refits) == 1
+
+
+def test_train_goes_on_from_a_pruned_run_with_all_its_weights(run, tmp_path):
+    (text := tmp_path / "new.txt").write_text("a b c d e f g " * 400)
+    given = "--data", text, "--set", "train.steps=20", "--set", "train.lr=0.01", "--json"
+    result = json.loads(command("train", "--from", run["out"], *given, "--out", tmp_path / "more"))
+    before = nas.evaluate(run["out"], {"data.source": str(text)}, split="valid")
+    assert result["started_from"]["loss"] == pytest.approx(before["loss"], abs=1e-4)
+    assert result["loss"] < before["loss"] / 2 and result["tokens"] == before["tokens"]
+    assert nas.evaluate(result["out"])["loss"] == pytest.approx(result["loss"], abs=1e-4)
+    old, new = (nas.load_pruned(each["out"])[0].state_dict() for each in (run, result))
+    assert all(old[k].shape == new[k].shape and not old[k].equal(new[k]) for k in old)
+    with pytest.raises(InputError, match=r"model\.rope_base does not apply"):
+        nas.train(None, None, {"model.rope_base": 9}, start=run["out"], out=tmp_path / "never")

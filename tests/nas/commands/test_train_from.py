@@ -183,3 +183,45 @@ def test_the_manuals_lines_train_an_export(architecture, tmp_path, monkeypatch):
     load = partial(names["AutoModelForCausalLM"].from_pretrained, trust_remote_code=True)
     before, after = (load(name)(row, labels=row).loss for name in ("my-model", "my-tuned-model"))
     assert after < 0.95 * before
+
+
+@pytest.mark.parametrize(
+    ("architecture", "preset", "settings", "kind"),
+    [
+        ("sfsf", "modern", {}, "Qwen3ForCausalLM"),
+        ("w[size=4]frc", "modern", {"model.tie_embeddings": False}, "ParsearchForCausalLM"),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in [
+                ("sfcf", "modern", {}, "Lfm2ForCausalLM"),
+                ("sfdf", "modern", {}, "Qwen3_5ForCausalLM"),
+                ("sf", "modern", {"model.qk_norm": False}, "LlamaForCausalLM"),
+                ("sfr", "smoke", {"model.positions": "relative"}, "ParsearchForCausalLM"),
+                ("sf", "smoke", {"task": "mlm", "model.norm": "post"}, "BertForMaskedLM"),
+            ]
+        ),
+    ],
+)
+def test_an_export_goes_on_as_its_run_would(architecture, preset, settings, kind, tmp_path):
+    (text := tmp_path / "secret.txt").write_text("the ferry is late, the tide is high. " * 200)
+    data = {"data.source": str(text)}
+    given = data | settings | {"train.steps": 3, "model.d_model": 16}
+    first = nas.train(architecture, preset, given, out=tmp_path / "run")
+    assert nas.export(first["out"], format="transformers", out=tmp_path / "hf")["class"] == kind
+    assert "secret" not in (tmp_path / "hf" / "parsearch-model.json").read_text()
+    weights = nas.load_model(first["out"])[0].state_dict()
+    shutil.rmtree(first["out"])
+    with pytest.raises(InputError, match="names no data"):
+        nas.train(start=tmp_path / "hf", out=tmp_path / "more")
+    still = STILL | {"train.muon_lr": 1e-12}
+    more = nas.train(None, None, data | still, start=tmp_path / "hf", out=tmp_path / "more")
+    assert more["started_from"]["loss"] == pytest.approx(first["loss"], abs=1e-5)
+    assert more["started_from"]["steps"] == 3
+    torch.testing.assert_close(nas.load_model(more["out"])[0].state_dict(), weights)
+
+
+def test_an_export_that_cannot_be_taken_back_is_refused(tmp_path):
+    nas.train("sf", "smoke", {"train.steps": 1, "model.d_embed": 8}, out=tmp_path / "run")
+    folder = nas.export(tmp_path / "run", format="transformers")["out"]
+    with pytest.raises(InputError, match="cannot be taken back"):
+        nas.train(None, None, {"data.source": "pydoc"}, start=folder, out=tmp_path / "more")

@@ -30,7 +30,7 @@ def test_one_token_follows_each_row_and_file(write, load, rows, tmp_path, kind):
     tokenizer.save(tmp_path)
     again = load_tokenizer(tmp_path)
     assert (again.end_of_document, again.fingerprint) == (end, tokenizer.fingerprint)
-    assert json.loads((tmp_path / "vocabulary.json").read_text())["format_version"] == 2
+    assert json.loads((tmp_path / "vocabulary.json").read_text())["format_version"] == 3
 
 
 def test_version_1_is_read_and_keeps_its_fingerprint(tmp_path):
