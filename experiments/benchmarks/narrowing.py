@@ -1,7 +1,7 @@
 """Narrows one pretrained model, and sets the result beside other ways to make it cheaper.
 
     python -m parsearch.experiments.benchmarks.narrowing CORPUS [STAGE...] --model MODEL \\
-        --seeds 3 --other TEXT --tasks DIR --work DIR --out FILE
+        --seeds 3 --other TEXT --tasks lambada_openai,piqa --work DIR --out FILE
 
 Choices are made on the corpus's first split, and scored on 32 windows of its second, and of the
 other text. `costs`, `times` and `llama_cpp` need a quiet machine. `default` and `tasks` need
@@ -39,7 +39,7 @@ from ...supernet.pretrained.onednn import fast_products
 from ...supernet.pretrained.saving import build_pruned, save_pruned
 from ...supernet.pretrained.sizes import allowed_sizes
 from ...supernet.pretrained.supernet import PretrainedSupernet
-from . import other_prunings, zero_shot
+from . import other_prunings
 from .harness import Record
 from .shipping import in_turn, llama_bench
 from .stages import Experiment, finished, run_stages
@@ -64,12 +64,12 @@ class Narrowing(Experiment):
         "--model": "a Hugging Face model's name or folder",
         "--seeds": "how many, for `default`, `weights`, `heal` and `adapt`",
         "--other": "a text unlike the corpus",
-        "--tasks": zero_shot.FILES,
+        "--tasks": "those of lm-evaluation-harness, as in lambada_openai,piqa",
     }
 
     def __init__(self, arguments: Namespace) -> None:
         super().__init__(arguments)
-        self.name, self.other, self.task_files = arguments.model, arguments.other, arguments.tasks
+        self.name, self.other, self.task_names = arguments.model, arguments.other, arguments.tasks
         self.work, self.searches = self.work.resolve(), range(int(arguments.seeds))
         self.family = family_of(loading.load_config(self.name))
         self.tokenizer = loading.load_tokenizer(self.name)
@@ -87,14 +87,17 @@ class Narrowing(Experiment):
             pricing.make_table(self.original, config).save(self.table)
 
     def default(self) -> Record:
-        rows = []
+        runs = {}
         for seed in self.searches:
             given = {"search.budget": _SHARES[0], "search.cost": "parameters", "seed": seed}
             out = self.work / f"default-{seed}"
             run = finished(out) or nas.prune(self.name, self.config, given, out=out, resume=True)
-            tasks = self._accuracies(out.name, run["out"])
-            rows.append(self._row(run) | {"tasks": tasks, "seconds": run["seconds"]})
-        return {"runs": rows, "whole": self._accuracies("whole", self.name)}
+            runs[str(seed)] = run
+        tasks = self.on_tasks(runs, self.task_names)
+        rows = [
+            self._row(r) | {"tasks": tasks[k], "seconds": r["seconds"]} for k, r in runs.items()
+        ]
+        return {"runs": rows, "whole": tasks["whole"]}
 
     def weights(self) -> Record:
         rows = {
@@ -177,11 +180,7 @@ class Narrowing(Experiment):
         """With the first seed."""
         runs = {str(b): self._by_weights(b, 0) for b in _SHARES}
         runs |= {"healed": self._healed(0), "adapted": self._adapted(0)}
-        folders = {"whole": self.name} | {name: run["out"] for name, run in runs.items()}
-        return {name: self._accuracies(name, folder) for name, folder in folders.items()}
-
-    def _accuracies(self, name: str, folder: str) -> Record:
-        return zero_shot.accuracies(folder, self.task_files, self.work / f"tasks-{name}.json")
+        return self.on_tasks(runs, self.task_names)
 
     def _rival(self, name: str, make: Callable[[], PretrainedNetwork]) -> Record:
         with fast_products(self.original.model.device):

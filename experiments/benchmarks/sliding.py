@@ -1,7 +1,7 @@
 """Gives a language model sliding windows, and sets the search's layers beside those of two rules.
 
     python -m parsearch.experiments.benchmarks.sliding CORPUS [STAGE...] --model MODEL \\
-        --seeds 3 --other TEXT --tasks DIR --work DIR --out FILE
+        --seeds 3 --other TEXT --tasks lambada_openai,piqa --work DIR --out FILE
 
 All is chosen and healed on the corpus's first split, and scored on the other text. The first seed
 of `runs` and `llama_cpp` need a quiet machine. `tasks` needs lm-eval.
@@ -35,7 +35,6 @@ from ...supernet.pretrained import loading
 from ...supernet.pretrained.network import PretrainedNetwork
 from ...supernet.pretrained.supernet import PretrainedSupernet
 from ...supernet.pretrained.windowed import build_windowed
-from . import zero_shot
 from .harness import Record
 from .shipping import llama_bench
 from .stages import Experiment, finished, run_stages
@@ -61,13 +60,13 @@ class Sliding(Experiment):
         "--model": "a Hugging Face model's name or folder",
         "--seeds": "how many, for `runs` and `tasks`",
         "--other": "a text unlike the corpus",
-        "--tasks": zero_shot.FILES,
+        "--tasks": "those of lm-evaluation-harness, as in lambada_openai,piqa",
     }
 
     def __init__(self, arguments: Namespace) -> None:
         super().__init__(arguments)
         self.name, self.searches = arguments.model, range(int(arguments.seeds))
-        self.other, self.task_files = arguments.other, arguments.tasks
+        self.other, self.task_names = arguments.other, arguments.tasks
         self.tokenizer = loading.load_tokenizer(self.name)
         self.work.mkdir(parents=True, exist_ok=True)
 
@@ -81,11 +80,7 @@ class Sliding(Experiment):
         return {"whole": whole, "runs": [self._row(self._run(seed)) for seed in self.searches]}
 
     def tasks(self) -> Record:
-        folders = {"whole": self.name} | {str(k): self._run(k)["out"] for k in self.searches}
-        return {
-            name: zero_shot.accuracies(folder, self.task_files, self.work / f"tasks-{name}.json")
-            for name, folder in folders.items()
-        }
+        return self.on_tasks({str(k): self._run(k) for k in self.searches}, self.task_names)
 
     def rivals(self) -> Record:
         """With the first seed's window, number of full layers and settings for healing."""

@@ -18,6 +18,7 @@ from ...evaluate.runtime.files import write_text
 from .harness import SEEDS, Record, add_result
 
 T = TypeVar("T")
+_TASK_EXAMPLES = 300
 Rivals = Mapping[str, tuple[str, Record]]  # by name: an architecture, and settings of its own
 
 
@@ -66,6 +67,17 @@ class Experiment:
             found = nas.evaluate(run, self.testing | {"device": self.config.device}, split="test")
             write_text(kept, json.dumps(found))
         return json.loads(kept.read_text())
+
+    def on_tasks(self, runs: Mapping[str, Record], tasks: str) -> Record:
+        """Each pruned run's scores in lm-evaluation-harness, and as "whole" their original's."""
+        found = {}
+        for name, run in runs.items():
+            if not (kept := Path(run["out"], "tasks.json")).exists():
+                scores = nas.evaluate(run["out"], tasks=tasks, limit=_TASK_EXAMPLES)
+                write_text(kept, json.dumps(scores))
+            scores = json.loads(kept.read_text())
+            found |= {"whole": scores["tasks_before"], name: scores["tasks"]}
+        return found
 
     def result(self, run: Path) -> Record:
         return json.loads((run / "result.json").read_text())

@@ -261,15 +261,18 @@ def plot(**arguments: Any) -> dict:
     "eval",
     shared.RUN,
     option("--split", "train, valid, test or all; default: valid, but all of a new file."),
+    option("--tasks A,B...", "Run these tasks of lm-evaluation-harness: names or YAML files."),
+    option("--limit N", "The most examples of each task.", int),
+    option("--shots N", "Solved examples in each prompt; default: the task's.", int),
     shared.SET,
     shared.DATA,
     shared.DEVICE,
     shared.PRECISION,
     printer="score",
 )
-def evaluate(**arguments: Any) -> dict:
+def evaluate(tasks: str | None, **arguments: Any) -> dict:
     """Score a trained, imported, fine-tuned or pruned model."""
-    return nas.evaluate(**arguments)
+    return nas.evaluate(tasks=tasks or (), **arguments)
 
 
 @command(

@@ -1,6 +1,7 @@
 """Runs a command's function, and prints its result as people read it, or as JSON."""
 
 import json
+import math
 import shlex
 import shutil
 import sys
@@ -179,7 +180,33 @@ def _metrics(result: Record) -> None:
         _facts(predictions=f"{result['out']}/predictions.jsonl", folder=result["out"])
 
 
+def _tasks(result: Record) -> None:
+    models = {"model": result["tasks"]}
+    models |= {"original": result["tasks_before"]} if "tasks_before" in result else {}
+
+    def cell(row: Record, metric: str) -> str:
+        name, comma, filtered = metric.partition(",")
+        error = row.get(f"{name}_stderr{comma}{filtered}")
+        return f"{row.get(metric, math.inf):.4g}" + ("" if error is None else f" ± {error:.2g}")
+
+    rows = [
+        [
+            task,
+            f"{row.get('examples', '')}",
+            metric,
+            *(cell(m[task], metric) for m in models.values()),
+        ]
+        for task, row in result["tasks"].items()
+        for metric in row
+        if metric != "examples" and "_stderr" not in metric
+    ]
+    _table(Table("Tasks", ["task", "examples", "metric", *models], rows, "± a standard error."))
+
+
 def score(result: Record) -> None:
+    if "tasks" in result:
+        _tasks(result)
+        return
     if "metrics" in result:
         _metrics(result)
         return

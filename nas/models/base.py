@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor
 
@@ -13,6 +13,9 @@ from ..config.loading import Overrides
 from ..config.schema import Config
 from ..runs.results import ModelResult
 from ..runs.run import Result, Run
+
+if TYPE_CHECKING:
+    from ...evaluate.tasks.harness import Harness
 
 
 class Prompt(NamedTuple):
@@ -56,6 +59,12 @@ class SavedModel(ABC):
 
     @abstractmethod
     def prompt(self, text: str, config: Config, chat: bool) -> Prompt: ...
+
+    @abstractmethod
+    def continues_text(self, config: Config) -> bool: ...
+
+    @abstractmethod
+    def score_tasks(self, harness: "Harness", config: Config) -> Result: ...
 
     def examples(self, config: Config, split: str | None) -> Dataset:
         """By default the validation examples, or all of other data that has no such split."""

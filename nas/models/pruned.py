@@ -40,6 +40,7 @@ from .base import Prompt, SavedModel, truncation_warnings
 
 FULL = "full"  # stands for the original among a command's arguments
 
+_TASK_ROWS = 8  # in a batch of the harness, which holds all their logits
 # The settings that each command takes for a language model, and for a model with a task.
 _ALWAYS = "device eval.precision prune.original"
 _TIMING = "runtime prune.window prune.repeats profile.repeats"
@@ -198,6 +199,23 @@ class PrunedModel(SavedModel):
         pairs = zip(examples, task.predictions(examples, rows, outputs), strict=True)
         answers = [{"id": example.id} | answer for example, answer in pairs]
         return answers, truncation_warnings(rows, "given", "prune.window")
+
+    def continues_text(self, config: Config) -> bool:
+        return not self.run.result.masked
+
+    def score_tasks(self, harness: Any, config: Config) -> Result:
+        """Beside the original, if that can still be had."""
+        from ...evaluate.tasks.harness import pretrained_lm
+
+        def score(model: PrunedModel) -> Result:
+            network, tokenizer = model.load(config)
+            return harness.score(pretrained_lm(network.model, tokenizer, _TASK_ROWS))
+
+        scores = {"tasks": score(self)}
+        try:
+            return scores | {"tasks_before": score(self.original(config.prune.original))}
+        except InputError as error:
+            return scores | {"warnings": [f"The original is not scored. {error}"]}
 
     def prompt(self, text: str, config: Config, chat: bool) -> Prompt:
         if self.run.result.masked:

@@ -132,6 +132,20 @@ class TrainedModel(SavedModel):
         answers = task.predict(self.load(config), examples, rows, config.eval.batch_size)
         return answers, truncation_warnings(rows, which, "eval.segment")
 
+    def continues_text(self, config: Config) -> bool:
+        return config.task_kind.streams
+
+    def score_tasks(self, harness: Any, config: Config) -> Result:
+        from ...evaluate.tasks.harness import TrainedLM
+
+        span, inference = config.eval_lengths.window, Inference.of(config.eval)
+        lengths = Lengths(
+            batch_size=config.eval.batch_size, segment=PROMPT_SEGMENT, memory=span.memory
+        )
+        require_inference_memory(self.architecture, config, lengths, "Scoring")
+        model = TrainedLM(self.load(config), self.tokenizer, span, inference, lengths.batch_size)
+        return {"tasks": harness.score(model)}
+
     def prompt(self, text: str, config: Config, chat: bool) -> Prompt:
         if chat and not self.tokenizer.chat:
             raise InputError(
