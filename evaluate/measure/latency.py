@@ -24,6 +24,7 @@ from ...supernet.network import Network
 from ...supernet.pretrained.families import cache_argument
 from ...supernet.route import Route, Slot, run_route, run_slot
 from ..config import MASKED_SHARE, Lengths
+from ..runtime.rehearsal import shortened
 from ..streams import Inference
 
 Summary = Mapping[str, Any]  # what `Timing.summary` gives
@@ -34,6 +35,8 @@ _NOISY = "The machine is noisy"
 _DISAGREEMENT = 0.05  # between the ratio of the medians and the median of the ratios
 PROMPT_AT_ONCE = 512  # tokens, since a kernel may hold all of their scores
 _WARM_UP = 4  # rounds; a CUDA graph is captured in the last
+_SHORT_MS, _LONG_MS = 50, 250  # On a CPU, one round of long timings is warm-up enough.
+_REHEARSED = 3  # rounds of a dry run
 _HEAD_START = 8_000_000  # GPU cycles, some 4 ms, in which the host queues the work to be timed
 
 
@@ -202,17 +205,30 @@ def time_in_turn(
     in_a_row: int = 1,
 ) -> list[Timing]:
     """Run all calls in each round, in a new order each time, so that noise hits them alike."""
-    samples = np.empty((_WARM_UP + repeats, len(calls)))
     random = np.random.default_rng(0)
     graphed = all(isinstance(call, Segments) and call.replays for call in calls)
     clock = _gpu_milliseconds if graphed else _wall_milliseconds
-    for round_number, row in enumerate(samples):
+    latest = np.zeros(len(calls))
+
+    def one_round() -> np.ndarray:
         for index in random.permutation(len(calls)):
-            for _ in range(in_a_row // 2):  # Calls in a row find the CPU's caches warm.
+            # Short calls in a row find the CPU's caches warm.
+            for _ in range(in_a_row // 2 if 0 < latest[index] < _SHORT_MS else 0):
                 calls[index]()
-            row[index] = clock(calls[index], in_a_row, device) / in_a_row
-        advance(round_number >= _WARM_UP)
-    return [Timing(column) for column in samples[_WARM_UP:].T]
+            latest[index] = clock(calls[index], in_a_row, device) / in_a_row
+        return latest.copy()
+
+    for _ in range(_WARM_UP):
+        is_long = np.median(one_round()) * in_a_row > _LONG_MS
+        advance(0)
+        if is_long and device.type == "cpu":
+            break
+    with shortened(repeats, _REHEARSED) as rounds:
+        samples = np.empty((rounds, len(calls)))
+        for row in samples:
+            row[:] = one_round()
+            advance(1)
+    return [Timing(column) for column in samples.T]
 
 
 def _wall_milliseconds(call: Callable[[], object], times: int, device: torch.device) -> float:

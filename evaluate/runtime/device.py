@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ...search_spaces import InputError
-from .world import launched_rank
+from .launch import launched_rank
 
 
 def pick_device(name: str) -> torch.device:

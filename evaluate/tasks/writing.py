@@ -21,7 +21,7 @@ _CHAT_SHARE = 0.25  # of the samples, for a model with a chat template
 _NGRAM = 4  # tokens
 _REPEATED = 0.4  # of the n-grams. Answers that still say something new reach about 0.25.
 _MARK = "\ue000"  # stands for what the user says
-_ANSWER_TOKENS = 64
+ANSWER_TOKENS = 64
 _QUESTIONS = (
     "Why is the sky blue?",
     "Write a short note that thanks a neighbour for watering my plants.",
@@ -140,7 +140,7 @@ def sample_answers(network: PretrainedNetwork, tokenizer: Any) -> list[dict[str,
         if prompt and max(prompt) < network.vocabulary:
             stream = PretrainedStream(network)
             greedy = continue_tokens(stream.next_token, torch.tensor(prompt), 0, 0)
-            limited = islice(greedy, min(_ANSWER_TOKENS, positions - len(prompt)))
+            limited = islice(greedy, min(ANSWER_TOKENS, positions - len(prompt)))
             tokens = list(takewhile(lambda token: token not in ends, limited))
             answer = tokenizer.decode(tokens, skip_special_tokens=True)
             answers.append({"prompt": text, "text": answer, "loops": loops(tokens)})

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from ...search_spaces import InputError
 from ...supernet.weights import read_tensors
-from ..runtime import interrupts, ownership
+from ..runtime import interrupts, ownership, rehearsal
 from ..runtime.files import require_version, write_json, write_lines
 from ..runtime.progress import Bar, show_warning
 from ..runtime.world import SINGLE_PROCESS, World
@@ -52,6 +52,14 @@ class Loop(ABC):
 
     @abstractmethod
     def step(self) -> None: ...
+
+    @property
+    @abstractmethod
+    def steps_left(self) -> int: ...
+
+    @abstractmethod
+    def skip(self, steps: int) -> int:
+        """For a dry run: pass over steps. Returns the tokens of a step like the latest."""
 
     def launch(self) -> None:  # noqa: B027
         """Start the next `step` on the device, if it can run there beside those of other loops."""
@@ -193,10 +201,19 @@ class Checkpointer:
         def save_if_due(name: str) -> None:
             loop = loops[name]
             if signal or loop.finished or (self.every and loop.steps_done % self.every == 0):
-                self._save(name, loop, saved[name])
+                passed = sampler.skipped // self.every if sampler and self.every else 0
+                with rehearsal.repeated(1 + passed * loop.finished):
+                    self._save(name, loop, saved[name])
 
+        def skip_ahead(names: list[str], sampler: rehearsal.StepSampler) -> None:
+            count = self.world.max(sampler.after_step(min(loops[n].steps_left for n in names)))
+            sampler.skipped += count
+            sampler.rehearsal.tokens += (1 + count) * sum(loops[n].skip(count) for n in names)
+            bar.advance(count * len(names))
+
+        sampler = rehearsal.StepSampler(dry) if (dry := rehearsal.current()) else None
         with interrupts.deferred(), ExitStack() as stack:
-            loggers = self.loggers if self.world.is_rank0 else ()
+            loggers = self.loggers if self.world.is_rank0 and not sampler else ()
             for name in running():
                 logged = Logged(self.folder, name, loops[name].steps_done)
                 logs[name] = stack.enter_context(logging_to(loggers, logged))
@@ -208,6 +225,10 @@ class Checkpointer:
                 for_each(names, save_if_due)
                 if signal:
                     raise interrupts.Interrupted(signal)
+                if sampler:
+                    skip_ahead(names, sampler)
+        if sampler:
+            sampler.finish()
         if signal := self.world.max(interrupts.requested()):  # It came during the last save.
             raise interrupts.Interrupted(signal)
         for_each(list(loops), lambda name: loops[name].close())

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ...search_spaces import Architecture, InputError
 from ...supernet import Model, ModelConfig, admin
+from ..runtime.rehearsal import repeated
 from ..runtime.world import SINGLE_PROCESS, World
 from .checkpoint_files import NotFiniteError, State
 from .checkpointer import Loop
@@ -68,7 +69,7 @@ class Training(Loop, Generic[M]):
         self.steps_done = 0
         self.metrics = []
         self.seconds = 0.0  # spent in steps, including those before a resume
-        self.every = 0
+        self.every = self.skipped_validations = 0
         self.validate: Callable[[M], Entry] = lambda model: {}
 
     def watch(self, every: int, validate: Callable[[M], Entry]) -> "Training[M]":
@@ -89,7 +90,19 @@ class Training(Loop, Generic[M]):
             self.metrics.append(self.log_entry())
         self.seconds += time.perf_counter() - started
         if validates:
-            self.metrics[-1] |= self.validate(self.trainer.whole())
+            with repeated(1 + self.skipped_validations * self.finished):
+                self.metrics[-1] |= self.validate(self.trainer.whole())
+
+    @property
+    def steps_left(self) -> int:
+        return self.last_step - self.steps_done
+
+    def skip(self, steps: int) -> int:
+        if self.every:
+            self.skipped_validations += (self.steps_done % self.every + steps) // self.every
+        self.steps_done += steps
+        self.trainer.steps_done += steps
+        return self.trainer.step_tokens
 
     def launch(self) -> None:
         self.trainer.launch()

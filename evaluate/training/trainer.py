@@ -68,6 +68,7 @@ class ModuleTrainer(Generic[M]):
                 self.objective, find_unused_parameters=unused_weights
             )
         self.steps_done = 0
+        self.step_tokens = 0  # of the latest step, on all ranks
 
     @property
     def loader(self) -> DataLoader:
@@ -103,7 +104,11 @@ class ModuleTrainer(Generic[M]):
             self.network.train()
         self.steps_done += 1
         set_learning_rate(self.optimizer, self.learning_rate)
-        return self.loader.next()
+        micro_batches = self.loader.next()
+        self.step_tokens = self.world.size * sum(
+            part.batch.tokens.numel() for part in micro_batches
+        )
+        return micro_batches
 
     def _update(self, micro_batches: list[MicroBatch], route: Route | None = None) -> Tensor:
         losses = []

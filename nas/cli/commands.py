@@ -8,6 +8,7 @@ from typing import Any
 import typer
 
 from ... import nas
+from ...evaluate.runtime.progress import running, show_progress
 from . import options as shared
 from .options import Flag, argument, option, overrides, setting, switch
 
@@ -25,12 +26,15 @@ def command(name: str, *flags: Flag, printer: str) -> Callable[[Function], Funct
 
     def register(function: Function) -> Function:
         def run(json: bool, **arguments: Any) -> None:
-            from . import output  # This loads PyTorch.
+            with show_progress(), running(name):
+                from . import output  # This loads PyTorch, which can take many seconds.
 
             if "sets" in arguments:
                 by_key = {key: arguments.pop(parameter.name) for parameter, key in flags if key}
                 arguments["overrides"] = overrides(arguments.pop("sets"), by_key)
-            output.run_and_print(lambda: function(**arguments), getattr(output, printer), json)
+            output.run_and_print(
+                name, lambda: function(**arguments), getattr(output, printer), json
+            )
 
         parameters = [flag.parameter for flag in (*flags, shared.JSON)]
         run.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
@@ -200,6 +204,7 @@ def finetune(**arguments: Any) -> dict:
         "float32 or bfloat16; with a task also int8; in llama.cpp float16 or q8_0.",
     ),
     *shared.RUN_FOLDER,
+    shared.DRY_RUN,
     printer="prune",
 )
 def prune(**arguments: Any) -> dict:

@@ -57,6 +57,7 @@ SET = option("--set KEY=VALUE", "Change one setting; repeatable.", list[str], na
 OUT = option("--out DIR", "The run folder; default: a new one in runs/.", Path)
 OVERWRITE = switch("--overwrite", "Replace the run in that folder.")
 RESUME = switch("--resume", "Go on with the run in --out, if there is one.")
+DRY_RUN = switch("--dry-run", "Only plan: print the settings, tokens, memory and time.")
 JSON = switch("--json", "Print one JSON object and nothing else.")
 
 DATA = setting(
@@ -75,7 +76,7 @@ BUDGET = setting(
 )
 
 RUN_FOLDER = OUT, OVERWRITE, RESUME
-TRAINING = CONFIG, SET, DATA, SEED, DEVICE, *RUN_FOLDER
+TRAINING = CONFIG, SET, DATA, SEED, DEVICE, *RUN_FOLDER, DRY_RUN
 
 
 def overrides(sets: list[str] | None, flags: Mapping[str, Any] | None = None) -> dict[str, Any]:

@@ -13,12 +13,15 @@ import typer
 from typer import echo
 
 from ... import nas
+from ...evaluate.measure.memory import describe_bytes
 from ...evaluate.runtime.allocator import keep_freed_memory
 from ...evaluate.runtime.interrupts import Interrupted
-from ...evaluate.runtime.progress import printable
-from ...evaluate.runtime.world import launched_rank
+from ...evaluate.runtime.launch import launched_rank
+from ...evaluate.runtime.progress import describe_seconds, printable, running
 from ...evaluate.tasks.registry import finetuning_tasks
-from ...search_spaces import InputError
+from ...search_spaces import BLOCKS, InputError
+from ..config.loading import flatten
+from ..config.schema import Config
 from ..costs.rules import HYBRID
 from ..reporting import tables
 from ..reporting.model_card import pruned_loading_lines
@@ -29,12 +32,12 @@ _DIAGRAM_WIDTH = 64
 
 
 def run_and_print(
-    call: Callable[[], Record], show: Callable[[Record], None], as_json: bool
+    name: str, call: Callable[[], Record], show: Callable[[Record], None], as_json: bool
 ) -> None:
     """Exits with 2 after a user's mistake, and with 1 if the result says that a check failed."""
     keep_freed_memory()
     try:
-        with nas.show_progress() as shown:
+        with nas.show_progress() as shown, running(name):
             result = call()
     except (InputError, OSError) as error:
         echo(f"Error: {error}", err=True)
@@ -47,7 +50,7 @@ def run_and_print(
         if as_json:
             echo(json.dumps(result, indent=2))
         else:
-            show(result)
+            (plan if result.get("dry_run") else show)(result)
         remarks(result, shown)
     if result.get("passed") is False:
         raise typer.Exit(1)
@@ -76,6 +79,27 @@ def remarks(result: Record, shown: Collection[str]) -> None:
     for warning in dict.fromkeys(result.get("warnings", [])):
         if warning not in shown:
             echo(f"Warning: {warning}", err=True)
+
+
+def plan(result: Record) -> None:
+    """The figures first, and then the settings that differ from those without a preset."""
+    data, usual = result["data"], flatten(Config().model_dump(mode="json"))
+    unit = "examples" if "examples" in data else "tokens"
+    counts = ", ".join(f"{count:,} {unit} ({split})" for split, count in data[unit].items())
+    _facts(
+        time=f"about {describe_seconds(result['seconds'])}",
+        memory=f"about {describe_bytes(result['bytes'])} on {result['device']}",
+        tokens=f"{result['tokens']:,} in all",
+        data=f"{printable(data['source'])}: {counts}",
+    )
+    if stages := result.get("stages"):
+        echo()
+        _facts(**{label: describe_seconds(seconds) for label, seconds in stages.items()})
+    echo("\nThe settings, as far as they differ from the defaults in docs/settings.md:")
+    for key, value in flatten(result["config"]).items():
+        if value != usual.get(key):
+            echo(f"  {key}={printable(value) if isinstance(value, str) else json.dumps(value)}")
+    echo("\nNothing was written. --json has all the settings.")
 
 
 def search(fields: Record) -> None:
@@ -143,7 +167,7 @@ def show(result: Record) -> None:
         part = letters[start : start + _DIAGRAM_WIDTH]
         for letter, count in result["counts"].items():
             row = "".join("#" if other == letter else "." for other in part)
-            total = f"  {count}" if start == 0 else ""
+            total = f"  {count} {BLOCKS[letter].name}" if start == 0 else ""
             echo(f"  {letter}  {row}{total}")
         echo()
     _facts(

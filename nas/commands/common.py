@@ -11,8 +11,9 @@ from ...evaluate.measure.runtimes import Runtime
 from ...evaluate.runtime.device import hardware, versions
 from ...evaluate.runtime.extras import require
 from ...evaluate.runtime.files import write_text
+from ...evaluate.runtime.launch import launched_rank
 from ...evaluate.runtime.progress import show_note
-from ...evaluate.runtime.world import SINGLE_PROCESS, World, connect, launched_rank
+from ...evaluate.runtime.world import SINGLE_PROCESS, World, connect
 from ...evaluate.training.checkpointer import Checkpointer
 from ...search_spaces.errors import InputError
 from ...supernet.inference import require_precision

@@ -16,7 +16,7 @@ from ...evaluate.measure.latency import noise_warnings, speed_warnings
 from ...evaluate.measure.memory import inference_footprint, size_of
 from ...evaluate.measure.runtimes import Workload
 from ...evaluate.runtime.device import pick_device
-from ...evaluate.runtime.progress import Bar
+from ...evaluate.runtime.progress import Bar, Stage, expect
 from ...evaluate.tasks.registry import finetuning_tasks
 from ...search_spaces.errors import InputError, suggest
 from ...supernet.network import Network
@@ -60,6 +60,7 @@ def compare(
     out: str | Path | None = None,
     overwrite: bool = False,
     resume: bool = False,
+    dry_run: bool = False,
 ) -> Result:
     """Train and time architectures with one recipe, and compare each with the first.
 
@@ -71,6 +72,7 @@ def compare(
     `search.widths`; "all" has it if there are any.
     Pruned runs are scored as they are, and their one rival is "full", the original. On a downstream
     task, each architecture is a part of one pretrained model, and is fine-tuned.
+    With `dry_run`, the result is a plan of the work.
     """
     if random < 0:
         raise InputError("The number of random strings cannot be negative.")
@@ -89,7 +91,7 @@ def compare(
         if (add or len(models) == 1) and not any(model.is_original for model in models):
             models.append(models[0].original(settings.prune.original))
         inputs = [model.run.folder / "result.json" for model in models]
-        with new_run("compare", out, overwrite, resume, inputs=inputs) as run:
+        with new_run("compare", out, overwrite, resume, inputs=inputs, dry_run=dry_run) as run:
             return _compare_pruned(run, models, settings)
 
     require_seeds(seeds := _SEEDS if seeds is None else seeds)
@@ -107,7 +109,7 @@ def compare(
             "--seeds or --random."
         )
     inputs = given.inputs("compare") + list(setup.pretrained.files if setup else ())
-    with new_run("compare", out, overwrite, resume, join_world(), inputs) as run:
+    with new_run("compare", out, overwrite, resume, join_world(), inputs, dry_run) as run:
         splits = ["train", "valid"]
         data = open_examples(setup, splits) if setup else open_corpus(settings, splits, run.world)
         given = given.with_vocabulary(data.config.model.vocabulary)
@@ -142,6 +144,10 @@ def _compare_trained(
     for design in given.designs + full:
         data.require_memory(design, world, world.size if config.train.shard else 1)
     context = data.context(begin(run, config, pick_device(config.device)))
+
+    count = len(given.designs) + len(rivals) + random
+    trainings = Stage("trainings", seeds * count * config.train.steps)
+    expect([Stage("timing", data.timing_steps(count)), trainings])
 
     def plan() -> Result:
         """The timings come first, while the machine is idle."""
@@ -192,7 +198,7 @@ def _train_each(
     ]
     with (
         TrialRunner(context, trials) as runner,
-        Bar(f"{len(trials)} trainings", steps * len(trials)) as bar,
+        Bar(f"{len(trials)} trainings", steps * len(trials), "trainings") as bar,
     ):
         outcomes = runner.run(trials, bar)
     log = [
@@ -271,6 +277,8 @@ def _compare_pruned(run: NewRun, models: list["PrunedModel"], config: Config) ->
         inference_footprint(networks, lengths).require(config.timer().device, lengths.being_timed)
 
     checkpointer = begin(run, config, pick_device(config.device), only_times=True)
+    scoring = [Stage("score", 2 * settings.repeats)] * len(networks)
+    expect([Stage("timing", settings.repeats * len(networks)), *scoring])
     timed = _time(networks, networks, config, workload, settings.repeats)
     rows = [model.row | times for model, times in zip(models, timed, strict=True)]
     if task:

@@ -3,8 +3,11 @@
 import gc
 import os
 import time
+from collections import Counter
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 import torch
@@ -17,8 +20,7 @@ from ...evaluate.data.files import locate
 from ...evaluate.measure.memory import inference_footprint
 from ...evaluate.runtime.device import pick_device
 from ...evaluate.runtime.private import conceal_local
-from ...evaluate.runtime.progress import show_note
-from ...evaluate.tasks.registry import READERS
+from ...evaluate.runtime.progress import Bar, expect, is_showing, show_note
 from ...search_spaces import InputError
 from ...supernet.pretrained import loading
 from ...supernet.pretrained.hub import find_model
@@ -41,11 +43,12 @@ from ..pruning import pricing
 from ..pruning.assessment import Assessment, Perplexities
 from ..pruning.calibration import Calibration
 from ..pruning.memory import pruning_footprint
+from ..pruning.paces import Paces
+from ..pruning.plan import Plan
 from ..pruning.settings import (
     DECODER_DEFAULTS,
     fit_to_model,
-    require_for_language,
-    require_for_task,
+    require_for_family,
     require_settings,
     sliding_defaults,
     task_defaults,
@@ -57,6 +60,7 @@ from ..pruning.steps import Pruning, require_logits
 from ..pruning.task_metrics import TaskMetrics, open_task, reader_for
 from ..reporting import model_card
 from ..reporting.report import write_pruning
+from ..runs.dry_run import DryRun
 from ..runs.manifest import Manifest, config_to_resume
 from ..runs.new_run import NewRun, new_run
 from ..runs.results import PruneResult
@@ -92,6 +96,7 @@ def prune(
     out: str | Path | None = None,
     overwrite: bool = False,
     resume: bool = False,
+    dry_run: bool = False,
 ) -> Result:
     """Narrow, remove or window the sublayers of a Hugging Face model, given by name or as a folder.
 
@@ -100,7 +105,7 @@ def prune(
 
     The run folder is also the smaller model's. `costs` is the table of another pruning of this
     model. If `model` is itself a pruning, another budget applies to its original, and
-    `prune.heal.steps` alone heals it further.
+    `prune.heal.steps` alone heals it further. With `dry_run`, the result is a plan of the work.
     """
     name, changes = find_model(model), flatten(overrides or {})
     _require_other_folder(name, out)
@@ -122,27 +127,29 @@ def prune(
     settings = load_config(source or NO_SETTINGS, overrides)
     settings = with_method(settings, config_to_resume(None, out, resume))
     require_settings(settings, only_heals)
-    name, defaults = _as_transformers(name)
     stated = changes | ({} if isinstance(config, Config) else read_settings(config))
     if settings.prune.context and changes.get("prune.window"):
         raise InputError("With --context, that is the length of a text: leave prune.window out.")
-    settings, family = fit_to_model(settings, name, str(model))
-    if settings.prune.context and not (is_resumed or only_heals):
-        settings = with_defaults(settings, sliding_defaults(settings.prune.context), stated)
-    if family.task and is_fresh:
-        settings = with_defaults(settings, task_defaults(name, family.task) | defaults, stated)
-    first_narrows = is_fresh or (earlier and not is_resumed and earlier.result.method != "narrow")
-    if not family.masked and settings.prune.method == "narrow" and first_narrows:
-        settings = with_defaults(settings, DECODER_DEFAULTS, stated)
-    (require_for_task if family.task else require_for_language)(settings, str(model))
-    if valid := locate(settings.finetune.valid or ""):
-        settings = load_config(settings, {"finetune.valid": str(valid)})
 
-    inputs = [costs, *(file for file in Path(name).glob("*") if file.is_file())]
-    with new_run("prune", out, overwrite, resume, join_world(), inputs) as run:
-        result = _prune(run, _Start(name, family.task, costs, earlier, only_heals), settings)
+    with TemporaryDirectory() if dry_run else nullcontext() as scratch:
+        name, defaults = _as_transformers(name, scratch)
+        settings, family = fit_to_model(settings, name, str(model))
+        if settings.prune.context and not (is_resumed or only_heals):
+            settings = with_defaults(settings, sliding_defaults(settings.prune.context), stated)
+        if family.task and is_fresh:
+            settings = with_defaults(settings, task_defaults(name, family.task) | defaults, stated)
+        narrows_anew = earlier and not is_resumed and earlier.result.method != "narrow"
+        if not family.masked and settings.prune.method == "narrow" and (is_fresh or narrows_anew):
+            settings = with_defaults(settings, DECODER_DEFAULTS, stated)
+        require_for_family(settings, family, str(model))
+        if valid := locate(settings.finetune.valid or ""):
+            settings = load_config(settings, {"finetune.valid": str(valid)})
+
+        inputs = [costs, *(file for file in Path(name).glob("*") if file.is_file())]
+        with new_run("prune", out, overwrite, resume, join_world(), inputs, dry_run) as run:
+            result = _prune(run, _Start(name, family.task, costs, earlier, only_heals), settings)
     # The run is saved by now, so that its measurements serve another attempt.
-    if (keep := settings.prune.keep) and result["kept"] < keep:
+    if (keep := settings.prune.keep) and not dry_run and result["kept"] < keep:
         raise InputError(
             f"The pruned model keeps {result['kept']:.1%} on the scored examples, and not "
             f"{keep:.1%}. It is in {run.folder} all the same, and report.html has the budgets that "
@@ -178,7 +185,7 @@ def _earlier_pruning(
     return run if goes_on else None, only_heals
 
 
-def _as_transformers(name: str) -> tuple[str, Result]:
+def _as_transformers(name: str, out: str | None) -> tuple[str, Result]:
     """A fine-tuned run is exported, and that is the original from here on. With its settings."""
     if not Path(name, "result.json").is_file() or Path(name, "config.json").exists():
         return name, {}
@@ -189,7 +196,7 @@ def _as_transformers(name: str) -> tuple[str, Result]:
             f"{name} is a run of '{run.kind}', with {what}. prune takes a Hugging Face "
             "model, such as the folder of 'export --format transformers', or a run of 'finetune'."
         )
-    folder, config = export(name, format="transformers")["out"], run.config()
+    folder, config = export(name, format="transformers", out=out)["out"], run.config()
     show_note(f"The original is the run's model as transformers has it, in {folder}.")
     settings = {f"finetune.{k}": v for k, v in config.finetune if k.endswith("_column")}
     settings |= {"prune.window": config.eval_lengths.segment, "data.column": config.data.column}
@@ -210,7 +217,7 @@ def _prune(run: NewRun, start: _Start, config: Config) -> Result:
         assessment = Perplexities(config, tokenizer, model_config)
     config, data, sample = assessment.config, assessment.data, assessment.sample
     require_positions(model_config, max([config.prune.window, *config.prune.lengths]), name)
-    rooms = _require_memory(run, name, model_config, config, assessment.longest)
+    rooms, needed = _require_memory(run, name, model_config, config, assessment.longest)
 
     narrows = config.prune.method == "narrow"
     is_copied = model_config.dtype != dtype or (narrows and device.type == "cpu")
@@ -229,8 +236,12 @@ def _prune(run: NewRun, start: _Start, config: Config) -> Result:
         original = PretrainedSupernet(place(model, rooms), sizes, windows)
         what = f"Run a sublayer at a time, {name}"
         require_logits(original, sample, _logits(original, sample), what)
-    assessment.score_original(original, checks_labels=not run.resumes)
     given = pricing.read_table(Path(start.costs), original, config) if start.costs else None
+    if run.dry:
+        return _planned(run.dry, Paces(original, assessment, timed=True), start, needed)
+    if is_showing():
+        expect(_plan(Paces(original, assessment, timed=False), start).stages)
+    assessment.score_original(original, checks_labels=not run.resumes)
 
     checkpointer = begin(run, config, device, only_times=True)
     settings = config.prune.model_dump(include={"window", "calibration", "own_text"})
@@ -284,13 +295,33 @@ def _prune(run: NewRun, start: _Start, config: Config) -> Result:
         stored = run.finish(shared.model_copy(update=last), keep=measurements)
         return stored | {"model": result.model, "data": result.data, "warnings": result.warnings}
 
-    return run.world.on_rank0(publish)
+    with Bar("saving", None):
+        return run.world.on_rank0(publish)
+
+
+def _plan(paces: Paces, start: _Start) -> Plan:
+    return Plan(paces, start.only_heals, inherits=bool(start.earlier), has_table=bool(start.costs))
+
+
+def _planned(dry: DryRun, paces: Paces, start: _Start, needed: int) -> Result:
+    """`needed` is the estimate of the bytes, which the few timed passes do not reach."""
+    loaded, plan = dry.plan("prune"), _plan(paces, start)
+    stages = Counter[str]()
+    for label, seconds in plan.stages:
+        stages.update({label: float(seconds)})
+    weights = sum(weight.nbytes for weight in paces.original.model.parameters())
+    return loaded | {
+        "tokens": plan.tokens,
+        "bytes": loaded["bytes"] - weights + needed,
+        "seconds": loaded["seconds"] + stages.total(),
+        "stages": dict(stages),
+    }
 
 
 def _require_memory(
     run: NewRun, name: str, model_config: Any, config: Config, longest: int
-) -> Rooms:
-    """Before the weights are fetched. Returns each device's room for them."""
+) -> tuple[Rooms, int]:
+    """Before the weights are fetched. Returns each device's room for them, and the peak bytes."""
     outline, device = loading.outline(model_config, name), pick_device(config.device)
     settings = config.prune.model_copy(update={"window": longest})
     footprint = pruning_footprint(outline, settings, compute_dtype(config))
@@ -298,7 +329,7 @@ def _require_memory(
     for lengths in config.pruned_workload.each_call:
         timing = replace(inference_footprint([PretrainedNetwork(outline)], lengths), weights=0)
         timing.require(config.timer().device, lengths.being_timed)
-    return rooms
+    return rooms, footprint.total
 
 
 def _reopen(folder: Path, dtype: torch.dtype) -> PretrainedNetwork:

@@ -21,7 +21,7 @@ from ...evaluate.measure.memory import model_footprint
 from ...evaluate.measure.runtimes import Runtime
 from ...evaluate.runtime.device import pick_device
 from ...evaluate.runtime.files import atomic, write_lines
-from ...evaluate.runtime.progress import Bar
+from ...evaluate.runtime.progress import Bar, Stage, expect
 from ...evaluate.runtime.world import World
 from ...evaluate.tasks.registry import finetuning_tasks
 from ...evaluate.training.checkpointer import DivergedError
@@ -37,10 +37,11 @@ from ..config.loading import (
     save_config,
 )
 from ..config.schema import Config
+from ..config.search import TIMED
 from ..costs.budgets import budget_limit, search_spaces
 from ..costs.pricing import make_table, read_table, table_warnings
 from ..costs.table import CostTable
-from ..methods.racing import search_seed
+from ..methods.racing import expected_stages, search_seed
 from ..methods.searcher import Spaces, build_searchers, search_footprint
 from ..models.trained import require_inference_memory
 from ..reporting import verdict
@@ -67,6 +68,7 @@ from .common import (
 from .train import save_trained
 from .training_data import TrainingData, open_corpus, open_examples
 
+_PROBES = 25  # about so many networks are timed at each width, beside one for each block
 _MOST_STEPS = 10_000_000  # of a search, whose schedule is held in memory
 
 
@@ -88,6 +90,7 @@ def search(
     out: str | Path | None = None,
     overwrite: bool = False,
     resume: bool = False,
+    dry_run: bool = False,
 ) -> Result:
     """Search for an architecture, and write a run folder.
 
@@ -95,7 +98,7 @@ def search(
     the first seed to find the commonest result. With `pretrained` and a downstream `task`, it
     searches for the blocks of that model to keep. With `search.budgets`, the result has a `front`,
     and recommends for `search.budget`, or else for the last of them. With `search.finish`, its
-    `model` is the folder of the trained winner.
+    `model` is the folder of the trained winner. With `dry_run`, the result is a plan of the work.
     """
     require_seeds(seeds)
     settings, setup, notes = _settings(config_to_resume(config, out, resume), overrides)
@@ -103,7 +106,7 @@ def search(
         raise InputError(f"A search takes {_MOST_STEPS:,} steps at most. Lower search.steps.")
     if costs is None:  # A table from the target device needs no runtime here.
         settings.timer().require()
-    with new_run("search", out, overwrite, resume, join_world()) as run:
+    with new_run("search", out, overwrite, resume, join_world(), dry_run=dry_run) as run:
         if setup:
             data = open_examples(setup, ["train"])
             if len(data.texts["train"]) < 2:
@@ -156,6 +159,11 @@ def _search(
     given = None if costs is None else read_table(Path(costs), config, data.task.vocabulary)
     checkpointer = begin(run, config, device, only_times=True)
     context = TrialContext(config, data.texts, data.task, device, checkpointer)
+
+    tables = len(config.widths) * (config.search.cost in TIMED and not given)
+    probes = (len(config.search.candidates) + _PROBES) / len(config.widths)
+    pricing = [Stage("latency table", data.timing_steps(probes))] * tables
+    expect([*pricing, *expected_stages(config) * seeds, Stage("timing", data.timing_steps(2))])
 
     def price() -> Result:
         return (given or make_table(config, context.vocabulary, device)).model_dump(mode="json")

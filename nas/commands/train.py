@@ -6,12 +6,13 @@ import numpy as np
 
 from ...evaluate.measure.recall import write_trigrams
 from ...evaluate.runtime.device import pick_device
-from ...evaluate.runtime.progress import Bar, show_note
+from ...evaluate.runtime.progress import Bar, Stage, expect, show_note
 from ...evaluate.training.loop import Training, new_training
 from ...evaluate.training.trainer import Trainer
 from ...search_spaces import InputError
 from ...supernet import Model
 from ..config.loading import ConfigSource, Overrides
+from ..models import is_pruned_run
 from ..models.trained import require_inference_memory, save_model, score_tokens
 from ..reporting.drawing import save
 from ..reporting.image_figures import probe_by_depth
@@ -34,11 +35,24 @@ def train(
     out: str | Path | None = None,
     overwrite: bool = False,
     resume: bool = False,
+    dry_run: bool = False,
 ) -> Result:
     """Train, score on the validation text, and write a run folder.
 
-    It starts from scratch, or from the weights and the tokenizer of the run `start`.
+    It starts from scratch, or from the weights and the tokenizer of `start`: a trained run, its
+    export to transformers, or a pruned run. From a pruned run comes another pruned run.
+    With `dry_run`, the result is a plan of the work.
     """
+    if start and is_pruned_run(start):
+        from .train_pruned import train_pruned  # This needs transformers.
+
+        if architecture or (config and not resume):
+            raise InputError(
+                f"{start} is a pruned run, with its own blocks and settings. Use --set."
+            )
+        return train_pruned(
+            start, overrides, out=out, overwrite=overwrite, resume=resume, dry_run=dry_run
+        )
     config, earlier = config_to_resume(config, out, resume), Start.open(start) if start else None
     if earlier:
         design, settings = earlier.design(architecture, config, overrides)
@@ -51,7 +65,7 @@ def train(
         for named in given.runs:
             if named.kind != "search":
                 _say_from_scratch(named)
-    with new_run("train", out, overwrite, resume, join_world(), inputs) as run:
+    with new_run("train", out, overwrite, resume, join_world(), inputs, dry_run) as run:
         tokenizer = earlier.tokenizer if earlier else None
         data = open_corpus(settings, ["train", "valid"], run.world, tokenizer)
         identity = {"weights": earlier.fingerprint} if earlier else {}
@@ -71,6 +85,8 @@ def _train(run: NewRun, design: Design, data: TrainingData, earlier: Start | Non
 
     checkpointer = begin(run, config, device)
     context, origin = data.context(checkpointer), {}
+    scoring = Stage("score", data.scoring_steps)
+    expect([*[scoring] * (1 + bool(earlier)), Stage("train", config.train.steps)])
     if earlier and first:
         before = checkpointer.once(
             "setup-start",
@@ -89,7 +105,7 @@ def _train(run: NewRun, design: Design, data: TrainingData, earlier: Start | Non
         scores["d_model"] = design.chosen_width
     scored = config.eval.scored_part(valid)
     scores |= world.on_rank0(lambda: task.probe(model, text, scored, config.eval_lengths))
-    if origin and scores["loss"] > before:
+    if origin and scores["loss"] > before and not run.dry:
         checkpointer.warn(
             f"The validation loss rose from {before:.4f} to {scores['loss']:.4f}. Train for more "
             "steps, or with lower rates (train.lr, train.muon_lr). The earlier run is unchanged."

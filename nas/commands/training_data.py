@@ -47,6 +47,18 @@ class TrainingData:
         """What a resumed run must share with it, beside the config and the summary."""
         return {"weights": self.pretrained.fingerprint} if self.pretrained else {}
 
+    @property
+    def scoring_steps(self) -> float:
+        """The training steps that take as long as scoring a text's model does."""
+        recipe, text = self.config.train, self.config.eval.scored_part(self.texts["valid"])
+        return len(text) / (3 * recipe.batch_size * recipe.segment)
+
+    def timing_steps(self, networks: float) -> float:
+        """The same for timing so many networks."""
+        recipe, lengths = self.config.train, self.config.profile_lengths
+        tokens = networks * self.config.profile.repeats * lengths.batch_size * lengths.segment
+        return tokens / (3 * recipe.batch_size * recipe.segment)
+
     def require_memory(self, design: Design, world: World, ranks: int = 1) -> None:
         """Refuse a training that would not fit when `ranks` share its batch."""
         recipe, doing = self.config.train, "Training"

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...evaluate.runtime import rehearsal
 from ...evaluate.runtime.world import SINGLE_PROCESS, World
 from ...evaluate.training.checkpoint_files import NotFiniteError, State
 from ...evaluate.training.checkpointer import Loop
@@ -122,9 +123,22 @@ class Alternation(Loop):
         method.temperature = first * (last / first) ** (self.steps_done / (self.steps - 1))
         self.log.add(self.update(phase))
         self.steps_done += 1
-        self.converged = phase == ARCHITECTURE and method.converged(length, k)
+        # A dry run cannot know when the logits would settle.
+        self.converged = (
+            phase == ARCHITECTURE and method.converged(length, k) and not rehearsal.current()
+        )
         if self.converged or k == length - 1 or self.log.due(self.steps_done, self.steps):
             self.metrics.append(self._entry(self.steps_done, phase, self.log.take()))
+
+    @property
+    def steps_left(self) -> int:
+        return self.steps - self.steps_done
+
+    def skip(self, steps: int) -> int:
+        if steps and not self.metrics:  # The plots need an entry before the last.
+            self.metrics.append(self._entry(self.steps_done, WARM_UP, self.log.take()))
+        self.steps_done += steps
+        return self.trainer.step_tokens
 
     def update(self, phase: str) -> Tensor:
         if phase != ARCHITECTURE:

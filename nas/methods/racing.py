@@ -10,7 +10,8 @@ from functools import partial
 from itertools import zip_longest
 from typing import NamedTuple
 
-from ...evaluate.runtime.progress import Bar
+from ...evaluate.runtime.progress import Bar, Stage
+from ..config.schema import Config
 from ..config.search import Limit
 from ..costs.rules import race_rules
 from ..costs.space import SupernetPath
@@ -24,9 +25,29 @@ from .standings import SUPERNET, ByWidth, Standings
 _FIRST_OF_WIDTHS = 1 / 3  # the share of the race for the width in which all rules run
 
 
+_RULES = 4  # about so many rule-made strings race at each width
+
+
 class Found(NamedTuple):
     fields: Result
     last_trial: Rung | None  # which has finished the training of the recommendation
+
+
+def expected_stages(config: Config) -> list[Stage]:
+    """Those of `search_seed`, in training steps, before the cost table says what can enter."""
+    settings, steps, widths = config.search, config.supernet_recipe.steps, len(config.widths)
+    stages, budgets = [], len(settings.all_budgets)
+    if settings.width_round and widths > 1:
+        each = settings.width_round * steps * (1 + _FIRST_OF_WIDTHS * (_RULES - 1))
+        stages, widths = [Stage("width", widths * each)] * budgets, 1
+    blocks_at_once = len(settings.candidates) / 2 if settings.method == "par" else 1
+    stages += [Stage("supernet", blocks_at_once * steps)] * widths
+    finishing = settings.finish * config.train.steps
+    if not (settings.race.first_round and (settings.method == "race" or settings.widths)):
+        return [*stages, Stage("train", finishing)]
+    entrants = settings.race.entrants // budgets + _RULES * widths
+    raced = total_steps(entrants, max(1, round(settings.race.first_round * steps)))
+    return [*stages, Stage("race", raced + finishing), *[Stage("race", raced)] * (budgets - 1)]
 
 
 def search_seed(searchers: Sequence[Searcher]) -> Found:

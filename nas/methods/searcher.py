@@ -93,7 +93,7 @@ class Searcher:
         name, title = f"search-{self.seed}", "supernet"
         if self.config.search.widths:
             name, title = f"{name}-width-{self.width}", f"supernet of width {self.width}"
-        with Bar(title, self.alternation.steps) as bar:
+        with Bar(title, self.alternation.steps, "supernet") as bar:
             self.checkpointer.run_loop(name, self.alternation, bar)
         self.alternation.trainer.optimizer.state.clear()  # It is twice the size of the supernet.
         proposals = {}

@@ -15,6 +15,7 @@ from .. import pruning  # noqa: F401 (It says how to install transformers, if th
 
 # isort: split
 from ...evaluate.measure.memory import Footprint
+from ...evaluate.runtime import rehearsal
 from ...evaluate.runtime.device import pick_device
 from ...evaluate.runtime.private import is_concealed
 from ...evaluate.tasks.embed import Embeddings
@@ -169,10 +170,14 @@ class PrunedModel(SavedModel):
         original = self.original(config.prune.original)
         network, tokenizer = original.load(config, config.prune.window)
         task = open_task(original.name, network.model.config, tokenizer, config)
-        [examples], [digest] = dataset.splits.values(), dataset.describe()["fingerprints"].values()
-        scorer = Scorer(task, examples, config)
+        [(split, examples)] = dataset.splits.items()
+        scorer = Scorer(task, examples, dataset.passages.get(split, ()), config)
+        digest = dataset.fingerprint(split)
+        scorer = scorer.rehearsed(config) if (is_dry := bool(rehearsal.current())) else scorer
         # The labels that the run was scored on have been checked then.
-        scorer.score_original(network, digest not in self._data["fingerprints"].values())
+        scorer.score_original(
+            network, not (is_dry or digest in self._data["fingerprints"].values())
+        )
         return scorer, network
 
     def score_examples(self, dataset: Dataset, config: Config) -> Result:

@@ -27,6 +27,7 @@ from ...supernet.weights import read_model, write_network
 from ..config.loading import Overrides, flatten, load_config
 from ..config.schema import Config
 from ..runs.run import Result
+from ..trials.trial import scored_text
 from .base import Prompt, SavedModel, truncation_warnings
 
 
@@ -203,10 +204,10 @@ def score_tokens(
     common: np.ndarray | None = None,
 ) -> Result:
     """`common` has the training text's common trigrams, with which recall is measured too."""
-    tokens, inference = config.eval.scored_part(tokens), Inference.of(config.eval)
+    inference, first = Inference.of(config.eval), int(not model.config.encoder)
     # A decoder does not predict the first token.
-    with Bar("score", len(tokens) if model.config.encoder else len(tokens) - 1) as bar:
-        scores = task.score(model, tokens, config.eval_lengths, inference, world, bar, common)
+    with scored_text(tokens, config) as text, Bar("score", len(text) - first) as bar:
+        scores = task.score(model, text, config.eval_lengths, inference, world, bar, common)
     return scores | {"task": config.task, "precision": inference.precision}
 
 

@@ -20,8 +20,8 @@ from .evaluator import Evaluator, Paths
 from .surrogate import Measurement, Posterior
 
 _SURVEY_WINDOWS = 2
-_PATHS = 6  # measured on each window
-_ENTRANTS = 16
+PATHS = 6  # measured on each window
+ENTRANTS = 16
 _TEMPERATURE = 0.1  # as a share of the least damage that fills the budget
 _STARTS, _IMPROVED = 40, 3  # Gumbel draws, and how many of them are improved for each proposal
 _LEAST = 1e-9
@@ -44,9 +44,9 @@ class Gates:
 
     def run(self) -> SupernetPath:
         self._learn()
-        proposals = self._propose(20 * _ENTRANTS)
+        proposals = self._propose(20 * ENTRANTS)
         damage = self.posterior.likeliest.of(np.array(proposals) == self.empty)
-        best = [proposals[k] for k in damage.argsort(kind="stable")[:_ENTRANTS]]
+        best = [proposals[k] for k in damage.argsort(kind="stable")[:ENTRANTS]]
         winner, self.finalists = self.evaluator.race(best, max(1, self.evaluator.window_count // 8))
         return winner
 
@@ -92,7 +92,7 @@ class Gates:
         measurements: list[Measurement] = []
         with Bar("gates", steps) as bar:
             for step in range(1, steps + 1):
-                paths = self._propose(4 * _PATHS)[:_PATHS]
+                paths = self._propose(4 * PATHS)[:PATHS]
                 damage = self._measure(paths, 1)
                 measurements.append((np.array(paths) == self.empty, damage))
                 self.posterior = Posterior(self.damage_alone, measurements, targets)
@@ -107,4 +107,4 @@ class Gates:
         removable = self.space.menu[:, self.empty].sum()
         removed = self.space.best(self._logits())[0].count(self.empty)
         greedy = removed * (removable - removed / 2) * self.evaluator.window_count
-        return max(2, round(greedy / (6 * _PATHS)))
+        return max(2, round(greedy / (6 * PATHS)))

@@ -21,7 +21,7 @@ from .scoring import held_out_loss
 
 _LEAST_GAIN = 0.2  # of the loss beyond the original's, for which another round follows
 _LR_DECAY = 0.5  # from round to round
-_SHORTEST_ROW, _CLOSING_ROW = 256, 2048  # tokens, for sliding windows
+SHORTEST_ROW, _CLOSING_ROW = 256, 2048  # tokens, for sliding windows
 _CLOSING_PART = 6  # The closing round has one in so many of a round's steps.
 
 
@@ -71,14 +71,14 @@ class Healer:
         before = pruned.fields.get("healing") or {}
         done, rounds = before.get("steps", 0), before.get("rounds", 0)
         text = self.calibration.healing_text(done)
-        if window := pruned.fields.get("sliding_window"):
+        if (window := pruned.fields.get("sliding_window")) and settings.cross_entropy < 1:
             assert isinstance(text, EvenWindows)
             length = closing_length or self._row_length(window, rounds)
             text = PlantedWindows(text, length, throughout=True)
         healing = Healing(original, pruned.network, text, settings, checkpointer.world, self.shard)
         products = usual_products() if original.autocasts else nullcontext()
         title = f"healing, round {number + 1}" if settings.rounds > 1 else "healing"
-        with Bar(title, settings.steps) as bar, products:
+        with Bar(title, settings.steps, "healing") as bar, products:
             checkpointer.run_loop(self.name + (f"-round-{number}" if number else ""), healing, bar)
         summary: Result = {
             "steps": done + settings.steps,
@@ -104,7 +104,7 @@ class Healer:
         That would also cut the windows that the original has, which need no healing.
         """
         has_own = own_window(self.calibration.original.model.config)
-        return max(_SHORTEST_ROW, QUARTERS * window if has_own else window) << rounds_done
+        return max(SHORTEST_ROW, QUARTERS * window if has_own else window) << rounds_done
 
     def _settings(self, number: int, closes: bool) -> HealConfig:
         original, settings = self.calibration.original, self.calibration.settings.heal

@@ -25,9 +25,9 @@ from .calibration import Calibration
 from .evaluator import Evaluator
 from .size_spaces import Damage, SizeSpace
 
-_STEPS = 8
+STEPS = 8
 _LEAST_FACTOR = 0.25  # Other cuts never make one nearly free.
-_DRAWS, _ENTRANTS = 40, 8
+_DRAWS, ENTRANTS = 40, 8
 _TIE = 1e-12  # Of two sizes that do the same damage, the larger is taken.
 
 
@@ -51,7 +51,7 @@ class Narrowing:
         self.samples = [self.space.best(self.damage(weights)) for weights in bootstrap]
         likeliest = [path for path, _ in Counter(self.samples).most_common()]
         first = self.space.best(self.damage()), self.space.best(self._scaled(1))
-        paths = list(dict.fromkeys([*first, *likeliest]))[:_ENTRANTS]
+        paths = list(dict.fromkeys([*first, *likeliest]))[:ENTRANTS]
         winner, self.finalists = self.evaluator.race(
             paths, max(1, self.evaluator.window_count // 2)
         )
@@ -68,7 +68,7 @@ class Narrowing:
         return _monotone([k * alone for k, alone in zip(scales, self.damage_alone, strict=True)])
 
     def _learn(self) -> None:
-        steps, evaluator = self.settings.steps or _STEPS, self.evaluator
+        steps, evaluator = self.settings.steps or STEPS, self.evaluator
         with Bar("sizes", steps) as bar:
             for step in range(1, steps + 1):
                 path = self.space.best(self.damage())

@@ -37,13 +37,13 @@ def make_table(supernet: PretrainedSupernet, config: Config) -> CostTable:
     }
     rows = [sizes[str(spec)] for spec in supernet.architecture]
     ends = Size(*np.subtract(size_of(supernet, lengths, precision), np.sum(rows, 0)).tolist())
-    is_timed = (metric := _metric(config)) in TIMED
+    is_timed = (metric := metric_of(config)) in TIMED
     counted = counted_table("cache" if is_timed else metric, ends, sizes)
     table = _fit_table(supernet, config) if is_timed else counted
     return table.model_copy(update={"shapes": _shapes(supernet, config), "cache": counted.cache})
 
 
-def _metric(config: Config) -> Metric:
+def metric_of(config: Config) -> Metric:
     """Windows for a cache budget alone need no timed table."""
     return "cache" if config.prune.context and not config.search.budget else config.search.cost
 
@@ -58,7 +58,7 @@ def read_table(path: Path, supernet: PretrainedSupernet, config: Config) -> Cost
 
 def mismatch(table: CostTable, supernet: PretrainedSupernet, config: Config) -> str | None:
     """Why the table cannot price this pruning, if it cannot."""
-    ours = _shapes(supernet, config) | {"search.cost": _metric(config)}
+    ours = _shapes(supernet, config) | {"search.cost": metric_of(config)}
     theirs = table.shapes | {"search.cost": table.metric}
     if table.metric in TIMED:
         ours["runtime"], theirs["runtime"] = config.runtime, table.runtime
@@ -96,8 +96,7 @@ def _fit_table(supernet: PretrainedSupernet, config: Config) -> CostTable:
     """From the times of a few whole models. The sizes between theirs are interpolated."""
     runtime, repeats = config.timer(), config.prune.repeats
     fillers = runtime.pretrained_fillers(supernet.model.config)
-    paths = _sliding_probes(supernet) if supernet.windows else _probes(supernet)
-    probes = [[supernet.candidates[choice] for choice in path] for path in paths]
+    probes = [[supernet.candidates[choice] for choice in path] for path in probe_paths(supernet)]
     with Bar("latency table", repeats) as bar:
         networks = [supernet, *(_probe_network(supernet, blocks) for blocks in probes[1:])]
         timings = runtime.time(networks, config.pruned_workload, repeats, bar.advance)
@@ -124,6 +123,11 @@ def _fit_table(supernet: PretrainedSupernet, config: Config) -> CostTable:
         fillers=fillers,
         hardware=runtime.hardware(),
     )
+
+
+def probe_paths(supernet: PretrainedSupernet) -> list[SupernetPath]:
+    """The models that a table times, the whole one first."""
+    return _sliding_probes(supernet) if supernet.windows else _probes(supernet)
 
 
 def _probes(supernet: PretrainedSupernet) -> list[SupernetPath]:

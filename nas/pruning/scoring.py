@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from ...evaluate.runtime.progress import Bar
+from ...evaluate.runtime.rehearsal import count_tokens, shortened
 from ...evaluate.tasks.text_windows import Windows
 from ...supernet.pretrained.network import PretrainedNetwork
 from ..config.schema import PruneConfig
@@ -33,7 +34,8 @@ class WindowLosses(NamedTuple):
 def window_losses(network: PretrainedNetwork, windows: Windows, count: int) -> WindowLosses:
     """On the first `count` windows, or on all if there are fewer."""
     losses, targets = [], []
-    with Bar("score", count := min(count, windows.count)) as bar:
+    wanted = min(count, windows.count)
+    with shortened(wanted, 2 * windows.at_once) as count, Bar("score", count) as bar:
         for batch in windows.batches(range(count)):
             hidden = network.hidden(batch.tokens)[batch.scored.to(network.device)]
             sizes = batch.scored.sum(1).tolist()
@@ -41,6 +43,7 @@ def window_losses(network: PretrainedNetwork, windows: Windows, count: int) -> W
             losses += [window.mean().item() for window in by_window]
             targets += sizes
             bar.advance(len(sizes))
+    count_tokens(wanted * windows.length)
     return WindowLosses(np.array(losses), np.array(targets))
 
 

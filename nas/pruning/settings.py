@@ -1,7 +1,7 @@
 """Completes and checks a pruning's settings, before any weights are fetched."""
 
 from ...evaluate.data.sources import find_source
-from ...evaluate.runtime.world import launched_rank
+from ...evaluate.runtime.launch import launched_rank
 from ...search_spaces import InputError
 from ...supernet.pretrained import loading
 from ...supernet.pretrained.families import PARSEARCH, Family, own_window, read_foreign_config
@@ -172,7 +172,13 @@ def with_defaults(config: Config, defaults: Result, stated: Result) -> Config:
     return load_config(config, {key: defaults[key] for key in free})
 
 
-def require_for_task(config: Config, model: str) -> None:
+def require_for_family(config: Config, family: Family, model: str) -> None:
+    if family.task != "embed" and (config.prune.query_prefix or config.prune.passage_prefix):
+        raise InputError(f"The prefixes are for an embedder, and {model} is none.")
+    (_require_for_task if family.task else _require_for_language)(config, model)
+
+
+def _require_for_task(config: Config, model: str) -> None:
     if config.data.source is None:
         raise InputError(
             f"Give texts like those that {model} will get with --data. Labels are optional."
@@ -184,7 +190,7 @@ def require_for_task(config: Config, model: str) -> None:
     config.timer().require_for_tasks()
 
 
-def require_for_language(config: Config, model: str) -> None:
+def _require_for_language(config: Config, model: str) -> None:
     others: Result = {"--keep": config.prune.keep, "prune.lengths": config.prune.lengths}
     others |= {"--valid": config.finetune.valid, "prune.heal.augment": config.prune.heal.augment}
     for name in filter(others.get, others):

@@ -35,8 +35,8 @@ from .evaluator import Evaluator
 
 _LONGEST_WINDOW = 1024  # tokens: it bounds healing's rows, and the scores in transformers' check
 _HALVINGS = 3  # of the longest window, which give the others that are tried
-_SEARCH_LENGTH, _WINDOWS_IN_SEARCH = 512, 8  # tokens in a row, and windows in that
-_STEPS, _LR, _NOISE = 32, 0.25, 0.5
+SEARCH_LENGTH, _WINDOWS_IN_SEARCH = 512, 8  # tokens in a row, and windows in that
+STEPS, _LR, _NOISE = 32, 0.25, 0.5
 _TEMPERATURES = 2.0, 0.4  # the first and the last
 _WIDTHS = 4  # of the feed-forwards: the widest that fit are tried
 _FULL = 0  # the column of `s` in the logits
@@ -112,10 +112,10 @@ class SlidingSearch:
         checkpointer: Checkpointer,
     ) -> None:
         self.supernet, self.allocations = supernet, allocations
-        self.layers, self.steps = supernet.full_layers, settings.steps or _STEPS
+        self.layers, self.steps = supernet.full_layers, settings.steps or STEPS
         # The copies must lie beyond the windows that the model has already.
         own = own_window(supernet.model.config) or 0
-        self.short_rows = PlantedWindows(text, max(_SEARCH_LENGTH, QUARTERS * own))
+        self.short_rows = PlantedWindows(text, max(SEARCH_LENGTH, QUARTERS * own))
         self.short_window = (
             min(own, text.length // QUARTERS) or self.short_rows.length // _WINDOWS_IN_SEARCH
         )

@@ -12,6 +12,7 @@ import numpy as np
 from ...evaluate.data.cache import digest
 from ...evaluate.measure.runtimes import Runtime
 from ...evaluate.measure.runtimes.pytorch import PyTorch
+from ...evaluate.runtime import rehearsal
 from ...evaluate.tasks.classify.pretrained import classifier_for
 from ...evaluate.tasks.embed import Embeddings
 from ...evaluate.tasks.examples import Dataset, ExampleReader
@@ -37,6 +38,7 @@ from ..runs.run import Result
 from .assessment import Assessment
 
 _LONGEST, _LONGEST_WITH_QUESTION = 512, 384  # tokens in a row, by default
+_REHEARSED = 200  # examples
 _LENGTHS = 4  # that are timed
 _SELECTED, _MOST_SELECTED = 0.2, 2000  # the examples on which `keep` chooses: a share, and a count
 
@@ -87,13 +89,24 @@ class Scorer:
         if not self.rows:
             raise InputError("None of the texts to score on has a token.")
         self.runtime = scoring_runtime(config)
+        self.stands_for = 1.0  # how many times as many tokens the real run has
         self._before: list[Any] | None = None
+
+    def rehearsed(self, config: Config) -> "Scorer":
+        """For a dry run: on a few of the examples."""
+        few = self.examples[: reader_for(self.task.config).within(self.examples, _REHEARSED)]
+        scorer = Scorer(self.task, few, fill_corpus(few, [], 0) if self.passages else (), config)
+        whole, part = (sum(len(row.tokens) for row in each.rows) for each in (self, scorer))
+        scorer.stands_for = whole / part
+        return scorer
 
     def answers(self, model: PretrainedNetwork) -> list[Any]:
         return self.task.answers(self.examples, self.rows, self._outputs(model))
 
     def _outputs(self, model: PretrainedNetwork) -> list[np.ndarray]:
-        return self.task.run(self.runtime.forward(model), self.rows)
+        with rehearsal.repeated(self.stands_for):
+            rehearsal.count_tokens(round(self.stands_for * sum(len(r.tokens) for r in self.rows)))
+            return self.task.run(self.runtime.forward(model), self.rows)
 
     def score_original(self, original: PretrainedNetwork, checks_labels: bool = True) -> None:
         """Keep its answers for `compare`, and refuse labels that they do not fit."""

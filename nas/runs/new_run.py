@@ -26,12 +26,13 @@ from ...evaluate.runtime.files import (
 )
 from ...evaluate.runtime.ownership import RECORD, owned_files
 from ...evaluate.runtime.private import conceal, conceal_local
-from ...evaluate.runtime.progress import show_warning
+from ...evaluate.runtime.progress import running, show_warning
 from ...evaluate.runtime.stored import RESULT_FILES
 from ...evaluate.runtime.world import SINGLE_PROCESS, World
 from ...search_spaces import InputError
 from ..config.loading import load_config, save_config
 from ..config.schema import Config
+from .dry_run import DryRun, rehearsed
 from .letters import built_in_letters, strings_of
 from .manifest import CHECKPOINT, FILE, REPLACEMENT, Manifest
 from .outputs import derived_files, input_files, is_among
@@ -53,6 +54,7 @@ class NewRun:
     resumes: bool  # whether a run is there to go on with
     subfolder: str  # for its checkpoints
     inputs: list[Path]  # the files that it reads; those that its config names are added later
+    dry: DryRun | None = None  # if so, the folder is a scratch one
     manifest: Manifest | None = None
     began: bool = False
     draft: Path | None = None
@@ -73,6 +75,8 @@ class NewRun:
         self.manifest = Manifest(
             kind=self.kind, config=settings, fingerprints=fingerprints, arguments=arguments
         )
+        if self.dry:
+            self.dry.start(config, data)
         if not self.resumes:
             return None
         stored = Manifest.read(self.folder)
@@ -128,6 +132,8 @@ class NewRun:
 
     def finish(self, finished: RunResult, keep: Iterable[Path] = ()) -> Result:
         """Put the draft in place. The checkpoints in `keep` stay with the finished run."""
+        if self.dry:
+            return self.dry.plan(self.kind)
         folder, draft = self.folder, self.draft
         assert draft is not None
         result = write_result(draft, self.kind, finished)
@@ -208,6 +214,7 @@ def new_run(
     resume: bool = False,
     world: World = SINGLE_PROCESS,
     inputs: Iterable[str | Path | None] = (),
+    dry_run: bool = False,
 ) -> Iterator[NewRun]:
     """Check and lock the folder before the work. By default it is `runs/KIND-1`, then `-2`.
 
@@ -215,18 +222,22 @@ def new_run(
     """
     if resume and out is None:
         raise InputError("--resume needs the run's folder: give it with --out.")
-    with interrupts.caught(), ExitStack() as stack:
+    with interrupts.caught(), running(kind), ExitStack() as stack:
+        dry = stack.enter_context(rehearsed(out, world, overwrite or resume)) if dry_run else None
+        if dry:
+            out, resume = dry.folder, False
 
         def reserve() -> tuple[str, bool, str]:
             folder = stack.enter_context(_locked(kind, out))
             return str(folder), *_plan(folder, kind, overwrite, resume)
 
         name, resumes, subfolder = world.on_rank0(reserve)
-        run = NewRun(Path(name), kind, world, resumes, subfolder, [Path(p) for p in inputs if p])
+        read = [Path(path) for path in inputs if path]
+        run = NewRun(Path(name), kind, world, resumes, subfolder, read, dry)
         try:
             yield run
         except interrupts.Interrupted as stop:
-            stop.folder = run.folder
+            stop.folder = None if dry else run.folder
             raise
         except (InputError, OSError) as error:
             if world.is_rank0 and not _committed(run.folder):

@@ -16,7 +16,7 @@ import torch
 
 from ...evaluate.data.token_files import TokenFiles
 from ...evaluate.measure.memory import available_bytes, measure_size, model_footprint
-from ...evaluate.runtime import interrupts
+from ...evaluate.runtime import interrupts, rehearsal
 from ...evaluate.runtime.progress import Bar
 from ...search_spaces import Architecture
 from ...search_spaces.plugins import found_anywhere
@@ -119,6 +119,7 @@ class TrialRunner(ExitStack):
         running: dict[Future, tuple[Worker, list[Trial]]] = {}
         failure: BaseException | None = None
         bar_lock = threading.Lock()
+        skipped, tokens = np.zeros(len(idle)), 0
 
         def show(progress: Progress) -> None:
             with bar_lock:
@@ -143,7 +144,10 @@ class TrialRunner(ExitStack):
                     if error := future.exception():
                         errors.append(error)
                         continue
-                    results, warnings = future.result()
+                    results, warnings, rehearsed = future.result()
+                    if rehearsed:  # It would have gone to the worker that is free first.
+                        skipped[skipped.argmin()] += rehearsed["skipped_seconds"]
+                        tokens += rehearsed["tokens"]
                     for warning in warnings:
                         self.checkpointer.warn(warning)
                     for trial, result in zip(group, results, strict=True):
@@ -155,6 +159,9 @@ class TrialRunner(ExitStack):
                         worker.stop()
         if failure:
             raise failure
+        if dry := rehearsal.current():
+            dry.skipped_seconds += float(skipped.max())
+            dry.tokens += tokens
 
 
 def _group_size(context: TrialContext, trials: Sequence[Trial], workers: list[str]) -> int:

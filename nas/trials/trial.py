@@ -19,6 +19,7 @@ from pydantic import Field
 from ...evaluate.config import TrainConfig
 from ...evaluate.measure.perplexity import sample_loss
 from ...evaluate.runtime.progress import Bar
+from ...evaluate.runtime.rehearsal import shortened
 from ...evaluate.runtime.world import SINGLE_PROCESS
 from ...evaluate.streams import Inference
 from ...evaluate.tasks.base import PretrainingTask, Task
@@ -35,6 +36,7 @@ from ..config.schema import Config
 from ..runs.run import Result
 
 _AVERAGED_SHARE = 0.25  # the weights are averaged over this last share of the steps
+_REHEARSED_BATCHES, _REHEARSED_TOKENS = 4, 2**14
 
 
 @dataclass(frozen=True)
@@ -75,9 +77,13 @@ class TrialContext:
         """The scores of a model in training. All ranks take part."""
         config, task = self.config, self.task
         assert isinstance(task, PretrainingTask)
-        text, inference = config.eval.scored_part(self.texts["valid"]), Inference.of(config.eval)
-        world = self.checkpointer.world
-        scores = task.score(model, text, config.eval_lengths, inference, world, common=self.common)
+        lengths, inference, world = (
+            config.eval_lengths,
+            Inference.of(config.eval),
+            self.checkpointer.world,
+        )
+        with scored_text(self.texts["valid"], config) as text:
+            scores = task.score(model, text, lengths, inference, world, common=self.common)
         recall = (scores.get("recall") or {}).get("loss")
         return {"valid_loss": scores["loss"]} | ({} if recall is None else {"valid_recall": recall})
 
@@ -85,10 +91,20 @@ class TrialContext:
         """The scores of a finished model on the validation text."""
         config, task = self.config, self.task
         assert isinstance(task, PretrainingTask)
+        lengths, inference, common = config.eval_lengths, Inference.of(config.eval), self.common
+        with scored_text(self.texts["valid"], config) as text:
+            scores = task.score(model, text, lengths, inference, common=common)
         text = config.eval.scored_part(self.texts["valid"])
-        lengths, inference = config.eval_lengths, Inference.of(config.eval)
-        scores = task.score(model, text, lengths, inference, common=self.common)
         return scores | task.probe(model, self.texts["train"], text, lengths)
+
+
+@contextmanager
+def scored_text(tokens: np.ndarray, config: Config) -> Iterator[np.ndarray]:
+    """The part of `tokens` that is scored. A dry run takes a few batches of it."""
+    tokens, lengths = config.eval.scored_part(tokens), config.eval_lengths
+    enough = max(_REHEARSED_TOKENS, _REHEARSED_BATCHES * lengths.batch_size * lengths.segment)
+    with shortened(len(tokens), enough + 1) as count:
+        yield tokens[:count]
 
 
 class Trial(Settings, ABC):
@@ -245,7 +261,7 @@ class WeightAveraging(Training[Model]):
         weights = [weight.detach() for weight in self.trainer.weights]
         if count < 1:  # This also drops the means of the rung before.
             self.means = []
-        elif count == 1:
+        elif count == 1 or not self.means:  # A dry run may have skipped that step.
             self.means = [weight.clone() for weight in weights]
         else:
             torch._foreach_lerp_(self.means, weights, 1 / count)

@@ -14,7 +14,8 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
+from dataclasses import asdict
 from pathlib import Path
 from queue import SimpleQueue
 from typing import IO, Any, NamedTuple
@@ -22,7 +23,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from ...evaluate.data.token_files import Part, TokenFiles
-from ...evaluate.runtime import interrupts
+from ...evaluate.runtime import interrupts, rehearsal
 from ...evaluate.runtime.allocator import keep_freed_memory
 from ...evaluate.runtime.device import pick_device
 from ...evaluate.runtime.progress import Bar
@@ -42,6 +43,12 @@ class Progress(NamedTuple):
     trained: int
     skipped: int
     status: str
+
+
+class Reply(NamedTuple):
+    results: list[Result]
+    warnings: list[str]
+    rehearsed: Result | None  # of a dry run: its `Rehearsal`
 
 
 class Worker:
@@ -70,14 +77,14 @@ class Worker:
 
     def start(self, group: list[Trial]) -> None:
         trials = [(type(trial).__name__, trial.model_dump()) for trial in group]
-        _send(self.process.stdin, trials=trials)
+        _send(self.process.stdin, trials=trials, is_dry=bool(rehearsal.current()))
 
     def stop(self) -> None:
         """Ask it to save a checkpoint and end. On Windows, a real signal would kill it."""
         _send(self.process.stdin, stop=True)
 
-    def wait(self, on_progress: Callable[[Progress], None]) -> tuple[list[Result], list[str]]:
-        """The results and the warnings of the trials that were started. Raises a trial's error."""
+    def wait(self, on_progress: Callable[[Progress], None]) -> Reply:
+        """For the trials that were started. Raises a trial's error."""
         for message in _receive(self.process.stdout):
             if "progress" in message:
                 on_progress(Progress(*message["progress"]))
@@ -88,7 +95,7 @@ class Worker:
             elif "error" in message:
                 raise InputError(message["error"])
             else:
-                return message["results"], message["warnings"]
+                return Reply(**message)
         raise InputError(
             f"A training process ended with status {self.process.wait()}. If memory ran out, "
             "add --set workers=1. Go on with --resume."
@@ -112,9 +119,11 @@ def main() -> None:
             context = _open_context(**inbox.get())
             while "trials" in (message := inbox.get()):
                 group = [_TRIALS[kind](**fields) for kind, fields in message["trials"]]
-                results = list(perform(group, context, bar))
+                with rehearsal.rehearsing() if message["is_dry"] else nullcontext() as dry:
+                    results = list(perform(group, context, bar))
                 bar.flush()
-                _send(replies, results=results, warnings=context.checkpointer.warnings)
+                reply = Reply(results, context.checkpointer.warnings, asdict(dry) if dry else None)
+                _send(replies, **reply._asdict())
     except interrupts.Interrupted as stop:
         _send(replies, signal=stop.number)
     except OSError as error:
@@ -162,7 +171,7 @@ class _RemoteBar(Bar):
 
     def __init__(self, replies: IO[bytes]) -> None:
         super().__init__("", None)
-        self.replies = replies
+        self.replies, self.printed = replies, time.monotonic()
 
     def advance(self, amount: int = 1) -> None:
         self.done += amount

@@ -296,6 +296,8 @@ def test_a_fine_tuned_run_of_our_own(positions, shelf, tmp_path):
     nas.train("sfsf", "tiny-mlm", given | {"model.init_std": 0.3}, out=tmp_path / "encoder")
     given = {"task": "classify", "data.source": str(shelf / "data"), "train.steps": 2}
     tuned = nas.finetune(tmp_path / "encoder", None, given, out=tmp_path / "tuned")
+    nas.prune(tuned["out"], None, QUICK | {"data.source": str(shelf / "data")}, dry_run=True)
+    assert not (tmp_path / "tuned" / "transformers").exists()
     run = prune(tuned["out"], str(shelf / "data"), tmp_path / "run")
     assert run["metrics_before"]["accuracy"] == tuned["metrics"]["accuracy"]
     asked = texts(100, 1)

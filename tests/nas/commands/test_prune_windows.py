@@ -263,7 +263,7 @@ def test_healing_doubles_its_rows_and_closes_on_the_longest(shelf, tmp_path, mon
 
     monkeypatch.setattr(Healer, "_loss", lambda self, network: next(left))
     monkeypatch.setattr(Healing, "__init__", record)
-    monkeypatch.setattr("parsearch.nas.pruning.healing._SHORTEST_ROW", 48)
+    monkeypatch.setattr("parsearch.nas.pruning.healing.SHORTEST_ROW", 48)
     prune(shelf, "llama", tmp_path, prune__heal__rounds=4)
     assert rows == [(48, 2, 5e-4), (96, 2, 2.5e-4), (192, 1, 1.25e-4)]
 

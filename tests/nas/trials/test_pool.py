@@ -83,7 +83,7 @@ def test_the_gpus_cache_is_given_back_before_workers_start(tmp_path, monkeypatch
 
     def start(threads):
         events.append("started")
-        return Mock(wait=lambda on_progress: ([{}], []))
+        return Mock(wait=lambda on_progress: ([{}], [], None))
 
     monkeypatch.setattr(torch.cuda, "empty_cache", lambda: events.append("emptied"))
     monkeypatch.setattr(pool, "Worker", start)
