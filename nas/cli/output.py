@@ -104,10 +104,8 @@ def plan(result: Record) -> None:
 
 def search(fields: Record) -> None:
     result = SearchResult(**fields)
-    for table in tables.search_tables(result):
-        _table(table)
     echo(f"{result.kept or result.headline}\n")
-    _verdict(result)
+    _verdict(result, tables.search_tables(result))
     rivals = "full,plain" if result.plain else "full,shallower"
     rivals += ",hybrid" if any(HYBRID in rival["origin"] for rival in result.rivals) else ""
     rivals += ",deep-encoder" if result.encoder_slots else ""
@@ -121,21 +119,21 @@ def search(fields: Record) -> None:
 
 def compare(fields: Record) -> None:
     result = ComparisonResult(**fields)
-    _table(tables.comparison_table(result))
-    _verdict(result)
+    _verdict(result, [tables.comparison_table(result)])
 
 
 def prune(fields: Record) -> None:
     result = PruneResult(**fields)
-    for table in tables.task_tables(result):
-        _table(table)
-    _verdict(result)
+    _verdict(result, tables.task_tables(result))
     echo(f"Blocks: {result.out}/architecture.txt\n\n{pruned_loading_lines(result, result.out)}")
 
 
-def _verdict(result: RunResult) -> None:
+def _verdict(result: RunResult, evidence: list[Table]) -> None:
     _paragraphs(*result.verdict)
-    echo(f"\nReport: {result.out}/report.html")
+    echo()
+    for table in evidence:
+        _table(table)
+    echo(f"Report: {result.out}/report.html")
 
 
 def profile(result: Record) -> None:
@@ -174,8 +172,8 @@ def show(result: Record) -> None:
         width=str(result["d_model"]),
         parameters=f"{result['parameters']:,}, with a vocabulary of {result['vocabulary']:,}",
         FLOPs=f"{result['flops']:,} a token",
-        cache=f"{result['cache_bytes']:,} bytes",
-        shapes=tables.describe_lengths(result["settings"]),
+        cache=f"{result['cache_bytes']:,} bytes, for the KV cache and any recurrent state",
+        input=tables.describe_lengths(result["settings"]),
     )
 
 
@@ -197,8 +195,11 @@ def predictions(result: Record) -> None:
 
 def _metrics(result: Record) -> None:
     baseline = result["baseline"]
-    rows = [[k, f"{v:.4f}", f"{baseline['metrics'][k]:.4f}"] for k, v in result["metrics"].items()]
-    title = f"{result['architecture']} on {result['examples']:,} examples ({result['split']})"
+    rows = [
+        [tables.metric_title(key), f"{value:.4f}", f"{baseline['metrics'][key]:.4f}"]
+        for key, value in result["metrics"].items()
+    ]
+    title = f"On {result['examples']:,} examples ({result['split']})"
     _table(Table(title, ["metric", "model", baseline["name"]], rows))
     if "out" in result:
         _facts(predictions=f"{result['out']}/predictions.jsonl", folder=result["out"])
@@ -247,11 +248,11 @@ def score(result: Record) -> None:
     facts["perplexity"] = f"{result['perplexity']:.2f}"
     if "accuracy" in result:
         facts["accuracy"] = (
-            "{accuracy:.2%}, and {mask_accuracy:.2%} behind the mask itself; "
+            "{accuracy:.2%}, and {mask_accuracy:.2%} where the token is [MASK]; "
             "the commonest token has {commonest_accuracy:.2%}".format(**result)
         )
     if "recall" in result:
-        facts["recall"] = _describe_recall(result["recall"])
+        facts["copying"] = _describe_recall(result["recall"])
     if "bleu" in result:
         facts["BLEU"] = "{bleu:.1f} on {sentences:,} sentences ({signatures[bleu]})".format(
             **result
@@ -260,11 +261,14 @@ def score(result: Record) -> None:
         facts |= {name: printable(text) for name, text in result["samples"][0].items()}
     if "probe" in result:
         facts["probe"] = f"{result['probe_accuracy']:.1%} " + (
-            "after {layer} blocks; {pixel_accuracy:.1%} on raw pixels, "
+            "for a linear classifier after {layer} blocks; {pixel_accuracy:.1%} on raw pixels, "
             "{untrained_accuracy:.1%} untrained ({scored:,} images)".format(**result["probe"])
         )
-    settings = ", ".join(f"{name} {value}" for name, value in result["settings"].items())
-    facts["scored"] = f"{result['tokens']:,} tokens ({result['split']}); {settings}"
+    settings, what = result["settings"], "tokens of answers" if result.get("chat") else "tokens"
+    context = settings.get("window") or settings["segment"] + settings["memory"]
+    facts["scored"] = (
+        f"{result['tokens']:,} {what} ({result['split']}), with a context of {context:,}"
+    )
     facts["seconds"] = f"{result['seconds']:.1f}"
     if "out" in result:
         facts["folder"] = result["out"]

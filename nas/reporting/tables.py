@@ -30,10 +30,25 @@ METRICS = {  # what a task may score besides the loss
 }
 TASK_METRIC_NAMES = {  # of a pruned model, as a sentence has them; the others go by their keys
     "f1": "F1",
+    "ndcg": "nDCG@10",
     "spearman": "Spearman's correlation",
     "neighbours": "the share of neighbours",
     "agreement": "the agreement with the original",
 }
+_TITLES = {  # of the metrics whose keys are not the field's own words
+    "ndcg": "nDCG@10",
+    "mrr": "MRR@10",
+    "neighbours": "same ten nearest",
+    "stored_neighbours": "same ten, among the original's vectors",
+    "stored_ndcg": "nDCG@10, among the original's vectors",
+    "cosine": "cosine with the original",
+    "agreement": "agreement with the original",
+    "same_best": "same best passage",
+}
+
+
+def metric_title(key: str) -> str:
+    return _TITLES.get(key, key)
 
 
 class Table(NamedTuple):
@@ -198,7 +213,7 @@ def profile_tables(result: Record) -> list[Table]:
         {"architecture": label(row), "cache bytes": f"{row['cache_bytes']:,}"} | times(row)
         for row in rows
     ]
-    title = "One translation" if "|" in rows[0]["architecture"] else "One segment"
+    title = "One translation" if "|" in rows[0]["architecture"] else "Reading a batch"
     tables = [Table.of(title, segments)]
     if decodes:
         tokens = [{"architecture": label(row)} | times(row["decoding"]) for row in rows]
@@ -300,7 +315,11 @@ def task_tables(result: PruneResult) -> list[Table]:
 
     before, after = result.metrics_before, result.metrics_after
     metrics = [
-        {"metric": k, "original": shown("before", before, k), "pruned": shown("after", after, k)}
+        {
+            "metric": metric_title(k),
+            "original": shown("before", before, k),
+            "pruned": shown("after", after, k),
+        }
         for k in after
     ]
     by_loss = sorted(result.classes, key=lambda row: row["recall_after"] - row["recall_before"])
@@ -349,11 +368,14 @@ def pruning_tables(result: PruneResult) -> list[Table]:
 
 
 def describe_copyable(recall: Record) -> str:
-    return "the {tokens:,} tokens ({share:.1%}) that can only be copied".format(**recall)
+    return "the {tokens:,} tokens ({share:.1%}) that can only be copied from the context".format(
+        **recall
+    )
 
 
 def describe_lengths(lengths: Record) -> str:
-    return "Batch {batch_size}, segment {segment}, memory {memory}.".format(**lengths)
+    behind = ", behind {memory:,} cached ones" if lengths["memory"] else ""
+    return f"Batches of {{batch_size:,}} × {{segment:,}} tokens{behind}.".format(**lengths)
 
 
 def describe_hardware(hardware: Record) -> str:

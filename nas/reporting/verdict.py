@@ -69,9 +69,9 @@ def verdict(result: SearchResult) -> list[str]:
 
 
 def blocks_in_words(architecture: Architecture) -> str:
-    """Such as "3 blocks (2 short convolution, 1 feed-forward)"."""
-    counts = Counter(spec.kind.name for spec in architecture).most_common()
-    kinds = ", ".join(f"{count} {name}" for name, count in counts)
+    """Such as "3 blocks (2 c for short convolution, 1 f for feed-forward)"."""
+    counts = Counter(spec.kind for spec in architecture).most_common()
+    kinds = ", ".join(f"{count} {kind.letter} for {kind.name}" for kind, count in counts)
     return f"{len(architecture)} block{'s' * (len(architecture) != 1)} ({kinds})"
 
 
@@ -91,12 +91,14 @@ def _saving(result: SearchResult) -> str:
     if isinstance(result.budget, str) and (parsed := Budget.parse(result.budget)).of_blocks:
         budget = f", within the budget of {float(parsed.amount):.0%} for its blocks"
     speed = describe_speed(*timed_pair(result.timing))
-    sentence = f"It costs {result.cost:.3f} of the full model, {baseline}, in {metric}{budget}. "
+    sentence = (
+        f"It costs {result.cost:.3f} of the ordinary Transformer {baseline}, in {metric}{budget}. "
+    )
     sentence += f"Timed side by side here, it takes {speed}." if speed else _NO_SPEED
     if result.cache is not None and result.metric != "cache":
         limit = result.cache_budget
         within = "" if limit is None else f", within the cache budget of {limit}"
-        sentence += f" Its cache is {result.cache:.3f} of the full model's{within}."
+        sentence += f" Its KV cache is {result.cache:.3f} of that model's{within}."
     return sentence
 
 
