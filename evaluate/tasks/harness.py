@@ -28,6 +28,7 @@ from .base import Record
 from .rows import chunks, longest_first, padded, run_in_batches
 
 _BOOTSTRAP = 1000  # resamples, for the standard error of a metric that is no mean
+_SEED = 1234  # the harness's own
 _GENERATED = 256  # tokens, where a task does not say
 
 
@@ -118,30 +119,28 @@ class Harness:
         self.limit, self.shots = limit, shots
         with Bar("loading the tasks", None), _quietly():
             named = [name for name in names if not Path(name).is_file()]
-            self.manager = TaskManager(include_defaults=bool(named))  # That reads 10,000 files.
-            for name in sorted(set(named) - set(self.manager.all_tasks)):
-                near = get_close_matches(name, self.manager.all_tasks, 1)
+            manager = TaskManager(include_defaults=bool(named))  # That reads thousands of files.
+            for name in sorted(set(named) - set(manager.all_tasks)):
+                near = get_close_matches(name, manager.all_tasks, 1)
                 raise InputError(
                     f"lm-evaluation-harness has no task '{name}', nor is there such a YAML file. "
                     + (f"Did you mean '{near[0]}'?" if near else "'lm-eval ls tasks' lists them.")
                 )
             with refusing(f"Cannot load {', '.join(names)}, whose data may need the network"):
-                loaded = self.manager.load(list(names))
-        grouped = {name for members in loaded["group_map"].values() for name in members}
-        each = loaded["groups"] | loaded["tasks"]
-        self.tasks = [task for name, task in each.items() if name not in grouped]
+                self.loaded = manager.load(list(names))
 
     def score(self, model: Any) -> dict[str, Record]:
         """Each task's metrics, with their standard errors, and its number of examples."""
+        for task in self.loaded["tasks"].values():
+            own = task.get_config("num_fewshot")  # 0 says that the task cannot take any.
+            task.set_config(
+                "num_fewshot", (own or 0) if self.shots is None or own == 0 else self.shots
+            )
+            task.set_fewshot_seed(_SEED)
+        torch.manual_seed(_SEED)
         with Bar("tasks", None), _quietly(), refusing("lm-evaluation-harness cannot score it"):
-            found = lm_eval.simple_evaluate(
-                model,
-                tasks=self.tasks,
-                task_manager=self.manager,
-                limit=self.limit,
-                num_fewshot=self.shots,
-                bootstrap_iters=_BOOTSTRAP,
-                log_samples=False,
+            found = lm_eval.evaluate(
+                model, self.loaded, self.limit, bootstrap_iters=_BOOTSTRAP, log_samples=False
             )
         return {
             task: {
@@ -161,10 +160,14 @@ class Harness:
 @contextmanager
 def _quietly() -> Iterator[None]:
     """The harness prints, logs and draws bars, and has a switch only for its log."""
-    before = logging.root.manager.disable
+    before, start = logging.root.manager.disable, tqdm.__init__
+
+    def hidden(bar: tqdm, *given: Any, **settings: Any) -> None:
+        start(bar, *given, **settings | {"disable": True})
+
     logging.disable(logging.WARNING)
     try:
-        with redirect_stdout(io.StringIO()), patch.object(tqdm, "display"):
+        with redirect_stdout(io.StringIO()), patch.object(tqdm, "__init__", hidden):
             yield
     finally:
         logging.disable(before)

@@ -179,7 +179,8 @@ def show(result: Record) -> None:
 
 def predictions(result: Record) -> None:
     if "files" in result:
-        echo(f"{len(result['predictions']):,} predictions written to {result['files'][0]}")
+        count = len(result["predictions"])
+        echo(f"{count:,} prediction{'s' * (count != 1)} written to {result['files'][0]}")
         return
     for row in result["predictions"]:
         prediction = row["prediction"]

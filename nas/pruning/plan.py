@@ -88,10 +88,10 @@ class Plan:
         assert isinstance(self.assessment, TaskMetrics)
         selecting = self.paces.scoring(self.assessment.selecting)
         yield Stage("score", selecting)
-        for _ in range(_BUDGETS):
-            yield from (*self._choice(), *self._healing())
-            yield from (Stage("score", self.cost * selecting), self._last_timing())
-        yield self._refit()
+        before, each = self.windows, [*self._choice(), *self._healing()]
+        self.windows += (_BUDGETS - 1) * (self.windows - before)
+        yield from [*each, Stage("score", self.cost * selecting), self._last_timing()] * _BUDGETS
+        yield from (stage for stage in each if stage.label == "refit")
 
     def _timing(self, models: float) -> float:
         ready, each = self.paces.timing

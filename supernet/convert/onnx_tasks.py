@@ -121,12 +121,13 @@ class _WholeImages(nn.Module):
 
 @torch.no_grad()
 def write_whole_images(model: Model, facts: dict[str, Any], path: Path) -> dict[str, Any]:
-    """`facts` has the `palette` and the images' `side`. At one length, all blocks can be traced."""
+    """`facts` has the `palette` and the images' `side`. At one length, no cache is needed."""
     module, random = _WholeImages(model.eval(), facts["palette"]), torch.Generator().manual_seed(0)
     pixels = torch.randint(256, (5, facts["side"], facts["side"], 3), generator=random).byte()
+    expected = module(pixels[2:])  # First, so that a sparse block's pattern is a constant.
     outputs = ["log_probabilities" if model.config.head == "tokens" else "logits"]
     run = export_graph(
         module, (pixels[:2],), ({0: Dim("batch")},), ["pixels"], outputs, facts, path
     )
-    difference = (run([pixels[2:]])[0] - module(pixels[2:])).abs().max()
+    difference = (run([pixels[2:]])[0] - expected).abs().max()
     return facts | {"inputs": ["pixels"], "outputs": outputs} | require_close([difference], facts)

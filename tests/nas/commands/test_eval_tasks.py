@@ -65,11 +65,17 @@ def tasks(tmp_path_factory):
     return folder
 
 
-def require_as_in_the_harness(found, model, tasks, names):
+def require_as_in_the_harness(found, model, tasks, names, shots=None):
     given = {"pretrained": str(model), "trust_remote_code": True, "dtype": "float32"}
     manager = TaskManager(include_path=tasks, include_defaults=False)
     wanted = lm_eval.simple_evaluate(
-        "hf", given, list(names), device="cpu", task_manager=manager, bootstrap_iters=0
+        "hf",
+        given,
+        list(names),
+        device="cpu",
+        task_manager=manager,
+        num_fewshot=shots,
+        bootstrap_iters=0,
     )
     for name in names:
         assert found[name]["examples"] == 16
@@ -105,9 +111,13 @@ def test_a_pruned_model_is_scored_beside_its_original(tasks, tmp_path):
     found = json.loads(CliRunner().invoke(app, [*words, "--json"]).stdout)
     require_as_in_the_harness(found["tasks"], run["out"], tasks, names)
     require_as_in_the_harness(found["tasks_before"], tmp_path / "llama", tasks, names)
+    shown = nas.evaluate(run["out"], tasks=words[-1], shots=1)
+    require_as_in_the_harness(shown["tasks"], run["out"], tasks, names, shots=1)
+    assert shown["tasks"]["last"] != found["tasks"]["last"]
     (tmp_path / "llama").rename(tmp_path / "gone")
     answer = CliRunner().invoke(app, [*words, "--limit", "3"])
     assert "The original is not scored" in answer.stderr and " ± " in answer.stdout
+    assert "\n\n" not in answer.stderr and "it/s" not in answer.stderr
     assert np.isin(["last", "3", "perplexity"], answer.stdout.split()).all()
 
 

@@ -11,6 +11,7 @@ import torch
 
 from parsearch import nas
 from parsearch.experiments.toy_data import write_toy_data
+from parsearch.search_spaces.blocks.attention import strided
 
 pytestmark = [pytest.mark.usefixtures("empty_pictures"), pytest.mark.slow]
 
@@ -55,6 +56,7 @@ def images_of(data):
 
 
 def open_graph(run):
+    strided._strided.cache_clear()  # As in a process that has trained nothing.
     session = onnxruntime.InferenceSession(nas.export(run, format="onnx")["files"][0])
     return session, json.loads(session.get_modelmeta().custom_metadata_map["parsearch"])
 
