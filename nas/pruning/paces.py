@@ -79,9 +79,8 @@ class Paces:
             predicted = text.objective.predict(original.head, hidden, batch.scored)
             text.objective.comparison_with(predicted, batch.targets)(predicted)
 
-        hidden = torch.randn(*batch.scored.shape, original.config.d_model).to(
-            original.device, original.dtype
-        )
+        shape = *batch.scored.shape, original.config.d_model
+        hidden = torch.ones(shape, device=original.device, dtype=original.dtype)
         in_blocks = sum(weight.numel() for weight in original.blocks.parameters())
         share = 0 if original.family.task else original.vocabulary * hidden.shape[2] / in_blocks
         return self.of(work, share * text.at_once) / text.at_once

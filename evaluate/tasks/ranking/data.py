@@ -12,18 +12,17 @@ from ...data.config import DataConfig
 from ...data.files import Input
 from ...data.notes import Notes, listing
 from ...data.sources import Source, find_source, show_source
-from ...data.tables.base import Record
 from ...data.tables.columns import ID_COLUMNS, SAMPLE_ROWS, named_columns, plain
 from ...data.tables.reader import is_table, open_table
-from ..classify.data import LABELS, Example, TextReader, as_label, as_number
+from ..classify.data import LABELS, Example, TextReader
 from ..examples import Dataset
 from ..span.data import unfold
 from .beir import Beir
 from .bm25 import BM25
-from .queries import Columns, Judgement, Query, by_query, tidy
+from .queries import Columns, Judgement, Query, by_query, read_grades, tidy
 
 _CANDIDATES = 10  # of each query, where BM25 must find them
-_TRUTH_VALUES = {"true": "1", "false": "0"}
+_GRADES = [name for name in ("relevance", "relevant", *LABELS) if name not in ("category", "class")]
 
 
 class QueryReader(TextReader):
@@ -66,17 +65,15 @@ class QueryReader(TextReader):
 
     def read_file(self, file: Input, labelled: bool, notes: Notes) -> list[Any]:
         """Judgements if it has queries and passages, and otherwise examples."""
-        others: list[str] = []
         if beir := self._layouts.get(file):
             judgements, others = beir.read(file, self.settings.max_passages, notes)
-        elif not (is_table(file) and self.settings.by_query) or not (
-            judgements := self._read_queries(file, labelled, notes)
-        ):
-            return super().read_file(file, labelled, notes)
-        elif not labelled:
+            self._passages[file] = [*(each.passage for each in judgements), *others]
             return judgements
-        self._passages[file] = [*(each.passage for each in judgements), *others]
-        return judgements
+        may_have_queries = is_table(file) and self.settings.by_query
+        rows = self._read_queries(file, labelled, notes) if may_have_queries else []
+        if rows and labelled:
+            self._passages[file] = [each.passage for each in rows]
+        return rows or super().read_file(file, labelled, notes)
 
     def _read_queries(self, file: Input, labelled: bool, notes: Notes) -> list[Any]:
         """Without `labelled`, each pair is an example. Empty if the table is of another kind."""
@@ -89,11 +86,14 @@ class QueryReader(TextReader):
         names = list(dict.fromkeys(name for row in records[:SAMPLE_ROWS] for name in row.cells))
         if not (columns := self._columns_among(names)):
             return []
-        usual = next(filter(names.__contains__, LABELS), "")
+        usual = next(filter(names.__contains__, _GRADES), "")
         label = plain(self.settings.label_column or usual) if labelled else ""
-        if (label and label not in names) or (grades := self._grades(records, label)) is None:
+        if (label and label not in names) or (grades := read_grades(records, label)) is None:
             return []
-        rows = [columns.judgements(*pair) for pair in zip(records, grades, strict=True)]
+        rows = [
+            [] if grade is None and any(grades) else columns.judgements(record, grade)
+            for record, grade in zip(records, grades, strict=True)
+        ]
         if labelled and not self._can_rank([each for row in rows for each in row]):
             return []
         for record in records:
@@ -103,7 +103,9 @@ class QueryReader(TextReader):
         source = f"Queries taken from {columns.query!r}, passages from {passages}"
         notes.add(source + (f", and their relevance from {label!r}" if label else ""), file.name)
         if lacking := rows.count([]):
-            notes.add("Rows without a query or a passage left out", f"{file.name} ({lacking:,})")
+            notes.add(
+                "Rows without a query, passage or label left out", f"{file.name} ({lacking:,})"
+            )
         if labelled:
             return [each for row in rows for each in row]
         id_column = next(filter(names.__contains__, ID_COLUMNS), "id")
@@ -116,17 +118,6 @@ class QueryReader(TextReader):
     def _columns_among(self, names: Sequence[str]) -> Columns | None:
         asked = [*named_columns(self.data.column, names), self.settings.pair_column]
         return Columns.among(names, [plain(name) for name in asked if name])
-
-    def _grades(self, records: Sequence[Record], column: str) -> Sequence[int | None] | None:
-        """None unless each row has a whole number from 0: other labels are scores of pairs."""
-        if not column:
-            return [None] * len(records)
-        labels = [(as_label(record.text(column)) or "").casefold() for record in records]
-        numbers = [as_number(_TRUTH_VALUES.get(label, label)) for label in labels]
-        grades = [int(n) for n in numbers if n is not None and n >= 0 and n.is_integer()]
-        # Without a 0, grades such as 1 to 5 do not say where relevance begins.
-        is_graded = len(grades) == len(records) and (0 in grades or set(grades) == {1})
-        return grades if is_graded and any(grades) else None
 
     def _can_rank(self, judgements: Sequence[Judgement]) -> bool:
         return True

@@ -4,13 +4,15 @@ import re
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
+from ....search_spaces.errors import InputError
 from ...data.tables.base import LINE_END, Record
 from ...data.tables.literals import unpack
-from ..classify.data import Example
+from ..classify.data import Example, as_label, as_number, may_be_absent
 
 _QUERIES = "query", "question", "anchor"
 _POSITIVES = "positive", "positives", "pos"
 _PASSAGES = "passage", "document", "doc", "context", "paragraph", "text", "content", "answer"
+_TRUTH_VALUES = {"true": "1", "false": "0", "yes": "1", "no": "0"}
 _NEGATIVES = re.compile(r"(hard_)?neg(atives?)?(_?\d+)?")
 
 
@@ -68,6 +70,31 @@ class Columns(NamedTuple):
             for passage in _passages(record, column)
             if query and passage
         ]
+
+
+def read_grades(records: Sequence[Record], column: str) -> list[int | None] | None:
+    """Each row's grade, if it has one. None if the labels are scores of pairs, or names."""
+    labels = [
+        (as_label(record.text(column)) or "").casefold() if column else "" for record in records
+    ]
+    numbers = {
+        label: as_number(_TRUTH_VALUES.get(label, label))
+        for label in set(labels)
+        if label and (as_number(label) is not None or not may_be_absent(label))
+    }
+    known = {number for number in numbers.values() if number is not None}
+    words = [pair for pair in zip(records, labels, strict=True) if numbers.get(pair[1], 0) is None]
+    # Without a 0, grades such as 1 to 5 do not say where relevance begins.
+    are_grades = known == {1} or (0 in known and len(known) > 1)
+    if numbers and not (are_grades and all(n >= 0 and n.is_integer() for n in known)):
+        return None
+    if 2 * len(words) > len(records):
+        return None
+    for record, label in words:
+        raise InputError(
+            f"{record.place} has {label[:40]!r} as '{column}'. Give a number, or none."
+        )
+    return [None if (number := numbers.get(label)) is None else int(number) for label in labels]
 
 
 def tidy(text: str) -> str:

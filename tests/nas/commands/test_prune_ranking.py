@@ -139,6 +139,8 @@ def test_every_layout_gives_the_same_queries(tmp_path):
         tmp_path / "triplets.jsonl",
         [{"anchor": q, "positive": p, "negative_1": n} for q, p, n in rows],
     )
+    named = frame.rename(columns={"Label": "relevant"}).assign(category="tides")
+    named.replace({1: "Yes", 0: "No"}).to_csv(tmp_path / "faq.tsv", sep="\t", index=False)
     lists = [{"query": q, "pos": [p], "neg": [n]} for q, p, n in rows]
     pd.DataFrame(lists).to_csv(tmp_path / "lists.csv", index=False)
     for file in tmp_path.iterdir():
@@ -167,6 +169,17 @@ def test_scored_pairs_stay_pairs(labels, settings, tmp_path):
     assert not are_queries(
         read(table(tmp_path / "a.jsonl", rows), **settings).split("all").splits["all"]
     )
+
+
+def test_one_odd_label_changes_no_other_row(tmp_path):
+    def queries(odd):
+        rows = [{"query": "a", "passage": f"b {k}", "label": v} for k, v in enumerate([1, 0, odd])]
+        return read(table(tmp_path / "a.jsonl", rows)).split("all").splits["all"]
+
+    for absent in None, "", "N/A":
+        assert queries(absent) == [("1", ("a", "b 0", "b 1"), (1, 0))]
+    with pytest.raises(InputError, match=r"Line 3 of a\.jsonl has '#div/0!' as 'label'"):
+        queries("#DIV/0!")
 
 
 def test_a_large_corpus_is_sampled_around_the_judged_passages(tmp_path):
