@@ -78,7 +78,7 @@ class TrainedLM(TemplateLM):
             yield total, is_greedy
 
     def loglikelihood_rolling(self, requests: Sequence[Any], **_: Any) -> list[float]:
-        texts = [(None, [], self.tok_encode(request.args[0])) for request in requests]
+        texts: list[Any] = [(None, [], self.tok_encode(request.args[0])) for request in requests]
         return [total for total, _ in self._loglikelihood_tokens(texts)]
 
     def generate_until(self, requests: Sequence[Any], **_: Any) -> list[str]:

@@ -70,7 +70,7 @@ class Experiment:
 
     def on_tasks(self, runs: Mapping[str, Record], tasks: str) -> Record:
         """Each pruned run's scores in lm-evaluation-harness, and as "whole" their original's."""
-        found = {}
+        found: Record = {}
         for name, run in runs.items():
             if not (kept := Path(run["out"], "tasks.json")).exists():
                 scores = nas.evaluate(run["out"], tasks=tasks, limit=_TASK_EXAMPLES)

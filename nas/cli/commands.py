@@ -1,6 +1,7 @@
 """Each command's flags, in the order of its help, and the call of its public function."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from inspect import Signature
 from pathlib import Path
 from typing import Any
@@ -26,15 +27,20 @@ def command(name: str, *flags: Flag, printer: str) -> Callable[[Function], Funct
 
     def register(function: Function) -> Function:
         def run(json: bool, **arguments: Any) -> None:
-            with show_progress(), running(name):
+            with ExitStack() as progress:
+                shown = progress.enter_context(show_progress())
+                progress.enter_context(running(name))
                 from . import output  # This loads PyTorch, which can take many seconds.
 
-            if "sets" in arguments:
-                by_key = {key: arguments.pop(parameter.name) for parameter, key in flags if key}
-                arguments["overrides"] = overrides(arguments.pop("sets"), by_key)
-            output.run_and_print(
-                name, lambda: function(**arguments), getattr(output, printer), json
-            )
+                if "sets" in arguments:
+                    by_key = {key: arguments.pop(parameter.name) for parameter, key in flags if key}
+                    arguments["overrides"] = overrides(arguments.pop("sets"), by_key)
+
+                def call() -> dict[str, Any]:
+                    with progress:  # The bar ends before a result or an error is printed.
+                        return function(**arguments)
+
+                output.run_and_print(call, getattr(output, printer), json, shown)
 
         parameters = [flag.parameter for flag in (*flags, shared.JSON)]
         run.__signature__ = Signature(parameters)  # type: ignore[attr-defined]

@@ -12,12 +12,11 @@ from pathlib import Path
 import typer
 from typer import echo
 
-from ... import nas
 from ...evaluate.measure.memory import describe_bytes
 from ...evaluate.runtime.allocator import keep_freed_memory
 from ...evaluate.runtime.interrupts import Interrupted
 from ...evaluate.runtime.launch import launched_rank
-from ...evaluate.runtime.progress import describe_seconds, printable, running
+from ...evaluate.runtime.progress import describe_seconds, printable
 from ...evaluate.tasks.registry import finetuning_tasks
 from ...search_spaces import BLOCKS, InputError
 from ..config.loading import flatten
@@ -32,13 +31,15 @@ _DIAGRAM_WIDTH = 64
 
 
 def run_and_print(
-    name: str, call: Callable[[], Record], show: Callable[[Record], None], as_json: bool
+    call: Callable[[], Record],
+    show: Callable[[Record], None],
+    as_json: bool,
+    shown: Collection[str],
 ) -> None:
     """Exits with 2 after a user's mistake, and with 1 if the result says that a check failed."""
     keep_freed_memory()
     try:
-        with nas.show_progress() as shown, running(name):
-            result = call()
+        result = call()
     except (InputError, OSError) as error:
         echo(f"Error: {error}", err=True)
         raise typer.Exit(2) from None
