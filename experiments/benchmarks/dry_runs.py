@@ -2,7 +2,7 @@
 
     python -m parsearch.experiments.benchmarks.dry_runs [PART...] --data DIR --out FILE
 
-DIR holds the folders tinyshakespeare, wikitext-2-raw, SST-2 and squad. All parts take times.
+DIR holds the folders tinyshakespeare and wikitext-2-raw. All parts take times.
 """
 
 import json
@@ -30,9 +30,6 @@ _COMMANDS = {
     "gates": f"{_GPT2} --drop-attention 2 --heal 60",
     "windows": "prune HuggingFaceTB/SmolLM2-135M-Instruct --data wikitext-2-raw --context 512 "
     "--cache-budget 0.5 --heal 24",
-    "classifier": "prune distilbert/distilbert-base-uncased-finetuned-sst-2-english --data SST-2 "
-    "--budget 0.5",
-    "embedder": "prune sentence-transformers/all-MiniLM-L6-v2 --data squad --budget 0.6",
 }
 
 
