@@ -151,9 +151,8 @@ def assert_nearly(found, expected):
         assert abs(found - expected) < 3e-4 if isinstance(expected, float) else found == expected
 
 
-@pytest.mark.parametrize(
-    "name", [*QUICK, *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW)]
-)
+@pytest.mark.parametrize("name", [*QUICK, *SLOW])
+@pytest.mark.slow
 def test_two_ranks_match_one_process(name, spread, tmp_path, outcome):
     command, given, settings = RUNS[name]
     run = spread(QUICK if name in QUICK else SLOW) / name

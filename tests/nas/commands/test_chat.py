@@ -126,10 +126,8 @@ def test_micro_batches_add_up_to_the_mean_over_the_answers():
     assert total.item() == pytest.approx(wanted)
 
 
-@pytest.mark.parametrize(
-    "settings",
-    [{}, pytest.param({"model.cutoffs": [8], "model.div_val": 2}, marks=pytest.mark.slow)],
-)
+@pytest.mark.parametrize("settings", [{}, {"model.cutoffs": [8], "model.div_val": 2}])
+@pytest.mark.slow
 def test_a_model_of_plain_text_learns_to_chat(settings, chats, tmp_path):
     (text := tmp_path / "a.txt").write_text(" ".join([*ANSWERS, *ANSWERS.values()]) * 90, "utf-8")
     settings = SMALL | settings | {"data.source": str(text), "train.steps": 5}

@@ -131,6 +131,7 @@ def test_the_command_prints_the_plan_and_leaves_an_earlier_run(trained):
         ({"prune.context": 32, "search.cache_budget": 0.6}, {"search", "healing"}),
     ],
 )
+@pytest.mark.slow
 def test_a_language_models_pruning_is_planned(settings, stages, tmp_path, untouched):
     tiny("llama").save_pretrained(tmp_path / "model")
     tokenizer().save_pretrained(tmp_path / "model")

@@ -49,9 +49,8 @@ def settings(tmp_path_factory):
     }
 
 
-@pytest.mark.parametrize(
-    "seed", [0, *(pytest.param(k, marks=pytest.mark.slow) for k in range(1, 6))]
-)
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.slow
 def test_the_search_finds_the_planted_string(settings, tmp_path, seed):
     found = nas.search("smoke", settings | {"seed": seed}, out=tmp_path)
     assert Architecture(found["architecture"]) == PLANTED

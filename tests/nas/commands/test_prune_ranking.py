@@ -105,6 +105,7 @@ def test_keep_holds_the_ndcg(embedder, tmp_path):
     assert all(point["score"] == point["metrics"]["ndcg"] for point in run["front"])
 
 
+@pytest.mark.slow
 def test_a_rerankers_metrics_are_the_evaluators(tmp_path):
     bare = save(tmp_path / "bare", id2label={0: "score"})
     CrossEncoder(str(bare), activation_fn=torch.nn.Identity()).save(str(tmp_path / "model"))

@@ -145,6 +145,7 @@ def test_a_stock_model_needs_no_code(shelf, tmp_path):
     assert result["cost"] <= 0.7
 
 
+@pytest.mark.slow
 def test_conversations_are_scored_on_the_answers(shelf, tmp_path):
     turns = [{"role": "user", "content": "b c d"}, {"role": "assistant", "content": "e f"}]
     (data := tmp_path / "chats.jsonl").write_text((json.dumps({"messages": turns}) + "\n") * 200)
@@ -253,6 +254,7 @@ def test_a_pruning_searches_once(stock, shelf, tmp_path, monkeypatch):
     assert len(refits) == 1
 
 
+@pytest.mark.slow
 def test_train_goes_on_from_a_pruned_run_with_all_its_weights(run, tmp_path):
     (text := tmp_path / "new.txt").write_text("a b c d e f g " * 400)
     given = "--data", text, "--set", "train.steps=20", "--set", "train.lr=0.01", "--json"

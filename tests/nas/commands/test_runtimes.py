@@ -58,6 +58,7 @@ def test_from_a_budget_for_each_token_to_a_gguf_file(table, tmp_path):
     assert exported["checked"]
 
 
+@pytest.mark.slow
 def test_a_table_travels_to_a_machine_without_the_runtime(table, tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", "")
     found = nas.search("modern", IN_LLAMA_CPP, costs=table, out=tmp_path / "search")

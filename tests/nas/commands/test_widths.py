@@ -154,7 +154,8 @@ def test_a_comparison_is_not_resumed_at_another_width(tmp_path):
 
 
 # In the second supernet, and in a race.
-@pytest.mark.parametrize("steps", [pytest.param(17, marks=pytest.mark.slow), 45])
+@pytest.mark.parametrize("steps", [17, 45])
+@pytest.mark.slow
 def test_it_resumes_bit_for_bit(wide, steps, tmp_path, stop_after, outcome):
     with stop_after(steps, signal.SIGTERM):
         nas.search(wide[0], out=tmp_path / "run")
